@@ -1,0 +1,1 @@
+"""Remotes, messages and snapshots, and the engine that every kind of owed work runs on."""

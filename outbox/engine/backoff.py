@@ -1,0 +1,20 @@
+"""How long to wait after a failure."""
+
+import random
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backoff:
+    """`base` seconds after the first failure, doubling up to `cap`, plus up to `jitter` of that."""
+
+    base: float
+    cap: float
+    jitter: float = 0.0
+
+    def floor(self, failures: int) -> float:
+        # The exponent is bounded because work that is never dropped can fail without end.
+        return min(self.base * 2.0 ** min(failures - 1, 64), self.cap)
+
+    def delay(self, failures: int) -> float:
+        return self.floor(failures) * (1 + random.random() * self.jitter)

@@ -1,0 +1,34 @@
+"""The time that one pass of a job may spend starting work."""
+
+import time
+
+
+class Budget:
+    """Work in flight is always finished, because cutting it short would mean doing it twice."""
+
+    # How long a pass that has run out of work waits for more.
+    linger = 0.0
+
+    def __init__(self, seconds: float) -> None:
+        self._deadline = time.monotonic() + seconds
+
+    @property
+    def remaining(self) -> float:
+        return max(self._deadline - time.monotonic(), 0.0)
+
+    @property
+    def spent(self) -> bool:
+        return not self.remaining
+
+    def end(self) -> None:
+        self._deadline = 0.0
+
+    def extend(self, seconds: float) -> None:
+        self._deadline = time.monotonic() + seconds
+
+    def hand_over(self) -> bool:
+        """Ask, with the budget spent and work still in flight, whether to stop starting more.
+
+        The answer is no while stopping would leave other remotes waiting for a slow one.
+        """
+        return True

@@ -1,0 +1,57 @@
+"""Running every job in this process, with no cluster."""
+
+import time
+from collections import Counter
+
+from django.utils import timezone
+
+from outbox.engine import jobs, log
+from outbox.engine.budget import Budget
+from outbox.engine.jobs import Counts, Job
+
+PAUSE = 0.2
+
+
+class _Slice(Budget):
+    """A job's share of a longer budget. No other pass takes over, so it ends only at a quiet moment."""
+
+    def __init__(self, seconds: float, whole: Budget) -> None:
+        super().__init__(seconds)
+        self._whole = whole
+
+    @property
+    def remaining(self) -> float:
+        return min(super().remaining, self._whole.remaining)
+
+    def hand_over(self) -> bool:
+        return self._whole.spent
+
+
+def owed() -> int:
+    return sum(job.owed() for job in jobs.registry.values() if job.owed)
+
+
+def work_off(budget: Budget) -> Counts:
+    """Run each job, then go on while something that is owed falls due within the budget."""
+    counts: Counter[str] = Counter()
+    for job in jobs.registry.values():
+        counts.update(_run(job, budget))
+    while not budget.spent and (waiting := [job for job in jobs.registry.values() if _falls_due(job, budget)]):
+        time.sleep(min(PAUSE, budget.remaining))
+        for job in filter(Job.is_due, waiting):
+            counts.update(_run(job, budget))
+    return counts
+
+
+def _falls_due(job: Job, budget: Budget) -> bool:
+    due_at = job.next_due() if job.next_due and job.owed and job.owed() else None
+    return due_at is not None and (due_at - timezone.now()).total_seconds() < budget.remaining
+
+
+def _run(job: Job, budget: Budget) -> Counts:
+    with log.correlated():
+        try:
+            return job.run(_Slice(job.budget, budget))
+        except Exception:
+            log.exception("job.failed", job=job.name)
+            return {"errors": 1}

@@ -1,0 +1,88 @@
+"""Learning of a commit in another process: LISTEN on PostgreSQL, `data_version` on SQLite.
+
+This only saves time. Whoever listens also looks every fifth of a second, so a lost word loses nothing.
+"""
+
+import contextlib
+import time
+from typing import Any
+
+from django.db import DEFAULT_DB_ALIAS, Error, connections, transaction
+
+CHANNEL = "waybill"
+# Seconds between looks at a quiet database, and at one that never stops changing.
+QUICKEST = 0.008
+SLOWEST = 0.064
+
+
+def notify() -> None:
+    """Tell listeners of a commit. It is sent afterwards: a NOTIFY inside would serialise all commits."""
+    connection = transaction.get_connection()
+    if connection.vendor == "postgresql":
+        with connection.cursor() as cursor:
+            cursor.execute(f"NOTIFY {CHANNEL}")
+
+
+class Listener:
+    """Holds a connection of its own. Use it from one thread."""
+
+    def __init__(self) -> None:
+        self._database: Any = connections.create_connection(DEFAULT_DB_ALIAS)
+        self._version: int | None = None
+        self._pause = 0.0
+
+    def wait(self, seconds: float) -> bool:
+        """Return True as soon as something may have been committed, or False after `seconds`."""
+        try:
+            with self._database.wrap_database_errors:
+                if self._database.connection is None:
+                    self._open()
+                    return True
+                time.sleep(self._pause)
+                heard = self._heard(0)
+                # Word that is always waiting already means a busy database: do not chase every commit.
+                self._pause = min(self._pause * 2 or QUICKEST, SLOWEST) if heard else 0.0
+                return heard or self._heard(seconds)
+        except Error:
+            self.close()
+            time.sleep(seconds)
+            return False
+
+    def close(self) -> None:
+        if self._database.vendor == "postgresql" and self._database.connection is not None:
+            # The connection may be going back to a pool.
+            with contextlib.suppress(Error), self._database.cursor() as cursor:
+                cursor.execute(f"UNLISTEN {CHANNEL}")
+        with contextlib.suppress(Error):
+            self._database.close()
+
+    def _open(self) -> None:
+        with self._database.cursor() as cursor:
+            if self._database.vendor == "sqlite":
+                self._version_changed()
+            elif self._can_listen():
+                cursor.execute(f"LISTEN {CHANNEL}")
+
+    def _can_listen(self) -> bool:
+        # In psycopg 2, `notifies` is a list.
+        return callable(getattr(self._database.connection, "notifies", None))
+
+    def _heard(self, seconds: float) -> bool:
+        if self._can_listen():
+            return bool(list(self._database.connection.notifies(timeout=seconds, stop_after=1)))
+        if self._database.vendor != "sqlite":
+            time.sleep(seconds)
+            return False
+        deadline = time.monotonic() + seconds
+        while not self._version_changed():
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(QUICKEST)
+        # Let the next change be a new one, however soon the caller is back.
+        self._pause = self._pause or QUICKEST
+        return True
+
+    def _version_changed(self) -> bool:
+        before = self._version
+        self._version = self._database.connection.execute("PRAGMA data_version").fetchone()[0]
+        return self._version != before

@@ -1,0 +1,41 @@
+"""Log events: a stable name, structured fields, and the correlation id of the pass they belong to."""
+
+import logging
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+logger = logging.getLogger("waybill")
+correlation_id: ContextVar[str] = ContextVar("correlation_id", default="")
+
+
+@contextmanager
+def correlated() -> Iterator[None]:
+    token = correlation_id.set(secrets.token_hex(8))
+    try:
+        yield
+    finally:
+        correlation_id.reset(token)
+
+
+def _event(level: int, name: str, fields: dict[str, object], *, exc_info: bool = False) -> None:
+    if not logger.isEnabledFor(level):
+        return
+    if correlation_id.get():
+        fields["correlation_id"] = correlation_id.get()
+    # repr() keeps a remote's or a user's text on one line.
+    line = " ".join([name, *(f"{key}={value!r}" for key, value in fields.items())])
+    logger.log(level, "%s", line, exc_info=exc_info, extra={"event": name, "fields": fields}, stacklevel=3)
+
+
+def info(name: str, /, **fields: object) -> None:
+    _event(logging.INFO, name, fields)
+
+
+def warning(name: str, /, **fields: object) -> None:
+    _event(logging.WARNING, name, fields)
+
+
+def exception(name: str, /, **fields: object) -> None:
+    _event(logging.ERROR, name, fields, exc_info=True)

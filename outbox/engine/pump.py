@@ -1,0 +1,278 @@
+"""The loop of a pass: claim what can start now, perform it on threads, record it, refill.
+
+Work is divided into lanes, usually one for each remote. Each lane takes its turns in short
+transactions of its own, so a slow, locked or broken lane holds up no other.
+"""
+
+import contextvars
+import queue
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Generic, Protocol, TypeVar
+
+from django.db import connections, transaction
+from django.utils import timezone
+
+from outbox.engine import db, log
+from outbox.engine.budget import Budget
+from outbox.engine.jobs import Counts
+from outbox.engine.listener import Listener
+
+Key = TypeVar("Key", bound=Hashable)
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# Requests in flight in one process. A lane with none may always start one more.
+MAX_THREADS = 256
+LOOK_EVERY = 0.2
+# A turn costs about as much for one row as for sixteen, so wait this long for the next to finish.
+GATHER = 0.002
+REST_WHEN_LOCKED = 0.02
+REST_AFTER_FAILURE = 1.0
+
+
+@dataclass(frozen=True)
+class Finished(Generic[Item, Result]):
+    item: Item
+    result: Result | Exception
+
+
+@dataclass(frozen=True)
+class Claimed(Generic[Item]):
+    items: Sequence[Item] = ()
+    # Set where a limit, and not a lack of work, stopped the claim: seconds until it is worth another.
+    again_in: float | None = None
+
+
+class Lane(Protocol[Item, Result]):
+    """One turn of one lane. Both methods run in the same transaction."""
+
+    def record(self, finished: Sequence[Finished[Item, Result]]) -> Counts: ...
+
+    def claim(self, room: int) -> Claimed[Item]: ...
+
+
+class Work(Protocol[Key, Item, Result]):
+    def due_times(self) -> Mapping[Key, datetime]:
+        """When each lane that has work can next start some."""
+
+    def open(self, key: Key) -> Lane[Item, Result] | None:
+        """Lock a lane for the open transaction; None if someone else has it."""
+
+    def perform(self, item: Item) -> Result:
+        """Runs on a thread, with no transaction open."""
+
+
+def pump(work: Work[Key, Item, Result], budget: Budget) -> Counts:
+    """Serve every lane until nothing is due or the budget is spent, and count the outcomes."""
+    return _Pump(work, budget).run()
+
+
+class _Pump(Generic[Key, Item, Result]):
+    def __init__(self, work: Work[Key, Item, Result], budget: Budget) -> None:
+        self.work = work
+        self.budget = budget
+        self.counts: Counter[str] = Counter()
+        self.claiming = True
+        # Only tests pump inside a transaction, whose rows other threads could not see.
+        self.inline = db.in_transaction()
+        self.threads = ThreadPoolExecutor(MAX_THREADS * 4, thread_name_prefix="waybill")
+        self.cleanup = ExitStack()
+        self.listening = False
+        # Results from the threads, and None from the listener.
+        self.inbox: queue.SimpleQueue[tuple[Key, Finished[Item, Result]] | None] = queue.SimpleQueue()
+        self.running: Counter[Key] = Counter()
+        self.unrecorded: defaultdict[Key, list[Finished[Item, Result]]] = defaultdict(list)
+        # When each lane's next turn is, by the monotonic clock.
+        self.turns: dict[Key, float] = {}
+        self.stuck_since: dict[Key, float] = {}
+        self.look_at = 0.0
+        self.linger_until = 0.0
+
+    def run(self) -> Counts:
+        with self.cleanup, self.threads:
+            try:
+                self.serve()
+            finally:
+                # Also on a timeout or Ctrl-C: what was sent must be recorded, or it is sent again.
+                self.claiming = False
+                self.turns = dict.fromkeys(self.unrecorded, 0.0)
+                while self.in_flight():
+                    self.take_turns()
+                    self.wait()
+        return +self.counts
+
+    def serve(self) -> None:
+        while not self.should_stop():
+            idle = not self.in_flight() and not self.turns and time.monotonic() >= self.linger_until
+            if idle or time.monotonic() >= self.look_at:
+                self.look()
+            started = self.take_turns()
+            if idle and not (started or self.turns or time.monotonic() < self.linger_until):
+                return
+            self.wait()
+
+    def in_flight(self) -> bool:
+        return self.running.total() > 0 or any(self.unrecorded.values())
+
+    def should_stop(self) -> bool:
+        return self.budget.spent and (not self.in_flight() or self.budget.hand_over())
+
+    def look(self) -> None:
+        self.look_at = time.monotonic() + LOOK_EVERY
+        for key, due_at in self.work.due_times().items():
+            ahead = (due_at - timezone.now()).total_seconds()
+            if ahead <= 0:
+                self.turns.setdefault(key, 0.0)
+            else:
+                self.look_at = min(self.look_at, time.monotonic() + ahead)
+
+    def wait(self) -> None:
+        """Sleep until a request finishes, something is committed, or a turn or a look is due."""
+        now = time.monotonic()
+        if not self.in_flight() and not (self.claiming and (self.turns or now < self.linger_until)):
+            return
+        if self.claiming and self.budget.linger and not self.listening:
+            self.listen()
+        until = min([self.look_at if self.claiming else now + LOOK_EVERY, *self.turns.values()])
+        if self.collect(until - now):
+            while self.running.total() and self.collect(GATHER):
+                pass
+
+    def collect(self, seconds: float = 0.0) -> bool:
+        """Empty the inbox, waiting up to `seconds` for the first entry. True if a result came."""
+        came = False
+        try:
+            entry = self.inbox.get(timeout=max(seconds, 0))
+            while True:
+                if entry is None:
+                    self.look_at = 0.0
+                else:
+                    key, finished = entry
+                    self.running[key] -= 1
+                    self.unrecorded[key].append(finished)
+                    self.turns[key] = 0.0
+                    came = True
+                entry = self.inbox.get_nowait()
+        except queue.Empty:
+            return came
+
+    def listen(self) -> None:
+        over = threading.Event()
+
+        def relay() -> None:
+            listener = Listener()
+            while not over.is_set():
+                if listener.wait(0.03):
+                    self.inbox.put(None)
+            listener.close()
+
+        thread = threading.Thread(target=relay, name="waybill-listener", daemon=True)
+        thread.start()
+        self.listening = True
+        self.cleanup.callback(thread.join)
+        self.cleanup.callback(over.set)
+
+    def take_turns(self) -> bool:
+        """Give a turn to each lane whose time has come. True if any started something."""
+        started = False
+        for key in [key for key, at in self.turns.items() if at <= time.monotonic()]:
+            if not self.claiming and not self.unrecorded[key]:
+                del self.turns[key]
+                continue
+            try:
+                started |= self.turn(key)
+            except db.UNAVAILABLE as error:
+                log.warning("database.unavailable", error=str(error))
+                db.reconnect()
+                self.put_off(key, LOOK_EVERY)
+            except Exception:
+                log.exception("lane.failed", lane=str(key))
+                self.salvage(key)
+            self.linger_until = time.monotonic() + self.budget.linger
+        return started
+
+    def turn(self, key: Key) -> bool:
+        starting: list[Item] = []
+        counts: Counter[str] = Counter()
+
+        def committed() -> None:
+            self.unrecorded[key].clear()
+            self.stuck_since.pop(key, None)
+            self.counts.update(counts)
+            for item in starting:
+                self.start(key, item)
+
+        with db.write_transaction():
+            lane = self.work.open(key)
+            if lane is None:
+                self.put_off(key, REST_WHEN_LOCKED)
+                return False
+            if not self.inline:
+                # Ahead of any signal, so that a slow receiver does not eat into the new leases.
+                transaction.on_commit(committed)
+            # Only now, with the lock held: after a long wait for it, leases of ours may have run out.
+            self.collect()
+            if self.unrecorded[key]:
+                counts.update(lane.record(self.unrecorded[key]))
+            claimed = lane.claim(self.room(key)) if self.claiming else Claimed[Item]()
+            starting.extend(claimed.items)
+            self.turns.pop(key, None)
+            if claimed.again_in is not None:
+                self.turns[key] = time.monotonic() + claimed.again_in
+        if self.inline:
+            committed()
+        return bool(starting)
+
+    def room(self, key: Key) -> int:
+        """The lane's fair share of the threads, less what it has."""
+        share = MAX_THREADS // len({key, *self.turns, *+self.running})
+        free = min(share - self.running[key], MAX_THREADS - self.running.total())
+        return max(free, 0 if self.running[key] else 1)
+
+    def start(self, key: Key, item: Item) -> None:
+        self.running[key] += 1
+        if self.inline:
+            self.perform(key, item)
+        else:
+            self.threads.submit(contextvars.copy_context().run, self.perform, key, item)
+
+    def perform(self, key: Key, item: Item) -> None:
+        # Stands if the work raises SystemExit or the like, which must not leave the pump waiting.
+        result: Result | Exception = RuntimeError("The work was cut off.")
+        try:
+            result = self.work.perform(item)
+        except Exception as error:
+            log.exception("work.failed", lane=str(key))
+            result = error
+        finally:
+            self.inbox.put((key, Finished(item, result)))
+            if not self.inline:
+                connections.close_all()
+
+    def put_off(self, key: Key, seconds: float) -> None:
+        now = time.monotonic()
+        self.turns[key] = now + seconds
+        if now - self.stuck_since.setdefault(key, now) > db.PATIENCE and self.unrecorded[key]:
+            log.warning("results.abandoned", lane=str(key), count=len(self.unrecorded.pop(key)))
+
+    def salvage(self, key: Key) -> None:
+        """After a turn that raised, record its results one by one: the fault may be a single row's."""
+        self.counts["errors"] += 1
+        for finished in self.unrecorded.pop(key, []):
+            try:
+                with db.write_transaction():
+                    lane = self.work.open(key)
+                    if lane is None:
+                        self.unrecorded[key].append(finished)
+                    else:
+                        self.counts.update(lane.record([finished]))
+            except Exception:
+                log.exception("result.lost", lane=str(key))
+        self.put_off(key, REST_AFTER_FAILURE)

@@ -1,0 +1,122 @@
+"""Leased rows: claim, perform, record.
+
+A claim stamps a token and moves the due time to the end of the lease, so the rows of a dead worker
+fall due by themselves. Whatever is written afterwards is written only where the token still matches.
+"""
+
+import secrets
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from datetime import datetime, timedelta
+from typing import Any, Self, TypeVar
+
+from django.db import models
+from django.utils import timezone
+from django.utils.translation import gettext_lazy as _
+
+from outbox.engine.outcomes import Outcome, Retry, Wait
+
+# A lease lasts as long as the work may take, and this many seconds more in which to record it.
+LEASE_MARGIN = 10
+
+Changes = dict[str, Any]
+L = TypeVar("L", bound="Leased")
+W = TypeVar("W", bound="Owed")
+
+
+def from_now(seconds: float) -> datetime:
+    return timezone.now() + timedelta(seconds=seconds)
+
+
+class LeasedQuerySet(models.QuerySet[L]):
+    def due(self) -> Self:
+        return self.filter(due_at__lte=timezone.now())
+
+    def in_flight(self) -> Self:
+        return self.filter(lease__isnull=False, due_at__gt=timezone.now())
+
+    def not_in_flight(self) -> Self:
+        return self.filter(models.Q(lease__isnull=True) | models.Q(due_at__lte=timezone.now()))
+
+    def take(self, limit: int) -> list[L]:
+        """Lock up to `limit` of these rows for the open transaction, passing over locked ones."""
+        # Without no_key, a row would be passed over because a foreign key to it is being written.
+        return list(self.select_for_update(skip_locked=True, no_key=True)[:limit])
+
+    def claim(self, rows: Sequence[L], *, seconds: float, **changes: Any) -> None:
+        """Lease rows that were taken in the open transaction."""
+        changes.update(lease=secrets.token_hex(8), due_at=from_now(seconds))
+        self.write((row, changes | row.claim_changes()) for row in rows)
+
+    def still_held(self, rows: Sequence[L]) -> list[L]:
+        """Lock those of the claimed rows that nobody has claimed or changed since."""
+        locked = self.select_for_update(no_key=True).filter(pk__in=[row.pk for row in rows])
+        leases = dict(locked.values_list("pk", "lease"))
+        return [row for row in rows if leases.get(row.pk) == row.lease]
+
+    def write(self, changed: Iterable[tuple[L, Changes]]) -> None:
+        """Change locked rows and their instances, with one UPDATE for all that change alike."""
+        groups = defaultdict(list)
+        for row, changes in changed:
+            groups[tuple(changes.items())].append(row.pk)
+            vars(row).update(changes)
+        for items, pks in groups.items():
+            self.filter(pk__in=pks).update(**dict(items))
+
+
+class Leased(models.Model):
+    """A row that one worker at a time may hold."""
+
+    due_at = models.DateTimeField(_("due"), null=True, editable=False)
+    lease = models.CharField(max_length=16, null=True, editable=False)  # noqa: DJ001
+
+    class Meta:
+        abstract = True
+
+    @property
+    def is_in_flight(self) -> bool:
+        return self.lease is not None and self.due_at is not None and self.due_at > timezone.now()
+
+    def claim_changes(self) -> Changes:
+        return {}
+
+    def write_if_held(self, **changes: Any) -> bool:
+        """Change this claimed row, unless its lease has gone to someone else."""
+        if self.lease is None:
+            return False
+        held = bool(type(self)._base_manager.filter(pk=self.pk, lease=self.lease).update(**changes))
+        if held:
+            vars(self).update(changes)
+        return held
+
+    def renew(self, seconds: float) -> bool:
+        return self.write_if_held(due_at=from_now(seconds))
+
+
+class OwedQuerySet(LeasedQuerySet[W]):
+    def owed(self) -> Self:
+        raise NotImplementedError
+
+    def needing_attention(self) -> Self:
+        raise NotImplementedError
+
+
+class Owed(Leased):
+    """Work that is owed to a remote. The row is the whole truth about it."""
+
+    attempts = models.PositiveIntegerField(_("attempts"), default=0, editable=False)
+    tried_at = models.DateTimeField(_("last tried"), null=True, editable=False)
+    last_error = models.TextField(_("last error"), blank=True, editable=False)
+
+    class Meta:
+        abstract = True
+
+    def claim_changes(self) -> Changes:
+        # Counted now, so that a row that kills its worker runs out of attempts.
+        return {"attempts": self.attempts + 1}
+
+    def outcome_changes(self, outcome: Outcome, now: datetime) -> Changes:
+        """What recording an outcome writes. A kind of work extends this with its own state."""
+        again = now + timedelta(seconds=outcome.delay) if isinstance(outcome, Retry | Wait) else None
+        changes = {"lease": None, "due_at": again, "tried_at": now, "last_error": outcome.error}
+        return changes | ({"attempts": self.attempts - 1} if isinstance(outcome, Wait) else {})
