@@ -1,0 +1,1 @@
+"""HTTP on `requests`: deadlines, auth, signing and the address guard. It knows nothing of Django."""

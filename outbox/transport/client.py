@@ -1,0 +1,201 @@
+"""Requests to one remote, on pooled connections.
+
+This goes straight to a `requests` adapter. A Session would read the environment on every request,
+follow redirects, keep cookies and send credentials from ~/.netrc.
+"""
+
+import functools
+import os
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import requests
+import urllib3
+from requests.adapters import HTTPAdapter
+from requests.structures import CaseInsensitiveDict
+from requests.utils import get_environ_proxies, select_proxy
+
+from outbox.transport import signing, sockets, urls
+from outbox.transport.endpoint import Endpoint
+from outbox.transport.guard import BlockedAddress, is_allowed
+from outbox.transport.reply import MAX_EXCERPT_BYTES, MAX_JSON_BYTES, Reply, storable
+
+POOL_SIZE = 256
+# Seconds after which an unused client is dropped: a firewall may have forgotten its connections.
+MAX_IDLE = 60.0
+
+# All that the network, or a remote's bytes, can raise.
+NETWORK_ERRORS = (OSError, ValueError, urllib3.exceptions.HTTPError, BlockedAddress)
+
+
+class Client:
+    """Safe to share between threads."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self._proxy = select_proxy(endpoint.url, get_environ_proxies(endpoint.url))
+        self._adapter = _Adapter(self._proxy)
+        self._headers = {"User-Agent": "Waybill"}
+        if endpoint.authorization:
+            self._headers["Authorization"] = endpoint.authorization
+
+    def post(self, path: str, body: bytes, *, webhook_id: str) -> Reply:
+        """Send a signed JSON body. Only an excerpt of the answer is read."""
+        headers = signing.webhook_headers(webhook_id, body, self.endpoint.signing_secrets)
+        headers["Content-Type"] = "application/json"
+        return self.request("POST", path, body=body, headers=headers, limit=0)
+
+    def request(
+        self,
+        method: str,
+        path: str,
+        *,
+        body: bytes | None = None,
+        headers: Mapping[str, str] | None = None,
+        limit: int = MAX_JSON_BYTES,
+    ) -> Reply:
+        """Make a request within the timeout, and read up to `limit` bytes. A failure is a Reply too."""
+        url = urls.join(self.endpoint.url, path)
+        # Read past the excerpt, so that a secret that straddles its end is still found.
+        excerpt_size = MAX_EXCERPT_BYTES + len(next(iter(self.endpoint.secret_spellings), ""))
+        wanted = max(limit, excerpt_size)
+        response, content, problem = None, b"", ""
+        started = time.monotonic()
+        try:
+            with self._send(method, url, body, headers, started + self.endpoint.timeout) as response:
+                content = response.raw.read(wanted + 1, decode_content=True)
+                if len(content) > wanted:
+                    problem = f"The reply is longer than {wanted:,} bytes"
+        except NETWORK_ERRORS as error:
+            problem = self.describe(error)
+        return Reply(
+            url=url,
+            seconds=time.monotonic() - started,
+            status=None if response is None else response.status_code,
+            headers={} if response is None else response.headers,
+            body=content[:limit],
+            excerpt=storable(self.endpoint.redact(content[:excerpt_size].decode(errors="replace"))),
+            problem=problem,
+        )
+
+    @contextmanager
+    def transfer(
+        self, method: str, path: str, *, body: bytes | IO[bytes] | None = None, headers: Mapping[str, str] | None = None
+    ) -> Iterator[requests.Response]:
+        """Stream a file either way, of any size. The timeout bounds silence; failures are NETWORK_ERRORS."""
+        with self._send(method, urls.join(self.endpoint.url, path), body, headers, None) as response:
+            yield response
+
+    def describe(self, error: BaseException) -> str:
+        """One line on a network error, from the cause at the bottom of it."""
+        while not isinstance(error, TimeoutError | ssl.SSLError) and (cause := error.__cause__ or error.__context__):
+            error = cause
+        if isinstance(error, TimeoutError):
+            return f"Timed out after {self.endpoint.timeout:g} s"
+        if isinstance(error, socket.gaierror):
+            return f"The name does not resolve: {error.strerror}"
+        if isinstance(error, ssl.SSLError):
+            return f"TLS failed: {getattr(error, 'verify_message', None) or error.strerror or error}"
+        text = getattr(error, "strerror", None) or str(error)
+        if not isinstance(error, OSError | BlockedAddress):
+            text = f"Malformed reply: {type(error).__name__}: {text}"
+        return storable(" ".join(self.endpoint.redact(text).split()), 300)
+
+    @contextmanager
+    def _send(
+        self, method: str, url: str, body: Any, headers: Mapping[str, str] | None, deadline: float | None
+    ) -> Iterator[requests.Response]:
+        request = requests.PreparedRequest()
+        request.method, request.url = method, url
+        request.headers = CaseInsensitiveDict({**self._headers, **(headers or {})})
+        request.body = body
+        request.prepare_content_length(body)
+        timeout, guard = self.endpoint.timeout, self.endpoint.guard
+        with sockets.limited(sockets.Limits(timeout=timeout, deadline=deadline, guard=None if self._proxy else guard)):
+            if self._proxy and guard is not None:
+                # The proxy is the operator's; it may pick any address that the name has.
+                _, host, port = urls.origin(url)
+                for address in sockets.resolve(host or "", port):
+                    if not is_allowed(address, guard):
+                        raise BlockedAddress(address)
+            response = self._adapter.send(request, stream=True, timeout=timeout, proxies=self._adapter.proxies)
+        with response:
+            yield response
+
+
+class _Adapter(HTTPAdapter):
+    """Finds the pool, the proxy and the CA bundle once, and not on each request."""
+
+    def __init__(self, proxy: str | None) -> None:
+        super().__init__(pool_connections=1, pool_maxsize=POOL_SIZE)
+        self.proxies = {"all": proxy} if proxy else {}
+        self._pool: Any = None
+        self._lock = threading.Lock()
+
+    def get_connection_with_tls_context(self, request: Any, verify: Any, proxies: Any = None, cert: Any = None) -> Any:
+        with self._lock:
+            if self._pool is None:
+                self.poolmanager.pool_classes_by_scheme = sockets.POOL_CLASSES
+                self._pool = super().get_connection_with_tls_context(request, verify, proxies, cert)
+            return self._pool
+
+    def proxy_manager_for(self, proxy: str, **proxy_kwargs: Any) -> Any:
+        if not urls.is_http(proxy):
+            raise OSError("Only http:// and https:// proxies are supported")
+        if proxy.startswith("https"):
+            proxy_kwargs["proxy_ssl_context"] = _tls_context()
+        manager = super().proxy_manager_for(proxy, **proxy_kwargs)
+        manager.pool_classes_by_scheme = sockets.POOL_CLASSES
+        return manager
+
+    def build_connection_pool_key_attributes(self, request: Any, verify: Any, cert: Any = None) -> Any:
+        host, options = super().build_connection_pool_key_attributes(request, verify, cert)
+        return host, ({**options, "ssl_context": _tls_context()} if host["scheme"] == "https" else options)
+
+    def cert_verify(self, conn: Any, url: str, verify: Any, cert: Any) -> None:
+        """The context verifies. The stock method has each new connection load the bundle again."""
+
+    def build_response(self, req: Any, resp: Any) -> requests.Response:
+        # The stock method also parses cookies and a charset, which we never use.
+        response = requests.Response()
+        response.status_code, response.headers, response.raw = resp.status, resp.headers, resp
+        return response
+
+
+def _tls_context() -> ssl.SSLContext:
+    bundle = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
+    return _trusting(bundle or os.environ.get("SSL_CERT_FILE") or requests.utils.DEFAULT_CA_BUNDLE_PATH)
+
+
+@functools.cache
+def _trusting(bundle: str) -> ssl.SSLContext:
+    if not Path(bundle).exists():
+        raise OSError(f"The CA bundle {bundle} does not exist")
+    context = urllib3.util.create_urllib3_context()
+    context.load_verify_locations(**{"capath" if Path(bundle).is_dir() else "cafile": bundle})
+    return context
+
+
+_clients: dict[Endpoint, tuple[Client, float]] = {}
+# A child must not write to its parent's connections.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_clients.clear)
+
+
+def client_for(endpoint: Endpoint) -> Client:
+    """This process's client for an endpoint."""
+    now = time.monotonic()
+    client, used_at = _clients.get(endpoint) or (None, now)
+    if client is None or now - used_at > MAX_IDLE:
+        for other, (_, other_used_at) in list(_clients.items()):
+            if now - other_used_at > MAX_IDLE:
+                _clients.pop(other, None)
+        client = Client(endpoint)
+    _clients[endpoint] = (client, now)
+    return client

@@ -1,0 +1,73 @@
+"""What came of a request: a status, or the reason why there is none."""
+
+import json
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import UTC
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+MAX_EXCERPT_BYTES = 4096
+MAX_JSON_BYTES = 1024 * 1024
+MAX_RETRY_AFTER = 3600.0
+
+
+class BadReply(Exception):
+    """The body is not the JSON that was asked for."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    url: str
+    seconds: float = 0.0
+    # None where no reply came.
+    status: int | None = None
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    body: bytes = field(default=b"", repr=False)
+    # The start of the body as text that any database takes, with our secrets removed.
+    excerpt: str = ""
+    # Why there is no reply, or why its body is not whole.
+    problem: str = ""
+
+    @property
+    def ok(self) -> bool:
+        return self.status is not None and 200 <= self.status < 300
+
+    @property
+    def error(self) -> str:
+        """One line on why this is not a success; empty if it is one."""
+        if self.status is None:
+            return self.problem
+        if 300 <= self.status < 400:
+            return f"HTTP {self.status}: redirects are not followed"
+        return "" if self.ok else f"HTTP {self.status}"
+
+    @property
+    def retry_after(self) -> float | None:
+        """The seconds that a 429 or a 503 asks us to stay away, within one second and one hour."""
+        value = self.headers.get("Retry-After", "").strip()
+        if self.status not in {429, 503} or not value:
+            return None
+        try:
+            if value.isascii() and value.replace(".", "", 1).isdigit():
+                seconds = float(value)
+            else:
+                moment = parsedate_to_datetime(value)
+                seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - time.time()
+        except (ValueError, OverflowError):
+            return None
+        return min(max(seconds, 1.0), MAX_RETRY_AFTER)
+
+    def json(self, **options: Any) -> Any:
+        if self.problem:
+            raise BadReply(self.problem)
+        try:
+            return json.loads(self.body, **options)
+        except (ValueError, RecursionError) as error:
+            raise BadReply(f"The reply is not JSON: {error}") from None
+
+
+def storable(text: str, limit: int = MAX_EXCERPT_BYTES) -> str:
+    """At most `limit` bytes of text, without the NULs and surrogates that a database refuses."""
+    return text.replace("\0", "\ufffd").encode(errors="replace")[:limit].decode(errors="ignore")

@@ -1,0 +1,146 @@
+"""Connections that keep a deadline for the whole request, and dial only addresses that are allowed.
+
+A socket timeout bounds each read, so a reply that trickles never meets it. Here every look-up,
+connect, write and read is given only the time that is left.
+"""
+
+import http.client
+import io
+import queue
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from urllib3 import HTTPConnectionPool, HTTPSConnectionPool
+from urllib3.connection import HTTPConnection, HTTPSConnection
+
+from outbox.transport.guard import BlockedAddress, Network, is_allowed
+
+_WRITE_SIZE = 16 * 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    timeout: float
+    # By the monotonic clock. Without one, the timeout bounds silence.
+    deadline: float | None
+    guard: tuple[Network, ...] | None
+
+
+_limits: ContextVar[Limits] = ContextVar("limits")
+
+
+@contextmanager
+def limited(limits: Limits) -> Iterator[None]:
+    token = _limits.set(limits)
+    try:
+        yield
+    finally:
+        _limits.reset(token)
+
+
+def _time_left(limits: Limits) -> float:
+    left = limits.timeout if limits.deadline is None else limits.deadline - time.monotonic()
+    if left <= 0:
+        raise TimeoutError
+    return left
+
+
+def resolve(host: str, port: int | None) -> list[str]:
+    """Look a host up on a thread, since the resolver takes no timeout."""
+    answer: queue.SimpleQueue[list[str] | Exception] = queue.SimpleQueue()
+
+    def look_up() -> None:
+        try:
+            found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+            answer.put([str(entry[4][0]) for entry in found])
+        except (OSError, UnicodeError) as error:
+            answer.put(error)
+
+    threading.Thread(target=look_up, name="waybill-resolver", daemon=True).start()
+    try:
+        addresses = answer.get(timeout=_time_left(_limits.get()))
+    except queue.Empty:
+        raise TimeoutError from None
+    if isinstance(addresses, Exception):
+        raise addresses
+    return addresses
+
+
+class _TimedReader(io.RawIOBase):
+    def __init__(self, raw: Any, sock: socket.socket) -> None:
+        self._raw = raw
+        self._sock = sock
+        self._limits = _limits.get()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> Any:
+        self._sock.settimeout(_time_left(self._limits))
+        return self._raw.readinto(buffer)
+
+    def close(self) -> None:
+        self._raw.close()
+        super().close()
+
+
+class _TimedResponse(http.client.HTTPResponse):
+    def __init__(self, sock: socket.socket, *args: Any, **kwargs: Any) -> None:
+        super().__init__(sock, *args, **kwargs)
+        self.fp = io.BufferedReader(_TimedReader(self.fp.detach(), sock))
+
+
+class _Connection(HTTPConnection):
+    response_class = _TimedResponse
+
+    def _new_conn(self) -> socket.socket:
+        limits = _limits.get()
+        addresses = resolve(self._dns_host, self.port)
+        if limits.guard is not None:
+            # We dial the very addresses that were judged, so a second look-up cannot swap them.
+            allowed = [address for address in addresses if is_allowed(address, limits.guard)]
+            if not allowed:
+                raise BlockedAddress(addresses[0])
+            addresses = allowed
+        while True:
+            # An address that drops our packets leaves time for the next.
+            seconds = _time_left(limits) / min(len(addresses), 2)
+            try:
+                sock = socket.create_connection((addresses.pop(0), self.port), seconds)
+            except OSError:
+                if not addresses:
+                    raise
+            else:
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                # The TLS handshake takes this as the limit for all of itself.
+                sock.settimeout(_time_left(limits))
+                return sock
+
+    def send(self, data: Any) -> None:
+        if self.sock is None:
+            self.connect()
+        limits, view = _limits.get(), memoryview(data)
+        for start in range(0, len(view), _WRITE_SIZE):
+            self.sock.settimeout(_time_left(limits))
+            self.sock.sendall(view[start : start + _WRITE_SIZE])
+
+
+class _SecureConnection(_Connection, HTTPSConnection):
+    pass
+
+
+class _Pool(HTTPConnectionPool):
+    ConnectionCls = _Connection
+
+
+class _SecurePool(HTTPSConnectionPool):
+    ConnectionCls = _SecureConnection
+
+
+POOL_CLASSES = {"http": _Pool, "https": _SecurePool}

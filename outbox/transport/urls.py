@@ -1,0 +1,71 @@
+"""A remote's URL, and the paths that may be added to it."""
+
+import re
+from urllib.parse import unquote, urlsplit
+
+from requests import PreparedRequest, RequestException
+from requests.utils import requote_uri
+
+MAX_LENGTH = 2000
+DEFAULT_PORTS = {"http": 80, "https": 443}
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f\\\ud800-\udfff]")
+_ELSEWHERE = re.compile(r"//|[a-z][a-z0-9+.-]*:/", re.IGNORECASE)
+
+
+def is_http(url: str) -> bool:
+    return urlsplit(url).scheme in DEFAULT_PORTS
+
+
+def origin(url: str) -> tuple[str, str | None, int | None]:
+    parts = urlsplit(url)
+    return parts.scheme, parts.hostname, parts.port or DEFAULT_PORTS.get(parts.scheme)
+
+
+def clean_url(url: str) -> str:
+    """Check a remote's URL and return it in normal form. The errors never repeat it: it may hold a secret."""
+    url = url.strip()
+    if _UNSAFE.search(url):
+        raise ValueError("must not hold a backslash or a control character")
+    try:
+        parts = urlsplit(url)
+        _ = parts.port
+    except ValueError:
+        raise ValueError("has a malformed host or port") from None
+    if parts.scheme not in {*DEFAULT_PORTS, "s3", "file"} or "://" not in url:
+        raise ValueError("must start with https:// or http:// (or, for files, s3:// or file://)")
+    if "@" in parts.netloc:
+        raise ValueError("must not hold credentials; give them as the username and the password")
+    if is_http(url):
+        if "?" in url or "#" in url:
+            raise ValueError("must not have a query or a fragment; a query belongs in the message's path")
+        request = PreparedRequest()
+        try:
+            request.prepare_url(url, None)
+        except RequestException:
+            raise ValueError("has no valid host") from None
+        # requests adds a slash to a bare host.
+        url = str(request.url) if parts.path else str(request.url).removesuffix("/")
+    if len(url) > MAX_LENGTH:
+        raise ValueError(f"is longer than {MAX_LENGTH} characters")
+    return url
+
+
+def clean_path(path: str) -> str:
+    """Check that a path stays beneath the remote's URL, and return it with its leading slash."""
+    if len(path) >= MAX_LENGTH:
+        raise ValueError(f"must be shorter than {MAX_LENGTH} characters")
+    path = path.strip(" ")
+    if _UNSAFE.search(path):
+        raise ValueError("must not hold a backslash or a control character")
+    if _ELSEWHERE.match(path):
+        raise ValueError("must be a path beneath the remote's URL, not a URL")
+    if "#" in path:
+        raise ValueError("must not hold '#', which is never sent; write %23")
+    if {".", ".."} & set(re.split(r"[/\\;]", unquote(path.partition("?")[0]))):
+        raise ValueError("must not hold a '.' or '..' segment")
+    return path if path[:1] in {"", "/", "?"} else f"/{path}"
+
+
+def join(url: str, path: str) -> str:
+    path = clean_path(path)
+    return (url.rstrip("/") if path.startswith("/") else url) + requote_uri(path)
