@@ -1,0 +1,45 @@
+from typing import Any
+
+from django.apps import AppConfig, apps
+from django.core import checks
+from django.core.exceptions import ImproperlyConfigured
+from django.db import DEFAULT_DB_ALIAS, connections
+from django.db.migrations.executor import MigrationExecutor
+from django.db.models.signals import post_migrate
+from django.utils.translation import gettext_lazy as _
+
+
+class OutboxConfig(AppConfig):
+    name = "outbox"
+    verbose_name = _("Outbox")
+    default_auto_field = "django.db.models.BigAutoField"
+
+    def ready(self) -> None:
+        if not apps.is_installed("django_q"):
+            raise ImproperlyConfigured("outbox runs its jobs on django-q2: add 'django_q' to INSTALLED_APPS.")
+
+        from outbox.checks import CHECKS
+        from outbox.engine.jobs import register
+        from outbox.jobs import JOBS
+
+        for job in JOBS:
+            register(job)
+        for check in CHECKS:
+            checks.register(check, "outbox")
+        post_migrate.connect(_keep_in_step, sender=self)
+
+
+def _keep_in_step(using: str, **kwargs: Any) -> None:
+    """After `migrate`, bring schedules and remotes into step with the code and the settings."""
+    from outbox.engine.cluster import sync_schedules
+    from outbox.remotes import sync_remotes
+
+    if using == DEFAULT_DB_ALIAS and is_migrated():
+        sync_schedules()
+        sync_remotes()
+
+
+def is_migrated() -> bool:
+    executor = MigrationExecutor(connections[DEFAULT_DB_ALIAS])
+    targets = [node for node in executor.loader.graph.leaf_nodes() if node[0] in {"outbox", "django_q"}]
+    return not executor.migration_plan(targets)

@@ -1,0 +1,101 @@
+"""System checks. Each names the setting and the fix."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from django.apps import apps
+from django.conf import settings
+from django.core.checks import CheckMessage, Error, Warning
+from django.db import DEFAULT_DB_ALIAS, connection, router
+
+from outbox import options
+from outbox.engine.cluster import BROKER
+from outbox.engine.rows import Leased
+
+_USE_OURS = "Start from ours: `from outbox.conf import Q_CLUSTER`, or merge it: {**Q_CLUSTER, ...}."
+
+
+def check_options(**kwargs: Any) -> list[CheckMessage]:
+    return [Error(problem, id="outbox.E001") for problem in options.read()[1]]
+
+
+def check_cluster(**kwargs: Any) -> list[CheckMessage]:
+    cluster = getattr(settings, "Q_CLUSTER", None)
+    if not isinstance(cluster, dict):
+        return [Error("Q_CLUSTER is not set, so nothing would be sent.", hint=_USE_OURS, id="outbox.E002")]
+    return list(_cluster_problems(cluster))
+
+
+def _cluster_problems(cluster: dict[str, Any]) -> Iterator[CheckMessage]:
+    timeout, retry = cluster.get("timeout"), cluster.get("retry", 60)
+    if not (isinstance(timeout, int) and isinstance(retry, int | float) and 0 < timeout < retry):
+        yield Error(
+            f"Q_CLUSTER has timeout={timeout!r} and retry={retry!r}, so a task could be started again while it runs.",
+            hint="Set 'timeout' to a whole number of seconds, and 'retry' well above it.",
+            id="outbox.E003",
+        )
+    if cluster.get("broker_class") == BROKER and cluster.get("orm") != DEFAULT_DB_ALIAS:
+        yield Error(
+            "Our broker keeps its queue beside the outbox, in the default database.",
+            hint="Set Q_CLUSTER['orm'] to 'default', or remove 'broker_class' to use a stock broker.",
+            id="outbox.E004",
+        )
+    if cluster.get("scheduler") is False:
+        yield Warning(
+            "Q_CLUSTER['scheduler'] is off, so jobs get no ticks and their heartbeats go stale.",
+            hint="Turn it on for at least one cluster.",
+            id="outbox.W001",
+        )
+    if isinstance(workers := cluster.get("workers"), int) and 0 < workers < 3:
+        yield Warning(
+            f"With Q_CLUSTER['workers'] at {workers}, a remote that hangs can delay the others.",
+            hint="Use at least 3: they mostly wait on the network.",
+            id="outbox.W002",
+        )
+
+
+def check_routing(**kwargs: Any) -> list[CheckMessage]:
+    # Every app that keeps work on the engine, and the schedules that drive it.
+    labels = {model._meta.app_label for model in apps.get_models() if issubclass(model, Leased)}
+    models = [model for model in apps.get_models() if model._meta.app_label in labels]
+    models.append(apps.get_model("django_q", "Schedule"))
+    elsewhere = {
+        model._meta.app_label: alias
+        for model in models
+        for alias in (router.db_for_read(model), router.db_for_write(model))
+        if alias != DEFAULT_DB_ALIAS
+    }
+    return [
+        Error(
+            f"A router sends {label} to the database {alias!r}, so its rows would not share the caller's transaction.",
+            hint=f"Have DATABASE_ROUTERS read and write {label} on 'default'.",
+            id="outbox.E005",
+        )
+        for label, alias in elsewhere.items()
+    ]
+
+
+def check_database(**kwargs: Any) -> list[CheckMessage]:
+    if connection.vendor not in {"sqlite", "postgresql"}:
+        message = f"The default database is {connection.display_name}, which outbox does not support."
+        return [Error(message, hint="Use PostgreSQL or SQLite.", id="outbox.E006")]
+    given = connection.settings_dict["OPTIONS"]
+    pragmas = "".join(given.get("init_command", "").lower().split())
+    unsafe = (
+        str(given.get("transaction_mode")).upper() not in {"IMMEDIATE", "EXCLUSIVE"}
+        or "journal_mode=wal" not in pragmas
+        or any(f"synchronous={level}" in pragmas for level in ("off", "0", "normal", "1"))
+    )
+    if connection.vendor == "sqlite" and unsafe:
+        return [
+            Warning(
+                "SQLite needs WAL and immediate transactions to work beside a cluster, "
+                "and full sync to keep commits through a power cut.",
+                hint="Set DATABASES['default']['OPTIONS'] to outbox.conf.SQLITE_OPTIONS.",
+                id="outbox.W003",
+            )
+        ]
+    return []
+
+
+CHECKS = (check_options, check_cluster, check_routing, check_database)

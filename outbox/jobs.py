@@ -1,0 +1,12 @@
+"""This app's jobs."""
+
+from outbox import snapshots
+from outbox.engine.jobs import Job
+from outbox.messages import drain
+from outbox.models import Message
+from outbox.remotes import DRAIN
+
+JOBS = (
+    Job(name=DRAIN, run=drain.drain, every=15, next_due=drain.next_due, owed=lambda: Message.objects.owed().count()),
+    Job(name="outbox.push", run=snapshots.push_due, every=30, next_due=snapshots.next_due),
+)

@@ -1,0 +1,64 @@
+"""What a reply means for its message, and for its remote's breaker."""
+
+from datetime import datetime, timedelta
+
+from outbox.engine.backoff import Backoff
+from outbox.engine.outcomes import Done, Outcome, Refused, Retry, Wait
+from outbox.models import Message, Remote
+from outbox.transport.reply import Reply
+
+# With no reply at all, these say more about the remote than about the message.
+OUTAGE_STATUSES = {None, 401, 502, 503, 504}
+GONE = 410
+FAILURES_TO_OPEN = 3
+PROBES = Backoff(base=1, cap=60)
+# Seconds before a failure that cost nothing is tried again: soon, so that an outage opens the breaker.
+FREE_RETRY = 1.0
+
+
+def judge(message: Message, reply: Reply, remote: Remote) -> Outcome:
+    """What happens to a message, given the remote as it stood before this reply."""
+    if reply.ok:
+        return Done()
+    if reply.status == GONE:
+        return Refused(error=reply.error)
+    if reply.retry_after is not None or remote.is_down:
+        # The remote holds it, so it needs no delay of its own.
+        return Wait(error=reply.error)
+    if reply.status in OUTAGE_STATUSES and not _others_have_succeeded(message, remote):
+        return Wait(error=reply.error, delay=FREE_RETRY)
+    return spend_attempt(message, reply.error, remote)
+
+
+def spend_attempt(message: Message, error: str, remote: Remote) -> Retry | Refused:
+    config = remote.config
+    if message.attempts >= config.retry_attempts:
+        return Refused(error=error)
+    return Retry(error=error, delay=config.backoff.delay(message.attempts))
+
+
+def _others_have_succeeded(message: Message, remote: Remote) -> bool:
+    last_try, last_success = message.tried_at, remote.last_success_at
+    return last_try is not None and last_success is not None and last_success > last_try
+
+
+def observe(remote: Remote, reply: Reply, now: datetime, *, probe: bool) -> None:
+    """Move the breaker of a remote's instance for one reply. The caller saves BREAKER_FIELDS."""
+    remote.last_error = reply.error
+    if reply.ok:
+        remote.last_success_at = now
+    if (seconds := reply.retry_after) is not None:
+        remote.held_until = max(remote.held_until or now, now + timedelta(seconds=seconds))
+        if probe and remote.is_down:
+            remote.probe_at = now
+    elif reply.status not in OUTAGE_STATUSES:
+        # Any other answer, even a refusal, shows that the remote is there.
+        remote.outage_failures, remote.down_since, remote.probe_at = 0, None, None
+    elif probe or not remote.is_down:
+        remote.outage_failures += 1
+        if remote.outage_failures >= FAILURES_TO_OPEN:
+            remote.down_since = remote.down_since or now
+            remote.probe_at = now + timedelta(seconds=PROBES.delay(remote.outage_failures - FAILURES_TO_OPEN + 1))
+
+
+BREAKER_FIELDS = ("last_error", "last_success_at", "held_until", "outage_failures", "down_since", "probe_at")

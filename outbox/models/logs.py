@@ -1,0 +1,137 @@
+"""The attempt log and the audit log, shared by every kind of work.
+
+Both name their subject by model label and primary key, so they need neither contenttypes nor a user model.
+"""
+
+from datetime import datetime
+from typing import Any, ClassVar, NoReturn, Self, TypeVar
+
+from django.core.serializers.json import DjangoJSONEncoder
+from django.db import NotSupportedError, models
+from django.utils import timezone
+from django.utils.translation import gettext_lazy as _
+
+from outbox.engine import log
+from outbox.engine.outcomes import Outcome
+from outbox.models.remote import Remote
+from outbox.transport.reply import Reply, storable
+
+E = TypeVar("E", bound="Entry")
+
+
+class EntryQuerySet(models.QuerySet[E]):
+    def about(self, subject: models.Model) -> Self:
+        return self.filter(subject_id=subject.pk, subject_type=subject._meta.label_lower)
+
+
+class Entry(models.Model):
+    at = models.DateTimeField(_("time"), default=timezone.now, db_index=True)
+    subject_type = models.CharField(_("kind"), max_length=100)
+    subject_id = models.BigIntegerField(db_index=True)
+
+    class Meta:
+        abstract = True
+
+
+class AttemptQuerySet(EntryQuerySet["Attempt"]):
+    pass
+
+
+class Attempt(Entry):
+    """One try, whether or not it was charged to its row."""
+
+    class Result(models.TextChoices):
+        DONE = "done", _("Done")
+        RETRY = "retry", _("Failed")
+        WAIT = "wait", _("Failed, not counted")
+        REFUSED = "refused", _("Failed, gave up")
+
+    remote = models.ForeignKey(Remote, models.PROTECT, related_name="attempts", verbose_name=_("remote"))
+    outcome = models.CharField(_("outcome"), max_length=8, choices=Result)
+    url = models.TextField(_("URL"), blank=True)
+    duration_ms = models.PositiveIntegerField(_("duration (ms)"), null=True)
+    status = models.PositiveSmallIntegerField(_("status"), null=True)
+    error = models.TextField(_("error"), blank=True)
+    reply = models.TextField(_("reply"), blank=True)
+    correlation_id = models.CharField(_("correlation id"), max_length=32, blank=True)
+
+    objects: ClassVar[AttemptQuerySet] = AttemptQuerySet.as_manager()  # type: ignore[assignment]
+
+    class Meta:
+        verbose_name = _("attempt")
+        verbose_name_plural = _("attempts")
+        default_permissions = ["view"]
+        # Not db_index, which on PostgreSQL builds a second index for LIKE.
+        indexes = [models.Index(name="outbox_attempt_correlation", fields=["correlation_id"])]
+
+    def __str__(self) -> str:
+        return f"{self.get_outcome_display()}, {self.subject_type} {self.subject_id}"
+
+    @classmethod
+    def of(cls, subject: models.Model, remote: Remote, outcome: Outcome, reply: Reply | None, at: datetime) -> Self:
+        """An unsaved entry. There is no reply where no request is known to have been made."""
+        attempt = cls(
+            at=at,
+            subject_type=subject._meta.label_lower,
+            subject_id=subject.pk,
+            remote_id=remote.pk,
+            outcome=outcome.name,
+            error=outcome.error,
+            correlation_id=log.correlation_id.get(),
+        )
+        if reply is not None:
+            attempt.url, attempt.status, attempt.reply = reply.url, reply.status, reply.excerpt
+            attempt.duration_ms = round(reply.seconds * 1000)
+        return attempt
+
+
+def _append_only(*args: Any, **kwargs: Any) -> NoReturn:
+    raise NotSupportedError("The audit log is append-only.")
+
+
+class AuditQuerySet(EntryQuerySet["AuditEntry"]):
+    update = delete = _append_only
+
+
+class AuditEntry(Entry):
+    """Who changed what, when and why."""
+
+    actor = models.CharField(_("who"), max_length=255)
+    # The user's primary key, which outlasts a change of name. Empty for a command or for code.
+    actor_id = models.CharField(max_length=255, blank=True)
+    action = models.CharField(_("what"), max_length=64)
+    subject_label = models.CharField(_("subject"), max_length=255)
+    reason = models.TextField(_("why"), blank=True)
+    detail = models.JSONField(_("detail"), default=dict, encoder=DjangoJSONEncoder)
+
+    objects: ClassVar[AuditQuerySet] = AuditQuerySet.as_manager()  # type: ignore[assignment]
+
+    class Meta:
+        verbose_name = _("audit entry")
+        verbose_name_plural = _("audit log")
+        default_permissions = ["view"]
+
+    def __str__(self) -> str:
+        return f"{self.actor} {self.action} {self.subject_label}"
+
+    def save(self, **options: Any) -> None:
+        if not self._state.adding:
+            _append_only()
+        super().save(**options | {"force_insert": True})
+
+    delete = _append_only
+
+    @classmethod
+    def of(cls, subject: models.Model, action: str, *, actor: object, reason: str = "", **detail: Any) -> Self:
+        """An unsaved entry. `actor` is a user or a name."""
+        name = actor.get_username() if hasattr(actor, "get_username") else actor
+        return cls(
+            subject_type=subject._meta.label_lower,
+            subject_id=subject.pk,
+            subject_label=storable(str(subject), 255),
+            actor=storable(str(name), 255),
+            actor_id=str(getattr(actor, "pk", "")),
+            action=action,
+            reason=storable(reason.strip()),
+            detail=detail,
+        )

@@ -1,0 +1,133 @@
+import uuid
+from datetime import datetime
+from typing import ClassVar, Self
+
+from django.db import models
+from django.db.models import Q
+from django.utils import timezone
+from django.utils.translation import gettext_lazy as _
+
+from outbox.engine.outcomes import Done, Outcome, Refused
+from outbox.engine.rows import Changes, Owed, OwedQuerySet
+from outbox.models.remote import Remote
+from outbox.transport.urls import MAX_LENGTH
+
+MAX_KEY_LENGTH = 255
+
+# These conditions take no parameters, so both databases always match them to the partial indexes.
+OWED = Q(finished_at__isnull=True)
+READY = Q(ready=True)
+TIMED = Q(due_at__isnull=False, ready=False, behind=False)
+PARKED = OWED & Q(due_at__isnull=True)
+IN_STREAM = OWED & Q(stream__isnull=False)
+
+
+class MessageQuerySet(OwedQuerySet["Message"]):
+    def owed(self) -> Self:
+        """Pending or parked."""
+        return self.filter(OWED)
+
+    def needing_attention(self) -> Self:
+        """Parked."""
+        return self.filter(PARKED)
+
+
+class Message(Owed):
+    """One POST that is owed to a remote.
+
+    A pending message stands in one of three lines, so that a claim never reads past rows that cannot go:
+    *timed* (waiting for `due_at`, or in flight until then), *behind* an earlier message of its stream,
+    or *ready*. outbox.messages.lines moves it between them.
+    """
+
+    class State(models.TextChoices):
+        PENDING = "pending", _("Pending")
+        DELIVERED = "delivered", _("Delivered")
+        PARKED = "parked", _("Parked")
+        DISCARDED = "discarded", _("Discarded")
+
+    remote = models.ForeignKey(Remote, models.PROTECT, related_name="messages", verbose_name=_("remote"))
+    path = models.CharField(_("path"), max_length=MAX_LENGTH, blank=True)
+    # The bytes that every attempt sends. None once retention has trimmed them.
+    body = models.BinaryField(_("payload"), null=True)
+    # Random, so that two installations that share a receiver never share an id.
+    uid = models.UUIDField(default=uuid.uuid4, unique=True, editable=False)
+    key = models.CharField(_("key"), max_length=MAX_KEY_LENGTH)
+    # Empty for an application's keys. Waybill's other apps use their label.
+    namespace = models.CharField(_("namespace"), max_length=32, blank=True)
+    stream = models.CharField(_("stream"), max_length=MAX_KEY_LENGTH, null=True, blank=True)  # noqa: DJ001
+    priority = models.IntegerField(_("priority"), default=0)
+
+    state = models.CharField(_("state"), max_length=10, choices=State, default=State.PENDING, editable=False)
+    ready = models.BooleanField(default=False, editable=False)
+    behind = models.BooleanField(default=False, editable=False)
+    created_at = models.DateTimeField(_("created"), default=timezone.now, editable=False)
+    finished_at = models.DateTimeField(_("finished"), null=True, editable=False)
+
+    objects: ClassVar[MessageQuerySet] = MessageQuerySet.as_manager()  # type: ignore[assignment]
+
+    class Meta:
+        verbose_name = _("message")
+        verbose_name_plural = _("messages")
+        default_permissions = ["view"]
+        permissions = [
+            ("view_payload", "Can view payloads and replies"),
+            ("retry_message", "Can retry message"),
+            ("discard_message", "Can discard message"),
+        ]
+        indexes = [
+            models.Index(name="outbox_message_ready", fields=["remote", "-priority", "id"], condition=READY),
+            models.Index(name="outbox_message_timed", fields=["remote", "due_at"], condition=TIMED),
+            models.Index(name="outbox_message_leased", fields=["remote", "due_at"], condition=Q(lease__isnull=False)),
+            models.Index(name="outbox_message_stream", fields=["remote", "stream", "id"], condition=IN_STREAM),
+            # For what is owed (NULL) and for retention alike.
+            models.Index(name="outbox_message_finished", fields=["finished_at"]),
+        ]
+        constraints = [
+            models.UniqueConstraint(name="outbox_message_key", fields=["key", "remote", "namespace"]),
+            models.CheckConstraint(
+                name="outbox_message_state",
+                condition=(Q(state="pending", due_at__isnull=False) & OWED)
+                | Q(due_at__isnull=True, lease__isnull=True, ready=False, behind=False)
+                & ((Q(state="parked") & OWED) | (Q(state__in=["delivered", "discarded"]) & ~OWED)),
+            ),
+            models.CheckConstraint(name="outbox_message_one_line", condition=Q(ready=False) | Q(behind=False)),
+            models.CheckConstraint(name="outbox_message_owed_has_body", condition=~OWED | Q(body__isnull=False)),
+        ]
+
+    def __str__(self) -> str:
+        return self.key
+
+    @property
+    def webhook_id(self) -> str:
+        """The value of its `webhook-id` and `Idempotency-Key` headers."""
+        return f"msg_{self.uid.hex}"
+
+    def claim_changes(self) -> Changes:
+        return super().claim_changes() | {"ready": False}
+
+    def outcome_changes(self, outcome: Outcome, now: datetime) -> Changes:
+        changes = super().outcome_changes(outcome, now) | {"ready": False, "behind": False}
+        if isinstance(outcome, Done):
+            return changes | {"state": self.State.DELIVERED, "finished_at": now}
+        if isinstance(outcome, Refused):
+            return changes | {"state": self.State.PARKED}
+        return changes
+
+
+class StreamLock(models.Model):
+    """A row for `emit` to lock until its commit, which makes a stream's ids its commit order.
+
+    It holds nothing else, and may be deleted at any time.
+    """
+
+    remote = models.ForeignKey(Remote, models.CASCADE, related_name="+", db_index=False)
+    stream = models.CharField(max_length=MAX_KEY_LENGTH)
+    locked_at = models.DateTimeField(default=timezone.now)
+
+    class Meta:
+        default_permissions = ()
+        constraints = [models.UniqueConstraint(name="outbox_streamlock_one", fields=["remote", "stream"])]
+
+    def __str__(self) -> str:
+        return self.stream

@@ -1,0 +1,136 @@
+from dataclasses import replace
+from typing import Any
+
+from django.db import models
+from django.utils import timezone
+from django.utils.translation import gettext_lazy as _
+from django.views.decorators.debug import sensitive_variables
+
+from outbox import vault
+from outbox.errors import UnusableRemote
+from outbox.options import options
+from outbox.remote_config import MAX_NAME_LENGTH, PLAIN_FIELDS, RemoteConfig
+from outbox.transport.endpoint import Endpoint
+from outbox.transport.urls import MAX_LENGTH
+
+
+class Remote(models.Model):
+    """A system that work is owed to.
+
+    Read `config` for its settings: the columns of a declared remote are only a copy, made by `migrate`.
+    Whoever changes the row, or the state of its messages, holds its lock.
+    """
+
+    class Mode(models.TextChoices):
+        ACTIVE = "active", _("Active")
+        PAUSED = "paused", _("Paused")
+        OFF = "off", _("Off")
+
+    class Source(models.TextChoices):
+        """Where the URL came from. Only one from the admin is kept to public addresses."""
+
+        SETTINGS = "settings", _("Settings")
+        OPERATOR = "operator", _("Command or code")
+        ADMIN = "admin", _("Admin")
+
+    name = models.CharField(_("name"), max_length=MAX_NAME_LENGTH, unique=True)
+    mode = models.CharField(_("mode"), max_length=8, choices=Mode, default=Mode.ACTIVE, editable=False)
+    source = models.CharField(_("set in"), max_length=8, choices=Source, default=Source.OPERATOR, editable=False)
+    created_at = models.DateTimeField(_("created"), default=timezone.now, editable=False)
+
+    url = models.CharField(_("URL"), max_length=MAX_LENGTH)
+    username = models.CharField(_("username"), max_length=255, blank=True)
+    sealed_secrets = models.TextField(blank=True, editable=False)
+    timeout = models.FloatField(_("timeout"), default=RemoteConfig.timeout, help_text=_("Seconds for a whole request."))
+    concurrency = models.PositiveSmallIntegerField(
+        _("concurrency"), default=RemoteConfig.concurrency, help_text=_("Messages in flight at once.")
+    )
+    rate_limit = models.FloatField(
+        _("rate limit"), null=True, blank=True, help_text=_("Messages a second. Empty for no limit.")
+    )
+    retry_base = models.FloatField(
+        _("first wait"), default=RemoteConfig.retry_base, help_text=_("Seconds. It doubles with each failure.")
+    )
+    retry_cap = models.FloatField(_("longest wait"), default=RemoteConfig.retry_cap, help_text=_("Seconds."))
+    retry_attempts = models.PositiveIntegerField(
+        _("attempts"), default=RemoteConfig.retry_attempts, help_text=_("After this many, a message is parked.")
+    )
+
+    last_success_at = models.DateTimeField(_("last success"), null=True, editable=False)
+    last_error = models.TextField(_("last error"), blank=True, editable=False)
+    # The breaker: failures in a row that look like an outage and, while it is open, its next probe.
+    outage_failures = models.PositiveIntegerField(default=0, editable=False)
+    down_since = models.DateTimeField(_("down since"), null=True, editable=False)
+    probe_at = models.DateTimeField(_("next probe"), null=True, editable=False)
+    # What its Retry-After asked for.
+    held_until = models.DateTimeField(_("held until"), null=True, editable=False)
+    # When the rate limit lets the next message start.
+    paced_until = models.DateTimeField(null=True, editable=False)
+
+    class Meta:
+        verbose_name = _("remote")
+        verbose_name_plural = _("remotes")
+        default_permissions = ["add", "change", "view"]
+        permissions = [("pause_remote", "Can pause and resume remote")]
+        constraints = [
+            models.CheckConstraint(name="outbox_remote_mode", condition=models.Q(mode__in=["active", "paused", "off"])),
+            models.CheckConstraint(
+                name="outbox_remote_declared_no_secrets",
+                condition=~models.Q(source="settings") | models.Q(sealed_secrets=""),
+            ),
+            models.CheckConstraint(
+                name="outbox_remote_open_breaker_probes",
+                condition=models.Q(down_since__isnull=True, probe_at__isnull=True)
+                | models.Q(down_since__isnull=False, probe_at__isnull=False),
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def is_declared(self) -> bool:
+        return self.name in options().remotes
+
+    @property
+    def is_withdrawn(self) -> bool:
+        """It was declared in settings, and no longer is."""
+        return self.source == self.Source.SETTINGS and not self.is_declared
+
+    @property
+    def is_down(self) -> bool:
+        return self.down_since is not None
+
+    @property
+    def is_held(self) -> bool:
+        return self.held_until is not None and self.held_until > timezone.now()
+
+    @property
+    def config(self) -> RemoteConfig:
+        """Its settings as they are now. Stored secrets are left sealed; `endpoint()` opens them."""
+        return options().remotes.get(self.name) or RemoteConfig(**{name: getattr(self, name) for name in PLAIN_FIELDS})
+
+    @sensitive_variables()
+    def endpoint(self) -> Endpoint:
+        if self.is_withdrawn:
+            raise UnusableRemote(f"{self.name} is no longer in OUTBOX['REMOTES'].")
+        config, guard = self.config, None
+        if not self.is_declared:
+            config = replace(config, **vault.unseal(self.sealed_secrets))
+            guard = options().allowed_networks if self.source == self.Source.ADMIN else None
+        return Endpoint(
+            url=config.url,
+            timeout=config.timeout,
+            username=config.username,
+            token=config.token,
+            password=config.password,
+            signing_secrets=tuple(config.signing_secrets),
+            guard=guard,
+        )
+
+    def write(self, **changes: Any) -> None:
+        """Change this locked row, and only the columns that differ."""
+        changed = {name: value for name, value in changes.items() if getattr(self, name) != value}
+        if changed:
+            Remote.objects.filter(pk=self.pk).update(**changed)
+            vars(self).update(changed)

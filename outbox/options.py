@@ -1,0 +1,106 @@
+"""The `OUTBOX` setting, read when it is first needed."""
+
+import functools
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from ipaddress import ip_network
+from typing import Any
+
+from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured
+from django.core.signals import setting_changed
+from django.dispatch import receiver
+from django.views.decorators.debug import sensitive_variables
+
+from outbox import remote_config
+from outbox.errors import InvalidRemote
+from outbox.remote_config import RemoteConfig, number
+from outbox.spelling import unknown_key
+from outbox.transport.guard import Network
+
+MAX_DAYS = 36_500
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    remotes: Mapping[str, RemoteConfig] = field(default_factory=dict)
+    allowed_networks: tuple[Network, ...] = ()
+    max_payload_bytes: int = 1024 * 1024
+    retention_days: int = 30
+    key_retention_days: int = 365
+
+
+def _networks(value: Any) -> tuple[Network, ...]:
+    try:
+        entries = value.replace(",", " ").split() if isinstance(value, str) else value
+        return tuple(ip_network(str(entry).strip()) for entry in entries)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"must be a list of networks such as '100.64.0.0/10': {error}") from None
+
+
+_CLEANERS: dict[str, Callable[[Any], Any]] = {
+    "ALLOWED_NETWORKS": _networks,
+    "MAX_PAYLOAD_BYTES": number(int, 1, 256 * 1024 * 1024),
+    "RETENTION_DAYS": number(int, 1, MAX_DAYS),
+    "KEY_RETENTION_DAYS": number(int, 1, MAX_DAYS),
+}
+# These belong to outbox.files and outbox.documents, and are accepted whether or not those are installed.
+_KEYS_OF_OTHER_APPS = ("STAGING_DIR", "NODE")
+_RETRY_KEYS = ("BASE", "CAP", "ATTEMPTS")
+_REMOTE_KEYS = ("RETRY", *(name.upper() for name in remote_config.CLEANERS if not name.startswith("retry_")))
+
+
+def _section(where: str, value: Any, known: Collection[str] | None, problems: list[str]) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        problems.append(f"{where} must be a dict, not {type(value).__name__}.")
+        return {}
+    if known is None:
+        return dict(value)
+    problems += [unknown_key(f"{where}[{key!r}]", key, known) for key in value if key not in known]
+    return {key: value[key] for key in known if key in value}
+
+
+def _remote(name: str, declared: Any, problems: list[str]) -> RemoteConfig | None:
+    where = f"OUTBOX['REMOTES'][{name!r}]"
+    values = _section(where, declared, _REMOTE_KEYS, problems)
+    retry = _section(f"{where}['RETRY']", values.pop("RETRY", {}), _RETRY_KEYS, problems)
+    values |= {f"RETRY_{key}": value for key, value in retry.items()}
+    try:
+        remote_config.check_name(name)
+        return remote_config.parse({key.lower(): value for key, value in values.items()})
+    except InvalidRemote as error:
+        key = error.field.upper().replace("RETRY_", "RETRY']['")
+        subject = "A name in OUTBOX['REMOTES']" if error.field == "name" else f"{where}['{key}']"
+        problems.append(f"{subject} {error.problem}.")
+        return None
+
+
+@sensitive_variables()
+def read() -> tuple[Options, list[str]]:
+    """The options that are sound, and a sentence on each that is not."""
+    problems: list[str] = []
+    known = ("REMOTES", *_CLEANERS, *_KEYS_OF_OTHER_APPS)
+    given = _section("OUTBOX", getattr(settings, "OUTBOX", {}), known, problems)
+    values = {}
+    for key in sorted(_CLEANERS.keys() & given.keys()):
+        try:
+            values[key.lower()] = _CLEANERS[key](given[key])
+        except ValueError as error:
+            problems.append(f"OUTBOX[{key!r}] {error}.")
+    declared = _section("OUTBOX['REMOTES']", given.get("REMOTES", {}), None, problems)
+    remotes = {name: config for name, value in declared.items() if (config := _remote(name, value, problems))}
+    return Options(remotes=remotes, **values), problems
+
+
+@functools.cache
+def options() -> Options:
+    sound, problems = read()
+    if problems:
+        raise ImproperlyConfigured(problems[0])
+    return sound
+
+
+@receiver(setting_changed)
+def _forget(setting: str, **kwargs: Any) -> None:
+    if setting == "OUTBOX":
+        options.cache_clear()

@@ -1,0 +1,186 @@
+"""Finding remotes, and every change that people make to one."""
+
+from typing import Any
+
+from django.utils import timezone
+from django.views.decorators.debug import sensitive_variables
+
+from outbox import remote_config, vault
+from outbox.engine import log
+from outbox.engine.cluster import wake
+from outbox.engine.db import write_transaction
+from outbox.errors import InvalidMessage, InvalidRemote, UnknownRemote, UnusableRemote
+from outbox.models import AuditEntry, Remote
+from outbox.options import options
+from outbox.remote_config import PLAIN_FIELDS, SECRET_FIELDS, RemoteConfig
+from outbox.transport import guard, urls
+
+# The job that sends messages.
+DRAIN = "outbox.drain"
+CREDENTIALS = ("username", *SECRET_FIELDS)
+
+
+def find_remote(name: str | Remote) -> Remote | None:
+    """The remote as it is now. One that is declared in settings gets its row on first use."""
+    name = name.name if isinstance(name, Remote) else name
+    try:
+        remote_config.check_name(name)
+        remote = Remote.objects.get(name=name)
+    except InvalidRemote:
+        return None
+    except Remote.DoesNotExist:
+        if name not in options().remotes:
+            return None
+        declared = Remote(name=name, source=Remote.Source.SETTINGS, **_columns(options().remotes[name]))
+        Remote.objects.bulk_create([declared], ignore_conflicts=True)
+        return Remote.objects.get(name=name)
+    return None if remote.is_withdrawn else remote
+
+
+def get_remote(name: str | Remote) -> Remote:
+    if remote := find_remote(name):
+        return remote
+    raise UnknownRemote(
+        f"There is no remote named {str(name)!r}. "
+        "Declare it in OUTBOX['REMOTES'], or add it with `outbox remote add` or in the admin."
+    )
+
+
+def get_row(name: str) -> Remote:
+    """Like `get_remote`, but also finds one that has been withdrawn from settings and may still be owed."""
+    return Remote.objects.filter(name=name).first() or get_remote(name)
+
+
+def get_http_remote(name: str | Remote) -> Remote:
+    remote = get_remote(name)
+    if not urls.is_http(remote.config.url):
+        raise InvalidMessage(f"The remote {remote.name!r} holds files: its URL is not http(s).")
+    return remote
+
+
+def is_enabled(remote: str | Remote) -> bool:
+    """Whether `emit` would queue a message: the remote exists, and is not off."""
+    found = find_remote(remote)
+    return found is not None and found.mode != Remote.Mode.OFF
+
+
+def lock(**lookup: Any) -> Remote:
+    return Remote.objects.select_for_update(no_key=True).get(**lookup)
+
+
+def try_lock(**lookup: Any) -> Remote | None:
+    return next(iter(Remote.objects.select_for_update(no_key=True, skip_locked=True).filter(**lookup)), None)
+
+
+def note_success(remote: Remote) -> None:
+    """Record that a request other than a message has succeeded: the remote is not in an outage."""
+    with write_transaction():
+        # Whoever holds the lock is hearing from the remote already.
+        if locked := try_lock(pk=remote.pk):
+            locked.write(last_success_at=timezone.now())
+
+
+def hurry(remote: Remote) -> None:
+    """A person has asked for work to go: have an open breaker probe now. The remote is locked."""
+    if remote.is_down and not remote.messages.in_flight().exists():
+        remote.write(probe_at=timezone.now())
+    wake(DRAIN)
+
+
+def set_mode(remote: str | Remote, mode: str, *, actor: object, reason: str = "") -> bool:
+    """Make a remote active, paused or off. Returns whether that changed it."""
+    if mode not in Remote.Mode.values:
+        raise InvalidRemote("mode", f"must be one of {', '.join(Remote.Mode.values)}, not {mode!r}")
+    pk = remote.pk if isinstance(remote, Remote) else get_row(remote).pk
+    with write_transaction():
+        row = lock(pk=pk)
+        if row.mode == mode:
+            return False
+        action = {"active": "resumed", "paused": "paused", "off": "switched off"}[mode]
+        AuditEntry.of(row, action, actor=actor, reason=reason, was=row.mode).save()
+        row.write(mode=mode)
+        if mode == Remote.Mode.ACTIVE:
+            hurry(row)
+    return True
+
+
+@sensitive_variables()
+def save_remote(name: str, *, actor: object, guarded: bool = False, **values: Any) -> Remote:
+    """Create a remote, or change the settings that are given. None or "" clears one.
+
+    `guarded` is for a URL from someone other than the operator: it may reach only public addresses,
+    and stored credentials do not follow it to another origin.
+    """
+    with write_transaction():
+        remote = Remote.objects.select_for_update(no_key=True).filter(name=name).first() or Remote(name=name)
+        changes = plan_changes(remote, values, guarded=guarded)
+        adding = remote.pk is None
+        if adding:
+            remote = Remote.objects.create(name=name, **changes)
+        elif changes:
+            # A Retry-After binds only the server that sent it.
+            remote.write(**changes | ({"held_until": None} if "url" in changes else {}))
+            hurry(remote)
+        else:
+            return remote
+        detail = {"secrets" if key == "sealed_secrets" else key: value for key, value in changes.items()}
+        if "secrets" in detail:
+            detail["secrets"] = sorted(vault.unseal(remote.sealed_secrets))
+        AuditEntry.of(remote, "added" if adding else "changed", actor=actor, **detail).save()
+    return remote
+
+
+@sensitive_variables()
+def plan_changes(remote: Remote, given: dict[str, Any], *, guarded: bool) -> dict[str, Any]:
+    """The columns that saving these values would change. Raises InvalidRemote, and writes nothing."""
+    remote_config.check_name(remote.name)
+    if remote.is_declared:
+        raise InvalidRemote("name", f"{remote.name!r} is declared in OUTBOX['REMOTES']; change it there")
+    try:
+        secrets = vault.unseal(remote.sealed_secrets)
+    except UnusableRemote:
+        # They stay as they are, in case the old key turns up, unless they are replaced or dropped.
+        secrets = None
+    url = remote_config.parse({"url": given.get("url", remote.url)}).url
+    if guarded and (url != remote.url or remote.is_withdrawn):
+        _check_reach(url)
+        if remote.url and urls.origin(url) != urls.origin(remote.url):
+            given = dict.fromkeys(CREDENTIALS) | given
+    if "username" in given and not given["username"] and remote.username:
+        given = {"password": None} | given
+    config = remote_config.parse(_columns(remote.config) | (secrets or {}) | given)
+
+    changes = {name: value for name, value in _columns(config).items() if value != getattr(remote, name)}
+    if "url" in changes or remote.is_withdrawn:
+        changes["source"] = Remote.Source.ADMIN if guarded else Remote.Source.OPERATOR
+    wanted = {name: getattr(config, name) for name in SECRET_FIELDS} | {"signing_secrets": [*config.signing_secrets]}
+    if given.keys() & SECRET_FIELDS and {name: value for name, value in wanted.items() if value} != secrets:
+        changes["sealed_secrets"] = vault.seal(wanted)
+    return changes
+
+
+def _check_reach(url: str) -> None:
+    """Refuse at once what could never be reached. A name is judged when it is dialled."""
+    if not urls.is_http(url):
+        raise InvalidRemote("url", "must start with https:// or http://")
+    address = guard.literal_address(urls.origin(url)[1] or "")
+    if address and not guard.is_allowed(address, options().allowed_networks):
+        raise InvalidRemote("url", f"cannot be used: {guard.BlockedAddress(address)}")
+
+
+def sync_remotes() -> None:
+    """Copy declared remotes to their rows, and move stored secrets to the current SECRET_KEY."""
+    for name, config in options().remotes.items():
+        with write_transaction():
+            lock(pk=get_remote(name).pk).write(source=Remote.Source.SETTINGS, sealed_secrets="", **_columns(config))
+    for pk in Remote.objects.exclude(sealed_secrets="").values_list("pk", flat=True):
+        with write_transaction():
+            remote = lock(pk=pk)
+            try:
+                remote.write(sealed_secrets=vault.reseal(remote.sealed_secrets))
+            except UnusableRemote as error:
+                log.warning("remote.unusable", remote=remote.name, error=str(error))
+
+
+def _columns(config: RemoteConfig) -> dict[str, Any]:
+    return {name: getattr(config, name) for name in PLAIN_FIELDS}

@@ -1,0 +1,13 @@
+"""Sent after the commit, in the process that made the change. A receiver that raises breaks nothing."""
+
+from django.dispatch import Signal
+
+__all__ = ["breaker_closed", "breaker_opened", "message_delivered", "message_parked"]
+
+# sender=Message, message=
+message_delivered = Signal()
+message_parked = Signal()
+
+# sender=Remote, remote=
+breaker_opened = Signal()
+breaker_closed = Signal()

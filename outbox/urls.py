@@ -1,0 +1,10 @@
+from django.urls import path
+
+from outbox import views
+
+app_name = "outbox"
+urlpatterns = [
+    path("health", views.health, name="health"),
+    # Not left to APPEND_SLASH: a monitor may take a redirect for success.
+    path("health/", views.health),
+]
