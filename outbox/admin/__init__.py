@@ -1,0 +1,27 @@
+"""Admin pages. They register on Django's default site; call `register` for a site of your own."""
+
+from django.contrib import admin
+
+from outbox.admin.logs import AttemptAdmin, AuditAdmin
+from outbox.admin.messages import MessageAdmin
+from outbox.admin.remotes import RemoteAdmin
+from outbox.admin.running import HeartbeatAdmin, SnapshotAdmin
+from outbox.models import Attempt, AuditEntry, Heartbeat, Message, Remote, Snapshot
+
+__all__ = ["register"]
+
+
+def register(site: admin.AdminSite) -> None:
+    for model, page in (
+        (Remote, RemoteAdmin),
+        (Message, MessageAdmin),
+        (Snapshot, SnapshotAdmin),
+        (Attempt, AttemptAdmin),
+        (AuditEntry, AuditAdmin),
+        (Heartbeat, HeartbeatAdmin),
+    ):
+        if not site.is_registered(model):
+            site.register(model, page)
+
+
+register(admin.site)

@@ -1,0 +1,143 @@
+"""What the admin pages share."""
+
+from collections.abc import Callable
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from django import forms
+from django.contrib import admin, messages
+from django.contrib.admin import helpers
+from django.db.models import Model, QuerySet
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.template.response import TemplateResponse
+from django.urls import NoReverseMatch, reverse
+from django.utils import formats, timezone
+from django.utils.html import format_html
+from django.utils.translation import gettext as _
+from django.utils.translation import gettext_lazy
+
+from outbox.models import AuditEntry, Heartbeat
+
+if TYPE_CHECKING:
+    ModelAdmin = admin.ModelAdmin[Any]
+else:
+    ModelAdmin = admin.ModelAdmin
+
+# The most entries of a log that a row's page shows.
+TIMELINE = 50
+
+
+def badge(tone: str, text: object) -> str:
+    """`tone` is good, busy, warn, bad or quiet."""
+    return format_html('<span class="outbox-badge outbox-{}">{}</span>', tone, text)
+
+
+def moment(value: datetime | None) -> str:
+    """A time to the second, which the stock format leaves out."""
+    if value is None:
+        return "-"
+    return formats.date_format(timezone.localtime(value) if timezone.is_aware(value) else value, "Y-m-d H:i:s")
+
+
+def time_column(field: str, title: Any) -> Any:
+    @admin.display(description=title, ordering=field)
+    def column(self: object, row: Model) -> str:
+        return format_html('<span class="outbox-time">{}</span>', moment(getattr(row, field)))
+
+    return column
+
+
+def may(request: HttpRequest, codename: str) -> bool:
+    return request.user.has_perm(f"outbox.{codename}")
+
+
+class ReasonForm(forms.Form):
+    reason = forms.CharField(label=gettext_lazy("Reason"), max_length=1000, widget=forms.Textarea({"rows": 3}))
+
+
+class Page(ModelAdmin):
+    """Rows that nobody adds, edits or deletes by hand."""
+
+    list_display: list[Any]
+    fields: ClassVar[list[Any]]
+    show_full_result_count = False
+    show_facets = admin.ShowFacets.NEVER
+
+    class Media:
+        css = {"all": ["outbox/admin.css"]}
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return False
+
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def lookup_allowed(self, lookup: str, value: str, request: HttpRequest) -> bool:
+        # The stock admin filters on any column, which would let a payload be guessed letter by letter.
+        return lookup.partition("__")[0] in self.list_filter and super().lookup_allowed(lookup, value, request)
+
+    def changelist_view(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> HttpResponse:
+        if request.method == "GET" and self.has_view_permission(request):
+            stale = [heartbeat.job for heartbeat in Heartbeat.objects.of_every_job() if heartbeat.is_stale]
+            if stale:
+                text = _("No worker has run %(jobs)s lately, so that work is not moving. Is qcluster running?")
+                self.message_user(request, text % {"jobs": ", ".join(stale)}, messages.ERROR)
+        title = {"title": str(self.opts.verbose_name_plural).capitalize()}
+        return super().changelist_view(request, title | (extra_context or {}))
+
+    def url(self, model: type[Model], pk: object = None) -> str:
+        """The model's list, or one row's page, on this admin site; empty where the site has neither."""
+        name = f"{self.admin_site.name}:{model._meta.app_label}_{model._meta.model_name}"
+        try:
+            return reverse(f"{name}_changelist") if pk is None else reverse(f"{name}_change", args=[pk])
+        except NoReverseMatch:
+            return ""
+
+    def link(self, text: object, model: type[Model], pk: object = None, query: str = "") -> str:
+        url = self.url(model, pk)
+        return format_html('<a href="{}{}">{}</a>', url, query, text) if url else format_html("{}", text)
+
+    def row_context(self, request: HttpRequest, row: Model, buttons: dict[str, Any]) -> dict[str, Any]:
+        """For admin/outbox/row.html. `buttons` labels the actions that suit the row as it stands."""
+        allowed = self.get_actions(request)
+        trail = AuditEntry.objects.about(row).order_by("-pk")[:TIMELINE] if may(request, "view_auditentry") else ()
+        return {
+            "buttons": {name: label for name, label in buttons.items() if name in allowed},
+            "actions_url": self.url(self.model),
+            "audit_trail": trail,
+        }
+
+    def confirmed(
+        self,
+        request: HttpRequest,
+        rows: QuerySet[Any],
+        act: Callable[[str], str],
+        *,
+        question: str,
+        effect: str,
+        needs_reason: bool = False,
+    ) -> HttpResponse:
+        """Run an action in two steps: ask, then call `act` with the reason and show what it says."""
+        form = ReasonForm(request.POST if "confirmed" in request.POST else None)
+        form.fields["reason"].required = needs_reason
+        row = rows.first() if "from_row" in request.POST else None
+        back = self.url(self.model, row.pk) if row else request.get_full_path()
+        if form.is_valid():
+            self.message_user(request, act(form.cleaned_data["reason"]), messages.SUCCESS)
+            return HttpResponseRedirect(back)
+        kept = ("action", "select_across", "from_row", helpers.ACTION_CHECKBOX_NAME)
+        context = self.admin_site.each_context(request) | {
+            "title": question,
+            "effect": effect,
+            "form": form,
+            "opts": self.opts,
+            "media": self.media,
+            "back": back,
+            "button": self.get_actions(request)[request.POST["action"]][2],
+            "kept": [(name, value) for name in kept for value in request.POST.getlist(name)],
+        }
+        request.current_app = self.admin_site.name
+        return TemplateResponse(request, "admin/outbox/confirm.html", context)

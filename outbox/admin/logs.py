@@ -1,0 +1,58 @@
+from typing import Any
+
+from django.apps import apps
+from django.contrib import admin
+from django.db.models import QuerySet
+from django.http import HttpRequest
+from django.utils.translation import gettext_lazy as _
+
+from outbox.admin.base import Page, badge, may, time_column
+from outbox.models import Attempt
+from outbox.models.logs import Entry
+
+_TONES = {"done": "good", "retry": "warn", "wait": "quiet", "refused": "bad"}
+
+
+def result_badge(attempt: Attempt) -> str:
+    return badge(_TONES[attempt.outcome], attempt.get_outcome_display())
+
+
+class _LogAdmin(Page):
+    ordering = ["-pk"]
+    time = time_column("at", _("time"))
+
+    @admin.display(description=_("subject"))
+    def subject(self, entry: Entry) -> str:
+        label = getattr(entry, "subject_label", f"#{entry.subject_id}")
+        try:
+            model = apps.get_model(entry.subject_type)
+        except LookupError:
+            return f"{entry.subject_type} {label}"
+        return self.link(f"{model._meta.verbose_name} {label}", model, entry.subject_id)
+
+
+class AttemptAdmin(_LogAdmin):
+    list_display = ["time", "result", "remote", "subject", "status", "duration_ms", "error"]
+    list_filter = ["outcome", "remote", "at"]
+    list_select_related = ["remote"]
+    search_fields = ["correlation_id"]
+    search_help_text = _("A whole correlation id.")
+
+    def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
+        return [*self.list_display, "url", "correlation_id", *(["reply"] if may(request, "view_payload") else [])]
+
+    def get_search_results(
+        self, request: HttpRequest, queryset: QuerySet[Attempt], search_term: str
+    ) -> tuple[QuerySet[Attempt], bool]:
+        return queryset.filter(correlation_id=search_term.strip()) if search_term.strip() else queryset, False
+
+    @admin.display(description=_("outcome"))
+    def result(self, attempt: Attempt) -> str:
+        return result_badge(attempt)
+
+
+class AuditAdmin(_LogAdmin):
+    list_display = ["time", "actor", "action", "subject", "reason"]
+    list_filter = ["at"]
+    search_fields = ["=actor", "=action", "=subject_label"]
+    fields = [*list_display, "detail"]

@@ -1,0 +1,59 @@
+from typing import TYPE_CHECKING, Any
+
+from django import forms
+from django.utils.translation import gettext_lazy as _
+from django.views.decorators.debug import sensitive_variables
+
+from outbox import remotes
+from outbox.errors import InvalidRemote
+from outbox.models import Remote
+from outbox.remote_config import CLEANERS, PLAIN_FIELDS
+
+if TYPE_CHECKING:
+    ModelForm = forms.ModelForm[Remote]
+else:
+    ModelForm = forms.ModelForm
+
+_KEPT = _("Never shown again. Leave it empty to keep what is stored.")
+
+
+def _secret(label: Any, help_text: Any = _KEPT) -> forms.CharField:
+    widget = forms.PasswordInput({"autocomplete": "new-password", "class": "vTextField"})
+    return forms.CharField(label=label, help_text=help_text, required=False, strip=False, widget=widget)
+
+
+class RemoteForm(ModelForm):
+    """Secrets are write-only. It only checks; `save_remote` writes."""
+
+    token = _secret(_("Bearer token"))
+    password = _secret(_("Password"))
+    signing_secrets = _secret(
+        _("Signing secrets"),
+        _("whsec_…, with a space between two while you rotate. They replace what is stored; empty keeps it."),
+    )
+    remove_token = forms.BooleanField(label=_("Remove the token"), required=False)
+    remove_signing_secrets = forms.BooleanField(label=_("Remove the signing secrets"), required=False)
+
+    class Meta:
+        model = Remote
+        fields = ["name", *PLAIN_FIELDS]
+        help_texts = {"url": _("Changing its scheme, host or port drops the stored credentials.")}
+
+    @sensitive_variables()
+    def values(self) -> dict[str, Any]:
+        """What the person has changed, as arguments for `save_remote`."""
+        data = self.cleaned_data
+        values = {name: None for name in ("token", "signing_secrets") if data.get(f"remove_{name}")}
+        values |= {name: data[name] for name in self.changed_data if name in CLEANERS}
+        return values | ({"username": data["username"]} if data["password"] else {})
+
+    @sensitive_variables()
+    def clean(self) -> None:
+        if self.errors:
+            return
+        try:
+            remote = self.instance if self.instance.pk else Remote(name=self.cleaned_data["name"])
+            remotes.plan_changes(remote, self.values(), guarded=True)
+        except InvalidRemote as error:
+            field = error.field if error.field in self.fields else None
+            self.add_error(field, f"{self.fields[field].label} {error.problem}." if field else str(error))

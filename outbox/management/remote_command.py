@@ -1,0 +1,105 @@
+"""`outbox remote`."""
+
+import getpass
+import sys
+from typing import Any
+
+from django.core.management.base import CommandError
+from django.views.decorators.debug import sensitive_variables
+
+from outbox import api, remotes
+from outbox.errors import InvalidRemote
+from outbox.management.subcommands import Subcommands, actor, add_subcommand
+from outbox.models import Remote
+from outbox.options import options as outbox_options
+from outbox.remote_config import CLEANERS, SECRET_FIELDS
+from outbox.transport import signing
+
+_HELP = {
+    "username": "for basic auth",
+    "token": "the bearer token; - reads it from standard input, which keeps it out of `ps`",
+    "password": "for basic auth; - reads it from standard input",
+    "signing_secrets": "whsec_..., with commas between; - reads them from standard input; 'new' makes one",
+    "timeout": "seconds for a whole request",
+    "concurrency": "messages in flight at once",
+    "rate_limit": "messages a second",
+    "retry_base": "seconds before the first retry",
+    "retry_cap": "the longest wait, in seconds",
+    "retry_attempts": "attempts before a message is parked",
+}
+
+
+def add_to(group: Any) -> None:
+    parser = add_subcommand(group, "remote", show)
+    actions = parser.add_subparsers(metavar="action")
+    add_subcommand(actions, "list", show)
+    adding, changing = add_subcommand(actions, "add", add), add_subcommand(actions, "set", change)
+    for each, url in ((adding, "url"), (changing, "--url")):
+        each.add_argument("name")
+        each.add_argument(url)
+        for name, text in _HELP.items():
+            each.add_argument(f"--{name.replace('_', '-')}", help=text)
+    for name, run in (("pause", pause), ("resume", resume), ("off", switch_off)):
+        each = add_subcommand(actions, name, run)
+        each.add_argument("name")
+        each.add_argument("--reason", default="", help="for the audit log")
+
+
+def show(command: Subcommands, **options: Any) -> None:
+    """List remotes; or add, set, pause, resume or switch off one."""
+    for name in outbox_options().remotes:
+        remotes.get_remote(name)
+    rows = Remote.objects.order_by("name")
+    command.table(
+        ["REMOTE", "MODE", "SET IN", "URL"], [[row.name, row.mode, row.source, row.config.url] for row in rows]
+    )
+
+
+def add(command: Subcommands, *, name: str, **options: Any) -> None:
+    """Add a remote. Its secrets are stored encrypted."""
+    if remotes.find_remote(name):
+        raise CommandError(f"There is already a remote named {name!r}. Change it with `outbox remote set`.")
+    _save(command, name, options)
+
+
+def change(command: Subcommands, *, name: str, **options: Any) -> None:
+    """Change the settings that are given. An empty value clears one."""
+    _save(command, remotes.get_row(name).name, options)
+
+
+@sensitive_variables()
+def _save(command: Subcommands, name: str, options: dict[str, Any]) -> None:
+    values = {field: options[field] for field in CLEANERS if options[field] is not None}
+    if not values:
+        raise CommandError("Give at least one setting. --help lists them.")
+    for field in SECRET_FIELDS:
+        if values.get(field) == "-":
+            values[field] = getpass.getpass(f"{field}: ") if sys.stdin.isatty() else sys.stdin.readline()
+            if not values[field].strip():
+                raise CommandError(f"Standard input held no {field}.")
+    made = signing.new_secret() if values.get("signing_secrets") == "new" else None
+    try:
+        api.save_remote(name, actor=actor(), **values | ({"signing_secrets": made} if made else {}))
+    except InvalidRemote as error:
+        raise CommandError(f"The {error.field.replace('_', '-')} {error.problem}.") from None
+    command.stdout.write(f"Saved {name}." + (f" Its signing secret, shown only now: {made}" if made else ""))
+
+
+def pause(command: Subcommands, **options: Any) -> None:
+    """Queue and hold its work."""
+    _set_mode(command, Remote.Mode.PAUSED, **options)
+
+
+def resume(command: Subcommands, **options: Any) -> None:
+    """Make it active again."""
+    _set_mode(command, Remote.Mode.ACTIVE, **options)
+
+
+def switch_off(command: Subcommands, **options: Any) -> None:
+    """Queue nothing more for it. What is queued stays."""
+    _set_mode(command, Remote.Mode.OFF, **options)
+
+
+def _set_mode(command: Subcommands, mode: str, *, name: str, reason: str, **options: Any) -> None:
+    changed = api.set_mode(name, mode, actor=actor(), reason=reason)
+    command.stdout.write(f"{name} {'is now' if changed else 'was already'} {mode}.")
