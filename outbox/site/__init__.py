@@ -1,0 +1,1 @@
+"""The standalone project: settings from the environment, `up`, and the demo."""

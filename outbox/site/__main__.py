@@ -1,0 +1,3 @@
+from outbox.site.cli import main
+
+main()

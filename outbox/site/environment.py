@@ -1,0 +1,147 @@
+"""The standalone site's variables, from the environment and from `.env`."""
+
+import contextlib
+import io
+import json
+import os
+import re
+import secrets
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import environ
+from django.core.exceptions import ImproperlyConfigured
+
+from outbox.spelling import unknown_key
+
+VARIABLES = (
+    "DATABASE_URL",
+    "FEATURE_PETE_NEWS",
+    "PETE_INGEST_TOKEN",
+    "PETE_INGEST_URL",
+    "WAYBILL_ALLOWED_HOSTS",
+    "WAYBILL_ALLOWED_NETWORKS",
+    "WAYBILL_DATA_DIR",
+    "WAYBILL_DEMO",
+    "WAYBILL_HOST",
+    "WAYBILL_LOG_LEVEL",
+    "WAYBILL_PORT",
+    "WAYBILL_REMOTES",
+    "WAYBILL_SECRET_KEY",
+    "WAYBILL_SECRET_KEY_FALLBACKS",
+    "WAYBILL_TIME_ZONE",
+)
+_ASSIGNMENT = re.compile(r"(?:export\s+)?(\w+)\s*=\s*(.*)", re.ASCII)
+_QUOTED = re.compile(r"""('[^']*'|"(?:[^"\\]|\\.)*")\s*(?:#.*)?""")
+_COMMENT = re.compile(r"(^|\s+)#.*")
+_FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0", ""), False)
+
+
+class Environment:
+    """A value that cannot be used is noted for the system check, and its default stands in."""
+
+    def __init__(self, dotenv: Path) -> None:
+        self.errors: list[str] = []
+        self.warnings: list[str] = []
+        if dotenv.is_file():
+            self._read(dotenv)
+        for name in os.environ:
+            if name not in VARIABLES and (name.upper().startswith("WAYBILL_") or name.upper() in VARIABLES):
+                self.errors.append(unknown_key(name, name, VARIABLES))
+
+    def _read(self, dotenv: Path) -> None:
+        try:
+            data = dotenv.read_bytes()
+            text = data.decode(json.detect_encoding(data))
+        except (OSError, UnicodeError) as error:
+            raise ImproperlyConfigured(f"Cannot read {dotenv} as UTF-8: {error}") from None
+        # django-environ passes over a line with stray spaces, and would run on the wrong database.
+        tidy = []
+        for number, line in enumerate(map(str.strip, text.splitlines()), start=1):
+            if assignment := _ASSIGNMENT.fullmatch(line):
+                name, value = assignment.groups()
+                quoted = _QUOTED.fullmatch(value)
+                if value[:1] in {"'", '"'} and not quoted:
+                    raise ImproperlyConfigured(f"{dotenv}, line {number}: the quotes of {name} do not match.")
+                tidy.append(f"{name}={quoted[1] if quoted else _COMMENT.sub('', value)}")
+            elif line and not line.startswith("#"):
+                raise ImproperlyConfigured(f"{dotenv}, line {number}: expected NAME=value.")
+        environ.Env.read_env(io.StringIO("\n".join(tidy)))
+
+    def text(self, name: str, default: str = "") -> str:
+        # Not Env.str(), which takes a secret that starts with $ for the name of another variable.
+        return os.environ.get(name, "").strip() or default
+
+    def words(self, name: str) -> list[str]:
+        return self.text(name).replace(",", " ").split()
+
+    def flag(self, name: str) -> bool:
+        value = self.text(name)
+        if value.lower() not in _FLAGS:
+            self.errors.append(f"{name} must be true or false, not {value!r}.")
+        return _FLAGS.get(value.lower(), False)
+
+    def choice(self, name: str, default: str, choices: set[str], example: str) -> str:
+        value = self.text(name, default)
+        chosen = {choice.lower(): choice for choice in choices}.get(value.lower())
+        if chosen is None:
+            self.errors.append(f"{name} cannot be {value!r}. Use {example}.")
+        return chosen or default
+
+    def json_object(self, name: str) -> dict[str, Any]:
+        try:
+            value = json.loads(self.text(name, "{}"))
+        except ValueError as error:
+            self.errors.append(f"{name} is not JSON: {error}.")
+            return {}
+        if not isinstance(value, dict):
+            self.errors.append(f"{name} must be a JSON object.")
+            return {}
+        return value
+
+    def database(self) -> dict[str, Any] | None:
+        url = self.text("DATABASE_URL")
+        if not url:
+            return None
+        # Falling back to SQLite here would quietly put work in the wrong database.
+        if not re.match(r"(postgres(ql)?|sqlite)://", url):
+            raise ImproperlyConfigured("DATABASE_URL must start with postgresql:// or sqlite://.")
+        try:
+            return dict(environ.Env.db_url_config(url))
+        except ValueError:
+            raise ImproperlyConfigured("DATABASE_URL is malformed. Percent-encode its password.") from None
+
+    def pete(self) -> dict[str, Any]:
+        """The remote `pete`, if it is switched on and whole."""
+        if not self.flag("FEATURE_PETE_NEWS"):
+            return {}
+        if missing := [name for name in ("PETE_INGEST_URL", "PETE_INGEST_TOKEN") if not self.text(name)]:
+            self.warnings.append(f"FEATURE_PETE_NEWS is on without {' and '.join(missing)}, so Pete stays off.")
+            return {}
+        return {"pete": {"URL": self.text("PETE_INGEST_URL").rstrip("/"), "TOKEN": self.text("PETE_INGEST_TOKEN")}}
+
+
+def private_folder(path: Path) -> Path:
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise ImproperlyConfigured(f"Cannot make {path}: {error.strerror}. Set WAYBILL_DATA_DIR.") from None
+    return path
+
+
+def stored_secret_key(folder: Path) -> str:
+    """The key in the data folder, made on first use."""
+    path = folder / "secret_key"
+    try:
+        if not path.exists():
+            # Linked into place once whole, so that two first starts agree and a crash leaves no half.
+            with tempfile.NamedTemporaryFile("w", dir=folder) as draft:
+                draft.write(secrets.token_urlsafe(48) + "\n")
+                draft.flush()
+                os.fsync(draft.fileno())
+                with contextlib.suppress(FileExistsError):
+                    os.link(draft.name, path)
+        return path.read_text().strip()
+    except OSError as error:
+        raise ImproperlyConfigured(f"Cannot keep the secret key in {path}: {error.strerror}.") from None

@@ -1,0 +1,72 @@
+"""Running `qcluster` as a child, and restarting it when it dies or hangs."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from datetime import timedelta
+
+from django.db.models import Max
+from django.utils import timezone
+
+from outbox.engine import db, log
+from outbox.models import Heartbeat, Remote
+
+# Three missed ticks of the drain. django-q2 cannot see this itself: when an idle worker is killed,
+# the others wait for ever on its lock and still look alive.
+STALL = timedelta(seconds=45)
+# So that a cluster that cannot start is not restarted in a tight loop.
+RESTART_GAP = timedelta(seconds=3)
+STOP_MARGIN = 15.0
+
+
+class Supervisor:
+    def __init__(self) -> None:
+        self.start()
+
+    def start(self) -> None:
+        # A session of its own: a signal that reaches the whole group hangs django-q2.
+        command = [sys.executable, "-m", "outbox.site", "qcluster", "--skip-checks"]
+        self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
+        self._watched_since = timezone.now()
+
+    def check(self) -> None:
+        if self.process.poll() is not None:
+            if timezone.now() - self._watched_since < RESTART_GAP:
+                return
+            log.warning("cluster.restarted", cause=f"it exited with status {self.process.returncode}")
+        elif self._has_stalled():
+            log.warning("cluster.restarted", cause="its heartbeat stopped")
+        else:
+            return
+        self.kill()
+        self.start()
+
+    def _has_stalled(self) -> bool:
+        try:
+            newest = Heartbeat.objects.aggregate(at=Max("beat_at"))["at"]
+        except db.UNAVAILABLE:
+            # Workers cannot write a heartbeat either, and a restart would not help them.
+            db.reconnect()
+            self._watched_since = timezone.now()
+            return False
+        return bool(timezone.now() - max(newest or self._watched_since, self._watched_since) > STALL)
+
+    def stop(self) -> None:
+        """Let requests in flight finish, for as long as they can take."""
+        self.process.terminate()
+        timeouts = [0.0]
+        with contextlib.suppress(*db.UNAVAILABLE):
+            timeouts += [remote.config.timeout for remote in Remote.objects.all()]
+        try:
+            # A pass may wait out its predecessor's slowest request, and then its own.
+            self.process.wait(2 * max(timeouts) + STOP_MARGIN)
+        except subprocess.TimeoutExpired:
+            log.warning("cluster.killed", cause="it did not stop in time")
+        self.kill()
+
+    def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()

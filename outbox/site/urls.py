@@ -1,0 +1,24 @@
+from django.apps import apps
+from django.conf import settings
+from django.contrib import admin
+from django.urls import include, path
+from django.views.generic import RedirectView
+
+admin.site.site_header = admin.site.site_title = "Waybill"
+admin.site.index_title = "Home"
+admin.site.site_url = None
+
+# django-q2's pages can schedule any function, and this site has no tasks but its own jobs.
+for model in apps.get_app_config("django_q").get_models():
+    if admin.site.is_registered(model):
+        admin.site.unregister(model)
+
+urlpatterns = [
+    path("", RedirectView.as_view(pattern_name="admin:index")),
+    path("admin/", admin.site.urls),
+    path("outbox/", include("outbox.urls")),
+]
+if settings.WAYBILL_DEMO:
+    from outbox.site.demo.views import practice
+
+    urlpatterns.append(path("demo/", admin.site.admin_view(practice), name="demo"))
