@@ -8,5 +8,6 @@ from outbox.remotes import DRAIN
 
 JOBS = (
     Job(name=DRAIN, run=drain.drain, every=15, next_due=drain.next_due, owed=lambda: Message.objects.owed().count()),
+    Job(name=drain.ASSIST, run=drain.assist, every=30, next_due=drain.next_assist_due),
     Job(name="outbox.push", run=snapshots.push_due, every=30, next_due=snapshots.next_due),
 )

@@ -6,7 +6,7 @@ from django.utils import timezone
 from django.views.decorators.debug import sensitive_variables
 
 from outbox import remote_config, vault
-from outbox.engine import log
+from outbox.engine import log, sql
 from outbox.engine.cluster import wake
 from outbox.engine.db import write_transaction
 from outbox.errors import InvalidMessage, InvalidRemote, UnknownRemote, UnusableRemote
@@ -64,19 +64,15 @@ def is_enabled(remote: str | Remote) -> bool:
     return found is not None and found.mode != Remote.Mode.OFF
 
 
-def lock(**lookup: Any) -> Remote:
-    return Remote.objects.select_for_update(no_key=True).get(**lookup)
-
-
-def try_lock(**lookup: Any) -> Remote | None:
-    return next(iter(Remote.objects.select_for_update(no_key=True, skip_locked=True).filter(**lookup)), None)
+def lock(pk: int) -> Remote:
+    return sql.take(Remote, "WHERE id = %s", [pk], wait=True)[0]
 
 
 def note_success(remote: Remote) -> None:
     """Record that a request other than a message has succeeded: the remote is not in an outage."""
     with write_transaction():
-        # Whoever holds the lock is hearing from the remote already.
-        if locked := try_lock(pk=remote.pk):
+        # Not waited for: whoever holds the lock is most likely hearing from the remote too.
+        for locked in sql.take(Remote, "WHERE id = %s", [remote.pk]):
             locked.write(last_success_at=timezone.now())
 
 
@@ -93,7 +89,7 @@ def set_mode(remote: str | Remote, mode: str, *, actor: object, reason: str = ""
         raise InvalidRemote("mode", f"must be one of {', '.join(Remote.Mode.values)}, not {mode!r}")
     pk = remote.pk if isinstance(remote, Remote) else get_row(remote).pk
     with write_transaction():
-        row = lock(pk=pk)
+        row = lock(pk)
         if row.mode == mode:
             return False
         action = {"active": "resumed", "paused": "paused", "off": "switched off"}[mode]
@@ -172,10 +168,10 @@ def sync_remotes() -> None:
     """Copy declared remotes to their rows, and move stored secrets to the current SECRET_KEY."""
     for name, config in options().remotes.items():
         with write_transaction():
-            lock(pk=get_remote(name).pk).write(source=Remote.Source.SETTINGS, sealed_secrets="", **_columns(config))
+            lock(get_remote(name).pk).write(source=Remote.Source.SETTINGS, sealed_secrets="", **_columns(config))
     for pk in Remote.objects.exclude(sealed_secrets="").values_list("pk", flat=True):
         with write_transaction():
-            remote = lock(pk=pk)
+            remote = lock(pk)
             try:
                 remote.write(sealed_secrets=vault.reseal(remote.sealed_secrets))
             except UnusableRemote as error:

@@ -129,7 +129,7 @@ class _Lane:
             counts["dropped" if pushed.error else "pushed"] += 1
         return counts
 
-    def claim(self, room: int) -> Claimed[Snapshot]:
+    def claim(self, room: int, running: int) -> Claimed[Snapshot]:
         name, path = self.target
         snapshot = _claim(Remote.objects.get(name=name), path, only_if_due=True) if room else None
         return Claimed([snapshot] if snapshot else [])

@@ -10,6 +10,7 @@ from outbox.engine.budget import Budget
 from outbox.engine.db import meanwhile, write_transaction
 from outbox.engine.heartbeats import Heartbeat
 from outbox.engine.jobs import Counts, Job
+from outbox.engine.listener import notify
 from outbox.engine.rows import from_now
 
 # The lease is short and renewed, so a killed worker's job starts again within seconds.
@@ -41,6 +42,7 @@ class _ClusterBudget(Budget):
             vacant = Q(closing_until__isnull=True) | Q(closing_until__lte=now)
             self._closing = bool(mine.filter(vacant).update(lease=None, due_at=now, closing_until=from_now(LEASE)))
             if self._closing or not mine.exists():
+                notify()
                 return True
         self.extend(RENEW_EVERY)
         return False

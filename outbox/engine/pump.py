@@ -4,25 +4,25 @@ Work is divided into lanes, usually one for each remote. Each lane takes its tur
 transactions of its own, so a slow, locked or broken lane holds up no other.
 """
 
-import contextvars
+import functools
 import queue
 import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Generic, Protocol, TypeVar
 
-from django.db import connections, transaction
+from django.db import transaction
 from django.utils import timezone
 
-from outbox.engine import db, log
+from outbox.engine import db, log, sql
 from outbox.engine.budget import Budget
 from outbox.engine.jobs import Counts
 from outbox.engine.listener import Listener
+from outbox.engine.threads import Threads
 
 Key = TypeVar("Key", bound=Hashable)
 Item = TypeVar("Item")
@@ -33,8 +33,9 @@ MAX_THREADS = 256
 LOOK_EVERY = 0.2
 # A turn costs about as much for one row as for sixteen, so wait this long for the next to finish.
 GATHER = 0.002
-REST_WHEN_LOCKED = 0.02
-REST_AFTER_FAILURE = 1.0
+# Seconds that a lane rests when its database is unavailable (growing to the longest), or its turn raised.
+SHORTEST_REST = 0.05
+LONGEST_REST = 1.0
 
 
 @dataclass(frozen=True)
@@ -55,15 +56,16 @@ class Lane(Protocol[Item, Result]):
 
     def record(self, finished: Sequence[Finished[Item, Result]]) -> Counts: ...
 
-    def claim(self, room: int) -> Claimed[Item]: ...
+    def claim(self, room: int, running: int) -> Claimed[Item]:
+        """Lease up to `room` items, beside the `running` that this pass has in flight."""
 
 
 class Work(Protocol[Key, Item, Result]):
     def due_times(self) -> Mapping[Key, datetime]:
         """When each lane that has work can next start some."""
 
-    def open(self, key: Key) -> Lane[Item, Result] | None:
-        """Lock a lane for the open transaction; None if someone else has it."""
+    def open(self, key: Key) -> Lane[Item, Result]:
+        """Begin a lane's turn in the open transaction, taking whatever lock it needs."""
 
     def perform(self, item: Item) -> Result:
         """Runs on a thread, with no transaction open."""
@@ -82,7 +84,7 @@ class _Pump(Generic[Key, Item, Result]):
         self.claiming = True
         # Only tests pump inside a transaction, whose rows other threads could not see.
         self.inline = db.in_transaction()
-        self.threads = ThreadPoolExecutor(MAX_THREADS * 4, thread_name_prefix="waybill")
+        self.threads = Threads()
         self.cleanup = ExitStack()
         self.listening = False
         # Results from the threads, and None from the listener.
@@ -96,7 +98,8 @@ class _Pump(Generic[Key, Item, Result]):
         self.linger_until = 0.0
 
     def run(self) -> Counts:
-        with self.cleanup, self.threads:
+        with self.cleanup:
+            self.cleanup.callback(self.threads.close)
             try:
                 self.serve()
             finally:
@@ -106,7 +109,7 @@ class _Pump(Generic[Key, Item, Result]):
                 while self.in_flight():
                     self.take_turns()
                     self.wait()
-        return +self.counts
+        return dict(+self.counts)
 
     def serve(self) -> None:
         while not self.should_stop():
@@ -189,9 +192,7 @@ class _Pump(Generic[Key, Item, Result]):
             try:
                 started |= self.turn(key)
             except db.UNAVAILABLE as error:
-                log.warning("database.unavailable", error=str(error))
-                db.reconnect()
-                self.put_off(key, LOOK_EVERY)
+                self.put_off(key, error)
             except Exception:
                 log.exception("lane.failed", lane=str(key))
                 self.salvage(key)
@@ -210,10 +211,8 @@ class _Pump(Generic[Key, Item, Result]):
                 self.start(key, item)
 
         with db.write_transaction():
+            sql.keep_brief()
             lane = self.work.open(key)
-            if lane is None:
-                self.put_off(key, REST_WHEN_LOCKED)
-                return False
             if not self.inline:
                 # Ahead of any signal, so that a slow receiver does not eat into the new leases.
                 transaction.on_commit(committed)
@@ -221,7 +220,7 @@ class _Pump(Generic[Key, Item, Result]):
             self.collect()
             if self.unrecorded[key]:
                 counts.update(lane.record(self.unrecorded[key]))
-            claimed = lane.claim(self.room(key)) if self.claiming else Claimed[Item]()
+            claimed = lane.claim(self.room(key), self.running[key]) if self.claiming else Claimed[Item]()
             starting.extend(claimed.items)
             self.turns.pop(key, None)
             if claimed.again_in is not None:
@@ -237,29 +236,31 @@ class _Pump(Generic[Key, Item, Result]):
         return max(free, 0 if self.running[key] else 1)
 
     def start(self, key: Key, item: Item) -> None:
-        self.running[key] += 1
         if self.inline:
             self.perform(key, item)
         else:
-            self.threads.submit(contextvars.copy_context().run, self.perform, key, item)
+            self.threads.grow_to(self.running.total() + 1)
+            self.threads.submit(functools.partial(self.perform, key, item))
+        self.running[key] += 1
 
     def perform(self, key: Key, item: Item) -> None:
-        # Stands if the work raises SystemExit or the like, which must not leave the pump waiting.
-        result: Result | Exception = RuntimeError("The work was cut off.")
+        result: Result | Exception
         try:
             result = self.work.perform(item)
-        except Exception as error:
+        except BaseException as error:
             log.exception("work.failed", lane=str(key))
-            result = error
-        finally:
-            self.inbox.put((key, Finished(item, result)))
-            if not self.inline:
-                connections.close_all()
+            # Even a SystemExit must not end the thread, or the pump would wait for ever.
+            result = error if isinstance(error, Exception) else RuntimeError(repr(error))
+        self.inbox.put((key, Finished(item, result)))
 
-    def put_off(self, key: Key, seconds: float) -> None:
+    def put_off(self, key: Key, error: Exception) -> None:
+        db.reconnect()
         now = time.monotonic()
-        self.turns[key] = now + seconds
-        if now - self.stuck_since.setdefault(key, now) > db.PATIENCE and self.unrecorded[key]:
+        stuck_for = now - self.stuck_since.setdefault(key, now)
+        self.turns[key] = now + min(max(stuck_for, SHORTEST_REST), LONGEST_REST)
+        if stuck_for > LONGEST_REST:
+            log.warning("database.unavailable", lane=str(key), error=str(error))
+        if stuck_for > db.PATIENCE and self.unrecorded[key]:
             log.warning("results.abandoned", lane=str(key), count=len(self.unrecorded.pop(key)))
 
     def salvage(self, key: Key) -> None:
@@ -268,11 +269,10 @@ class _Pump(Generic[Key, Item, Result]):
         for finished in self.unrecorded.pop(key, []):
             try:
                 with db.write_transaction():
-                    lane = self.work.open(key)
-                    if lane is None:
-                        self.unrecorded[key].append(finished)
-                    else:
-                        self.counts.update(lane.record([finished]))
+                    counts = self.work.open(key).record([finished])
+                self.counts.update(counts)
+            except db.UNAVAILABLE:
+                self.unrecorded[key].append(finished)
             except Exception:
                 log.exception("result.lost", lane=str(key))
-        self.put_off(key, REST_AFTER_FAILURE)
+        self.turns[key] = time.monotonic() + LONGEST_REST

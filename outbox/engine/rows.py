@@ -14,12 +14,14 @@ from django.db import models
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
+from outbox.engine import sql
 from outbox.engine.outcomes import Outcome, Retry, Wait
 
 # A lease lasts as long as the work may take, and this many seconds more in which to record it.
 LEASE_MARGIN = 10
 
 Changes = dict[str, Any]
+M = TypeVar("M", bound=models.Model)
 L = TypeVar("L", bound="Leased")
 W = TypeVar("W", bound="Owed")
 
@@ -28,10 +30,14 @@ def from_now(seconds: float) -> datetime:
     return timezone.now() + timedelta(seconds=seconds)
 
 
-class LeasedQuerySet(models.QuerySet[L]):
-    def due(self) -> Self:
-        return self.filter(due_at__lte=timezone.now())
+def twin(row: M) -> M:
+    """A shallow copy, many times quicker than copy.copy() makes of a model."""
+    other = type(row).__new__(type(row))
+    vars(other).update(vars(row))
+    return other
 
+
+class LeasedQuerySet(models.QuerySet[L]):
     def in_flight(self) -> Self:
         return self.filter(lease__isnull=False, due_at__gt=timezone.now())
 
@@ -50,18 +56,19 @@ class LeasedQuerySet(models.QuerySet[L]):
 
     def still_held(self, rows: Sequence[L]) -> list[L]:
         """Lock those of the claimed rows that nobody has claimed or changed since."""
-        locked = self.select_for_update(no_key=True).filter(pk__in=[row.pk for row in rows])
-        leases = dict(locked.values_list("pk", "lease"))
+        meta, pks = self.model._meta, [row.pk for row in rows]
+        where = f"{meta.pk.column} IN {sql.marks(len(pks))}"
+        leases = dict(sql.run(f"SELECT {meta.pk.column}, lease FROM {meta.db_table} WHERE {where}{sql.locking()}", pks))
         return [row for row in rows if leases.get(row.pk) == row.lease]
 
     def write(self, changed: Iterable[tuple[L, Changes]]) -> None:
-        """Change locked rows and their instances, with one UPDATE for all that change alike."""
+        """Give locked rows, and their instances, new plain values: one UPDATE for all that change alike."""
         groups = defaultdict(list)
         for row, changes in changed:
             groups[tuple(changes.items())].append(row.pk)
             vars(row).update(changes)
         for items, pks in groups.items():
-            self.filter(pk__in=pks).update(**dict(items))
+            sql.update(self.model, pks, dict(items))
 
 
 class Leased(models.Model):
@@ -99,6 +106,13 @@ class OwedQuerySet(LeasedQuerySet[W]):
 
     def needing_attention(self) -> Self:
         raise NotImplementedError
+
+    def record(self, outcomes: Sequence[tuple[W, Outcome]], now: datetime) -> list[W]:
+        """Write the outcomes of rows that are still held, and return the rows as they then are."""
+        # Copies, so that the claims still stand if this transaction fails and is tried again.
+        changed = [(twin(row), row.outcome_changes(outcome, now)) for row, outcome in outcomes]
+        self.write(changed)
+        return [row for row, _changes in changed]
 
 
 class Owed(Leased):

@@ -1,14 +1,13 @@
 """Sending messages: the engine's pump, with a lane for each remote."""
 
-import copy
 import math
+import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from django.db import transaction
-from django.db.models import Exists, OuterRef, Subquery
 from django.utils import timezone
 
 from outbox import remotes, signals
@@ -17,16 +16,16 @@ from outbox.engine.budget import Budget
 from outbox.engine.jobs import Counts
 from outbox.engine.outcomes import Done, Outcome, Refused, Retry, Wait
 from outbox.engine.pump import LOOK_EVERY, Claimed, Finished, pump
-from outbox.engine.rows import LEASE_MARGIN
+from outbox.engine.rows import LEASE_MARGIN, from_now, twin
 from outbox.errors import UnusableRemote
 from outbox.messages import lines, rules
-from outbox.models import Attempt, Message, Remote
-from outbox.models.message import READY, TIMED
+from outbox.models import Attempt, Heartbeat, Message, Remote
 from outbox.transport.client import client_for
 from outbox.transport.endpoint import Endpoint
-from outbox.transport.reply import Reply, storable
+from outbox.transport.reply import Reply
 
-# Seconds of unused rate that may be caught up, so that a high limit needs no turn for each message.
+ASSIST = "outbox.assist"
+# Unused rate that may be caught up, so that a high limit needs no turn for each message.
 BURST = timedelta(seconds=0.05)
 LOST = "The worker stopped before it recorded an outcome"
 COUNTED_AS = {Done: "delivered", Retry: "failed", Wait: "deferred", Refused: "parked"}
@@ -34,6 +33,11 @@ COUNTED_AS = {Done: "delivered", Retry: "failed", Wait: "deferred", Refused: "pa
 
 def drain(budget: Budget) -> Counts:
     return pump(_Messages(), budget)
+
+
+def assist(budget: Budget) -> Counts:
+    """Take half of each large backlog, in a second worker: one process is bound by its one core."""
+    return pump(_Backlogs(), budget)
 
 
 def flush(*, timeout: float = 10.0) -> Counts | None:
@@ -53,7 +57,11 @@ def _flush(timeout: float) -> Counts:
 
 
 def next_due() -> datetime | None:
-    return min(_Messages().due_times().values(), default=None)
+    return min(lines.due_times().values(), default=None)
+
+
+def next_assist_due() -> datetime | None:
+    return timezone.now() if lines.clearing() else None
 
 
 @dataclass(frozen=True)
@@ -65,76 +73,77 @@ class _Send:
 
 
 class _Messages:
-    def due_times(self) -> dict[int, datetime]:
-        messages = Message.objects.filter(remote_id=OuterRef("pk"))
-        active = Remote.objects.filter(mode=Remote.Mode.ACTIVE).values_list(
-            "pk",
-            Exists(messages.filter(READY)),
-            Subquery(messages.filter(TIMED).order_by("due_at").values("due_at")[:1]),
-            "held_until",
-            "probe_at",
-        )
-        now = timezone.now()
-        return {
-            pk: max(moment for moment in (now if ready else timed, *holds) if moment)
-            for pk, ready, timed, *holds in active
-            if ready or timed
-        }
+    def __init__(self) -> None:
+        # The remotes whose concurrency we share with the assisting pass, and until when that is trusted.
+        self._shared: set[int] = set()
+        self._shared_until = time.monotonic() + LOOK_EVERY
 
-    def open(self, key: int) -> "_Lane | None":
-        remote = remotes.try_lock(pk=key)
-        return _Lane(remote) if remote else None
+    def due_times(self) -> dict[int, datetime]:
+        if time.monotonic() > self._shared_until:
+            clearing = lines.clearing()
+            self._shared = clearing if clearing and Heartbeat.objects.filter(job=ASSIST).in_flight().exists() else set()
+            self._shared_until = time.monotonic() + LOOK_EVERY / 2
+        return lines.due_times()
+
+    def open(self, key: int) -> "_Lane":
+        return _Lane(remotes.lock(key), shared=key in self._shared)
 
     def perform(self, item: _Send) -> Reply | None:
-        """Returns None where the message was not sent because its lease would not outlast the request."""
+        """Returns None where the message was not sent, because its lease would not outlast the request."""
         message, endpoint = item.message, item.endpoint
         if isinstance(endpoint, str):
             return Reply(url="", problem=endpoint)
-        if message.due_at is None or message.due_at < timezone.now() + timedelta(seconds=endpoint.timeout):
+        if message.due_at is None or message.due_at < from_now(endpoint.timeout):
             return None
         return client_for(endpoint).post(message.path, bytes(message.body or b""), webhook_id=message.webhook_id)
+
+
+class _Backlogs(_Messages):
+    def due_times(self) -> dict[int, datetime]:
+        return dict.fromkeys(lines.clearing(), timezone.now())
+
+    def open(self, key: int) -> "_Lane":
+        return _Lane(remotes.lock(key), shared=True)
 
 
 class _Lane:
     """One turn with a remote's lock held, which is what makes its limits hold across processes."""
 
-    def __init__(self, remote: Remote) -> None:
+    def __init__(self, remote: Remote, *, shared: bool) -> None:
         self.remote = remote
+        self.config = remote.config
+        self.share = math.ceil(self.config.concurrency / (2 if shared else 1))
         self.now = timezone.now()
 
     def record(self, finished: Sequence[Finished[_Send, Reply | None]]) -> Counts:
-        seen = copy.copy(self.remote)
-        outcomes, attempts = [], []
-        for each in finished:
-            message, reply = each.item.message, each.result
-            outcome: Outcome
-            if reply is None:
-                outcome = Wait(error="The worker stalled before sending")
-            elif isinstance(reply, Exception):
-                outcome, reply = (rules.spend_attempt(message, f"A fault of ours: {type(reply).__name__}", seen), None)
-            else:
-                outcome = rules.judge(message, reply, seen)
-                rules.observe(seen, reply, self.now, probe=each.item.probe)
-            outcomes.append((message, outcome))
-            attempts.append(Attempt.of(message, self.remote, outcome, reply, self.now))
-        # A late answer is logged, though it no longer changes its message.
-        Attempt.objects.bulk_create(attempts)
-        held = {id(message) for message in Message.objects.still_held([message for message, _ in outcomes])}
-        counts = self._settle([(message, outcome) for message, outcome in outcomes if id(message) in held])
+        seen = twin(self.remote)
+        tries = [(each.item.message, *self._judge(each, seen)) for each in finished]
+        # A late answer is logged too, though it no longer changes its message.
+        Attempt.log(self.remote, tries, self.now)
+        held = {id(message) for message in Message.objects.still_held([each.item.message for each in finished])}
+        counts = self._settle([(message, outcome) for message, outcome, _ in tries if id(message) in held])
         self._save_breaker(seen)
         return counts
 
-    def _settle(self, outcomes: list[tuple[Message, Outcome]]) -> Counts:
-        # Copies, so that the claims are as they were if this transaction fails and is tried again.
-        outcomes = [(copy.copy(message), outcome) for message, outcome in outcomes]
-        Message.objects.write((message, message.outcome_changes(outcome, self.now)) for message, outcome in outcomes)
-        lines.call_forward(self.remote, [message for message, outcome in outcomes if isinstance(outcome, Done)])
-        for message, outcome in outcomes:
-            if isinstance(outcome, Done):
-                db.announce(signals.message_delivered, Message, message=message)
-            elif isinstance(outcome, Refused):
-                log.warning("message.parked", id=message.pk, remote=self.remote.name, error=outcome.error)
+    def _judge(self, finished: Finished[_Send, Reply | None], seen: Remote) -> tuple[Outcome, Reply | None]:
+        message, reply = finished.item.message, finished.result
+        if reply is None:
+            return Wait(error="The worker stalled before sending"), None
+        if isinstance(reply, Exception):
+            return rules.spend_attempt(message, f"A fault of ours: {type(reply).__name__}", seen), None
+        outcome = rules.judge(message, reply, seen)
+        rules.observe(seen, reply, self.now, probe=finished.item.probe)
+        return outcome, reply
+
+    def _settle(self, outcomes: Sequence[tuple[Message, Outcome]]) -> Counts:
+        written = Message.objects.record(outcomes, self.now)
+        for message in written:
+            if message.state == Message.State.PARKED:
+                log.warning("message.parked", id=message.pk, remote=self.remote.name, error=message.last_error)
                 db.announce(signals.message_parked, Message, message=message)
+            elif message.finished_at:
+                db.announce(signals.message_delivered, Message, message=message)
+        lines.call_forward(message for message in written if message.finished_at)
         return Counter(COUNTED_AS[type(outcome)] for _, outcome in outcomes)
 
     def _save_breaker(self, seen: Remote) -> None:
@@ -149,62 +158,57 @@ class _Lane:
             log.info("breaker.closed", remote=remote.name)
             db.announce(signals.breaker_closed, Remote, remote=remote)
 
-    def claim(self, room: int) -> Claimed[_Send]:
-        remote, config, now = self.remote, self.remote.config, self.now
+    def claim(self, room: int, running: int) -> Claimed[_Send]:
+        remote, now = self.remote, self.now
         if remote.mode != Remote.Mode.ACTIVE or remote.is_held or (remote.probe_at and remote.probe_at > now):
             return Claimed()
-        lines.sort_due(remote, now)
-        room = min(room, config.concurrency - Message.objects.filter(remote_id=remote.pk).in_flight().count())
+        in_flight, some_fell_due = lines.count(remote, now)
+        if some_fell_due:
+            lines.sort_due(remote, now)
+        room = min(room, self.share - running, self.config.concurrency - in_flight)
         if room <= 0:
             return Claimed(again_in=LOOK_EVERY)
-        if config.rate_limit:
-            gap = timedelta(seconds=1 / config.rate_limit)
-            # No later than one gap from now, in case the limit has been raised.
-            start = min(max(remote.paced_until or now, now - BURST), now + gap)
-            if start > now:
-                remote.write(paced_until=start)
-                return self._paced(start)
-            room = min(room, math.floor((now - start) / gap) + 1)
+        if self.config.rate_limit:
+            return self._claim_at_pace(room, timedelta(seconds=1 / self.config.rate_limit))
+        return self._claim(room)
 
+    def _claim_at_pace(self, room: int, gap: timedelta) -> Claimed[_Send]:
+        remote, now = self.remote, self.now
+        # No later than one gap from now, in case the limit has been raised.
+        start = min(max(remote.paced_until or now, now - BURST), now + gap)
+        allowed = max(math.floor((now - start) / gap) + 1, 0)
+        sends = self._claim(min(room, allowed)).items if allowed else []
+        remote.write(paced_until=(next_start := start + gap * len(sends)))
+        if not lines.take_next(remote, 1):
+            return Claimed(sends)
+        return Claimed(sends, again_in=min(max((next_start - now).total_seconds(), 0.0), 1.0))
+
+    def _claim(self, room: int) -> Claimed[_Send]:
+        remote = self.remote
         taken = lines.take_probe(remote) if remote.is_down else lines.take_next(remote, room)
+        for message in taken:
+            message.remote = remote
         messages = self._park_crashed(taken)
-        Message.objects.claim(messages, seconds=config.timeout + LEASE_MARGIN)
-        sends = self._sends(messages)
-        if messages and remote.is_down:
+        if not messages:
+            return Claimed(again_in=0.0 if taken else None)
+        Message.objects.claim(messages, seconds=self.config.timeout + LEASE_MARGIN)
+        if remote.is_down:
             remote.write(probe_at=messages[0].due_at)
-        if messages and config.rate_limit:
-            remote.write(paced_until=start + gap * len(messages))
-            return Claimed(sends, min(max((start + gap * len(messages) - now).total_seconds(), 0), LOOK_EVERY))
-        if len(messages) < len(taken):
-            return Claimed(sends, 0)
-        return Claimed(sends, LOOK_EVERY if len(messages) == room else None)
-
-    def _paced(self, start: datetime) -> Claimed[_Send]:
-        if not Message.objects.filter(READY, remote_id=self.remote.pk).exists():
-            return Claimed()
-        return Claimed(again_in=min((start - self.now).total_seconds(), 1.0))
+        endpoint: Endpoint | str
+        try:
+            endpoint = remote.endpoint()
+        except UnusableRemote as error:
+            # No fault of the messages: it counts as an outage, and they wait for the fix.
+            endpoint = str(error)
+        sends = [_Send(message, endpoint, probe=remote.is_down) for message in messages]
+        return Claimed(sends, again_in=LOOK_EVERY if len(taken) == room else None)
 
     def _park_crashed(self, taken: list[Message]) -> list[Message]:
         """Log the tries that a dead worker left unrecorded, and return the messages that may go again."""
-        for message in taken:
-            message.remote = self.remote
-        lost = [(message, rules.spend_attempt(message, LOST, self.remote)) for message in taken if message.lease]
+        lost = {message: rules.spend_attempt(message, LOST, self.remote) for message in taken if message.lease}
         if not lost:
             return taken
-        Attempt.objects.bulk_create(
-            Attempt.of(message, self.remote, outcome, None, self.now) for message, outcome in lost
-        )
-        spent: list[tuple[Message, Outcome]] = [each for each in lost if isinstance(each[1], Refused)]
-        self._settle(spent)
-        return [message for message in taken if message not in dict(spent)]
-
-    def _sends(self, messages: list[Message]) -> list[_Send]:
-        if not messages:
-            return []
-        endpoint: Endpoint | str
-        try:
-            endpoint = self.remote.endpoint()
-        except UnusableRemote as error:
-            # No fault of the messages: it counts as an outage, and they wait for the fix.
-            endpoint = storable(str(error))
-        return [_Send(message, endpoint, probe=self.remote.is_down) for message in messages]
+        Attempt.log(self.remote, [(message, outcome, None) for message, outcome in lost.items()], self.now)
+        spent = {message: outcome for message, outcome in lost.items() if isinstance(outcome, Refused)}
+        self._settle(list(spent.items()))
+        return [message for message in taken if message not in spent]

@@ -1,53 +1,98 @@
-"""Moving a remote's pending messages between their lines: timed, behind and ready.
+"""A remote's pending messages in their lines: timed, behind and ready.
 
-Every function here needs the remote's lock. Only they put a message behind or call it forward, so a
-message cannot be left behind a head that has just finished.
+Every change here needs the remote's lock. Only these functions put a message behind or call it forward,
+so none can be left behind a head that has just finished. Each condition is that of a partial index.
 """
 
 from collections.abc import Iterable
 from datetime import datetime
 
-from django.db.models import Exists, OuterRef, QuerySet, Subquery
+from django.utils import timezone
 
+from outbox.engine import sql
+from outbox.engine.rows import from_now
 from outbox.models import Message, Remote
-from outbox.models.message import IN_STREAM, READY, TIMED, MessageQuerySet
+
+_TIMED = "due_at IS NOT NULL AND NOT ready AND NOT behind"
+_IN_TURN = "ORDER BY priority DESC, id"
+# What is owed in the stream of the message `m`.
+_ITS_STREAM = """FROM outbox_message other WHERE other.remote_id = m.remote_id AND other.stream = m.stream
+    AND other.stream IS NOT NULL AND other.state IN ('pending', 'parked')"""
 
 
-def _of(remote: Remote) -> MessageQuerySet:
-    return Message.objects.filter(remote_id=remote.pk)
+def due_times() -> dict[int, datetime]:
+    """For each active remote with a message that is ready or timed: when one can next go."""
+    rows = sql.run(
+        f"""SELECT id, held_until, probe_at,
+            (SELECT id FROM outbox_message WHERE remote_id = r.id AND ready {_IN_TURN} LIMIT 1),
+            (SELECT due_at FROM outbox_message WHERE remote_id = r.id AND {_TIMED} ORDER BY due_at LIMIT 1)
+        FROM outbox_remote r WHERE mode = 'active'"""
+    )
+    now = timezone.now()
+    return {
+        pk: max(filter(None, (now if ready else sql.moment(timed), sql.moment(held_until), sql.moment(probe_at))))
+        for pk, held_until, probe_at, ready, timed in rows
+        if ready or timed
+    }
 
 
-def same_stream() -> QuerySet[Message]:
-    """For a subquery: what is owed in the outer message's stream."""
-    return Message.objects.filter(IN_STREAM, remote_id=OuterRef("remote_id"), stream=OuterRef("stream"))
+def clearing() -> set[int]:
+    """The remotes that are taking messages as fast as we send them, and still have a queue."""
+    rows = sql.run(
+        f"""SELECT id FROM outbox_remote r
+        WHERE mode = 'active' AND concurrency > 1 AND rate_limit IS NULL AND last_success_at > %s
+        AND (SELECT due_at FROM outbox_message WHERE remote_id = r.id AND ready {_IN_TURN} LIMIT 1) < %s""",
+        [from_now(-1)] * 2,
+    )
+    return {pk for (pk,) in rows}
+
+
+def count(remote: Remote, now: datetime) -> tuple[int, bool]:
+    """How many messages are in flight, and whether any timed one has fallen due."""
+    [(in_flight, due)] = sql.run(
+        f"""SELECT (SELECT count(*) FROM outbox_message WHERE remote_id = %s AND lease IS NOT NULL AND due_at > %s),
+            EXISTS (SELECT 1 FROM outbox_message WHERE remote_id = %s AND {_TIMED} AND due_at <= %s)""",
+        [remote.pk, now] * 2,
+    )
+    return in_flight, bool(due)
 
 
 def sort_due(remote: Remote, now: datetime) -> None:
     """Move the messages whose time has come: behind, if their stream has an earlier one; else to ready."""
-    due = _of(remote).filter(TIMED, due_at__lte=now)
-    earlier = Exists(same_stream().filter(pk__lt=OuterRef("pk")))
+    earlier = f"EXISTS (SELECT 1 {_ITS_STREAM} AND other.id < m.id)"
     # One statement: a message committed between two would be made ready without the test.
-    due.update(behind=earlier, ready=~earlier)
+    sql.run(
+        f"""UPDATE outbox_message AS m SET behind = {earlier}, ready = NOT {earlier}
+        WHERE remote_id = %s AND {_TIMED} AND due_at <= %s""",
+        [remote.pk, now],
+    )
 
 
-def call_forward(remote: Remote, finished: Iterable[Message]) -> None:
+def call_forward(finished: Iterable[Message]) -> None:
     """Make ready the new head of each stream in which a message has finished."""
     if pks := [message.pk for message in finished if message.stream is not None]:
-        heads = Message.objects.filter(pk__in=pks).values(head=Subquery(same_stream().order_by("pk").values("pk")[:1]))
-        Message.objects.filter(pk__in=heads, behind=True).update(behind=False, ready=True)
+        sql.run(
+            f"""UPDATE outbox_message SET behind = false, ready = true WHERE behind AND id IN (
+                SELECT (SELECT other.id {_ITS_STREAM} ORDER BY other.id LIMIT 1)
+                FROM outbox_message m WHERE m.id IN {sql.marks(len(pks))})""",
+            pks,
+        )
 
 
 def cut_backoffs(remote: Remote, now: datetime) -> None:
     """Make due all that is waiting after a failure. What waits for its `not_before` goes on waiting."""
-    _of(remote).filter(TIMED, due_at__gt=now, lease__isnull=True, tried_at__isnull=False).update(due_at=now)
+    sql.run(
+        f"""UPDATE outbox_message SET due_at = %s
+        WHERE remote_id = %s AND {_TIMED} AND due_at > %s AND lease IS NULL AND tried_at IS NOT NULL""",
+        [now, remote.pk, now],
+    )
 
 
 def take_next(remote: Remote, limit: int) -> list[Message]:
-    return _of(remote).filter(READY).order_by("-priority", "pk").take(limit)
+    return sql.take(Message, f"WHERE remote_id = %s AND ready {_IN_TURN} LIMIT %s", [remote.pk, limit])
 
 
 def take_probe(remote: Remote) -> list[Message]:
     """The message that has gone longest untried, so that a poisonous one cannot hold the breaker open."""
-    ready = _of(remote).filter(READY)
-    untried = ready.filter(tried_at__isnull=True).order_by("-priority", "pk")
-    return untried.take(1) or ready.order_by("tried_at", "pk").take(1)
+    untried = sql.take(Message, f"WHERE remote_id = %s AND ready AND tried_at IS NULL {_IN_TURN} LIMIT 1", [remote.pk])
+    return untried or sql.take(Message, "WHERE remote_id = %s AND ready ORDER BY tried_at, id LIMIT 1", [remote.pk])

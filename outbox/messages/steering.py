@@ -41,7 +41,7 @@ def discard(messages: Messages, *, actor: object, reason: str) -> int:
     def change(remote: Remote, rows: list[Message]) -> None:
         over = _OUT_OF_LINE | {"state": Message.State.DISCARDED, "due_at": None, "finished_at": timezone.now()}
         Message.objects.write((row, over) for row in rows)
-        lines.call_forward(remote, rows)
+        lines.call_forward(rows)
         remotes.hurry(remote)
 
     return _steer(messages, change, "discarded", actor, reason)
@@ -53,7 +53,7 @@ def _steer(
     changed = 0
     for remote_pk, pks in _batches(messages):
         with write_transaction():
-            remote = remotes.lock(pk=remote_pk)
+            remote = remotes.lock(remote_pk)
             free = Message.objects.filter(pk__in=pks).owed().not_in_flight().only("key", "state", "stream")
             rows = list(free.select_for_update(no_key=True))
             AuditEntry.objects.bulk_create(

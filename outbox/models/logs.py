@@ -3,6 +3,7 @@
 Both name their subject by model label and primary key, so they need neither contenttypes nor a user model.
 """
 
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
@@ -11,7 +12,8 @@ from django.db import NotSupportedError, models
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
-from outbox.engine import log
+from outbox.engine import sql
+from outbox.engine.log import correlation_id
 from outbox.engine.outcomes import Outcome
 from outbox.models.remote import Remote
 from outbox.transport.reply import Reply, storable
@@ -68,21 +70,23 @@ class Attempt(Entry):
         return f"{self.get_outcome_display()}, {self.subject_type} {self.subject_id}"
 
     @classmethod
-    def of(cls, subject: models.Model, remote: Remote, outcome: Outcome, reply: Reply | None, at: datetime) -> Self:
-        """An unsaved entry. There is no reply where no request is known to have been made."""
-        attempt = cls(
-            at=at,
-            subject_type=subject._meta.label_lower,
-            subject_id=subject.pk,
-            remote_id=remote.pk,
-            outcome=outcome.name,
-            error=outcome.error,
-            correlation_id=log.correlation_id.get(),
-        )
-        if reply is not None:
-            attempt.url, attempt.status, attempt.reply = reply.url, reply.status, reply.excerpt
-            attempt.duration_ms = round(reply.seconds * 1000)
-        return attempt
+    def log(cls, remote: Remote, tries: Iterable[tuple[models.Model, Outcome, Reply | None]], at: datetime) -> None:
+        """Add an entry for each try. There is no reply where no request is known to have been made."""
+        shared = {"at": at, "remote_id": remote.pk, "correlation_id": correlation_id.get()}
+        rows = [
+            {
+                "subject_type": subject._meta.label_lower,
+                "subject_id": subject.pk,
+                "outcome": outcome.name,
+                "error": outcome.error,
+                "url": reply.url if reply else "",
+                "status": reply and reply.status,
+                "reply": reply.excerpt if reply else "",
+                "duration_ms": reply and round(reply.seconds * 1000),
+            }
+            for subject, outcome, reply in tries
+        ]
+        sql.insert(cls, shared, rows)
 
 
 def _append_only(*args: Any, **kwargs: Any) -> NoReturn:

@@ -14,12 +14,12 @@ from outbox.transport.urls import MAX_LENGTH
 
 MAX_KEY_LENGTH = 255
 
-# These conditions take no parameters, so both databases always match them to the partial indexes.
 OWED = Q(finished_at__isnull=True)
+PARKED = OWED & Q(due_at__isnull=True)
+# The conditions of partial indexes, which outbox.messages.lines repeats in its SQL.
 READY = Q(ready=True)
 TIMED = Q(due_at__isnull=False, ready=False, behind=False)
-PARKED = OWED & Q(due_at__isnull=True)
-IN_STREAM = OWED & Q(stream__isnull=False)
+IN_STREAM = Q(stream__isnull=False, state__in=["pending", "parked"])
 
 
 class MessageQuerySet(OwedQuerySet["Message"]):

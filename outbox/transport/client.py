@@ -158,6 +158,9 @@ class _Adapter(HTTPAdapter):
         host, options = super().build_connection_pool_key_attributes(request, verify, cert)
         return host, ({**options, "ssl_context": _tls_context()} if host["scheme"] == "https" else options)
 
+    def request_url(self, request: Any, proxies: Any) -> str:
+        return str(super().request_url(request, proxies) if proxies else request.path_url)
+
     def cert_verify(self, conn: Any, url: str, verify: Any, cert: Any) -> None:
         """The context verifies. The stock method has each new connection load the bundle again."""
 

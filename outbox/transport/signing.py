@@ -30,6 +30,6 @@ def webhook_headers(webhook_id: str, body: bytes, signing_secrets: Sequence[str]
     headers = {"Idempotency-Key": webhook_id, "webhook-id": webhook_id, "webhook-timestamp": timestamp}
     if signing_secrets:
         content = f"{webhook_id}.{timestamp}.".encode() + body
-        digests = (hmac.digest(key_of(secret), content, "sha256") for secret in signing_secrets)
+        digests = (hmac.new(key_of(secret), content, "sha256").digest() for secret in signing_secrets)
         headers["webhook-signature"] = " ".join(f"v1,{base64.b64encode(digest).decode()}" for digest in digests)
     return headers

@@ -51,6 +51,13 @@ def _time_left(limits: Limits) -> float:
     return left
 
 
+def _arm(sock: socket.socket, limits: Limits) -> None:
+    """Give the next read or write the time that is left, unless it has very nearly that already."""
+    left = _time_left(limits)
+    if abs((sock.gettimeout() or 0) - left) > left / 100:
+        sock.settimeout(left)
+
+
 def resolve(host: str, port: int | None) -> list[str]:
     """Look a host up on a thread, since the resolver takes no timeout."""
     answer: queue.SimpleQueue[list[str] | Exception] = queue.SimpleQueue()
@@ -82,7 +89,7 @@ class _TimedReader(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> Any:
-        self._sock.settimeout(_time_left(self._limits))
+        _arm(self._sock, self._limits)
         return self._raw.readinto(buffer)
 
     def close(self) -> None:
@@ -98,6 +105,7 @@ class _TimedResponse(http.client.HTTPResponse):
 
 class _Connection(HTTPConnection):
     response_class = _TimedResponse
+    _unsent: bytes | None = None
 
     def _new_conn(self) -> socket.socket:
         limits = _limits.get()
@@ -122,12 +130,32 @@ class _Connection(HTTPConnection):
                 sock.settimeout(_time_left(limits))
                 return sock
 
+    def request(self, *args: Any, **kwargs: Any) -> None:
+        # Small writes are joined, so that a message leaves in one packet and one system call.
+        self._unsent = b""
+        super().request(*args, **kwargs)
+        unsent, self._unsent = self._unsent, None
+        self._write(unsent)
+
     def send(self, data: Any) -> None:
         if self.sock is None:
+            # A tunnel's CONNECT is sent from in here, and cannot wait.
+            unsent, self._unsent = self._unsent, None
             self.connect()
+            self._unsent = unsent
+        if self._unsent is None:
+            self._write(data)
+        elif len(self._unsent) + len(data) <= _WRITE_SIZE:
+            self._unsent += data
+        else:
+            self._write(self._unsent)
+            self._unsent = b""
+            self._write(data)
+
+    def _write(self, data: bytes) -> None:
         limits, view = _limits.get(), memoryview(data)
         for start in range(0, len(view), _WRITE_SIZE):
-            self.sock.settimeout(_time_left(limits))
+            _arm(self.sock, limits)
             self.sock.sendall(view[start : start + _WRITE_SIZE])
 
 

@@ -1,0 +1,101 @@
+"""Plain SQL for the statements of every turn, which the ORM takes several times longer to build than to run."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
+from typing import Any, TypeVar
+
+from django.db import DEFAULT_DB_ALIAS, connections
+from django.db.models import Model
+
+M = TypeVar("M", bound=Model)
+
+# Rows in one statement, which keeps its parameters within every limit.
+_BATCH = 256
+
+
+def marks(count: int) -> str:
+    return f"({', '.join(['%s'] * count)})"
+
+
+def _quoted(columns: Iterable[str]) -> str:
+    return ", ".join(f'"{column}"' for column in columns)
+
+
+def _adapted(connection: Any, values: Iterable[object]) -> list[object]:
+    adapt = connection.ops.adapt_datetimefield_value
+    return [adapt(value) if isinstance(value, datetime) else value for value in values]
+
+
+def run(statement: str, params: Iterable[object] = ()) -> list[tuple[Any, ...]]:
+    """Parameters are text, numbers, booleans, datetimes or None. Values come back as the driver gives them."""
+    connection = connections[DEFAULT_DB_ALIAS]
+    with connection.cursor() as cursor:
+        cursor.execute(statement, _adapted(connection, params))  # type: ignore[arg-type]
+        return list(cursor.fetchall()) if statement.startswith("SELECT") else []
+
+
+def moment(value: str | datetime | None) -> datetime | None:
+    """A time from `run`, as the ORM would give it."""
+    connection: Any = connections[DEFAULT_DB_ALIAS]
+    if connection.vendor == "sqlite":
+        value = connection.ops.convert_datetimefield_value(value, None, connection)
+    return value if isinstance(value, datetime) else None
+
+
+def locking(*, skip_locked: bool = False) -> str:
+    """The end of a SELECT that locks its rows. SQLite's write transaction has the whole database already."""
+    if connections[DEFAULT_DB_ALIAS].vendor == "sqlite":
+        return ""
+    # A plain FOR UPDATE would also wait for anyone who is writing a foreign key to the row.
+    return " FOR NO KEY UPDATE" + " SKIP LOCKED" * skip_locked
+
+
+def take(model: type[M], clauses: str, params: Sequence[Any], *, wait: bool = False) -> list[M]:
+    """Lock the rows that the clauses pick, from WHERE on. Locked ones are passed over, or waited for."""
+    connection: Any = connections[DEFAULT_DB_ALIAS]
+    fields: Sequence[Any] = model._meta.concrete_fields
+    names = [field.attname for field in fields]
+    select = f"SELECT {_quoted(names)} FROM {model._meta.db_table} {clauses}{locking(skip_locked=not wait)}"
+    rows = [list(row) for row in run(select, params)]
+    for index, field in enumerate(fields if rows else ()):
+        for convert in connection.ops.get_db_converters(field.cached_col) + field.get_db_converters(connection):
+            for row in rows:
+                row[index] = convert(row[index], field.cached_col, connection)
+    return [model.from_db(DEFAULT_DB_ALIAS, names, row) for row in rows]
+
+
+def update(model: type[Model], pks: Sequence[object], changes: Mapping[str, object]) -> None:
+    """Set columns to plain values, as `run` takes them."""
+    assignments = ", ".join(f'"{column}" = %s' for column in changes)
+    for start in range(0, len(pks), _BATCH):
+        some = pks[start : start + _BATCH]
+        where = f"{model._meta.pk.column} IN {marks(len(some))}"
+        run(f"UPDATE {model._meta.db_table} SET {assignments} WHERE {where}", [*changes.values(), *some])
+
+
+def insert(model: type[Model], shared: Mapping[str, object], rows: Sequence[Mapping[str, object]]) -> None:
+    """Add rows that have `shared` in common. Their own values are text, numbers or None, in one order."""
+    connection, table = connections[DEFAULT_DB_ALIAS], model._meta.db_table
+    into = f"INSERT INTO {table} ({_quoted([*shared, *rows[0]])})"
+    if connection.vendor == "postgresql":
+        # One parameter for all: the driver parses a statement with many anew each time.
+        select = f"SELECT {'%s, ' * len(shared)}{_quoted(rows[0])} FROM json_populate_recordset(NULL::{table}, %s)"
+        run(f"{into} {select}", [*shared.values(), json.dumps(rows)])
+        return
+    common = _adapted(connection, shared.values())
+    with connection.cursor() as cursor:
+        values: Any = [[*common, *row.values()] for row in rows]
+        cursor.executemany(f"{into} VALUES {marks(len(values[0]))}", values)
+
+
+def keep_brief() -> None:
+    """Keep PostgreSQL to ordered index scans and short waits, for the rest of the transaction.
+
+    A backlog arrives while the statistics still say that the queue is empty. The planner would then
+    read and sort the whole of it for each claim. A lock that is held for long raises OperationalError.
+    """
+    if connections[DEFAULT_DB_ALIAS].vendor == "postgresql":
+        values = dict.fromkeys(("enable_seqscan", "enable_bitmapscan", "enable_sort", "jit"), "off")
+        values["lock_timeout"] = "100ms"
+        run("SELECT " + ", ".join(f"set_config('{name}', '{value}', true)" for name, value in values.items()))
