@@ -119,15 +119,14 @@ class _Provided:
 class _Lane:
     def __init__(self, target: Target) -> None:
         self.target = target
+        self.counts: Counter[str] = Counter()
 
-    def record(self, finished: Sequence[Finished[Snapshot, _Pushed]]) -> Counts:
-        counts: Counter[str] = Counter()
+    def record(self, finished: Sequence[Finished[Snapshot, _Pushed]]) -> None:
         for each in finished:
             result = each.result
             pushed = _Pushed(f"A fault of ours: {type(result).__name__}") if isinstance(result, Exception) else result
             _record(each.item, pushed)
-            counts["dropped" if pushed.error else "pushed"] += 1
-        return counts
+            self.counts["dropped" if pushed.error else "pushed"] += 1
 
     def claim(self, room: int, running: int) -> Claimed[Snapshot]:
         name, path = self.target

@@ -45,8 +45,8 @@ FACT_PATH = "/api/ingest/adventure"
 ROSTER_PATH = "/api/ingest/roster"
 DETAILS_PATH = "/api/ingest/detail"
 
-# `@name:server`. After a letter or a digit, an @ belongs to a mail address or a URL.
-_MATRIX_HANDLE = re.compile(r"(?<![^\W_])@[^\s:@]+:[\w\[]")
+# `@name:server`, anywhere in a text.
+_MATRIX_HANDLE = re.compile(r"@[^\s:@]+:[\w\[]")
 
 Time = int | datetime
 Number = int | float | Decimal

@@ -87,7 +87,8 @@ def sync_schedules() -> None:
         ours = Schedule.objects.filter(func=TASK)
         kept = []
         for job in jobs.registry.values():
-            schedule = ours.filter(name=job.name).first() or Schedule(func=TASK, name=job.name)
+            # Made first and changed after, because a new cron schedule would put its first run off.
+            schedule = ours.filter(name=job.name).first() or ours.create(func=TASK, name=job.name)
             if schedule.cron != job.cron() or schedule.next_run is None:
                 schedule.next_run = timezone.now()
             # The next run of a cron schedule is reckoned from now, so missed ticks are not made up.

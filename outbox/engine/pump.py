@@ -54,7 +54,10 @@ class Claimed(Generic[Item]):
 class Lane(Protocol[Item, Result]):
     """One turn of one lane. Both methods run in the same transaction."""
 
-    def record(self, finished: Sequence[Finished[Item, Result]]) -> Counts: ...
+    # The outcomes that this turn has recorded, by name.
+    counts: Counter[str]
+
+    def record(self, finished: Sequence[Finished[Item, Result]]) -> None: ...
 
     def claim(self, room: int, running: int) -> Claimed[Item]:
         """Lease up to `room` items, beside the `running` that this pass has in flight."""
@@ -201,12 +204,11 @@ class _Pump(Generic[Key, Item, Result]):
 
     def turn(self, key: Key) -> bool:
         starting: list[Item] = []
-        counts: Counter[str] = Counter()
 
         def committed() -> None:
-            self.unrecorded[key].clear()
+            self.unrecorded.pop(key, None)
             self.stuck_since.pop(key, None)
-            self.counts.update(counts)
+            self.counts.update(lane.counts)
             for item in starting:
                 self.start(key, item)
 
@@ -219,7 +221,7 @@ class _Pump(Generic[Key, Item, Result]):
             # Only now, with the lock held: after a long wait for it, leases of ours may have run out.
             self.collect()
             if self.unrecorded[key]:
-                counts.update(lane.record(self.unrecorded[key]))
+                lane.record(self.unrecorded[key])
             claimed = lane.claim(self.room(key), self.running[key]) if self.claiming else Claimed[Item]()
             starting.extend(claimed.items)
             self.turns.pop(key, None)
@@ -269,8 +271,9 @@ class _Pump(Generic[Key, Item, Result]):
         for finished in self.unrecorded.pop(key, []):
             try:
                 with db.write_transaction():
-                    counts = self.work.open(key).record([finished])
-                self.counts.update(counts)
+                    lane = self.work.open(key)
+                    lane.record([finished])
+                self.counts.update(lane.counts)
             except db.UNAVAILABLE:
                 self.unrecorded[key].append(finished)
             except Exception:

@@ -114,16 +114,16 @@ class _Lane:
         self.config = remote.config
         self.share = math.ceil(self.config.concurrency / (2 if shared else 1))
         self.now = timezone.now()
+        self.counts: Counter[str] = Counter()
 
-    def record(self, finished: Sequence[Finished[_Send, Reply | None]]) -> Counts:
+    def record(self, finished: Sequence[Finished[_Send, Reply | None]]) -> None:
         seen = twin(self.remote)
         tries = [(each.item.message, *self._judge(each, seen)) for each in finished]
         # A late answer is logged too, though it no longer changes its message.
         Attempt.log(self.remote, tries, self.now)
         held = {id(message) for message in Message.objects.still_held([each.item.message for each in finished])}
-        counts = self._settle([(message, outcome) for message, outcome, _ in tries if id(message) in held])
+        self._settle([(message, outcome) for message, outcome, _ in tries if id(message) in held])
         self._save_breaker(seen)
-        return counts
 
     def _judge(self, finished: Finished[_Send, Reply | None], seen: Remote) -> tuple[Outcome, Reply | None]:
         message, reply = finished.item.message, finished.result
@@ -135,7 +135,7 @@ class _Lane:
         rules.observe(seen, reply, self.now, probe=finished.item.probe)
         return outcome, reply
 
-    def _settle(self, outcomes: Sequence[tuple[Message, Outcome]]) -> Counts:
+    def _settle(self, outcomes: Sequence[tuple[Message, Outcome]]) -> None:
         written = Message.objects.record(outcomes, self.now)
         for message in written:
             if message.state == Message.State.PARKED:
@@ -144,7 +144,7 @@ class _Lane:
             elif message.finished_at:
                 db.announce(signals.message_delivered, Message, message=message)
         lines.call_forward(message for message in written if message.finished_at)
-        return Counter(COUNTED_AS[type(outcome)] for _, outcome in outcomes)
+        self.counts.update(COUNTED_AS[type(outcome)] for _, outcome in outcomes)
 
     def _save_breaker(self, seen: Remote) -> None:
         remote, was_down = self.remote, self.remote.is_down

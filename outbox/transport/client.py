@@ -62,9 +62,7 @@ class Client:
     ) -> Reply:
         """Make a request within the timeout, and read up to `limit` bytes. A failure is a Reply too."""
         url = urls.join(self.endpoint.url, path)
-        # Read past the excerpt, so that a secret that straddles its end is still found.
-        excerpt_size = MAX_EXCERPT_BYTES + len(next(iter(self.endpoint.secret_spellings), ""))
-        wanted = max(limit, excerpt_size)
+        wanted = max(limit, MAX_EXCERPT_BYTES)
         response, content, problem = None, b"", ""
         started = time.monotonic()
         try:
@@ -80,7 +78,7 @@ class Client:
             status=None if response is None else response.status_code,
             headers={} if response is None else response.headers,
             body=content[:limit],
-            excerpt=storable(self.endpoint.redact(content[:excerpt_size].decode(errors="replace"))),
+            excerpt=storable(self.endpoint.redact(content[:MAX_EXCERPT_BYTES].decode(errors="replace"))),
             problem=problem,
         )
 

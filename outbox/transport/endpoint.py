@@ -9,6 +9,9 @@ from urllib.parse import quote
 from outbox.transport import signing
 from outbox.transport.guard import Network
 
+# Fewer characters of a secret than this give nothing away, and would match by chance.
+_TELLING = 4
+
 
 @dataclass(frozen=True, kw_only=True)
 class Endpoint:
@@ -39,6 +42,11 @@ class Endpoint:
         return sorted(filter(None, spellings), key=len, reverse=True)
 
     def redact(self, text: str) -> str:
+        """Remove our secrets from a remote's text, and the start of one from where the text was cut off."""
         for spelling in self.secret_spellings:
             text = text.replace(spelling, "[secret]")
+        for spelling in self.secret_spellings:
+            at = text.find(spelling[:_TELLING], -len(spelling))
+            if at >= 0 and spelling.startswith(text[at:]):
+                return text[:at] + "[secret]"
         return text

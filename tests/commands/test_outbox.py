@@ -1,0 +1,172 @@
+import codecs
+import io
+import json
+import sys
+from datetime import timedelta
+
+import pytest
+from django.core.management import CommandError, call_command
+
+from outbox import api
+from outbox.engine import jobs
+from outbox.engine.passes import run_pass
+from outbox.models import Attempt, AuditEntry, Message, StreamLock
+from tests.host.models import Invoice
+from tests.support.helpers import emit, emit_numbers, fresh, numbers, remote
+
+pytestmark = pytest.mark.usefixtures("transactional_db")
+
+
+def outbox(*arguments, out=None):
+    out = out or io.StringIO()
+    call_command("outbox", *map(str, arguments), stdout=out)
+    return out.getvalue()
+
+
+def test_status_and_health_fail_while_a_heartbeat_is_missing_or_stale(crm, client, clock):
+    def health():
+        response = client.get("/outbox/health")
+        return response.status_code, response.json()
+
+    crm.script(410)
+    emit()
+    api.flush()
+    emit_numbers(2)
+    with pytest.raises(CommandError, match="Is qcluster running"):
+        outbox("status", "--json", out=(out := io.StringIO()))
+    [reported] = json.loads(out.getvalue())["remotes"]
+    assert [reported[name] for name in ("name", "waiting", "in_flight", "parked")] == ["crm", 2, 0, 1]
+    assert health() == (503, {"ok": False})
+    for job in jobs.registry.values():
+        run_pass(job)
+    assert health() == (200, {"ok": True})
+    assert outbox("status").splitlines()[-1].split()[:5] == ["crm", "active", "0", "0", "1"]
+    clock.shift(100)
+    assert health()[0] == client.get("/outbox/health/").status_code == 503
+
+
+def test_drain_goes_on_while_something_falls_due_and_runs_every_job(crm, declare):
+    declare(RETRY={"BASE": 0.3})
+    api.snapshot_provider("crm", "/state")(dict)
+    crm.script(500)
+    emit()
+    assert outbox("drain") == "failed: 1, pushed: 1, delivered: 1\n"
+
+
+@pytest.mark.parametrize("answer", [410, 500, "paused"])
+def test_drain_fails_without_waiting_for_what_cannot_fall_due_in_time(crm, declare, answer):
+    declare(RETRY={"BASE": 3600})
+    emit()
+    if answer == "paused":
+        api.set_mode("crm", "paused", actor="ada")
+    crm.default = answer
+    with pytest.raises(CommandError, match="1 still owed"):
+        outbox("drain", "--timeout", 3000)
+
+
+def test_drain_shows_progress_on_a_terminal(crm, monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    emit_numbers(3)
+    monkeypatch.setattr(sys, "stderr", Terminal())
+    outbox("drain")
+    assert "3/3" in sys.stderr.getvalue()
+
+
+def test_emit_sends_the_text_as_typed(crm):
+    arguments = ("emit", "crm", "hook", ' {"sum": 1.10} ', "--key", "k", "--stream", "s", "--priority", 3)
+    assert [outbox(*arguments) for _ in range(2)] == ["Queued 1.\n", "Queued 0. 1 had been emitted before.\n"]
+    message = Message.objects.get()
+    assert (bytes(message.body), message.path, message.stream, message.priority) == (b'{"sum": 1.10}', "/hook", "s", 3)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_emit_reads_lines_as_windows_saves_them(crm, tmp_path, encoding, newline):
+    lines = ['{"id": 1, "name": "Zoë\u2028"}', "", '{"id": "b"} ', ""]
+    (file := tmp_path / "Events.JSONL").write_bytes(newline.join(lines).encode(encoding))
+    assert outbox("emit", "crm", "/", "--file", file, "--key-from", "id") == "Queued 2.\n"
+    stored = [(row.key, bytes(row.body).decode()) for row in Message.objects.order_by("pk")]
+    assert stored == [("1", lines[0]), ("b", lines[2].strip())]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "cause"),
+    [
+        (b"1\n{\n", ["--lines"], "Line 2: The payload is not JSON"),
+        (b"1\n2\n", [], "add --lines"),
+        (b"[NaN]", [], "NaN is not allowed"),
+        (b"", [], "not JSON"),
+        (b'"Zo\xeb"', [], "Save it as UTF-8"),
+        (codecs.BOM_UTF8 + b"{}", ["--key-from", "id"], "no member 'id'"),
+        (b"1\n2\n", ["--lines", "--key", "k"], "Use --key-from"),
+        (b"1", ["--not-before", "2030-01-01T00:00"], "no time zone"),
+        (None, [], "Cannot read"),
+    ],
+)
+def test_emit_refuses_a_bad_file_by_cause_and_queues_nothing(crm, tmp_path, content, options, cause):
+    if content is not None:
+        (tmp_path / "file").write_bytes(content)
+    with pytest.raises(CommandError, match=cause):
+        outbox("emit", "crm", "/", "--file", tmp_path / "file", *options)
+    assert not Message.objects.exists()
+
+
+def test_emit_fails_for_a_remote_that_is_unknown_or_off(crm):
+    outbox("remote", "off", "crm")
+    for name, cause in (("crm", "is off"), ("crn", "no remote named 'crn'")):
+        with pytest.raises(CommandError, match=cause):
+            outbox("emit", name, "/", "{}")
+
+
+def test_retry_and_discard_take_keys_or_all_that_is_parked(crm, declare):
+    declare("erp", URL=crm.url)
+    crm.default = 410
+    for key, name in (("a", "crm"), ("b", "crm"), ("a", "erp")):
+        emit(key=key, remote=name)
+    api.flush()
+    for arguments, cause in ((["a"], "Add --remote"), (["b", "typo"], "'typo'"), ([], "--parked")):
+        with pytest.raises(CommandError, match=cause):
+            outbox("retry", *arguments)
+    assert outbox("discard", "a", "--remote", "erp", "--reason", "gone") == "1 discarded.\n"
+    assert outbox("retry", "--parked") == "2 due now.\n"
+    assert sorted(AuditEntry.objects.values_list("action", flat=True)) == ["discarded", "retried", "retried"]
+
+
+def test_a_remote_is_added_changed_and_paused(receiver, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("the-token\r\n"))
+    said = outbox("remote", "add", "crm", receiver.url, "--token", "-", "--signing-secrets", "new", "--rate-limit", 5)
+    assert (remote().endpoint().token, remote().endpoint().signing_secrets) == ("the-token", (said.split()[-1],))
+    outbox("remote", "set", "crm", "--rate-limit", "", "--url", receiver.url + "/v2")
+    assert (remote().rate_limit, remote().endpoint().token) == (None, "the-token")
+    assert outbox("remote", "pause", "crm") == "crm is now paused.\n"
+    assert outbox("remote").splitlines()[1].split() == ["crm", "paused", "operator", receiver.url + "/v2"]
+    for arguments, cause in (
+        (["add", "crm", receiver.url], "already"),
+        (["set", "crn", "--timeout", "1"], "no remote named"),
+        (["set", "crm", "--retry-attempts", "1.5"], "retry-attempts must be a whole number"),
+        (["add", "erp", "erp.example"], "url must start with"),
+    ):
+        with pytest.raises(CommandError, match=cause):
+            outbox("remote", *arguments)
+
+
+def test_prune_trims_payloads_keeps_keys_longer_and_never_touches_what_is_owed(crm, clock):
+    crm.script(410)
+    parked = emit(0)
+    api.flush()
+    emit(1, key="k", stream="s")
+    referenced = Invoice.objects.create(notice=emit(2)).notice
+    api.flush()
+    api.set_mode("crm", "paused", actor="ada")
+    assert outbox("prune") == "Nothing was old enough.\n"
+    clock.shift(timedelta(days=31))
+    assert outbox("prune") == "payloads: 2, attempts: 2, stream_locks: 1\n"
+    assert (emit(1, key="k").state, StreamLock.objects.count()) == ("delivered", 0)
+    clock.shift(timedelta(days=365))
+    assert outbox("prune") == "messages: 1\n"
+    assert set(Message.objects.all()) == {parked, referenced}
+    assert (Attempt.objects.get().subject_id, AuditEntry.objects.count()) == (parked.pk, 1)
+    assert (bytes(fresh(parked).body), sorted(numbers(crm))) == (b'{"n":0}', [0, 1, 2])

@@ -1,0 +1,137 @@
+import os
+import time
+
+import environ
+import hypothesis
+import pytest
+import time_machine
+from django.conf import settings as django_settings
+from django.db import connections
+
+from outbox import snapshots
+from outbox.testing import Receiver
+from tests.support import postgres
+from tests.support.project import Project
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--database", choices=["sqlite", "postgres"], default="sqlite")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Tests that use no database run once, in the SQLite round."""
+
+    def belongs(item):
+        only_on = item.get_closest_marker("only_on")
+        uses_database = {"db", "transactional_db", "django_db_setup", "server"} & set(item.fixturenames)
+        if not only_on and (uses_database or item.get_closest_marker("django_db")):
+            return True
+        return config.option.database == (only_on.args[0] if only_on else "sqlite")
+
+    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
+    items[:] = filter(belongs, items)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"In CI a skip is a failure. {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_proxies():
+    """Traffic for our loopback servers must not go to a developer's proxy."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+            patch.delenv(name)
+        yield
+
+
+@pytest.fixture(scope="session")
+def server(request):
+    """The PostgreSQL server, in that database's round."""
+    if request.config.option.database == "sqlite":
+        yield None
+        return
+    if not postgres.find_programs():
+        pytest.skip(postgres.MISSING)
+    with postgres.Postgres() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def django_db_modify_db_settings(server, tmp_path_factory):
+    database = django_settings.DATABASES["default"]
+    if server is None:
+        # A file, because threads must lock each other out as they do in production.
+        database["TEST"]["NAME"] = str(tmp_path_factory.mktemp("sqlite") / "db.sqlite3")
+        return
+    database.update(environ.Env.db_url_config(server.url()), OPTIONS={})
+    del connections["default"]
+
+
+@pytest.fixture
+def project(server, tmp_path):
+    with Project(tmp_path, server and server.new_database()) as project:
+        yield project
+
+
+@pytest.fixture
+def clock():
+    """Runs on, and `clock.shift(seconds)` moves it."""
+    with time_machine.travel(time.time(), tick=True) as traveller:
+        yield traveller
+
+
+@pytest.fixture
+def receiver():
+    with Receiver() as receiver:
+        yield receiver
+
+
+@pytest.fixture
+def crm(transactional_db, declare):
+    """A receiver, declared as the remote `crm`."""
+    with Receiver() as receiver:
+        declare(URL=receiver.url)
+        yield receiver
+
+
+@pytest.fixture
+def declare(settings):
+    """Declare a remote, or change some of its settings."""
+
+    def declare(name="crm", **values):
+        current = getattr(settings, "OUTBOX", {})
+        remotes = current.get("REMOTES", {})
+        settings.OUTBOX = {**current, "REMOTES": {**remotes, name: remotes.get(name, {}) | values}}
+
+    return declare
+
+
+@pytest.fixture
+def heard():
+    """`heard(signal)` is a list of the arguments of each time that it is sent."""
+    connected = []
+
+    def listen(signal):
+        calls = []
+        connected.append((signal, lambda signal, sender, **arguments: calls.append(arguments)))
+        signal.connect(connected[-1][1])
+        return calls
+
+    yield listen
+    for signal, function in connected:
+        signal.disconnect(function)
+
+
+@pytest.fixture(autouse=True)
+def own_providers(monkeypatch):
+    monkeypatch.setattr(snapshots, "providers", {})

@@ -1,0 +1,16 @@
+import pytest
+
+from outbox.engine import cluster, jobs
+
+
+@pytest.fixture
+def register(transactional_db, monkeypatch):
+    """Register a job, in a registry that holds no others."""
+    monkeypatch.setattr(jobs, "registry", {})
+
+    def register(run=lambda budget: {}, name="probe", **options):
+        jobs.register(job := jobs.Job(name=name, run=run, **{"every": 3600} | options))
+        cluster.sync_schedules()
+        return job
+
+    return register

@@ -1,0 +1,86 @@
+import threading
+from datetime import timedelta
+
+import pytest
+from django.utils import timezone
+
+from outbox.engine import foreground
+from outbox.engine.budget import Budget
+from outbox.engine.passes import run_pass
+from outbox.models import Heartbeat
+from tests.support.helpers import in_background
+from tests.support.processes import until
+
+
+def test_a_pass_returns_its_counts_and_leaves_a_heartbeat_that_goes_stale(register, clock):
+    job = register(lambda budget: {"sent": 2}, every=15)
+    assert Heartbeat.objects.get().is_stale
+    assert run_pass(job) == {"sent": 2} == Heartbeat.objects.get().counts
+    clock.shift(60)
+    assert not Heartbeat.objects.get().is_stale
+    clock.shift(20)
+    assert Heartbeat.objects.get().is_stale
+
+
+def test_passes_do_not_overlap_and_a_long_one_renews_its_lease(register):
+    over = threading.Event()
+    job = register(lambda budget: {"ran": over.wait(60)})
+    with in_background(lambda: run_pass(job)):
+        first = until(lambda: Heartbeat.objects.in_flight().first())
+        until(lambda: Heartbeat.objects.get().due_at > first.due_at)
+        assert run_pass(job) is None
+        over.set()
+    assert run_pass(job) == {"ran": True}
+
+
+def test_a_job_that_raises_is_reported_and_rests(register, clock, caplog):
+    results = [{}]
+    job = register(lambda budget: results.pop())
+    run_pass(job)
+    assert run_pass(job) is None
+    assert ("IndexError" in Heartbeat.objects.get().last_error, caplog.records[0].event) == (True, "job.failed")
+    results.append({"sent": 1})
+    assert run_pass(job) is None
+    clock.shift(6)
+    assert (run_pass(job), Heartbeat.objects.get().last_error) == ({"sent": 1}, "")
+
+
+def test_a_timeout_releases_the_lease(register):
+    def times_out(budget):
+        raise SystemExit
+
+    with pytest.raises(SystemExit):
+        run_pass(register(times_out))
+    assert list(Heartbeat.objects.values_list("lease", "last_error")) == [(None, "The pass was cut off.")]
+
+
+def test_a_pass_hands_over_while_it_waits_but_only_one_at_a_time(register):
+    answers = []
+
+    def run(budget):
+        answers.append(budget.hand_over())
+        if len(answers) == 1:
+            run_pass(job)
+            answers.append(Heartbeat.objects.get().busy_workers)
+        return {}
+
+    job = register(run)
+    run_pass(job)
+    run_pass(job)
+    assert answers == [True, False, 1, True]
+    assert Heartbeat.objects.get().busy_workers == 0
+
+
+def test_a_pass_that_has_lost_its_lease_stops_and_leaves_the_new_one_alone(register):
+    def run(budget):
+        Heartbeat.objects.update(lease="another", due_at=timezone.now() + timedelta(hours=1))
+        return {"stopped": until(lambda: budget.spent)}
+
+    assert run_pass(register(run, budget=600)) == {"stopped": True}
+    assert Heartbeat.objects.get().lease == "another"
+
+
+def test_in_the_foreground_a_job_that_raises_stops_no_other(register):
+    register(lambda budget: 1 / 0, name="broken")
+    register(lambda budget: {"sent": 1})
+    assert foreground.work_off(Budget(5)) == {"errors": 1, "sent": 1}

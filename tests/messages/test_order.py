@@ -1,0 +1,107 @@
+from datetime import timedelta
+
+import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+from django.utils import timezone
+
+from outbox import api
+from outbox.models import Message
+from tests.support.helpers import Gate, Meter, emit, emit_numbers, fresh, in_background, numbers, race
+
+
+def test_due_messages_go_by_priority_then_age(crm, declare, clock):
+    declare(CONCURRENCY=1)
+    crm.script(500)
+    emit(0)
+    api.flush()
+    for number, priority in enumerate([0, -1, 5, 0, 5], start=1):
+        emit(number, priority=priority)
+    clock.shift(40)
+    api.flush()
+    assert numbers(crm) == [0, 3, 5, 0, 1, 4, 2]
+
+
+def test_a_stream_goes_one_at_a_time_in_order_whatever_the_priority(crm):
+    crm.default = meter = Meter(0.002)
+    for number in range(30):
+        emit(number, stream="s", priority=number)
+    race(*[api.flush] * 4)
+    assert (numbers(crm), meter.most) == (list(range(30)), 1)
+
+
+def test_a_failing_head_holds_its_own_stream_and_only_that(crm, declare, clock):
+    declare("erp", URL=crm.url)
+    crm.default = lambda request: 500 if request.json()["n"] == 0 else 200
+    for number, stream in enumerate(["s", "s", "t", None]):
+        emit(number, stream=stream)
+    emit(4, stream="s", remote="erp")
+    api.flush()
+    assert sorted(numbers(crm)) == [0, 2, 3, 4]
+    crm.default = 200
+    clock.shift(40)
+    api.flush()
+    assert numbers(crm)[4:] == [0, 1]
+
+
+@pytest.mark.parametrize(("action", "sent"), [(api.retry, [0, 0, 1, 2]), (api.discard, [0, 1, 2])])
+def test_a_parked_head_holds_its_stream_until_it_is_sent_or_discarded(crm, clock, action, sent):
+    crm.script(410)
+    head, _ = emit_numbers(2, stream="s")
+    api.flush()
+    emit(2, stream="s")
+    clock.shift(86_400)
+    assert api.flush() == {}
+    action(head, actor="ada", reason="seen to")
+    api.flush()
+    assert numbers(crm) == sent
+
+
+def test_steering_a_follower_does_not_let_it_overtake(crm):
+    crm.script(410)
+    _, second, third = emit_numbers(3, stream="s")
+    api.flush()
+    api.retry(third, actor="ada")
+    api.discard(second, actor="ada", reason="not needed")
+    assert api.flush() == {}
+    assert fresh(third).state == "pending"
+
+
+def test_a_head_that_is_not_due_yet_holds_its_stream_and_a_follower_keeps_its_own_time(crm, clock):
+    for number, seconds in enumerate([100, 0, 200, 0]):
+        emit(number, stream="s", not_before=timezone.now() + timedelta(seconds=seconds))
+    assert api.flush() == {}
+    clock.shift(101)
+    assert api.flush() == {"delivered": 2}
+    clock.shift(100)
+    api.flush()
+    assert numbers(crm) == [0, 1, 2, 3]
+
+
+def test_a_message_emitted_while_its_head_is_in_flight_follows_it(crm):
+    emit(0, stream="s")
+    crm.script(gate := Gate())
+    with in_background(api.flush), gate:
+        crm.wait_for(1)
+        emit(1, stream="s")
+        assert api.flush() == {}
+    assert numbers(crm) == [0, 1]
+
+
+@pytest.mark.only_on("sqlite")
+def test_a_drain_finds_messages_by_key_or_through_an_index_of_owed_rows(crm):
+    emit_numbers(40, stream="s")
+    emit_numbers(40)
+    with CaptureQueriesContext(connection) as queries:
+        api.flush()
+    steps = set()
+    with connection.cursor() as cursor:
+        for query in queries:
+            if Message._meta.db_table in query["sql"] and not query["sql"].startswith("INSERT"):
+                steps |= {row[-1] for row in cursor.execute("EXPLAIN QUERY PLAN " + query["sql"]).fetchall()}
+    reads = {step for step in steps if step.startswith(("SCAN", "SEARCH")) and "outbox_remote" not in step}
+    reads -= {"SCAN r", "SCAN CONSTANT ROW"}
+    partial = ("PRIMARY KEY", *(f"outbox_message_{name} " for name in ("ready", "timed", "leased", "stream")))
+    assert reads
+    assert [step for step in reads if not any(name in step for name in partial)] == []
+    assert [step for step in steps if "TEMP B-TREE" in step] == []

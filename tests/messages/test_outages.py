@@ -1,0 +1,176 @@
+import time
+from datetime import timedelta
+from email.utils import formatdate
+
+import pytest
+import time_machine
+from django.utils import timezone
+
+from outbox import api, signals
+from outbox.models import Attempt, Message
+from outbox.testing import Response
+from tests.support.helpers import Gate, emit, emit_numbers, fresh, in_background, numbers, remote
+
+
+@pytest.fixture
+def clock():
+    """Stands still, so that a slow machine cannot let a one-second wait slip by."""
+    with time_machine.travel(time.time(), tick=False) as traveller:
+        yield traveller
+
+
+def pass_time(clock, *steps):
+    for seconds in steps:
+        clock.shift(seconds)
+        api.flush()
+
+
+@pytest.mark.parametrize("answer", [401, 502, 503, 504, Response(None), Response(delay=30), "refused"], ids=repr)
+def test_an_outage_parks_nothing_and_spends_nothing(crm, declare, clock, answer):
+    declare(RETRY={"ATTEMPTS": 1}, TIMEOUT=0.05)
+    crm.default = answer
+    if answer == "refused":
+        crm.stop()
+    emit_numbers(2)
+    pass_time(clock, *[3600] * 12)
+    assert list(Message.objects.values_list("state", "attempts")) == [("pending", 0)] * 2
+    assert remote().is_down
+    declare(TIMEOUT=15)
+    crm.start().default = 200
+    clock.shift(60)
+    assert api.flush() == {"delivered": 2}
+
+
+def test_three_in_a_row_open_the_breaker_and_another_answer_starts_the_count_again(crm, declare, clock, heard):
+    declare(CONCURRENCY=1)
+    opened = heard(signals.breaker_opened)
+    crm.script(503, 503, 200, 503, 503, 500, 503, 503, 503)
+    emit_numbers(20)
+    api.flush()
+    assert len(crm.requests) == 9
+    assert [call["remote"].name for call in opened] == ["crm"]
+
+
+def test_while_it_is_open_only_a_probe_goes_after_a_growing_wait(crm, clock):
+    crm.default = 503
+    emit_numbers(40)
+    api.flush()
+    for wait in (1, 2, 4, 8, 16, 32, 60, 60):
+        before = len(crm.requests)
+        pass_time(clock, wait - 0.1)
+        assert len(crm.requests) == before
+        pass_time(clock, 0.1)
+        assert len(crm.requests) == before + 1
+
+
+def test_only_one_probe_is_in_flight_however_many_drains_look(crm, clock):
+    crm.default = 503
+    emit_numbers(5)
+    api.flush()
+    crm.script(gate := Gate(503))
+    clock.shift(1)
+    with in_background(api.flush), gate:
+        crm.wait_for(6)
+        pass_time(clock, 5)
+        assert len(crm.requests) == 6
+
+
+def test_a_good_probe_makes_the_whole_backlog_due_but_not_what_is_scheduled(crm, clock, heard):
+    closed = heard(signals.breaker_closed)
+    crm.script(500)
+    emit(100)
+    scheduled = emit(101, not_before=timezone.now() + timedelta(hours=1))
+    api.flush()
+    crm.default = 503
+    emit_numbers(50)
+    api.flush()
+    crm.default = 200
+    clock.shift(1)
+    assert api.flush() == {"delivered": 51}
+    assert list(Message.objects.owed()) == [scheduled]
+    assert (remote().is_down, len(closed)) == (False, 1)
+
+
+def test_probes_rotate_so_poison_cannot_hold_the_breaker_open(crm, declare, clock):
+    declare(CONCURRENCY=1)
+    crm.default = 503
+    emit_numbers(4)
+    Message.objects.filter(pk__in=Message.objects.order_by("pk")[:3]).update(priority=9)
+    pass_time(clock, 0, 60)
+    crm.default = lambda request: 200 if request.json()["n"] == 3 else 503
+    pass_time(clock, 60, 60, 60, 60)
+    assert numbers(crm)[:8] == [0, 1, 2, 3, 0, 1, 2, 3]
+    assert Message.objects.filter(state="delivered").count() == 1
+
+
+def test_a_message_that_fails_while_others_succeed_spends_attempts_and_is_parked(crm, declare, clock):
+    declare(RETRY={"ATTEMPTS": 3}, CONCURRENCY=1)
+    crm.default = lambda request: 503 if request.path == "/poison" else 200
+    poison, spent = emit(path="/poison"), []
+    for _ in range(4):
+        pass_time(clock, 100)
+        spent.append(fresh(poison).attempts)
+        emit()
+        pass_time(clock, 0.1)
+    assert (spent, fresh(poison).state) == ([0, 1, 2, 3], "parked")
+
+
+def test_a_snapshot_that_lands_counts_as_another_request_succeeding(crm, clock):
+    crm.script(503, 200, 503)
+    message = emit()
+    api.flush()
+    clock.shift(2)
+    assert api.push_snapshot("crm", "/state", {})
+    api.flush()
+    assert fresh(message).attempts == 1
+
+
+def test_a_probe_that_is_refused_closes_the_breaker_and_is_not_charged(crm, clock):
+    crm.default = 503
+    emit_numbers(3)
+    api.flush()
+    crm.default = 400
+    clock.shift(1)
+    assert api.flush() == {"deferred": 1, "failed": 3}
+    assert not remote().is_down
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize(
+    ("header", "seconds"),
+    [
+        ("120", 120),
+        (" 120 ", 120),
+        ("9" * 400, 3600),
+        ("0", 1),
+        (lambda: formatdate(time.time() + 300, usegmt=True), 300),
+    ],
+    ids=["seconds", "spaces", "capped", "zero", "date"],
+)
+def test_retry_after_holds_the_remote_and_spends_nothing(crm, clock, status, header, seconds):
+    crm.script(Response(status, headers={"Retry-After": header() if callable(header) else header}))
+    message = emit()
+    api.flush()
+    emit()
+    pass_time(clock, seconds - 1)
+    assert (len(crm.requests), fresh(message).attempts) == (1, 0)
+    clock.shift(1)
+    assert api.flush() == {"delivered": 2}
+
+
+@pytest.mark.parametrize(("status", "header"), [(429, "soon"), (429, "-5"), (429, "nan"), (500, "120")])
+def test_a_retry_after_that_does_not_count_is_an_ordinary_failure(crm, status, header):
+    crm.script(Response(status, headers={"Retry-After": header}))
+    emit()
+    assert api.flush() == {"failed": 1}
+    assert not remote().is_held
+
+
+def test_a_retry_by_staff_probes_at_once(crm, clock):
+    crm.default = 503
+    message, *_ = emit_numbers(3)
+    pass_time(clock, 0, 60, 60)
+    crm.default = 200
+    api.retry(message, actor="ada")
+    assert api.flush() == {"delivered": 3}
+    assert Attempt.objects.filter(outcome="wait").count() == 5

@@ -1,0 +1,98 @@
+import os
+import re
+
+import pytest
+from django.core.exceptions import ImproperlyConfigured
+
+from outbox.site.environment import VARIABLES, Environment
+from tests.support.processes import ROOT, clean_environment
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    """Read a .env file, with the given variables already in the environment."""
+
+    def read(content, encoding="utf-8", **variables):
+        monkeypatch.setattr(os, "environ", clean_environment(**variables))
+        monkeypatch.setattr("environ.Env.ENVIRON", os.environ)
+        (tmp_path / ".env").write_bytes(content.encode(encoding))
+        return Environment(tmp_path / ".env")
+
+    return read
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "PETE_INGEST_TOKEN=$a#b=\n",
+        "PETE_INGEST_TOKEN=$a#b=\r\n\r\n# note\r\n",
+        "  export  PETE_INGEST_TOKEN = $a#b=  # note",
+        "PETE_INGEST_TOKEN='$a#b=' # it's a note",
+        'PETE_INGEST_TOKEN="$a#b="\t',
+    ],
+)
+def test_a_dotenv_file_is_read_as_people_save_it(read, line, encoding):
+    assert read(line, encoding).text("PETE_INGEST_TOKEN") == "$a#b="
+
+
+def test_the_environment_outranks_the_file(read):
+    assert read("WAYBILL_PORT=1", WAYBILL_PORT="2").text("WAYBILL_PORT") == "2"
+
+
+@pytest.mark.parametrize(("line", "cause"), [("DATABASE_URL: hunter2", "NAME=value"), ('A="hunter2', "quotes")])
+def test_a_line_that_cannot_be_read_is_named_and_not_repeated(read, line, cause):
+    with pytest.raises(ImproperlyConfigured, match=f"line 2: .*{cause}") as caught:
+        read(f"\n{line}\n")
+    assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize("flag", ["true", "True", "TRUE "])
+def test_pete_is_declared_from_its_variables(read, flag):
+    env = read("", FEATURE_PETE_NEWS=flag, PETE_INGEST_URL="https://pete.example/", PETE_INGEST_TOKEN="t\n")
+    assert env.pete() == {"pete": {"URL": "https://pete.example", "TOKEN": "t"}}
+
+
+@pytest.mark.parametrize(
+    ("variables", "warned"),
+    [
+        ({"PETE_INGEST_URL": "https://pete.example", "PETE_INGEST_TOKEN": "t"}, []),
+        ({"FEATURE_PETE_NEWS": "true", "PETE_INGEST_URL": "https://pete.example"}, ["PETE_INGEST_TOKEN"]),
+        ({"FEATURE_PETE_NEWS": "true", "PETE_INGEST_TOKEN": "t", "PETE_INGEST_URL": " "}, ["PETE_INGEST_URL"]),
+    ],
+)
+def test_pete_stays_off_unless_it_is_switched_on_and_whole(read, variables, warned):
+    env = read("", **variables)
+    assert (env.pete(), env.errors) == ({}, [])
+    assert re.findall(r"PETE_INGEST_\w+", " ".join(env.warnings)) == warned
+
+
+def test_the_example_file_names_every_variable():
+    assert sorted(re.findall(r"(?m)^# ?([A-Z_]+)=", (ROOT / ".env.example").read_text())) == sorted(VARIABLES)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("WAYBILL_DATADIR=x", "Did you mean 'WAYBILL_DATA_DIR'?"),
+        ("database_url=x", "Did you mean 'DATABASE_URL'?"),
+        ("DATABASE_URL=mysql://me:hunter2@db/x", "must start with postgresql://"),
+        ("FEATURE_PETE_NEWS=ture", "must be true or false"),
+        ("WAYBILL_TIME_ZONE=Berlin", "a name like Europe/Berlin"),
+        ('WAYBILL_REMOTES={"crm": {"URL": "crm.example"}}', "['crm']['URL'] must start with"),
+    ],
+)
+def test_a_mistake_is_named_without_a_traceback(site, line, said):
+    (site.path / ".env").write_text(line)
+    for command in ("check", "up"):
+        done = site.manage(command, check=False)
+        assert (done.returncode, said in done.stderr) == (1, True), done.stderr
+        assert not re.search("Traceback|hunter2", done.stderr)
+
+
+@pytest.mark.slow
+def test_the_demo_has_its_own_folder_and_none_of_the_real_remotes(site):
+    site.env |= {"WAYBILL_DEMO": "true", "DATABASE_URL": "postgresql:///real", "WAYBILL_REMOTES": '{"crm": {}}'}
+    assert site.setting("DATABASES")["default"]["NAME"] == str(site.path / "waybill-data/demo/waybill.sqlite3")
+    assert site.setting("OUTBOX")["REMOTES"] == {}

@@ -1,0 +1,97 @@
+import os
+import signal
+import socket
+import stat
+
+import pytest
+import requests
+from django.utils import timezone
+
+from outbox.models import Heartbeat
+from outbox.site.supervisor import Supervisor
+from tests.support.processes import is_running, until
+
+pytestmark = pytest.mark.slow
+
+
+def is_healthy(up):
+    return requests.get(up.url + "/outbox/health").ok
+
+
+def can_log_in(up, password):
+    with requests.Session() as browser:
+        login = up.url + "/admin/login/?next=/admin/"
+        token = browser.get(login).cookies["csrftoken"]
+        response = browser.post(login, {"username": "admin", "password": password, "csrfmiddlewaretoken": token})
+        return response.url.endswith("/admin/") and "Messages" in response.text
+
+
+def test_a_first_start_sets_everything_up_and_a_second_keeps_it(site, server, receiver):
+    if server:
+        site.env["DATABASE_URL"] = server.new_database()
+    first = site.up()
+    assert first.url.startswith("http://127.0.0.1:")
+    assert can_log_in(first, first.password)
+    for path in ("/static/admin/css/base.css", "/static/outbox/admin.css"):
+        assert requests.get(first.url + path).ok
+    assert "DEBUG" not in requests.get(first.url + "/nowhere").text
+    site.manage("outbox", "remote", "add", "crm", receiver.url, "--token", "the-token")
+    until(lambda: is_healthy(first))
+    children = first.descendants()
+    # As Ctrl-C does: to the whole foreground group.
+    os.killpg(first.process.pid, signal.SIGINT)
+    assert (first.process.wait(60), any(map(is_running, children)), "Traceback" in first.output) == (0, False, False)
+
+    data = site.path / "waybill-data"
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (data, data / "secret_key")] == [0o700, 0o600]
+    assert (data / "waybill.sqlite3").exists() == (server is None)
+    second = site.up()
+    assert (second.password, can_log_in(second, first.password)) == ("", True)
+    site.manage("outbox", "emit", "crm", "/hook", "--file", "-", input='{"n": 1}')
+    assert receiver.wait_for(1)[0].headers["Authorization"] == "Bearer the-token"
+    children = second.descendants()
+    assert (second.stop(), any(map(is_running, children))) == (0, False)
+
+
+def test_a_port_in_use_is_one_line(site):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        done = site.manage("up", "--port", port, check=False)
+    assert (done.returncode, done.stderr) == (1, f"CommandError: Port {port} is in use. Choose another with --port.\n")
+
+
+def test_a_command_before_the_first_start_says_what_to_do(site):
+    assert "Run `migrate` first" in site.manage("outbox", "status", check=False).stderr
+
+
+def test_a_cluster_that_dies_is_started_again_and_leaves_no_orphans(site, receiver):
+    up = site.up()
+    until(lambda: is_healthy(up))
+    cluster, *rest = up.descendants()
+    os.kill(cluster, signal.SIGKILL)
+    until(lambda: not any(map(is_running, rest)))
+    site.manage("outbox", "remote", "add", "crm", receiver.url)
+    site.manage("outbox", "emit", "crm", "/hook", "{}")
+    assert len(receiver.wait_for(1)) == 1
+    assert "cluster.restarted" in up.output
+
+
+def test_a_cluster_whose_heartbeat_stops_is_restarted(transactional_db, site, monkeypatch, clock):
+    site.manage("migrate")
+    monkeypatch.chdir(site.path)
+    for name in os.environ.keys() - site.env.keys():
+        monkeypatch.delenv(name)
+    # The cluster has a database of its own, so the heartbeats that are watched are the test's to write.
+    supervisor = Supervisor()
+    first = supervisor.process
+    try:
+        for _ in range(3):
+            clock.shift(40)
+            Heartbeat.objects.update(beat_at=timezone.now())
+            supervisor.check()
+        assert supervisor.process is first
+        clock.shift(46)
+        supervisor.check()
+        assert (first.returncode, supervisor.process.poll()) == (-signal.SIGKILL, None)
+    finally:
+        supervisor.kill()

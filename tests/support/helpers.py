@@ -1,0 +1,96 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from django.db import connections
+from django.utils import timezone
+
+from outbox import api
+from outbox.models import Remote
+
+
+def emit(number=0, path="/hook", remote="crm", **options):
+    return api.emit(remote, path, {"n": number}, **options)
+
+
+def emit_numbers(count, remote="crm", **options):
+    return api.emit_many(remote, [{"path": "/hook", "payload": {"n": n}, **options} for n in range(count)])
+
+
+def numbers(receiver):
+    return [request.json()["n"] for request in receiver.requests]
+
+
+def fresh(row):
+    return type(row).objects.get(pk=row.pk)
+
+
+def remote(name="crm"):
+    return Remote.objects.get(name=name)
+
+
+def seconds_until(moment):
+    return (moment - timezone.now()).total_seconds()
+
+
+def _closing(function):
+    try:
+        return function()
+    finally:
+        connections.close_all()
+
+
+@contextmanager
+def in_background(function):
+    """Run a function on a thread with its own connection, and yield its future."""
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(_closing, function)
+        yield future
+        future.result(60)
+
+
+def race(*functions):
+    """Release the functions together, and return their results."""
+    barrier = threading.Barrier(len(functions))
+
+    def run(function):
+        barrier.wait(30)
+        return _closing(function)
+
+    with ThreadPoolExecutor(len(functions)) as pool:
+        return list(pool.map(run, functions))
+
+
+class Gate:
+    """An answer that holds its requests until the block ends."""
+
+    def __init__(self, answer=200):
+        self.answer = answer
+        self.opened = threading.Event()
+
+    def __call__(self, request):
+        self.opened.wait(60)
+        return self.answer
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exc_info):
+        self.opened.set()
+
+
+class Meter:
+    """An answer that notes how many requests were being answered at once."""
+
+    def __init__(self, seconds):
+        self.seconds, self.now, self.most = seconds, 0, 0
+        self.lock = threading.Lock()
+
+    def __call__(self, request):
+        with self.lock:
+            self.now += 1
+            self.most = max(self.most, self.now)
+        threading.Event().wait(self.seconds)
+        with self.lock:
+            self.now -= 1
+        return 200

@@ -1,0 +1,104 @@
+"""Real child processes."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def until(condition, timeout=60):
+    """Poll for what another process brings about, and return it."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still not so after {timeout} s"
+        time.sleep(0.05)
+    return value
+
+
+def clean_environment(**variables):
+    ours = ("WAYBILL_", "DJANGO_", "PETE_", "FEATURE_PETE", "DATABASE_URL")
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    return inherited | {"PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1"} | variables
+
+
+class Child:
+    """A process in a group of its own, with its output in a file."""
+
+    def __init__(self, command, *, cwd, env):
+        self.log = Path(cwd) / f"child-{time.monotonic_ns()}.log"
+        with self.log.open("w") as output:
+            self.process = subprocess.Popen(
+                command, cwd=cwd, env=env, stdout=output, stderr=subprocess.STDOUT, start_new_session=True
+            )
+
+    @property
+    def output(self):
+        return self.log.read_text()
+
+    def descendants(self):
+        """Process ids, each generation oldest first."""
+        listing = subprocess.run(["ps", "-A", "-o", "pid=,ppid="], capture_output=True, text=True, check=True).stdout
+        pairs = [tuple(map(int, line.split())) for line in listing.splitlines()]
+        found = [self.process.pid]
+        for parent in found:
+            found += [pid for pid, ppid in pairs if ppid == parent]
+        return found[1:]
+
+    def stop(self, number=signal.SIGTERM):
+        self.process.send_signal(number)
+        return self.process.wait(90)
+
+    def kill(self):
+        """kill -9 for it and all that it started."""
+        strays = self.descendants() if self.process.poll() is None else []
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        for pid in strays:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        self.process.wait()
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
+    return bool(state) and not state.startswith("Z")
+
+
+class Folder:
+    """A folder in which manage.py is run. Leaving it kills whatever was started there."""
+
+    def __init__(self, path, manage, **variables):
+        self.path = Path(path)
+        self.command = [sys.executable, *manage]
+        self.env = clean_environment(**variables)
+        self.children = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exc_info):
+        for child in self.children:
+            child.kill()
+
+    def manage(self, *arguments, check=True, **options):
+        command = [*self.command, *map(str, arguments)]
+        done = subprocess.run(
+            command, cwd=self.path, env=self.env, capture_output=True, text=True, timeout=180, **options
+        )
+        assert not (check and done.returncode), done.stderr
+        return done
+
+    def start(self, *arguments):
+        self.children.append(Child([*self.command, *map(str, arguments)], cwd=self.path, env=self.env))
+        return self.children[-1]

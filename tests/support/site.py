@@ -1,0 +1,24 @@
+"""The standalone site, run through manage.py."""
+
+import json
+import re
+
+from tests.support.processes import ROOT, Folder, until
+
+
+class Site(Folder):
+    def __init__(self, path, **variables):
+        super().__init__(path, [ROOT / "manage.py"], **variables)
+
+    def up(self, *arguments):
+        """Start it on a free port. The child gets `url`, and `password` if one was shown."""
+        child = self.start("up", "--port", 0, *arguments)
+        until(lambda: "Ctrl-C stops it" in child.output or child.process.poll() is not None)
+        assert child.process.poll() is None, child.output
+        child.url = re.search(r"http://[^/]+", child.output)[0]
+        child.password = "".join(re.findall(r"with the password (\S+)", child.output))
+        return child
+
+    def setting(self, expression):
+        code = f"import json; from django.conf import settings; print(json.dumps(settings.{expression}, default=str))"
+        return json.loads(self.manage("shell", "-v", 0, "-c", code).stdout)

@@ -1,0 +1,92 @@
+import subprocess
+import sys
+
+import pytest
+from django.core import checks
+from django.core.exceptions import ImproperlyConfigured
+from django.db import connection
+
+from outbox.conf import Q_CLUSTER
+from outbox.options import options
+from tests.support.processes import clean_environment
+
+URL = {"URL": "https://crm.example"}
+
+
+def problems():
+    return [f"{message.id} {message.msg} {message.hint}" for message in checks.run_checks(tags=["outbox"])]
+
+
+def test_our_own_settings_and_the_keys_of_absent_apps_pass(settings):
+    remote = URL | {
+        "TOKEN": None,
+        "TIMEOUT": "15",
+        "CONCURRENCY": 16,
+        "RETRY": {"BASE": 30, "CAP": 3600, "ATTEMPTS": 8},
+    }
+    settings.OUTBOX = {"REMOTES": {"crm": remote}, "STAGING_DIR": "staging", "NODE": "berlin"}
+    assert problems() == []
+
+
+@pytest.mark.parametrize(
+    ("outbox", "said"),
+    [
+        ([], "OUTBOX must be a dict"),
+        ({"REMOTE": {}}, "OUTBOX['REMOTE'] is not a setting. Did you mean 'REMOTES'?"),
+        ({"REMOTES": {"crm": {}}}, "OUTBOX['REMOTES']['crm']['URL'] is required"),
+        ({"REMOTES": {"crm": URL | {"token": "t"}}}, "Did you mean 'TOKEN'?"),
+        ({"REMOTES": {"my crm": URL}}, "A name in OUTBOX['REMOTES'] must be"),
+        ({"REMOTES": {"crm": URL | {"TIMEOUT": float("nan")}}}, "['TIMEOUT'] must be a number"),
+        ({"REMOTES": {"crm": URL | {"CONCURRENCY": True}}}, "['CONCURRENCY'] must be a whole number"),
+        ({"REMOTES": {"crm": URL | {"RETRY": {"ATTEMPTS": 0}}}}, "['RETRY']['ATTEMPTS'] must be"),
+        ({"REMOTES": {"crm": URL | {"RETRY": {"CAP": 1}}}}, "['RETRY']['CAP'] must be at least"),
+        ({"REMOTES": {"crm": URL | {"RETRY": 3}}}, "['RETRY'] must be a dict"),
+        ({"REMOTES": {"crm": URL | {"TOKEN": "hunter2\nX: y"}}}, "['TOKEN'] must be printable"),
+        ({"REMOTES": {"crm": URL | {"TOKEN": "hunter2", "USERNAME": "me"}}}, "one or the other"),
+        ({"REMOTES": {"crm": URL | {"SIGNING_SECRETS": ["hunter2!"]}}}, "base64"),
+        ({"ALLOWED_NETWORKS": ["10.0.0.1/8"]}, "has host bits set"),
+        ({"MAX_PAYLOAD_BYTES": "1 MiB"}, "OUTBOX['MAX_PAYLOAD_BYTES'] must be a whole number"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_mistaken_setting_is_named_with_its_fix(settings, outbox, said):
+    settings.OUTBOX = outbox
+    [problem] = problems()
+    assert (problem.startswith("outbox.E001"), said in problem, "hunter2" in problem) == (True, True, False)
+    with pytest.raises(ImproperlyConfigured):
+        options()
+
+
+@pytest.mark.parametrize(
+    ("cluster", "code"),
+    [
+        (None, "E002"),
+        ({"orm": "default"}, "E003"),
+        (Q_CLUSTER | {"timeout": 60, "retry": 60}, "E003"),
+        (Q_CLUSTER | {"orm": "other"}, "E004"),
+        (Q_CLUSTER | {"scheduler": False}, "W001"),
+        (Q_CLUSTER | {"workers": 1}, "W002"),
+    ],
+)
+def test_an_unsafe_cluster_is_caught(settings, cluster, code):
+    settings.Q_CLUSTER = cluster
+    assert [problem.split()[0] for problem in problems()] == [f"outbox.{code}"]
+
+
+def test_a_router_that_splits_us_from_the_caller_is_caught(settings):
+    class Router:
+        def db_for_write(self, model, **hints):
+            return "other" if model._meta.app_label == "outbox" else None
+
+    settings.DATABASE_ROUTERS = [Router()]
+    assert ["outbox.E005 A router sends outbox to the database 'other'" in problem for problem in problems()] == [True]
+
+
+def test_sqlite_as_startproject_sets_it_up_is_warned_of(monkeypatch):
+    monkeypatch.setitem(connection.settings_dict, "OPTIONS", {})
+    assert ["SQLITE_OPTIONS" in problem for problem in problems()] == [True]
+
+
+def test_a_settings_file_can_import_ours_without_loading_django():
+    code = "import sys, outbox.conf; print([name for name in sys.modules if name.startswith('django')])"
+    assert subprocess.check_output([sys.executable, "-c", code], env=clean_environment(), text=True) == "[]\n"
