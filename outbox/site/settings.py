@@ -1,4 +1,4 @@
-"""The standalone site. docs/settings.md lists its variables."""
+"""The standalone site. .env.example lists its variables."""
 
 import zoneinfo
 from pathlib import Path

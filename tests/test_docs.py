@@ -1,0 +1,44 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+import unittest
+
+import pytest
+from django.core import checks
+from django.db import transaction
+
+from outbox import api
+from tests.host.models import Invoice
+from tests.support.processes import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = [
+    pytest.param(code, id=page.name)
+    for page in PAGES
+    for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
+]
+
+
+@pytest.mark.parametrize("code", EXAMPLES)
+def test_an_example_runs(crm, declare, settings, code):
+    declare("pete", URL=crm.url)
+    names = {"order": Invoice(), "INSTALLED_APPS": [], "DATABASES": {"default": {}}}
+    exec(code, names)
+    for name in {"OUTBOX", "Q_CLUSTER"} & names.keys():
+        setattr(settings, name, names[name])
+    assert checks.run_checks(tags=["outbox"]) == []
+    if case := names.get("OrderTests"):
+        with transaction.atomic():
+            for method in unittest.defaultTestLoader.getTestCaseNames(case):
+                getattr(case(method), method)()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_api_page_names_all_that_is_exported():
+    text = (ROOT / "docs/api.md").read_text()
+    assert [name for name in api.__all__ if f"`{name}" not in text] == []
