@@ -114,8 +114,11 @@ def save_remote(name: str, *, actor: object, guarded: bool = False, **values: An
         if adding:
             remote = Remote.objects.create(name=name, **changes)
         elif changes:
-            # A Retry-After binds only the server that sent it.
-            remote.write(**changes | ({"held_until": None} if "url" in changes else {}))
+            # A Retry-After binds only the server that sent it, and a pace only the limit that set it.
+            lifted = {
+                hold: None for cause, hold in (("url", "held_until"), ("rate_limit", "paced_until")) if cause in changes
+            }
+            remote.write(**changes, **lifted)
             hurry(remote)
         else:
             return remote

@@ -38,8 +38,10 @@ def prune(*, days: float | None = None) -> Counts:
         after = 0
         while pks := list(rows.filter(pk__gt=after).order_by("pk").values_list("pk", flat=True)[:BATCH]):
             with write_transaction():
-                trim(rows.filter(pk__in=pks))
-            counts[name] += len(pks)
+                # Waiting for a row that a caller holds could deadlock with that caller.
+                free = list(rows.filter(pk__in=pks).select_for_update(skip_locked=True).values_list("pk", flat=True))
+                trim(rows.filter(pk__in=free))
+            counts[name] += len(free)
             after = pks[-1]
     return counts
 

@@ -4,7 +4,7 @@ This leans on internals, which tests/engine/test_cluster.py pins and pyproject.t
 
 - `dequeue()` is called in a loop by one supervised process, which never looks at a signal.
 - A task is a signed dict. One with no ack id is not acknowledged, and `save=False` stores no result.
-- `scheduler()` may be called at any time, and enqueues through the broker that it is given.
+- Its scheduler runs every 30 s in another process, and enqueues through the broker inside a transaction.
 """
 
 import time
@@ -16,7 +16,6 @@ from django.utils import timezone
 from django_q.brokers.orm import ORM
 from django_q.conf import Conf
 from django_q.models import OrmQ, Schedule
-from django_q.scheduler import scheduler
 from django_q.signing import SignedPackage
 from django_q.tasks import async_task
 
@@ -38,7 +37,7 @@ def run_job(name: str) -> Counts | None:
     job = jobs.registry.get(name)
     if job is None:
         return None
-    counts = run_pass(job)
+    counts = run_pass(job, _Wake(name))
     if counts is not None and Conf.BROKER_CLASS != BROKER and job.is_due():
         _enqueue(job)
     return counts
@@ -107,7 +106,7 @@ def sync_schedules() -> None:
 class Broker(ORM):  # type: ignore[misc]
     """The ORM broker, which also ticks by the second and wakes on commit.
 
-    Our passes are never stored in the queue, so they do not wait behind the host's tasks.
+    Our passes are never stored in the queue, so they go ahead of the host's tasks that are still in it.
     """
 
     _listener: Listener | None = None
@@ -152,7 +151,7 @@ class Broker(ORM):  # type: ignore[misc]
         self._look_at = time.monotonic() + HAND_OUT_GAP
         heartbeats = Heartbeat.objects.of_every_job()
         # Work that can wait for a tick leaves one worker free for ticks.
-        spare = max(Conf.WORKERS - 1, 1) - sum(heartbeat.busy_workers for heartbeat in heartbeats)
+        spare = max(Conf.WORKERS - 1, 1) - sum(heartbeat.is_in_flight for heartbeat in heartbeats)
         passes = []
         for heartbeat in sorted(heartbeats, key=lambda heartbeat: self._handed_out.get(heartbeat.job, (0.0,))[0]):
             job = jobs.registry[heartbeat.job]
@@ -180,18 +179,26 @@ class Broker(ORM):  # type: ignore[misc]
         return []
 
     def _tick(self) -> bool:
-        """Run django-q2's scheduler if one of our schedules is due; left alone, it runs every 30 s."""
+        """Request a pass for each of our schedules that is due.
+
+        Not through django-q2's scheduler: one broken schedule of the host's stops all of that.
+        """
         if not Conf.SCHEDULER or time.monotonic() < self._tick_at:
             return False
         ours = Schedule.objects.filter(func=TASK, cluster__isnull=True, next_run__isnull=False).exclude(repeats=0)
-        next_run = ours.order_by("next_run").values_list("next_run", flat=True).first()
-        ahead = (next_run - timezone.now()).total_seconds() if next_run else 1.0
-        self._tick_at = time.monotonic() + (min(ahead, 1.0) if ahead >= 0 else 0.5)
-        if ahead >= 0:
-            return False
-        scheduler(broker=self)
-        self._look_at = 0.0
-        return True
+        ticked, pause = False, 1.0
+        for schedule in ours:
+            ahead = (schedule.next_run - timezone.now()).total_seconds()
+            if ahead > 0:
+                pause = min(pause, ahead)
+                continue
+            with db.write_transaction():
+                unmoved = ours.filter(pk=schedule.pk, next_run=schedule.next_run)
+                if unmoved.update(next_run=schedule.calculate_next_run()):
+                    Heartbeat.objects.update_or_create(job=schedule.name, defaults={"requested": True})
+                    ticked, self._look_at = True, 0.0
+        self._tick_at = time.monotonic() + pause
+        return ticked
 
 
 def _is_due(job: Job) -> bool:

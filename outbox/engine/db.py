@@ -1,7 +1,9 @@
 """Transactions, and what may happen only once they commit."""
 
+import functools
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,9 +18,17 @@ UNAVAILABLE = (OperationalError, InterfaceError)
 # Seconds that an outcome waits for the database. After that its lease runs out, as after a crash.
 PATIENCE = 120.0
 
+_thread = threading.local()
+
 
 def in_transaction() -> bool:
     return bool(transaction.get_connection().in_atomic_block)
+
+
+def is_private() -> bool:
+    """Whether other threads cannot share what this one sees: in a transaction, or a test's in-memory SQLite."""
+    connection: Any = transaction.get_connection()
+    return in_transaction() or (connection.vendor == "sqlite" and connection.is_in_memory_db())
 
 
 @contextmanager
@@ -67,7 +77,24 @@ def patiently(record: Callable[[], object]) -> None:
 def announce(signal: Signal, sender: type, **arguments: Any) -> None:
     """Send a signal after the commit. A receiver that raises is logged, and breaks nothing."""
     if signal.has_listeners(sender):
-        transaction.on_commit(lambda: signal.send_robust(sender, **arguments))
+        transaction.on_commit(lambda: _send(functools.partial(signal.send_robust, sender, **arguments)))
+
+
+def _send(announcement: Callable[[], object]) -> None:
+    if (held := getattr(_thread, "announcements", None)) is None:
+        announcement()
+    else:
+        held.append(announcement)
+
+
+@contextmanager
+def holding_announcements(held: deque[Callable[[], object]]) -> Iterator[None]:
+    """Collect what this thread announces, for the caller to send when it has the time."""
+    outer, _thread.announcements = getattr(_thread, "announcements", None), held
+    try:
+        yield
+    finally:
+        _thread.announcements = outer
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """One row for each job: who is running it, and when a worker last did."""
 
-from datetime import datetime
 from typing import ClassVar
 
 from django.db import models
@@ -54,12 +53,5 @@ class Heartbeat(Leased):
     @property
     def is_free(self) -> bool:
         """Whether a pass may start: none is running, and none has just failed."""
-        return not _ahead(self.due_at)
-
-    @property
-    def busy_workers(self) -> int:
-        return self.is_in_flight + _ahead(self.closing_until)
-
-
-def _ahead(moment: datetime | None) -> bool:
-    return moment is not None and moment > timezone.now()
+        # A wait that is longer than any we set means that the clock has been put back.
+        return self.due_at is None or not 0 < (self.due_at - timezone.now()).total_seconds() < GRACE

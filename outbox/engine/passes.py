@@ -1,16 +1,15 @@
 """One pass of a job in a django-q2 worker, under the job's lease."""
 
 import threading
+from collections.abc import Callable
 
 from django.db.models import Q
 from django.utils import timezone
 
-from outbox.engine import log
+from outbox.engine import db, log
 from outbox.engine.budget import Budget
-from outbox.engine.db import meanwhile, write_transaction
 from outbox.engine.heartbeats import Heartbeat
 from outbox.engine.jobs import Counts, Job
-from outbox.engine.listener import notify
 from outbox.engine.rows import from_now
 
 # The lease is short and renewed, so a killed worker's job starts again within seconds.
@@ -28,24 +27,31 @@ class _ClusterBudget(Budget):
 
     linger = 1.0
 
-    def __init__(self, job: Job, heartbeat: Heartbeat) -> None:
+    def __init__(self, job: Job, heartbeat: Heartbeat, call_successor: Callable[[], None]) -> None:
         super().__init__(job.budget)
         self._heartbeat = heartbeat
         self._row = Heartbeat.objects.filter(job=job.name)
+        self._call_successor = call_successor
         self._closing = False
         self._lock = threading.Lock()
 
     def hand_over(self) -> bool:
-        with self._lock:
-            now = timezone.now()
-            mine = self._row.filter(lease=self._heartbeat.lease)
-            vacant = Q(closing_until__isnull=True) | Q(closing_until__lte=now)
-            self._closing = bool(mine.filter(vacant).update(lease=None, due_at=now, closing_until=from_now(LEASE)))
-            if self._closing or not mine.exists():
-                notify()
+        try:
+            if self._close():
                 return True
+        except db.UNAVAILABLE:
+            db.reconnect()
         self.extend(RENEW_EVERY)
         return False
+
+    def _close(self) -> bool:
+        with self._lock:
+            mine = self._row.filter(lease=self._heartbeat.lease)
+            vacant = Q(closing_until__isnull=True) | Q(closing_until__lte=timezone.now())
+            self._closing = bool(mine.filter(vacant).update(lease=None, due_at=None, closing_until=from_now(LEASE)))
+        if self._closing:
+            self._call_successor()
+        return self._closing or not mine.exists()
 
     def beat(self) -> None:
         with self._lock:
@@ -59,22 +65,22 @@ class _ClusterBudget(Budget):
         if self._closing:
             self._row.update(closing_until=None, **report)
         else:
-            due_at = from_now(REST_AFTER_FAILURE if error else 0)
+            due_at = from_now(REST_AFTER_FAILURE) if error else None
             self._heartbeat.write_if_held(lease=None, due_at=due_at, **report)
 
 
-def run_pass(job: Job) -> Counts | None:
+def run_pass(job: Job, call_successor: Callable[[], None] = lambda: None) -> Counts | None:
     """Run the job once and return its counts; None if it failed or another pass has it."""
     heartbeat = _claim(job)
     if heartbeat is None:
         return None
-    budget = _ClusterBudget(job, heartbeat)
+    budget = _ClusterBudget(job, heartbeat, call_successor)
     counts: Counts | None = None
     # Stands if django-q2's timeout, a SystemExit, ends the pass.
     error = "The pass was cut off."
     with log.correlated():
         try:
-            with meanwhile(budget.beat, every=RENEW_EVERY):
+            with db.meanwhile(budget.beat, every=RENEW_EVERY):
                 counts = job.run(budget)
             error = ""
         except Exception as failure:
@@ -86,7 +92,7 @@ def run_pass(job: Job) -> Counts | None:
 
 
 def _claim(job: Job) -> Heartbeat | None:
-    with write_transaction():
+    with db.write_transaction():
         row = Heartbeat.objects.select_for_update().get_or_create(job=job.name)[0]
         if not row.is_free:
             # The request is answered either way, so that the next one is not taken for a repeat.

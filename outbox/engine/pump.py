@@ -8,14 +8,13 @@ import functools
 import queue
 import threading
 import time
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Generic, Protocol, TypeVar
 
-from django.db import transaction
 from django.utils import timezone
 
 from outbox.engine import db, log, sql
@@ -85,8 +84,9 @@ class _Pump(Generic[Key, Item, Result]):
         self.budget = budget
         self.counts: Counter[str] = Counter()
         self.claiming = True
-        # Only tests pump inside a transaction, whose rows other threads could not see.
-        self.inline = db.in_transaction()
+        # Only in tests.
+        self.inline = db.is_private()
+        self.announcements: deque[Callable[[], object]] = deque()
         self.threads = Threads()
         self.cleanup = ExitStack()
         self.listening = False
@@ -109,8 +109,9 @@ class _Pump(Generic[Key, Item, Result]):
                 # Also on a timeout or Ctrl-C: what was sent must be recorded, or it is sent again.
                 self.claiming = False
                 self.turns = dict.fromkeys(self.unrecorded, 0.0)
-                while self.in_flight():
+                while self.in_flight() or self.announcements:
                     self.take_turns()
+                    self.announce()
                     self.wait()
         return dict(+self.counts)
 
@@ -120,6 +121,7 @@ class _Pump(Generic[Key, Item, Result]):
             if idle or time.monotonic() >= self.look_at:
                 self.look()
             started = self.take_turns()
+            self.announce()
             if idle and not (started or self.turns or time.monotonic() < self.linger_until):
                 return
             self.wait()
@@ -130,9 +132,29 @@ class _Pump(Generic[Key, Item, Result]):
     def should_stop(self) -> bool:
         return self.budget.spent and (not self.in_flight() or self.budget.hand_over())
 
+    def announce(self) -> None:
+        """Send the signals of the last turns. While receivers are slow, answers are still recorded in time."""
+        while self.announcements:
+            until = time.monotonic() + LONGEST_REST
+            while self.announcements and time.monotonic() < until:
+                self.announcements.popleft()()
+            if self.announcements:
+                self.collect()
+                claiming, self.claiming = self.claiming, False
+                self.take_turns()
+                self.claiming = claiming
+
     def look(self) -> None:
         self.look_at = time.monotonic() + LOOK_EVERY
-        for key, due_at in self.work.due_times().items():
+        try:
+            due_times = self.work.due_times()
+        except db.UNAVAILABLE:
+            if not self.in_flight():
+                raise
+            # Giving up now would leave every lane waiting for the slowest request.
+            db.reconnect()
+            return
+        for key, due_at in due_times.items():
             ahead = (due_at - timezone.now()).total_seconds()
             if ahead <= 0:
                 self.turns.setdefault(key, 0.0)
@@ -203,33 +225,22 @@ class _Pump(Generic[Key, Item, Result]):
         return started
 
     def turn(self, key: Key) -> bool:
-        starting: list[Item] = []
-
-        def committed() -> None:
-            self.unrecorded.pop(key, None)
-            self.stuck_since.pop(key, None)
-            self.counts.update(lane.counts)
-            for item in starting:
-                self.start(key, item)
-
-        with db.write_transaction():
+        with db.holding_announcements(self.announcements), db.write_transaction():
             sql.keep_brief()
             lane = self.work.open(key)
-            if not self.inline:
-                # Ahead of any signal, so that a slow receiver does not eat into the new leases.
-                transaction.on_commit(committed)
             # Only now, with the lock held: after a long wait for it, leases of ours may have run out.
             self.collect()
             if self.unrecorded[key]:
                 lane.record(self.unrecorded[key])
             claimed = lane.claim(self.room(key), self.running[key]) if self.claiming else Claimed[Item]()
-            starting.extend(claimed.items)
-            self.turns.pop(key, None)
-            if claimed.again_in is not None:
-                self.turns[key] = time.monotonic() + claimed.again_in
-        if self.inline:
-            committed()
-        return bool(starting)
+        for finished_with in (self.unrecorded, self.stuck_since, self.turns):
+            finished_with.pop(key, None)
+        self.counts.update(lane.counts)
+        if claimed.again_in is not None:
+            self.turns[key] = time.monotonic() + claimed.again_in
+        for item in claimed.items:
+            self.start(key, item)
+        return bool(claimed.items)
 
     def room(self, key: Key) -> int:
         """The lane's fair share of the threads, less what it has."""

@@ -27,7 +27,6 @@ from outbox.transport.reply import Reply
 ASSIST = "outbox.assist"
 # Unused rate that may be caught up, so that a high limit needs no turn for each message.
 BURST = timedelta(seconds=0.05)
-LOST = "The worker stopped before it recorded an outcome"
 COUNTED_AS = {Done: "delivered", Retry: "failed", Wait: "deferred", Refused: "parked"}
 
 
@@ -174,21 +173,20 @@ class _Lane:
 
     def _claim_at_pace(self, room: int, gap: timedelta) -> Claimed[_Send]:
         remote, now = self.remote, self.now
-        # No later than one gap from now, in case the limit has been raised.
-        start = min(max(remote.paced_until or now, now - BURST), now + gap)
+        start = max(remote.paced_until or now, now - BURST)
         allowed = max(math.floor((now - start) / gap) + 1, 0)
         sends = self._claim(min(room, allowed)).items if allowed else []
         remote.write(paced_until=(next_start := start + gap * len(sends)))
-        if not lines.take_next(remote, 1):
+        if next_start - now > lines.SOON or not lines.take_next(remote, 1):
             return Claimed(sends)
-        return Claimed(sends, again_in=min(max((next_start - now).total_seconds(), 0.0), 1.0))
+        return Claimed(sends, again_in=max((next_start - now).total_seconds(), 0.0))
 
     def _claim(self, room: int) -> Claimed[_Send]:
         remote = self.remote
         taken = lines.take_probe(remote) if remote.is_down else lines.take_next(remote, room)
         for message in taken:
             message.remote = remote
-        messages = self._park_crashed(taken)
+        messages = self._sift_crashed(taken)
         if not messages:
             return Claimed(again_in=0.0 if taken else None)
         Message.objects.claim(messages, seconds=self.config.timeout + LEASE_MARGIN)
@@ -203,12 +201,12 @@ class _Lane:
         sends = [_Send(message, endpoint, probe=remote.is_down) for message in messages]
         return Claimed(sends, again_in=LOOK_EVERY if len(taken) == room else None)
 
-    def _park_crashed(self, taken: list[Message]) -> list[Message]:
-        """Log the tries that a dead worker left unrecorded, and return the messages that may go again."""
-        lost = {message: rules.spend_attempt(message, LOST, self.remote) for message in taken if message.lease}
+    def _sift_crashed(self, taken: list[Message]) -> list[Message]:
+        """Log the tries that a dead worker left unrecorded, and return the messages that may go now."""
+        lost = {message: rules.judge_lost(message, self.remote) for message in taken if message.lease}
         if not lost:
             return taken
         Attempt.log(self.remote, [(message, outcome, None) for message, outcome in lost.items()], self.now)
-        spent = {message: outcome for message, outcome in lost.items() if isinstance(outcome, Refused)}
-        self._settle(list(spent.items()))
-        return [message for message in taken if message not in spent]
+        held_back = {message: each for message, each in lost.items() if isinstance(each, Refused) or each.delay}
+        self._settle(list(held_back.items()))
+        return [message for message in taken if message not in held_back]

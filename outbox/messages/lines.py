@@ -5,7 +5,7 @@ so none can be left behind a head that has just finished. Each condition is that
 """
 
 from collections.abc import Iterable
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from django.utils import timezone
 
@@ -15,25 +15,29 @@ from outbox.models import Message, Remote
 
 _TIMED = "due_at IS NOT NULL AND NOT ready AND NOT behind"
 _IN_TURN = "ORDER BY priority DESC, id"
-# What is owed in the stream of the message `m`.
-_ITS_STREAM = """FROM outbox_message other WHERE other.remote_id = m.remote_id AND other.stream = m.stream
-    AND other.stream IS NOT NULL AND other.state IN ('pending', 'parked')"""
+# The first that is owed in the stream of the message `m`. Equality is spelled as a range so that only the
+# stream's index gives the order: PostgreSQL would otherwise walk the primary key through all of history.
+_ITS_HEAD = """(SELECT head.id FROM outbox_message head
+    WHERE head.remote_id = m.remote_id AND head.stream >= m.stream AND head.stream <= m.stream
+    AND head.stream IS NOT NULL AND head.state IN ('pending', 'parked') ORDER BY head.stream, head.id LIMIT 1)"""
+# A message that the rate limit will let go within this time counts as due, and is waited for.
+SOON = timedelta(seconds=1)
 
 
 def due_times() -> dict[int, datetime]:
     """For each active remote with a message that is ready or timed: when one can next go."""
     rows = sql.run(
-        f"""SELECT id, held_until, probe_at,
+        f"""SELECT id, held_until, probe_at, paced_until,
             (SELECT id FROM outbox_message WHERE remote_id = r.id AND ready {_IN_TURN} LIMIT 1),
             (SELECT due_at FROM outbox_message WHERE remote_id = r.id AND {_TIMED} ORDER BY due_at LIMIT 1)
         FROM outbox_remote r WHERE mode = 'active'"""
     )
-    now = timezone.now()
-    return {
-        pk: max(filter(None, (now if ready else sql.moment(timed), sql.moment(held_until), sql.moment(probe_at))))
-        for pk, held_until, probe_at, ready, timed in rows
-        if ready or timed
-    }
+    now, due = timezone.now(), {}
+    for pk, *holds, ready, timed in rows:
+        held_until, probe_at, paced_until = map(sql.moment, holds)
+        if first := now if ready else sql.moment(timed):
+            due[pk] = max(filter(None, (first, held_until, probe_at, paced_until and paced_until - SOON)))
+    return due
 
 
 def clearing() -> set[int]:
@@ -59,7 +63,7 @@ def count(remote: Remote, now: datetime) -> tuple[int, bool]:
 
 def sort_due(remote: Remote, now: datetime) -> None:
     """Move the messages whose time has come: behind, if their stream has an earlier one; else to ready."""
-    earlier = f"EXISTS (SELECT 1 {_ITS_STREAM} AND other.id < m.id)"
+    earlier = f"(m.stream IS NOT NULL AND {_ITS_HEAD} < m.id)"
     # One statement: a message committed between two would be made ready without the test.
     sql.run(
         f"""UPDATE outbox_message AS m SET behind = {earlier}, ready = NOT {earlier}
@@ -73,8 +77,7 @@ def call_forward(finished: Iterable[Message]) -> None:
     if pks := [message.pk for message in finished if message.stream is not None]:
         sql.run(
             f"""UPDATE outbox_message SET behind = false, ready = true WHERE behind AND id IN (
-                SELECT (SELECT other.id {_ITS_STREAM} ORDER BY other.id LIMIT 1)
-                FROM outbox_message m WHERE m.id IN {sql.marks(len(pks))})""",
+                SELECT {_ITS_HEAD} FROM outbox_message m WHERE m.id IN {sql.marks(len(pks))})""",
             pks,
         )
 

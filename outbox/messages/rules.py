@@ -1,5 +1,6 @@
 """What a reply means for its message, and for its remote's breaker."""
 
+import random
 from datetime import datetime, timedelta
 
 from outbox.engine.backoff import Backoff
@@ -14,6 +15,7 @@ FAILURES_TO_OPEN = 3
 PROBES = Backoff(base=1, cap=60)
 # Seconds before a failure that cost nothing is tried again: soon, so that an outage opens the breaker.
 FREE_RETRY = 1.0
+LOST = "The worker stopped before it recorded an outcome"
 
 
 def judge(message: Message, reply: Reply, remote: Remote) -> Outcome:
@@ -22,12 +24,22 @@ def judge(message: Message, reply: Reply, remote: Remote) -> Outcome:
         return Done()
     if reply.status == GONE:
         return Refused(error=reply.error)
-    if reply.retry_after is not None or remote.is_down:
-        # The remote holds it, so it needs no delay of its own.
+    if (seconds := reply.retry_after) is not None:
+        # Turned away twice running, it lets the others go first when the hold ends, or it could starve them.
+        return Wait(error=reply.error, delay=seconds + FREE_RETRY if message.last_error == reply.error else 0)
+    if remote.is_down:
         return Wait(error=reply.error)
     if reply.status in OUTAGE_STATUSES and not _others_have_succeeded(message, remote):
         return Wait(error=reply.error, delay=FREE_RETRY)
     return spend_attempt(message, reply.error, remote)
+
+
+def judge_lost(message: Message, remote: Remote) -> Retry | Refused:
+    """What happens to a message whose worker died while it was in flight."""
+    if message.attempts >= remote.config.retry_attempts:
+        return Refused(error=LOST)
+    # Messages that keep dying together are scattered, so that the one at fault dies alone.
+    return Retry(error=LOST, delay=random.uniform(0, 4) if message.attempts >= 3 else 0)
 
 
 def spend_attempt(message: Message, error: str, remote: Remote) -> Retry | Refused:
@@ -47,13 +59,13 @@ def observe(remote: Remote, reply: Reply, now: datetime, *, probe: bool) -> None
     remote.last_error = reply.error
     if reply.ok:
         remote.last_success_at = now
-    if (seconds := reply.retry_after) is not None:
+        remote.outage_failures, remote.down_since, remote.probe_at = 0, None, None
+    elif (seconds := reply.retry_after) is not None:
         remote.held_until = max(remote.held_until or now, now + timedelta(seconds=seconds))
         if probe and remote.is_down:
             remote.probe_at = now
-    elif reply.status not in OUTAGE_STATUSES:
-        # Any other answer, even a refusal, shows that the remote is there.
-        remote.outage_failures, remote.down_since, remote.probe_at = 0, None, None
+    elif reply.status not in OUTAGE_STATUSES and not remote.is_down:
+        remote.outage_failures = 0
     elif probe or not remote.is_down:
         remote.outage_failures += 1
         if remote.outage_failures >= FAILURES_TO_OPEN:

@@ -27,8 +27,8 @@ class Supervisor:
 
     def start(self) -> None:
         # A session of its own: a signal that reaches the whole group hangs django-q2.
-        command = [sys.executable, "-m", "outbox.site", "qcluster", "--skip-checks"]
-        self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
+        command = [sys.executable, "-m", "outbox.site.child"]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
         self._watched_since = timezone.now()
 
     def check(self) -> None:
@@ -46,12 +46,17 @@ class Supervisor:
     def _has_stalled(self) -> bool:
         try:
             newest = Heartbeat.objects.aggregate(at=Max("beat_at"))["at"]
+            if timezone.now() - max(newest or self._watched_since, self._watched_since) <= STALL:
+                return False
+            asked_at = timezone.now()
+            with db.write_transaction():
+                if timezone.now() - asked_at < timedelta(seconds=0.5):
+                    return True
         except db.UNAVAILABLE:
-            # Workers cannot write a heartbeat either, and a restart would not help them.
             db.reconnect()
-            self._watched_since = timezone.now()
-            return False
-        return bool(timezone.now() - max(newest or self._watched_since, self._watched_since) > STALL)
+        # The database is away or locked. Workers cannot write either, and a restart would lose their answers.
+        self._watched_since = timezone.now()
+        return False
 
     def stop(self) -> None:
         """Let requests in flight finish, for as long as they can take."""
@@ -69,4 +74,4 @@ class Supervisor:
     def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
+        self.process.communicate()

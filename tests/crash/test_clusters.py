@@ -140,9 +140,10 @@ def test_a_graceful_stop_sends_nothing_twice_and_charges_nothing_unsent(project,
     assert not any(map(is_running, children))
 
 
-def test_a_remote_that_hangs_past_many_passes_delays_no_other(project, receiver):
+@pytest.mark.parametrize("broker", ["Q_CLUSTER = {**Q_CLUSTER, 'workers': 2}", STOCK], ids=["ours", "stock"])
+def test_a_remote_that_hangs_past_many_passes_delays_no_other(project, receiver, broker):
     with Receiver(gate := Gate()) as hanging, gate:
-        project.configure({"crm": {"URL": hanging.url, "TIMEOUT": 200}, "erp": {"URL": receiver.url}})
+        project.configure({"crm": {"URL": hanging.url, "TIMEOUT": 200}, "erp": {"URL": receiver.url}}, broker)
         backlog(project, 100)
         project.cluster()
         hanging.wait_for(16)

@@ -176,3 +176,9 @@ def test_a_broker_that_is_down_does_not_fail_the_caller(crm, monkeypatch, caplog
     monkeypatch.setattr(Conf, "BROKER_CLASS", "no.such.Broker")
     assert emit().pk
     assert caplog.records[0].event == "job.wake_failed"
+
+
+def test_a_broken_schedule_of_the_hosts_does_not_stop_our_ticks(register, broker, caplog):
+    Schedule.objects.create(func="host.task", args="not python")
+    register()
+    assert (names(handed_out(broker)), caplog.records) == (["probe"], [])

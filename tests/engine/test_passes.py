@@ -55,20 +55,20 @@ def test_a_timeout_releases_the_lease(register):
 
 
 def test_a_pass_hands_over_while_it_waits_but_only_one_at_a_time(register):
-    answers = []
+    answers, successors = [], []
 
     def run(budget):
         answers.append(budget.hand_over())
         if len(answers) == 1:
             run_pass(job)
-            answers.append(Heartbeat.objects.get().busy_workers)
+            answers.append("closed")
         return {}
 
     job = register(run)
+    run_pass(job, lambda: successors.append(Heartbeat.objects.get().is_free))
     run_pass(job)
-    run_pass(job)
-    assert answers == [True, False, 1, True]
-    assert Heartbeat.objects.get().busy_workers == 0
+    assert (answers, successors) == ([True, False, "closed", True], [True])
+    assert Heartbeat.objects.get().closing_until is None
 
 
 def test_a_pass_that_has_lost_its_lease_stops_and_leaves_the_new_one_alone(register):
@@ -84,3 +84,10 @@ def test_in_the_foreground_a_job_that_raises_stops_no_other(register):
     register(lambda budget: 1 / 0, name="broken")
     register(lambda budget: {"sent": 1})
     assert foreground.work_off(Budget(5)) == {"errors": 1, "sent": 1}
+
+
+def test_a_clock_that_is_put_back_does_not_hold_a_job(register, clock):
+    job = register(lambda budget: {"ran": 1})
+    run_pass(job)
+    clock.shift(-3600)
+    assert run_pass(job) == {"ran": 1}

@@ -1,9 +1,12 @@
 """The pump, on a kind of work of its own."""
 
+import threading
+import time
 from collections import Counter
 
 import pytest
 from django.db import OperationalError, transaction
+from django.dispatch import Signal
 from django.utils import timezone
 
 from outbox.engine import db
@@ -89,3 +92,47 @@ def test_results_are_recorded_through_a_lost_database_a_timeout_or_ctrl_c(fault)
     except (SystemExit, KeyboardInterrupt) as error:
         raised = type(error)
     assert (sorted(chores.recorded), raised) == ([1, 2], fault)
+
+
+def test_results_are_recorded_between_slow_receivers(monkeypatch):
+    monkeypatch.setattr("outbox.engine.pump.LONGEST_REST", 0.01)
+    signal, release, seen = Signal(), threading.Event(), []
+
+    class Announced(Chores):
+        def perform(self, item):
+            return item == "quick" or release.wait(30)
+
+        def record(self, finished):
+            super().record(finished)
+            for _ in range(200 if finished[0].item == "quick" else 0):
+                db.announce(signal, Chores)
+
+    def slow(**kwargs):
+        release.set()
+        seen.append("slow" in chores.recorded or time.sleep(0.02))
+
+    signal.connect(slow)
+    chores = Announced(a=["quick", "slow"])
+    pump(chores, Budget(60))
+    assert (len(seen), seen[-1]) == (200, True)
+
+
+def test_a_look_that_fails_does_not_stop_a_pass_with_work_in_flight():
+    release = threading.Event()
+
+    class Unsteady(Chores):
+        looks = 0
+
+        def due_times(self):
+            self.looks += 1
+            if self.looks == 2:
+                self.lanes["b"] = ["late"]
+                raise OperationalError
+            return super().due_times()
+
+        def perform(self, item):
+            return release.set() if item == "late" else release.wait(20)
+
+    chores = Unsteady(a=["hanging"])
+    pump(chores, Budget(60))
+    assert chores.recorded == {"hanging": True, "late": None}

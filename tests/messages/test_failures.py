@@ -2,7 +2,7 @@ import pytest
 from django.db import transaction
 
 from outbox import api, signals
-from outbox.messages import drain
+from outbox.messages import drain, rules
 from outbox.models import Attempt, Message
 from outbox.testing import Response
 from outbox.transport.signing import new_secret
@@ -135,7 +135,7 @@ def test_a_late_answer_changes_nothing_once_the_row_has_been_claimed_again(crm, 
     assert sorted(Attempt.objects.values_list("outcome", "error")) == [
         ("done", ""),
         ("refused", "HTTP 410"),
-        ("retry", drain.LOST),
+        ("retry", rules.LOST),
     ]
 
 
@@ -150,7 +150,7 @@ def test_a_message_that_keeps_killing_its_worker_is_parked(crm, clock):
         die_after_claiming(message)
     clock.shift(26)
     assert api.flush() == {"parked": 1, "delivered": 1}
-    assert (fresh(message).state, fresh(message).last_error, numbers(crm)) == ("parked", drain.LOST, [1])
+    assert (fresh(message).state, fresh(message).last_error, numbers(crm)) == ("parked", rules.LOST, [1])
 
 
 def test_a_claim_whose_lease_would_not_outlast_the_request_is_not_sent(crm, clock, declare):
@@ -166,3 +166,12 @@ def test_a_claim_whose_lease_would_not_outlast_the_request_is_not_sent(crm, cloc
         patch.setattr(drain._Messages, "perform", stalled)
         assert api.flush() == {"deferred": 1, "delivered": 1}
     assert (len(crm.requests), fresh(message).attempts) == (1, 1)
+
+
+def test_messages_that_keep_dying_together_are_scattered(crm, clock):
+    messages = emit_numbers(16)
+    for message in messages * 3:
+        die_after_claiming(message)
+    clock.shift(26)
+    assert api.flush()["failed"] == 16
+    assert len({fresh(message).due_at for message in messages}) > 1

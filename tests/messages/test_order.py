@@ -1,11 +1,13 @@
 from datetime import timedelta
 
 import pytest
-from django.db import connection
+from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from outbox import api
+from outbox.engine import sql
+from outbox.messages import lines
 from outbox.models import Message
 from tests.support.helpers import Gate, Meter, emit, emit_numbers, fresh, in_background, numbers, race
 
@@ -105,3 +107,21 @@ def test_a_drain_finds_messages_by_key_or_through_an_index_of_owed_rows(crm):
     assert reads
     assert [step for step in reads if not any(name in step for name in partial)] == []
     assert [step for step in steps if "TEMP B-TREE" in step] == []
+
+
+@pytest.mark.only_on("postgres")
+def test_a_long_streams_head_is_found_without_reading_its_history(crm):
+    first = emit_numbers(12_000, stream="s")[0]
+    history = Message.objects.filter(pk__lt=first.pk + 10_000)
+    history.update(state="delivered", due_at=None, finished_at=timezone.now())
+
+    def rows_read():
+        return sql.run("SELECT pg_stat_get_xact_tuples_returned('outbox_message_pkey'::regclass)")[0][0]
+
+    sql.run("ANALYZE outbox_message")
+    with transaction.atomic():
+        sql.keep_brief()
+        before = rows_read()
+        lines.sort_due(first.remote, timezone.now())
+        assert rows_read() - before < 20_000
+    assert Message.objects.filter(behind=True).count() == 1999

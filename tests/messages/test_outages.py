@@ -125,14 +125,24 @@ def test_a_snapshot_that_lands_counts_as_another_request_succeeding(crm, clock):
     assert fresh(message).attempts == 1
 
 
-def test_a_probe_that_is_refused_closes_the_breaker_and_is_not_charged(crm, clock):
+@pytest.mark.parametrize("status", [400, 500])
+def test_only_a_success_closes_the_breaker_so_a_flapping_remote_parks_nothing(crm, clock, status):
     crm.default = 503
     emit_numbers(3)
     api.flush()
-    crm.default = 400
-    clock.shift(1)
-    assert api.flush() == {"deferred": 1, "failed": 3}
-    assert not remote().is_down
+    crm.script(*[status, 502] * 20)
+    pass_time(clock, *[60] * 40)
+    assert (remote().is_down, len(crm.requests)) == (True, 43)
+    assert list(Message.objects.values_list("state", "attempts")) == [("pending", 0)] * 3
+
+
+def test_a_message_that_always_draws_a_retry_after_starves_no_other(crm, declare, clock):
+    declare(CONCURRENCY=1)
+    turned_away = Response(429, headers={"Retry-After": "10"})
+    crm.default = lambda request: turned_away if request.json()["n"] == 0 else 200
+    emit_numbers(4)
+    pass_time(clock, 0, 10, 10)
+    assert numbers(crm) == [0, 0, 1, 2, 3]
 
 
 @pytest.mark.parametrize("status", [429, 503])

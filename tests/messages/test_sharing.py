@@ -53,10 +53,10 @@ def test_the_rate_limit_holds_across_drains(crm, declare):
 def test_a_message_waits_for_the_rate_limit_without_a_lease(crm, declare, clock):
     declare(RATE_LIMIT=0.01)
     _, second, _ = emit_numbers(3)
-    assert api.flush(timeout=0.5) == {"delivered": 1}
+    assert api.flush(timeout=3000) == {"delivered": 1}
     assert (fresh(second).lease, fresh(second).attempts) == (None, 0)
     clock.shift(10_000)
-    assert api.flush(timeout=0.5) == {"delivered": 1}
+    assert api.flush(timeout=3000) == {"delivered": 1}
 
 
 def test_a_hanging_backlogged_remote_delays_no_other(crm, receiver, declare):

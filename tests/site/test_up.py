@@ -5,10 +5,12 @@ import stat
 
 import pytest
 import requests
+from django.db import connection, transaction
 from django.utils import timezone
 
 from outbox.models import Heartbeat
 from outbox.site.supervisor import Supervisor
+from tests.support.helpers import in_background
 from tests.support.processes import is_running, until
 
 pytestmark = pytest.mark.slow
@@ -18,8 +20,9 @@ def is_healthy(up):
     return requests.get(up.url + "/outbox/health").ok
 
 
-def can_log_in(up, password):
+def can_log_in(up, password, **headers):
     with requests.Session() as browser:
+        browser.headers.update(headers)
         login = up.url + "/admin/login/?next=/admin/"
         token = browser.get(login).cookies["csrftoken"]
         response = browser.post(login, {"username": "admin", "password": password, "csrfmiddlewaretoken": token})
@@ -29,9 +32,10 @@ def can_log_in(up, password):
 def test_a_first_start_sets_everything_up_and_a_second_keeps_it(site, server, receiver):
     if server:
         site.env["DATABASE_URL"] = server.new_database()
+    site.env["WAYBILL_ALLOWED_HOSTS"] = "waybill.example"
     first = site.up()
     assert first.url.startswith("http://127.0.0.1:")
-    assert can_log_in(first, first.password)
+    assert can_log_in(first, first.password, Origin="https://waybill.example")
     for path in ("/static/admin/css/base.css", "/static/outbox/admin.css"):
         assert requests.get(first.url + path).ok
     assert "DEBUG" not in requests.get(first.url + "/nowhere").text
@@ -47,7 +51,7 @@ def test_a_first_start_sets_everything_up_and_a_second_keeps_it(site, server, re
     assert (data / "waybill.sqlite3").exists() == (server is None)
     second = site.up()
     assert (second.password, can_log_in(second, first.password)) == ("", True)
-    site.manage("outbox", "emit", "crm", "/hook", "--file", "-", input='{"n": 1}')
+    site.manage("outbox", "emit", "crm", "/hook", "-", input='{"n": 1}')
     assert receiver.wait_for(1)[0].headers["Authorization"] == "Bearer the-token"
     children = second.descendants()
     assert (second.stop(), any(map(is_running, children))) == (0, False)
@@ -95,3 +99,25 @@ def test_a_cluster_whose_heartbeat_stops_is_restarted(transactional_db, site, mo
         assert (first.returncode, supervisor.process.poll()) == (-signal.SIGKILL, None)
     finally:
         supervisor.kill()
+
+
+def test_the_cluster_stops_by_itself_when_up_is_killed(site):
+    up = site.up()
+    until(lambda: is_healthy(up))
+    children = up.descendants()
+    up.stop(signal.SIGKILL)
+    assert until(lambda: not any(map(is_running, children)))
+
+
+@pytest.mark.only_on("sqlite")
+def test_a_locked_database_is_not_taken_for_a_hung_cluster(transactional_db, monkeypatch, clock):
+    monkeypatch.setattr(Supervisor, "start", lambda self: setattr(self, "_watched_since", timezone.now()))
+    supervisor = Supervisor()
+    clock.shift(100)
+
+    def check():
+        connection.cursor().execute("PRAGMA busy_timeout = 10")
+        return supervisor._has_stalled()
+
+    with transaction.atomic(), in_background(check) as stalled:
+        assert stalled.result(30) is False

@@ -1,3 +1,0 @@
-from outbox.site.cli import main
-
-main()
