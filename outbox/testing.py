@@ -4,7 +4,9 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from ipaddress import ip_address
 from typing import Any
+from urllib.parse import urlsplit
 
 from django.conf import settings
 from django.test import TestCase, override_settings
@@ -13,8 +15,11 @@ from outbox import payloads
 from outbox.engine import jobs, log
 from outbox.engine.budget import Budget
 from outbox.engine.jobs import Counts
-from outbox.models import Message
+from outbox.models import Message, Remote
+from outbox.options import options
 from outbox.receiver import Answer, Receiver, Request, Response
+from outbox.remotes import get_remote, get_row
+from outbox.transport.guard import literal_address
 
 __all__ = ["Receiver", "Request", "Response", "assert_emitted", "assert_not_emitted", "drain", "emitted", "receiving"]
 
@@ -24,7 +29,7 @@ _ANY: Any = object()
 def emitted(remote: str | None = None, path: str | None = None, payload: object = _ANY, **fields: Any) -> list[Message]:
     """The messages that match, oldest first. `fields` are lookups on Message, such as `key` or `stream`."""
     if remote is not None:
-        fields["remote__name"] = remote
+        fields["remote"] = get_row(remote)
     if path is not None:
         fields["path"] = payloads.clean_path(path)
     messages = Message.objects.filter(**fields).select_related("remote").order_by("pk")
@@ -50,21 +55,47 @@ def assert_not_emitted(
 
 
 def drain(*, timeout: float = 30.0) -> Counts:
-    """Run every job now, even inside a test's transaction, with signals. Returns the counts."""
+    """Run every job now, and again while any has work due, even inside a test's transaction. Returns the counts.
+
+    Only remotes on loopback take part, so that a test never reaches a real one.
+    """
     counts: Counter[str] = Counter()
-    for job in jobs.registry.values():
-        with log.correlated(), TestCase.captureOnCommitCallbacks(execute=True):
-            counts.update(job.run(Budget(timeout)))
-    return counts
+    budget, due = Budget(timeout), list(jobs.registry.values())
+    with _others_paused():
+        while due and not budget.spent:
+            before = counts.total()
+            for job in due:
+                with log.correlated(), TestCase.captureOnCommitCallbacks(execute=True):
+                    counts.update(job.run(budget))
+            due = [job for job in jobs.registry.values() if counts.total() > before and job.is_due()]
+    return dict(counts)
 
 
 @contextmanager
-def receiving(remote: str, default: Answer = 200, **options: Any) -> Iterator[Receiver]:
+def _others_paused() -> Iterator[None]:
+    for name in options().remotes:
+        get_remote(name)
+    pks = [remote.pk for remote in Remote.objects.filter(mode=Remote.Mode.ACTIVE) if not _is_local(remote.config.url)]
+    others = Remote.objects.filter(pk__in=pks)
+    others.update(mode=Remote.Mode.PAUSED)
+    try:
+        yield
+    finally:
+        others.update(mode=Remote.Mode.ACTIVE)
+
+
+def _is_local(url: str) -> bool:
+    address = literal_address(urlsplit(url).hostname or "")
+    return address is not None and ip_address(address).is_loopback
+
+
+@contextmanager
+def receiving(remote: str, default: Answer = 200, **values: Any) -> Iterator[Receiver]:
     """Start a Receiver and declare `remote` at its URL, keeping the remote's other settings."""
     current = getattr(settings, "OUTBOX", {})
     remotes = current.get("REMOTES", {})
     with Receiver(default) as receiver:
-        declared = {**remotes.get(remote, {}), "URL": receiver.url, **options}
+        declared = {**remotes.get(remote, {}), "URL": receiver.url, **values}
         with override_settings(OUTBOX={**current, "REMOTES": {**remotes, remote: declared}}):
             yield receiver
 

@@ -5,6 +5,19 @@ from django.test import TestCase
 
 from outbox import api, signals, testing
 from tests.host.models import Invoice
+from tests.support.project import Project
+
+IN_MEMORY = """
+from django.test import TransactionTestCase
+from outbox import api, testing
+
+class Tests(TransactionTestCase):
+    def test_providers(self):
+        for number in range(40):
+            api.snapshot_provider("crm", f"/{number}")(dict)
+        with testing.receiving("crm"):
+            self.assertEqual(testing.drain(), {"pushed": 40})
+"""
 
 
 class InATestCase(TestCase):
@@ -46,3 +59,27 @@ def test_a_failed_assertion_lists_what_was_emitted(db):
 def test_waiting_for_requests_that_never_come_fails(receiver):
     with pytest.raises(AssertionError, match="0 of 1 requests"):
         receiver.wait_for(1, timeout=0)
+
+
+def test_a_mistyped_remote_fails_an_assertion_that_nothing_was_emitted(db):
+    with pytest.raises(api.UnknownRemote):
+        testing.assert_not_emitted("cmr")
+
+
+def test_draining_leaves_real_remotes_alone(db, declare, receiver, monkeypatch):
+    # Were it sent, it would go no further than this proxy of ours.
+    monkeypatch.setenv("HTTP_PROXY", receiver.url)
+    declare("billing", URL="http://billing.invalid")
+    api.snapshot_provider("billing", "/customers")(list)
+    message = api.emit("billing", "/hook", {})
+    assert (testing.drain(), receiver.requests) == ({}, [])
+    message.remote.refresh_from_db()
+    assert message.remote.mode == "active"
+
+
+@pytest.mark.slow
+def test_draining_works_on_djangos_in_memory_test_database(tmp_path):
+    (tmp_path / "test_it.py").write_text(IN_MEMORY)
+    with Project(tmp_path) as project:
+        project.configure({})
+        assert "Ran 1 test" in project.manage("test", "test_it").stderr

@@ -128,6 +128,7 @@ class Page(ModelAdmin):
         if form.is_valid():
             self.message_user(request, act(form.cleaned_data["reason"]), messages.SUCCESS)
             return HttpResponseRedirect(back)
+        action = request.POST.getlist("action")[0]
         kept = ("action", "select_across", "from_row", helpers.ACTION_CHECKBOX_NAME)
         context = self.admin_site.each_context(request) | {
             "title": question,
@@ -136,7 +137,7 @@ class Page(ModelAdmin):
             "opts": self.opts,
             "media": self.media,
             "back": back,
-            "button": self.get_actions(request)[request.POST["action"]][2],
+            "button": self.get_actions(request)[action][2],
             "kept": [(name, value) for name in kept for value in request.POST.getlist(name)],
         }
         request.current_app = self.admin_site.name

@@ -7,7 +7,7 @@ from django.views.decorators.debug import sensitive_variables
 from outbox import remotes
 from outbox.errors import InvalidRemote
 from outbox.models import Remote
-from outbox.remote_config import CLEANERS, PLAIN_FIELDS
+from outbox.remote_config import CLEANERS, PLAIN_FIELDS, SECRET_FIELDS
 
 if TYPE_CHECKING:
     ModelForm = forms.ModelForm[Remote]
@@ -17,16 +17,16 @@ else:
 _KEPT = _("Never shown again. Leave it empty to keep what is stored.")
 
 
-def _secret(label: Any, help_text: Any = _KEPT) -> forms.CharField:
+def _secret(label: Any, help_text: Any = _KEPT, *, strip: bool = True) -> forms.CharField:
     widget = forms.PasswordInput({"autocomplete": "new-password", "class": "vTextField"})
-    return forms.CharField(label=label, help_text=help_text, required=False, strip=False, widget=widget)
+    return forms.CharField(label=label, help_text=help_text, required=False, strip=strip, widget=widget)
 
 
 class RemoteForm(ModelForm):
     """Secrets are write-only. It only checks; `save_remote` writes."""
 
     token = _secret(_("Bearer token"))
-    password = _secret(_("Password"))
+    password = _secret(_("Password"), strip=False)
     signing_secrets = _secret(
         _("Signing secrets"),
         _("whsec_…, with a space between two while you rotate. They replace what is stored; empty keeps it."),
@@ -38,6 +38,18 @@ class RemoteForm(ModelForm):
         model = Remote
         fields = ["name", *PLAIN_FIELDS]
         help_texts = {"url": _("Changing its scheme, host or port drops the stored credentials.")}
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # So that a page that was opened earlier changes only what was edited on it.
+        for name in self.fields.keys() & PLAIN_FIELDS:
+            self.fields[name].show_hidden_initial = f"initial-{name}" in self.data or not self.is_bound
+
+    def full_clean(self) -> None:
+        super().full_clean()
+        for name in SECRET_FIELDS if self.errors else ():
+            if self.data.get(name) and name not in self.errors:
+                self.add_error(name, _("Enter it again: secrets are not sent back to the browser."))
 
     @sensitive_variables()
     def values(self) -> dict[str, Any]:

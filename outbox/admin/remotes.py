@@ -1,6 +1,8 @@
+import contextlib
 from typing import Any
 
-from django.contrib import admin
+from django.contrib import admin, messages
+from django.core.exceptions import PermissionDenied
 from django.db.models import Count, IntegerField, OuterRef, QuerySet, Subquery
 from django.http import HttpRequest, HttpResponse
 from django.utils.decorators import method_decorator
@@ -11,9 +13,11 @@ from django.views.decorators.debug import sensitive_post_parameters
 from outbox import api
 from outbox.admin.base import Page, badge, may, moment, time_column
 from outbox.admin.remote_form import RemoteForm
+from outbox.engine.db import write_transaction
 from outbox.errors import UnusableRemote
 from outbox.models import Message, Remote
 from outbox.remote_config import PLAIN_FIELDS, SECRET_FIELDS, RemoteConfig
+from outbox.transport.urls import origin
 
 
 def retry_summary(config: RemoteConfig) -> str:
@@ -48,8 +52,8 @@ def _condition(remote: Remote) -> tuple[str, str, str]:
     return "good", _("Active"), _("Work goes out as it falls due.")
 
 
-def _count(messages: QuerySet[Message]) -> Subquery:
-    counted = messages.filter(remote=OuterRef("pk")).values("remote").annotate(count=Count("pk"))
+def _count(rows: QuerySet[Message]) -> Subquery:
+    counted = rows.filter(remote=OuterRef("pk")).values("remote").annotate(count=Count("pk"))
     return Subquery(counted.values("count"), output_field=IntegerField())
 
 
@@ -102,10 +106,16 @@ class RemoteAdmin(Page):
 
     @method_decorator(sensitive_post_parameters(*SECRET_FIELDS))
     def changeform_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
-        return super().changeform_view(request, *args, **kwargs)
+        with write_transaction() if request.method == "POST" else contextlib.nullcontext():
+            return super().changeform_view(request, *args, **kwargs)
 
     def save_model(self, request: HttpRequest, obj: Remote, form: RemoteForm, change: bool) -> None:
-        obj.pk = api.save_remote(obj.name, actor=request.user, guarded=True, **form.values()).pk
+        before = Remote.objects.filter(name=obj.name).first()
+        saved = api.save_remote(obj.name, actor=request.user, guarded=True, **form.values())
+        obj.pk = saved.pk
+        if before and before.sealed_secrets and origin(before.url) != origin(saved.url):
+            text = _("Its origin changed, so its earlier credentials were dropped. It now has: %s.")
+            self.message_user(request, text % self.secrets(saved), messages.WARNING)
 
     def render_change_form(
         self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any
@@ -176,6 +186,10 @@ class RemoteAdmin(Page):
         effect: str,
         needs_reason: bool = False,
     ) -> HttpResponse:
+        # Whoever may not switch a remote off may not switch one back on.
+        if not may(request, "change_remote") and rows.filter(mode=Remote.Mode.OFF).exists():
+            raise PermissionDenied
+
         def act(reason: str) -> str:
             count = sum(api.set_mode(remote, mode, actor=request.user, reason=reason) for remote in rows)
             return ngettext("%d remote was changed.", "%d remotes were changed.", count) % count

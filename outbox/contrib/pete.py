@@ -45,8 +45,8 @@ FACT_PATH = "/api/ingest/adventure"
 ROSTER_PATH = "/api/ingest/roster"
 DETAILS_PATH = "/api/ingest/detail"
 
-# `@name:server`, anywhere in a text.
-_MATRIX_HANDLE = re.compile(r"@[^\s:@]+:[\w\[]")
+# `@name:server`, anywhere in a text. Digits alone are no server, so `@20:00` is a time.
+_MATRIX_HANDLE = re.compile(r"@[^\s:@]+:(?!\d+(?![\w-]|\.\w))[\w\[]")
 
 Time = int | datetime
 Number = int | float | Decimal
@@ -112,8 +112,8 @@ def _wire(value: Any) -> Any:
     return float(value) if isinstance(value, Decimal) else value
 
 
-def guid(event_type: str, token: str, time: Time) -> str:
-    return f"{event_type}:{token}:{_wire(time)}"
+def guid(event_type: str, token: str, time: Time | float) -> str:
+    return f"{event_type}:{token}:{int(_wire(time))}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,9 +142,6 @@ class Fact(_Value):
         super().__post_init__()
         if not self.event_type or not re.fullmatch(rf"{re.escape(self.event_type)}:.+:\d+", self.guid):
             raise self._invalid("guid", f"must be '{self.event_type or '<event_type>'}:<token>:<time>'")
-        for name in ("subject", "opponent"):
-            if getattr(self, name) not in {"", *self.actors}:
-                raise self._invalid(name, "is a name that the site would print, so it must be among the actors")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,9 +21,7 @@ def add_to(group: Any) -> None:
     parser = add_subcommand(group, "emit", emit)
     parser.add_argument("remote")
     parser.add_argument("path")
-    source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("payload", nargs="?", help="JSON")
-    source.add_argument("--file", help="a file of JSON; - for standard input")
+    parser.add_argument("payload", help="JSON; or @FILE to read it from a file, or - from standard input")
     parser.add_argument("--lines", action="store_true", help="a message for each line; implied by .jsonl and .ndjson")
     key = parser.add_mutually_exclusive_group()
     key.add_argument("--key", help="makes a repeat change nothing")
@@ -33,11 +31,12 @@ def add_to(group: Any) -> None:
     parser.add_argument("--not-before", type=datetime.fromisoformat, metavar="TIME", help="as 2030-01-31T09:00+01:00")
 
 
-def emit(command: Subcommands, *, remote: str, payload: str | None, file: str | None, **options: Any) -> None:
+def emit(command: Subcommands, *, remote: str, payload: str, **options: Any) -> None:
     """Queue a message, or one for each line of a file: all of them or none."""
     row = remotes.get_http_remote(remote)
-    text = payload if payload is not None else _read(file or "-")
-    if options["lines"] or (file or "").lower().endswith((".jsonl", ".ndjson")):
+    file = payload.removeprefix("@") if payload == "-" or payload.startswith("@") else ""
+    text = _read(file) if file else payload
+    if options["lines"] or file.lower().endswith((".jsonl", ".ndjson")):
         if options["key"] is not None:
             raise CommandError("One --key would make every line a repeat of the first. Use --key-from.")
         # Not splitlines(), which also splits at characters that a JSON string may hold.

@@ -74,12 +74,16 @@ def _save(command: Subcommands, name: str, options: dict[str, Any]) -> None:
         raise CommandError("Give at least one setting. --help lists them.")
     for field in SECRET_FIELDS:
         if values.get(field) == "-":
-            values[field] = getpass.getpass(f"{field}: ") if sys.stdin.isatty() else sys.stdin.readline()
+            read = sys.stdin.read if field == "signing_secrets" else sys.stdin.readline
+            values[field] = getpass.getpass(f"{field}: ") if sys.stdin.isatty() else read()
             if not values[field].strip():
                 raise CommandError(f"Standard input held no {field}.")
-    made = signing.new_secret() if values.get("signing_secrets") == "new" else None
+    made, listed = None, values.get("signing_secrets", "").replace(",", " ").split()
+    if "new" in listed:
+        made = listed[listed.index("new")] = signing.new_secret()
+        values["signing_secrets"] = listed
     try:
-        api.save_remote(name, actor=actor(), **values | ({"signing_secrets": made} if made else {}))
+        api.save_remote(name, actor=actor(), **values)
     except InvalidRemote as error:
         raise CommandError(f"The {error.field.replace('_', '-')} {error.problem}.") from None
     command.stdout.write(f"Saved {name}." + (f" Its signing secret, shown only now: {made}" if made else ""))

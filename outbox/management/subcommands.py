@@ -46,6 +46,8 @@ class Subcommands(BaseCommand):
             run(self, **options)
         except OutboxError as error:
             raise CommandError(error) from None
+        except UnicodeError:
+            raise CommandError("An argument is not valid Unicode text.") from None
         except UNAVAILABLE as error:
             raise database_error(error) from None
 

@@ -32,9 +32,9 @@ VARIABLES = (
     "WAYBILL_SECRET_KEY_FALLBACKS",
     "WAYBILL_TIME_ZONE",
 )
-_ASSIGNMENT = re.compile(r"(?:export\s+)?(\w+)\s*=\s*(.*)", re.ASCII)
+_ASSIGNMENT = re.compile(r"(?:export\s+)?(\w+)\s*=(.*)", re.ASCII)
 _QUOTED = re.compile(r"""('[^']*'|"(?:[^"\\]|\\.)*")\s*(?:#.*)?""")
-_COMMENT = re.compile(r"(^|\s+)#.*")
+_COMMENT = re.compile(r"\s+#.*")
 _FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0", ""), False)
 
 
@@ -61,10 +61,10 @@ class Environment:
         for number, line in enumerate(map(str.strip, text.splitlines()), start=1):
             if assignment := _ASSIGNMENT.fullmatch(line):
                 name, value = assignment.groups()
-                quoted = _QUOTED.fullmatch(value)
-                if value[:1] in {"'", '"'} and not quoted:
+                quoted = _QUOTED.fullmatch(value.strip())
+                if value.strip()[:1] in {"'", '"'} and not quoted:
                     raise ImproperlyConfigured(f"{dotenv}, line {number}: the quotes of {name} do not match.")
-                tidy.append(f"{name}={quoted[1] if quoted else _COMMENT.sub('', value)}")
+                tidy.append(f"{name}='{_unquoted(quoted[1]) if quoted else _COMMENT.sub('', value).strip()}'")
             elif line and not line.startswith("#"):
                 raise ImproperlyConfigured(f"{dotenv}, line {number}: expected NAME=value.")
         environ.Env.read_env(io.StringIO("\n".join(tidy)))
@@ -108,9 +108,17 @@ class Environment:
         if not re.match(r"(postgres(ql)?|sqlite)://", url):
             raise ImproperlyConfigured("DATABASE_URL must start with postgresql:// or sqlite://.")
         try:
-            return dict(environ.Env.db_url_config(url))
+            database = dict(environ.Env.db_url_config(url))
         except ValueError:
             raise ImproperlyConfigured("DATABASE_URL is malformed. Percent-encode its password.") from None
+        if database["NAME"] == ":memory:":
+            raise ImproperlyConfigured("DATABASE_URL names no file. Write sqlite:////path/to/file, with four slashes.")
+        return database
+
+    def hosts(self, name: str) -> list[str]:
+        if wrong := [host for host in self.words(name) if re.search(r"/|:\d+$", host)]:
+            self.errors.append(f"{name} takes host names alone, with no scheme or port, not {wrong[0]!r}.")
+        return self.words(name)
 
     def pete(self) -> dict[str, Any]:
         """The remote `pete`, if it is switched on and whole."""
@@ -120,6 +128,11 @@ class Environment:
             self.warnings.append(f"FEATURE_PETE_NEWS is on without {' and '.join(missing)}, so Pete stays off.")
             return {}
         return {"pete": {"URL": self.text("PETE_INGEST_URL").rstrip("/"), "TOKEN": self.text("PETE_INGEST_TOKEN")}}
+
+
+def _unquoted(value: str) -> str:
+    """Within double quotes a backslash escapes a quote or a backslash, and otherwise stands for itself."""
+    return re.sub(r'\\(["\\])', r"\1", value[1:-1]) if value[0] == '"' else value[1:-1]
 
 
 def private_folder(path: Path) -> Path:

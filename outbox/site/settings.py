@@ -19,7 +19,10 @@ if WAYBILL_DEMO:
 DEBUG = False
 SECRET_KEY = _env.text("WAYBILL_SECRET_KEY") or stored_secret_key(WAYBILL_DATA_DIR)
 SECRET_KEY_FALLBACKS = _env.words("WAYBILL_SECRET_KEY_FALLBACKS")
-ALLOWED_HOSTS = ["localhost", "127.0.0.1", "[::1]", WAYBILL_HOST, *_env.words("WAYBILL_ALLOWED_HOSTS")]
+_hosts = _env.hosts("WAYBILL_ALLOWED_HOSTS")
+ALLOWED_HOSTS = ["localhost", "127.0.0.1", "[::1]", WAYBILL_HOST, *_hosts]
+# Behind a proxy that speaks TLS, forms come from https while we hear plain http.
+CSRF_TRUSTED_ORIGINS = [f"https://{host}" for host in _hosts if host[0] not in ".*"]
 # A browser shares cookies between ports, so the demo would log its user out of the real site.
 SESSION_COOKIE_NAME = "waybill_demo" if WAYBILL_DEMO else "waybill"
 

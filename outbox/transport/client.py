@@ -92,7 +92,7 @@ class Client:
 
     def describe(self, error: BaseException) -> str:
         """One line on a network error, from the cause at the bottom of it."""
-        while not isinstance(error, TimeoutError | ssl.SSLError) and (cause := error.__cause__ or error.__context__):
+        while not isinstance(error, TimeoutError | ssl.SSLError) and (cause := _cause_of(error)):
             error = cause
         if isinstance(error, TimeoutError):
             return f"Timed out after {self.endpoint.timeout:g} s"
@@ -127,6 +127,10 @@ class Client:
             yield response
 
 
+def _cause_of(error: BaseException) -> BaseException | None:
+    return error.__cause__ if error.__suppress_context__ else error.__context__
+
+
 class _Adapter(HTTPAdapter):
     """Finds the pool, the proxy and the CA bundle once, and not on each request."""
 
@@ -140,7 +144,12 @@ class _Adapter(HTTPAdapter):
         with self._lock:
             if self._pool is None:
                 self.poolmanager.pool_classes_by_scheme = sockets.POOL_CLASSES
-                self._pool = super().get_connection_with_tls_context(request, verify, proxies, cert)
+                try:
+                    self.request_url(request, proxies)
+                    self._pool = super().get_connection_with_tls_context(request, verify, proxies, cert)
+                except ValueError:
+                    # Its text would quote the proxy's password. The remote's own URL has been checked.
+                    raise OSError("The proxy's URL is malformed; percent-encode its password") from None
             return self._pool
 
     def proxy_manager_for(self, proxy: str, **proxy_kwargs: Any) -> Any:

@@ -19,7 +19,8 @@ def key_of(secret: str) -> bytes:
         key = base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True)
     except ValueError:
         key = b""
-    if not key:
+    # Without its prefix, a short word is more likely a password or a slip than a key.
+    if len(key) < (1 if secret.startswith(PREFIX) else 16):
         raise ValueError(f"must each be {PREFIX} followed by base64")
     return key
 

@@ -102,6 +102,12 @@ class _TimedResponse(http.client.HTTPResponse):
         super().__init__(sock, *args, **kwargs)
         self.fp = io.BufferedReader(_TimedReader(self.fp.detach(), sock))
 
+    def _read_status(self) -> tuple[str, int, str]:
+        # http.client passes over a 100 alone. It would take a 102 or a 103 for the answer, and the real
+        # answer for that of the next request on the connection.
+        version, status, reason = super()._read_status()  # type: ignore[misc]
+        return version, http.client.CONTINUE if status < 200 else status, reason
+
 
 class _Connection(HTTPConnection):
     response_class = _TimedResponse

@@ -32,7 +32,7 @@ def clean_url(url: str) -> str:
     except ValueError:
         raise ValueError("has a malformed host or port") from None
     if parts.scheme not in {*DEFAULT_PORTS, "s3", "file"} or "://" not in url:
-        raise ValueError("must start with https:// or http:// (or, for files, s3:// or file://)")
+        raise ValueError("must start with https:// or http://")
     if "@" in parts.netloc:
         raise ValueError("must not hold credentials; give them as the username and the password")
     if is_http(url):

@@ -171,3 +171,10 @@ def test_a_remotes_page_sums_its_policy_up_and_its_figures_link_to_their_rows(cl
 
 def test_dead_workers_are_announced(client, root):
     assert "Is qcluster running?" in page(client, MESSAGES)
+
+
+@pytest.mark.parametrize("action", ["pause", "resume"])
+def test_whoever_may_only_pause_cannot_switch_a_remote_back_on(client, staff, crm, action):
+    api.set_mode("crm", "off", actor="ada")
+    staff("view_remote", "pause_remote")
+    assert (act(client, REMOTES, action, remote(), confirmed=1).status_code, remote().mode) == (403, "off")

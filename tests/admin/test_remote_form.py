@@ -46,6 +46,7 @@ def test_changing_the_origin_drops_the_stored_credentials(client, url):
     add(client, username="me", password="p", signing_secrets=SECRET)
     assert change(client, url="https://CRM.example:443/v2") == ("", "me", "p", (SECRET,))
     assert change(client, url=url) == ("", "", "", ())
+    assert "credentials were dropped" in client.get("/office/outbox/remote/").content.decode()
 
 
 def test_credentials_typed_with_a_new_origin_are_kept(client):
@@ -73,6 +74,7 @@ def test_secrets_that_cannot_be_read_are_dropped_with_the_origin_too(client, set
         ("token", "Bearer abc", "leave out the word"),
         ("password", "p", "needs a username"),
         ("signing_secrets", "whsec_!!", "base64"),
+        ("signing_secrets", "hunter22", "whsec_"),
         ("timeout", 0, "from 0.01 to 300"),
         ("concurrency", 0, "from 1 to 256"),
     ],
@@ -105,3 +107,20 @@ def test_a_declared_remote_is_read_only_and_shows_what_settings_say_now(client, 
     html = client.get(url).content.decode()
     assert ("/moved" in html, 'name="url"' in html, 'name="token"' in html, "the-token" in html) == (1, 0, 0, 0)
     assert client.post(url, DEFAULTS | {"url": "https://other.example"}).status_code == 403
+
+
+def test_a_stray_space_does_not_remove_a_secret(client):
+    add(client, token="t", signing_secrets=SECRET)
+    assert change(client, token=" ", signing_secrets=" ") == ("t", "", "", (SECRET,))
+
+
+def test_a_secret_typed_beside_a_mistake_is_asked_for_again(client):
+    assert "Enter it again" in add(client, token="t", timeout=0).context["adminform"].form.errors["token"][0]
+
+
+def test_a_page_opened_earlier_changes_only_what_was_edited_on_it(client):
+    add(client)
+    assert 'name="initial-url"' in client.get(f"/office/outbox/remote/{remote().pk}/change/").content.decode()
+    api.save_remote("crm", actor="ada", url="https://new.example", token="t")
+    stale = {"url": "https://crm.example", "initial-url": "https://crm.example"}
+    assert (change(client, timeout=5, **stale)[0], remote().url, remote().timeout) == ("t", "https://new.example", 5)

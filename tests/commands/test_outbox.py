@@ -76,7 +76,7 @@ def test_drain_shows_progress_on_a_terminal(crm, monkeypatch):
 
 
 def test_emit_sends_the_text_as_typed(crm):
-    arguments = ("emit", "crm", "hook", ' {"sum": 1.10} ', "--key", "k", "--stream", "s", "--priority", 3)
+    arguments = ("emit", "crm", "hook", "--key", "k", ' {"sum": 1.10} ', "--stream", "s", "--priority", 3)
     assert [outbox(*arguments) for _ in range(2)] == ["Queued 1.\n", "Queued 0. 1 had been emitted before.\n"]
     message = Message.objects.get()
     assert (bytes(message.body), message.path, message.stream, message.priority) == (b'{"sum": 1.10}', "/hook", "s", 3)
@@ -87,7 +87,7 @@ def test_emit_sends_the_text_as_typed(crm):
 def test_emit_reads_lines_as_windows_saves_them(crm, tmp_path, encoding, newline):
     lines = ['{"id": 1, "name": "Zoë\u2028"}', "", '{"id": "b"} ', ""]
     (file := tmp_path / "Events.JSONL").write_bytes(newline.join(lines).encode(encoding))
-    assert outbox("emit", "crm", "/", "--file", file, "--key-from", "id") == "Queued 2.\n"
+    assert outbox("emit", "crm", "/", f"@{file}", "--key-from", "id") == "Queued 2.\n"
     stored = [(row.key, bytes(row.body).decode()) for row in Message.objects.order_by("pk")]
     assert stored == [("1", lines[0]), ("b", lines[2].strip())]
 
@@ -110,7 +110,7 @@ def test_emit_refuses_a_bad_file_by_cause_and_queues_nothing(crm, tmp_path, cont
     if content is not None:
         (tmp_path / "file").write_bytes(content)
     with pytest.raises(CommandError, match=cause):
-        outbox("emit", "crm", "/", "--file", tmp_path / "file", *options)
+        outbox("emit", "crm", "/", f"@{tmp_path}/file", *options)
     assert not Message.objects.exists()
 
 
@@ -139,6 +139,9 @@ def test_a_remote_is_added_changed_and_paused(receiver, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("the-token\r\n"))
     said = outbox("remote", "add", "crm", receiver.url, "--token", "-", "--signing-secrets", "new", "--rate-limit", 5)
     assert (remote().endpoint().token, remote().endpoint().signing_secrets) == ("the-token", (said.split()[-1],))
+    old = said.split()[-1]
+    new = outbox("remote", "set", "crm", "--signing-secrets", f"new,{old}").split()[-1]
+    assert remote().endpoint().signing_secrets == (new, old)
     outbox("remote", "set", "crm", "--rate-limit", "", "--url", receiver.url + "/v2")
     assert (remote().rate_limit, remote().endpoint().token) == (None, "the-token")
     assert outbox("remote", "pause", "crm") == "crm is now paused.\n"

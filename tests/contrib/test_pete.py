@@ -96,7 +96,7 @@ def test_details_go_on_their_own_without_internal_skill_sources(site):
         (IDLE, {"name": "Sir@mira:example.org"}, "Matrix handle"),
         (DETAIL, {"room": "@mira:example.org's den"}, "Matrix handle"),
         (FACT, {"guid": "birth:t1:60"}, "must be 'death:<token>:<time>'"),
-        (FACT, {"subject": "Zed"}, "among the actors"),
+        (IDLE, {"name": "@mira:10.0.0.1"}, "Matrix handle"),
         (FACT, {"tier": "urgent"}, "'priority' or 'bulletin'"),
         (FACT, {"actors": "Mira"}, "a list of str"),
         (FACT, {"level": True}, "must be int"),
@@ -112,10 +112,10 @@ def test_a_value_that_breaks_the_contract_is_refused(value, changes, cause):
 
 
 def test_a_checked_value_cannot_be_changed_through_its_list():
-    actors = ["Mira @ home: asleep"]
+    actors = ["Mira @ home: raid @20:00."]
     fact = replace(FACT, actors=actors)
     actors.append("@zed:example.org")
-    assert fact.to_json()["actors"] == ["Mira @ home: asleep"]
+    assert fact.to_json()["actors"] == ["Mira @ home: raid @20:00."]
 
 
 def test_nothing_is_sent_while_pete_is_not_set_up(db):

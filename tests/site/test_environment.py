@@ -36,6 +36,14 @@ def test_a_dotenv_file_is_read_as_people_save_it(read, line, encoding):
     assert read(line, encoding).text("PETE_INGEST_TOKEN") == "$a#b="
 
 
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [("#k3y", "#k3y"), (" # note", ""), (r'"a\c\"d"', r'a\c"d'), ("it's", "it's"), ("'a # b'", "a # b")],
+)
+def test_a_value_is_kept_as_it_was_typed(read, written, meant):
+    assert read(f"WAYBILL_SECRET_KEY={written}").text("WAYBILL_SECRET_KEY") == meant
+
+
 def test_the_environment_outranks_the_file(read):
     assert read("WAYBILL_PORT=1", WAYBILL_PORT="2").text("WAYBILL_PORT") == "2"
 
@@ -78,6 +86,8 @@ def test_the_example_file_names_every_variable():
         ("WAYBILL_DATADIR=x", "Did you mean 'WAYBILL_DATA_DIR'?"),
         ("database_url=x", "Did you mean 'DATABASE_URL'?"),
         ("DATABASE_URL=mysql://me:hunter2@db/x", "must start with postgresql://"),
+        ("DATABASE_URL=sqlite://data.db", "four slashes"),
+        ("WAYBILL_ALLOWED_HOSTS=https://waybill.example", "no scheme or port"),
         ("FEATURE_PETE_NEWS=ture", "must be true or false"),
         ("WAYBILL_TIME_ZONE=Berlin", "a name like Europe/Berlin"),
         ('WAYBILL_REMOTES={"crm": {"URL": "crm.example"}}', "['crm']['URL'] must start with"),

@@ -260,3 +260,19 @@ def test_the_address_that_was_judged_is_the_one_that_is_dialled(receiver, monkey
     monkeypatch.setattr(socket, "getaddrinfo", rebinding)
     assert post(receiver.url.replace("127.0.0.1", "localhost"), guard=(ip_network("127.0.0.1"),)).ok
     assert answers_in_turn == ["127.0.0.2"]
+
+
+@pytest.mark.parametrize("interim", [b"100 Continue", b"102 Processing", b"103 Early Hints\r\nLink: </a>"])
+def test_an_interim_reply_is_not_taken_for_the_answer(raw_server, interim):
+    def talk(connection):
+        answers(b"HTTP/1.1 %b\r\n\r\n" % interim + OK)(connection)
+        answers(OK.replace(b"200", b"500"))(connection)
+
+    kept = client(raw_server(talk))
+    assert [kept.post("/", b"{}", webhook_id="a").status for _ in range(2)] == [200, 500]
+
+
+@pytest.mark.parametrize("password", ["hunter#2", "hunter/2", "hunter[2"])
+def test_a_malformed_proxy_is_blamed_without_its_password(receiver, monkeypatch, password):
+    monkeypatch.setenv("HTTP_PROXY", receiver.url.replace("//", f"//me:{password}@"))
+    assert post(receiver.url).error == "The proxy's URL is malformed; percent-encode its password"
