@@ -39,7 +39,7 @@ def _keep_in_step(using: str, **kwargs: Any) -> None:
         sync_remotes()
 
 
-def is_migrated() -> bool:
+def is_migrated(*labels: str) -> bool:
     executor = MigrationExecutor(connections[DEFAULT_DB_ALIAS])
-    targets = [node for node in executor.loader.graph.leaf_nodes() if node[0] in {"outbox", "django_q"}]
+    targets = [node for node in executor.loader.graph.leaf_nodes() if node[0] in {"outbox", "django_q", *labels}]
     return not executor.migration_plan(targets)

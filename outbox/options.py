@@ -50,7 +50,7 @@ _RETRY_KEYS = ("BASE", "CAP", "ATTEMPTS")
 _REMOTE_KEYS = ("RETRY", *(name.upper() for name in remote_config.CLEANERS if not name.startswith("retry_")))
 
 
-def _section(where: str, value: Any, known: Collection[str] | None, problems: list[str]) -> dict[str, Any]:
+def section(where: str, value: Any, known: Collection[str] | None, problems: list[str]) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         problems.append(f"{where} must be a dict, not {type(value).__name__}.")
         return {}
@@ -62,8 +62,8 @@ def _section(where: str, value: Any, known: Collection[str] | None, problems: li
 
 def _remote(name: str, declared: Any, problems: list[str]) -> RemoteConfig | None:
     where = f"OUTBOX['REMOTES'][{name!r}]"
-    values = _section(where, declared, _REMOTE_KEYS, problems)
-    retry = _section(f"{where}['RETRY']", values.pop("RETRY", {}), _RETRY_KEYS, problems)
+    values = section(where, declared, _REMOTE_KEYS, problems)
+    retry = section(f"{where}['RETRY']", values.pop("RETRY", {}), _RETRY_KEYS, problems)
     values |= {f"RETRY_{key}": value for key, value in retry.items()}
     try:
         remote_config.check_name(name)
@@ -80,14 +80,14 @@ def read() -> tuple[Options, list[str]]:
     """The options that are sound, and a sentence on each that is not."""
     problems: list[str] = []
     known = ("REMOTES", *_CLEANERS, *_KEYS_OF_OTHER_APPS)
-    given = _section("OUTBOX", getattr(settings, "OUTBOX", {}), known, problems)
+    given = section("OUTBOX", getattr(settings, "OUTBOX", {}), known, problems)
     values = {}
     for key in sorted(_CLEANERS.keys() & given.keys()):
         try:
             values[key.lower()] = _CLEANERS[key](given[key])
         except ValueError as error:
             problems.append(f"OUTBOX[{key!r}] {error}.")
-    declared = _section("OUTBOX['REMOTES']", given.get("REMOTES", {}), None, problems)
+    declared = section("OUTBOX['REMOTES']", given.get("REMOTES", {}), None, problems)
     remotes = {name: config for name, value in declared.items() if (config := _remote(name, value, problems))}
     return Options(remotes=remotes, **values), problems
 

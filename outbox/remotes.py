@@ -83,6 +83,11 @@ def hurry(remote: Remote) -> None:
     wake(DRAIN)
 
 
+def probe_now(remote: Remote) -> None:
+    with write_transaction():
+        hurry(lock(remote.pk))
+
+
 def set_mode(remote: str | Remote, mode: str, *, actor: object, reason: str = "") -> bool:
     """Make a remote active, paused or off. Returns whether that changed it."""
     if mode not in Remote.Mode.values:

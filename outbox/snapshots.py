@@ -18,6 +18,7 @@ from outbox.engine.pump import Claimed, Finished, pump
 from outbox.engine.rows import LEASE_MARGIN
 from outbox.errors import InvalidMessage, OutboxError
 from outbox.models import Remote, Snapshot
+from outbox.spelling import dotted_name
 from outbox.transport.client import client_for
 
 # The name of a remote, and a path.
@@ -50,16 +51,12 @@ def snapshot_provider(remote: str, path: str, *, interval: float = 120) -> Calla
         raise InvalidMessage(f"The interval must be from one second to one year, not {interval!r}.")
 
     def register(build: F) -> F:
-        if target in providers and _name(providers[target].build) != _name(build):
-            raise InvalidMessage(f"{_name(providers[target].build)} already provides {path!r} for {remote!r}.")
+        if target in providers and dotted_name(providers[target].build) != dotted_name(build):
+            raise InvalidMessage(f"{dotted_name(providers[target].build)} already provides {path!r} for {remote!r}.")
         providers[target] = Provider(build, interval)
         return build
 
     return register
-
-
-def _name(function: object) -> str:
-    return f"{getattr(function, '__module__', '')}.{getattr(function, '__qualname__', function)}"
 
 
 def push_snapshot(remote: str | Remote, path: str, payload: object) -> bool:

@@ -2,6 +2,7 @@
 
 from django.contrib import admin
 
+from outbox.admin.base import register_pages
 from outbox.admin.logs import AttemptAdmin, AuditAdmin
 from outbox.admin.messages import MessageAdmin
 from outbox.admin.remotes import RemoteAdmin
@@ -12,16 +13,15 @@ __all__ = ["register"]
 
 
 def register(site: admin.AdminSite) -> None:
-    for model, page in (
-        (Remote, RemoteAdmin),
-        (Message, MessageAdmin),
-        (Snapshot, SnapshotAdmin),
-        (Attempt, AttemptAdmin),
-        (AuditEntry, AuditAdmin),
-        (Heartbeat, HeartbeatAdmin),
-    ):
-        if not site.is_registered(model):
-            site.register(model, page)
+    pages = {
+        Remote: RemoteAdmin,
+        Message: MessageAdmin,
+        Snapshot: SnapshotAdmin,
+        Attempt: AttemptAdmin,
+        AuditEntry: AuditAdmin,
+        Heartbeat: HeartbeatAdmin,
+    }
+    register_pages(site, pages)
 
 
 register(admin.site)

@@ -1,6 +1,6 @@
 """What the admin pages share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -16,6 +16,7 @@ from django.utils.html import format_html
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
+from outbox.errors import OutboxError
 from outbox.models import AuditEntry, Heartbeat
 
 if TYPE_CHECKING:
@@ -30,6 +31,11 @@ TIMELINE = 50
 def badge(tone: str, text: object) -> str:
     """`tone` is good, busy, warn, bad or quiet."""
     return format_html('<span class="outbox-badge outbox-{}">{}</span>', tone, text)
+
+
+def standing(state: str, why: str) -> str:
+    """For a list: a row's badge, and under it why it waits."""
+    return format_html('{}<div class="quiet">{}</div>', state, why)
 
 
 def moment(value: datetime | None) -> str:
@@ -77,7 +83,8 @@ class Page(ModelAdmin):
 
     def lookup_allowed(self, lookup: str, value: str, request: HttpRequest) -> bool:
         # The stock admin filters on any column, which would let a payload be guessed letter by letter.
-        return lookup.partition("__")[0] in self.list_filter and super().lookup_allowed(lookup, value, request)
+        names = {getattr(each, "parameter_name", each) for each in self.list_filter}
+        return lookup.partition("__")[0] in names and super().lookup_allowed(lookup, value, request)
 
     def changelist_view(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> HttpResponse:
         if request.method == "GET" and self.has_view_permission(request):
@@ -100,34 +107,46 @@ class Page(ModelAdmin):
         url = self.url(model, pk)
         return format_html('<a href="{}{}">{}</a>', url, query, text) if url else format_html("{}", text)
 
-    def row_context(self, request: HttpRequest, row: Model, buttons: dict[str, Any]) -> dict[str, Any]:
-        """For admin/outbox/row.html. `buttons` labels the actions that suit the row as it stands."""
-        allowed = self.get_actions(request)
-        trail = AuditEntry.objects.about(row).order_by("-pk")[:TIMELINE] if may(request, "view_auditentry") else ()
-        return {
-            "buttons": {name: label for name, label in buttons.items() if name in allowed},
-            "actions_url": self.url(self.model),
-            "audit_trail": trail,
-        }
+    def story(self, request: HttpRequest, row: Any) -> dict[str, Any]:
+        """What a row's page shows besides its fields: a `notice`, `buttons` by action, and its template's own."""
+        return {}
+
+    def render_change_form(
+        self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> HttpResponse:
+        if row := context["original"]:
+            story, allowed = self.story(request, row), self.get_actions(request)
+            context |= story | {
+                "title": str(self.opts.verbose_name).capitalize(),
+                "buttons": {name: label for name, label in story.get("buttons", {}).items() if name in allowed},
+                "actions_url": self.url(self.model),
+            }
+            if story and may(request, "view_auditentry"):
+                context["audit_trail"] = AuditEntry.objects.about(row).order_by("-pk")[:TIMELINE]
+        return super().render_change_form(request, context, *args, **kwargs)
 
     def confirmed(
         self,
         request: HttpRequest,
         rows: QuerySet[Any],
-        act: Callable[[str], str],
+        act: Callable[..., str],
         *,
         question: str,
         effect: str,
         needs_reason: bool = False,
+        form_class: type[ReasonForm] = ReasonForm,
     ) -> HttpResponse:
-        """Run an action in two steps: ask, then call `act` with the reason and show what it says."""
-        form = ReasonForm(request.POST if "confirmed" in request.POST else None)
+        """Run an action in two steps: ask, then call `act` with the form's values and show what it says."""
+        form = form_class(request.POST if "confirmed" in request.POST else None)
         form.fields["reason"].required = needs_reason
         row = rows.first() if "from_row" in request.POST else None
         back = self.url(self.model, row.pk) if row else request.get_full_path()
         if form.is_valid():
-            self.message_user(request, act(form.cleaned_data["reason"]), messages.SUCCESS)
-            return HttpResponseRedirect(back)
+            try:
+                self.message_user(request, act(**form.cleaned_data), messages.SUCCESS)
+                return HttpResponseRedirect(back)
+            except OutboxError as error:
+                form.add_error(None, str(error))
         action = request.POST.getlist("action")[0]
         kept = ("action", "select_across", "from_row", helpers.ACTION_CHECKBOX_NAME)
         context = self.admin_site.each_context(request) | {
@@ -142,3 +161,9 @@ class Page(ModelAdmin):
         }
         request.current_app = self.admin_site.name
         return TemplateResponse(request, "admin/outbox/confirm.html", context)
+
+
+def register_pages(site: admin.AdminSite, pages: Mapping[Any, type[Page]]) -> None:
+    for model, page in pages.items():
+        if not site.is_registered(model):
+            site.register(model, page)

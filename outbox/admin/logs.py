@@ -2,11 +2,11 @@ from typing import Any
 
 from django.apps import apps
 from django.contrib import admin
-from django.db.models import QuerySet
+from django.db.models import Model, QuerySet
 from django.http import HttpRequest
 from django.utils.translation import gettext_lazy as _
 
-from outbox.admin.base import Page, badge, may, time_column
+from outbox.admin.base import TIMELINE, Page, badge, may, time_column
 from outbox.models import Attempt
 from outbox.models.logs import Entry
 
@@ -15,6 +15,12 @@ _TONES = {"done": "good", "retry": "warn", "wait": "quiet", "refused": "bad"}
 
 def result_badge(attempt: Attempt) -> str:
     return badge(_TONES[attempt.outcome], attempt.get_outcome_display())
+
+
+def attempts_of(request: HttpRequest, row: Model) -> list[tuple[Attempt, str]]:
+    """For admin/outbox/attempts.html."""
+    attempts = Attempt.objects.about(row).order_by("-pk")[:TIMELINE] if may(request, "view_attempt") else ()
+    return [(attempt, result_badge(attempt)) for attempt in attempts]
 
 
 class _LogAdmin(Page):

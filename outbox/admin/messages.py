@@ -7,13 +7,12 @@ from django.contrib import admin
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.utils import timezone
-from django.utils.html import format_html
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext
 
 from outbox import api
-from outbox.admin.base import TIMELINE, Page, badge, may, moment, time_column
-from outbox.admin.logs import result_badge
+from outbox.admin.base import Page, badge, may, moment, standing, time_column
+from outbox.admin.logs import attempts_of
 from outbox.models import Attempt, Message, Remote
 
 _TONES = {"pending": "warn", "delivered": "good", "parked": "bad", "discarded": "quiet"}
@@ -104,29 +103,27 @@ class MessageAdmin(Page):
 
     @admin.display(description=gettext_lazy("state"))
     def standing(self, message: Message) -> str:
-        return format_html('{}<div class="quiet">{}</div>', self.state_badge(message), why(message))
+        return standing(self.state_badge(message), why(message))
 
     @admin.display(description=gettext_lazy("webhook id"))
     def webhook(self, message: Message) -> str:
         return message.webhook_id
 
-    def render_change_form(
-        self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any
-    ) -> HttpResponse:
-        message: Message = context["original"]
-        steerable = message.finished_at is None and not message.is_in_flight
-        buttons = {"retry": _("Retry now"), "discard": _("Discard")} if steerable else {}
-        context |= self.row_context(request, message, buttons)
-        context |= {"title": _("Message"), "notice": why(message), "may_view_payload": may(request, "view_payload")}
-        if message.behind:
-            head = Message.objects.owed().filter(remote=message.remote, stream=message.stream).order_by("pk").first()
-            context["blocker"] = head and self.link(head, Message, head.pk)
-        if context["may_view_payload"] and message.body is not None:
-            context["payload"] = formatted(bytes(message.body))
-        if may(request, "view_attempt"):
-            attempts = Attempt.objects.about(message).order_by("-pk")[:TIMELINE]
-            context["attempts"] = [(attempt, result_badge(attempt)) for attempt in attempts]
-        return super().render_change_form(request, context, *args, **kwargs)
+    def story(self, request: HttpRequest, row: Message) -> dict[str, Any]:
+        buttons = {}
+        if row.finished_at is None and not row.is_in_flight:
+            buttons = {"retry": _("Retry now")} | ({} if row.namespace else {"discard": _("Discard")})
+        stream = Message.objects.owed().filter(remote=row.remote, stream=row.stream)
+        head = stream.order_by("pk").first() if row.behind else None
+        may_view_payload = may(request, "view_payload")
+        return {
+            "notice": why(row),
+            "blocker": head and self.link(head, Message, head.pk),
+            "buttons": buttons,
+            "may_view_payload": may_view_payload,
+            "payload": formatted(bytes(row.body or b"")) if may_view_payload else "",
+            "attempts": attempts_of(request, row),
+        }
 
     def has_retry_permission(self, request: HttpRequest) -> bool:
         return may(request, "retry_message")
@@ -151,7 +148,7 @@ class MessageAdmin(Page):
             count = api.discard(rows, actor=request.user, reason=reason)
             return ngettext("%d message was discarded.", "%d messages were discarded.", count) % count
 
-        count = rows.owed().not_in_flight().count()
+        count = rows.discardable().not_in_flight().count()
         question = ngettext("Discard %d message?", "Discard %d messages?", count) % count
-        effect = _("A discarded message is never sent, and its stream moves on. Any in flight are left alone.")
+        effect = _("A discarded message is never sent, and its stream moves on. Verdicts, and any in flight, are left.")
         return self.confirmed(request, rows, act, question=question, effect=effect, needs_reason=True)

@@ -117,14 +117,9 @@ class RemoteAdmin(Page):
             text = _("Its origin changed, so its earlier credentials were dropped. It now has: %s.")
             self.message_user(request, text % self.secrets(saved), messages.WARNING)
 
-    def render_change_form(
-        self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any
-    ) -> HttpResponse:
-        if remote := context["original"]:
-            buttons = {"pause": _("Pause")} if remote.mode == Remote.Mode.ACTIVE else {"resume": _("Resume")}
-            context |= self.row_context(request, remote, buttons)
-            context |= {"title": _("Remote"), "notice": _condition(remote)[2]}
-        return super().render_change_form(request, context, *args, **kwargs)
+    def story(self, request: HttpRequest, row: Remote) -> dict[str, Any]:
+        buttons = {"pause": _("Pause")} if row.mode == Remote.Mode.ACTIVE else {"resume": _("Resume")}
+        return {"notice": _condition(row)[2], "buttons": buttons}
 
     @admin.display(description=gettext_lazy("state"))
     def condition(self, remote: Remote) -> str:

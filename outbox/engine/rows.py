@@ -47,7 +47,7 @@ class LeasedQuerySet(models.QuerySet[L]):
     def take(self, limit: int) -> list[L]:
         """Lock up to `limit` of these rows for the open transaction, passing over locked ones."""
         # Without no_key, a row would be passed over because a foreign key to it is being written.
-        return list(self.select_for_update(skip_locked=True, no_key=True)[:limit])
+        return list(self.select_for_update(skip_locked=True, no_key=True, of=["self"])[:limit])
 
     def claim(self, rows: Sequence[L], *, seconds: float, **changes: Any) -> None:
         """Lease rows that were taken in the open transaction."""

@@ -41,7 +41,7 @@ def add_subcommand(group: Any, name: str, run: Callable[..., None]) -> ArgumentP
 class Subcommands(BaseCommand):
     def handle(self, *args: Any, run: Callable[..., None], **options: Any) -> None:
         try:
-            if not is_migrated():
+            if not is_migrated(self.__module__.partition(".")[0]):
                 raise CommandError("The database is not up to date. Run `migrate` first.")
             run(self, **options)
         except OutboxError as error:

@@ -11,6 +11,7 @@ from outbox.engine.db import write_transaction
 from outbox.errors import InvalidMessage
 from outbox.messages import lines
 from outbox.models import AuditEntry, Message, Remote
+from outbox.models.message import MessageQuerySet
 
 # Rows in one transaction: a drain waits no longer than this takes.
 BATCH = 500
@@ -30,11 +31,14 @@ def retry(messages: Messages, *, actor: object, reason: str = "") -> int:
         )
         remotes.hurry(remote)
 
-    return _steer(messages, change, "retried", actor, reason)
+    return _steer(_chosen(messages), change, "retried", actor, reason)
 
 
 def discard(messages: Messages, *, actor: object, reason: str) -> int:
-    """Give owed messages up for good, which frees their streams. Returns how many."""
+    """Give owed messages up for good, which frees their streams. Returns how many.
+
+    Those of Waybill's other apps, such as verdicts, are left: their rows depend on the remote hearing them.
+    """
     if not reason.strip():
         raise InvalidMessage("A discard needs a reason.")
 
@@ -44,11 +48,26 @@ def discard(messages: Messages, *, actor: object, reason: str) -> int:
         lines.call_forward(rows)
         remotes.hurry(remote)
 
-    return _steer(messages, change, "discarded", actor, reason)
+    return _steer(_chosen(messages).discardable(), change, "discarded", actor, reason)
+
+
+def send_again(message: Message, body: bytes) -> None:
+    """Owe a message that has no stream once more, whatever has become of it. Retention may have taken its body."""
+    with write_transaction():
+        remote = remotes.lock(message.remote_id)
+        row = Message.objects.filter(pk=message.pk).not_in_flight()
+        row.exclude(state=Message.State.PENDING).update(attempts=0)
+        row.update(**_OUT_OF_LINE, state=Message.State.PENDING, due_at=timezone.now(), finished_at=None, body=body)
+        remotes.hurry(remote)
+
+
+def _chosen(messages: Messages) -> MessageQuerySet:
+    pks: Any = [messages.pk] if isinstance(messages, Message) else messages.values("pk")
+    return Message.objects.owed().filter(pk__in=pks)
 
 
 def _steer(
-    messages: Messages, change: Callable[[Remote, list[Message]], None], action: str, actor: object, reason: str
+    messages: MessageQuerySet, change: Callable[[Remote, list[Message]], None], action: str, actor: object, reason: str
 ) -> int:
     changed = 0
     for remote_pk, pks in _batches(messages):
@@ -65,11 +84,10 @@ def _steer(
     return changed
 
 
-def _batches(messages: Messages) -> Iterator[tuple[int, list[int]]]:
+def _batches(messages: MessageQuerySet) -> Iterator[tuple[int, list[int]]]:
     # Chosen once, at the start: a message that is parked again meanwhile is not retried twice.
-    chosen: Any = [messages.pk] if isinstance(messages, Message) else messages.values("pk")
     by_remote: dict[int, list[int]] = {}
-    for remote_pk, pk in Message.objects.owed().filter(pk__in=chosen).order_by("pk").values_list("remote_id", "pk"):
+    for remote_pk, pk in messages.order_by("pk").values_list("remote_id", "pk"):
         by_remote.setdefault(remote_pk, []).append(pk)
     for remote_pk, pks in sorted(by_remote.items()):
         for start in range(0, len(pks), BATCH):

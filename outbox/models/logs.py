@@ -5,14 +5,15 @@ Both name their subject by model label and primary key, so they need neither con
 
 from collections.abc import Iterable
 from datetime import datetime
-from typing import Any, ClassVar, NoReturn, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from django.core.serializers.json import DjangoJSONEncoder
-from django.db import NotSupportedError, models
+from django.db import models
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from outbox.engine import sql
+from outbox.engine.history import AppendOnly, refuse
 from outbox.engine.log import correlation_id
 from outbox.engine.outcomes import Outcome
 from outbox.models.remote import Remote
@@ -89,15 +90,11 @@ class Attempt(Entry):
         sql.insert(cls, shared, rows)
 
 
-def _append_only(*args: Any, **kwargs: Any) -> NoReturn:
-    raise NotSupportedError("The audit log is append-only.")
-
-
 class AuditQuerySet(EntryQuerySet["AuditEntry"]):
-    update = delete = _append_only
+    update = delete = refuse
 
 
-class AuditEntry(Entry):
+class AuditEntry(Entry, AppendOnly):
     """Who changed what, when and why."""
 
     actor = models.CharField(_("who"), max_length=255)
@@ -117,13 +114,6 @@ class AuditEntry(Entry):
 
     def __str__(self) -> str:
         return f"{self.actor} {self.action} {self.subject_label}"
-
-    def save(self, **options: Any) -> None:
-        if not self._state.adding:
-            _append_only()
-        super().save(**options | {"force_insert": True})
-
-    delete = _append_only
 
     @classmethod
     def of(cls, subject: models.Model, action: str, *, actor: object, reason: str = "", **detail: Any) -> Self:

@@ -31,6 +31,9 @@ class MessageQuerySet(OwedQuerySet["Message"]):
         """Parked."""
         return self.filter(PARKED)
 
+    def discardable(self) -> Self:
+        return self.filter(OWED, namespace="")
+
 
 class Message(Owed):
     """One POST that is owed to a remote.

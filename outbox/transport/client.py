@@ -10,6 +10,7 @@ import socket
 import ssl
 import threading
 import time
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -47,9 +48,18 @@ class Client:
 
     def post(self, path: str, body: bytes, *, webhook_id: str) -> Reply:
         """Send a signed JSON body. Only an excerpt of the answer is read."""
+        return self._post(path, body, webhook_id, limit=0)
+
+    def call(self, path: str, body: bytes | None = None) -> Reply:
+        """GET a JSON answer, or POST a signed JSON body for one."""
+        if body is None:
+            return self.request("GET", path)
+        return self._post(path, body, f"call_{uuid.uuid4().hex}", limit=MAX_JSON_BYTES)
+
+    def _post(self, path: str, body: bytes, webhook_id: str, *, limit: int) -> Reply:
         headers = signing.webhook_headers(webhook_id, body, self.endpoint.signing_secrets)
         headers["Content-Type"] = "application/json"
-        return self.request("POST", path, body=body, headers=headers, limit=0)
+        return self.request("POST", path, body=body, headers=headers, limit=limit)
 
     def request(
         self,

@@ -1,0 +1,31 @@
+"""Rows that are written once."""
+
+from typing import Any, ClassVar, NoReturn, TypeVar
+
+from django.db import NotSupportedError, models
+
+M = TypeVar("M", bound=models.Model)
+
+
+def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    raise NotSupportedError("These rows are append-only.")
+
+
+class AppendOnlyQuerySet(models.QuerySet[M]):
+    update = delete = refuse
+
+
+class AppendOnly(models.Model):
+    """The ORM refuses to change or delete one. A trigger would also refuse the flush of a host's tests."""
+
+    objects: ClassVar[Any] = AppendOnlyQuerySet.as_manager()
+
+    class Meta:
+        abstract = True
+
+    def save(self, **options: Any) -> None:
+        if not self._state.adding:
+            refuse()
+        super().save(**options | {"force_insert": True})
+
+    delete = refuse
