@@ -6,10 +6,13 @@ import hypothesis
 import pytest
 import time_machine
 from django.conf import settings as django_settings
+from django.contrib.auth.models import Permission
 from django.db import connections
 
+from escrow import orders
 from outbox import snapshots
 from outbox.testing import Receiver
+from tests.host.models import Member
 from tests.support import postgres
 from tests.support.project import Project
 
@@ -133,5 +136,25 @@ def heard():
 
 
 @pytest.fixture(autouse=True)
-def own_providers(monkeypatch):
+def own_registries(monkeypatch):
     monkeypatch.setattr(snapshots, "providers", {})
+    monkeypatch.setattr(orders, "handlers", {})
+
+
+@pytest.fixture
+def staff(client, transactional_db):
+    """`staff("view_message", ...)` logs the client in as a new member of staff with just those permissions."""
+
+    def log_in(*codenames, superuser=False):
+        member = Member.objects.create(email=f"{Member.objects.count()}@example.com", is_superuser=superuser)
+        permissions = [Permission.objects.get(codename=name) for name in codenames]
+        member.user_permissions.set(permissions)
+        client.force_login(member)
+        return member
+
+    return log_in
+
+
+@pytest.fixture
+def root(staff):
+    return staff(superuser=True)

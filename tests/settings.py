@@ -12,6 +12,7 @@ INSTALLED_APPS = [
     "django.contrib.staticfiles",
     "django_q",
     "outbox",
+    "escrow",
     "tests.host",
 ]
 MIDDLEWARE = [

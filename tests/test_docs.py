@@ -7,7 +7,8 @@ import pytest
 from django.core import checks
 from django.db import transaction
 
-from outbox import api
+import escrow.api
+import outbox.api
 from tests.host.models import Invoice
 from tests.support.processes import ROOT
 
@@ -24,7 +25,7 @@ def test_an_example_runs(crm, declare, settings, code):
     declare("pete", URL=crm.url)
     names = {"order": Invoice(), "INSTALLED_APPS": [], "DATABASES": {"default": {}}}
     exec(code, names)
-    for name in {"OUTBOX", "Q_CLUSTER"} & names.keys():
+    for name in {"OUTBOX", "Q_CLUSTER", "ESCROW"} & names.keys():
         setattr(settings, name, names[name])
     assert checks.run_checks(tags=["outbox"]) == []
     if case := names.get("OrderTests"):
@@ -39,6 +40,7 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_api_page_names_all_that_is_exported():
-    text = (ROOT / "docs/api.md").read_text()
+@pytest.mark.parametrize(("api", "page"), [(outbox.api, "api.md"), (escrow.api, "escrow.md")])
+def test_the_manual_names_all_that_is_exported(api, page):
+    text = (ROOT / "docs" / page).read_text()
     assert [name for name in api.__all__ if f"`{name}" not in text] == []

@@ -2,6 +2,7 @@
 
 import zoneinfo
 from pathlib import Path
+from typing import Any
 
 from outbox.conf import Q_CLUSTER as Q_CLUSTER
 from outbox.conf import SQLITE_OPTIONS
@@ -33,10 +34,16 @@ if _database["ENGINE"] == _sqlite["ENGINE"]:
     _database["OPTIONS"] = SQLITE_OPTIONS
 DATABASES = {"default": {"CONN_MAX_AGE": 600, "CONN_HEALTH_CHECKS": True, **_database}}
 
+_pete = {} if WAYBILL_DEMO else _env.pete()
 OUTBOX = {
-    "REMOTES": {} if WAYBILL_DEMO else _env.json_object("WAYBILL_REMOTES") | _env.pete(),
+    "REMOTES": {} if WAYBILL_DEMO else _env.json_object("WAYBILL_REMOTES") | _pete,
     "ALLOWED_NETWORKS": _env.words("WAYBILL_ALLOWED_NETWORKS"),
 }
+ESCROW: dict[str, Any] = (
+    {"REMOTES": ["practice"], "REVIEW_ABOVE": 1000} if WAYBILL_DEMO else _env.json_object("WAYBILL_ESCROW")
+)
+if _pete and isinstance(ESCROW.setdefault("REMOTES", []), list):
+    ESCROW["REMOTES"] += ["pete"]
 
 INSTALLED_APPS = [
     "outbox.site",
@@ -48,6 +55,7 @@ INSTALLED_APPS = [
     "django.contrib.staticfiles",
     "django_q",
     "outbox",
+    "escrow",
 ]
 MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",

@@ -7,24 +7,10 @@ from outbox import api
 from outbox.models import Attempt, AuditEntry, Message, Remote
 from outbox.testing import Response
 from tests.support.helpers import emit, emit_numbers, fresh, remote
+from tests.support.pages import MARKUP, act, page, row_url
 
 LISTS = ["remote", "message", "attempt", "auditentry", "snapshot", "heartbeat"]
 MESSAGES, REMOTES = "/office/outbox/message/", "/office/outbox/remote/"
-MARKUP = "<script>alert(1)</script>"
-
-
-def page(client, url, **query):
-    response = client.get(url, query)
-    assert response.status_code == 200
-    return response.content.decode()
-
-
-def row_url(row, site="office"):
-    return f"/{site}/outbox/{row._meta.model_name}/{row.pk}/change/"
-
-
-def act(client, url, action, *rows, **data):
-    return client.post(url, {"action": action, "_selected_action": [row.pk for row in rows], **data}, follow=True)
 
 
 @pytest.fixture

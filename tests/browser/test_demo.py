@@ -44,3 +44,22 @@ def test_messages_are_watched_as_they_are_delivered_retried_and_parked_and_an_ou
     press(demo, "Go")
     press(demo, "Pause")
     watch(demo, "/admin/outbox/message/", "Its remote is paused.")
+
+
+def test_a_large_crossing_is_approved_and_traced_and_an_account_is_corrected(demo):
+    watch(demo, "/admin/escrow/crossing/?attention=needed", "Waiting for staff")
+    demo.goto(demo.locator("tr", has_text="Waiting for staff").get_by_role("link").get_attribute("href"))
+    press(demo, "Approve")
+    expect(demo.get_by_text("cashout of 2500.00")).to_be_visible()
+    press(demo, "Approve")
+    watch(demo, demo.url, "Delivered")
+    expect(demo.get_by_text("2500.00: [chips:practice]")).to_be_visible()
+    watch(demo, "/admin/escrow/order/?state__exact=answered", "Answered")
+
+    demo.goto("/admin/escrow/account/")
+    demo.goto(demo.get_by_role("link", name="@red:demo.example").get_attribute("href"))
+    press(demo, "Post a correction")
+    demo.get_by_label("Amount").fill("12.34")
+    demo.get_by_label("Reason").fill("Found under the table")
+    press(demo, "Post a correction")
+    expect(demo.locator("tr", has_text="Found under the table")).to_contain_text("12.34")

@@ -106,3 +106,10 @@ def test_the_demo_has_its_own_folder_and_none_of_the_real_remotes(site):
     site.env |= {"WAYBILL_DEMO": "true", "DATABASE_URL": "postgresql:///real", "WAYBILL_REMOTES": '{"crm": {}}'}
     assert site.setting("DATABASES")["default"]["NAME"] == str(site.path / "waybill-data/demo/waybill.sqlite3")
     assert site.setting("OUTBOX")["REMOTES"] == {}
+
+
+@pytest.mark.slow
+def test_petes_escrow_is_polled_beside_any_other(site):
+    site.env |= {"FEATURE_PETE_NEWS": "true", "PETE_INGEST_URL": "https://pete.example", "PETE_INGEST_TOKEN": "t"}
+    site.env["WAYBILL_ESCROW"] = '{"REMOTES": ["casino"], "BUYIN_FLOOR": -5}'
+    assert site.setting("ESCROW") == {"REMOTES": ["casino", "pete"], "BUYIN_FLOOR": -5}

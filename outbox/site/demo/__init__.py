@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from outbox.engine.db import meanwhile
-from outbox.site.demo import messages
+from outbox.site.demo import casino, messages
 from outbox.site.demo.practice import remote
 
-PARTS = (messages,)
+PARTS = (messages, casino)
 
 
 def install() -> None:

@@ -1,0 +1,1 @@
+"""A ledger, and the crossings and orders that move its money exactly once."""

@@ -1,0 +1,87 @@
+import uuid
+from typing import Any
+
+from django import forms
+from django.contrib import admin, messages
+from django.core.paginator import Paginator
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.utils.translation import gettext as _
+from django.utils.translation import gettext_lazy
+
+from escrow import api
+from escrow.models import Account, Transfer
+from outbox.admin.base import TIMELINE, Page, ReasonForm, time_column
+
+
+class CorrectionForm(ReasonForm):
+    amount = forms.DecimalField(
+        label=gettext_lazy("Amount"), decimal_places=2, help_text=gettext_lazy("With a minus sign to take it away.")
+    )
+    debt = forms.BooleanField(label=gettext_lazy("It may leave the account below zero"), required=False)
+    # Made with the page, so that posting the page twice posts one transfer.
+    token = forms.UUIDField(widget=forms.HiddenInput, initial=uuid.uuid4)
+    field_order = ["amount", "debt", "reason"]
+
+
+class AccountAdmin(Page):
+    list_display = ["name", "system", "holds", "opened"]
+    list_filter = ["system"]
+    search_fields = ["name"]
+    ordering = ["-system", "name"]
+    actions = ["correct"]
+    fields = ["name", "system", "holds", "opened"]
+    opened = time_column("created_at", gettext_lazy("opened"))
+
+    @admin.display(description=gettext_lazy("balance"), ordering="cents")
+    def holds(self, account: Account) -> str:
+        return f"{account.balance:,}"
+
+    def story(self, request: HttpRequest, account: Account) -> dict[str, Any]:
+        entries = account.entries.select_related("transfer").order_by("-pk")
+        page = Paginator(entries, TIMELINE).get_page(request.GET.get("page"))
+        return {
+            "buttons": {} if account.system else {"correct": _("Post a correction")},
+            "statement": page,
+            "lines": [(entry, self.link(entry.transfer, Transfer, entry.transfer_id)) for entry in page],
+        }
+
+    def has_correct_permission(self, request: HttpRequest) -> bool:
+        return request.user.has_perm("escrow.correct_account")
+
+    @admin.action(description=gettext_lazy("Post a correction"), permissions=["correct"])
+    def correct(self, request: HttpRequest, rows: QuerySet[Account]) -> HttpResponse | None:
+        account = rows.first()
+        if account is None or account.system or rows.count() > 1:
+            self.message_user(request, _("Choose one account that is not a system account."), messages.ERROR)
+            return None
+
+        def act(token: uuid.UUID, **values: Any) -> str:
+            transfer = api.correct(account.name, external_id=str(token), actor=request.user, **values)
+            return _("The correction is posted. The balance after it was %s.") % transfer.balance_after
+
+        question = _("Correct %(name)s, which holds %(balance)s?") % {"name": account, "balance": account.balance}
+        effect = _("A correction is a new transfer. It cannot be edited or deleted, only corrected in turn.")
+        return self.confirmed(
+            request, rows, act, question=question, effect=effect, needs_reason=True, form_class=CorrectionForm
+        )
+
+
+class TransferAdmin(Page):
+    list_display = ["external_id", "scope", "payer", "payee", "moved", "posted"]
+    list_filter = ["created_at"]
+    list_select_related = ["payer", "payee"]
+    search_fields = ["external_id"]
+    search_help_text = gettext_lazy("A whole external id or guid.")
+    ordering = ["-pk"]
+    fields = [*list_display, "reason", "order"]
+    posted = time_column("created_at", gettext_lazy("posted"))
+
+    def get_search_results(
+        self, request: HttpRequest, queryset: QuerySet[Transfer], search_term: str
+    ) -> tuple[QuerySet[Transfer], bool]:
+        return queryset.filter(external_id=search_term.strip()) if search_term.strip() else queryset, False
+
+    @admin.display(description=gettext_lazy("amount"))
+    def moved(self, transfer: Transfer) -> str:
+        return f"{transfer.amount:,}"

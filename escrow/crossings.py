@@ -1,0 +1,233 @@
+"""Crossings: claim what is offered, decide on the claim's reply, and owe the remote the verdict."""
+
+import contextlib
+from collections import Counter
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from django.db import transaction
+from django.utils import timezone
+
+from escrow import ledger, polling, signals, wire
+from escrow.errors import InsufficientFunds, InvalidTransfer
+from escrow.models import Crossing, Feed
+from escrow.models.offers import VERDICTS, CrossingQuerySet
+from escrow.options import options
+from escrow.polling import Offer, Source
+from escrow.values import MAX_NAME_LENGTH, name_problem, positive_cents, to_units
+from outbox import remotes
+from outbox.engine import db, log
+from outbox.engine.backoff import Backoff
+from outbox.engine.budget import Budget
+from outbox.engine.jobs import Counts
+from outbox.engine.outcomes import Done, Outcome, Refused, Retry
+from outbox.engine.rows import Changes, from_now
+from outbox.messages import emitting, steering
+from outbox.transport.reply import BadReply, Reply, storable
+
+POLL = "escrow.poll"
+POLL_EVERY = 3
+BUYIN, CASHOUT = "buyin", "cashout"
+# Between the times that a verdict is sent again, and between the claims of an approved crossing.
+REPEATS = Backoff(base=3, cap=300)
+# Due rows that one turn looks through for different accounts.
+LOOK_AHEAD = 200
+
+State = Crossing.State
+
+
+def poll(budget: Budget) -> Counts:
+    return polling.poll(_sources(), budget, at_once=True)
+
+
+def next_due() -> datetime | None:
+    return polling.next_due(_sources(), polls=False)
+
+
+def _sources() -> list["_Crossings"]:
+    given = options()
+    return [_Crossings(remote=name, path=given.pending_path, interval=POLL_EVERY) for name in given.remotes]
+
+
+@dataclass(frozen=True)
+class Terms:
+    account_name: str
+    kind: str
+    # None where the amount is not a whole number of units above zero.
+    cents: int | None
+
+    @classmethod
+    def claimed(cls, members: dict[str, Any]) -> "Terms":
+        if problem := name_problem(members.get("matrix_user")):
+            raise BadReply(f"The claim's matrix_user {problem}")
+        cents = None
+        with contextlib.suppress(InvalidTransfer):
+            cents = positive_cents(members.get("amount"))
+        kind = members.get("kind")
+        kind = storable(kind, MAX_NAME_LENGTH) if isinstance(kind, str) else ""
+        return cls(members["matrix_user"], kind, None if cents is None or cents % 100 else cents)
+
+    @classmethod
+    def of(cls, crossing: Crossing) -> "Terms":
+        return cls(crossing.account_name, crossing.kind, crossing.cents)
+
+    def __str__(self) -> str:
+        amount = "an invalid amount" if self.cents is None else to_units(self.cents)
+        return f"{self.kind or 'no kind'} of {amount} for {self.account_name}"
+
+
+class _Crossings(Source[Crossing]):
+    def rows(self) -> CrossingQuerySet:
+        return Crossing.objects.filter(remote__name=self.remote)
+
+    def new(self, feed: Feed, offer: Offer) -> Crossing:
+        name = offer.members.get("matrix_user")
+        return Crossing(
+            remote=feed.remote,
+            guid=offer.members["guid"],
+            offer=offer.text,
+            account_name="" if name_problem(name) else str(name),
+            due_at=timezone.now(),
+        )
+
+    def offered_again(self, feed: Feed, row: Crossing, offer: Offer) -> Changes | None:
+        return None if row.state == State.REVIEW or row.due_at else {}
+
+    def unblocked(self) -> CrossingQuerySet:
+        # One at a time for each account, in the order offered: a buy-in may be paid from the cash-out before it.
+        busy = self.rows().in_flight().values("account_name")
+        return self.rows().exclude(lease__isnull=True, account_name__in=busy)
+
+    def choose(self, room: int) -> list[Crossing]:
+        first: dict[str, Crossing] = {}
+        for row in self.unblocked().filter(due_at__lte=timezone.now()).order_by("pk").take(LOOK_AHEAD):
+            first.setdefault(row.account_name, row)
+        return list(first.values())[:room]
+
+    def perform(self, row: Crossing) -> Reply:
+        return wire.ask(row.remote, options().claim_path, wire.dumps({"guid": row.guid}).encode())
+
+    def settle(self, row: Crossing, reply: Reply | None, counts: Counter[str]) -> Outcome:
+        assert reply is not None
+        if reply.status == 404:
+            _close(row, "")
+            return Refused(error="HTTP 404: the remote does not know it")
+        try:
+            members = _claim_of(row, reply)
+            if members["state"] != "claimed":
+                counts["closed"] += _close(row, wire.copy_of(members))
+                return Done()
+            terms, claim = Terms.claimed(members), wire.copy_of(members)
+        except BadReply as problem:
+            return self._again(row, storable(str(problem), 300))
+        counts[_act(row, terms, claim)] += 1
+        return Done()
+
+    def fail(self, row: Crossing, error: Exception) -> Outcome:
+        return self._again(row, super().fail(row, error).error)
+
+    def _again(self, row: Crossing, error: str) -> Outcome:
+        if row.state == State.APPROVED:
+            return Retry(error=error, delay=REPEATS.delay(row.attempts))
+        return Refused(error=error)
+
+
+def _claim_of(crossing: Crossing, reply: Reply) -> dict[str, Any]:
+    members = wire.read(reply)
+    if not isinstance(members, dict):
+        raise BadReply("The claim's reply is not an object")
+    if members.get("guid") != crossing.guid:
+        raise BadReply("The claim's reply is for another guid")
+    if not isinstance(members.get("state"), str):
+        raise BadReply("The claim's reply has no state")
+    return members
+
+
+def write(crossing: Crossing, **changes: Any) -> None:
+    Crossing.objects.filter(pk=crossing.pk).update(**changes)
+    vars(crossing).update(changes)
+
+
+def _close(crossing: Crossing, claim: str) -> bool:
+    """The remote wants no answer. Returns whether that is news."""
+    if crossing.decided_at:
+        _rest(crossing)
+    if crossing.decided_at or crossing.state == State.CLOSED:
+        return False
+    write(crossing, state=State.CLOSED, claim=claim, claimed_at=timezone.now())
+    return True
+
+
+def _rest(crossing: Crossing) -> None:
+    write(crossing, repeats=crossing.repeats + 1, rest_until=from_now(REPEATS.delay(crossing.repeats + 1)))
+
+
+def _act(crossing: Crossing, terms: Terms, claim: str) -> str:
+    """What happens to a crossing that the remote holds as claimed. Returns a word to count it under."""
+    if (crossing.decided_at or crossing.state == State.APPROVED) and terms != Terms.of(crossing):
+        # Our "ok" for one amount must not be taken for another, so this gets no verdict either.
+        flag = f"Offered again on other terms: {terms}."
+        if flag != crossing.flag:
+            log.warning("escrow.crossing_flagged", remote=crossing.remote.name, guid=crossing.guid)
+        write(crossing, flag=flag, state=crossing.state if crossing.decided_at else State.REVIEW)
+        _rest(crossing)
+        return "flagged"
+    if crossing.message is not None and crossing.verdict is not None:
+        steering.send_again(crossing.message, bytes(crossing.verdict))
+        _rest(crossing)
+        return "repeated"
+
+    write(crossing, **vars(terms), claim=claim, claimed_at=timezone.now())
+    limit = options().review_above
+    if terms.kind not in {BUYIN, CASHOUT}:
+        decide(crossing, refusal="unknown_kind")
+    elif terms.cents is None:
+        decide(crossing, refusal="invalid_amount")
+    elif limit is not None and terms.cents > limit and crossing.state != State.APPROVED:
+        write(crossing, state=State.REVIEW)
+        log.warning("escrow.crossing_to_review", remote=crossing.remote.name, guid=crossing.guid)
+    else:
+        decide(crossing)
+    return str(crossing.state)
+
+
+def book_of(remote: str) -> ledger.Book:
+    return ledger.Book(scope=f"crossing:{remote}", counterpart=f"chips:{remote}")
+
+
+def decide(crossing: Crossing, *, refusal: str = "") -> None:
+    """Move the money unless it is refused, and store and queue the verdict: all in the open transaction."""
+    remote, transfer = crossing.remote, None
+    # Even for a refusal, so that the balance that it reports is the true one.
+    ledger.lock()
+    if not refusal:
+        change = (crossing.cents or 0) * (-1 if crossing.kind == BUYIN else 1)
+        try:
+            transfer = book_of(remote.name).post(
+                crossing.account_name, change, crossing.guid, reason=crossing.kind, floor=options().buyin_floor
+            )
+        except InsufficientFunds:
+            refusal = "insufficient_funds"
+        except InvalidTransfer:
+            refusal = "invalid_amount"
+
+    cents = ledger.cents_of(crossing.account_name)
+    members: dict[str, Any] = {"guid": crossing.guid, "ok": not refusal} | ({"reason": refusal} if refusal else {})
+    verdict = wire.dumps(members | {"balance_after": to_units(cents) if cents % 100 else cents // 100}).encode()
+    draft = emitting.draft(options().settled_path, verdict, key=crossing.guid)
+    draft.priority = emitting.MAX_PRIORITY + 1
+    [message] = emitting.store(remote, [draft], namespace=VERDICTS)
+    write(
+        crossing,
+        state=State.REFUSED if refusal else State.SETTLED,
+        reason=refusal,
+        transfer_id=transfer and transfer.pk,
+        verdict=verdict,
+        message_id=message.pk,
+        decided_at=timezone.now(),
+    )
+    if remote.is_down:
+        # It has just answered a claim, so the verdict need not wait for the breaker's next probe.
+        transaction.on_commit(lambda: remotes.probe_now(remote), robust=True)
+    db.announce(signals.crossing_decided, Crossing, crossing=crossing)

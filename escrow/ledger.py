@@ -1,0 +1,118 @@
+"""Double entry, in cents.
+
+Every transfer first locks the account OUTSIDE, and holds it until its transaction ends. With one lock
+there is no order to get wrong, however many transfers a transaction makes.
+"""
+
+from dataclasses import dataclass
+from decimal import Decimal
+
+from escrow import signals
+from escrow.errors import InsufficientFunds, InvalidTransfer, TransferConflict
+from escrow.models import Account, Entry, Order, Transfer
+from escrow.values import MAX_BALANCE_CENTS, Amount, checked_name, positive_cents, to_cents, to_units
+from outbox.engine import db
+from outbox.models import AuditEntry
+from outbox.transport.reply import storable
+
+# The other side of `credit` and `debit`.
+OUTSIDE = "outside"
+CORRECTIONS = "correction"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Book:
+    """A kind of transfer: the scope of its ids, and the system account on its other side."""
+
+    scope: str
+    counterpart: str = OUTSIDE
+    order: Order | None = None
+
+    def credit(self, account: str, amount: Amount, external_id: str, reason: str) -> Transfer:
+        return self.post(account, positive_cents(amount), external_id, reason=reason)
+
+    def debit(self, account: str, amount: Amount, external_id: str, reason: str, floor: Amount) -> Transfer:
+        return self.post(account, -positive_cents(amount), external_id, reason=reason, floor=to_cents(floor, "floor"))
+
+    def post(self, name: str, change: int, external_id: str, *, reason: str = "", floor: int = 0) -> Transfer:
+        """Change an account by so many cents, once. A debit may not leave it below `floor`."""
+        name = checked_name(name, "account")
+        if not isinstance(reason, str):
+            raise InvalidTransfer(f"The reason must be text, not {type(reason).__name__}.")
+        with db.write_transaction():
+            outside = lock()
+            account = Account.objects.get_or_create(name=name, system=False)[0]
+            other = outside if self.counterpart == OUTSIDE else _system_account(self.counterpart)
+            payer, payee = (other, account) if change > 0 else (account, other)
+            terms = {"payer_id": payer.pk, "payee_id": payee.pk, "cents": abs(change)}
+
+            if first := Transfer.objects.filter(scope=self.scope, external_id=external_id).first():
+                if any(getattr(first, field) != value for field, value in terms.items()):
+                    raise TransferConflict(
+                        f"{external_id!r} already moved {first.amount} from {first.payer} to {first.payee}."
+                    )
+                return first
+            if change < 0 and account.cents + change < floor:
+                raise InsufficientFunds(
+                    f"{name} holds {account.balance}, so {to_units(-change)} would take it below {to_units(floor)}."
+                )
+            account.cents += change
+            other.cents -= change
+            if max(abs(account.cents), abs(other.cents)) > MAX_BALANCE_CENTS:
+                raise InvalidTransfer("The amount is too large: a balance would pass its limit.")
+
+            transfer = Transfer.objects.create(
+                scope=self.scope, external_id=external_id, reason=storable(reason), order=self.order, **terms
+            )
+            for side, cents in ((account, change), (other, -change)):
+                Entry.objects.create(transfer=transfer, account=side, cents=cents, cents_after=side.cents)
+                side.save(update_fields=["cents"])
+            db.announce(signals.transfer_posted, Transfer, transfer=transfer)
+        return transfer
+
+
+def lock() -> Account:
+    """Hold the whole ledger still until the open transaction ends."""
+    return Account.objects.select_for_update(no_key=True).get_or_create(name=OUTSIDE, system=True)[0]
+
+
+def _system_account(name: str) -> Account:
+    return Account.objects.get_or_create(name=name, system=True)[0]
+
+
+def credit(account: str, amount: Amount, *, external_id: str, reason: str = "") -> Transfer:
+    """Add to an account, once for `external_id`. A repeat returns the first transfer."""
+    return Book(scope="").credit(account, amount, checked_name(external_id, "external_id"), reason)
+
+
+def debit(account: str, amount: Amount, *, external_id: str, reason: str = "", floor: Amount = 0) -> Transfer:
+    """Take from an account, once for `external_id`. Raises InsufficientFunds if that would leave it below `floor`."""
+    return Book(scope="").debit(account, amount, checked_name(external_id, "external_id"), reason, floor)
+
+
+def balance(account: str) -> Decimal:
+    """Zero for an account that has never been used."""
+    return to_units(cents_of(checked_name(account, "account")))
+
+
+def cents_of(name: str) -> int:
+    return Account.objects.filter(name=name, system=False).values_list("cents", flat=True).first() or 0
+
+
+def correct(
+    account: str, amount: Amount, *, external_id: str, actor: object, reason: str, debt: bool = False
+) -> Transfer:
+    """Post a person's correction, of either sign, and audit it. With `debt` it may leave the account below zero."""
+    change, external_id = to_cents(amount), checked_name(external_id, "external_id")
+    if not change or not reason.strip():
+        raise InvalidTransfer("A correction needs an amount other than zero, and a reason.")
+    with db.write_transaction():
+        lock()
+        repeat = Transfer.objects.filter(scope=CORRECTIONS, external_id=external_id).exists()
+        floor = -MAX_BALANCE_CENTS if debt else 0
+        transfer = Book(scope=CORRECTIONS).post(account, change, external_id, reason=reason.strip(), floor=floor)
+        if not repeat:
+            subject = transfer.payee if change > 0 else transfer.payer
+            detail = {"amount": to_units(change), "transfer": transfer.pk}
+            AuditEntry.of(subject, "corrected", actor=actor, reason=reason, **detail).save()
+    return transfer

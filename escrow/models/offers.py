@@ -1,0 +1,232 @@
+"""What remotes offer us, and where we poll for it."""
+
+from decimal import Decimal
+from typing import ClassVar, Self
+
+from django.db import models
+from django.db.models import Q
+from django.utils import timezone
+from django.utils.translation import gettext_lazy as _
+
+from escrow.models.ledger import Transfer
+from escrow.values import MAX_NAME_LENGTH, to_units
+from outbox.engine.rows import Leased, LeasedQuerySet, Owed, OwedQuerySet
+from outbox.models import Message, Remote
+from outbox.transport.urls import MAX_LENGTH
+
+VERDICTS = "escrow"
+# Tries that were cut off leave no error, so a row that kills its worker is known by their number.
+SUSPECT_ATTEMPTS = 3
+_FAILING = ~Q(last_error="") | Q(attempts__gte=SUSPECT_ATTEMPTS)
+_FLAGGED = ~Q(flag="")
+
+
+class FeedQuerySet(LeasedQuerySet["Feed"]):
+    pass
+
+
+class Feed(Leased):
+    """A path of a remote that we poll, and how the last poll went."""
+
+    remote = models.ForeignKey(Remote, models.PROTECT, related_name="+", verbose_name=_("remote"))
+    path = models.CharField(_("path"), max_length=MAX_LENGTH, blank=True)
+    polled_at = models.DateTimeField(_("last polled"), null=True)
+    last_error = models.TextField(_("last error"), blank=True)
+
+    objects: ClassVar[FeedQuerySet] = FeedQuerySet.as_manager()  # type: ignore[assignment]
+
+    class Meta:
+        verbose_name = _("poll")
+        verbose_name_plural = _("polls")
+        default_permissions = ["view"]
+        constraints = [models.UniqueConstraint(name="escrow_feed_one", fields=["remote", "path"])]
+
+    def __str__(self) -> str:
+        return f"{self.remote} {self.path}"
+
+
+class BadRow(models.Model):
+    """A row of a poll that we could not take, kept once however often it is offered."""
+
+    feed = models.ForeignKey(Feed, models.PROTECT, related_name="bad_rows", verbose_name=_("poll"), db_index=False)
+    digest = models.CharField(max_length=64)
+    text = models.TextField(_("row"))
+    problem = models.TextField(_("problem"))
+    seen_at = models.DateTimeField(_("first seen"), default=timezone.now)
+    dismissed = models.BooleanField(_("dismissed"), default=False)
+
+    class Meta:
+        verbose_name = _("bad row")
+        verbose_name_plural = _("bad rows")
+        default_permissions = ["view"]
+        constraints = [models.UniqueConstraint(name="escrow_badrow_once", fields=["feed", "digest"])]
+
+    def __str__(self) -> str:
+        return self.problem
+
+
+class Offered(Owed):
+    """A remote's row, unique by its guid. It has a due time only while we have a request to make about it."""
+
+    remote = models.ForeignKey(Remote, models.PROTECT, related_name="%(class)ss", verbose_name=_("remote"))
+    guid = models.CharField(_("guid"), max_length=MAX_NAME_LENGTH)
+    # The polled copy, as JSON.
+    offer = models.TextField(_("offer"))
+    offered_at = models.DateTimeField(_("first offered"), default=timezone.now)
+    # Offers are passed over until then, which bounds how often they make us act.
+    rest_until = models.DateTimeField(null=True)
+    decided_at = models.DateTimeField(_("decided"), null=True)
+    # The bytes that the remote is told, however often it asks.
+    verdict = models.BinaryField(_("verdict"), null=True)
+
+    class Meta:
+        abstract = True
+
+
+class CrossingQuerySet(OwedQuerySet["Crossing"]):
+    def owed(self) -> Self:
+        """Undecided, or decided and not yet heard by the remote."""
+        return self._any(Q(state__in=["offered", "review", "approved"]), Q(message__in=_owed_verdicts()))
+
+    def needing_attention(self) -> Self:
+        """To review, flagged or failing; with a parked verdict; or with money moved and the remote not told."""
+        return self._any(
+            Q(state="review"),
+            _FLAGGED,
+            Q(state__in=["offered", "approved"]) & _FAILING,
+            Q(message__in=_owed_verdicts(), transfer__isnull=False),
+            Q(message__in=_owed_verdicts().needing_attention()),
+        )
+
+    def _any(self, *conditions: Q) -> Self:
+        # A union, since one WHERE with OR would read the whole table.
+        first, *rest = (Crossing.objects.filter(condition).values("pk") for condition in conditions)
+        return self.filter(pk__in=first.union(*rest))
+
+
+def _owed_verdicts() -> OwedQuerySet[Message]:
+    return Message.objects.owed().filter(namespace=VERDICTS)
+
+
+class Crossing(Offered):
+    """Money that crosses between an account and a remote's chips."""
+
+    class State(models.TextChoices):
+        OFFERED = "offered", _("Offered")
+        REVIEW = "review", _("To review")
+        APPROVED = "approved", _("Approved")
+        SETTLED = "settled", _("Settled")
+        REFUSED = "refused", _("Refused")
+        # The remote had decided it already, or no longer has it. We moved nothing.
+        CLOSED = "closed", _("Closed by the remote")
+
+    state = models.CharField(_("state"), max_length=8, choices=State, default=State.OFFERED)
+    # Its terms. Until a claim has been answered there is only the polled copy's account, which orders our claims.
+    account_name = models.CharField(_("account"), max_length=MAX_NAME_LENGTH, blank=True)
+    kind = models.CharField(_("kind"), max_length=MAX_NAME_LENGTH, blank=True)
+    cents = models.BigIntegerField(null=True)
+    # The claim's reply, as JSON.
+    claim = models.TextField(_("claim"), blank=True)
+    claimed_at = models.DateTimeField(_("claimed"), null=True)
+
+    reason = models.CharField(_("reason"), max_length=32, blank=True)
+    transfer = models.OneToOneField(Transfer, models.PROTECT, null=True, verbose_name=_("transfer"))
+    message = models.OneToOneField(Message, models.PROTECT, null=True, related_name="+", verbose_name=_("message"))
+    repeats = models.PositiveIntegerField(_("times offered again"), default=0)
+    # Why staff should look, until they dismiss it.
+    flag = models.TextField(_("flag"), blank=True)
+
+    objects: ClassVar[CrossingQuerySet] = CrossingQuerySet.as_manager()  # type: ignore[assignment]
+
+    class Meta:
+        verbose_name = _("crossing")
+        verbose_name_plural = _("crossings")
+        default_permissions = ["view"]
+        permissions = [("review_crossing", "Can approve and decline crossings, and dismiss flags and bad rows")]
+        indexes = [
+            models.Index(name="escrow_crossing_due", fields=["remote", "due_at"], condition=Q(due_at__isnull=False)),
+            models.Index(name="escrow_crossing_state", fields=["state"]),
+            models.Index(name="escrow_crossing_flagged", fields=["id"], condition=_FLAGGED),
+        ]
+        constraints = [
+            models.UniqueConstraint(name="escrow_crossing_once", fields=["guid", "remote"]),
+            models.CheckConstraint(
+                name="escrow_crossing_decided_whole",
+                condition=Q(
+                    state__in=["offered", "review", "approved", "closed"],
+                    decided_at__isnull=True,
+                    verdict__isnull=True,
+                    message__isnull=True,
+                    transfer__isnull=True,
+                )
+                | Q(decided_at__isnull=False, verdict__isnull=False, message__isnull=False)
+                & (Q(state="settled", transfer__isnull=False) | Q(state="refused", transfer__isnull=True)),
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return self.guid
+
+    @property
+    def amount(self) -> Decimal | None:
+        return None if self.cents is None else to_units(self.cents)
+
+
+class OrderQuerySet(OwedQuerySet["Order"]):
+    def owed(self) -> Self:
+        """Undecided, or decided and not yet heard by the remote."""
+        return self.filter(state__in=["offered", "decided"])
+
+    def needing_attention(self) -> Self:
+        """Its handler is raising, or its verdict is not getting through."""
+        return self.owed().filter(_FAILING)
+
+
+class Order(Offered):
+    """Something that a remote asks a handler of ours to do, and charge for."""
+
+    class State(models.TextChoices):
+        OFFERED = "offered", _("Offered")
+        DECIDED = "decided", _("Decided")
+        ANSWERED = "answered", _("Answered")
+        # The remote stopped offering it while its handler was failing.
+        CLOSED = "closed", _("Closed by the remote")
+
+    feed = models.ForeignKey(Feed, models.PROTECT, related_name="orders", verbose_name=_("poll"), db_index=False)
+    state = models.CharField(_("state"), max_length=8, choices=State, default=State.OFFERED)
+    # The handler's verdict.
+    accepted = models.BooleanField(_("accepted"), null=True)
+    status = models.CharField(_("status"), max_length=MAX_NAME_LENGTH, blank=True)
+
+    objects: ClassVar[OrderQuerySet] = OrderQuerySet.as_manager()  # type: ignore[assignment]
+
+    class Meta:
+        verbose_name = _("order")
+        verbose_name_plural = _("orders")
+        default_permissions = ["view"]
+        permissions = [("retry_order", "Can retry order")]
+        indexes = [
+            models.Index(name="escrow_order_due", fields=["remote", "due_at"], condition=Q(due_at__isnull=False)),
+            models.Index(name="escrow_order_state", fields=["state"]),
+        ]
+        constraints = [
+            models.UniqueConstraint(name="escrow_order_once", fields=["guid", "remote"]),
+            models.CheckConstraint(
+                name="escrow_order_decided_whole",
+                condition=Q(
+                    state__in=["offered", "closed"],
+                    decided_at__isnull=True,
+                    verdict__isnull=True,
+                    accepted__isnull=True,
+                )
+                | Q(
+                    state__in=["decided", "answered"],
+                    decided_at__isnull=False,
+                    verdict__isnull=False,
+                    accepted__isnull=False,
+                ),
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return self.guid

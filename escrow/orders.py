@@ -1,0 +1,184 @@
+"""Orders: a handler decides each once, and one request both claims it and answers it."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, ClassVar, TypeVar
+
+from django.db import transaction
+from django.db.models import Exists
+from django.utils import timezone
+
+from escrow import ledger, polling, signals, wire
+from escrow.errors import InvalidHandler
+from escrow.models import Feed, Order, Transfer
+from escrow.models.offers import OrderQuerySet
+from escrow.polling import Offer, Source
+from escrow.values import Amount, name_problem
+from outbox.engine import db
+from outbox.engine.backoff import Backoff
+from outbox.engine.budget import Budget
+from outbox.engine.jobs import Counts
+from outbox.engine.outcomes import Done, Outcome, Refused, Retry
+from outbox.engine.rows import LEASE_MARGIN, Changes, from_now
+from outbox.payloads import clean_path
+from outbox.spelling import dotted_name
+from outbox.transport.reply import BadReply, Reply, storable
+
+ORDERS = "escrow.orders"
+BACKOFF = Backoff(base=30, cap=3600, jitter=0.1)
+
+State = Order.State
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: str
+    detail: str = ""
+
+
+class Ticket:
+    """What a handler is given: the remote's row, and the means to charge for it."""
+
+    def __init__(self, order: Order) -> None:
+        self.order = order
+        self.guid = order.guid
+        self.data: dict[str, Any] = wire.loads(order.offer)
+        self._book = book_of(order.remote.name, order)
+        self._numbers = itertools.count(1)
+
+    def debit(self, account: str, amount: Amount, *, reason: str = "", floor: Amount = 0) -> Transfer:
+        return self._book.debit(account, amount, f"{self.guid}:{next(self._numbers)}", reason, floor)
+
+    def credit(self, account: str, amount: Amount, *, reason: str = "") -> Transfer:
+        return self._book.credit(account, amount, f"{self.guid}:{next(self._numbers)}", reason)
+
+
+def book_of(remote: str, order: Order | None = None) -> ledger.Book:
+    return ledger.Book(scope=f"order:{remote}", counterpart=f"orders:{remote}", order=order)
+
+
+F = TypeVar("F", bound=Callable[[Ticket], Verdict])
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Orders(Source[Order]):
+    optional: ClassVar[bool] = True
+    handle: Callable[[Ticket], Verdict] = field(compare=False, repr=False)
+    claim_path: str
+    accepts: tuple[str, ...]
+    refusals: tuple[str, ...]
+
+    def rows(self) -> OrderQuerySet:
+        return Order.objects.filter(remote__name=self.remote)
+
+    def own_rows(self) -> OrderQuerySet:
+        return self.rows().filter(feed__path=self.path)
+
+    def new(self, feed: Feed, offer: Offer) -> Order:
+        return Order(remote=feed.remote, feed=feed, guid=offer.members["guid"], offer=offer.text, due_at=timezone.now())
+
+    def offered_again(self, feed: Feed, row: Order, offer: Offer) -> Changes:
+        if row.feed_id != feed.pk and (self.remote, row.feed.path) in handlers:
+            raise BadReply(f"Its guid belongs to an order from {row.feed.path}")
+        # An order follows its handler to a new path. Until it is decided, the remote may still change it.
+        return {"feed_id": feed.pk} | ({} if row.decided_at else {"state": State.OFFERED, "offer": offer.text})
+
+    def unblocked(self) -> OrderQuerySet:
+        # One at a time, so that the first to order is the first served.
+        return self.own_rows().exclude(Exists(self.own_rows().in_flight()), lease__isnull=True)
+
+    def choose(self, room: int) -> list[Order]:
+        return self.unblocked().filter(due_at__lte=timezone.now()).order_by("pk").take(min(room, 1))
+
+    def perform(self, row: Order) -> Reply | None:
+        with db.write_transaction():
+            if not Order.objects.still_held([row]):
+                return None
+            if row.verdict is None:
+                self._decide(row)
+            # The row's lock has stood in for its lease, however long the handler took.
+            row.renew(row.remote.config.timeout + LEASE_MARGIN)
+        return wire.ask(row.remote, self.claim_path, bytes(row.verdict or b""))
+
+    def _decide(self, order: Order) -> None:
+        """Run the handler. Its writes, its transfers and the stored verdict commit together or not at all."""
+        with transaction.atomic():
+            verdict = self.handle(Ticket(order))
+            if not isinstance(verdict, Verdict) or verdict.status not in self.accepts + self.refusals:
+                raise InvalidHandler(f"It must return a Verdict with one of its statuses, not {verdict!r}.")
+            accepted = verdict.status in self.accepts
+            # A query that failed and was caught has spoiled the handler's writes, so they cannot be vouched for.
+            if accepted and transaction.get_rollback():
+                raise InvalidHandler("It accepted the order after a database error.")
+            transaction.set_rollback(not accepted)
+        body = wire.dumps({"guid": order.guid, "status": verdict.status, "detail": str(verdict.detail)}).encode()
+        order.write_if_held(
+            state=State.DECIDED, accepted=accepted, status=verdict.status, verdict=body, decided_at=timezone.now()
+        )
+        db.announce(signals.order_decided, Order, order=order)
+
+    def settle(self, row: Order, reply: Reply | None, counts: Counter[str]) -> Outcome:
+        if reply is None or not reply.ok:
+            return self._unheard(row, reply.error if reply else "It was not sent")
+        Order.objects.write([(row, {"state": State.ANSWERED, "rest_until": None})])
+        counts["answered"] += 1
+        return Done()
+
+    def fail(self, row: Order, error: Exception) -> Outcome:
+        text = storable(f"{type(error).__name__}: {error}", 300)
+        if row.decided_at:
+            return self._unheard(row, text)
+        Order.objects.write([(row, {"rest_until": from_now(BACKOFF.delay(row.attempts))})])
+        return Refused(error=f"The handler raised {text}")
+
+    def _unheard(self, row: Order, error: str) -> Outcome:
+        # Not left to the next offer: if only the reply was lost there will be none, and we could not tell.
+        Order.objects.write([(row, {"state": State.DECIDED})])
+        return Retry(error=error, delay=BACKOFF.delay(row.attempts))
+
+
+handlers: dict[tuple[str, str], _Orders] = {}
+
+
+def order_handler(
+    remote: str,
+    *,
+    pending_path: str,
+    claim_path: str,
+    accepts: Sequence[str],
+    refusals: Sequence[str] = (),
+    interval: float = 30,
+) -> Callable[[F], F]:
+    """Decorate a function that takes a Ticket and returns a Verdict, to have it decide a remote's orders.
+
+    A status among `refusals` undoes all that the handler did.
+    """
+    path = clean_path(pending_path)
+    if isinstance(accepts, str) or isinstance(refusals, str) or any(map(name_problem, [*accepts, *refusals])):
+        raise InvalidHandler("accepts and refusals must each be a list of statuses.")
+    if set(accepts) & set(refusals):
+        raise InvalidHandler("A status cannot be among both accepts and refusals.")
+    if not 1 <= interval <= 86_400:
+        raise InvalidHandler(f"The interval must be from one second to one day, not {interval!r}.")
+    statuses = {"accepts": tuple(accepts), "refusals": tuple(refusals)}
+
+    def register(handle: F) -> F:
+        if (other := handlers.get((remote, path))) and dotted_name(other.handle) != dotted_name(handle):
+            raise InvalidHandler(f"{dotted_name(other.handle)} already handles {path!r} for {remote!r}.")
+        handlers[remote, path] = _Orders(
+            remote=remote, path=path, interval=interval, handle=handle, claim_path=clean_path(claim_path), **statuses
+        )
+        return handle
+
+    return register
+
+
+def poll(budget: Budget) -> Counts:
+    return polling.poll(handlers.values(), budget, at_once=False)
+
+
+def next_due() -> datetime | None:
+    return polling.next_due(handlers.values(), polls=True)

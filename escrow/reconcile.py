@@ -1,0 +1,93 @@
+"""Checking the books against themselves. Each check is one query, so it is true while money is moving."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from django.db.models import Count, F, OuterRef, Q, Subquery, Sum, Window
+from django.db.models.functions import Coalesce
+
+from escrow import crossings, orders, wire
+from escrow.models import Account, Crossing, Entry, Order, Transfer
+from escrow.values import to_units
+
+
+def mismatches() -> Iterator[str]:
+    """A sentence on each thing that does not add up."""
+    for check in (_balances, _transfers, _crossings, _orders):
+        yield from check()
+
+
+def _balances() -> Iterator[str]:
+    if total := Account.objects.aggregate(total=Sum("cents"))["total"]:
+        yield f"All balances sum to {to_units(total)}, not to zero."
+    for account in Account.objects.annotate(entered=Coalesce(Sum("entries__cents"), 0)).exclude(cents=F("entered")):
+        yield f"Account {account} holds {account.balance}, but its entries come to {to_units(account.entered)}."
+    running = Entry.objects.annotate(running=Window(Sum("cents"), partition_by="account_id", order_by="pk"))
+    named = set()
+    for entry in running.exclude(cents_after=F("running")).order_by("pk").iterator():
+        if entry.account_id not in named:
+            named.add(entry.account_id)
+            yield f"The statement of {entry.account} goes wrong at transfer {entry.transfer}."
+
+
+def _transfers() -> Iterator[str]:
+    paid = Q(entries__account=F("payer"), entries__cents=-F("cents"))
+    received = Q(entries__account=F("payee"), entries__cents=F("cents"))
+    counted = Transfer.objects.annotate(sides=Count("entries"), right=Count("entries", filter=paid | received))
+    for lopsided in counted.exclude(sides=2, right=2):
+        yield f"Transfer {lopsided} does not match its entries."
+    unclaimed = Q(scope__startswith="crossing:", crossing=None) | Q(scope__startswith="order:", order=None)
+    for transfer in Transfer.objects.filter(unclaimed):
+        yield f"Transfer {transfer} belongs to no crossing or order."
+
+
+def _told(verdict: bytes | memoryview | None) -> dict[str, Any]:
+    try:
+        return dict(wire.loads(bytes(verdict or b"").decode()))
+    except (TypeError, ValueError):
+        return {}
+
+
+def _crossings() -> Iterator[str]:
+    held = Entry.objects.filter(account__system=False, transfer=OuterRef("transfer")).values("cents_after")[:1]
+    decided = Crossing.objects.filter(decided_at__isnull=False).annotate(cents_after=Subquery(held))
+    for crossing in decided.select_related("remote", "message", "transfer__payer", "transfer__payee").iterator():
+        name, transfer, message = f"Crossing {crossing} of {crossing.remote}", crossing.transfer, crossing.message
+        told = _told(crossing.verdict)
+        done = {"guid": crossing.guid, "ok": transfer is not None, "reason": crossing.reason or None}
+        if transfer:
+            book = crossings.book_of(crossing.remote.name)
+            sides = [(crossing.account_name, False), (book.counterpart, True)]
+            wanted = (
+                book.scope,
+                crossing.guid,
+                crossing.cents,
+                *sides[:: 1 if crossing.kind == crossings.BUYIN else -1],
+            )
+            accounts = ((account.name, account.system) for account in (transfer.payer, transfer.payee))
+            if (transfer.scope, transfer.external_id, transfer.cents, *accounts) != wanted:
+                yield f"{name} does not match its transfer."
+            done["balance_after"] = to_units(vars(crossing)["cents_after"] or 0)
+        if any(told.get(member) != value for member, value in done.items()):
+            yield f"{name} has a verdict that does not say what the ledger did."
+        if message is None or message.state == message.State.DISCARDED:
+            yield f"{name} has a verdict that will never be sent."
+        elif message.body is not None and bytes(message.body) != bytes(crossing.verdict or b""):
+            yield f"{name} has a message that differs from its verdict."
+
+
+def _orders() -> Iterator[str]:
+    for transfer in Transfer.objects.filter(order__isnull=False).select_related("order__remote").iterator():
+        order = transfer.order
+        assert order is not None
+        if not order.accepted:
+            yield f"Order {order} of {order.remote} was not accepted, but moved {transfer.amount}."
+        if (transfer.scope, transfer.external_id.rpartition(":")[0]) != (
+            orders.book_of(order.remote.name).scope,
+            order.guid,
+        ):
+            yield f"Order {order} of {order.remote} does not match its transfer {transfer}."
+    for order in Order.objects.filter(decided_at__isnull=False).select_related("remote").iterator():
+        told = _told(order.verdict)
+        if (told.get("guid"), told.get("status")) != (order.guid, order.status):
+            yield f"Order {order} of {order.remote} has a verdict that does not say what was decided."

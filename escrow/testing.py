@@ -1,0 +1,28 @@
+"""Helpers for the tests of an application that uses escrow. `outbox.testing.drain()` polls and answers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from django.conf import settings
+from django.test import override_settings
+
+from escrow.practice import Casino
+from escrow.reconcile import mismatches
+from outbox.testing import receiving
+
+__all__ = ["Casino", "assert_reconciles", "practising"]
+
+
+@contextmanager
+def practising(remote: str, **options: Any) -> Iterator[Casino]:
+    """Serve a Casino on loopback as `remote`, and poll no other. `options` override the ESCROW setting."""
+    casino = Casino()
+    escrow = {**getattr(settings, "ESCROW", {}), "REMOTES": [remote], **options}
+    with receiving(remote, casino), override_settings(ESCROW=escrow):
+        yield casino
+
+
+def assert_reconciles() -> None:
+    if found := list(mismatches()):
+        raise AssertionError("\n".join(found))

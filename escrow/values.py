@@ -1,0 +1,60 @@
+"""Amounts and names, as callers and remotes give them. Money is stored in whole cents."""
+
+from decimal import Decimal
+
+from escrow.errors import InvalidTransfer
+
+MAX_UNITS = 10**12
+# Far inside a 64-bit column, so that no sum of balances can overflow either.
+MAX_BALANCE_CENTS = 10**17
+MAX_NAME_LENGTH = 255
+_CENT = Decimal("0.01")
+
+Amount = Decimal | int
+
+
+def to_cents(amount: object, what: str = "amount") -> int:
+    """Any sign. The caller's decimal context plays no part."""
+    if isinstance(amount, bool) or not isinstance(amount, Amount):
+        raise InvalidTransfer(f"The {what} must be a Decimal or an int, not {type(amount).__name__}.")
+    value = Decimal(amount)
+    if not value.is_finite():
+        raise InvalidTransfer(f"The {what} must be a finite number.")
+    if value.copy_abs() > MAX_UNITS:
+        raise InvalidTransfer(f"The {what} is too large: the limit is {MAX_UNITS:,}.")
+    # Tested first, because the ratio of 1E-999999999 would take for ever.
+    if value and (value.copy_abs() < _CENT or 100 % value.as_integer_ratio()[1]):
+        raise InvalidTransfer(f"The {what} has a fraction of a cent.")
+    numerator, denominator = value.as_integer_ratio() if value else (0, 1)
+    return numerator * 100 // denominator
+
+
+def positive_cents(amount: object) -> int:
+    cents = to_cents(amount)
+    if cents <= 0:
+        raise InvalidTransfer("The amount must be above zero.")
+    return cents
+
+
+def to_units(cents: int) -> Decimal:
+    return Decimal(f"{cents}E-2")
+
+
+def name_problem(name: object) -> str:
+    """Why this cannot name an account, a transfer or a remote's row; empty if it can."""
+    if not isinstance(name, str):
+        return "is missing" if name is None else f"must be text, not {type(name).__name__}"
+    if not name.strip():
+        return "is empty"
+    if len(name) > MAX_NAME_LENGTH:
+        return f"is longer than {MAX_NAME_LENGTH} characters"
+    # Trimming could merge two names; keeping it would make two of what looks like one.
+    if name != name.strip():
+        return "has a space at one end"
+    return "" if name.isprintable() else "holds a character that cannot be printed"
+
+
+def checked_name(name: object, what: str) -> str:
+    if problem := name_problem(name):
+        raise InvalidTransfer(f"The {what} {problem}.")
+    return str(name)

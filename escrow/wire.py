@@ -1,0 +1,64 @@
+"""Reading a remote's JSON with its numbers exact, and keeping copies of it."""
+
+import json
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+from outbox.errors import UnusableRemote
+from outbox.models import Remote
+from outbox.transport.client import client_for
+from outbox.transport.reply import BadReply, Reply
+
+MAX_ROW_BYTES = 16 * 1024
+MAX_DEPTH = 32
+
+
+class _Number(Decimal):
+    """A JSON number with a fraction or an exponent."""
+
+    @classmethod
+    def parse(cls, text: str) -> "_Number":
+        try:
+            return cls(text)
+        except InvalidOperation:
+            # An exponent too large for a Decimal must not cost the other rows of the reply.
+            return cls("NaN")
+
+
+def ask(remote: Remote, path: str, body: bytes | None = None) -> Reply:
+    """GET the path, or POST a body to it."""
+    try:
+        client = client_for(remote.endpoint())
+    except UnusableRemote as error:
+        return Reply(url="", problem=str(error))
+    return client.call(path, body)
+
+
+def read(reply: Reply) -> Any:
+    """The JSON of a successful reply. Raises BadReply for anything else."""
+    if not reply.ok:
+        raise BadReply(reply.error)
+    return reply.json(parse_float=_Number.parse, parse_constant=_Number)
+
+
+def loads(text: str) -> Any:
+    return json.loads(text, parse_float=_Number.parse, parse_constant=_Number)
+
+
+def dumps(value: Any, depth: int = 0) -> str:
+    """Compact ASCII JSON, in which a Decimal is a number. Raises BadReply if it is nested too deeply."""
+    if depth > MAX_DEPTH:
+        raise BadReply(f"It is nested more than {MAX_DEPTH} deep")
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{json.dumps(key)}:{dumps(each, depth + 1)}" for key, each in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(dumps(each, depth + 1) for each in value) + "]"
+    return str(value) if isinstance(value, Decimal) else json.dumps(value)
+
+
+def copy_of(row: Any) -> str:
+    """A row as it is stored. Raises BadReply if it is past our limits."""
+    text = dumps(row)
+    if len(text) > MAX_ROW_BYTES:
+        raise BadReply(f"It is longer than {MAX_ROW_BYTES:,} bytes")
+    return text

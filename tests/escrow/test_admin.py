@@ -1,0 +1,132 @@
+import pytest
+
+from escrow import api
+from escrow.models import Account, BadRow, Crossing, Order, Transfer
+from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
+from outbox.models import AuditEntry
+from outbox.testing import Response, drain
+from tests.support.pages import MARKUP, act, page, row_url
+
+ACCOUNTS, CROSSINGS = "/office/escrow/account/", "/office/escrow/crossing/"
+LISTS = ["account", "transfer", "crossing", "order", "feed", "badrow"]
+
+
+@pytest.fixture
+def busy(casino, settings):
+    """One of everything, with markup in every text: settled and unheard, in review, flagged, failing, malformed."""
+    settings.ESCROW |= {"REVIEW_ABOVE": 100}
+
+    @api.order_handler("casino", pending_path=ORDERS_PENDING_PATH, claim_path=ORDERS_CLAIM_PATH, accepts=[MARKUP])
+    def handle(ticket):
+        ticket.credit(MARKUP, 1, reason=MARKUP)
+        assert ticket.guid != "failing", MARKUP
+        return api.Verdict(MARKUP, MARKUP)
+
+    casino.instead["settled"] = Response(410, body=MARKUP.encode())
+    for guid, amount in ((MARKUP, 5), ("large", 500), ("flagged", 1)):
+        casino.offer("cashout", MARKUP, amount, guid=guid)
+    casino.crossings[""] = {"guid": "", "note": MARKUP, "state": "pending"}
+    casino.order(guid=MARKUP)
+    casino.order(guid="failing")
+    drain()
+    casino.offer(MARKUP, MARKUP, 1, guid="flagged")
+    drain()
+
+
+def test_every_page_opens_with_text_as_text_and_nothing_can_be_edited_or_deleted(client, root, busy):
+    rows = [row for model in (Account, Transfer, Crossing, Order, BadRow) for row in model.objects.all()]
+    for url in [*(f"/office/escrow/{name}/" for name in LISTS), *map(row_url, rows)]:
+        assert MARKUP not in page(client, url), url
+    for row in rows:
+        assert client.post(row_url(row), {"cents": 1}).status_code == 403
+        assert client.post(row_url(row).replace("change", "delete"), {"post": "yes"}).status_code == 403
+
+
+@pytest.mark.parametrize("name", LISTS)
+def test_a_list_needs_its_permission(client, staff, name):
+    staff()
+    assert client.get(f"/office/escrow/{name}/").status_code == 403
+    staff(f"view_{name}")
+    assert client.get(f"/office/escrow/{name}/").status_code == 200
+
+
+def test_one_page_tells_a_crossings_whole_story(client, root, staff, busy):
+    crossing = Crossing.objects.get(guid=MARKUP)
+    html = page(client, row_url(crossing))
+    steps = ["<strong>Offer", "<strong>Claim", "<strong>Transfer", "<strong>Verdict", "send the verdict", "Claims,"]
+    assert sorted(steps, key=html.index) == steps
+    assert "Money has moved, and the remote has not heard. Parked after: HTTP 410." in html
+    assert (row_url(crossing.transfer) in html, row_url(crossing.message) in html, "balance_after" in html) == (1, 1, 1)
+    staff("view_crossing")
+    assert "balance_after" not in page(client, row_url(crossing))
+
+
+def test_lists_filter_by_attention_and_search_by_guid(client, root, casino, busy):
+    def listed(url, **query):
+        return sorted(row.guid for row in client.get(url, query).context["cl"].result_list)
+
+    casino.instead.clear()
+    casino.offer("cashout", "ada", 1, guid="fine")
+    del casino.crossings[MARKUP]
+    drain()
+    assert listed(CROSSINGS, attention="needed") == sorted([MARKUP, "flagged", "large"])
+    assert listed("/office/escrow/order/", attention="needed") == ["failing"]
+    assert listed(CROSSINGS, q=" fine ") == listed(CROSSINGS, q="ada") == ["fine"]
+
+
+def test_an_account_has_a_statement(client, root):
+    for number in range(1, 53):
+        api.credit("ada", 1000, external_id=f"pay {number}")
+    url = row_url(Account.objects.get(name="ada"))
+    newest, oldest = page(client, url), page(client, url, page=2)
+    assert ("52,000.00" in newest, "pay 2<" in newest, "pay 2<" in oldest) == (True, False, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "lookup", "action", "permission", "audited"),
+    [
+        ("crossing", {"guid": "large"}, "approve", "review_crossing", "approved"),
+        ("crossing", {"guid": "large"}, "decline", "review_crossing", "declined"),
+        ("crossing", {"guid": "flagged"}, "dismiss", "review_crossing", "dismissed"),
+        ("badrow", {}, "dismiss", "review_crossing", "dismissed"),
+        ("order", {"guid": "failing"}, "retry", "retry_order", "retried"),
+    ],
+)
+def test_each_action_needs_its_permission_and_is_audited(
+    client, staff, busy, name, lookup, action, permission, audited
+):
+    row = {"crossing": Crossing, "badrow": BadRow, "order": Order}[name].objects.get(**lookup)
+    url = f"/office/escrow/{name}/"
+    staff(f"view_{name}", *{"review_crossing", "retry_order", "correct_account"} - {permission})
+    act(client, url, action, row, confirmed=1)
+    member = staff(f"view_{name}", permission)
+    assert MARKUP not in act(client, url, action, row).content.decode()
+    assert not AuditEntry.objects.exists()
+    act(client, url, action, row, confirmed=1)
+    assert list(AuditEntry.objects.about(row).values_list("actor", "action")) == [(member.email, audited)]
+
+
+def test_an_approval_names_its_terms_and_never_covers_a_whole_filter(client, root, busy):
+    large = Crossing.objects.get(guid="large")
+    assert "cashout of 500.00 for" in act(client, CROSSINGS, "approve", large).content.decode()
+    act(client, CROSSINGS, "approve", large, select_across=1, confirmed=1)
+    assert Crossing.objects.get(guid="large").state == "review"
+
+
+def test_a_correction_needs_its_permission_and_a_reason_and_a_double_click_posts_it_once(client, staff):
+    account = api.credit("ada", 10, external_id="a").payee
+    member = staff("view_account", "correct_account")
+    token = act(client, ACCOUNTS, "correct", account).context["form"]["token"].value()
+
+    def post(row=account, **data):
+        data = {"confirmed": 1, "token": token, "amount": "-2.50", "reason": "Charged twice"} | data
+        return act(client, ACCOUNTS, "correct", row, **data).content.decode()
+
+    assert "required" in post(reason="")
+    assert "would take it below" in post(amount="-11")
+    assert "not a system account" in post(Account.objects.get(system=True))
+    assert ["balance after it was 7.50" in post() for _ in range(2)] == [True, True]
+    assert list(AuditEntry.objects.values_list("actor", "reason")) == [(member.email, "Charged twice")]
+    staff("view_account", "review_crossing")
+    post(token="0" * 32)
+    assert str(api.balance("ada")) == "7.50"

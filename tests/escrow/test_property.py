@@ -1,0 +1,95 @@
+"""Offers, repeats, top-ups, lost replies and crashes, in a seeded order."""
+
+import json
+import random
+
+import pytest
+from django.db.models import Sum
+
+from escrow import api, polling
+from escrow.models import Account, Crossing, Entry, Order
+from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
+from outbox import api as outbox
+from outbox.messages import drain as messages
+from outbox.models import Message
+from outbox.testing import Response, drain
+
+USERS = ["ada", "bob", "cy"]
+FLOOR = -20
+
+
+def place(ticket):
+    try:
+        ticket.debit(ticket.data["buyer"], ticket.data["fee"])
+    except api.InsufficientFunds:
+        return api.Verdict("bounced")
+    return api.Verdict("placed")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_what_the_remote_was_told_is_what_the_ledger_did(casino, settings, clock, monkeypatch, seed):
+    settings.ESCROW |= {"BUYIN_FLOOR": FLOOR}
+    paths = {"pending_path": ORDERS_PENDING_PATH, "claim_path": ORDERS_CLAIM_PATH}
+    api.order_handler("casino", **paths, accepts=["placed"], refusals=["bounced"], interval=5)(place)
+    chance, network = random.Random(seed), random.Random(-seed)
+    topped_up = dict.fromkeys(USERS, 0)
+
+    def unreliable(request):
+        fault = network.random()
+        if fault < 0.1:
+            return network.choice([Response(None), 500])
+        response = casino(request)
+        return Response(None) if fault < 0.25 else response
+
+    def top_up():
+        user, amount = chance.choice(USERS), chance.randrange(1, 60)
+        api.credit(user, amount, external_id=str(chance.random()))
+        topped_up[user] += amount
+
+    def repeat(rows, member):
+        if rows:
+            rows[chance.choice(list(rows))][member] = "pending"
+
+    def crash():
+        # The requests are made, and their answers are never recorded.
+        with monkeypatch.context() as patch:
+            patch.setattr(chance.choice([polling._Lane, messages._Lane]), "record", lambda self, finished: None)
+            drain()
+
+    moves = [
+        *[
+            lambda: casino.offer(
+                chance.choice(["buyin", "buyin", "cashout"]), chance.choice(USERS), chance.randrange(80)
+            )
+        ]
+        * 3,
+        lambda: casino.order(buyer=chance.choice(USERS), fee=chance.randrange(1, 50)),
+        lambda: repeat(casino.crossings, "state"),
+        lambda: repeat(casino.orders, "status"),
+        *[lambda: clock.shift(chance.choice([3, 30, 400]))] * 2,
+        top_up,
+        drain,
+        drain,
+        crash,
+    ]
+    casino.server.default = unreliable
+    for _ in range(150):
+        chance.choice(moves)()
+        assert not Account.objects.aggregate(total=Sum("cents"))["total"]
+    casino.server.default = casino
+    for _ in range(5):
+        clock.shift(4000)
+        outbox.retry(Message.objects.needing_attention(), actor="ada")
+        drain()
+
+    assert (list(Crossing.objects.owed()), list(Order.objects.owed())) == ([], [])
+    assert not Entry.objects.filter(account__system=False, cents_after__lt=FLOOR * 100).exists()
+    assert casino.verdicts.keys() == casino.crossings.keys() | casino.orders.keys()
+    assert {len({json.dumps(each) for each in heard}) for heard in casino.verdicts.values()} == {1}
+    expected = dict(topped_up)
+    for guid, row in casino.crossings.items():
+        if casino.verdicts[guid][0]["ok"]:
+            expected[row["matrix_user"]] += row["amount"] * (1 if row["kind"] == "cashout" else -1)
+    for guid, row in casino.orders.items():
+        expected[row["buyer"]] -= row["fee"] * (casino.verdicts[guid][0]["status"] == "placed")
+    assert {user: api.balance(user) for user in USERS} == expected
