@@ -7,17 +7,18 @@ from datetime import datetime
 from typing import Any
 
 from django.db import transaction
+from django.db.models import Exists, OuterRef, Q
 from django.utils import timezone
 
 from escrow import ledger, polling, signals, wire
 from escrow.errors import InsufficientFunds, InvalidTransfer
 from escrow.models import Crossing, Feed
-from escrow.models.offers import VERDICTS, CrossingQuerySet
+from escrow.models.offers import SUSPECT_ATTEMPTS, VERDICTS, CrossingQuerySet
 from escrow.options import options
 from escrow.polling import Offer, Source
 from escrow.values import MAX_NAME_LENGTH, name_problem, positive_cents, to_units
 from outbox import remotes
-from outbox.engine import db, log
+from outbox.engine import db, log, sql
 from outbox.engine.backoff import Backoff
 from outbox.engine.budget import Budget
 from outbox.engine.jobs import Counts
@@ -31,8 +32,8 @@ POLL_EVERY = 3
 BUYIN, CASHOUT = "buyin", "cashout"
 # Between the times that a verdict is sent again, and between the claims of an approved crossing.
 REPEATS = Backoff(base=3, cap=300)
-# Due rows that one turn looks through for different accounts.
-LOOK_AHEAD = 200
+# Seconds that a decision keeps its place in the queue for the ledger.
+LEDGER_WAIT = 5
 
 State = Crossing.State
 
@@ -88,37 +89,42 @@ class _Crossings(Source[Crossing]):
             guid=offer.members["guid"],
             offer=offer.text,
             account_name="" if name_problem(name) else str(name),
+            kind=next((kind for kind in (BUYIN, CASHOUT) if kind == offer.members.get("kind")), ""),
             due_at=timezone.now(),
         )
 
     def offered_again(self, feed: Feed, row: Crossing, offer: Offer) -> Changes | None:
-        return None if row.state == State.REVIEW or row.due_at else {}
+        return None if row.due_at else {}
 
     def unblocked(self) -> CrossingQuerySet:
-        # One at a time for each account, in the order offered: a buy-in may be paid from the cash-out before it.
-        busy = self.rows().in_flight().values("account_name")
-        return self.rows().exclude(lease__isnull=True, account_name__in=busy)
+        # An account's crossings go in the order offered, since a buy-in may be paid from the cash-out before it.
+        # Only for that is one that has failed waited for, and only for a few polls.
+        earlier = Crossing.objects.filter(
+            state=State.OFFERED, remote=OuterRef("remote"), account_name=OuterRef("account_name"), pk__lt=OuterRef("pk")
+        )
+        moving = Exists(earlier.filter(due_at__isnull=False))
+        paying = Exists(earlier.filter(kind=CASHOUT, attempts__lt=SUSPECT_ATTEMPTS))
+        return self.rows().exclude(Q(moving) | Q(paying, kind=BUYIN), state=State.OFFERED)
 
-    def choose(self, room: int) -> list[Crossing]:
-        first: dict[str, Crossing] = {}
-        for row in self.unblocked().filter(due_at__lte=timezone.now()).order_by("pk").take(LOOK_AHEAD):
-            first.setdefault(row.account_name, row)
-        return list(first.values())[:room]
+    def withdrawable(self) -> CrossingQuerySet:
+        return self.rows().filter(state=State.OFFERED, due_at__isnull=True)
 
     def perform(self, row: Crossing) -> Reply:
         return wire.ask(row.remote, options().claim_path, wire.dumps({"guid": row.guid}).encode())
 
     def settle(self, row: Crossing, reply: Reply | None, counts: Counter[str]) -> Outcome:
         assert reply is not None
-        if reply.status == 404:
+        # Any other row stays in view while it is offered: the claim's path may simply be wrong.
+        if reply.status == 404 and row.state == State.APPROVED:
             _close(row, "")
-            return Refused(error="HTTP 404: the remote does not know it")
+            return Done()
         try:
             members = _claim_of(row, reply)
             if members["state"] != "claimed":
                 counts["closed"] += _close(row, wire.copy_of(members))
                 return Done()
-            terms, claim = Terms.claimed(members), wire.copy_of(members)
+            # The copy first: its limit on size keeps a huge number from being worked on.
+            claim, terms = wire.copy_of(members), Terms.claimed(members)
         except BadReply as problem:
             return self._again(row, storable(str(problem), 300))
         counts[_act(row, terms, claim)] += 1
@@ -130,6 +136,8 @@ class _Crossings(Source[Crossing]):
     def _again(self, row: Crossing, error: str) -> Outcome:
         if row.state == State.APPROVED:
             return Retry(error=error, delay=REPEATS.delay(row.attempts))
+        if row.state == State.CLOSED:
+            write(row, state=State.OFFERED)
         return Refused(error=error)
 
 
@@ -200,7 +208,8 @@ def decide(crossing: Crossing, *, refusal: str = "") -> None:
     """Move the money unless it is refused, and store and queue the verdict: all in the open transaction."""
     remote, transfer = crossing.remote, None
     # Even for a refusal, so that the balance that it reports is the true one.
-    ledger.lock()
+    with sql.waiting(LEDGER_WAIT):
+        ledger.lock()
     if not refusal:
         change = (crossing.cents or 0) * (-1 if crossing.kind == BUYIN else 1)
         try:

@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Any, ClassVar, TypeVar
 
 from django.db import transaction
-from django.db.models import Exists
+from django.db.models import Exists, Q
 from django.utils import timezone
 
 from escrow import ledger, polling, signals, wire
@@ -66,6 +66,7 @@ F = TypeVar("F", bound=Callable[[Ticket], Verdict])
 @dataclass(frozen=True, kw_only=True)
 class _Orders(Source[Order]):
     optional: ClassVar[bool] = True
+    at_a_time: ClassVar[int] = 1
     handle: Callable[[Ticket], Verdict] = field(compare=False, repr=False)
     claim_path: str
     accepts: tuple[str, ...]
@@ -87,11 +88,13 @@ class _Orders(Source[Order]):
         return {"feed_id": feed.pk} | ({} if row.decided_at else {"state": State.OFFERED, "offer": offer.text})
 
     def unblocked(self) -> OrderQuerySet:
-        # One at a time, so that the first to order is the first served.
-        return self.own_rows().exclude(Exists(self.own_rows().in_flight()), lease__isnull=True)
+        # One at a time, so that the first to order is the first served; and none on the word of an old poll.
+        fresh = Q(feed__due_at__gt=timezone.now(), feed__lease__isnull=True, feed__last_error="")
+        waiting = self.own_rows().filter(fresh | ~Q(state=State.OFFERED))
+        return waiting.exclude(Exists(self.own_rows().in_flight()), lease__isnull=True)
 
-    def choose(self, room: int) -> list[Order]:
-        return self.unblocked().filter(due_at__lte=timezone.now()).order_by("pk").take(min(room, 1))
+    def withdrawable(self) -> OrderQuerySet:
+        return self.own_rows().filter(state=State.OFFERED).not_in_flight()
 
     def perform(self, row: Order) -> Reply | None:
         with db.write_transaction():

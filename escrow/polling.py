@@ -37,6 +37,10 @@ MAX_BAD_ROWS = 100
 BATCH = 500
 
 
+class WorkerLost(Exception):
+    pass
+
+
 @dataclass(frozen=True)
 class Offer:
     members: dict[str, Any]
@@ -52,6 +56,7 @@ class Source(ABC, Generic[R]):
     interval: float
     # Whether a 404 only means that the remote does not have this feature yet.
     optional: ClassVar[bool] = False
+    at_a_time: ClassVar[int] = 256
 
     @abstractmethod
     def rows(self) -> OwedQuerySet[R]:
@@ -74,8 +79,8 @@ class Source(ABC, Generic[R]):
         """Its own rows, less those that wait for one in flight."""
 
     @abstractmethod
-    def choose(self, room: int) -> list[R]:
-        """Lock the due rows that may start now."""
+    def withdrawable(self) -> OwedQuerySet[R]:
+        """The undecided rows that are closed when a poll no longer lists them."""
 
     @abstractmethod
     def perform(self, row: R) -> Reply | None:
@@ -107,7 +112,7 @@ def _due_times(sources: list[Source[Any]], *, polls: bool) -> dict[Source[Any], 
     if not sources:
         return {}
     active = Remote.objects.filter(mode=Remote.Mode.ACTIVE, name__in={source.remote for source in sources})
-    names = set(active.values_list("name", flat=True))
+    names = {remote.name for remote in active if not remote.is_withdrawn}
     feeds = Feed.objects.values_list("remote__name", "path", "due_at") if polls else ()
     poll_at = {(name, path): due_at for name, path, due_at in feeds}
     due = {}
@@ -164,11 +169,18 @@ class _Lane:
         if (self.early and not feed.is_in_flight) or feed.due_at is None or feed.due_at <= now:
             Feed.objects.claim([feed], seconds=seconds)
             subjects.append(feed)
-        rows = self.source.choose(max(min(room, self.remote.config.concurrency - running), 0))
-        self.source.rows().claim(rows, seconds=seconds)
-        for row in rows:
+        room = max(min(room, self.remote.config.concurrency - running, self.source.at_a_time), 0)
+        rows, again_in = [], None
+        for row in self.source.unblocked().filter(due_at__lte=now).order_by("due_at", "pk").take(room):
             row.remote = self.remote
-        return Claimed([_Request(self.source, subject, now) for subject in subjects + rows])
+            if row.lease and row.attempts >= 2:
+                # Cut off again, so it may be what kills its worker: it fails, and lets the others by.
+                self._record_row(row, WorkerLost("Its worker stopped"))
+                again_in = 0.0
+            else:
+                rows.append(row)
+        self.source.rows().claim(rows, seconds=seconds)
+        return Claimed([_Request(self.source, subject, now) for subject in subjects + rows], again_in)
 
     def record(self, finished: Sequence[Finished[_Request, Reply | None]]) -> None:
         for each in finished:
@@ -211,7 +223,7 @@ class _Lane:
         except BadReply as problem:
             error = storable(str(problem), 300)
         else:
-            self._take(listed, started_at)
+            self._take(listed)
         if error and not feed.last_error:
             log.warning("escrow.poll_failing", remote=self.remote.name, path=feed.path, error=error)
         elif feed.last_error and not error:
@@ -231,8 +243,8 @@ class _Lane:
             raise BadReply("The reply is not an array")
         return listed or []
 
-    def _take(self, listed: list[Any], started_at: datetime) -> None:
-        """Make what is offered due, and close the failing rows that no longer are."""
+    def _take(self, listed: list[Any]) -> None:
+        """Make what is offered due, and close what no longer is."""
         rows, now, bad = self.source.rows(), timezone.now(), []
         offers: dict[str, Offer] = {}
         for members in listed:
@@ -244,10 +256,12 @@ class _Lane:
         guids = list(offers)
         for start in range(0, len(guids), BATCH):
             some = guids[start : start + BATCH]
-            known = {row.guid: row for row in rows.filter(guid__in=some).select_for_update(no_key=True, of=["self"])}
+            known = set(rows.filter(guid__in=some).values_list("guid", flat=True))
             fresh = [self.source.new(self.feed, offers[guid]) for guid in some if guid not in known]
             rows.bulk_create(fresh, ignore_conflicts=True)
-            for guid, row in known.items():
+            # What staff are reviewing is not locked: they may hold the ledger, which this turn may want next.
+            for row in rows.filter(guid__in=known).exclude(state="review").take():
+                guid = row.guid
                 if row.is_in_flight or (row.rest_until and row.rest_until > now):
                     continue
                 try:
@@ -256,8 +270,8 @@ class _Lane:
                 except BadReply as problem:
                     bad.append((offers[guid].members, str(problem)))
 
-        idle = self.source.own_rows().filter(state="offered", due_at__isnull=True, tried_at__lt=started_at)
-        rows.write((row, {"state": "closed"}) for row in idle.only("guid") if row.guid not in offers)
+        gone = [row for row in self.source.withdrawable().only("guid").take() if row.guid not in offers]
+        rows.write((row, {"state": "closed", "due_at": None, "lease": None}) for row in gone)
         if bad:
             self._keep(bad)
 

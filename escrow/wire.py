@@ -25,6 +25,14 @@ class _Number(Decimal):
             return cls("NaN")
 
 
+def _whole(text: str) -> int | Decimal:
+    # int() refuses a very long one, which must not cost the other rows of the reply.
+    return int(text) if len(text) < 100 else _Number(text)
+
+
+_EXACT: dict[str, Any] = {"parse_float": _Number.parse, "parse_int": _whole, "parse_constant": _Number}
+
+
 def ask(remote: Remote, path: str, body: bytes | None = None) -> Reply:
     """GET the path, or POST a body to it."""
     try:
@@ -38,11 +46,11 @@ def read(reply: Reply) -> Any:
     """The JSON of a successful reply. Raises BadReply for anything else."""
     if not reply.ok:
         raise BadReply(reply.error)
-    return reply.json(parse_float=_Number.parse, parse_constant=_Number)
+    return reply.json(**_EXACT)
 
 
 def loads(text: str) -> Any:
-    return json.loads(text, parse_float=_Number.parse, parse_constant=_Number)
+    return json.loads(text, **_EXACT)
 
 
 def dumps(value: Any, depth: int = 0) -> str:

@@ -68,7 +68,7 @@ class AccountAdmin(Page):
 
 
 class TransferAdmin(Page):
-    list_display = ["external_id", "scope", "payer", "payee", "moved", "posted"]
+    list_display = ["external_id", "moved", "payer", "payee", "posted", "scope"]
     list_filter = ["created_at"]
     list_select_related = ["payer", "payee"]
     search_fields = ["external_id"]

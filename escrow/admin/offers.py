@@ -80,7 +80,7 @@ class _OfferedAdmin(_Steered):
 
 
 class CrossingAdmin(_OfferedAdmin):
-    list_display = ["guid", "standing", "account_name", "kind", "sum", "offered"]
+    list_display = ["guid", "standing", "sum", "kind", "account_name", "offered"]
     list_select_related = ["remote", "message__remote"]
     search_help_text = gettext_lazy("A whole guid or account.")
     actions = ["approve", "decline", "dismiss"]
@@ -143,7 +143,7 @@ class CrossingAdmin(_OfferedAdmin):
 
 
 class OrderAdmin(_OfferedAdmin):
-    list_display = ["guid", "standing", "remote", "status", "offered"]
+    list_display = ["guid", "standing", "status", "remote", "offered"]
     list_select_related = ["remote"]
     search_help_text = gettext_lazy("A whole guid.")
     actions = ["retry"]

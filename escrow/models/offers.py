@@ -121,7 +121,7 @@ class Crossing(Offered):
         CLOSED = "closed", _("Closed by the remote")
 
     state = models.CharField(_("state"), max_length=8, choices=State, default=State.OFFERED)
-    # Its terms. Until a claim has been answered there is only the polled copy's account, which orders our claims.
+    # Its terms. Until a claim has been answered there are only the polled account and kind, which order our claims.
     account_name = models.CharField(_("account"), max_length=MAX_NAME_LENGTH, blank=True)
     kind = models.CharField(_("kind"), max_length=MAX_NAME_LENGTH, blank=True)
     cents = models.BigIntegerField(null=True)
@@ -145,7 +145,7 @@ class Crossing(Offered):
         permissions = [("review_crossing", "Can approve and decline crossings, and dismiss flags and bad rows")]
         indexes = [
             models.Index(name="escrow_crossing_due", fields=["remote", "due_at"], condition=Q(due_at__isnull=False)),
-            models.Index(name="escrow_crossing_state", fields=["state"]),
+            models.Index(name="escrow_crossing_state", fields=["state", "remote", "account_name", "id"]),
             models.Index(name="escrow_crossing_flagged", fields=["id"], condition=_FLAGGED),
         ]
         constraints = [
@@ -189,7 +189,7 @@ class Order(Offered):
         OFFERED = "offered", _("Offered")
         DECIDED = "decided", _("Decided")
         ANSWERED = "answered", _("Answered")
-        # The remote stopped offering it while its handler was failing.
+        # The remote stopped offering it before it was decided.
         CLOSED = "closed", _("Closed by the remote")
 
     feed = models.ForeignKey(Feed, models.PROTECT, related_name="orders", verbose_name=_("poll"), db_index=False)
@@ -207,7 +207,7 @@ class Order(Offered):
         permissions = [("retry_order", "Can retry order")]
         indexes = [
             models.Index(name="escrow_order_due", fields=["remote", "due_at"], condition=Q(due_at__isnull=False)),
-            models.Index(name="escrow_order_state", fields=["state"]),
+            models.Index(name="escrow_order_state", fields=["state", "remote"]),
         ]
         constraints = [
             models.UniqueConstraint(name="escrow_order_once", fields=["guid", "remote"]),

@@ -38,7 +38,7 @@ class _LogAdmin(Page):
 
 
 class AttemptAdmin(_LogAdmin):
-    list_display = ["time", "result", "remote", "subject", "status", "duration_ms", "error"]
+    list_display = ["time", "result", "subject", "error", "remote", "status", "duration_ms"]
     list_filter = ["outcome", "remote", "at"]
     list_select_related = ["remote"]
     search_fields = ["correlation_id"]

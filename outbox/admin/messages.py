@@ -55,7 +55,7 @@ def formatted(body: bytes) -> str:
 
 
 class MessageAdmin(Page):
-    list_display = ["key", "standing", "remote", "path", "attempts", "created"]
+    list_display = ["key", "standing", "attempts", "remote", "created", "path"]
     list_filter = ["state", "remote", "created_at"]
     list_select_related = ["remote"]
     search_fields = ["key"]

@@ -1,6 +1,6 @@
 """Rows that are written once."""
 
-from typing import Any, ClassVar, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from django.db import NotSupportedError, models
 
@@ -15,10 +15,13 @@ class AppendOnlyQuerySet(models.QuerySet[M]):
     update = delete = refuse
 
 
+AppendOnlyManager = models.Manager.from_queryset(AppendOnlyQuerySet)
+
+
 class AppendOnly(models.Model):
     """The ORM refuses to change or delete one. A trigger would also refuse the flush of a host's tests."""
 
-    objects: ClassVar[Any] = AppendOnlyQuerySet.as_manager()
+    objects = AppendOnlyManager()
 
     class Meta:
         abstract = True

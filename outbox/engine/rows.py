@@ -44,7 +44,7 @@ class LeasedQuerySet(models.QuerySet[L]):
     def not_in_flight(self) -> Self:
         return self.filter(models.Q(lease__isnull=True) | models.Q(due_at__lte=timezone.now()))
 
-    def take(self, limit: int) -> list[L]:
+    def take(self, limit: int | None = None) -> list[L]:
         """Lock up to `limit` of these rows for the open transaction, passing over locked ones."""
         # Without no_key, a row would be passed over because a foreign key to it is being written.
         return list(self.select_for_update(skip_locked=True, no_key=True, of=["self"])[:limit])

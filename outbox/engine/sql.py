@@ -1,7 +1,8 @@
 """Plain SQL for the statements of every turn, which the ORM takes several times longer to build than to run."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ M = TypeVar("M", bound=Model)
 
 # Rows in one statement, which keeps its parameters within every limit.
 _BATCH = 256
+_BRIEF = "100ms"
 
 
 def marks(count: int) -> str:
@@ -97,5 +99,17 @@ def keep_brief() -> None:
     """
     if connections[DEFAULT_DB_ALIAS].vendor == "postgresql":
         values = dict.fromkeys(("enable_seqscan", "enable_bitmapscan", "enable_sort", "jit"), "off")
-        values["lock_timeout"] = "100ms"
+        values["lock_timeout"] = _BRIEF
         run("SELECT " + ", ".join(f"set_config('{name}', '{value}', true)" for name, value in values.items()))
+
+
+@contextmanager
+def waiting(seconds: int) -> Iterator[None]:
+    """In a turn, wait this long for a lock that others queue for. Each brief wait would lose its place."""
+    brief = connections[DEFAULT_DB_ALIAS].vendor == "postgresql" and run(
+        "SELECT set_config('lock_timeout', %s, true) WHERE current_setting('lock_timeout') = %s",
+        [f"{seconds}s", _BRIEF],
+    )
+    yield
+    if brief:
+        run("SELECT set_config('lock_timeout', %s, true)", [_BRIEF])

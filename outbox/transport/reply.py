@@ -63,7 +63,8 @@ class Reply:
         if self.problem:
             raise BadReply(self.problem)
         try:
-            return json.loads(self.body, **options)
+            # A stray byte spoils the one string that holds it, and not the whole reply.
+            return json.loads(self.body.decode("utf-8-sig", "surrogateescape"), **options)
         except (ValueError, RecursionError) as error:
             raise BadReply(f"The reply is not JSON: {error}") from None
 

@@ -10,6 +10,7 @@ import time
 from urllib.request import ProxyHandler, build_opener
 
 from outbox.transport.signing import new_secret
+from tests.benchmarks import escrow
 from tests.support import postgres
 from tests.support.processes import ROOT, Child, clean_environment, free_port, until
 from tests.support.project import Project
@@ -96,10 +97,12 @@ class Bench:
         rates = [(self.drain_rate(None, messages), self.drain_rate(best, messages)) for _ in range(runs)]
         ours, peer = (statistics.median(column) for column in zip(*rates, strict=True))
         print(f"{name}: drain rate {ours:.0f}/s against {peer:.0f}/s: {ours / peer:.2f}x")
+        print(f"{name}: each run:", [(round(ours), round(peer)) for ours, peer in rates])
         trickles = [(100, 0.05), (25, 1.3)]
         latencies = self.median_latencies(None, trickles), self.median_latencies(best, trickles)
         for label, ours, peer in zip(("steady", "from idle"), *latencies, strict=True):
             print(f"{name}: commit to arrival, {label}: {ours:.1f} ms against {peer:.1f} ms: {ours / peer:.2f}x")
+        escrow.report(name, self.server)
 
 
 def main():

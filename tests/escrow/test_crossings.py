@@ -1,10 +1,13 @@
 import logging
+import re
+from contextlib import ExitStack
 from datetime import timedelta
 from decimal import Decimal
 
 import pytest
 from django.core.management import call_command
-from django.db import transaction
+from django.db import connection, transaction
+from django.test.utils import CaptureQueriesContext
 
 from escrow import api, crossings, polling, signals, steering
 from escrow.models import Account, BadRow, Crossing, Feed, Transfer
@@ -78,13 +81,15 @@ def test_it_acts_on_the_claims_reply_and_never_on_the_polled_copy(casino):
     assert (api.balance(ADA), api.balance("@bob:x"), the_crossing().flag) == (7, 0, "")
 
 
-@pytest.mark.parametrize("answer", [Response(body={"guid": "g", "state": "settled"}), 404])
-def test_a_row_that_the_remote_has_decided_or_lost_is_noted_and_moves_nothing(casino, answer):
+def test_a_row_that_the_remote_has_decided_is_noted_and_moves_nothing(casino):
     casino.offer("cashout", ADA, 7, guid="g")
-    casino.instead["claim"] = answer
-    drain()
+    casino.instead["claim"] = Response(body={"guid": "g", "state": "settled"})
+    assert [drain(), drain()] == [{"closed": 1}, {}]
     assert (the_crossing().state, api.balance(ADA), casino.verdicts) == ("closed", 0, {})
     assert not Crossing.objects.owed().exists()
+    casino.instead["claim"] = 500
+    drain()
+    assert Crossing.objects.needing_attention().get().state == "offered"
 
 
 CLAIM = {"guid": "bad", "matrix_user": ADA, "kind": "cashout", "amount": 5, "state": "claimed"}
@@ -101,6 +106,7 @@ CLAIM = {"guid": "bad", "matrix_user": ADA, "kind": "cashout", "amount": 5, "sta
         (Response(body=[CLAIM]), "not an object"),
         (Response(body=b"<html>"), "not JSON"),
         (Response(500, body=CLAIM), "HTTP 500"),
+        (404, "HTTP 404"),
         (Response(None), "closed connection"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -362,3 +368,49 @@ def test_it_all_works_inside_a_tests_transaction(casino):
         guid = casino.offer("cashout", ADA, 5)
         drain()
         assert (api.balance(ADA), len(casino.verdicts[guid])) == (5, 1)
+
+
+@pytest.mark.parametrize(("failures", "funded"), [(2, True), (3, False)])
+def test_a_buy_in_waits_a_few_polls_for_the_cash_out_that_pays_for_it(casino, failures, funded):
+    answers = [503] * failures
+    casino.instead["claim"] = lambda request: answers.pop() if answers else casino(request)
+    casino.offer("cashout", ADA, 5)
+    buyin = casino.offer("buyin", ADA, 5)
+    for _ in range(4):
+        drain()
+    assert (casino.verdicts[buyin][0]["ok"], len(casino.verdicts)) == (funded, 2)
+
+
+@pytest.mark.parametrize("poison", [b"9" * 5000, b'"\xff"', b"1e99999999999999999999"], ids=len)
+def test_a_value_that_is_hard_to_parse_costs_no_other_row(casino, poison):
+    casino.offer("cashout", ADA, 5, guid="g")
+    casino.instead["pending"] = Response(body=b'\xef\xbb\xbf[{"guid": %b}, {"guid": "g"}]' % poison)
+    drain()
+    assert (api.balance(ADA), BadRow.objects.count()) == (5, 1)
+
+
+@pytest.mark.only_on("postgres")
+def test_a_decision_keeps_its_place_in_the_queue_for_a_busy_ledger(casino):
+    def longest_wait():
+        query = "SELECT count(*) FROM pg_locks WHERE NOT granted AND clock_timestamp() - waitstart > '0.3 s'"
+        return connection.cursor().execute(query).fetchone()[0]
+
+    fund(1)
+    casino.offer("cashout", ADA, 5)
+    with ExitStack() as later, transaction.atomic():
+        fund(1)
+        later.enter_context(in_background(poll))
+        until(longest_wait, 10)
+    assert api.balance(ADA) == 7
+
+
+@pytest.mark.only_on("sqlite")
+def test_a_poll_finds_its_rows_through_an_index_that_passes_over_history(casino):
+    api.order_handler("casino", pending_path="/api/mischief/pending", claim_path="/c", accepts=["ok"])(dict)
+    casino.offer("buyin", ADA, 5)
+    with CaptureQueriesContext(connection) as queries:
+        drain()
+    selects = [each["sql"] for each in queries if re.match(r"SELECT.*escrow_(crossing|order)", each["sql"])]
+    steps = {row[-1] for sql in selects for row in connection.cursor().execute(f"EXPLAIN QUERY PLAN {sql}").fetchall()}
+    assert selects
+    assert [step for step in steps if step.startswith("SCAN") or step.endswith("(remote_id=?)")] == []

@@ -1,13 +1,15 @@
 import pytest
+from django.db import transaction
 
-from escrow import api, signals, steering
+from escrow import api, orders, signals, steering
 from escrow.models import BadRow, Feed, Order, Transfer
 from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
+from outbox.api import set_mode
 from outbox.models import Message
 from outbox.site.demo import casino as demo
 from outbox.testing import Response, drain
 from tests.host.models import Invoice
-from tests.support.helpers import remote
+from tests.support.helpers import in_background, remote
 
 PATHS = {"pending_path": ORDERS_PENDING_PATH, "claim_path": ORDERS_CLAIM_PATH}
 handles = api.order_handler("casino", **PATHS, accepts=["placed"], refusals=["bounced"])
@@ -179,3 +181,42 @@ def test_the_storefront_gives_no_credit_and_bounces_what_is_ineligible(storefron
     assert storefront() == ("bounced_ineligible", 0)
     assert storefront(tier="elite", target_token="t-fox") == ("bounced_funds", 0)
     assert Transfer.objects.count() == 2
+
+
+def leave_undecided(casino):
+    """Poll, while the remote is paused for long enough that no order starts."""
+
+    def pause_meanwhile(request):
+        with in_background(lambda: set_mode("casino", "paused", actor="ada")):
+            return casino(request)
+
+    casino.instead["mischief/pending"] = pause_meanwhile
+    drain()
+    casino.instead.clear()
+    set_mode("casino", "active", actor="ada")
+
+
+def test_an_order_that_keeps_killing_its_worker_is_set_aside(casino, runs, next_poll):
+    casino.order(guid="killer")
+    leave_undecided(casino)
+    for _ in range(2):
+        with transaction.atomic():
+            Order.objects.claim([Order.objects.get()], seconds=25)
+    casino.order(guid="good")
+    next_poll()
+    assert (runs, "WorkerLost" in Order.objects.needing_attention().get().last_error) == (["good"], True)
+
+
+def test_an_order_that_is_withdrawn_while_it_waits_is_never_charged(casino, runs, next_poll):
+    casino.order()
+    leave_undecided(casino)
+    casino.orders.clear()
+    next_poll(86_400)
+    assert (runs, Order.objects.get().state) == ([], "closed")
+
+
+def test_a_remote_withdrawn_from_settings_leaves_nothing_due(casino, runs, settings, clock):
+    drain()
+    settings.OUTBOX = {}
+    clock.shift(60)
+    assert orders.next_due() is None
