@@ -22,7 +22,8 @@ EXAMPLES = [
 
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_an_example_runs(crm, declare, settings, code):
-    declare("pete", URL=crm.url)
+    for name in ("pete", "casino"):
+        declare(name, URL=crm.url)
     names = {"order": Invoice(), "INSTALLED_APPS": [], "DATABASES": {"default": {}}}
     exec(code, names)
     for name in {"OUTBOX", "Q_CLUSTER", "ESCROW"} & names.keys():

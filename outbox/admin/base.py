@@ -156,7 +156,7 @@ class Page(ModelAdmin):
             "opts": self.opts,
             "media": self.media,
             "back": back,
-            "button": self.get_actions(request)[action][2],
+            "button": getattr(self, action).short_description,
             "kept": [(name, value) for name in kept for value in request.POST.getlist(name)],
         }
         request.current_app = self.admin_site.name

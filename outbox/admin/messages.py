@@ -30,7 +30,7 @@ def why(message: Message) -> str:
         return _("Being sent now.")
     if remote.mode != Remote.Mode.ACTIVE:
         return _("Its remote is paused.") if remote.mode == Remote.Mode.PAUSED else _("Its remote is off.")
-    if message.behind:
+    if message.line == Message.Line.BEHIND:
         return _("Behind an earlier message of its stream.")
     if message.due_at > timezone.now():
         text = _("Backing off until %(time)s after: %(error)s.") if error else _("Not before %(time)s.")
@@ -114,7 +114,7 @@ class MessageAdmin(Page):
         if row.finished_at is None and not row.is_in_flight:
             buttons = {"retry": _("Retry now")} | ({} if row.namespace else {"discard": _("Discard")})
         stream = Message.objects.owed().filter(remote=row.remote, stream=row.stream)
-        head = stream.order_by("pk").first() if row.behind else None
+        head = stream.order_by("pk").first() if row.line == Message.Line.BEHIND else None
         may_view_payload = may(request, "view_payload")
         return {
             "notice": why(row),

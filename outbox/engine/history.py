@@ -1,6 +1,6 @@
 """Rows that are written once."""
 
-from typing import Any, NoReturn, TypeVar
+from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
 from django.db import NotSupportedError, models
 
@@ -15,13 +15,15 @@ class AppendOnlyQuerySet(models.QuerySet[M]):
     update = delete = refuse
 
 
-AppendOnlyManager = models.Manager.from_queryset(AppendOnlyQuerySet)
+class AppendOnlyManager(models.Manager[M]):
+    def get_queryset(self) -> AppendOnlyQuerySet[M]:
+        return AppendOnlyQuerySet(self.model, using=self._db)
 
 
 class AppendOnly(models.Model):
     """The ORM refuses to change or delete one. A trigger would also refuse the flush of a host's tests."""
 
-    objects = AppendOnlyManager()
+    objects: ClassVar[AppendOnlyManager[Self]] = AppendOnlyManager()
 
     class Meta:
         abstract = True

@@ -93,7 +93,7 @@ def draft(
         created_at=now,
         due_at=due_at,
         # Only the drain, holding the remote's lock, can tell whether it is a stream's turn.
-        ready=stream is None and due_at == now,
+        line=Message.Line.READY if stream is None and due_at == now else Message.Line.TIMED,
     )
     message.key = message.webhook_id if key is None else _name("key", key)
     return message

@@ -13,7 +13,6 @@ from outbox.engine import sql
 from outbox.engine.rows import from_now
 from outbox.models import Message, Remote
 
-_TIMED = "due_at IS NOT NULL AND NOT ready AND NOT behind"
 _IN_TURN = "ORDER BY priority DESC, id"
 # The first that is owed in the stream of the message `m`. Equality is spelled as a range so that only the
 # stream's index gives the order: PostgreSQL would otherwise walk the primary key through all of history.
@@ -28,8 +27,8 @@ def due_times() -> dict[int, datetime]:
     """For each active remote with a message that is ready or timed: when one can next go."""
     rows = sql.run(
         f"""SELECT id, held_until, probe_at, paced_until,
-            (SELECT id FROM outbox_message WHERE remote_id = r.id AND ready {_IN_TURN} LIMIT 1),
-            (SELECT due_at FROM outbox_message WHERE remote_id = r.id AND {_TIMED} ORDER BY due_at LIMIT 1)
+            (SELECT id FROM outbox_message WHERE remote_id = r.id AND line = 'ready' {_IN_TURN} LIMIT 1),
+            (SELECT due_at FROM outbox_message WHERE remote_id = r.id AND line = 'timed' ORDER BY due_at LIMIT 1)
         FROM outbox_remote r WHERE mode = 'active'"""
     )
     now, due = timezone.now(), {}
@@ -45,7 +44,7 @@ def clearing() -> set[int]:
     rows = sql.run(
         f"""SELECT id FROM outbox_remote r
         WHERE mode = 'active' AND concurrency > 1 AND rate_limit IS NULL AND last_success_at > %s
-        AND (SELECT due_at FROM outbox_message WHERE remote_id = r.id AND ready {_IN_TURN} LIMIT 1) < %s""",
+        AND (SELECT due_at FROM outbox_message WHERE remote_id = r.id AND line = 'ready' {_IN_TURN} LIMIT 1) < %s""",
         [from_now(-1)] * 2,
     )
     return {pk for (pk,) in rows}
@@ -54,8 +53,8 @@ def clearing() -> set[int]:
 def count(remote: Remote, now: datetime) -> tuple[int, bool]:
     """How many messages are in flight, and whether any timed one has fallen due."""
     [(in_flight, due)] = sql.run(
-        f"""SELECT (SELECT count(*) FROM outbox_message WHERE remote_id = %s AND lease IS NOT NULL AND due_at > %s),
-            EXISTS (SELECT 1 FROM outbox_message WHERE remote_id = %s AND {_TIMED} AND due_at <= %s)""",
+        """SELECT (SELECT count(*) FROM outbox_message WHERE remote_id = %s AND lease IS NOT NULL AND due_at > %s),
+            EXISTS (SELECT 1 FROM outbox_message WHERE remote_id = %s AND line = 'timed' AND due_at <= %s)""",
         [remote.pk, now] * 2,
     )
     return in_flight, bool(due)
@@ -63,11 +62,10 @@ def count(remote: Remote, now: datetime) -> tuple[int, bool]:
 
 def sort_due(remote: Remote, now: datetime) -> None:
     """Move the messages whose time has come: behind, if their stream has an earlier one; else to ready."""
-    earlier = f"(m.stream IS NOT NULL AND {_ITS_HEAD} < m.id)"
-    # One statement: a message committed between two would be made ready without the test.
     sql.run(
-        f"""UPDATE outbox_message AS m SET behind = {earlier}, ready = NOT {earlier}
-        WHERE remote_id = %s AND {_TIMED} AND due_at <= %s""",
+        f"""UPDATE outbox_message AS m
+        SET line = CASE WHEN m.stream IS NOT NULL AND {_ITS_HEAD} < m.id THEN 'behind' ELSE 'ready' END
+        WHERE remote_id = %s AND line = 'timed' AND due_at <= %s""",
         [remote.pk, now],
     )
 
@@ -76,7 +74,7 @@ def call_forward(finished: Iterable[Message]) -> None:
     """Make ready the new head of each stream in which a message has finished."""
     if pks := [message.pk for message in finished if message.stream is not None]:
         sql.run(
-            f"""UPDATE outbox_message SET behind = false, ready = true WHERE behind AND id IN (
+            f"""UPDATE outbox_message SET line = 'ready' WHERE line = 'behind' AND id IN (
                 SELECT {_ITS_HEAD} FROM outbox_message m WHERE m.id IN {sql.marks(len(pks))})""",
             pks,
         )
@@ -85,17 +83,21 @@ def call_forward(finished: Iterable[Message]) -> None:
 def cut_backoffs(remote: Remote, now: datetime) -> None:
     """Make due all that is waiting after a failure. What waits for its `not_before` goes on waiting."""
     sql.run(
-        f"""UPDATE outbox_message SET due_at = %s
-        WHERE remote_id = %s AND {_TIMED} AND due_at > %s AND lease IS NULL AND tried_at IS NOT NULL""",
+        """UPDATE outbox_message SET due_at = %s
+        WHERE remote_id = %s AND line = 'timed' AND due_at > %s AND lease IS NULL AND tried_at IS NOT NULL""",
         [now, remote.pk, now],
     )
 
 
 def take_next(remote: Remote, limit: int) -> list[Message]:
-    return sql.take(Message, f"WHERE remote_id = %s AND ready {_IN_TURN} LIMIT %s", [remote.pk, limit])
+    return sql.take(Message, f"WHERE remote_id = %s AND line = 'ready' {_IN_TURN} LIMIT %s", [remote.pk, limit])
 
 
 def take_probe(remote: Remote) -> list[Message]:
     """The message that has gone longest untried, so that a poisonous one cannot hold the breaker open."""
-    untried = sql.take(Message, f"WHERE remote_id = %s AND ready AND tried_at IS NULL {_IN_TURN} LIMIT 1", [remote.pk])
-    return untried or sql.take(Message, "WHERE remote_id = %s AND ready ORDER BY tried_at, id LIMIT 1", [remote.pk])
+    untried = sql.take(
+        Message, f"WHERE remote_id = %s AND line = 'ready' AND tried_at IS NULL {_IN_TURN} LIMIT 1", [remote.pk]
+    )
+    return untried or sql.take(
+        Message, "WHERE remote_id = %s AND line = 'ready' ORDER BY tried_at, id LIMIT 1", [remote.pk]
+    )

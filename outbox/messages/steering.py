@@ -15,7 +15,8 @@ from outbox.models.message import MessageQuerySet
 
 # Rows in one transaction: a drain waits no longer than this takes.
 BATCH = 500
-_OUT_OF_LINE = {"lease": None, "ready": False, "behind": False}
+_PENDING = {"state": Message.State.PENDING, "line": Message.Line.TIMED, "lease": None}
+_DISCARDED = {"state": Message.State.DISCARDED, "line": "", "lease": None, "due_at": None}
 
 Messages = Message | QuerySet[Message]
 
@@ -25,7 +26,7 @@ def retry(messages: Messages, *, actor: object, reason: str = "") -> int:
 
     def change(remote: Remote, rows: list[Message]) -> None:
         now = timezone.now()
-        due = _OUT_OF_LINE | {"state": Message.State.PENDING, "due_at": now}
+        due = _PENDING | {"due_at": now}
         Message.objects.write(
             (row, due | ({"attempts": 0} if row.state == Message.State.PARKED else {})) for row in rows
         )
@@ -43,7 +44,7 @@ def discard(messages: Messages, *, actor: object, reason: str) -> int:
         raise InvalidMessage("A discard needs a reason.")
 
     def change(remote: Remote, rows: list[Message]) -> None:
-        over = _OUT_OF_LINE | {"state": Message.State.DISCARDED, "due_at": None, "finished_at": timezone.now()}
+        over = _DISCARDED | {"finished_at": timezone.now()}
         Message.objects.write((row, over) for row in rows)
         lines.call_forward(rows)
         remotes.hurry(remote)
@@ -57,7 +58,7 @@ def send_again(message: Message, body: bytes) -> None:
         remote = remotes.lock(message.remote_id)
         row = Message.objects.filter(pk=message.pk).not_in_flight()
         row.exclude(state=Message.State.PENDING).update(attempts=0)
-        row.update(**_OUT_OF_LINE, state=Message.State.PENDING, due_at=timezone.now(), finished_at=None, body=body)
+        row.update(**_PENDING, due_at=timezone.now(), finished_at=None, body=body)
         remotes.hurry(remote)
 
 

@@ -16,9 +16,6 @@ MAX_KEY_LENGTH = 255
 
 OWED = Q(finished_at__isnull=True)
 PARKED = OWED & Q(due_at__isnull=True)
-# The conditions of partial indexes, which outbox.messages.lines repeats in its SQL.
-READY = Q(ready=True)
-TIMED = Q(due_at__isnull=False, ready=False, behind=False)
 IN_STREAM = Q(stream__isnull=False, state__in=["pending", "parked"])
 
 
@@ -49,6 +46,11 @@ class Message(Owed):
         PARKED = "parked", _("Parked")
         DISCARDED = "discarded", _("Discarded")
 
+    class Line(models.TextChoices):
+        TIMED = "timed"
+        BEHIND = "behind"
+        READY = "ready"
+
     remote = models.ForeignKey(Remote, models.PROTECT, related_name="messages", verbose_name=_("remote"))
     path = models.CharField(_("path"), max_length=MAX_LENGTH, blank=True)
     # The bytes that every attempt sends. None once retention has trimmed them.
@@ -62,8 +64,8 @@ class Message(Owed):
     priority = models.IntegerField(_("priority"), default=0)
 
     state = models.CharField(_("state"), max_length=10, choices=State, default=State.PENDING, editable=False)
-    ready = models.BooleanField(default=False, editable=False)
-    behind = models.BooleanField(default=False, editable=False)
+    # Empty unless it is pending.
+    line = models.CharField(max_length=6, choices=Line, default=Line.TIMED, blank=True, editable=False)
     created_at = models.DateTimeField(_("created"), default=timezone.now, editable=False)
     finished_at = models.DateTimeField(_("finished"), null=True, editable=False)
 
@@ -78,9 +80,11 @@ class Message(Owed):
             ("retry_message", "Can retry message"),
             ("discard_message", "Can discard message"),
         ]
+        # outbox.messages.lines repeats these conditions. None is a boolean, which versions of Django spell
+        # differently: SQLite uses a partial index only for a query that spells its condition alike.
         indexes = [
-            models.Index(name="outbox_message_ready", fields=["remote", "-priority", "id"], condition=READY),
-            models.Index(name="outbox_message_timed", fields=["remote", "due_at"], condition=TIMED),
+            models.Index(name="outbox_message_ready", fields=["remote", "-priority", "id"], condition=Q(line="ready")),
+            models.Index(name="outbox_message_timed", fields=["remote", "due_at"], condition=Q(line="timed")),
             models.Index(name="outbox_message_leased", fields=["remote", "due_at"], condition=Q(lease__isnull=False)),
             models.Index(name="outbox_message_stream", fields=["remote", "stream", "id"], condition=IN_STREAM),
             # For what is owed (NULL) and for retention alike.
@@ -90,11 +94,10 @@ class Message(Owed):
             models.UniqueConstraint(name="outbox_message_key", fields=["key", "remote", "namespace"]),
             models.CheckConstraint(
                 name="outbox_message_state",
-                condition=(Q(state="pending", due_at__isnull=False) & OWED)
-                | Q(due_at__isnull=True, lease__isnull=True, ready=False, behind=False)
+                condition=(Q(state="pending", due_at__isnull=False, line__in=["timed", "behind", "ready"]) & OWED)
+                | Q(due_at__isnull=True, lease__isnull=True, line="")
                 & ((Q(state="parked") & OWED) | (Q(state__in=["delivered", "discarded"]) & ~OWED)),
             ),
-            models.CheckConstraint(name="outbox_message_one_line", condition=Q(ready=False) | Q(behind=False)),
             models.CheckConstraint(name="outbox_message_owed_has_body", condition=~OWED | Q(body__isnull=False)),
         ]
 
@@ -107,15 +110,15 @@ class Message(Owed):
         return f"msg_{self.uid.hex}"
 
     def claim_changes(self) -> Changes:
-        return super().claim_changes() | {"ready": False}
+        return super().claim_changes() | {"line": self.Line.TIMED}
 
     def outcome_changes(self, outcome: Outcome, now: datetime) -> Changes:
-        changes = super().outcome_changes(outcome, now) | {"ready": False, "behind": False}
+        changes = super().outcome_changes(outcome, now)
         if isinstance(outcome, Done):
-            return changes | {"state": self.State.DELIVERED, "finished_at": now}
+            return changes | {"state": self.State.DELIVERED, "line": "", "finished_at": now}
         if isinstance(outcome, Refused):
-            return changes | {"state": self.State.PARKED}
-        return changes
+            return changes | {"state": self.State.PARKED, "line": ""}
+        return changes | {"line": self.Line.TIMED}
 
 
 class StreamLock(models.Model):

@@ -98,7 +98,7 @@ def test_a_discard_needs_a_reason(client, root, parked):
 
 def test_a_bulk_action_covers_the_whole_filter_and_shows_its_count_first(client, root, crm):
     first, *_ = emit_numbers(1200)
-    Message.objects.update(state="parked", due_at=None, ready=False, attempts=8)
+    Message.objects.update(state="parked", due_at=None, line="", attempts=8)
     pending = emit()
     url = MESSAGES + "?state__exact=parked"
     asked = act(client, url, "retry", first, select_across=1, index=0)

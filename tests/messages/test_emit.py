@@ -247,7 +247,7 @@ def test_messages_work_with_use_tz_off(crm, settings, clock):
 
 
 @pytest.mark.parametrize(
-    "changes", [{"state": "delivered"}, {"state": "parked"}, {"due_at": None}, {"body": None}, {"behind": True}]
+    "changes", [{"state": "delivered"}, {"state": "parked"}, {"due_at": None}, {"body": None}, {"line": ""}]
 )
 def test_the_database_refuses_a_message_in_an_impossible_state(crm, changes):
     emit_numbers(1)

@@ -113,7 +113,7 @@ def test_a_drain_finds_messages_by_key_or_through_an_index_of_owed_rows(crm):
 def test_a_long_streams_head_is_found_without_reading_its_history(crm):
     first = emit_numbers(12_000, stream="s")[0]
     history = Message.objects.filter(pk__lt=first.pk + 10_000)
-    history.update(state="delivered", due_at=None, finished_at=timezone.now())
+    history.update(state="delivered", line="", due_at=None, finished_at=timezone.now())
 
     def rows_read():
         return sql.run("SELECT pg_stat_get_xact_tuples_returned('outbox_message_pkey'::regclass)")[0][0]
@@ -124,4 +124,4 @@ def test_a_long_streams_head_is_found_without_reading_its_history(crm):
         before = rows_read()
         lines.sort_due(first.remote, timezone.now())
         assert rows_read() - before < 20_000
-    assert Message.objects.filter(behind=True).count() == 1999
+    assert Message.objects.filter(line="behind").count() == 1999

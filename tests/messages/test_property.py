@@ -34,7 +34,7 @@ def test_whatever_happens_each_message_is_delivered_once_in_stream_order_or_disc
 
     def crash_after_claiming():
         with transaction.atomic():
-            Message.objects.claim(some().filter(ready=True).take(1), seconds=25)
+            Message.objects.claim(some().filter(line="ready").take(1), seconds=25)
 
     crm.default = answer
     moves = [
