@@ -11,7 +11,7 @@ from django.utils.translation import gettext_lazy
 
 from escrow import api
 from escrow.models import Account, Transfer
-from outbox.admin.base import TIMELINE, Page, ReasonForm, time_column
+from outbox.admin.base import TIMELINE, Page, ReasonForm, WholeValueSearch, time_column
 
 
 class CorrectionForm(ReasonForm):
@@ -67,7 +67,7 @@ class AccountAdmin(Page):
         )
 
 
-class TransferAdmin(Page):
+class TransferAdmin(WholeValueSearch):
     list_display = ["external_id", "moved", "payer", "payee", "posted", "scope"]
     list_filter = ["created_at"]
     list_select_related = ["payer", "payee"]
@@ -76,11 +76,6 @@ class TransferAdmin(Page):
     ordering = ["-pk"]
     fields = [*list_display, "reason", "order"]
     posted = time_column("created_at", gettext_lazy("posted"))
-
-    def get_search_results(
-        self, request: HttpRequest, queryset: QuerySet[Transfer], search_term: str
-    ) -> tuple[QuerySet[Transfer], bool]:
-        return queryset.filter(external_id=search_term.strip()) if search_term.strip() else queryset, False
 
     @admin.display(description=gettext_lazy("amount"))
     def moved(self, transfer: Transfer) -> str:

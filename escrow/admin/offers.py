@@ -2,7 +2,7 @@ from collections.abc import Callable
 from typing import Any
 
 from django.contrib import admin
-from django.db.models import Q, QuerySet
+from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext
@@ -11,7 +11,7 @@ from escrow import steering
 from escrow.crossings import Terms
 from escrow.models import BadRow, Crossing, Feed, Order, Transfer
 from outbox.admin import messages as message_pages
-from outbox.admin.base import Page, badge, may, moment, standing, time_column
+from outbox.admin.base import Page, WholeValueSearch, badge, may, moment, standing, time_column
 from outbox.admin.logs import attempts_of
 from outbox.models import Message, Remote
 
@@ -43,7 +43,7 @@ class _Steered(Page):
         return request.user.has_perm("escrow.review_crossing")
 
 
-class _OfferedAdmin(_Steered):
+class _OfferedAdmin(WholeValueSearch, _Steered):
     list_filter = [AttentionFilter, "state", "remote", "offered_at"]
     search_fields = ["guid"]
     ordering = ["-pk"]
@@ -82,15 +82,10 @@ class _OfferedAdmin(_Steered):
 class CrossingAdmin(_OfferedAdmin):
     list_display = ["guid", "standing", "sum", "kind", "account_name", "offered"]
     list_select_related = ["remote", "message__remote"]
+    search_fields = ["guid", "account_name"]
     search_help_text = gettext_lazy("A whole guid or account.")
     actions = ["approve", "decline", "dismiss"]
     fields = ["state_badge", "remote", "guid", "account_name", "kind", "sum", "reason", "repeats"]
-
-    def get_search_results(
-        self, request: HttpRequest, queryset: QuerySet[Crossing], search_term: str
-    ) -> tuple[QuerySet[Crossing], bool]:
-        term = search_term.strip()
-        return queryset.filter(Q(guid=term) | Q(account_name=term)) if term else queryset, False
 
     @admin.display(description=gettext_lazy("amount"))
     def sum(self, crossing: Crossing) -> str:
@@ -148,11 +143,6 @@ class OrderAdmin(_OfferedAdmin):
     search_help_text = gettext_lazy("A whole guid.")
     actions = ["retry"]
     fields = ["state_badge", "remote", "guid", "status", "accepted"]
-
-    def get_search_results(
-        self, request: HttpRequest, queryset: QuerySet[Order], search_term: str
-    ) -> tuple[QuerySet[Order], bool]:
-        return queryset.filter(guid=search_term.strip()) if search_term.strip() else queryset, False
 
     def why(self, row: Order) -> str:
         return super().why(row) if row.state in {Order.State.OFFERED, Order.State.DECIDED} else ""

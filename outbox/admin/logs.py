@@ -2,11 +2,11 @@ from typing import Any
 
 from django.apps import apps
 from django.contrib import admin
-from django.db.models import Model, QuerySet
+from django.db.models import Model
 from django.http import HttpRequest
 from django.utils.translation import gettext_lazy as _
 
-from outbox.admin.base import TIMELINE, Page, badge, may, time_column
+from outbox.admin.base import TIMELINE, Page, WholeValueSearch, badge, may, time_column
 from outbox.models import Attempt
 from outbox.models.logs import Entry
 
@@ -37,7 +37,7 @@ class _LogAdmin(Page):
         return self.link(f"{model._meta.verbose_name} {label}", model, entry.subject_id)
 
 
-class AttemptAdmin(_LogAdmin):
+class AttemptAdmin(WholeValueSearch, _LogAdmin):
     list_display = ["time", "result", "subject", "error", "remote", "status", "duration_ms"]
     list_filter = ["outcome", "remote", "at"]
     list_select_related = ["remote"]
@@ -46,11 +46,6 @@ class AttemptAdmin(_LogAdmin):
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
         return [*self.list_display, "url", "correlation_id", *(["reply"] if may(request, "view_payload") else [])]
-
-    def get_search_results(
-        self, request: HttpRequest, queryset: QuerySet[Attempt], search_term: str
-    ) -> tuple[QuerySet[Attempt], bool]:
-        return queryset.filter(correlation_id=search_term.strip()) if search_term.strip() else queryset, False
 
     @admin.display(description=_("outcome"))
     def result(self, attempt: Attempt) -> str:

@@ -3,7 +3,7 @@ import pytest
 from escrow import api
 from escrow.models import Account, BadRow, Crossing, Order, Transfer
 from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
-from outbox.models import AuditEntry
+from outbox.models import Attempt, AuditEntry
 from outbox.testing import Response, drain
 from tests.support.pages import MARKUP, act, page, row_url
 
@@ -130,3 +130,10 @@ def test_a_correction_needs_its_permission_and_a_reason_and_a_double_click_posts
     staff("view_account", "review_crossing")
     post(token="0" * 32)
     assert str(api.balance("ada")) == "7.50"
+
+
+def test_orders_transfers_and_attempts_are_searched_by_a_whole_value(client, root, busy):
+    correlation_id = Attempt.objects.first().correlation_id
+    for url, term in (("escrow/order", "failing"), ("escrow/transfer", "flagged"), ("outbox/attempt", correlation_id)):
+        whole, part = (client.get(f"/office/{url}/", {"q": q}).context["cl"] for q in (f" {term} ", term[:-1]))
+        assert (whole.result_count > 0, part.result_count) == (True, 0), url
