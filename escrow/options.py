@@ -1,16 +1,12 @@
 """The `ESCROW` setting, read when it is needed."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
-from django.conf import settings
-from django.core.exceptions import ImproperlyConfigured
-
 from escrow.values import to_cents
 from outbox import remote_config
-from outbox.options import section
+from outbox.options import Cleaner, cleaned, sound
 from outbox.payloads import clean_path
 
 
@@ -40,7 +36,7 @@ def _cents(value: Any) -> int:
         raise ValueError(f"It must be an amount such as 100 or '12.50', not {value!r}.") from None
 
 
-_CLEANERS: dict[str, Callable[[Any], Any]] = {
+_CLEANERS: dict[str, Cleaner] = {
     "REMOTES": _remotes,
     "BUYIN_FLOOR": _cents,
     "REVIEW_ABOVE": lambda value: None if value is None else _cents(value),
@@ -53,17 +49,8 @@ _CLEANERS: dict[str, Callable[[Any], Any]] = {
 def read() -> tuple[Options, list[str]]:
     """The options that are sound, and a sentence on each that is not."""
     problems: list[str] = []
-    values = {}
-    for key, value in section("ESCROW", getattr(settings, "ESCROW", {}), _CLEANERS, problems).items():
-        try:
-            values[key.lower()] = _CLEANERS[key](value)
-        except ValueError as error:
-            problems.append(f"ESCROW[{key!r}]: {error}")
-    return Options(**values), problems
+    return Options(**cleaned("ESCROW", _CLEANERS, problems)), problems
 
 
 def options() -> Options:
-    sound, problems = read()
-    if problems:
-        raise ImproperlyConfigured(problems[0])
-    return sound
+    return sound(read())

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from ipaddress import ip_network
-from typing import Any
+from typing import Any, TypeVar
 
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
@@ -19,6 +19,10 @@ from outbox.spelling import unknown_key
 from outbox.transport.guard import Network
 
 MAX_DAYS = 36_500
+
+T = TypeVar("T")
+# Returns the value to use, or raises ValueError with a sentence, or with the rest of one ("must be ...").
+Cleaner = Callable[[Any], Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,14 +42,14 @@ def _networks(value: Any) -> tuple[Network, ...]:
         raise ValueError(f"must be a list of networks such as '100.64.0.0/10': {error}") from None
 
 
-_CLEANERS: dict[str, Callable[[Any], Any]] = {
+_CLEANERS: dict[str, Cleaner] = {
     "ALLOWED_NETWORKS": _networks,
     "MAX_PAYLOAD_BYTES": number(int, 1, 256 * 1024 * 1024),
     "RETENTION_DAYS": number(int, 1, MAX_DAYS),
     "KEY_RETENTION_DAYS": number(int, 1, MAX_DAYS),
 }
 # These belong to outbox.files and outbox.documents, and are accepted whether or not those are installed.
-_KEYS_OF_OTHER_APPS = ("STAGING_DIR", "NODE")
+_KEYS_OF_OTHER_APPS = ("STAGING_DIR", "NODE", "DOCUMENTS_TRANSPORT")
 _RETRY_KEYS = ("BASE", "CAP", "ATTEMPTS")
 _REMOTE_KEYS = ("RETRY", *(name.upper() for name in remote_config.CLEANERS if not name.startswith("retry_")))
 
@@ -58,6 +62,37 @@ def section(where: str, value: Any, known: Collection[str] | None, problems: lis
         return dict(value)
     problems += [unknown_key(f"{where}[{key!r}]", key, known) for key in value if key not in known]
     return {key: value[key] for key in known if key in value}
+
+
+@sensitive_variables()
+def cleaned(
+    setting: str, cleaners: Mapping[str, Cleaner], problems: list[str], *, others: Collection[str] | None = ()
+) -> dict[str, Any]:
+    """The sound values of a setting, by their keys in lower case. A sentence on each other one joins `problems`.
+
+    `others` are keys that someone else reads. An app with keys in `OUTBOX` passes None, and outbox judges the rest.
+    """
+    given = getattr(settings, setting, {})
+    if others is None:
+        given = section(setting, given, None, [])
+    else:
+        given = section(setting, given, (*cleaners, *others), problems)
+    values = {}
+    for key in sorted(cleaners.keys() & given.keys()):
+        try:
+            values[key.lower()] = cleaners[key](given[key])
+        except ValueError as error:
+            text = str(error)
+            problems.append(f"{setting}[{key!r}]" + (f": {text}" if text[:1].isupper() else f" {text}."))
+    return values
+
+
+def sound(read: tuple[T, list[str]]) -> T:
+    """What an app's `read()` gave, unless there is a problem with it."""
+    values, problems = read
+    if problems:
+        raise ImproperlyConfigured(problems[0])
+    return values
 
 
 def _remote(name: str, declared: Any, problems: list[str]) -> RemoteConfig | None:
@@ -79,14 +114,8 @@ def _remote(name: str, declared: Any, problems: list[str]) -> RemoteConfig | Non
 def read() -> tuple[Options, list[str]]:
     """The options that are sound, and a sentence on each that is not."""
     problems: list[str] = []
-    known = ("REMOTES", *_CLEANERS, *_KEYS_OF_OTHER_APPS)
-    given = section("OUTBOX", getattr(settings, "OUTBOX", {}), known, problems)
-    values = {}
-    for key in sorted(_CLEANERS.keys() & given.keys()):
-        try:
-            values[key.lower()] = _CLEANERS[key](given[key])
-        except ValueError as error:
-            problems.append(f"OUTBOX[{key!r}] {error}.")
+    values = cleaned("OUTBOX", _CLEANERS, problems, others=("REMOTES", *_KEYS_OF_OTHER_APPS))
+    given = section("OUTBOX", getattr(settings, "OUTBOX", {}), None, [])
     declared = section("OUTBOX['REMOTES']", given.get("REMOTES", {}), None, problems)
     remotes = {name: config for name, value in declared.items() if (config := _remote(name, value, problems))}
     return Options(remotes=remotes, **values), problems
@@ -94,10 +123,7 @@ def read() -> tuple[Options, list[str]]:
 
 @functools.cache
 def options() -> Options:
-    sound, problems = read()
-    if problems:
-        raise ImproperlyConfigured(problems[0])
-    return sound
+    return sound(read())
 
 
 @receiver(setting_changed)

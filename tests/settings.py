@@ -12,7 +12,10 @@ INSTALLED_APPS = [
     "django.contrib.staticfiles",
     "django_q",
     "outbox",
+    "outbox.files",
+    "outbox.documents",
     "escrow",
+    "capabilities",
     "tests.host",
 ]
 MIDDLEWARE = [

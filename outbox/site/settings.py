@@ -7,6 +7,7 @@ from typing import Any
 from outbox.conf import Q_CLUSTER as Q_CLUSTER
 from outbox.conf import SQLITE_OPTIONS
 from outbox.site.environment import Environment, private_folder, stored_secret_key
+from outbox.site.identity import capabilities_setting
 
 _env = Environment(Path(".env"))
 
@@ -38,7 +39,10 @@ _pete = {} if WAYBILL_DEMO else _env.pete()
 OUTBOX = {
     "REMOTES": {} if WAYBILL_DEMO else _env.json_object("WAYBILL_REMOTES") | _pete,
     "ALLOWED_NETWORKS": _env.words("WAYBILL_ALLOWED_NETWORKS"),
+    "STAGING_DIR": (None if WAYBILL_DEMO else _env.text("WAYBILL_STAGING_DIR")) or WAYBILL_DATA_DIR / "staging",
+    "NODE": "demo" if WAYBILL_DEMO else _env.text("WAYBILL_NODE") or None,
 }
+CAPABILITIES = capabilities_setting(_env, WAYBILL_DATA_DIR, demo=WAYBILL_DEMO)
 ESCROW: dict[str, Any] = (
     {"REMOTES": ["practice"], "REVIEW_ABOVE": 1000} if WAYBILL_DEMO else _env.json_object("WAYBILL_ESCROW")
 )
@@ -55,7 +59,10 @@ INSTALLED_APPS = [
     "django.contrib.staticfiles",
     "django_q",
     "outbox",
+    "outbox.files",
+    "outbox.documents",
     "escrow",
+    "capabilities",
 ]
 MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",

@@ -17,6 +17,7 @@ urlpatterns = [
     path("", RedirectView.as_view(pattern_name="admin:index")),
     path("admin/", admin.site.urls),
     path("outbox/", include("outbox.urls")),
+    path("documents/", include("outbox.documents.urls")),
 ]
 if settings.WAYBILL_DEMO:
     from outbox.site.demo.views import practice

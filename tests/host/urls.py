@@ -1,11 +1,17 @@
+from importlib import import_module
+from importlib.util import find_spec
+
 from django.contrib import admin
 from django.urls import include, path
 
-import escrow.admin
-import outbox.admin
-
 office = admin.AdminSite(name="office")
-outbox.admin.register(office)
-escrow.admin.register(office)
+for app in ("outbox", "outbox.files", "outbox.documents", "escrow", "capabilities"):
+    if find_spec(f"{app}.admin"):
+        import_module(f"{app}.admin").register(office)
 
-urlpatterns = [path("office/", office.urls), path("admin/", admin.site.urls), path("outbox/", include("outbox.urls"))]
+urlpatterns = [
+    path("office/", office.urls),
+    path("admin/", admin.site.urls),
+    path("outbox/", include("outbox.urls")),
+    path("documents/", include("outbox.documents.urls")),
+]

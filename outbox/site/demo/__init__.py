@@ -3,18 +3,25 @@
 A part is a module with three functions:
 
 - `install()` registers what the cluster needs, and runs in every process;
-- `start(url)` sets its rows up, given the practice remote's URL;
+- `start(url)` sets its rows up, given the practice remote's URL, and may return a context manager that
+  is held while the demo runs;
 - `step()` makes a second's sample traffic.
 """
 
+import pkgutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from importlib import import_module
+from typing import Any
 
 from outbox.engine.db import meanwhile
-from outbox.site.demo import casino, messages
 from outbox.site.demo.practice import remote
 
-PARTS = (messages, casino)
+# The first declares the practice remote.
+NAMES = ("messages", "casino", "modules", "files", "documents")
+PARTS: list[Any] = [
+    import_module(f"{__name__}.{name}") for name in NAMES if name in {m.name for m in pkgutil.iter_modules(__path__)}
+]
 
 
 def install() -> None:
@@ -24,8 +31,8 @@ def install() -> None:
 
 @contextmanager
 def running() -> Iterator[None]:
-    with remote.receiver:
+    with remote.receiver, ExitStack() as held:
         for part in PARTS:
-            part.start(remote.receiver.url)
+            held.enter_context(part.start(remote.receiver.url) or nullcontext())
         with meanwhile(lambda: [part.step() for part in PARTS], every=1):
             yield
