@@ -68,6 +68,9 @@ class Page(ModelAdmin):
 
     list_display: list[Any]
     fields: ClassVar[list[Any]]
+    # The columns of its CSV export, if not those of its list; and those that only `view_payload` adds.
+    csv_fields: ClassVar[list[str]] = []
+    csv_payload_fields: ClassVar[list[str]] = []
     show_full_result_count = False
     show_facets = admin.ShowFacets.NEVER
 
@@ -108,6 +111,13 @@ class Page(ModelAdmin):
     def link(self, text: object, model: type[Model], pk: object = None, query: str = "") -> str:
         url = self.url(model, pk)
         return format_html('<a href="{}{}">{}</a>', url, query, text) if url else format_html("{}", text)
+
+    def because(self, sentence: str, blocker: Model | None = None) -> str:
+        """Why a row is not moving, with a link to what blocks it. For `standing`, and for a story's `notice`."""
+        if blocker is None or not sentence:
+            return sentence
+        name = f"{str(blocker._meta.verbose_name).capitalize()} {blocker}"
+        return format_html("{} {}", sentence, self.link(name, type(blocker), blocker.pk))
 
     def story(self, request: HttpRequest, row: Any) -> dict[str, Any]:
         """What a row's page shows besides its fields: a `notice`, `buttons` by action, and its template's own."""
