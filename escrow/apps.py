@@ -13,10 +13,13 @@ class EscrowConfig(AppConfig):
 
     def ready(self) -> None:
         from escrow.jobs import JOBS
+        from escrow.panel import CROSSINGS, ORDERS
+        from outbox import panels
         from outbox.engine.jobs import register
 
         for job in JOBS:
             register(job)
+        panels.register(CROSSINGS, ORDERS)
         checks.register(_check, "outbox")
 
 

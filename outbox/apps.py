@@ -18,12 +18,15 @@ class OutboxConfig(AppConfig):
         if not apps.is_installed("django_q"):
             raise ImproperlyConfigured("outbox runs its jobs on django-q2: add 'django_q' to INSTALLED_APPS.")
 
+        from outbox import panels
         from outbox.checks import CHECKS
         from outbox.engine.jobs import register
         from outbox.jobs import JOBS
+        from outbox.messages.panel import PANEL
 
         for job in JOBS:
             register(job)
+        panels.register(PANEL)
         for check in CHECKS:
             checks.register(check, "outbox")
         post_migrate.connect(_keep_in_step, sender=self)

@@ -20,6 +20,8 @@ urlpatterns = [
     path("documents/", include("outbox.documents.urls")),
 ]
 if settings.WAYBILL_DEMO:
+    from outbox.site.demo import PARTS
     from outbox.site.demo.views import practice
 
     urlpatterns.append(path("demo/", admin.site.admin_view(practice), name="demo"))
+    urlpatterns += [pattern for part in PARTS for pattern in getattr(part, "urlpatterns", ())]

@@ -1,0 +1,99 @@
+"""What the console is told about crossings and orders. They are about money, so nothing is ever trimmed."""
+
+from django.db.models import Q, QuerySet
+from django.utils.translation import gettext
+from django.utils.translation import gettext_lazy as _
+
+from escrow.crossings import Terms
+from escrow.models import BadRow, Crossing, Feed, Order
+from outbox.panels import Panel, Trouble
+
+_REVIEW = Q(state=Crossing.State.REVIEW)
+
+
+def _unflagged() -> QuerySet[Crossing]:
+    return Crossing.objects.needing_attention().filter(flag="").exclude(_REVIEW)
+
+
+def _why_unheard(crossing: Crossing) -> str:
+    moved = gettext("Money has moved.") if crossing.transfer_id else gettext("No money has moved.")
+    return f"{moved} {crossing.message.last_error if crossing.message else ''}".strip()
+
+
+CROSSINGS = Panel(
+    name="crossings",
+    title=_("Crossings"),
+    model=Crossing,
+    owed=Crossing.objects.owed,
+    since="offered_at",
+    stopped=_REVIEW,
+    troubles=[
+        Trouble(
+            name="review",
+            title=_("Crossings to review"),
+            rows=lambda: Crossing.objects.filter(_REVIEW),
+            since="offered_at",
+            why=lambda crossing: str(Terms.of(crossing)),
+            advice=_("No money moves until each is approved or declined."),
+        ),
+        Trouble(
+            name="unheard",
+            title=_("Verdicts not heard"),
+            rows=lambda: _unflagged().filter(decided_at__isnull=False).select_related("message"),
+            since="decided_at",
+            why=_why_unheard,
+            advice=_("The remote does not know what was decided. See why the verdict's message waits."),
+            patience=60,
+        ),
+        Trouble(
+            name="failing",
+            title=_("Failing claims"),
+            rows=lambda: _unflagged().filter(decided_at=None),
+            since="offered_at",
+            advice=_("No money has moved. They are tried again by themselves."),
+            patience=60,
+        ),
+        Trouble(
+            name="flagged",
+            title=_("Flagged crossings"),
+            rows=lambda: Crossing.objects.filter(~Q(flag="")).exclude(_REVIEW),
+            since="offered_at",
+            why=lambda crossing: crossing.flag,
+            advice=_("Compare each with the remote's own record, then dismiss the flag."),
+        ),
+        Trouble(
+            name="polls",
+            title=_("Failing polls"),
+            rows=lambda: Feed.objects.filter(remote__mode="active").exclude(last_error="").select_related("remote"),
+            since="polled_at",
+            advice=_("Nothing that the remote offers there is seen until a poll succeeds."),
+        ),
+        Trouble(
+            name="bad_rows",
+            title=_("Offers that could not be read"),
+            rows=lambda: BadRow.objects.filter(dismissed=False),
+            remote="feed__remote",
+            since="seen_at",
+            why=lambda row: "",
+            advice=_("They get no answer. Have the remote mend them, then dismiss them."),
+        ),
+    ],
+)
+
+ORDERS = Panel(
+    name="orders",
+    title=_("Orders"),
+    model=Order,
+    owed=Order.objects.owed,
+    since="offered_at",
+    troubles=[
+        Trouble(
+            name="failing",
+            title=_("Failing orders"),
+            rows=Order.objects.needing_attention,
+            since="offered_at",
+            advice=_("The handler is raising, or the verdict is not getting through. They are tried again."),
+            patience=60,
+        )
+    ],
+)

@@ -1,0 +1,103 @@
+"""What an app tells the console about its work.
+
+An app registers a `Panel` for each kind of work when it loads. From panels alone come the overview, the
+needs-attention list, `outbox status`, the metrics, the alerts and retention. Charts and counters come
+from `Attempt.log`. See outbox/messages/panel.py and escrow/panel.py.
+
+Every queryset here is counted every few seconds, so it must use an index and never read finished rows.
+A figure links to the admin list of its queryset's model, which needs no filter for that, and only staff
+who may view that list see the figure.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+from django.db.models import Model, Q, QuerySet
+from django.utils import timezone
+
+from outbox.engine.rows import Leased
+
+if TYPE_CHECKING:
+    from django_stubs_ext import StrOrPromise
+
+    from outbox.retention import Trimmer
+
+__all__ = ["Figure", "Panel", "Trouble", "register"]
+
+Rows = Callable[[], QuerySet[Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figure:
+    """Rows that are worth counting and are no cause for alarm, such as held files."""
+
+    # Lower case with underscores, and unique in its panel. Metrics, alerts and links use it, so it never changes.
+    name: str
+    # A plural that stands alone: "Parked messages".
+    title: "StrOrPromise"
+    rows: Rows
+    # The lookup from a row to its remote, such as "document__peer". None where rows have no remote.
+    remote: str | None = "remote"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trouble(Figure):
+    """Rows that need a person. However many they are, they are one alert. No row is in two troubles."""
+
+    # The lookup of the time from which a row has needed one, or the nearest that it has.
+    since: str
+    # What to do about it, in a sentence.
+    advice: "StrOrPromise"
+    # What is wrong with one row. It is shown with `str(row)`, so have `rows` select what those two read.
+    why: Callable[[Any], str] = attrgetter("last_error")
+    # No alert goes out until a row's `since` is this many seconds old. For what often mends itself.
+    patience: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Panel:
+    """One kind of work."""
+
+    # Lower case with underscores, and unique. It never changes.
+    name: str
+    title: "StrOrPromise"
+    # The rows of this work. Their attempts are its charts and counters, and are kept while they are owed.
+    model: type[Model]
+    # None for work that is never owed, like snapshots.
+    owed: Rows | None
+    # As a figure's.
+    remote: str | None = "remote"
+    # The lookup of the time from which a row has been owed.
+    since: str = "created_at"
+    # The owed rows that will not move until a person acts. They are not counted as waiting.
+    stopped: Q | None = None
+    # The lookup from a row to the `Leased` row that a worker holds for it, if that is not itself.
+    leased: str = ""
+    # Other models whose attempts belong to this work.
+    also_tried: Sequence[type[Model]] = ()
+    troubles: Sequence[Trouble] = ()
+    figures: Sequence[Figure] = ()
+    # Removes what is finished and old, within the trimmer's budget. Never owed work, money or audit rows.
+    trim: "Callable[[Trimmer], object] | None" = None
+
+    def in_flight(self) -> Q:
+        if not self.leased and not issubclass(self.model, Leased):
+            return Q(pk__isnull=True)
+        held = f"{self.leased}__" if self.leased else ""
+        return Q(**{f"{held}lease__isnull": False, f"{held}due_at__gt": timezone.now()})
+
+    def waiting(self) -> Q:
+        return ~self.in_flight() & ~(self.stopped or Q())
+
+    def subject_types(self) -> list[str]:
+        """As the attempt log names them."""
+        return [model._meta.label_lower for model in (self.model, *self.also_tried)]
+
+
+registry: dict[str, Panel] = {}
+
+
+def register(*panels: Panel) -> None:
+    registry.update((panel.name, panel) for panel in panels)
