@@ -59,7 +59,7 @@ class Trimmer:
 def prune(budget: Budget | None = None, *, days: float | None = None) -> Counts:
     """Drop payloads and attempts after `days`. Rows stay much longer, so that their keys still count."""
     trimmer = Trimmer(budget or Budget(math.inf), options().retention_days if days is None else min(days, MAX_DAYS))
-    for trim in (_trim_attempts, *(panel.trim for panel in panels.registry.values() if panel.trim)):
+    for trim in (*(panel.trim for panel in panels.registry.values() if panel.trim), _trim_attempts):
         try:
             trim(trimmer)
         except Exception:

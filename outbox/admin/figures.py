@@ -35,9 +35,8 @@ class FigureFilter(admin.SimpleListFilter):
         if not (value := self.value()):
             return []
         kind, name, remote = [*value.split(".", 2), "", ""][:3]
-        found = (
-            [each for each in _figures(panels.registry[kind]) if each.name == name] if kind in panels.registry else []
-        )
+        panel = panels.registry.get(kind)
+        found = [each for each in _figures(panel) if each.name == name] if panel else []
         if not found or found[0].rows().model is not model_admin.model:
             raise IncorrectLookupParameters
         figure, self.rows = found[0], found[0].rows()

@@ -166,7 +166,7 @@ def test_prune_trims_payloads_keeps_keys_longer_and_never_touches_what_is_owed(c
     api.set_mode("crm", "paused", actor="ada")
     assert outbox("prune") == "Nothing was old enough.\n"
     clock.shift(timedelta(days=31))
-    assert outbox("prune") == "payloads: 2, attempts: 2, stream_locks: 1\n"
+    assert outbox("prune") == "payloads: 2, stream_locks: 1, attempts: 2\n"
     assert (emit(1, key="k").state, StreamLock.objects.count()) == ("delivered", 0)
     clock.shift(timedelta(days=365))
     assert outbox("prune") == "messages: 1\n"
