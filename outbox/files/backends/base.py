@@ -1,0 +1,85 @@
+"""What a back end must do. It moves bytes and reports; what a failure means is for its caller to find out.
+
+A path is names joined by slashes, with none at either end. The drive's root is "", and is never made by us:
+where it is missing, the disk may only be unmounted.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+from typing import IO, Protocol
+
+# Ours, at the drive's root. A back end lists it like any folder.
+PRIVATE = ".waybill"
+UPLOADS = f"{PRIVATE}/uploads"
+TRASH = f"{PRIVATE}/trash"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    """A file or a folder on the remote."""
+
+    name: str
+    is_folder: bool = False
+    size: int = 0
+    # Changes with a file's content, is never empty for one, and is spelled alike by every method.
+    version: str = ""
+    modified_at: datetime | None = None
+
+
+class Failed(Exception):
+    """Its text is one line that names the cause, holds no secret, and can be stored."""
+
+    def __init__(self, text: str, *, unsettled: bool = False) -> None:
+        super().__init__(text)
+        # What was asked may yet take effect, or is half done. False if it was never sent, or was answered.
+        self.unsettled = unsettled
+
+
+class Offline(Failed):
+    """It looks like an outage: no reply, our credentials refused, a gateway's error, or "slow down"."""
+
+
+class Full(Failed):
+    """There is no room on the remote."""
+
+
+class Backend(Protocol):
+    """Safe to share between threads. Every failure of the remote or the network is a Failed."""
+
+    # Whether two writes of one size, close in time, may get the same version.
+    coarse_versions: bool
+
+    def check(self, path: str) -> None:
+        """Raise ValueError ("must not ...") for a path that cannot be held as it is given. No network."""
+
+    def stat(self, path: str) -> Entry | None:
+        """None if nothing is there, also where a file stands in the place of one of its folders."""
+
+    def listdir(self, path: str) -> list[Entry] | None:
+        """None if no folder is there."""
+
+    def read(self, path: str, write: Callable[[bytes], object]) -> Entry | None:
+        """Stream a whole file. Returns its entry, with a version no newer than the bytes; None if no file is there."""
+
+    def put(self, path: str, source: IO[bytes], size: int, ready: Callable[[], Entry | None]) -> Entry:
+        """Stream a file into a folder that exists, so that nobody sees part of it, and verify its size.
+
+        `ready` is called once, as late as can be before the file shows. It returns the file to replace, or
+        None if the name must be free, and may raise. The entry is that of our bytes, whatever has come since.
+        """
+
+    def mkdir(self, path: str) -> None:
+        """Make a folder in one that exists. If it is there already, this may fail or not."""
+
+    def move(self, source: str, target: str, *, resume: bool = False) -> None:
+        """Move a file or a folder to a free name in a folder that exists. It never overwrites.
+
+        Where a move takes several steps, `resume` finishes one that was cut off.
+        """
+
+    def delete(self, path: str) -> None:
+        """Destroy a file or a whole folder, if it is there. Only ever called beneath PRIVATE."""
+
+    def sweep(self, before: datetime) -> None:
+        """Remove what uploads that were cut off, and last wrote before this time, have left."""
