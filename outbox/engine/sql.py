@@ -1,6 +1,7 @@
 """Plain SQL for the statements of every turn, which the ORM takes several times longer to build than to run."""
 
 import json
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
@@ -51,6 +52,12 @@ def locking(*, skip_locked: bool = False) -> str:
         return ""
     # A plain FOR UPDATE would also wait for anyone who is writing a foreign key to the row.
     return " FOR NO KEY UPDATE" + " SKIP LOCKED" * skip_locked
+
+
+def hold(kind: str, number: int) -> None:
+    """Take a lock that needs no row, until the open write transaction ends. On SQLite, that has it already."""
+    if connections[DEFAULT_DB_ALIAS].vendor == "postgresql":
+        run("SELECT pg_advisory_xact_lock(%s::int, %s::int)", [zlib.crc32(kind.encode()) >> 1, number % 2**31])
 
 
 def take(model: type[M], clauses: str, params: Sequence[Any], *, wait: bool = False) -> list[M]:

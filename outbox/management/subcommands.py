@@ -6,6 +6,7 @@ from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
 from typing import Any
 
+from django.apps import apps
 from django.core.management.base import BaseCommand, CommandError
 
 from outbox.apps import is_migrated
@@ -41,7 +42,7 @@ def add_subcommand(group: Any, name: str, run: Callable[..., None]) -> ArgumentP
 class Subcommands(BaseCommand):
     def handle(self, *args: Any, run: Callable[..., None], **options: Any) -> None:
         try:
-            if not is_migrated(self.__module__.partition(".")[0]):
+            if not is_migrated(*(app.label for app in [apps.get_containing_app_config(self.__module__)] if app)):
                 raise CommandError("The database is not up to date. Run `migrate` first.")
             run(self, **options)
         except OutboxError as error:

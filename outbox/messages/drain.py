@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 from django.db import transaction
 from django.utils import timezone
 
-from outbox import remotes, signals
+from outbox import breaker, remotes, signals
 from outbox.engine import db, log
 from outbox.engine.budget import Budget
 from outbox.engine.jobs import Counts
@@ -122,7 +122,9 @@ class _Lane:
         Attempt.log(self.remote, tries, self.now)
         held = {id(message) for message in Message.objects.still_held([each.item.message for each in finished])}
         self._settle([(message, outcome) for message, outcome, _ in tries if id(message) in held])
-        self._save_breaker(seen)
+        if breaker.save(self.remote, seen):
+            # The breaker holds them from here on: any may be the probe, and all are due when it closes.
+            lines.cut_backoffs(self.remote, self.now)
 
     def _judge(self, finished: Finished[_Send, Reply | None], seen: Remote) -> tuple[Outcome, Reply | None]:
         message, reply = finished.item.message, finished.result
@@ -144,18 +146,6 @@ class _Lane:
                 db.announce(signals.message_delivered, Message, message=message)
         lines.call_forward(message for message in written if message.finished_at)
         self.counts.update(COUNTED_AS[type(outcome)] for _, outcome in outcomes)
-
-    def _save_breaker(self, seen: Remote) -> None:
-        remote, was_down = self.remote, self.remote.is_down
-        remote.write(**{name: getattr(seen, name) for name in rules.BREAKER_FIELDS})
-        if remote.is_down and not was_down:
-            # The breaker holds them from here on: any may be the probe, and all are due when it closes.
-            lines.cut_backoffs(remote, self.now)
-            log.warning("breaker.opened", remote=remote.name, error=remote.last_error)
-            db.announce(signals.breaker_opened, Remote, remote=remote)
-        elif was_down and not remote.is_down:
-            log.info("breaker.closed", remote=remote.name)
-            db.announce(signals.breaker_closed, Remote, remote=remote)
 
     def claim(self, room: int, running: int) -> Claimed[_Send]:
         remote, now = self.remote, self.now

@@ -3,7 +3,7 @@
 import random
 from datetime import datetime, timedelta
 
-from outbox.engine.backoff import Backoff
+from outbox import breaker
 from outbox.engine.outcomes import Done, Outcome, Refused, Retry, Wait
 from outbox.models import Message, Remote
 from outbox.transport.reply import Reply
@@ -11,8 +11,6 @@ from outbox.transport.reply import Reply
 # With no reply at all, these say more about the remote than about the message.
 OUTAGE_STATUSES = {None, 401, 502, 503, 504}
 GONE = 410
-FAILURES_TO_OPEN = 3
-PROBES = Backoff(base=1, cap=60)
 # Seconds before a failure that cost nothing is tried again: soon, so that an outage opens the breaker.
 FREE_RETRY = 1.0
 LOST = "The worker stopped before it recorded an outcome"
@@ -55,11 +53,10 @@ def _others_have_succeeded(message: Message, remote: Remote) -> bool:
 
 
 def observe(remote: Remote, reply: Reply, now: datetime, *, probe: bool) -> None:
-    """Move the breaker of a remote's instance for one reply. The caller saves BREAKER_FIELDS."""
+    """Move the breaker of a remote's instance for one reply. The caller saves it."""
     remote.last_error = reply.error
     if reply.ok:
-        remote.last_success_at = now
-        remote.outage_failures, remote.down_since, remote.probe_at = 0, None, None
+        breaker.succeeded(remote, now)
     elif (seconds := reply.retry_after) is not None:
         remote.held_until = max(remote.held_until or now, now + timedelta(seconds=seconds))
         if probe and remote.is_down:
@@ -67,10 +64,4 @@ def observe(remote: Remote, reply: Reply, now: datetime, *, probe: bool) -> None
     elif reply.status not in OUTAGE_STATUSES and not remote.is_down:
         remote.outage_failures = 0
     elif probe or not remote.is_down:
-        remote.outage_failures += 1
-        if remote.outage_failures >= FAILURES_TO_OPEN:
-            remote.down_since = remote.down_since or now
-            remote.probe_at = now + timedelta(seconds=PROBES.delay(remote.outage_failures - FAILURES_TO_OPEN + 1))
-
-
-BREAKER_FIELDS = ("last_error", "last_success_at", "held_until", "outage_failures", "down_since", "probe_at")
+        breaker.failed(remote, reply.error, now)
