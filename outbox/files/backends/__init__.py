@@ -1,9 +1,18 @@
 """Where files go. A remote's URL picks the back end."""
 
+from urllib.parse import urlsplit
+
+from outbox.errors import UnusableRemote
 from outbox.files.backends.base import Backend
+from outbox.files.backends.folder import Folder
 from outbox.transport.endpoint import Endpoint
+
+__all__ = ["backend_for"]
 
 
 def backend_for(endpoint: Endpoint) -> Backend:
     """Cheap, and uses no network. Raises UnusableRemote for a URL that no back end can serve."""
-    raise NotImplementedError
+    match urlsplit(endpoint.url).scheme:
+        case "file":
+            return Folder(endpoint.url)
+    raise UnusableRemote("A drive's URL must start with https://, http://, s3:// or file://.")

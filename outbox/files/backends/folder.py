@@ -1,0 +1,201 @@
+"""A folder on this machine, or mounted on it: file:///path.
+
+Each folder on the way is opened inside the one before it, so no link is followed, however late it appears.
+"""
+
+import contextlib
+import errno
+import os
+import shutil
+import stat
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+from typing import IO
+from urllib.parse import unquote, urlsplit
+
+from outbox.errors import UnusableRemote
+from outbox.files.backends import renaming
+from outbox.files.backends.base import UPLOADS, Entry, Failed, Full, Offline
+from outbox.files.backends.common import BLOCK_SIZE, Source, is_name, one_line, temporary_path
+from outbox.files.backends.renaming import Place
+
+MAX_PATH_BYTES = 4095
+
+_ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP}
+_FULL = {errno.ENOSPC, errno.EDQUOT}
+_OUTAGE = {errno.ESTALE, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ETIMEDOUT, errno.EROFS}
+
+
+class Folder:
+    # A file's time is only as fine as the kernel's tick, and two seconds on FAT.
+    coarse_versions = True
+
+    def __init__(self, url: str) -> None:
+        parts = urlsplit(url)
+        self.root = unquote(parts.path, errors="surrogateescape")
+        if parts.netloc.lower() not in {"", "localhost"} or not self.root.startswith("/"):
+            raise UnusableRemote("A file:// URL must name no host. Write three slashes: file:///srv/files.")
+        if "?" in url or "#" in url or "\0" in self.root:
+            raise UnusableRemote("A file:// URL must not hold '?', '#' or a NUL. Write %3F for '?' and %23 for '#'.")
+        if os.open not in os.supports_dir_fd:
+            raise UnusableRemote("A file:// URL needs a POSIX system.")
+
+    def check(self, path: str) -> None:
+        # We could write it, but no other program could open it.
+        if len(os.fsencode(f"{self.root.rstrip('/')}/{path}")) > MAX_PATH_BYTES:
+            raise ValueError(f"must not be longer than {MAX_PATH_BYTES:,} bytes, with the drive's folder")
+
+    def stat(self, path: str) -> Entry | None:
+        with _reporting("look at", path), _unless_absent(), self._place(path) as place:
+            return _entry(path.rpartition("/")[2], place.status())
+        return None
+
+    def listdir(self, path: str) -> list[Entry] | None:
+        with _reporting("list", path), _unless_absent(), self._folder(path) as folder:
+            entries = (_entry(name, Place(folder, name).status()) for name in renaming.names(folder) if is_name(name))
+            return [entry for entry in entries if entry]
+        return None
+
+    def read(self, path: str, write: Callable[[bytes], object]) -> Entry | None:
+        with contextlib.ExitStack() as stack:
+            entry = None
+            with _reporting("read", path), _unless_absent(), self._place(path) as place:
+                # Merely opening a pipe or a device can block, or act.
+                if (status := place.status()) and stat.S_ISREG(status.st_mode):
+                    file = os.open(place.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=place.folder)
+                    stack.callback(os.close, file)
+                    entry = _entry(place.name, os.fstat(file))
+            if entry is None:
+                return None
+            while True:
+                with _reporting("read", path):
+                    block = os.read(file, BLOCK_SIZE)
+                    if not block and _entry(entry.name, os.fstat(file)) != entry:
+                        raise Failed(one_line(f"{path!r} changed while it was being read"))
+                if not block:
+                    return entry
+                write(block)
+
+    def put(self, path: str, source: IO[bytes], size: int, ready: Callable[[], Entry | None]) -> Entry:
+        with contextlib.ExitStack() as stack:
+            with _reporting("write", path):
+                upload = stack.enter_context(self._place(temporary_path(), make=True))
+                stack.callback(_discard, upload)
+                written = _write(upload, Source(source, size))
+            if written.st_size != size:
+                raise Failed(one_line(f"Only {written.st_size:,} of {size:,} bytes of {path!r} were stored"))
+            replacing = ready()
+            with _reporting("write", path), self._place(path) as target:
+                if replacing is None:
+                    renaming.rename(upload, target)
+                else:
+                    _keep_mode(target, upload)
+                    renaming.replace(upload, target)
+                renaming.sync(target.folder)
+        return _file(target.name, written)
+
+    def mkdir(self, path: str) -> None:
+        with _reporting("make", path), self._place(path) as place:
+            os.mkdir(place.name, dir_fd=place.folder)
+            renaming.sync(place.folder)
+
+    def move(self, source: str, target: str, *, resume: bool = False) -> None:
+        with _reporting(f"move {source!r} to", target), self._place(source) as old, self._place(target) as new:
+            renaming.rename(old, new, resume=resume)
+            renaming.sync(new.folder)
+            renaming.sync(old.folder)
+
+    def delete(self, path: str) -> None:
+        with _reporting("delete", path), _unless_absent(), self._place(path) as place:
+            if (status := place.status()) and stat.S_ISDIR(status.st_mode):
+                shutil.rmtree(place.name, dir_fd=place.folder)
+            else:
+                os.unlink(place.name, dir_fd=place.folder)
+
+    def sweep(self, before: datetime) -> None:
+        for entry in self.listdir(UPLOADS) or []:
+            if entry.modified_at and entry.modified_at < before:
+                self.delete(f"{UPLOADS}/{entry.name}")
+
+    @contextlib.contextmanager
+    def _place(self, path: str, *, make: bool = False) -> Iterator[Place]:
+        parent, _, name = path.rpartition("/")
+        with self._folder(parent, make=make) as folder:
+            yield Place(folder, name or ".")
+
+    @contextlib.contextmanager
+    def _folder(self, path: str, *, make: bool = False) -> Iterator[int]:
+        try:
+            folder = os.open(self.root, os.O_RDONLY | os.O_DIRECTORY)
+        except OSError as error:
+            raise Offline(one_line(f"The drive's folder {self.root!r} cannot be opened: {error.strerror}")) from None
+        try:
+            for name in path.split("/") if path else []:
+                if make and not Place(folder, name).status():
+                    with contextlib.suppress(FileExistsError):
+                        os.mkdir(name, dir_fd=folder)
+                outer, folder = folder, os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder)
+                os.close(outer)
+            yield folder
+        finally:
+            os.close(folder)
+
+
+@contextlib.contextmanager
+def _reporting(verb: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        kind = Full if error.errno in _FULL else Offline if error.errno in _OUTAGE else Failed
+        # A network file system that gave up waiting may still have been heard.
+        unsettled = error.errno in {errno.ETIMEDOUT, errno.EIO}
+        raise kind(one_line(f"Could not {verb} {path!r}: {error.strerror or error}"), unsettled=unsettled) from None
+
+
+@contextlib.contextmanager
+def _unless_absent() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _ABSENT:
+            raise
+
+
+def _write(place: Place, source: Source) -> os.stat_result:
+    with os.fdopen(os.open(place.name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=place.folder), "wb") as file:
+        while block := source.read():
+            file.write(block)
+        file.flush()
+        os.fsync(file.fileno())
+    # A network file system may set the time only when the file is closed.
+    return os.stat(place.name, dir_fd=place.folder)
+
+
+def _discard(place: Place) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(place.name, dir_fd=place.folder)
+
+
+def _keep_mode(old: Place, new: Place) -> None:
+    """A private file stays private, where the file system has modes."""
+    if (status := old.status()) and stat.S_ISREG(status.st_mode):
+        with contextlib.suppress(OSError):
+            os.chmod(new.name, status.st_mode & 0o777, dir_fd=new.folder)
+
+
+def _entry(name: str, status: os.stat_result | None) -> Entry | None:
+    """Links, pipes, sockets and devices are left out."""
+    if status and stat.S_ISDIR(status.st_mode):
+        return Entry(name=name, is_folder=True, modified_at=_time(status))
+    return _file(name, status) if status and stat.S_ISREG(status.st_mode) else None
+
+
+def _file(name: str, status: os.stat_result) -> Entry:
+    version = f"{status.st_ino:x}-{status.st_size:x}-{status.st_mtime_ns:x}"
+    return Entry(name=name, size=status.st_size, version=version, modified_at=_time(status))
+
+
+def _time(status: os.stat_result) -> datetime | None:
+    with contextlib.suppress(OverflowError, ValueError, OSError):
+        return datetime.fromtimestamp(status.st_mtime, UTC)
+    return None

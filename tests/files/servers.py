@@ -1,0 +1,249 @@
+"""Real storage on loopback. Each store has a way in of its own, to play somebody else who writes there."""
+
+import base64
+import hashlib
+import json
+import os
+import pwd
+import shutil
+import socket
+import sys
+import tempfile
+from pathlib import Path
+
+from outbox.files.backends.base import PRIVATE
+from outbox.transport.endpoint import Endpoint
+from tests.support.processes import Child, until
+
+USERNAME = "waybill"
+PASSWORD = "correct-horse-battery-staple"
+
+
+def find_program(*names):
+    path = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin"])
+    return next(filter(None, (shutil.which(name, path=path) for name in names)), None)
+
+
+class Store:
+    """A drive whose files lie in `root`. `stop` and `start` make an outage, which keeps the address and the data."""
+
+    # Why it cannot run on this machine, if it cannot.
+    missing = ""
+
+    def __enter__(self):
+        self.home = Path(tempfile.mkdtemp(prefix="waybill-store-"))
+        self.root = self.home / "the drive"
+        self.root.mkdir()
+        self.running = False
+        try:
+            self.prepare()
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exc_info):
+        self.stop()
+        shutil.rmtree(self.home)
+
+    @property
+    def endpoint(self):
+        return Endpoint(**{name.lower(): value for name, value in self.settings.items()})
+
+    def prepare(self):
+        pass
+
+    def start(self):
+        if not self.running:
+            self.come_up()
+            self.running = True
+
+    def stop(self):
+        if self.running:
+            self.running = False
+            self.go_down()
+
+    def clear(self):
+        for path in list(self.root.iterdir()):
+            self.remove(path.name)
+
+    def write(self, path, data):
+        self.mkdir(path.rpartition("/")[0])
+        (self.root / path).write_bytes(data)
+
+    def mkdir(self, path):
+        (self.root / path).mkdir(parents=True, exist_ok=True)
+
+    def remove(self, path):
+        found = self.root / path
+        if found.is_dir() and not found.is_symlink():
+            shutil.rmtree(found)
+        else:
+            found.unlink()
+
+    def tree(self, private=False):
+        """{path: its bytes, or None for a folder}"""
+        found = {}
+        for folder, folders, files in os.walk(self.root):
+            here = Path(folder).relative_to(self.root)
+            if not private and not here.parts and PRIVATE in folders:
+                folders.remove(PRIVATE)
+            found |= {str(here / name): None for name in folders}
+            for name in files:
+                try:
+                    found[str(here / name)] = Path(folder, name).read_bytes()
+                except FileNotFoundError:
+                    # It was moved while we looked.
+                    continue
+        return found
+
+
+class Folder(Store):
+    def prepare(self):
+        self.settings = {"URL": self.root.as_uri(), "USERNAME": "", "PASSWORD": ""}
+        self.mounted = self.root
+
+    def come_up(self):
+        self.root = self.root.rename(self.mounted)
+
+    def go_down(self):
+        self.root = self.root.rename(self.home / "unmounted")
+
+
+class Server(Store):
+    """A store with a process of its own."""
+
+    prefix = ""
+
+    def __enter__(self):
+        self.reserved = []
+        self.port = self.reserve_port()
+        self.url = f"http://127.0.0.1:{self.port}{self.prefix}"
+        self.settings = {"URL": self.url, "USERNAME": USERNAME, "PASSWORD": PASSWORD}
+        return super().__enter__()
+
+    def __exit__(self, *exc_info):
+        super().__exit__()
+        for holder in self.reserved:
+            holder.close()
+
+    def reserve_port(self):
+        """On Linux a socket that does not listen keeps the port from others, also through an outage."""
+        holder = socket.socket()
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        port = holder.getsockname()[1]
+        self.reserved.append(holder)
+        if sys.platform != "linux":
+            holder.close()
+        return port
+
+    def come_up(self):
+        environment = {"PATH": os.environ.get("PATH", os.defpath), "HOME": str(self.home), "LC_ALL": "C.UTF-8"}
+        self.child = Child(self.command(), cwd=self.home, env=environment)
+        try:
+            until(lambda: self.child.process.poll() is not None or self.answers())
+            assert self.child.process.poll() is None, self.child.output
+        except BaseException:
+            self.child.kill()
+            raise
+
+    def go_down(self):
+        self.child.kill()
+        until(lambda: not self.listens())
+
+    def listens(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+    def answers(self):
+        return self.listens()
+
+
+class WsgiDAV(Server):
+    prefix = "/dav/"
+
+    def command(self):
+        config = {
+            "host": "127.0.0.1",
+            "port": self.port,
+            "provider_mapping": {"/dav": str(self.root)},
+            "http_authenticator": {"accept_basic": True, "accept_digest": False, "default_to_digest": False},
+            "simple_dc": {"user_mapping": {"*": {USERNAME: {"password": PASSWORD}}}},
+            "server_args": {"numthreads": 32, "request_queue_size": 128},
+            "verbose": 1,
+        }
+        (self.home / "wsgidav.json").write_text(json.dumps(config))
+        return [sys.executable, "-m", "wsgidav.server.server_cli", "--config", "wsgidav.json"]
+
+
+class Rclone(Server):
+    program = find_program("rclone")
+    missing = "" if program else "rclone is not installed"
+
+    def command(self):
+        # With no cache it sees at once what was written behind its back.
+        options = ["--addr", f"127.0.0.1:{self.port}", "--user", USERNAME, "--pass", PASSWORD, "--dir-cache-time", "0s"]
+        return [self.program, "serve", "webdav", self.root, "--config", "", *options]
+
+
+class Apache(Server):
+    prefix = "/shared%20files/team"
+    program = find_program("apache2", "httpd")
+    places = ["/usr/lib/apache2/modules", "/usr/lib64/httpd/modules", "/usr/libexec/apache2"]
+    modules = next((place for place in places if Path(place, "mod_dav_fs.so").exists()), None)
+    missing = "" if program and modules else "Apache with mod_dav is not installed"
+    wanted = "mpm_event unixd authn_core authn_file authz_core authz_user auth_basic alias dir deflate dav dav_fs"
+
+    def prepare(self):
+        # It refuses to serve as root.
+        self.account = pwd.getpwnam("nobody") if os.geteuid() == 0 else None
+        digest = base64.b64encode(hashlib.sha1(PASSWORD.encode()).digest()).decode()
+        (self.home / "users").write_text(f"{USERNAME}:{{SHA}}{digest}\n")
+        (self.home / "empty").mkdir()
+        self.hand_over(self.home, self.root, self.home / "users", self.home / "empty")
+
+    def hand_over(self, *paths):
+        for path in paths if self.account else []:
+            os.chown(path, self.account.pw_uid, self.account.pw_gid)
+
+    def write(self, path, data):
+        super().write(path, data)
+        self.hand_over(self.root / path)
+
+    def mkdir(self, path):
+        super().mkdir(path)
+        self.hand_over(*(self.root / folder for folder in [path, *Path(path).parents]))
+
+    def command(self):
+        files = {name: Path(self.modules, f"mod_{name}.so") for name in self.wanted.split()}
+        lines = [f"LoadModule {name}_module {file}" for name, file in files.items() if file.exists()]
+        if self.account:
+            lines += [f"User #{self.account.pw_uid}", f"Group #{self.account.pw_gid}"]
+        site = f"""
+            ServerName 127.0.0.1
+            Listen 127.0.0.1:{self.port}
+            PidFile httpd.pid
+            DefaultRuntimeDir .
+            ErrorLog error.log
+            StartServers 1
+            DocumentRoot empty
+            DavLockDB locks
+            Alias "/shared files/team" "{self.root}"
+            <Directory "{self.root}">
+                Dav On
+                DirectoryIndex disabled
+                SetOutputFilter DEFLATE
+                AuthType Basic
+                AuthName files
+                AuthUserFile users
+                Require valid-user
+            </Directory>
+        """
+        (self.home / "httpd.conf").write_text("\n".join([*lines, site]))
+        (self.home / "httpd.pid").unlink(missing_ok=True)
+        return [self.program, "-d", self.home, "-f", "httpd.conf", "-DFOREGROUND"]
+
+
+SERVERS = {"folder": Folder, "wsgidav": WsgiDAV, "rclone": Rclone, "apache": Apache}
