@@ -15,6 +15,12 @@ def _unflagged() -> QuerySet[Crossing]:
     return Crossing.objects.needing_attention().filter(flag="").exclude(_REVIEW)
 
 
+def _failing_polls() -> QuerySet[Feed]:
+    """Not those of a remote that is known to be down, which has an alert of its own."""
+    failing = Feed.objects.exclude(last_error="").select_related("remote")
+    return failing.filter(remote__mode="active", remote__down_since=None)
+
+
 def _why_unheard(crossing: Crossing) -> str:
     moved = gettext("Money has moved.") if crossing.transfer_id else gettext("No money has moved.")
     return f"{moved} {crossing.message.last_error if crossing.message else ''}".strip()
@@ -64,9 +70,10 @@ CROSSINGS = Panel(
         Trouble(
             name="polls",
             title=_("Failing polls"),
-            rows=lambda: Feed.objects.filter(remote__mode="active").exclude(last_error="").select_related("remote"),
+            rows=_failing_polls,
             since="polled_at",
             advice=_("Nothing that the remote offers there is seen until a poll succeeds."),
+            patience=60,
         ),
         Trouble(
             name="bad_rows",

@@ -22,11 +22,11 @@ class OutboxConfig(AppConfig):
         from outbox.checks import CHECKS
         from outbox.engine.jobs import register
         from outbox.jobs import JOBS
-        from outbox.messages.panel import PANEL
+        from outbox.messages.panel import MESSAGES, SNAPSHOTS
 
         for job in JOBS:
             register(job)
-        panels.register(PANEL)
+        panels.register(MESSAGES, SNAPSHOTS)
         for check in CHECKS:
             checks.register(check, "outbox")
         post_migrate.connect(_keep_in_step, sender=self)

@@ -1,6 +1,6 @@
 """System checks. Each names the setting and the fix."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from django.apps import apps
@@ -9,8 +9,10 @@ from django.core.checks import CheckMessage, Error, Warning
 from django.db import DEFAULT_DB_ALIAS, connection, router
 
 from outbox import options
+from outbox.apps import is_migrated
 from outbox.engine.cluster import BROKER
 from outbox.engine.rows import Leased
+from outbox.models import Remote
 
 _USE_OURS = "Start from ours: `from outbox.conf import Q_CLUSTER`, or merge it: {**Q_CLUSTER, ...}."
 
@@ -98,4 +100,16 @@ def check_database(**kwargs: Any) -> list[CheckMessage]:
     return []
 
 
-CHECKS = (check_options, check_cluster, check_routing, check_database)
+def check_alert_remote(databases: Sequence[str] | None = None, **kwargs: Any) -> list[CheckMessage]:
+    sound = options.read()[0]
+    name = sound.alert_remote
+    # A remote may also be a row, which only a check that is given the database can see.
+    if not name or name in sound.remotes or not (databases and is_migrated()):
+        return []
+    if Remote.objects.filter(name=name).exists():
+        return []
+    hint = "Declare it in OUTBOX['REMOTES'], or add it with `outbox remote add`."
+    return [Warning(f"OUTBOX['ALERT_REMOTE'] is {name!r}, but there is no such remote.", hint=hint, id="outbox.W004")]
+
+
+CHECKS = (check_options, check_alert_remote, check_cluster, check_routing, check_database)

@@ -16,6 +16,7 @@ from outbox import remote_config
 from outbox.errors import InvalidRemote
 from outbox.remote_config import RemoteConfig, number
 from outbox.spelling import unknown_key
+from outbox.transport import urls
 from outbox.transport.guard import Network
 
 MAX_DAYS = 36_500
@@ -32,6 +33,11 @@ class Options:
     max_payload_bytes: int = 1024 * 1024
     retention_days: int = 30
     key_retention_days: int = 365
+    metrics_token: str = field(default="", repr=False)
+    alert_delay: float = 60
+    alert_remote: str = ""
+    alert_path: str = ""
+    admin_url: str = ""
 
 
 def _networks(value: Any) -> tuple[Network, ...]:
@@ -42,11 +48,41 @@ def _networks(value: Any) -> tuple[Network, ...]:
         raise ValueError(f"must be a list of networks such as '100.64.0.0/10': {error}") from None
 
 
+def _optional(clean: Callable[[str], str]) -> Cleaner:
+    """A cleaner for text, which may be None or empty."""
+
+    def clean_text(value: Any) -> str:
+        if not isinstance(value, str | None):
+            raise ValueError(f"must be text, not {type(value).__name__}")
+        return clean(value.strip()) if value and value.strip() else ""
+
+    return clean_text
+
+
+def _remote_name(name: str) -> str:
+    try:
+        remote_config.check_name(name)
+    except InvalidRemote:
+        raise ValueError("must be the name of a remote") from None
+    return name
+
+
+def _admin_url(url: str) -> str:
+    if not urls.is_http(url := urls.clean_url(url)):
+        raise ValueError("must start with https:// or http://")
+    return url.rstrip("/") + "/"
+
+
 _CLEANERS: dict[str, Cleaner] = {
     "ALLOWED_NETWORKS": _networks,
     "MAX_PAYLOAD_BYTES": number(int, 1, 256 * 1024 * 1024),
     "RETENTION_DAYS": number(int, 1, MAX_DAYS),
     "KEY_RETENTION_DAYS": number(int, 1, MAX_DAYS),
+    "METRICS_TOKEN": _optional(remote_config.CLEANERS["token"]),
+    "ALERT_DELAY": number(float, 0, remote_config.DAY),
+    "ALERT_REMOTE": _optional(_remote_name),
+    "ALERT_PATH": _optional(urls.clean_path),
+    "ADMIN_URL": _optional(_admin_url),
 }
 # These belong to outbox.files and outbox.documents, and are accepted whether or not those are installed.
 _KEYS_OF_OTHER_APPS = ("STAGING_DIR", "NODE", "DOCUMENTS_TRANSPORT")

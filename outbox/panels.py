@@ -9,8 +9,9 @@ A figure links to the admin list of its queryset's model, which needs no filter 
 who may view that list see the figure.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -52,7 +53,7 @@ class Trouble(Figure):
     advice: "StrOrPromise"
     # What is wrong with one row. It is shown with `str(row)`, so have `rows` select what those two read.
     why: Callable[[Any], str] = attrgetter("last_error")
-    # No alert goes out until a row's `since` is this many seconds old. For what often mends itself.
+    # No alert goes out until a row has been in trouble for this many seconds. For what often mends itself.
     patience: int = 0
 
 
@@ -77,6 +78,8 @@ class Panel:
     leased: str = ""
     # Other models whose attempts belong to this work.
     also_tried: Sequence[type[Model]] = ()
+    # For work that logs no attempts: pairs of a remote's primary key and a time at which it succeeded.
+    successes: Callable[[], Iterable[tuple[int, datetime | None]]] | None = None
     troubles: Sequence[Trouble] = ()
     figures: Sequence[Figure] = ()
     # Removes what is finished and old, within the trimmer's budget. Never owed work, money or audit rows.

@@ -1,23 +1,27 @@
 """Trimming finished work, in small batches. Owed work, money and the audit log are never touched."""
 
 import math
+import time
 from collections import Counter
 from collections.abc import Callable
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from django.db.models import Exists, ManyToOneRel, OuterRef, QuerySet
 from django.utils import timezone
 
-from outbox import panels
-from outbox.engine import log
+from outbox import panels, tallies
+from outbox.engine import sql
 from outbox.engine.budget import Budget
 from outbox.engine.db import write_transaction
 from outbox.engine.jobs import Counts
-from outbox.models import Attempt
+from outbox.models import Alert, Attempt
 from outbox.options import MAX_DAYS, options
 
+PRUNE = "outbox.prune"
+UNFINISHED = "unfinished"
 BATCH = 500
+CHOSEN = 50 * BATCH
 
 
 class Trimmer:
@@ -45,27 +49,56 @@ class Trimmer:
         self._in_batches(name, rows, QuerySet.delete)
 
     def _in_batches(self, name: str, rows: QuerySet[Any], trim: Callable[[QuerySet[Any]], object]) -> None:
-        while not self.budget.spent and (pks := list(rows.values_list("pk", flat=True)[:BATCH])):
-            with write_transaction():
-                # Waiting for a row that a caller holds could deadlock with that caller.
-                chosen = rows.filter(pk__in=pks).select_for_update(skip_locked=True, of=["self"])
-                free = list(chosen.values_list("pk", flat=True))
-                trim(rows.filter(pk__in=free))
-            if not free:
+        # Many batches are chosen at once, because each choice reads past the old rows that must be kept.
+        while not self.budget.spent and (pks := list(rows.values_list("pk", flat=True)[:CHOSEN])):
+            before = self.counts[name]
+            for start in range(0, len(pks), BATCH):
+                if not self.budget.spent and (count := _trim_batch(rows, pks[start : start + BATCH], trim)):
+                    self.counts[name] += count
+            if self.counts[name] - before < CHOSEN // 2:
                 return
-            self.counts[name] += len(free)
+
+
+def _trim_batch(rows: QuerySet[Any], pks: list[Any], trim: Callable[[QuerySet[Any]], object]) -> int:
+    started = time.monotonic()
+    # Found by key alone: given the conditions of `rows` too, a planner may read all that is old for each batch.
+    table: QuerySet[Any] = QuerySet(rows.model)
+    with write_transaction():
+        # Waiting for a row that a caller holds could deadlock with that caller.
+        locked = list(table.filter(pk__in=pks).select_for_update(skip_locked=True).values_list("pk", flat=True))
+        free = list(table.filter(Exists(rows.filter(pk=OuterRef("pk"))), pk__in=locked).values_list("pk", flat=True))
+        trim(table.filter(pk__in=free))
+    if len(pks) == BATCH:
+        # SQLite's lock is not fair: without a pause, the drain and the application would not get it.
+        time.sleep(min(time.monotonic() - started, 0.2))
+    return len(free)
 
 
 def prune(budget: Budget | None = None, *, days: float | None = None) -> Counts:
     """Drop payloads and attempts after `days`. Rows stay much longer, so that their keys still count."""
     trimmer = Trimmer(budget or Budget(math.inf), options().retention_days if days is None else min(days, MAX_DAYS))
-    for trim in (*(panel.trim for panel in panels.registry.values() if panel.trim), _trim_attempts):
+    failure = None
+    for trim in (_trim_watching, *(panel.trim for panel in panels.registry.values() if panel.trim), _trim_attempts):
         try:
             trim(trimmer)
-        except Exception:
-            log.exception("retention.failed", step=f"{trim.__module__}.{trim.__name__}")
-            trimmer.counts["errors"] += 1
-    return trimmer.counts
+        except Exception as error:
+            # One app's fault stops no other's trimming, and then fails the job for all to see.
+            failure = failure or error
+    if failure:
+        raise failure
+    return {**+trimmer.counts, **({UNFINISHED: 1} if trimmer.budget.spent and +trimmer.counts else {})}
+
+
+def next_due() -> datetime | None:
+    """At once, if the last pass ran out of time."""
+    # The counts come as JSON text or as a dict, depending on the driver.
+    last = sql.run("SELECT counts FROM outbox_heartbeat WHERE job = %s", [PRUNE])
+    return timezone.now() if any(UNFINISHED in counts for (counts,) in last) else None
+
+
+def _trim_watching(trimmer: Trimmer) -> None:
+    tallies.fold(trimmer.budget)
+    trimmer.delete("alerts", Alert.objects.filter(cleared_at__lt=trimmer.old))
 
 
 def _trim_attempts(trimmer: Trimmer) -> None:

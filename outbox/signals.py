@@ -2,7 +2,7 @@
 
 from django.dispatch import Signal
 
-__all__ = ["breaker_closed", "breaker_opened", "message_delivered", "message_parked"]
+__all__ = ["alert_cleared", "alert_started", "breaker_closed", "breaker_opened", "message_delivered", "message_parked"]
 
 # sender=Message, message=
 message_delivered = Signal()
@@ -11,3 +11,7 @@ message_parked = Signal()
 # sender=Remote, remote=
 breaker_opened = Signal()
 breaker_closed = Signal()
+
+# sender=Alert, alert=
+alert_started = Signal()
+alert_cleared = Signal()

@@ -1,55 +1,123 @@
-"""How things stand: heartbeats, and what each remote is owed. It needs no cluster."""
+"""How things stand: heartbeats, and what each remote is owed of each kind of work. It needs no cluster."""
 
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from django.db.models import Count, Min, Q
-from django.utils import timezone
+from django.db.models import Count, F, IntegerField, Min, QuerySet, Value
 
-from outbox.models import Heartbeat, Message, Remote
-from outbox.models.message import PARKED
+from outbox import panels, tallies
+from outbox.models import Alert, Heartbeat, Remote
+from outbox.panels import Panel
+
+
+@dataclass(kw_only=True)
+class Standing:
+    """Some work: one kind's for one remote, or several of those together."""
+
+    waiting: int = 0
+    in_flight: int = 0
+    # Counts of rows, by the name of a panel's trouble or figure.
+    troubles: Counter[str] = field(default_factory=Counter)
+    figures: Counter[str] = field(default_factory=Counter)
+    oldest_at: datetime | None = None
+    last_success_at: datetime | None = None
+
+    @property
+    def attention(self) -> int:
+        return self.troubles.total()
+
+    def summary(self) -> dict[str, Any]:
+        names = ("waiting", "in_flight", "attention", "oldest_at", "last_success_at")
+        return {name: getattr(self, name) for name in names}
+
+
+# By the primary key of a remote, or None for work that names no remote.
+Standings = dict[int | None, Standing]
+
+
+def combined(standings: Iterable[Standing]) -> Standing:
+    whole = Standing()
+    for part in standings:
+        whole.waiting += part.waiting
+        whole.in_flight += part.in_flight
+        whole.troubles += part.troubles
+        whole.figures += part.figures
+        whole.oldest_at = min(filter(None, (whole.oldest_at, part.oldest_at)), default=None)
+        whole.last_success_at = max(filter(None, (whole.last_success_at, part.last_success_at)), default=None)
+    return whole
+
+
+def with_remote(rows: QuerySet[Any], lookup: str | None) -> Any:
+    """The rows, with `remote_pk`. The sum keeps the database off the remote's index, which holds finished rows."""
+    return rows.annotate(remote_pk=F(lookup) + 0 if lookup else Value(None, IntegerField())).order_by()
+
+
+def standings(kinds: Iterable[Panel] | None = None) -> dict[str, Standings]:
+    """For each kind of work, the remotes that have or have had some."""
+    tried = tallies.last_successes()
+    return {panel.name: _standings(panel, tried) for panel in (panels.registry.values() if kinds is None else kinds)}
+
+
+def _standings(panel: Panel, tried: dict[tuple[str, int], datetime | None]) -> Standings:
+    found: Standings = defaultdict(Standing)
+    if panel.owed:
+        counted = with_remote(panel.owed(), panel.remote).values_list("remote_pk")
+        counts = Count("pk", filter=panel.waiting()), Count("pk", filter=panel.in_flight()), Min(panel.since)
+        for pk, waiting, in_flight, oldest_at in counted.annotate(**dict(zip("abc", counts, strict=True))):
+            if oldest_at or waiting or in_flight:
+                found[pk] = Standing(waiting=waiting, in_flight=in_flight, oldest_at=oldest_at)
+    for figure in (*panel.troubles, *panel.figures):
+        for pk, count in with_remote(figure.rows(), figure.remote).values_list("remote_pk").annotate(Count("pk")):
+            if count:
+                (found[pk].troubles if figure in panel.troubles else found[pk].figures)[figure.name] = count
+    subject_types = panel.subject_types()
+    successes = [(pk, at) for (subject_type, pk), at in tried.items() if subject_type in subject_types]
+    for pk, at in (*successes, *(panel.successes() if panel.successes else ())):
+        key = pk if panel.remote else None
+        found[key] = combined([found[key], Standing(last_success_at=at)])
+    return dict(found)
 
 
 def is_healthy() -> bool:
     return not any(heartbeat.is_stale for heartbeat in Heartbeat.objects.of_every_job())
 
 
-def backlogs() -> dict[int, dict[str, Any]]:
-    """By remote: its messages that are waiting, in flight and parked, and when the oldest was emitted."""
-    in_flight = Q(lease__isnull=False, due_at__gt=timezone.now())
-    rows = (
-        Message.objects.owed()
-        .values("remote_id")
-        .annotate(
-            waiting=Count("pk") - Count("pk", filter=in_flight | PARKED),
-            in_flight=Count("pk", filter=in_flight),
-            parked=Count("pk", filter=PARKED),
-            oldest_at=Min("created_at"),
-        )
-    )
-    return {row["remote_id"]: {name: row[name] for name in NO_BACKLOG} for row in rows}  # type: ignore[literal-required]
-
-
-NO_BACKLOG: dict[str, int | datetime | None] = {"waiting": 0, "in_flight": 0, "parked": 0, "oldest_at": None}
-
-
 def report() -> dict[str, Any]:
-    heartbeats, owed = Heartbeat.objects.of_every_job(), backlogs()
+    heartbeats, work = Heartbeat.objects.of_every_job(), standings()
     return {
         "healthy": not any(heartbeat.is_stale for heartbeat in heartbeats),
         "jobs": [
             {"name": beat.job, "stale": beat.is_stale, "beat_at": beat.beat_at, "last_error": beat.last_error}
             for beat in heartbeats
         ],
+        "alerts": list(Alert.objects.open().order_by("pk").values("key", "title", "started_at")),
+        "work": [_kind(panels.registry[name], combined(found.values())) for name, found in work.items()],
         "remotes": [
-            {
-                "name": remote.name,
-                "mode": remote.mode,
-                "down_since": remote.down_since,
-                "last_success_at": remote.last_success_at,
-                "last_error": remote.last_error,
-                **owed.get(remote.pk, NO_BACKLOG),
-            }
+            _remote(remote, {name: found[remote.pk] for name, found in work.items() if remote.pk in found})
             for remote in Remote.objects.order_by("name")
         ],
+    }
+
+
+def _kind(panel: Panel, standing: Standing) -> dict[str, Any]:
+    return {
+        "name": panel.name,
+        **standing.summary(),
+        "troubles": {each.name: standing.troubles[each.name] for each in panel.troubles},
+        "figures": {each.name: standing.figures[each.name] for each in panel.figures},
+    }
+
+
+def _remote(remote: Remote, work: dict[str, Standing]) -> dict[str, Any]:
+    return {
+        "name": remote.name,
+        "mode": remote.mode,
+        "down_since": remote.down_since,
+        "last_error": remote.last_error,
+        **combined([*work.values(), Standing(last_success_at=remote.last_success_at)]).summary(),
+        "parked": work.get("messages", Standing()).troubles["parked"],
+        "work": [_kind(panels.registry[name], standing) for name, standing in work.items()],
     }

@@ -7,4 +7,6 @@ urlpatterns = [
     path("health", views.health, name="health"),
     # Not left to APPEND_SLASH: a monitor may take a redirect for success.
     path("health/", views.health),
+    path("metrics", views.scrape, name="metrics"),
+    path("metrics/", views.scrape),
 ]

@@ -6,6 +6,7 @@ from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connection
 
+from outbox import api
 from outbox.conf import Q_CLUSTER
 from outbox.options import options
 from tests.support.processes import clean_environment
@@ -44,6 +45,12 @@ def test_our_own_settings_and_the_keys_of_absent_apps_pass(settings):
         ({"REMOTES": {"crm": URL | {"TOKEN": "hunter2\nX: y"}}}, "['TOKEN'] must be printable"),
         ({"REMOTES": {"crm": URL | {"TOKEN": "hunter2", "USERNAME": "me"}}}, "one or the other"),
         ({"REMOTES": {"crm": URL | {"SIGNING_SECRETS": ["hunter2!"]}}}, "base64"),
+        ({"METRICS_TOKEN": "Bearer hunter2"}, "leave out the word 'Bearer'"),
+        ({"METRICS_TOKEN": 12345}, "OUTBOX['METRICS_TOKEN'] must be text"),
+        ({"ALERT_REMOTE": "https://chat.example/hunter2"}, "must be the name of a remote"),
+        ({"ALERT_PATH": "https://chat.example/hunter2"}, "not a URL"),
+        ({"ALERT_DELAY": -1}, "OUTBOX['ALERT_DELAY'] must be a number"),
+        ({"ADMIN_URL": "ops.example/admin"}, "OUTBOX['ADMIN_URL'] must start with"),
         ({"ALLOWED_NETWORKS": ["10.0.0.1/8"]}, "has host bits set"),
         ({"MAX_PAYLOAD_BYTES": "1 MiB"}, "OUTBOX['MAX_PAYLOAD_BYTES'] must be a whole number"),
     ],
@@ -90,3 +97,13 @@ def test_sqlite_as_startproject_sets_it_up_is_warned_of(monkeypatch):
 def test_a_settings_file_can_import_ours_without_loading_django():
     code = "import sys, outbox.conf; print([name for name in sys.modules if name.startswith('django')])"
     assert subprocess.check_output([sys.executable, "-c", code], env=clean_environment(), text=True) == "[]\n"
+
+
+def test_an_alert_remote_must_exist(settings, transactional_db):
+    def found():
+        return [message.id for message in checks.run_checks(tags=["outbox"], databases=["default"])]
+
+    settings.OUTBOX = {"ALERT_REMOTE": " chat\n", "METRICS_TOKEN": None, "ADMIN_URL": ""}
+    assert found() == ["outbox.W004"]
+    api.save_remote("chat", actor="ada", url="https://chat.example")
+    assert found() == []

@@ -5,9 +5,10 @@ from django.contrib import admin
 from outbox.admin.base import register_pages
 from outbox.admin.logs import AttemptAdmin, AuditAdmin
 from outbox.admin.messages import MessageAdmin
+from outbox.admin.overview import AttentionAdmin, OverviewAdmin
 from outbox.admin.remotes import RemoteAdmin
-from outbox.admin.running import HeartbeatAdmin, SnapshotAdmin
-from outbox.models import Attempt, AuditEntry, Heartbeat, Message, Remote, Snapshot
+from outbox.admin.running import AlertAdmin, HeartbeatAdmin, SnapshotAdmin
+from outbox.models import Alert, Attempt, Attention, AuditEntry, Heartbeat, Message, Overview, Remote, Snapshot
 
 __all__ = ["register"]
 
@@ -20,6 +21,9 @@ def register(site: admin.AdminSite) -> None:
         Attempt: AttemptAdmin,
         AuditEntry: AuditAdmin,
         Heartbeat: HeartbeatAdmin,
+        Alert: AlertAdmin,
+        Overview: OverviewAdmin,
+        Attention: AttentionAdmin,
     }
     register_pages(site, pages)
 

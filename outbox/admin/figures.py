@@ -12,17 +12,25 @@ from django.utils.translation import gettext_lazy as _
 from outbox import panels
 from outbox.models import Remote
 from outbox.panels import Figure, Panel
+from outbox.status import with_remote
 
 
 def _figures(panel: Panel) -> Iterator[Figure]:
     yield from (*panel.troubles, *panel.figures)
-    if owed := panel.owed:
-        yield Figure(name="owed", title=_("Owed"), rows=owed, remote=panel.remote)
-        for name, title, which in (
-            ("waiting", _("Waiting"), panel.waiting()),
-            ("in_flight", _("In flight"), panel.in_flight()),
-        ):
-            yield Figure(name=name, title=title, rows=owed().filter(which).all, remote=panel.remote)
+    if panel.owed:
+        owed = panel.owed()
+        yield Figure(name="owed", title=_("Owed"), rows=owed.all, remote=panel.remote)
+        yield Figure(name="waiting", title=_("Waiting"), rows=owed.filter(panel.waiting()).all, remote=panel.remote)
+        in_flight = owed.filter(panel.in_flight())
+        yield Figure(name="in_flight", title=_("In flight"), rows=in_flight.all, remote=panel.remote)
+
+
+def remote_named(name: str) -> Remote | None:
+    return Remote.objects.filter(name=name).first() if name and name.isprintable() else None
+
+
+def rows_of(figure: Figure, remote: Remote | None) -> QuerySet[Any]:
+    return with_remote(figure.rows(), figure.remote).filter(remote_pk=remote.pk) if remote else figure.rows()
 
 
 class FigureFilter(admin.SimpleListFilter):
@@ -34,16 +42,12 @@ class FigureFilter(admin.SimpleListFilter):
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
         if not (value := self.value()):
             return []
-        kind, name, remote = [*value.split(".", 2), "", ""][:3]
-        panel = panels.registry.get(kind)
-        found = [each for each in _figures(panel) if each.name == name] if panel else []
-        if not found or found[0].rows().model is not model_admin.model:
+        kind, name, remote_name = [*value.split(".", 2), "", ""][:3]
+        panel, remote = panels.registry.get(kind), remote_named(remote_name)
+        figure = next((each for each in _figures(panel) if each.name == name), None) if panel else None
+        if not figure or (remote_name and not remote) or figure.rows().model is not model_admin.model:
             raise IncorrectLookupParameters
-        figure, self.rows = found[0], found[0].rows()
-        if remote:
-            if not figure.remote or not remote.isprintable():
-                raise IncorrectLookupParameters
-            self.rows = self.rows.filter(**{figure.remote: Remote.objects.filter(name=remote).first() or 0})
+        self.rows = rows_of(figure, remote)
         return [(value, f"{figure.title}: {remote}" if remote else str(figure.title))]
 
     def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:

@@ -3,11 +3,27 @@
 from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest
+from django.urls import reverse
+from django.utils.html import format_html
 from django.utils.translation import gettext_lazy as _
 
 from outbox.admin.base import Page, badge, time_column
 from outbox.engine import jobs
-from outbox.models import Heartbeat
+from outbox.models import Alert, Heartbeat
+
+
+def job_badge(heartbeat: Heartbeat) -> str:
+    if heartbeat.is_stale:
+        return badge("bad", _("Stale"))
+    if heartbeat.last_error:
+        return badge("warn", _("Failing"))
+    return badge("good", _("Alive"))
+
+
+def alert_badge(alert: Alert) -> str:
+    if alert.cleared_at:
+        return badge("good", _("Cleared"))
+    return badge("warn", _("Clearing")) if alert.quiet_since else badge("bad", _("Open"))
 
 
 class SnapshotAdmin(Page):
@@ -30,12 +46,28 @@ class HeartbeatAdmin(Page):
 
     @admin.display(description=_("state"))
     def health(self, heartbeat: Heartbeat) -> str:
-        if heartbeat.is_stale:
-            return badge("bad", _("Stale"))
-        if heartbeat.last_error:
-            return badge("warn", _("Failing"))
-        return badge("busy", _("Running")) if heartbeat.is_in_flight else badge("good", _("Idle"))
+        return job_badge(heartbeat)
 
     @admin.display(description=_("last pass"))
     def last_counts(self, heartbeat: Heartbeat) -> str:
         return ", ".join(f"{count} {name}" for name, count in heartbeat.counts.items()) or "-"
+
+
+class AlertAdmin(Page):
+    list_display = ["title", "state", "started", "cleared", "mail_error"]
+    ordering = ["-pk"]
+    fields = ["state", "rows", "detail", "key", "started", "cleared", "mail_error"]
+    started = time_column("started_at", _("started"))
+    cleared = time_column("cleared_at", _("cleared"))
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Alert]:
+        return Alert.objects.filter(started_at__isnull=False)
+
+    @admin.display(description=_("state"))
+    def state(self, alert: Alert) -> str:
+        return alert_badge(alert)
+
+    @admin.display(description=_("about"))
+    def rows(self, alert: Alert) -> str:
+        url = reverse(f"{self.admin_site.name}:index") + alert.path
+        return format_html('<a href="{}">{}</a>', url, _("See how it stands now"))

@@ -55,6 +55,12 @@ def _flush(timeout: float) -> Counts:
         return drain(Budget(timeout))
 
 
+def flush_remote(remote: Remote, *, timeout: float) -> Counts:
+    """Like `flush`, for one remote, and outside any transaction."""
+    with log.correlated():
+        return pump(_OneRemote(remote.pk), Budget(timeout))
+
+
 def next_due() -> datetime | None:
     return min(lines.due_times().values(), default=None)
 
@@ -95,6 +101,15 @@ class _Messages:
         if message.due_at is None or message.due_at < from_now(endpoint.timeout):
             return None
         return client_for(endpoint).post(message.path, bytes(message.body or b""), webhook_id=message.webhook_id)
+
+
+class _OneRemote(_Messages):
+    def __init__(self, pk: int) -> None:
+        super().__init__()
+        self._pk = pk
+
+    def due_times(self) -> dict[int, datetime]:
+        return {pk: due_at for pk, due_at in super().due_times().items() if pk == self._pk}
 
 
 class _Backlogs(_Messages):

@@ -1,8 +1,10 @@
-"""What the console is told about messages."""
+"""What the console is told about messages and snapshots."""
 
+from django.db.models import QuerySet
 from django.utils.translation import gettext_lazy as _
 
-from outbox.models import Message, StreamLock
+from outbox.engine.rows import from_now
+from outbox.models import Message, Snapshot, StreamLock
 from outbox.models.message import PARKED
 from outbox.panels import Panel, Trouble
 from outbox.retention import Trimmer
@@ -14,7 +16,7 @@ def _trim(trimmer: Trimmer) -> None:
     trimmer.delete("stream_locks", StreamLock.objects.filter(locked_at__lt=trimmer.old))
 
 
-PANEL = Panel(
+MESSAGES = Panel(
     name="messages",
     title=_("Messages"),
     model=Message,
@@ -30,4 +32,29 @@ PANEL = Panel(
         )
     ],
     trim=_trim,
+)
+
+
+def _dropping() -> QuerySet[Snapshot]:
+    """Not those that nothing provides any more, nor those of a remote that is known to be down."""
+    provided = Snapshot.objects.filter(landed=False, due_at__gt=from_now(-600)).select_related("remote")
+    return provided.filter(remote__mode="active", remote__down_since=None)
+
+
+SNAPSHOTS = Panel(
+    name="snapshots",
+    title=_("Snapshots"),
+    model=Snapshot,
+    owed=None,
+    successes=lambda: Snapshot.objects.filter(landed=True).values_list("remote_id", "pushed_at"),
+    troubles=[
+        Trouble(
+            name="dropped",
+            title=_("Snapshots that did not land"),
+            rows=_dropping,
+            since="pushed_at",
+            advice=_("The remote's copy is growing stale. The next push replaces it."),
+            patience=300,
+        )
+    ],
 )

@@ -1,7 +1,21 @@
 from outbox.engine.heartbeats import Heartbeat
+from outbox.models.alert import Alert, Attention, Overview
 from outbox.models.logs import Attempt, AuditEntry
 from outbox.models.message import Message, StreamLock
 from outbox.models.remote import Remote
 from outbox.models.snapshot import Snapshot
+from outbox.models.tally import Tally
 
-__all__ = ["Attempt", "AuditEntry", "Heartbeat", "Message", "Remote", "Snapshot", "StreamLock"]
+__all__ = [
+    "Alert",
+    "Attempt",
+    "Attention",
+    "AuditEntry",
+    "Heartbeat",
+    "Message",
+    "Overview",
+    "Remote",
+    "Snapshot",
+    "StreamLock",
+    "Tally",
+]

@@ -17,6 +17,7 @@ from outbox.engine.history import AppendOnly, refuse
 from outbox.engine.log import correlation_id
 from outbox.engine.outcomes import Outcome
 from outbox.models.remote import Remote
+from outbox.models.tally import Tally
 from outbox.transport.reply import Reply, storable
 
 E = TypeVar("E", bound="Entry")
@@ -88,6 +89,7 @@ class Attempt(Entry):
             for subject, outcome, reply in tries
         ]
         sql.insert(cls, shared, rows)
+        Tally.add(remote, rows, at)
 
 
 class AuditQuerySet(EntryQuerySet["AuditEntry"]):

@@ -10,6 +10,8 @@ from datetime import timedelta
 from django.db.models import Max
 from django.utils import timezone
 
+from outbox import status
+from outbox.alerts import watching
 from outbox.engine import db, log
 from outbox.models import Heartbeat, Remote
 
@@ -19,11 +21,26 @@ STALL = timedelta(seconds=45)
 # So that a cluster that cannot start is not restarted in a tight loop.
 RESTART_GAP = timedelta(seconds=3)
 STOP_MARGIN = 15.0
+WATCH_EVERY = 10.0
+
+
+def _alert_if_dead() -> None:
+    """A dead cluster cannot say so itself."""
+    try:
+        if not status.is_healthy():
+            watching.watch_from_outside()
+    except db.UNAVAILABLE:
+        raise
+    except Exception:
+        log.exception("job.failed", job=watching.WATCH)
 
 
 class Supervisor:
     def __init__(self) -> None:
         self.start()
+        self._watching = contextlib.ExitStack()
+        # On a thread, since a mail server may be slow.
+        self._watching.enter_context(db.meanwhile(_alert_if_dead, every=WATCH_EVERY))
 
     def start(self) -> None:
         # A session of its own: a signal that reaches the whole group hangs django-q2.
@@ -61,6 +78,7 @@ class Supervisor:
     def stop(self) -> None:
         """Let requests in flight finish, for as long as they can take."""
         self.process.terminate()
+        self._watching.close()
         timeouts = [0.0]
         with contextlib.suppress(*db.UNAVAILABLE):
             timeouts += [remote.config.timeout for remote in Remote.objects.all()]

@@ -1,8 +1,11 @@
 from django.apps import apps
 from django.conf import settings
 from django.contrib import admin
+from django.http import HttpRequest, HttpResponse
 from django.urls import include, path
 from django.views.generic import RedirectView
+
+from outbox.models import Overview
 
 admin.site.site_header = admin.site.site_title = "Waybill"
 admin.site.index_title = "Home"
@@ -13,8 +16,18 @@ for model in apps.get_app_config("django_q").get_models():
     if admin.site.is_registered(model):
         admin.site.unregister(model)
 
+
+def home(request: HttpRequest) -> HttpResponse:
+    """The overview takes the place of the admin's index, for those who may see it."""
+    overview = admin.site.get_model_admin(Overview)
+    if overview.has_view_permission(request):
+        return overview.changelist_view(request, {"is_home": True})
+    return admin.site.index(request)
+
+
 urlpatterns = [
     path("", RedirectView.as_view(pattern_name="admin:index")),
+    path("admin/", admin.site.admin_view(home)),
     path("admin/", admin.site.urls),
     path("outbox/", include("outbox.urls")),
     path("documents/", include("outbox.documents.urls")),

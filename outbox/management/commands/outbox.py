@@ -2,6 +2,7 @@ import json
 import signal
 import sys
 import threading
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
@@ -13,6 +14,7 @@ from django.utils import timezone
 from tqdm import tqdm
 
 from outbox import api, remotes, retention, status
+from outbox.alerts import watching
 from outbox.engine import foreground
 from outbox.engine.budget import Budget
 from outbox.engine.db import meanwhile
@@ -29,6 +31,7 @@ class Command(Subcommands):
         add_subcommand(group, "status", show_status).add_argument(
             "--json", action="store_true", dest="as_json", help="print JSON"
         )
+        add_subcommand(group, "watch", watch)
         add_subcommand(group, "drain", drain).add_argument(
             "--timeout", type=positive, default=60.0, metavar="SECONDS", help="when to stop starting work (60)"
         )
@@ -46,34 +49,53 @@ class Command(Subcommands):
 
 
 def show_status(command: Subcommands, *, as_json: bool, **options: Any) -> None:
-    """Show heartbeats and backlogs. Exits 1 if a heartbeat is stale or missing."""
+    """Show heartbeats, alerts and backlogs. Exits 1 if a heartbeat is stale or missing."""
     report = status.report()
     if as_json:
         command.stdout.write(json.dumps(report, cls=DjangoJSONEncoder, indent=2))
     else:
-        command.table(
-            ["JOB", "STATE", "HEARTBEAT", "LAST ERROR"],
-            [
-                [job["name"], "stale" if job["stale"] else "ok", _age(job["beat_at"]), job["last_error"]]
-                for job in report["jobs"]
-            ],
-        )
-        command.stdout.write("")
-        command.table(
-            ["REMOTE", "STATE", "WAITING", "IN FLIGHT", "PARKED", "OLDEST", "LAST SUCCESS", "LAST ERROR"],
-            [
-                [
-                    remote["name"],
-                    "down" if remote["down_since"] and remote["mode"] == "active" else remote["mode"],
-                    *(remote[name] for name in ("waiting", "in_flight", "parked")),
-                    *(_age(remote[name]) for name in ("oldest_at", "last_success_at")),
-                    remote["last_error"],
-                ]
-                for remote in report["remotes"]
-            ],
-        )
+        _print_status(command, report)
     if not report["healthy"]:
         raise CommandError("A heartbeat is stale or missing. Is qcluster running?")
+
+
+def _print_status(command: Subcommands, report: dict[str, Any]) -> None:
+    headings = ["WAITING", "IN FLIGHT", "ATTENTION", "OLDEST", "LAST SUCCESS"]
+
+    def figures(row: dict[str, Any]) -> list[object]:
+        return [
+            row["waiting"],
+            row["in_flight"],
+            row["attention"],
+            _age(row["oldest_at"]),
+            _age(row["last_success_at"]),
+        ]
+
+    def job(row: dict[str, Any]) -> list[object]:
+        state = "stale" if row["stale"] else "failing" if row["last_error"] else "ok"
+        return [row["name"], state, _age(row["beat_at"]), row["last_error"]]
+
+    def kind(row: dict[str, Any]) -> list[object]:
+        return [row["name"], *figures(row), _listed(+Counter(row["troubles"] | row["figures"]))]
+
+    def remote(row: dict[str, Any]) -> list[object]:
+        state = "down" if row["down_since"] and row["mode"] == "active" else row["mode"]
+        return [row["name"], state, *figures(row), repr(row["last_error"])[1:-1]]
+
+    command.table(["JOB", "STATE", "HEARTBEAT", "LAST ERROR"], [job(row) for row in report["jobs"]])
+    for header, rows in (
+        (["ALERT", "STARTED"], [[row["title"], _age(row["started_at"])] for row in report["alerts"]]),
+        (["WORK", *headings, ""], [kind(row) for row in report["work"]]),
+        (["REMOTE", "STATE", *headings, "LAST ERROR"], [remote(row) for row in report["remotes"]]),
+    ):
+        if rows:
+            command.stdout.write("")
+            command.table(header, rows)
+
+
+def watch(command: Subcommands, **options: Any) -> None:
+    """Look for trouble once, and send the alerts. From cron, it tells of a dead cluster."""
+    watching.watch_from_outside()
 
 
 def _age(moment: datetime | None) -> str:

@@ -1,0 +1,240 @@
+"""The parts of the overview and of the needs-attention list, for one viewer."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from django.conf import settings
+from django.db.models import F
+from django.db.models.functions import Coalesce
+from django.utils.translation import gettext as _
+from django.utils.translation import ngettext
+
+from outbox import status
+from outbox.admin.base import badge
+from outbox.admin.charts import charts
+from outbox.admin.figures import rows_of
+from outbox.admin.running import alert_badge, job_badge
+from outbox.admin.viewer import Viewer, age, linked, number
+from outbox.models import Alert, Attempt, Attention, Heartbeat, Overview, Remote
+from outbox.options import options
+from outbox.panels import Panel, Trouble
+from outbox.status import Standing
+
+# The most that are shown: of remotes, of remotes that are down in the headline, of alerts, and of a trouble's rows.
+REMOTES = 25
+NAMED = 5
+ALERTS = 6
+ROWS = 10
+
+Part = dict[str, Any]
+
+
+class Board:
+    """A template calls these. With a `remote`, they cover its work alone."""
+
+    def __init__(self, viewer: Viewer, *, remote: Remote | None = None, kind: str = "") -> None:
+        self.viewer, self.remote = viewer, remote
+        self.panels = [panel for panel in viewer.panels() if kind in {"", panel.name}]
+        self.standings = status.standings(self.panels)
+        if remote:
+            self.standings = {
+                name: {pk: each for pk, each in found.items() if pk == remote.pk}
+                for name, found in self.standings.items()
+            }
+        self.heartbeats = Heartbeat.objects.of_every_job()
+        self.all_remotes = {each.pk: each for each in Remote.objects.order_by("name")}
+        self.shown_remotes = ([remote] if remote else [*self.all_remotes.values()]) if viewer.may_view(Remote) else []
+
+    def _whole(self, panel: Panel) -> Standing:
+        return status.combined(self.standings[panel.name].values())
+
+    def _troubles(self) -> Iterator[tuple[Panel, Trouble, int]]:
+        for panel in self.panels:
+            counts = self._whole(panel).troubles
+            yield from ((panel, trouble, counts[trouble.name]) for trouble in panel.troubles if counts[trouble.name])
+
+    @cached_property
+    def dead(self) -> Part | None:
+        """Whoever may see any work must know that it is not moving."""
+        stale = [each for each in self.heartbeats if each.is_stale]
+        if not stale:
+            return None
+        last = max((each.beat_at for each in stale if each.beat_at), default=None)
+        # The hourly job is still fresh long after the cluster has died.
+        everything = all(each.is_stale for each in self.heartbeats if each.job == "outbox.drain")
+        names = ", ".join(each.job for each in stale) if self.viewer.may_view(Heartbeat) else ""
+        return {"everything": everything, "jobs": names, "last": last and age(last, ago=True)}
+
+    @cached_property
+    def outages(self) -> list[Part]:
+        """What is wrong with remotes and jobs, the worst first."""
+        found = []
+        down = [each for each in self.shown_remotes if each.is_down and each.mode == Remote.Mode.ACTIVE]
+        for remote in down[:NAMED]:
+            text = linked(_("%(remote)s is down") % {"remote": remote.name}, self.viewer.row_url(remote))
+            found.append({"text": text, "age": age(remote.down_since), "note": remote.last_error})
+        if rest := len(down[NAMED:]):
+            text = ngettext("%d more remote is down", "%d more remotes are down", rest) % rest
+            found.append({"text": linked(text, self.viewer.list_url(Remote))})
+        for each in self.heartbeats if self.viewer.may_view(Heartbeat) else ():
+            if each.last_error:
+                text = linked(_("The job %(job)s is failing") % {"job": each.job}, self.viewer.list_url(Heartbeat))
+                found.append({"text": text, "note": each.last_error})
+        return found
+
+    def paused(self) -> list[str]:
+        return [linked(each, self.viewer.row_url(each)) for each in self.shown_remotes if each.mode == "paused"]
+
+    @cached_property
+    def attention(self) -> Part:
+        troubles = [
+            {
+                "title": trouble.title,
+                "count": number(n),
+                "url": self.viewer.figure_url(panel, trouble.name, self.remote),
+            }
+            for panel, trouble, n in self._troubles()
+        ]
+        count = sum(n for *_each, n in self._troubles())
+        text = ngettext("%s thing needs attention", "%s things need attention", count) % number(count)
+        url = self.viewer.list_url(Attention, remote=self.remote)
+        return {"count": count, "text": text, "link": linked(text, url), "troubles": troubles}
+
+    def first_steps(self) -> Part | None:
+        """Until there has been any work."""
+        if self.remote or any(self.standings.values()) or not self.viewer.may_view(Remote):
+            return None
+        remote, site = next(iter(self.shown_remotes), None), self.viewer.site
+        may_add = site.is_registered(Remote) and site.get_model_admin(Remote).has_add_permission(self.viewer.request)
+        return {
+            "remote": remote,
+            "remote_url": remote and self.viewer.row_url(remote),
+            "add_url": f"{self.viewer.list_url(Remote)}add/" if may_add else "",
+        }
+
+    def _figures(self, panel: Panel, standing: Standing, remote: Remote | None) -> Part:
+        viewer = self.viewer
+
+        def count(value: int, url: str, css: str = "") -> str:
+            return linked(number(value), url, css if value else "outbox-zero")
+
+        logged = viewer.list_url(Attempt, outcome__exact="done", remote__id__exact=remote and remote.pk)
+        successes = viewer.list_url(panel.model) if panel.successes else logged
+        figures: Part = {
+            "kind": panel.name,
+            "title": linked(panel.title, viewer.list_url(panel.model)),
+            "attention": count(
+                standing.attention, viewer.list_url(Attention, kind=panel.name, remote=remote), "outbox-alarm"
+            ),
+            "success": standing.last_success_at and linked(age(standing.last_success_at, ago=True), successes),
+            "others": [
+                linked(f"{each.title}: {number(n)}", viewer.figure_url(panel, each.name, remote))
+                for each in panel.figures
+                if (n := standing.figures[each.name])
+            ],
+        }
+        if panel.owed:
+            owed = viewer.figure_url(panel, "owed", remote)
+            figures |= {
+                "waiting": count(standing.waiting, viewer.figure_url(panel, "waiting", remote)),
+                "in_flight": count(standing.in_flight, viewer.figure_url(panel, "in_flight", remote)),
+                "oldest": standing.oldest_at and linked(age(standing.oldest_at), owed),
+            }
+        return figures
+
+    def work(self) -> list[Part]:
+        shown = [panel for panel in self.panels if self.standings[panel.name] or not self.remote]
+        return [self._figures(panel, self._whole(panel), self.remote) for panel in shown]
+
+    def remotes(self) -> Part:
+        def of(remote: Remote) -> list[tuple[Panel, Standing]]:
+            return [(panel, found) for panel in self.panels if (found := self.standings[panel.name].get(remote.pk))]
+
+        def calm(remote: Remote) -> tuple[bool, ...]:
+            whole = status.combined(found for _panel, found in of(remote))
+            return remote.mode == Remote.Mode.OFF, not remote.is_down, not whole.attention, not whole.waiting
+
+        # Sorted by trouble only where some must be left out: rows that jump about are hard to read.
+        shown = self.shown_remotes
+        rows = [
+            {
+                "remote": remote,
+                "name": linked(remote.name, self.viewer.row_url(remote)),
+                "state": _state(remote),
+                "charts_url": self.viewer.list_url(Overview, remote=remote) if self.viewer.may_view(Attempt) else "",
+                "success": remote.last_success_at and age(remote.last_success_at, ago=True),
+                "work": [self._figures(panel, found, remote) for panel, found in of(remote)],
+            }
+            for remote in (sorted(shown, key=calm)[:REMOTES] if shown[REMOTES:] else shown)
+        ]
+        return {"rows": rows, "more": len(shown[REMOTES:]), "url": self.viewer.list_url(Remote)}
+
+    def charts(self) -> list[Part]:
+        return charts(self.viewer, self.remote) if self.viewer.may_view(Attempt) else []
+
+    def jobs(self) -> list[Part]:
+        url = self.viewer.list_url(Heartbeat)
+        return [
+            {"name": linked(each.job, url), "state": job_badge(each), "beat": age(each.beat_at, ago=True)}
+            for each in (self.heartbeats if self.viewer.may_view(Heartbeat) else ())
+        ]
+
+    def alerts(self) -> Part | None:
+        if not self.viewer.may_view(Alert):
+            return None
+        started = Alert.objects.filter(started_at__isnull=False)
+        rows = [
+            {
+                "pk": alert.pk,
+                "title": linked(alert.title, self.viewer.row_url(alert)),
+                "state": alert_badge(alert),
+                "when": age(alert.cleared_at or alert.started_at, ago=True),
+                "mail_error": alert.mail_error,
+            }
+            for alert in started.order_by(F("cleared_at").desc(nulls_first=True), "-pk")[:ALERTS]
+        ]
+        return {
+            "rows": rows,
+            "url": self.viewer.list_url(Alert),
+            "untold": not (settings.ADMINS or options().alert_remote),
+        }
+
+    def troubles(self) -> list[Part]:
+        """Each trouble, with the rows that have been in it longest."""
+        return [
+            {
+                "key": f"{panel.name}.{trouble.name}",
+                "trouble": trouble,
+                "count": number(count),
+                "url": self.viewer.figure_url(panel, trouble.name, self.remote),
+                "rows": [self._row(trouble, row) for row in self._oldest(trouble)],
+                "more": count > ROWS and number(count - ROWS),
+            }
+            for panel, trouble, count in self._troubles()
+        ]
+
+    def _oldest(self, trouble: Trouble) -> Any:
+        rows = status.with_remote(rows_of(trouble, self.remote), trouble.remote)
+        # Ordered by an expression, so that the database does not walk an index of all rows by time.
+        return rows.annotate(troubled_at=Coalesce(trouble.since, trouble.since)).order_by("troubled_at", "pk")[:ROWS]
+
+    def _row(self, trouble: Trouble, row: Any) -> Part:
+        remote = self.all_remotes.get(row.remote_pk)
+        return {
+            "pk": row.pk,
+            "name": linked(str(row)[:200], self.viewer.row_url(row)),
+            "why": trouble.why(row)[:500],
+            "remote": linked(remote.name, self.viewer.row_url(remote)) if remote else "",
+            "since": age(row.troubled_at, ago=True),
+        }
+
+
+def _state(remote: Remote) -> str:
+    if remote.mode != Remote.Mode.ACTIVE:
+        return badge("warn" if remote.mode == Remote.Mode.PAUSED else "quiet", remote.get_mode_display())
+    if remote.is_withdrawn:
+        return badge("bad", _("Withdrawn"))
+    if remote.is_down:
+        return badge("bad", _("Down"))
+    return badge("warn", _("Held")) if remote.is_held else badge("good", _("Active"))

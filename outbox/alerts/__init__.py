@@ -1,0 +1,1 @@
+"""Alerts: what is found to be wrong, when that starts and clears, and who is told."""

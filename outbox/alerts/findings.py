@@ -1,0 +1,130 @@
+"""What is wrong at this moment."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from django.db.models import Count, Min, Model, QuerySet
+from django.utils import timezone
+from django.utils.translation import gettext as _
+
+from outbox import panels
+from outbox.alerts.telling import KEY_PREFIX
+from outbox.engine import db
+from outbox.models import Heartbeat, Message, Remote
+from outbox.options import options
+from outbox.panels import Panel, Trouble
+from outbox.status import with_remote
+
+WORKERS = "workers.stale"
+FAILING = "job.failing."
+# Seconds. A cluster that has just started has not run every job yet.
+WORKERS_PATIENCE = 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    key: str
+    # It holds nothing that a user or a remote wrote, so it is safe as a subject or in a chat.
+    title: str
+    detail: str
+    path: str
+    # It alerts once `since` is this many seconds old, or once it has been found for so long with one `witness`.
+    patience: float = 0
+    since: datetime | None = None
+    witness: str = ""
+
+    @property
+    def is_ripe(self) -> bool:
+        age = (timezone.now() - self.since).total_seconds() if self.since else 0
+        return not self.patience or age >= self.patience
+
+
+def _list_of(model: type[Model]) -> str:
+    return f"{model._meta.app_label}/{model._meta.model_name}/"
+
+
+def of_jobs(heartbeats: list[Heartbeat]) -> Iterator[Finding]:
+    if stale := [heartbeat for heartbeat in heartbeats if heartbeat.is_stale]:
+        detail = _("No worker has run %(jobs)s lately, so that work is not moving. Start or restart qcluster.")
+        yield Finding(
+            key=WORKERS,
+            title=_("Workers are not running"),
+            detail=detail % {"jobs": ", ".join(heartbeat.job for heartbeat in stale)},
+            path=_list_of(Heartbeat),
+            patience=WORKERS_PATIENCE,
+        )
+    for heartbeat in heartbeats:
+        if heartbeat.last_error:
+            yield Finding(
+                key=FAILING + heartbeat.job,
+                title=_("The job %(job)s is failing") % {"job": heartbeat.job},
+                detail=heartbeat.last_error,
+                path=_list_of(Heartbeat),
+                patience=options().alert_delay,
+            )
+
+
+def of_remotes() -> Iterator[Finding]:
+    for remote in Remote.objects.filter(mode=Remote.Mode.ACTIVE, down_since__isnull=False):
+        if remote.name != options().alert_remote or _is_owed_more_than_alerts(remote):
+            detail = _("%(error)s. Its work is kept, spends no attempts, and goes out when it returns.")
+            yield Finding(
+                key=f"remote.down.{remote.name}",
+                title=_("%(remote)s is down") % {"remote": remote.name},
+                detail=detail % {"error": remote.last_error.rstrip(".")},
+                path=f"{_list_of(Remote)}{remote.pk}/change/",
+                patience=options().alert_delay,
+                since=remote.down_since,
+            )
+
+
+def _but_alerts(rows: QuerySet[Any]) -> QuerySet[Any]:
+    """An alert that cannot be delivered raises no alert."""
+    return rows.exclude(key__startswith=KEY_PREFIX) if rows.model is Message else rows
+
+
+def _is_owed_more_than_alerts(remote: Remote) -> bool:
+    return any(
+        with_remote(_but_alerts(panel.owed()), panel.remote).filter(remote_pk=remote.pk).exists()
+        for panel in panels.registry.values()
+        if panel.owed
+    )
+
+
+def of_troubles() -> Iterator[Finding]:
+    for panel in panels.registry.values():
+        for trouble in panel.troubles:
+            try:
+                finding = _of_trouble(panel, trouble)
+            except db.UNAVAILABLE:
+                raise
+            except Exception as error:
+                # Under the trouble's own key: what cannot be read has not cleared, and silences nothing else.
+                title = _("%(rows)s cannot be counted") % {"rows": trouble.title}
+                finding = Finding(key=f"{panel.name}.{trouble.name}", title=title, detail=ascii(error), path="")
+            if finding:
+                yield finding
+
+
+def _of_trouble(panel: Panel, trouble: Trouble) -> Finding | None:
+    rows, key = _but_alerts(trouble.rows()), f"{panel.name}.{trouble.name}"
+    by_remote = with_remote(rows, trouble.remote).values("remote_pk")
+    groups = [each for each in by_remote.annotate(n=Count("pk"), at=Min(trouble.since), first=Min("pk")) if each["n"]]
+    if not groups:
+        return None
+    first = min(each["first"] for each in groups)
+    names = Remote.objects.filter(pk__in=[each["remote_pk"] for each in groups[:10]]).values_list("name", flat=True)
+    lines = [_("Remotes: %(names)s") % {"names": ", ".join(sorted(names)) + "…" * (len(groups) > 10)}] if names else []
+    for row in rows.filter(pk=first):
+        lines.append(_("The first: %(row)s. %(why)s") % {"row": str(row)[:200], "why": trouble.why(row)[:500]})
+    return Finding(
+        key=key,
+        title=f"{trouble.title}: {sum(each['n'] for each in groups):,}",
+        detail="\n".join([*(" ".join(line.split()) for line in lines), str(trouble.advice)]),
+        path=f"{_list_of(rows.model)}?figure={key}",
+        patience=trouble.patience,
+        since=min((each["at"] for each in groups if each["at"]), default=None),
+        witness=str(first),
+    )

@@ -1,0 +1,113 @@
+"""Saying that an alert has started or cleared: in the log, by signal, by mail, and to a remote."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from django.conf import settings
+from django.core.mail import get_connection, mail_admins
+from django.utils import timezone
+from django.utils.translation import gettext as _
+
+from outbox import remotes, signals
+from outbox.engine import db, log
+from outbox.engine.rows import from_now
+from outbox.errors import OutboxError
+from outbox.messages import drain, emitting
+from outbox.models import Alert
+from outbox.options import options
+
+# Of the messages that carry alerts.
+KEY_PREFIX = "waybill-alert-"
+# Seconds: for each step of a mail, unless EMAIL_TIMEOUT is set; for the whole of it; and before another try.
+MAIL_TIMEOUT = 15
+MAIL_LEASE = 300
+MAIL_REST = 60
+
+
+def tell(alert: Alert) -> None:
+    """Call it in the transaction that starts or clears the alert."""
+    if alert.cleared_at:
+        log.info("alert.cleared", key=alert.key, title=alert.title)
+    else:
+        log.warning("alert.started", key=alert.key, title=alert.title)
+    db.announce(signals.alert_cleared if alert.cleared_at else signals.alert_started, Alert, alert=alert)
+    if not options().alert_remote:
+        return
+    state, stream = "cleared" if alert.cleared_at else "started", f"{KEY_PREFIX}{alert.uid.hex}"
+    payload = {
+        "type": f"alert.{state}",
+        "text": _headline(alert),
+        "id": alert.uid,
+        **{name: getattr(alert, name) for name in ("key", "title", "detail", "started_at", "cleared_at")},
+        "url": _url(alert),
+    }
+    try:
+        emitting.emit(
+            options().alert_remote,
+            options().alert_path,
+            payload,
+            key=f"{stream}-{state}",
+            stream=stream,
+            priority=emitting.MAX_PRIORITY,
+        )
+    except OutboxError as error:
+        log.warning("alert.message_failed", key=alert.key, error=str(error))
+
+
+def deliver() -> None:
+    """Send the alert remote what is due to it, from this process."""
+    if remote := remotes.find_remote(options().alert_remote):
+        drain.flush_remote(remote, timeout=5)
+
+
+def mail() -> None:
+    """One mail for all that has happened since the last. If it fails, it stays owed."""
+    due = Alert.objects.filter(mail_owed=True).exclude(due_at__gt=timezone.now()).order_by("pk")
+    if not due.exists():
+        return
+    with db.write_transaction():
+        alerts = due.take(200)
+        Alert.objects.claim(alerts, seconds=MAIL_LEASE)
+    if not alerts:
+        return
+    error = ""
+    try:
+        connection = get_connection(timeout=settings.EMAIL_TIMEOUT or MAIL_TIMEOUT)
+        mail_admins(_subject(alerts), "\n\n".join(map(_paragraph, alerts)) + "\n", connection=connection)
+    except Exception as failure:
+        error = ascii(failure)[:500]
+        if any(alert.mail_error != error for alert in alerts):
+            log.warning("alert.mail_failed", error=error)
+    db.patiently(lambda: _record(alerts, error))
+
+
+def _record(alerts: Sequence[Alert], error: str) -> None:
+    with db.write_transaction():
+        for alert in alerts:
+            held = alert.write_if_held(lease=None, due_at=from_now(MAIL_REST) if error else None, mail_error=error)
+            if held and not error:
+                # One that has cleared meanwhile is owed another.
+                Alert.objects.filter(pk=alert.pk, cleared_at=alert.cleared_at).update(mail_owed=False)
+
+
+def _headline(alert: Alert) -> str:
+    return _("Cleared: %(title)s") % {"title": alert.title} if alert.cleared_at else alert.title
+
+
+def _subject(alerts: Sequence[Alert]) -> str:
+    first = _headline(min(alerts, key=lambda alert: alert.cleared_at is not None))
+    return _("%(first)s, and %(count)d more") % {"first": first, "count": len(alerts) - 1} if alerts[1:] else first
+
+
+def _url(alert: Alert) -> str | None:
+    return options().admin_url + alert.path if options().admin_url else None
+
+
+def _paragraph(alert: Alert) -> str:
+    times = _("From %(start)s until %(end)s.") if alert.cleared_at else _("Since %(start)s.")
+    times %= {"start": _time(alert.seen_at), "end": _time(alert.quiet_since or alert.seen_at)}
+    return "\n".join(filter(None, (_headline(alert), times, "" if alert.cleared_at else alert.detail, _url(alert))))
+
+
+def _time(moment: datetime) -> str:
+    return f"{timezone.localtime(moment) if timezone.is_aware(moment) else moment:%Y-%m-%d %H:%M %Z}".strip()
