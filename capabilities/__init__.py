@@ -1,0 +1,1 @@
+"""Module decisions, copied to a trust registry until it agrees."""

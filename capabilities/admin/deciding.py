@@ -1,0 +1,106 @@
+"""The page that enables or disables a module: the plan, the password, the commit."""
+
+import json
+from typing import Any
+
+from django.contrib import messages
+from django.contrib.auth import logout
+from django.contrib.auth.views import redirect_to_login
+from django.core.exceptions import PermissionDenied
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
+from django.template.response import TemplateResponse
+from django.urls import reverse
+from django.utils.decorators import method_decorator
+from django.utils.translation import gettext as _
+from django.views import View
+from django.views.decorators.debug import sensitive_post_parameters
+
+from capabilities import api, catalogue, decisions
+from capabilities.admin.forms import ConfirmForm, TermsForm
+from capabilities.models import ModuleDecision
+from capabilities.options import options
+from outbox.admin.base import Page
+
+
+def shown(value: object) -> str:
+    return json.dumps(value, indent=2, ensure_ascii=False, sort_keys=True)
+
+
+@method_decorator(sensitive_post_parameters("password"), name="dispatch")
+class Decide(View):
+    page: Page = None  # type: ignore[assignment]
+    enabling = True
+
+    def get(self, request: HttpRequest, slug: str) -> HttpResponse:
+        if not request.user.has_perm("capabilities.enable_module" if self.enabling else "capabilities.disable_module"):
+            raise PermissionDenied
+        back = HttpResponseRedirect(self.page.url(ModuleDecision))
+        form = ConfirmForm(request, slug, enabling=self.enabling)
+        try:
+            terms, plan = self.plan_enable(slug) if self.enabling else (None, api.plan_disable(slug))
+            if plan and form.is_valid():
+                self.commit(plan, form.cleaned_data["reason"])
+                return back
+        except api.UnknownCapability as error:
+            raise Http404(str(error)) from None
+        except api.CapabilityError as error:
+            self.page.message_user(request, str(error), messages.ERROR)
+            return back
+        if form.guessed_too_often:
+            logout(request)
+            self.page.message_user(request, _("Too many wrong passwords. Log in again."), messages.ERROR)
+            return redirect_to_login(request.path, reverse(f"{self.page.admin_site.name}:login"))
+        return self.render(slug, terms, plan, form)
+
+    post = get
+
+    def plan_enable(self, slug: str) -> tuple[TermsForm, api.Plan | None]:
+        """There is no plan while the terms would be refused."""
+        modules, before = catalogue.served(slug), decisions.find(slug)
+        if not modules:
+            raise catalogue.unknown(slug)
+        # The authority is left out, so that it follows a change of our DID.
+        config = dict(before.config) if before else {}
+        if modules[-1].needs_authority:
+            config.pop("authority", None)
+        offered = {"version": modules[-1].version, "config": shown(config if modules[-1].config_schema else {})}
+        terms = TermsForm(modules, self.request.POST if self.request.method == "POST" else offered)
+        try:
+            if terms.is_valid():
+                return terms, api.plan_enable(slug, **terms.cleaned_data)
+        except api.ConfigInvalid as error:
+            terms.add_error(None, str(error))
+        return terms, None
+
+    def commit(self, plan: api.Plan, reason: str) -> None:
+        user = self.request.user
+        if plan.enabled:
+            api.enable(plan.slug, plan.version, actor=user, config=plan.config, reason=reason)
+        else:
+            api.disable(plan.slug, actor=user, reason=reason)
+        done = _("The module %(slug)s is enabled.") if plan.enabled else _("The module %(slug)s is disabled.")
+        said = f"{done % {'slug': plan.slug}} {plan.hold or _('The registry is being told.')}"
+        self.page.message_user(self.request, said, messages.WARNING if plan.hold else messages.SUCCESS)
+
+    def render(self, slug: str, terms: TermsForm | None, plan: api.Plan | None, form: ConfirmForm) -> HttpResponse:
+        modules, site = catalogue.served(slug), self.page.admin_site
+        version = plan.version if plan else terms and terms.data.get("version")
+        module = catalogue.modules.get((slug, str(version)))
+        question = _("Enable %(title)s?") if self.enabling else _("Disable %(title)s?")
+        context: dict[str, Any] = site.each_context(self.request) | {
+            "title": question % {"title": module.title if module else slug},
+            "button": _("Enable") if self.enabling else _("Disable"),
+            "opts": self.page.opts,
+            "media": self.page.media,
+            "back": self.page.url(ModuleDecision),
+            "terms": terms,
+            "has_choices": len(modules) > 1 or any(each.config_schema for each in modules),
+            "schema": module and module.config_schema and shown(module.config_schema),
+            "manifest": module and module.manifest,
+            "plan": plan,
+            "config": plan and plan.config and shown(plan.config),
+            "registry": options().registry_did,
+            "form": form,
+        }
+        self.request.current_app = site.name
+        return TemplateResponse(self.request, "admin/capabilities/decide.html", context)

@@ -1,0 +1,77 @@
+"""The two steps of a decision: its terms, and the proof that it is the user who confirms them."""
+
+from typing import Any, cast
+
+from django import forms
+from django.contrib.auth import update_session_auth_hash
+from django.http import HttpRequest
+from django.utils.translation import gettext
+from django.utils.translation import gettext_lazy as _
+from django.views.decorators.debug import sensitive_variables
+
+from capabilities import values
+from capabilities.catalogue import Module
+from capabilities.decisions import MAX_REASON_LENGTH
+from outbox.engine import log
+
+# After this many wrong passwords in a row the session ends, so that a borrowed one cannot guess.
+MAX_GUESSES = 5
+_GUESSES = "capabilities_wrong_passwords"
+
+
+class TermsForm(forms.Form):
+    version = forms.ChoiceField(label=_("Version"))
+    config = forms.CharField(
+        label=_("Config, as a JSON object"), required=False, widget=forms.Textarea({"rows": 4, "spellcheck": "false"})
+    )
+
+    def __init__(self, modules: list[Module], data: Any) -> None:
+        super().__init__(data)
+        self.fields["version"].choices = [(module.version, module.version) for module in modules]  # type: ignore[attr-defined]
+
+    def clean_config(self) -> Any:
+        try:
+            return values.loads(self.cleaned_data["config"] or "{}")
+        except ValueError as error:
+            raise forms.ValidationError(f"The config {error}.") from None
+
+
+class ConfirmForm(forms.Form):
+    reason = forms.CharField(required=False, max_length=MAX_REASON_LENGTH, widget=forms.Textarea({"rows": 2}))
+
+    def __init__(self, request: HttpRequest, slug: str, *, enabling: bool) -> None:
+        super().__init__(request.POST if "confirmed" in request.POST else None)
+        self.request, self.slug = request, slug
+        self.user = cast(Any, request.user)
+        self.fields["reason"].label = (
+            _("Reason, for the audit log (optional)")
+            if enabling
+            else _("Reason, for the audit log and the registry (optional)")
+        )
+        # A user who was made with no password at all has an empty one, which Django calls usable.
+        if self.user.password and self.user.has_usable_password():
+            widget = forms.PasswordInput({"autocomplete": "current-password"})
+            self.fields["password"] = forms.CharField(label=_("Your password, again"), strip=False, widget=widget)
+        else:
+            label = gettext("Type %(slug)s to confirm") % {"slug": slug}
+            self.fields["slug"] = forms.CharField(label=label, widget=forms.TextInput({"autocomplete": "off"}))
+
+    @property
+    def guessed_too_often(self) -> bool:
+        return bool(self.request.session.get(_GUESSES, 0) >= MAX_GUESSES)
+
+    @sensitive_variables()
+    def clean_password(self) -> None:
+        stored, session = self.user.password, self.request.session
+        if not self.user.check_password(self.cleaned_data["password"]):
+            session[_GUESSES] = session.get(_GUESSES, 0) + 1
+            log.warning("capabilities.wrong_password", user=self.user.get_username(), module=self.slug)
+            raise forms.ValidationError(gettext("That is not your password."))
+        session.pop(_GUESSES, None)
+        # Checking may have upgraded the hash, which would end the session.
+        if self.user.password != stored:
+            update_session_auth_hash(self.request, self.user)
+
+    def clean_slug(self) -> None:
+        if self.cleaned_data["slug"].lower() != self.slug:
+            raise forms.ValidationError(gettext("That is not %(slug)s.") % {"slug": self.slug})

@@ -1,0 +1,198 @@
+from typing import Any
+
+from django.contrib import admin, messages
+from django.core.exceptions import PermissionDenied
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse, HttpResponseNotAllowed, HttpResponseRedirect
+from django.urls import URLPattern, path, reverse
+from django.utils.html import format_html
+from django.utils.translation import gettext as _
+from django.utils.translation import gettext_lazy, ngettext
+
+from capabilities import api, catalogue, registry
+from capabilities.admin.deciding import Decide, shown
+from capabilities.models import DriftCheck, ModuleDecision
+from capabilities.options import options
+from outbox.admin.base import Page, badge, may, moment, standing, time_column
+from outbox.admin.logs import attempts_of
+from outbox.models import AuditEntry, Remote
+
+_TONES = {"pending": "warn", "applied": "good", "failed": "bad"}
+# Audit entries that the catalogue shows for each module. Its own page has more.
+RECENT = 4
+
+
+def _may(request: HttpRequest, codename: str) -> bool:
+    return request.user.has_perm(f"capabilities.{codename}")
+
+
+def _switch_badge(enabled: bool) -> str:
+    return badge("good", _("Enabled")) if enabled else badge("quiet", _("Disabled"))
+
+
+class ModuleAdmin(Page):
+    """Unfiltered, its list is the catalogue: every module, decided or not."""
+
+    list_display = ["slug", "version", "switch", "standing", "attempts", "generation"]
+    list_filter = ["status"]
+    ordering = ["slug"]
+    actions = ["retry"]
+    fields = [
+        "slug",
+        "version",
+        "switch",
+        "settings",
+        "generation",
+        "projection",
+        "attempts",
+        "applied",
+        "last_enabled",
+        "enabled_by",
+        "last_disabled",
+        "disabled_by",
+        "reason",
+    ]
+    change_list_template = "admin/capabilities/catalogue.html"
+    change_form_template = "admin/capabilities/module.html"
+    applied = time_column("applied_at", gettext_lazy("applied"))
+    last_enabled = time_column("enabled_at", gettext_lazy("last enabled"))
+    last_disabled = time_column("disabled_at", gettext_lazy("last disabled"))
+
+    class Media:
+        css = {"all": ["outbox/admin.css", "capabilities/admin.css"]}
+
+    @admin.display(description=gettext_lazy("decision"))
+    def switch(self, decision: ModuleDecision) -> str:
+        return _switch_badge(decision.enabled)
+
+    @admin.display(description=gettext_lazy("projection"))
+    def projection(self, decision: ModuleDecision) -> str:
+        return badge(_TONES[decision.status], decision.get_status_display())
+
+    @admin.display(description=gettext_lazy("projection"))
+    def standing(self, decision: ModuleDecision) -> str:
+        return standing(self.projection(decision), self.why(decision))
+
+    @admin.display(description=gettext_lazy("config"))
+    def settings(self, decision: ModuleDecision) -> str:
+        return format_html('<pre class="capabilities-json">{}</pre>', shown(decision.config))
+
+    def why(self, decision: ModuleDecision) -> str:
+        holding = Remote.objects.filter(name=options().registry).exclude(mode=Remote.Mode.ACTIVE)
+        return self.because(decision.why, holding.first())
+
+    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        acts = (_may(request, codename) for codename, _name in self.opts.permissions)
+        return super().has_view_permission(request, obj) or any(acts)
+
+    def has_retry_permission(self, request: HttpRequest) -> bool:
+        return _may(request, "retry_projection")
+
+    def get_urls(self) -> list[URLPattern]:
+        views = {
+            "enable": ("enable/<slug:slug>/", Decide.as_view(page=self, enabling=True)),
+            "disable": ("disable/<slug:slug>/", Decide.as_view(page=self, enabling=False)),
+            "check": ("check-drift/", self.check_drift),
+        }
+        own = [
+            path(route, self.admin_site.admin_view(view), name=f"capabilities_moduledecision_{name}")
+            for name, (route, view) in views.items()
+        ]
+        return own + super().get_urls()
+
+    def own_url(self, name: str, *args: str) -> str:
+        return reverse(f"{self.admin_site.name}:capabilities_moduledecision_{name}", args=args)
+
+    def switch_link(self, request: HttpRequest, slug: str, *, enabled: bool) -> dict[str, str]:
+        """The decision that this user may make next, if any."""
+        name, label = ("disable", _("Disable")) if enabled else ("enable", _("Enable"))
+        possible = _may(request, f"{name}_module") and (enabled or catalogue.served(slug))
+        return {"url": self.own_url(name, slug), "label": label} if possible else {}
+
+    def changelist_view(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> HttpResponse:
+        context: dict[str, Any] = {}
+        if request.method == "GET" and not request.GET and self.has_view_permission(request):
+            context = {
+                "cards": [self.card(request, listing) for listing in api.list_modules()],
+                "registry": _registry_notice(),
+                "check_url": self.has_retry_permission(request) and not registry.hold() and self.own_url("check"),
+            }
+        return super().changelist_view(request, context | (extra_context or {}))
+
+    def card(self, request: HttpRequest, listing: api.Listing) -> dict[str, Any]:
+        card = {"module": listing, "link": self.switch_link(request, listing.slug, enabled=listing.enabled)}
+        if (decision := listing.decision) is None:
+            return card | {"switch": badge("quiet", _("Not enabled"))}
+        history = AuditEntry.objects.about(decision).order_by("-pk")[:RECENT]
+        return card | {
+            "switch": self.switch(decision),
+            "projection": self.projection(decision),
+            "why": self.why(decision),
+            "url": self.url(ModuleDecision, decision.pk),
+            "may_retry": _waits(decision) and self.has_retry_permission(request),
+            "history": history if may(request, "view_auditentry") else (),
+        }
+
+    def story(self, request: HttpRequest, row: ModuleDecision) -> dict[str, Any]:
+        return {
+            "notice": self.why(row),
+            "buttons": {"retry": _("Retry now")} if _waits(row) else {},
+            "link": self.switch_link(request, row.slug, enabled=row.enabled),
+            "attempts": attempts_of(request, row),
+            "may_view_payload": may(request, "view_payload"),
+        }
+
+    @admin.action(description=gettext_lazy("Retry now"), permissions=["retry"])
+    def retry(self, request: HttpRequest, rows: Any) -> HttpResponse:
+        owed: QuerySet[ModuleDecision] = rows.owed()
+
+        def act(reason: str) -> str:
+            count = sum(api.retry_now(row.slug, actor=request.user, reason=reason) for row in owed)
+            said = ngettext("%d projection is due now.", "%d projections are due now.", count) % count
+            return f"{said} {registry.hold()}".strip()
+
+        count = owed.count()
+        question = ngettext("Retry %d projection?", "Retry %d projections?", count) % count
+        return self.confirmed(request, rows, act, question=question, effect=_("The decision itself does not change."))
+
+    def check_drift(self, request: HttpRequest) -> HttpResponse:
+        if not self.has_retry_permission(request):
+            raise PermissionDenied
+        if request.method != "POST":
+            return HttpResponseNotAllowed(["POST"])
+        api.check_drift(actor=request.user)
+        said = _("The registry's list is being compared with our decisions.")
+        self.message_user(request, registry.hold() or said, messages.WARNING if registry.hold() else messages.SUCCESS)
+        return HttpResponseRedirect(self.url(ModuleDecision))
+
+
+def _waits(decision: ModuleDecision) -> bool:
+    return bool(decision.last_error) and not decision.is_in_flight
+
+
+def _registry_notice() -> str:
+    if held := registry.hold():
+        return f"{held} {_('Decisions take effect here at once, and stay pending for the registry.')}"
+    said = [_("Decisions are copied to %(did)s.") % {"did": options().registry_did}]
+    check = DriftCheck.objects.first()
+    if check and check.last_error:
+        said.append(_("Its list cannot be read: %(error)s.") % {"error": check.last_error.rstrip(".")})
+    if check and check.checked_at:
+        said.append(_("It was last checked for drift at %(time)s.") % {"time": moment(check.checked_at)})
+    return " ".join(said)
+
+
+class DriftCheckAdmin(Page):
+    list_display = ["compared", "health", "next_check"]
+    fields = list_display
+    change_form_template = "admin/capabilities/module.html"
+    compared = time_column("checked_at", gettext_lazy("last compared"))
+    next_check = time_column("due_at", gettext_lazy("next check"))
+
+    @admin.display(description=gettext_lazy("state"))
+    def health(self, check: DriftCheck) -> str:
+        state = badge("good", _("Answering")) if check.checked_at else badge("quiet", _("Not yet made"))
+        return standing(badge("bad", _("Failing")) if check.last_error else state, registry.hold() or check.last_error)
+
+    def story(self, request: HttpRequest, row: DriftCheck) -> dict[str, Any]:
+        return {"attempts": attempts_of(request, row), "may_view_payload": may(request, "view_payload")}

@@ -1,0 +1,37 @@
+"""Everything that an application calls. See docs/capabilities.md."""
+
+from capabilities.catalogue import register_module
+from capabilities.decisions import Plan, disable, enable, plan_disable, plan_enable, retry_now
+from capabilities.drift import check_drift
+from capabilities.errors import (
+    AlreadyEnabled,
+    CapabilityError,
+    ConfigInvalid,
+    InvalidArgument,
+    InvalidModule,
+    NotEnabled,
+    UnknownCapability,
+)
+from capabilities.reading import Listing, is_enabled, list_modules, module_required
+
+__all__ = [
+    "AlreadyEnabled",
+    "CapabilityError",
+    "ConfigInvalid",
+    "InvalidArgument",
+    "InvalidModule",
+    "Listing",
+    "NotEnabled",
+    "Plan",
+    "UnknownCapability",
+    "check_drift",
+    "disable",
+    "enable",
+    "is_enabled",
+    "list_modules",
+    "module_required",
+    "plan_disable",
+    "plan_enable",
+    "register_module",
+    "retry_now",
+]

@@ -1,0 +1,166 @@
+"""Deciding: plan, then commit. Nothing here reaches the registry."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from django.utils import timezone
+from django.utils.translation import gettext as _
+
+from capabilities import catalogue, registry, signals, values
+from capabilities.errors import AlreadyEnabled, ConfigInvalid, InvalidArgument, NotEnabled
+from capabilities.models import ModuleDecision
+from capabilities.options import options
+from outbox.engine import db
+from outbox.engine.cluster import wake
+from outbox.engine.rows import twin
+from outbox.models import AuditEntry
+from outbox.transport.reply import storable
+
+MAX_REASON_LENGTH = 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What committing would decide, as things stand."""
+
+    slug: str
+    version: str
+    enabled: bool
+    config: dict[str, Any]
+    generation: int
+    # Why it would not be sent at once; empty if it would.
+    hold: str
+
+
+def plan_enable(slug: str, version: str, *, config: Mapping[str, Any] | None = None, delegate: object = None) -> Plan:
+    """Raise what `enable` would raise, and write nothing."""
+    module, present = catalogue.find(slug, version), find(slug)
+    if present:
+        _check_can_enable(present)
+    if delegate is not None:
+        raise ConfigInvalid(f"{module} cannot have a delegate: only modules that are served here can be enabled.")
+    return Plan(
+        slug=slug,
+        version=version,
+        enabled=True,
+        config=module.clean_config(config, did=options().did),
+        generation=present.generation + 1 if present else 1,
+        hold=registry.hold(),
+    )
+
+
+def plan_disable(slug: str) -> Plan:
+    """Raise what `disable` would raise, and write nothing."""
+    present = _enabled(slug, find(slug))
+    return Plan(
+        slug=slug,
+        version=present.version,
+        enabled=False,
+        config=present.config,
+        generation=present.generation + 1,
+        hold=registry.hold(),
+    )
+
+
+def enable(
+    slug: str,
+    version: str,
+    *,
+    actor: object,
+    config: Mapping[str, Any] | None = None,
+    delegate: object = None,
+    reason: str | None = None,
+) -> ModuleDecision:
+    """Switch a module on. `reason` is for the audit log alone."""
+    name, reason = name_of(actor), clean_reason(reason)
+    plan = plan_enable(slug, version, config=config, delegate=delegate)
+    with db.write_transaction():
+        now = timezone.now()
+        terms = {"enabled": True, "version": version, "config": plan.config, "enabled_at": now, "enabled_by": name}
+        # Of two first enables, the unique slug makes one wait for the other, and then find its row.
+        decision, first = ModuleDecision.objects.select_for_update(no_key=True).get_or_create(
+            slug=slug, defaults=terms | {"due_at": now, "pending_since": now}
+        )
+        if not first:
+            _check_can_enable(decision)
+            decision.write(**terms, **decision.afresh(), generation=decision.generation + 1)
+        _publish(decision, "enabled", actor, reason)
+    return decision
+
+
+def disable(slug: str, *, actor: object, reason: str | None = None) -> ModuleDecision:
+    """Switch a module off. `reason` is kept, and is sent to the registry."""
+    name, reason = name_of(actor), clean_reason(reason)
+    plan_disable(slug)
+    with db.write_transaction():
+        decision = _enabled(slug, lock(slug))
+        terms = {"enabled": False, "disabled_at": timezone.now(), "disabled_by": name, "reason": reason}
+        decision.write(**terms, **decision.afresh(), generation=decision.generation + 1)
+        _publish(decision, "disabled", actor, reason)
+    return decision
+
+
+def retry_now(slug: str, *, actor: object, reason: str | None = None) -> bool:
+    """End a projection's wait. False if it is applied, or is being sent."""
+    name_of(actor)
+    reason = clean_reason(reason)
+    if not (find(slug) or catalogue.served(str(slug))):
+        raise catalogue.unknown(slug)
+    with db.write_transaction():
+        decision = lock(slug)
+        if decision is None or decision.due_at is None or decision.is_in_flight:
+            return False
+        decision.write(due_at=timezone.now())
+        AuditEntry.of(decision, "retried", actor=actor, reason=reason).save()
+        wake(registry.PROJECT)
+    return True
+
+
+def find(slug: object) -> ModuleDecision | None:
+    usable = isinstance(slug, str) and values.is_storable(slug)
+    return ModuleDecision.objects.filter(slug=slug).first() if usable else None
+
+
+def lock(slug: str) -> ModuleDecision | None:
+    return ModuleDecision.objects.select_for_update(no_key=True).filter(slug=slug).first()
+
+
+def _check_can_enable(decision: ModuleDecision) -> None:
+    if decision.enabled:
+        text = _("The module %(slug)s is already enabled, at version %(version)s. To change it, disable it first.")
+        raise AlreadyEnabled(text % {"slug": decision.slug, "version": decision.version})
+
+
+def _enabled(slug: str, decision: ModuleDecision | None) -> ModuleDecision:
+    # A module that has left the catalogue can still be switched off.
+    if decision and decision.enabled:
+        return decision
+    if decision or catalogue.served(str(slug)):
+        raise NotEnabled(_("The module %(slug)s is not enabled.") % {"slug": slug})
+    raise catalogue.unknown(slug)
+
+
+def _publish(decision: ModuleDecision, action: str, actor: object, reason: str) -> None:
+    detail = {"version": decision.version, "config": decision.config, "generation": decision.generation}
+    AuditEntry.of(decision, action, actor=actor, reason=reason, **detail).save()
+    wake(registry.PROJECT)
+    db.announce(signals.module_changed, ModuleDecision, decision=twin(decision))
+
+
+def name_of(actor: object) -> str:
+    name = actor.get_username() if hasattr(actor, "get_username") else actor
+    if not (isinstance(actor, str) or hasattr(actor, "get_username")) or not str(name).strip():
+        raise InvalidArgument(f"The actor must be a user or a name, not {actor!r:.80}.")
+    return storable(str(name), 255)
+
+
+def clean_reason(reason: object) -> str:
+    if not isinstance(reason, str | None):
+        raise InvalidArgument(f"The reason must be text, not {type(reason).__name__}.")
+    text = (reason or "").replace("\r\n", "\n").strip()
+    if len(text) > MAX_REASON_LENGTH:
+        raise InvalidArgument(f"The reason is over {MAX_REASON_LENGTH:,} characters.")
+    if not values.is_storable(text):
+        raise InvalidArgument("The reason holds a NUL or a lone surrogate.")
+    return text

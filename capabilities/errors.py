@@ -1,0 +1,37 @@
+"""What the API raises. When it does, nothing has been written."""
+
+from typing import ClassVar
+
+from outbox.errors import OutboxError
+
+
+class CapabilityError(OutboxError):
+    code: ClassVar[str]
+
+
+class UnknownCapability(CapabilityError, LookupError):
+    code = "unknownCapability"
+
+
+class AlreadyEnabled(CapabilityError):
+    code = "alreadyEnabled"
+
+
+class NotEnabled(CapabilityError):
+    code = "notEnabled"
+
+
+class ConfigInvalid(CapabilityError, ValueError):
+    code = "configInvalid"
+
+
+class InvalidArgument(CapabilityError, ValueError):
+    """An actor, a reason or a status that cannot be used."""
+
+    code = "invalidArgument"
+
+
+class InvalidModule(CapabilityError, ValueError):
+    """A manifest or a schema that cannot join the catalogue."""
+
+    code = "invalidModule"

@@ -1,0 +1,150 @@
+import hashlib
+from typing import Any, ClassVar, Self
+
+import rfc8785
+from django.db import models
+from django.db.models import Q
+from django.utils import timezone
+from django.utils.translation import gettext
+from django.utils.translation import gettext_lazy as _
+
+from capabilities import registry
+from capabilities.catalogue import MAX_SLUG_LENGTH, MAX_VERSION_LENGTH
+from outbox.engine.rows import Changes, Owed, OwedQuerySet
+
+__all__ = ["ModuleDecision"]
+
+# A projection that has failed this often needs attention, even if no failure was permanent. It takes 20 minutes.
+WORRYING_ATTEMPTS = 8
+# In place of a digest of terms: more than one, or ones that we do not know.
+MIXED = "*"
+
+
+def merged(*terms: str) -> str:
+    """One value for all of these digests: empty for none, the digest if they agree, and otherwise MIXED."""
+    distinct = set(terms) - {""}
+    return MIXED if len(distinct) > 1 else "".join(distinct)
+
+
+class ModuleDecisionQuerySet(OwedQuerySet["ModuleDecision"]):
+    def owed(self) -> Self:
+        return self.filter(due_at__isnull=False)
+
+    def needing_attention(self) -> Self:
+        return self.owed().filter(Q(status=ModuleDecision.Status.FAILED) | Q(attempts__gte=WORRYING_ATTEMPTS))
+
+
+class ModuleDecision(Owed):
+    """The latest decision on one module, and how far it has got to the registry."""
+
+    class Status(models.TextChoices):
+        PENDING = "pending", _("Pending")
+        APPLIED = "applied", _("Applied")
+        FAILED = "failed", _("Failed")
+
+    slug = models.CharField(_("module"), max_length=MAX_SLUG_LENGTH, unique=True)
+    version = models.CharField(_("version"), max_length=MAX_VERSION_LENGTH)
+    enabled = models.BooleanField(_("enabled"))
+    config = models.JSONField(_("config"), default=dict)
+    generation = models.PositiveIntegerField(_("generation"), default=1)
+    enabled_at = models.DateTimeField(_("last enabled"))
+    enabled_by = models.CharField(_("last enabled by"), max_length=255)
+    disabled_at = models.DateTimeField(_("last disabled"), null=True)
+    disabled_by = models.CharField(_("last disabled by"), max_length=255, blank=True)
+    reason = models.TextField(_("why it was last disabled"), blank=True)
+
+    status = models.CharField(_("projection"), max_length=8, choices=Status, default=Status.PENDING)
+    # Since when the registry has been owed this.
+    pending_since = models.DateTimeField(_("owed since"), null=True)
+    applied_at = models.DateTimeField(_("applied"), null=True)
+    # A registry cannot be asked for a module's config, so we keep track: the terms that it may hold now,
+    # and those of enables that went unanswered and may yet land.
+    held_terms = models.CharField(max_length=64, blank=True, editable=False)
+    stray_terms = models.CharField(max_length=64, blank=True, editable=False)
+    # The last send whose outcome is unknown, until a check has come long enough after it.
+    unanswered_at = models.DateTimeField(null=True, editable=False)
+
+    objects: ClassVar[ModuleDecisionQuerySet] = ModuleDecisionQuerySet.as_manager()  # type: ignore[assignment]
+
+    class Meta:
+        verbose_name = _("module")
+        verbose_name_plural = _("modules")
+        default_permissions = ["view"]
+        permissions = [
+            ("enable_module", "Can enable module"),
+            ("disable_module", "Can disable module"),
+            ("retry_projection", "Can retry a projection and check for drift"),
+        ]
+        indexes = [models.Index(name="capabilities_decision_due", fields=["due_at"], condition=Q(due_at__isnull=False))]
+        constraints = [
+            models.CheckConstraint(name="capabilities_decision_generation", condition=Q(generation__gte=1)),
+            models.CheckConstraint(
+                name="capabilities_decision_owed_until_applied",
+                condition=Q(status="applied", due_at__isnull=True, lease__isnull=True, applied_at__isnull=False)
+                | Q(status__in=["pending", "failed"], due_at__isnull=False, applied_at__isnull=True),
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return self.slug
+
+    @property
+    def terms(self) -> str:
+        """A digest of the version and the config."""
+        return hashlib.sha256(rfc8785.dumps([self.version, self.config])).hexdigest()
+
+    @property
+    def why(self) -> str:
+        """Why the registry does not have this decision yet, in a sentence; empty once it has."""
+        if self.due_at is None:
+            return ""
+        if self.is_in_flight:
+            return gettext("Being sent now.")
+        local = timezone.localtime(self.due_at) if timezone.is_aware(self.due_at) else self.due_at
+        said = {"error": self.last_error.rstrip("."), "time": f"{local:%Y-%m-%d %H:%M:%S}"}
+        held, waiting = registry.hold(), self.due_at > timezone.now()
+        if self.status == self.Status.FAILED:
+            again = gettext("It is tried again at %(time)s.") if waiting else gettext("It is about to be tried again.")
+            return f"{gettext('Failed after: %(error)s.') % said} {held or again % said}"
+        if not held and waiting:
+            return gettext("Backing off until %(time)s after: %(error)s.") % said
+        return held or gettext("Due, and waiting its turn.")
+
+    def afresh(self) -> Changes:
+        """What starts its projection again. A request in flight keeps its lease, so no other overtakes it."""
+        now = timezone.now()
+        return {
+            "status": self.Status.PENDING,
+            "attempts": 0,
+            "last_error": "",
+            "applied_at": None,
+            "pending_since": self.pending_since or now,
+            "due_at": self.due_at if self.is_in_flight else now,
+        }
+
+    def write(self, **changes: Any) -> None:
+        """Change this locked row."""
+        vars(self).update(changes)
+        self.save(update_fields=list(changes))
+
+
+class DriftCheckQuerySet(OwedQuerySet["DriftCheck"]):
+    pass
+
+
+class DriftCheck(Owed):
+    """The one row that says when the registry's list is next compared with our decisions."""
+
+    id = models.PositiveSmallIntegerField(primary_key=True, default=1)
+    checked_at = models.DateTimeField(_("last compared"), null=True)
+
+    objects: ClassVar[DriftCheckQuerySet] = DriftCheckQuerySet.as_manager()  # type: ignore[assignment]
+
+    class Meta:
+        verbose_name = _("drift check")
+        verbose_name_plural = _("drift checks")
+        default_permissions = ["view"]
+        constraints = [models.CheckConstraint(name="capabilities_driftcheck_one", condition=Q(id=1))]
+
+    def __str__(self) -> str:
+        return "of the registry"

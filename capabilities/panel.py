@@ -1,0 +1,40 @@
+"""What the console is told about module decisions. There is one row for each module, so nothing is trimmed."""
+
+from django.db.models import QuerySet
+from django.utils.translation import gettext_lazy as _
+
+from capabilities import registry
+from capabilities.models import DriftCheck, ModuleDecision
+from outbox.panels import Panel, Trouble
+
+
+def _failing_checks() -> QuerySet[DriftCheck]:
+    return DriftCheck.objects.none() if registry.hold() else DriftCheck.objects.exclude(last_error="")
+
+
+MODULES = Panel(
+    name="modules",
+    title=_("Module decisions"),
+    model=ModuleDecision,
+    owed=ModuleDecision.objects.owed,
+    remote=None,
+    since="pending_since",
+    troubles=[
+        Trouble(
+            name="failed",
+            title=_("Failed projections"),
+            rows=ModuleDecision.objects.needing_attention,
+            remote=None,
+            since="pending_since",
+            advice=_("The registry does not have these decisions. Mend the cause, then retry or wait up to an hour."),
+        ),
+        Trouble(
+            name="unchecked",
+            title=_("Failing drift checks"),
+            rows=_failing_checks,
+            remote=None,
+            since="tried_at",
+            advice=_("Until the registry gives its list, a difference from our decisions goes unseen."),
+        ),
+    ],
+)

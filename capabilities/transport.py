@@ -1,0 +1,49 @@
+"""How a signed Trust Task reaches the registry. `CAPABILITIES['TRANSPORT']` names the class."""
+
+import contextlib
+import json
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from outbox.models import Remote
+from outbox.transport import urls
+from outbox.transport.client import client_for
+from outbox.transport.reply import BadReply, Reply
+
+__all__ = ["Exchange", "HttpsTransport", "Transport"]
+
+PATH = "/trust-tasks"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exchange:
+    """What came back. An error document outranks `problem`, and `problem` any other document."""
+
+    document: Any = None
+    # One line on why the transport does not count this as an answer.
+    problem: str = ""
+    # Whether a person must mend that problem.
+    permanent: bool = False
+    # For the attempt log, from a transport that speaks HTTP.
+    reply: Reply | None = field(default=None, repr=False)
+
+
+class Transport(Protocol):
+    def exchange(self, remote: Remote, document: dict[str, Any]) -> Exchange:
+        """Send one document and return within `remote.config.timeout` seconds. It runs on a thread."""
+
+
+class HttpsTransport:
+    """The HTTPS binding: one POST, and the reply in its response."""
+
+    def exchange(self, remote: Remote, document: dict[str, Any]) -> Exchange:
+        if not urls.is_http(remote.config.url):
+            return Exchange(problem=f"The URL of the remote {remote.name!r} is not http(s)", permanent=True)
+        headers = {"Content-Type": "application/json", "Accept": "application/json"}
+        reply = client_for(remote.endpoint()).request("POST", PATH, body=json.dumps(document).encode(), headers=headers)
+        answer, problem = None, reply.error or reply.problem
+        if reply.status == 202:
+            problem = "HTTP 202: the registry has not finished it"
+        with contextlib.suppress(BadReply):
+            answer = reply.json()
+        return Exchange(document=answer, problem=problem, permanent=reply.status in {401, 403, 404}, reply=reply)

@@ -1,0 +1,78 @@
+"""JSON that can be stored, signed and read back unchanged."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import rfc8785
+
+MAX_BYTES = 16 * 1024
+# Before its white space is taken out.
+MAX_TYPED = 16 * MAX_BYTES
+MAX_DEPTH = 32
+# Canonical JSON has only doubles, and PostgreSQL reads a large one back as an integer.
+_MAX_NUMBER = 2**53 - 1
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+
+
+def is_storable(text: str) -> bool:
+    return not _UNSTORABLE.search(text)
+
+
+def plain(value: object) -> Any:
+    """A copy made of JSON's own types. Raises ValueError with the rest of a sentence."""
+    room = MAX_BYTES
+
+    def copy(part: object, depth: int) -> Any:
+        nonlocal room
+        room -= 1 + (len(part) if isinstance(part, str) else 0)
+        if room < 0:
+            raise ValueError(f"is over {MAX_BYTES:,} bytes")
+        if depth > MAX_DEPTH:
+            raise ValueError(f"is nested more than {MAX_DEPTH} deep")
+        if isinstance(part, Mapping):
+            if not all(isinstance(key, str) for key in part):
+                raise ValueError("has a key that is not text")
+            return {copy(key, depth): copy(member, depth + 1) for key, member in part.items()}
+        if isinstance(part, list | tuple):
+            return [copy(member, depth + 1) for member in part]
+        _check_scalar(part)
+        return part
+
+    canonical = rfc8785.dumps(copy(value, 1))
+    if len(canonical) > MAX_BYTES:
+        raise ValueError(f"is over {MAX_BYTES:,} bytes")
+    return json.loads(canonical)
+
+
+def _check_scalar(value: object) -> None:
+    if isinstance(value, str):
+        if not is_storable(value):
+            raise ValueError("holds a NUL or a lone surrogate")
+    elif isinstance(value, int | float):
+        if not abs(value) <= _MAX_NUMBER:
+            raise ValueError("holds a number that is NaN, or 2^53 or more in size")
+    elif value is not None:
+        raise ValueError(f"holds a {type(value).__name__}, which is not JSON")
+
+
+def loads(text: str | bytes) -> Any:
+    """JSON as a person gives it. Raises ValueError with the rest of a sentence."""
+    if len(text) > MAX_TYPED:
+        raise ValueError(f"is over {MAX_BYTES:,} bytes")
+    try:
+        return json.loads(text.lstrip("\ufeff") if isinstance(text, str) else text, object_pairs_hook=_unrepeated)
+    except RecursionError:
+        raise ValueError(f"is nested more than {MAX_DEPTH} deep") from None
+    except ValueError as error:
+        raise ValueError(f"is not JSON: {error}") from None
+
+
+def _unrepeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in members:
+            raise ValueError(f"{key[:80]!r} is given twice")
+        members[key] = value
+    return members

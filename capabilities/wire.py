@@ -1,0 +1,143 @@
+"""Trust Task documents: writing ours, and judging what the registry says to them."""
+
+import re
+import time
+import uuid
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from typing import Any
+
+from django.core.exceptions import ImproperlyConfigured
+
+from capabilities.options import options
+from capabilities.transport import Exchange
+from outbox.errors import UnusableRemote
+from outbox.models import Remote
+from outbox.transport.reply import MAX_RETRY_AFTER, Reply
+
+FAMILY = "governance/capability/"
+ERROR_TYPE = "https://trusttasks.org/spec/trust-task-error/"
+MAX_ERROR_LENGTH = 400
+
+_TRANSIENT = {"internalError", "unavailable"}
+_UNSUPPORTED = {"unsupportedType", "unsupportedVersion"}
+# The codes of this family, which some registries put at the start of the message of a `taskFailed`.
+OWN_CODES = {"alreadyEnabled", "notEnabled", "unknownCapability", "configInvalid"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    """A success has a payload and no error."""
+
+    payload: dict[str, Any] = field(default_factory=dict)
+    error: str = ""
+    # The registry's code in camel case, however it was spelled.
+    code: str = ""
+    permanent: bool = False
+    # Whether the task may have been carried out all the same, or may yet be.
+    unsure: bool = False
+    # Seconds that the registry asks us to stay away.
+    retry_after: float = 0.0
+    reply: Reply | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, result: "Answer | Exception") -> "Answer":
+        if isinstance(result, Answer):
+            return result
+        if isinstance(result, UnusableRemote):
+            return cls(error=str(result))
+        return cls(error=f"A fault of ours: {type(result).__name__}", unsure=True)
+
+    def doubted(self, why: str) -> "Answer":
+        return replace(self, payload={}, error=why, unsure=True)
+
+
+def type_of(task: str) -> str:
+    return f"https://trusttasks.org/spec/{FAMILY}{task}/0.1"
+
+
+def timestamp() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def document_for(task: str, payload: dict[str, Any]) -> dict[str, Any]:
+    ours, now = options(), timestamp()
+    if ours.signing_key is None:
+        raise ImproperlyConfigured("CAPABILITIES['SIGNING_KEY'] is not set.")
+    document = {
+        "id": uuid.uuid4().urn,
+        "type": type_of(task),
+        "issuer": ours.did,
+        "recipient": ours.registry_did,
+        "issuedAt": now,
+        "payload": payload,
+    }
+    return ours.signing_key.sign(document, key_id=ours.key_id, created=now)
+
+
+def ask(remote: Remote, task: str, payload: dict[str, Any]) -> Answer:
+    endpoint, request = remote.endpoint(), document_for(task, payload)
+    exchange = options().transport().exchange(remote, request)
+    answer = judge(request, exchange)
+    return replace(
+        answer,
+        error=_one_line(endpoint.redact(answer.error)),
+        retry_after=answer.retry_after or (exchange.reply and exchange.reply.retry_after) or 0.0,
+        reply=exchange.reply,
+    )
+
+
+def _one_line(text: str) -> str:
+    """A registry's text, safe for a database, a log and a terminal."""
+    words = " ".join(text.split())[:MAX_ERROR_LENGTH]
+    return "".join(character if character.isprintable() else "\ufffd" for character in words)
+
+
+def judge(request: dict[str, Any], exchange: Exchange) -> Answer:
+    document = exchange.document if isinstance(exchange.document, dict) else {}
+    kind, thread, payload = document.get("type"), document.get("threadId"), document.get("payload")
+    payload = payload if isinstance(payload, dict) else {}
+    code = payload.get("code")
+    failure = isinstance(kind, str) and kind.startswith(ERROR_TYPE) and isinstance(code, str) and code.strip()
+    if not failure and exchange.problem:
+        return Answer(error=exchange.problem, permanent=exchange.permanent, unsure=not exchange.permanent)
+    if not failure and kind != f"{request['type']}#response":
+        return Answer().doubted("The reply is not a Trust Task document of the type that was due")
+    # A registry that could not read the request has no thread to name.
+    if thread != request["id"] and not (failure and thread is None):
+        return Answer().doubted("The reply belongs to another request")
+    return _failure(payload) if failure else Answer(payload=payload)
+
+
+def _failure(payload: dict[str, Any]) -> Answer:
+    message = payload["message"].strip() if isinstance(payload.get("message"), str) else ""
+    known = re.fullmatch(rf"(?:{FAMILY}\w+:)?(\w+)", payload["code"])
+    code = _camel(known[1]) if known else payload["code"]
+    # The specification's own library writes these two words before the reason that it is given.
+    start, colon, rest = message.removeprefix("task failed: ").partition(":")
+    if code == "taskFailed" and colon and _camel(start) in OWN_CODES:
+        code, message = _camel(start), rest.strip()
+    said = f"{code}: {message}" if message else code
+    if code in _UNSUPPORTED:
+        said = f"The registry is too old, or does not take this task over HTTPS. It said {said}"
+    transient = code in _TRANSIENT or payload.get("retryable") is True
+    return Answer(
+        error=said,
+        code=code,
+        permanent=not transient,
+        unsure=code == "internalError",
+        retry_after=_seconds_until(payload.get("retryAfter")),
+    )
+
+
+def _camel(name: str) -> str:
+    return re.sub(r"_([a-z])", lambda match: match[1].upper(), name)
+
+
+def _seconds_until(value: Any) -> float:
+    try:
+        moment = datetime.fromisoformat(value.upper())
+        seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - time.time()
+    except (AttributeError, ValueError, OverflowError):
+        return 0.0
+    return min(max(seconds, 0.0), MAX_RETRY_AFTER)

@@ -1,0 +1,87 @@
+"""A trust registry on the practice remote, a module with settings, and a page that `git-trust` opens."""
+
+from django.conf import settings
+from django.contrib import admin
+from django.core.exceptions import BadRequest, PermissionDenied
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect, render
+from django.urls import path
+from django.utils.translation import gettext_lazy as _
+
+from capabilities import api
+from capabilities.models import ModuleDecision
+from capabilities.practice import Registry
+from capabilities.transport import PATH
+from outbox.admin.base import may
+from outbox.site.demo.practice import remote
+
+POLLS = {
+    "capability": "polls",
+    "version": "1.0",
+    "title": "Member Polls",
+    "description": "A sample module with a setting. To change its quorum, disable it and enable it again.",
+    "specs": ["polls/*"],
+    "vocabulary": {"actions": ["poll.vote"]},
+}
+SIGNERS = {"Owl": "lantern-club", "Fox": "lantern-club/website", "Elk": "lantern-club/ledger"}
+
+_registry = Registry(settings.CAPABILITIES.get("REGISTRY_DID", ""))
+
+
+def _land_all() -> None:
+    while _registry.late:
+        _registry.land()
+
+
+_TRICKS = {
+    "refuse": (_registry.refuse, _("Refuses each enable and disable. The projection fails, and is still retried.")),
+    "relent": (_registry.relent, _("Stops refusing. Retry a failed projection, and it converges.")),
+    "lag": (_registry.lag, _("Hangs up on the next enable or disable, and holds it back.")),
+    "land": (_land_all, _("Carries out what it held back, even after a later decision. A check finds the drift.")),
+    "forget": (_registry.forget, _("Loses all that is enabled. Check drift now, and it is put right.")),
+}
+
+
+def install() -> None:
+    api.register_module(POLLS, config_schema={"properties": {"quorum": {"type": "integer", "minimum": 1}}})
+
+
+def start(url: str) -> None:
+    remote.routes[PATH] = _registry
+    if ModuleDecision.objects.exists():
+        api.check_drift(actor="demo", reason="The practice registry remembers nothing of its last run.")
+    else:
+        api.enable("polls", "1.0", actor="demo", config={"quorum": 5})
+
+
+def step() -> None:
+    """Decisions are for people to make."""
+
+
+def registry(request: HttpRequest) -> HttpResponse:
+    if not may(request, "change_remote"):
+        raise PermissionDenied
+    if request.method == "POST":
+        if request.POST.get("trick") not in _TRICKS:
+            raise BadRequest
+        _TRICKS[request.POST["trick"]][0]()
+        return redirect("demo-registry")
+    context = {
+        "title": _("The practice registry"),
+        "tricks": {name: meaning for name, (_trick, meaning) in _TRICKS.items()},
+        "registry": _registry,
+        "enabled": sorted(_registry.enabled),
+    }
+    return render(request, "demo_registry.html", admin.site.each_context(request) | context)
+
+
+@api.module_required("git-trust")
+def signers(request: HttpRequest) -> HttpResponse:
+    context = {"title": _("Commit signers"), "signers": SIGNERS}
+    return render(request, "demo_signers.html", admin.site.each_context(request) | context)
+
+
+urlpatterns = [
+    path("demo/registry/", admin.site.admin_view(registry), name="demo-registry"),
+    path("demo/signers/", admin.site.admin_view(signers), name="demo-signers"),
+]

@@ -1,0 +1,67 @@
+from capabilities import api, drift, projector
+from capabilities.models import ModuleDecision
+from outbox.engine.budget import Budget
+from outbox.models import AuditEntry
+from outbox.testing import Response
+from tests.support.helpers import in_background
+
+DID = "did:web:club.example"
+POLLS = {"capability": "polls", "version": "1.0", "title": "Member Polls", "specs": ["polls/*"]}
+QUORUM = {"properties": {"quorum": {"type": "integer", "minimum": 1}}}
+
+
+def enable(slug="git-trust", version="0.1", **options):
+    return api.enable(slug, version, actor="ada", **options)
+
+
+def disable(slug="git-trust", **options):
+    return api.disable(slug, actor="bob", **options)
+
+
+def decision(slug="git-trust"):
+    return ModuleDecision.objects.get(slug=slug)
+
+
+def project():
+    return projector.project(Budget(30))
+
+
+def compare():
+    return drift.compare(Budget(30))
+
+
+def audited():
+    entries = AuditEntry.objects.filter(subject_type="capabilities.moduledecision").order_by("pk")
+    return list(entries.values_list("action", flat=True))
+
+
+def writes(registry):
+    return [task for task, _payload in registry.heard if task != "list"]
+
+
+def reply(kind, payload, status=200, **members):
+    """An answer in the request's thread. `kind` is a type, or None for that of a success."""
+
+    def answer(request):
+        sent = request.json()
+        document = {"type": kind or f"{sent['type']}#response", "threadId": sent["id"], "payload": payload}
+        return Response(status, body=document | members)
+
+    return answer
+
+
+def error(code, status=422, *, retryable=False, **payload):
+    kind = "https://trusttasks.org/spec/trust-task-error/0.5"
+    return reply(kind, {"code": code, "retryable": retryable, **payload}, status)
+
+
+def meanwhile(action, answer):
+    """An answer that is worked out at once, and sent only after the action."""
+
+    def delayed(request):
+        response = answer(request)
+        with in_background(action):
+            pass
+        return response
+
+    return delayed

@@ -1,0 +1,182 @@
+import pytest
+
+from capabilities import api, projector
+from capabilities.models import DriftCheck
+from capabilities.testing import assert_converged
+from outbox.models import Attempt, AuditEntry
+from outbox.testing import Response, drain
+from tests.capabilities.helpers import (
+    audited,
+    compare,
+    decision,
+    disable,
+    enable,
+    error,
+    meanwhile,
+    project,
+    reply,
+    writes,
+)
+
+
+def check_now():
+    api.check_drift(actor="ada")
+    return compare()
+
+
+def gap():
+    check = DriftCheck.objects.get()
+    return round((check.due_at - check.tried_at).total_seconds(), -2)
+
+
+def test_an_hourly_check_that_agrees_leaves_no_trace(registry, clock, caplog):
+    enable()
+    project()
+    caplog.clear()
+    for _ in range(3):
+        clock.shift(3000)
+        assert compare() == {}
+        clock.shift(700)
+        assert (compare(), gap()) == ({"drift_checks": 1}, 3600)
+    assert (audited(), Attempt.objects.count(), caplog.text) == (["enabled", "projected"], 1, "")
+
+
+@pytest.mark.parametrize(
+    ("enabled", "theirs", "found", "sent"),
+    [
+        (True, {}, "does not have it enabled", ["enable"]),
+        (True, {"polls": {"version": "2.0", "config": {}}}, "another version", ["disable", "enable"]),
+        (False, {"polls": {"version": "1.0", "config": {}}}, "has it enabled", ["disable"]),
+    ],
+)
+def test_drift_is_audited_and_projected_again(registry, polls, caplog, enabled, theirs, found, sent):
+    enable("polls", "1.0")
+    if not enabled:
+        disable("polls")
+    project()
+    registry.enabled, generation = theirs, decision("polls").generation
+    with pytest.raises(AssertionError, match="polls should be"):
+        assert_converged(registry)
+    assert check_now()["drifted"] == 1
+    assert (decision("polls").status, decision("polls").generation) == ("pending", generation)
+    assert found in AuditEntry.objects.get(action="drifted").reason
+    assert "capabilities.drifted" in caplog.text
+    project()
+    assert writes(registry)[1:] == sent
+    assert_converged(registry)
+
+
+def test_an_enable_that_timed_out_and_lands_after_a_later_disable_is_found_and_put_right(
+    registry, door, declare, clock
+):
+    held = []
+    door.script(lambda request: held.append(request) or Response(delay=60))
+    declare("registry", TIMEOUT=0.2)
+    enable()
+    project()
+    assert decision().last_error == "Timed out after 0.2 s"
+    declare("registry", TIMEOUT=15)
+    disable()
+    project()
+    assert_converged(registry)
+    door.wait_for(2)
+    registry(held[0])
+    assert "git-trust" in registry.enabled
+    clock.shift(6)
+    drain()
+    assert_converged(registry)
+    assert audited() == ["enabled", "disabled", "projected", "drifted", "projected"]
+
+
+@pytest.mark.parametrize("cause", ["no answer", "a crash"])
+def test_checks_follow_an_unanswered_send_at_doubling_gaps_and_then_are_hourly(registry, clock, monkeypatch, cause):
+    registry.lag()
+    enable()
+    with monkeypatch.context() as patch:
+        if cause == "a crash":
+            patch.setattr(projector._Lane, "record", lambda *args: None)
+        project()
+    disable()
+    clock.shift(26 if cause == "a crash" else 0)
+    project()
+    clock.shift(200)
+    gaps = []
+    for number in range(6):
+        if number == 2:
+            registry.land()
+        assert drain().get("drifted", 0) == (number == 2)
+        assert_converged(registry)
+        check = DriftCheck.objects.get()
+        gaps.append((check.due_at - check.tried_at).total_seconds())
+        clock.shift(gaps[-1])
+    assert gaps == pytest.approx([200, 400, 800, 1600, 3200, 3600], rel=0.2)
+    assert decision().unanswered_at is None
+
+
+def test_a_config_that_a_stray_enable_may_have_left_is_written_again_once_it_can_no_longer_land(registry, polls, clock):
+    registry.lag()
+    enable("polls", "1.0", config={"quorum": 3})
+    project()
+    disable("polls")
+    enable("polls", "1.0", config={"quorum": 4})
+    project()
+    registry.forget()
+    registry.land()
+    assert (check_now(), registry.enabled["polls"]["config"]) == ({"drift_checks": 1}, {"quorum": 3})
+    for drifted in (1, 0):
+        clock.shift(3601)
+        assert drain().get("drifted", 0) == drifted
+        assert_converged(registry)
+
+
+def test_a_list_judges_only_what_was_applied_before_it_was_asked_for(registry, door, polls):
+    def decide():
+        disable()
+        enable("polls", "1.0")
+        project()
+
+    enable()
+    project()
+    door.script(meanwhile(decide, registry))
+    assert check_now() == {"drift_checks": 1}
+    assert (decision().status, decision("polls").status) == ("applied", "applied")
+    # Nor is what is still pending drift.
+    enable()
+    assert (check_now(), "drifted" in audited()) == ({"drift_checks": 1}, False)
+
+
+def test_a_check_that_is_asked_for_during_one_is_made_afresh(registry, door):
+    def forget_and_ask():
+        registry.forget()
+        api.check_drift(actor="ada")
+
+    enable()
+    project()
+    door.script(meanwhile(forget_and_ask, registry))
+    assert check_now() == {"drift_checks": 2, "drifted": 1}
+
+
+def test_a_list_that_cannot_be_read_is_no_drift_and_is_warned_of_once(registry, door, clock, caplog):
+    caplog.set_level("INFO")
+    enable()
+    project()
+    api.check_drift(actor="ada")
+    entries = [None, {}, {"enabled": True}, {"manifest": {"capability": "a", "version": "1.0"}, "enabled": "yes"}]
+    lists = [{}, {"capabilities": None}, *({"capabilities": [entry]} for entry in entries)]
+    for answer in (503, 503, *(reply(None, payload) for payload in lists), error("unsupportedType")):
+        door.script(answer)
+        assert (compare(), compare()) == ({"drift_checks": 1}, {})
+        clock.shift(4400)
+    assert (decision().status, gap() >= 3600) == ("applied", True)
+    assert "too old" in DriftCheck.objects.get().last_error
+    compare()
+    assert [caplog.text.count(f"capabilities.drift_check_{word}") for word in ("failing", "recovered")] == [1, 1]
+    assert Attempt.objects.about(DriftCheck.objects.get()).count() == 4
+
+
+def test_an_entry_that_is_listed_but_not_enabled_counts_as_off(registry, door):
+    enable()
+    project()
+    entry = {"manifest": {"capability": "git-trust", "version": "0.1"}, "enabled": False}
+    door.script(reply(None, {"capabilities": [entry]}))
+    assert check_now()["drifted"] == 1

@@ -1,0 +1,243 @@
+import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+
+from capabilities import api, drift, projector, signals
+from capabilities.models import DriftCheck, ModuleDecision
+from capabilities.testing import assert_converged, practising
+from outbox import api as outbox
+from outbox.models import Attempt, Remote
+from outbox.testing import Response, drain
+from tests.capabilities.helpers import (
+    audited,
+    compare,
+    decision,
+    disable,
+    enable,
+    error,
+    meanwhile,
+    project,
+    writes,
+)
+from tests.support.helpers import race, seconds_until
+
+
+def test_a_decision_is_sent_once_and_applied_by_the_reply(registry, heard):
+    projected = heard(signals.module_projected)
+    enable()
+    assert (decision().status, decision().why) == ("pending", "Due, and waiting its turn.")
+    assert race(project, project, project).count({"projected": 1}) == 1
+    row = decision()
+    assert (row.status, row.attempts, row.due_at, row.why, row.last_error) == ("applied", 1, None, "", "")
+    assert row.applied_at > row.enabled_at
+    assert_converged(registry)
+    assert (project(), writes(registry), audited()) == ({}, ["enable"], ["enabled", "projected"])
+    assert [each["decision"].status for each in projected] == ["applied"]
+    assert Remote.objects.get().last_success_at is not None
+    assert (disable().status, decision().applied_at, decision().attempts) == ("pending", None, 0)
+
+
+def test_a_module_with_no_decision_is_never_sent_and_never_disabled(registry, polls, clock):
+    registry.enabled["polls"] = theirs = {"version": "2.0", "config": {}}
+    drain()
+    assert list(registry.heard) == []
+    enable()
+    drain()
+    clock.shift(3601)
+    drain()
+    assert [(task, payload.get("capability")) for task, payload in registry.heard] == [
+        ("enable", "git-trust"),
+        ("list", None),
+    ]
+    assert (registry.enabled["polls"], ModuleDecision.objects.count()) == (theirs, 1)
+
+
+def test_a_late_answer_to_an_enable_cannot_mark_the_disable_after_it_applied(registry, door):
+    seen = []
+
+    def decide_again():
+        disable()
+        # Not while the enable is in flight, or the two could land in either order.
+        seen.extend([project(), api.retry_now("git-trust", actor="ada"), decision().why, len(door.requests)])
+
+    door.script(meanwhile(decide_again, registry), 503)
+    enable()
+    assert project() == {"superseded": 1, "not_projected": 1}
+    assert seen == [{}, False, "Being sent now.", 1]
+    assert (decision().status, decision().attempts, audited()) == ("pending", 1, ["enabled", "disabled"])
+    assert api.retry_now("git-trust", actor="ada")
+    project()
+    assert_converged(registry)
+
+
+def test_a_refusal_of_a_superseded_generation_fails_nothing(registry, door):
+    door.script(meanwhile(disable, error("permissionDenied")))
+    enable()
+    project()
+    assert audited() == ["enabled", "disabled", "projected"]
+
+
+def test_an_answer_that_outlives_its_lease_is_dropped_and_has_the_registry_checked(registry, door, clock):
+    def overtake():
+        clock.shift(26)
+        disable()
+        project()
+
+    def frozen(request):
+        meanwhile(overtake, lambda request: None)(request)
+        return registry(request)
+
+    door.script(frozen)
+    enable()
+    project()
+    assert (decision().status, decision().enabled, list(registry.enabled)) == ("applied", False, ["git-trust"])
+    clock.shift(6)
+    drain()
+    assert_converged(registry)
+
+
+def test_a_transient_failure_stays_pending_and_doubles_its_wait_up_to_an_hour(registry, door, clock):
+    enable()
+    door.default = 503
+    for attempts, wait in enumerate([10, 20, 40, 80, 160, 320, 640, 1280, 2560, 3600, 3600], start=1):
+        project()
+        row = decision()
+        assert (row.status, row.attempts, row.last_error) == ("pending", attempts, "HTTP 503")
+        assert wait <= (row.due_at - row.tried_at).total_seconds() <= wait * 1.2
+        assert ModuleDecision.objects.needing_attention().exists() == (attempts >= 8)
+        clock.shift(wait * 1.2)
+    door.script(Response(None))
+    project()
+    assert (project(), decision().why.startswith("Backing off until 2")) == ({}, True)
+    door.default = registry
+    clock.shift(4400)
+    project()
+    assert audited() == ["enabled", "projected"]
+
+
+def test_retry_after_lengthens_the_wait(door):
+    door.script(Response(503, headers={"Retry-After": "900"}))
+    enable()
+    project()
+    assert (decision().due_at - decision().tried_at).total_seconds() == 900
+
+
+def test_a_refusal_is_audited_once_and_converges_when_the_registry_relents(registry, door, clock, heard, caplog):
+    failures = heard(signals.projection_failed)
+    registry.refuse("permissionDenied", "Not an operator.")
+    enable()
+    for answer in (registry, registry, 503, registry):
+        door.script(answer)
+        project()
+        row = decision()
+        assert row.status == "failed"
+        assert answer == 503 or 3600 <= (row.due_at - row.tried_at).total_seconds() <= 4320
+        clock.shift(4321)
+    assert decision().why == "Failed after: permissionDenied: Not an operator. It is about to be tried again."
+    assert (audited(), len(failures)) == (["enabled", "projectionFailed"], 1)
+    assert caplog.text.count("capabilities.projection_failed") == 1
+    assert ModuleDecision.objects.needing_attention().count() == 1
+    registry.relent()
+    project()
+    assert_converged(registry)
+    assert (decision().generation, audited()[2:]) == (1, ["projected"])
+
+
+def test_a_new_decision_ends_a_failure_and_one_module_holds_up_no_other(registry, polls):
+    registry.refuse()
+    enable()
+    project()
+    registry.relent()
+    enable("polls", "1.0")
+    project()
+    assert (decision().status, decision("polls").status) == ("failed", "applied")
+    assert (disable().status, decision().last_error, decision().attempts) == ("pending", "", 0)
+    project()
+    assert_converged(registry)
+
+
+@pytest.mark.parametrize(
+    ("version", "quorum", "sent"),
+    [("1.0", 3, ["enable"]), ("1.0", 4, ["disable", "enable"]), ("2.0", 3, ["disable", "enable"])],
+)
+@pytest.mark.parametrize("first", ["answered", "unanswered", "crashed"])
+def test_other_terms_are_disabled_first(registry, polls, clock, monkeypatch, first, version, quorum, sent):
+    enable("polls", "1.0", config={"quorum": 3})
+    if first == "unanswered":
+        registry.lose_answer()
+    with monkeypatch.context() as patch:
+        if first == "crashed":
+            patch.setattr(projector._Lane, "record", lambda *args: None)
+        project()
+    disable("polls")
+    enable("polls", version, config={"quorum": quorum})
+    clock.shift(26)
+    project()
+    assert writes(registry)[1:] == sent
+    assert_converged(registry)
+
+
+def test_terms_that_are_known_to_be_off_are_not_disabled_again(registry, polls):
+    for decide in (lambda: enable("polls", "1.0"), lambda: disable("polls"), lambda: enable("polls", "2.0")):
+        decide()
+        project()
+    assert writes(registry) == ["enable", "disable", "enable"]
+
+
+def test_a_stray_enable_that_lands_between_the_disable_and_the_enable_is_not_taken_for_ours(
+    registry, door, polls, clock
+):
+    registry.lag()
+    enable("polls", "1.0", config={"quorum": 3})
+    project()
+    disable("polls")
+    project()
+    enable("polls", "1.0", config={"quorum": 4})
+    door.script(503)
+    project()
+    assert decision("polls").last_error == "Disabling it first: HTTP 503"
+    clock.shift(13)
+    door.script(meanwhile(registry.land, registry))
+    project()
+    assert (decision("polls").status, registry.enabled["polls"]["config"]) == ("pending", {"quorum": 3})
+    clock.shift(25)
+    project()
+    assert_converged(registry)
+
+
+def test_with_no_registry_it_stays_pending_says_why_and_goes_out_once_there_is_one(identity, settings):
+    assert enable().why == "No registry is set in CAPABILITIES['REGISTRY']."
+    with CaptureQueriesContext(connection) as queries:
+        assert (project(), compare(), projector.next_due(), drift.next_due()) == ({}, {}, None, None)
+    assert len(queries) == 0
+    settings.CAPABILITIES = settings.CAPABILITIES | {"REGISTRY": "registry", "REGISTRY_DID": "did:web:other.example"}
+    assert (project(), projector.next_due()) == ({}, None)
+    assert "There is no remote named 'registry'" in decision().why
+    with practising() as registry:
+        with pytest.raises(AssertionError, match="git-trust is pending"):
+            assert_converged(registry)
+        drain()
+        assert_converged(registry)
+        assert decision().attempts == 1
+        disable()
+    # Its row is still there, but the remote has left the settings.
+    assert (project(), projector.next_due(), "There is no remote" in decision().why) == ({}, None, True)
+
+
+@pytest.mark.parametrize(("mode", "declared"), [("paused", True), ("off", True), ("paused", False)])
+def test_a_paused_or_off_remote_holds_everything_and_spends_no_attempt(registry, door, settings, mode, declared):
+    if not declared:
+        settings.OUTBOX = {}
+        outbox.save_remote("registry", actor="ada", url=door.url, token=registry.token)
+    outbox.set_mode("registry", mode, actor="ada")
+    enable()
+    api.check_drift(actor="ada")
+    assert (project(), compare(), projector.next_due(), drift.next_due()) == ({}, {}, None, None)
+    assert (decision().why, decision().attempts) == (f"The registry's remote is {mode}.", 0)
+    assert (door.requests, Attempt.objects.count(), DriftCheck.objects.get().attempts) == ([], 0, 0)
+    outbox.set_mode("registry", "active", actor="ada")
+    with CaptureQueriesContext(connection) as queries:
+        assert seconds_until(projector.next_due()) <= 0
+    assert len(queries) == 1
+    drain()
+    assert_converged(registry)

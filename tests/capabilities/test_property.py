@@ -1,0 +1,94 @@
+import random
+
+import pytest
+
+from capabilities import api, drift, projector
+from capabilities.models import ModuleDecision
+from capabilities.testing import assert_converged
+from outbox import api as outbox
+from outbox.models import AuditEntry
+from tests.capabilities.helpers import POLLS, compare, disable, enable, meanwhile, project
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_whatever_happens_the_registry_ends_equal_to_our_rows(registry, door, polls, clock, monkeypatch, seed):
+    chance, decided = random.Random(seed), {"git-trust": [], "polls": []}
+    api.register_module(POLLS | {"capability": "undecided"})
+    registry.enabled["undecided"] = {"version": "1.0", "config": {}}
+    registry.spelling = ["camel", "snake", "message"][seed % 3]
+
+    def decide():
+        # Mostly one module, so that its faults pile up on each other.
+        slug = chance.choice(["polls", "polls", "polls", "git-trust"])
+        if api.is_enabled(slug):
+            made = disable(slug)
+        elif slug == "polls":
+            made = enable(slug, chance.choice(["1.0", "1.0", "2.0"]), config={"quorum": chance.randint(1, 2)})
+        else:
+            made = enable(slug)
+        decided[slug].append((made.enabled, made.version, made.config))
+
+    def land():
+        if registry.late:
+            registry.land(chance.randrange(len(registry.late)))
+
+    def during(job, action):
+        def move():
+            once = iter([meanwhile(action, registry)])
+            door.default = lambda request: next(once, registry)(request)
+            job()
+            door.default = registry
+
+        return move
+
+    def crash(module, job, *, sent):
+        def move():
+            with monkeypatch.context() as patch:
+                patch.setattr(module._Lane, "record", lambda *args: None)
+                if not sent:
+                    patch.setattr(projector._Modules, "perform", lambda *args: None)
+                job()
+
+        return move
+
+    def retry():
+        api.retry_now("polls", actor="ada")
+
+    moves = [
+        *[decide, project] * 7,
+        *[registry.lag, registry.relent, compare, lambda: clock.shift(chance.choice([1, 13, 30]))] * 3,
+        *[registry.lose_answer, retry, during(project, decide)] * 2,
+        land,
+        registry.refuse,
+        lambda: registry.enabled.pop(chance.choice(list(decided)), None),
+        lambda: api.check_drift(actor="ada"),
+        lambda: outbox.set_mode("registry", chance.choice(["active"] * 5 + ["paused"]), actor="ada"),
+        during(project, land),
+        during(compare, decide),
+        crash(projector, project, sent=True),
+        crash(projector, project, sent=False),
+        crash(drift, compare, sent=True),
+    ]
+    for _ in range(150):
+        chance.choice(moves)()
+
+    registry.relent()
+    outbox.set_mode("registry", "active", actor="ada")
+    clock.shift(60)
+    for slug in decided:
+        api.retry_now(slug, actor="ada")
+    project()
+    # The worst time for the stragglers: after all is thought applied.
+    while registry.late:
+        land()
+    for _ in range(3):
+        clock.shift(4400)
+        compare()
+        project()
+
+    assert_converged(registry)
+    for row in ModuleDecision.objects.all():
+        assert (row.enabled, row.version, row.config) == decided[row.slug][-1]
+        assert row.generation == len(decided[row.slug])
+    assert AuditEntry.objects.filter(action__in=["enabled", "disabled"]).count() == sum(map(len, decided.values()))
+    assert "undecided" in registry.enabled

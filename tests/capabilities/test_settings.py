@@ -1,0 +1,90 @@
+import sys
+
+import pytest
+from django.core import checks
+from django.core.exceptions import ImproperlyConfigured
+from django.views.debug import ExceptionReporter
+
+from capabilities.models import ModuleDecision
+from capabilities.options import options
+from capabilities.proofs import SigningKey
+from outbox.models import AuditEntry
+from tests.capabilities.helpers import DID, enable
+
+SECRET = "z3u2" + "V" * 44
+KEY = SigningKey(SECRET)
+
+
+def problems(**options):
+    return [each.msg for each in checks.run_checks(tags=["outbox"], **options) if each.id.startswith("capabilities")]
+
+
+@pytest.mark.parametrize(
+    ("given", "did", "key_id"),
+    [
+        ({}, "", ""),
+        ({"DID": None, "SIGNING_KEY": "", "REGISTRY": ""}, "", ""),
+        ({"SIGNING_KEY": f"{SECRET}\n"}, KEY.did, f"{KEY.did}#{KEY.public}"),
+        ({"DID": KEY.did, "SIGNING_KEY": SECRET}, KEY.did, f"{KEY.did}#{KEY.public}"),
+        ({"DID": f" {DID}\r\n"}, DID, f"{DID}#key-1"),
+        ({"DID": "did:web:a%3A8443:b"}, "did:web:a%3A8443:b", "did:web:a%3A8443:b#key-1"),
+        ({"DID": DID, "KEY_ID": "#key-2"}, DID, f"{DID}#key-2"),
+        ({"DID": DID, "KEY_ID": f"{DID}#z"}, DID, f"{DID}#z"),
+    ],
+)
+def test_the_did_and_the_key_id_follow_from_what_is_given(settings, given, did, key_id):
+    settings.CAPABILITIES = given
+    assert (options().did, options().key_id, problems()) == (did, key_id, [])
+    assert SECRET not in repr(options())
+
+
+@pytest.mark.parametrize(
+    ("given", "said"),
+    [
+        ([], "CAPABILITIES must be a dict"),
+        ({"SIGNINGKEY": SECRET}, "Did you mean 'SIGNING_KEY'?"),
+        ({"DID": "https://club.example"}, "['DID'] must be a DID such as 'did:web:club.example', not 'https://club"),
+        *[({"DID": did}, "['DID'] must be a DID") for did in (SECRET, 5, "did:web:", "did:web:a b", f"{DID}#k")],
+        ({"DID": "did:web:" + "a" * 10**6}, "['DID'] must be a DID"),
+        ({"REGISTRY_DID": "registry.example"}, "['REGISTRY_DID'] must be a DID"),
+        ({"SIGNING_KEY": KEY.public}, "['SIGNING_KEY'] is a public key"),
+        *[
+            ({"SIGNING_KEY": key}, "['SIGNING_KEY'] must be an Ed25519 secret key")
+            for key in (SECRET[:-1], SECRET[1:], SECRET + "0", SECRET + "é", SECRET.encode(), SECRET * 10**4, 5)
+        ],
+        ({"DID": "did:key:z6MkOther", "SIGNING_KEY": SECRET}, f"not the did:key of 'SIGNING_KEY', which is {KEY.did}"),
+        ({"DID": DID, "KEY_ID": "key-2"}, "['KEY_ID'] must be a DID with a fragment"),
+        ({"DID": DID, "KEY_ID": "did:web:other#k"}, "['KEY_ID'] must be a key of our own DID"),
+        ({"REGISTRY": "https://a.example"}, "['REGISTRY'] must be the name of a remote"),
+        ({"REGISTRY": "r", "REGISTRY_DID": DID}, "['SIGNING_KEY'] is required"),
+        ({"REGISTRY": "r", "SIGNING_KEY": SECRET}, "['REGISTRY_DID'] is required"),
+        *[({"TRANSPORT": path}, "['TRANSPORT'] must be the dotted path") for path in ("no.such", "json", ".a.b", 5)],
+        ({"TRANSPORT": "json.dumps"}, "must name a class with the method `exchange`"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_mistake_is_named_and_the_key_is_not_repeated(settings, given, said):
+    settings.CAPABILITIES = given
+    [problem] = problems()
+    assert said in problem
+    assert SECRET[4:20] not in problem
+
+
+def test_with_a_bad_setting_nothing_is_decided_and_the_error_report_has_no_key(db, settings):
+    settings.CAPABILITIES = {"DID": "club", "SIGNING_KEY": SECRET}
+    try:
+        enable()
+    except ImproperlyConfigured:
+        kind, error, traceback = sys.exc_info()
+    report = ExceptionReporter(None, kind, error, traceback.tb_next)
+    assert "CAPABILITIES['DID'] must be a DID" in str(error)
+    assert "SIGNING_KEY" in report.get_traceback_html()
+    assert SECRET not in report.get_traceback_html() + report.get_traceback_text()
+    assert ModuleDecision.objects.count() == AuditEntry.objects.count() == 0
+
+
+def test_a_registry_that_is_no_remote_is_warned_of(db, settings, declare):
+    settings.CAPABILITIES = {"SIGNING_KEY": SECRET, "REGISTRY": "registry", "REGISTRY_DID": DID}
+    assert "there is no such remote" in problems(databases=["default"])[0]
+    declare("registry", URL="https://registry.example")
+    assert problems(databases=["default"]) == []
