@@ -36,8 +36,7 @@ class Plan:
 def plan_enable(slug: str, version: str, *, config: Mapping[str, Any] | None = None, delegate: object = None) -> Plan:
     """Raise what `enable` would raise, and write nothing."""
     module, present = catalogue.find(slug, version), find(slug)
-    if present:
-        _check_can_enable(present)
+    check_can_enable(present)
     if delegate is not None:
         raise ConfigInvalid(f"{module} cannot have a delegate: only modules that are served here can be enabled.")
     return Plan(
@@ -83,7 +82,7 @@ def enable(
             slug=slug, defaults=terms | {"due_at": now, "pending_since": now}
         )
         if not first:
-            _check_can_enable(decision)
+            check_can_enable(decision)
             decision.write(**terms, **decision.afresh(), generation=decision.generation + 1)
         _publish(decision, "enabled", actor, reason)
     return decision
@@ -126,8 +125,8 @@ def lock(slug: str) -> ModuleDecision | None:
     return ModuleDecision.objects.select_for_update(no_key=True).filter(slug=slug).first()
 
 
-def _check_can_enable(decision: ModuleDecision) -> None:
-    if decision.enabled:
+def check_can_enable(decision: ModuleDecision | None) -> None:
+    if decision and decision.enabled:
         text = _("The module %(slug)s is already enabled, at version %(version)s. To change it, disable it first.")
         raise AlreadyEnabled(text % {"slug": decision.slug, "version": decision.version})
 

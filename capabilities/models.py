@@ -105,7 +105,7 @@ class ModuleDecision(Owed):
         held, waiting = registry.hold(), self.due_at > timezone.now()
         if self.status == self.Status.FAILED:
             again = gettext("It is tried again at %(time)s.") if waiting else gettext("It is about to be tried again.")
-            return f"{gettext('Failed after: %(error)s.') % said} {held or again % said}"
+            return " ".join([gettext("Its last try ended in: %(error)s.") % said, held or again % said])
         if not held and waiting:
             return gettext("Backing off until %(time)s after: %(error)s.") % said
         return held or gettext("Due, and waiting its turn.")

@@ -26,6 +26,7 @@ MODULES = Panel(
             rows=ModuleDecision.objects.needing_attention,
             remote=None,
             since="pending_since",
+            why=lambda decision: decision.why,
             advice=_("The registry does not have these decisions. Mend the cause, then retry or wait up to an hour."),
         ),
         Trouble(

@@ -55,18 +55,22 @@ class Decide(View):
     post = get
 
     def plan_enable(self, slug: str) -> tuple[TermsForm, api.Plan | None]:
-        """There is no plan while the terms would be refused."""
-        modules, before = catalogue.served(slug), decisions.find(slug)
+        """There is no plan while the terms are being chosen, or would be refused."""
+        modules, before, posted = catalogue.served(slug), decisions.find(slug), self.request.POST
         if not modules:
             raise catalogue.unknown(slug)
-        # The authority is left out, so that it follows a change of our DID.
-        config = dict(before.config) if before else {}
-        if modules[-1].needs_authority:
+        decisions.check_can_enable(before)
+        newest = modules[-1]
+        config = dict(before.config) if before and newest.config_schema else {}
+        if newest.needs_authority:
+            # Left to its default, so that it follows a change of our DID.
             config.pop("authority", None)
-        offered = {"version": modules[-1].version, "config": shown(config if modules[-1].config_schema else {})}
-        terms = TermsForm(modules, self.request.POST if self.request.method == "POST" else offered)
+        offered = {"version": newest.version, "config": shown(config)}
+        if not posted and (len(modules) > 1 or newest.config_schema):
+            return TermsForm(modules, initial=offered), None
+        terms = TermsForm(modules, data=posted or offered)
         try:
-            if terms.is_valid():
+            if terms.is_valid() and "change" not in posted:
                 return terms, api.plan_enable(slug, **terms.cleaned_data)
         except api.ConfigInvalid as error:
             terms.add_error(None, str(error))
@@ -79,12 +83,12 @@ class Decide(View):
         else:
             api.disable(plan.slug, actor=user, reason=reason)
         done = _("The module %(slug)s is enabled.") if plan.enabled else _("The module %(slug)s is disabled.")
-        said = f"{done % {'slug': plan.slug}} {plan.hold or _('The registry is being told.')}"
+        said = " ".join([done % {"slug": plan.slug}, plan.hold or _("The registry is being told.")])
         self.page.message_user(self.request, said, messages.WARNING if plan.hold else messages.SUCCESS)
 
     def render(self, slug: str, terms: TermsForm | None, plan: api.Plan | None, form: ConfirmForm) -> HttpResponse:
         modules, site = catalogue.served(slug), self.page.admin_site
-        version = plan.version if plan else terms and terms.data.get("version")
+        version = plan.version if plan else terms and terms["version"].value()
         module = catalogue.modules.get((slug, str(version)))
         question = _("Enable %(title)s?") if self.enabling else _("Disable %(title)s?")
         context: dict[str, Any] = site.each_context(self.request) | {

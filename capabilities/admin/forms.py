@@ -25,8 +25,8 @@ class TermsForm(forms.Form):
         label=_("Config, as a JSON object"), required=False, widget=forms.Textarea({"rows": 4, "spellcheck": "false"})
     )
 
-    def __init__(self, modules: list[Module], data: Any) -> None:
-        super().__init__(data)
+    def __init__(self, modules: list[Module], **options: Any) -> None:
+        super().__init__(**options)
         self.fields["version"].choices = [(module.version, module.version) for module in modules]  # type: ignore[attr-defined]
 
     def clean_config(self) -> Any:

@@ -33,7 +33,7 @@ def _switch_badge(enabled: bool) -> str:
 class ModuleAdmin(Page):
     """Unfiltered, its list is the catalogue: every module, decided or not."""
 
-    list_display = ["slug", "version", "switch", "standing", "attempts", "generation"]
+    list_display = ["slug", "standing", "switch", "version", "attempts"]
     list_filter = ["status"]
     ordering = ["slug"]
     actions = ["retry"]
@@ -172,7 +172,7 @@ def _waits(decision: ModuleDecision) -> bool:
 
 def _registry_notice() -> str:
     if held := registry.hold():
-        return f"{held} {_('Decisions take effect here at once, and stay pending for the registry.')}"
+        return " ".join([held, _("Decisions take effect here at once, and stay pending for the registry.")])
     said = [_("Decisions are copied to %(did)s.") % {"did": options().registry_did}]
     check = DriftCheck.objects.first()
     if check and check.last_error:

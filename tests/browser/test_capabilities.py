@@ -47,7 +47,7 @@ def test_a_module_is_enabled_its_gated_page_opens_and_a_refusal_and_drift_are_pu
     trick("Refuse")
     decide("Disable", password)
     watch("Failed")
-    expect(card).to_contain_text("Failed after: permissionDenied")
+    expect(card).to_contain_text("Its last try ended in: permissionDenied")
     assert demo.goto("/demo/signers/").status == 404
     trick("Relent")
     demo.goto(CATALOGUE)

@@ -89,7 +89,8 @@ def test_nobody_is_asked_to_confirm_what_would_be_refused(client, governor, iden
 
 def test_a_module_with_versions_and_settings_is_planned_on_the_terms_that_are_typed(client, governor, identity, polls):
     url = f"{CATALOGUE}enable/polls/"
-    assert "polls@2.0" in page(client, url)
+    first = page(client, url)
+    assert ('<option value="2.0" selected>' in first, 'name="password"' in first) == (True, False)
     for config, said in [
         ('{"quorum": 0}', "less than the minimum"),
         ("{quorum: 3}", "is not JSON"),
@@ -102,9 +103,12 @@ def test_a_module_with_versions_and_settings_is_planned_on_the_terms_that_are_ty
         assert (said in shown, 'name="password"' in shown) == (True, False)
     assert "Select a valid choice" in confirm(client, url, version="3.0")
     terms = {"version": "1.0", "config": '\ufeff{\r\n"quorum": 3}\r\n'}
-    assert "polls@1.0" in client.post(url, terms).content.decode()
+    # The terms cannot be edited beside the plan, where an edit would seem to count.
+    plan, again = client.post(url, terms).text, client.post(url, terms | {"change": "1"}).text
+    assert ("polls@1.0" in plan, "<select" in plan, '<option value="1.0" selected>' in again) == (True, False, True)
     assert audited() == []
     confirm(client, url, **terms)
+    assert "already enabled" in client.get(url, follow=True).text
     assert (decision("polls").version, decision("polls").config) == ("1.0", {"quorum": 3})
     disable("polls")
     assert "&quot;quorum&quot;: 3" in page(client, url)
@@ -142,7 +146,9 @@ def test_a_failure_is_explained_retried_and_drift_is_checked_on_demand(client, r
     enable()
     project()
     for url in (CATALOGUE, f"{CATALOGUE}?status__exact=failed", row_url(decision())):
-        assert "Failed after: permissionDenied: Not an operator. It is tried again at 2" in client.get(url).text
+        assert (
+            "Its last try ended in: permissionDenied: Not an operator. It is tried again at 2" in client.get(url).text
+        )
     failed, unchecked = panels.registry["modules"].troubles
     assert list(failed.rows()) == list(panels.registry["modules"].owed()) == [decision()]
 

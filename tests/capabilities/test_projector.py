@@ -133,7 +133,7 @@ def test_a_refusal_is_audited_once_and_converges_when_the_registry_relents(regis
         assert row.status == "failed"
         assert answer == 503 or 3600 <= (row.due_at - row.tried_at).total_seconds() <= 4320
         clock.shift(4321)
-    assert decision().why == "Failed after: permissionDenied: Not an operator. It is about to be tried again."
+    assert decision().why == "Its last try ended in: permissionDenied: Not an operator. It is about to be tried again."
     assert (audited(), len(failures)) == (["enabled", "projectionFailed"], 1)
     assert caplog.text.count("capabilities.projection_failed") == 1
     assert ModuleDecision.objects.needing_attention().count() == 1
