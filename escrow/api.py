@@ -3,7 +3,7 @@
 from escrow.errors import EscrowError, InsufficientFunds, InvalidHandler, InvalidTransfer, TransferConflict
 from escrow.ledger import balance, correct, credit, debit
 from escrow.orders import Ticket, Verdict, order_handler
-from escrow.steering import approve, decline
+from escrow.steering import abandon_verdict, approve, decline, dismiss, resend_verdict, retry_order
 
 __all__ = [
     "EscrowError",
@@ -13,11 +13,15 @@ __all__ = [
     "Ticket",
     "TransferConflict",
     "Verdict",
+    "abandon_verdict",
     "approve",
     "balance",
     "correct",
     "credit",
     "debit",
     "decline",
+    "dismiss",
     "order_handler",
+    "resend_verdict",
+    "retry_order",
 ]

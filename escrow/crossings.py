@@ -97,14 +97,8 @@ class _Crossings(Source[Crossing]):
         return None if row.due_at else {}
 
     def unblocked(self) -> CrossingQuerySet:
-        # An account's crossings go in the order offered, since a buy-in may be paid from the cash-out before it.
-        # Only for that is one that has failed waited for, and only for a few polls.
-        earlier = Crossing.objects.filter(
-            state=State.OFFERED, remote=OuterRef("remote"), account_name=OuterRef("account_name"), pk__lt=OuterRef("pk")
-        )
-        moving = Exists(earlier.filter(due_at__isnull=False))
-        paying = Exists(earlier.filter(kind=CASHOUT, attempts__lt=SUSPECT_ATTEMPTS))
-        return self.rows().exclude(Q(moving) | Q(paying, kind=BUYIN), state=State.OFFERED)
+        moving, paying = _earlier(OuterRef("remote"), OuterRef("account_name"), OuterRef("pk"))
+        return self.rows().exclude(Q(Exists(moving)) | Q(Exists(paying), kind=BUYIN), state=State.OFFERED)
 
     def withdrawable(self) -> CrossingQuerySet:
         return self.rows().filter(state=State.OFFERED, due_at__isnull=True)
@@ -139,6 +133,22 @@ class _Crossings(Source[Crossing]):
         if row.state == State.CLOSED:
             write(row, state=State.OFFERED)
         return Refused(error=error)
+
+
+def _earlier(remote: Any, account: Any, pk: Any) -> tuple[CrossingQuerySet, CrossingQuerySet]:
+    """The crossings that any later one of their account waits for, and those that only a buy-in does."""
+    # An account's crossings go in the order offered, since a buy-in may be paid from the cash-out before it.
+    # Only for that is one that has failed waited for, and only for a few polls.
+    earlier = Crossing.objects.filter(state=State.OFFERED, remote=remote, account_name=account, pk__lt=pk)
+    return earlier.filter(due_at__isnull=False), earlier.filter(kind=CASHOUT, attempts__lt=SUSPECT_ATTEMPTS)
+
+
+def ahead_of(crossing: Crossing) -> Crossing | None:
+    """The crossing that this one waits for."""
+    if crossing.state != State.OFFERED:
+        return None
+    moving, paying = _earlier(crossing.remote_id, crossing.account_name, crossing.pk)
+    return moving.first() or (paying.first() if crossing.kind == BUYIN else None)
 
 
 def _claim_of(crossing: Crossing, reply: Reply) -> dict[str, Any]:

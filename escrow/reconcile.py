@@ -6,9 +6,10 @@ from typing import Any
 from django.db.models import Count, F, OuterRef, Q, Subquery, Sum, Window
 from django.db.models.functions import Coalesce
 
-from escrow import crossings, orders, wire
+from escrow import crossings, orders, steering, wire
 from escrow.models import Account, Crossing, Entry, Order, Transfer
 from escrow.values import to_units
+from outbox.models import AuditEntry
 
 
 def mismatches() -> Iterator[str]:
@@ -48,6 +49,10 @@ def _told(verdict: bytes | memoryview | None) -> dict[str, Any]:
         return {}
 
 
+def _is_abandoned(crossing: Crossing) -> bool:
+    return AuditEntry.objects.about(crossing).filter(action=steering.ABANDONED).exists()
+
+
 def _crossings() -> Iterator[str]:
     held = Entry.objects.filter(account__system=False, transfer=OuterRef("transfer")).values("cents_after")[:1]
     decided = Crossing.objects.filter(decided_at__isnull=False).annotate(cents_after=Subquery(held))
@@ -70,7 +75,7 @@ def _crossings() -> Iterator[str]:
             done["balance_after"] = to_units(vars(crossing)["cents_after"] or 0)
         if any(told.get(member) != value for member, value in done.items()):
             yield f"{name} has a verdict that does not say what the ledger did."
-        if message is None or message.state == message.State.DISCARDED:
+        if message is None or (message.state == message.State.DISCARDED and not _is_abandoned(crossing)):
             yield f"{name} has a verdict that will never be sent."
         elif message.body is not None and bytes(message.body) != bytes(crossing.verdict or b""):
             yield f"{name} has a message that differs from its verdict."

@@ -1,13 +1,21 @@
-"""What people do to crossings, orders and bad rows. Each returns whether it changed anything."""
+"""What people do to crossings, orders and bad rows."""
 
+from collections.abc import Iterator
+from typing import Any
+
+from django.db.models import Model, QuerySet
 from django.utils import timezone
 
 from escrow import crossings
 from escrow.models import BadRow, Crossing, Feed, Order
 from escrow.orders import ORDERS
+from outbox import bulk
 from outbox.engine.cluster import wake
 from outbox.engine.db import write_transaction
-from outbox.models import AuditEntry
+from outbox.messages import steering
+from outbox.models import AuditEntry, Message
+
+ABANDONED = "abandoned its verdict"
 
 
 def _in_review(crossing: Crossing) -> Crossing | None:
@@ -35,28 +43,62 @@ def decline(crossing: Crossing, *, actor: object, reason: str = "") -> bool:
     return row is not None
 
 
-def dismiss(row: Crossing | BadRow, *, actor: object, reason: str = "") -> bool:
-    """Mark a crossing's flag, or a bad row, as seen."""
-    with write_transaction():
-        if isinstance(row, Crossing):
-            changed = Crossing.objects.filter(pk=row.pk, flag=row.flag).exclude(flag="").update(flag="")
-        else:
-            changed = BadRow.objects.filter(pk=row.pk, dismissed=False).update(dismissed=True)
-        if changed:
-            said = row.flag if isinstance(row, Crossing) else row.problem
-            AuditEntry.of(row, "dismissed", actor=actor, reason=reason, said=said).save()
-    return bool(changed)
+def _batches(chosen: Model | QuerySet[Any]) -> Iterator[Any]:
+    """The rows as they are now, a transaction's worth at a time."""
+    if isinstance(chosen, Model):
+        yield type(chosen)._default_manager.filter(pk=chosen.pk)
+        return
+    for pks in bulk.batches(sorted(chosen.values_list("pk", flat=True))):
+        yield chosen.model._default_manager.filter(pk__in=pks)
 
 
-def retry_order(order: Order, *, actor: object, reason: str = "") -> bool:
-    """End an order's backoff, and poll now. Its handler runs again only if the remote still offers it."""
+def resend_verdict(chosen: Crossing | QuerySet[Crossing], *, actor: object, reason: str = "") -> int:
+    """Make verdicts that the remote has not heard due now. Returns how many."""
+    verdicts = (Message.objects.filter(pk__in=rows.values("message")) for rows in _batches(chosen))
+    return sum(steering.retry(messages, actor=actor, reason=reason) for messages in verdicts)
+
+
+def abandon_verdict(crossing: Crossing, *, actor: object, reason: str) -> bool:
+    """Stop owing a parked verdict, for a crossing that the remote has dropped. Returns whether it was parked.
+
+    The decision and its transfer stand. If the remote offers the crossing again, it is told the same verdict.
+    """
     with write_transaction():
-        now = timezone.now()
-        # The feed first, as a turn takes them.
-        Feed.objects.filter(pk=order.feed_id).not_in_flight().update(due_at=now)
-        owed = Order.objects.filter(pk=order.pk).owed().not_in_flight()
-        owed.filter(state=Order.State.DECIDED).update(due_at=now)
-        if changed := owed.update(rest_until=None):
-            AuditEntry.of(order, "retried", actor=actor, reason=reason).save()
+        verdict = Crossing.objects.filter(pk=crossing.pk).values("message")
+        if done := steering.discard_parked(Message.objects.filter(pk__in=verdict), actor=actor, reason=reason):
+            AuditEntry.of(crossing, ABANDONED, actor=actor, reason=reason).save()
+    return bool(done)
+
+
+def dismiss(chosen: Crossing | BadRow | QuerySet[Any], *, actor: object, reason: str = "") -> int:
+    """Mark crossings' flags, or bad rows, as seen. Returns how many."""
+    count = 0
+    for batch in _batches(chosen):
+        said, seen = ("flag", {"flag": ""}) if batch.model is Crossing else ("problem", {"dismissed": True})
+        # A flag that has changed since this instance was read has not been seen.
+        unseen = batch.exclude(**seen).filter(**({"flag": chosen.flag} if isinstance(chosen, Crossing) else {}))
+        with write_transaction():
+            rows = list(unseen.order_by("pk").select_for_update(no_key=True))
+            count += batch.filter(pk__in=[row.pk for row in rows]).update(**seen)
+            AuditEntry.objects.bulk_create(
+                AuditEntry.of(row, "dismissed", actor=actor, reason=reason, said=getattr(row, said)) for row in rows
+            )
+    return count
+
+
+def retry_order(chosen: Order | QuerySet[Order], *, actor: object, reason: str = "") -> int:
+    """End orders' backoffs, and poll now. Returns how many. A handler runs again only for one that is still offered."""
+    count = 0
+    for batch in _batches(chosen):
+        with write_transaction():
+            now = timezone.now()
+            # The feeds first, as a turn takes them.
+            feeds = Feed.objects.filter(pk__in=batch.values("feed")).order_by("pk").select_for_update(no_key=True)
+            Feed.objects.filter(pk__in=[feed.pk for feed in feeds]).not_in_flight().update(due_at=now)
+            rows = list(batch.owed().not_in_flight().only("guid", "state").select_for_update(no_key=True))
+            due = {Order.State.DECIDED.value: {"due_at": now}}
+            Order.objects.write((row, {"rest_until": None, **due.get(row.state, {})}) for row in rows)
+            AuditEntry.objects.bulk_create(AuditEntry.of(row, "retried", actor=actor, reason=reason) for row in rows)
+            count += len(rows)
             wake(ORDERS)
-    return bool(changed)
+    return count

@@ -3,8 +3,8 @@
 from outbox.errors import InvalidMessage, InvalidRemote, OutboxError, UnknownRemote
 from outbox.messages.drain import flush
 from outbox.messages.emitting import emit, emit_many
-from outbox.messages.steering import discard, retry
-from outbox.remotes import is_enabled, save_remote, set_mode
+from outbox.messages.steering import discard, replay, retry, send_test
+from outbox.remotes import check_remote, is_enabled, retire_secrets, rotate_secret, save_remote, set_mode
 from outbox.snapshots import push_snapshot, snapshot_provider
 
 __all__ = [
@@ -12,14 +12,19 @@ __all__ = [
     "InvalidRemote",
     "OutboxError",
     "UnknownRemote",
+    "check_remote",
     "discard",
     "emit",
     "emit_many",
     "flush",
     "is_enabled",
     "push_snapshot",
+    "replay",
+    "retire_secrets",
     "retry",
+    "rotate_secret",
     "save_remote",
+    "send_test",
     "set_mode",
     "snapshot_provider",
 ]

@@ -13,6 +13,12 @@ class OutboxConfig(AppConfig):
     name = "outbox"
     verbose_name = _("Outbox")
     default_auto_field = "django.db.models.BigAutoField"
+    outbox_groups = {
+        "operator": [
+            *("view_payload", "retry_message", "replay_message", "discard_message"),
+            *("pause_remote", "test_remote", "rotate_remote"),
+        ]
+    }
 
     def ready(self) -> None:
         if not apps.is_installed("django_q"):
@@ -33,13 +39,16 @@ class OutboxConfig(AppConfig):
 
 
 def _keep_in_step(using: str, **kwargs: Any) -> None:
-    """After `migrate`, bring schedules and remotes into step with the code and the settings."""
+    """After `migrate`, bring schedules, remotes and groups into step with the code and the settings."""
     from outbox.engine.cluster import sync_schedules
+    from outbox.groups import sync_groups
     from outbox.remotes import sync_remotes
 
     if using == DEFAULT_DB_ALIAS and is_migrated():
         sync_schedules()
         sync_remotes()
+        if apps.is_installed("django.contrib.auth") and is_migrated("auth", "contenttypes"):
+            sync_groups()
 
 
 def is_migrated(*labels: str) -> bool:

@@ -1,8 +1,10 @@
 """Finding remotes, and every change that people make to one."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from django.utils import timezone
+from django.utils.translation import gettext as _
 from django.views.decorators.debug import sensitive_variables
 
 from outbox import remote_config, vault
@@ -13,11 +15,16 @@ from outbox.errors import InvalidMessage, InvalidRemote, UnknownRemote, Unusable
 from outbox.models import AuditEntry, Remote
 from outbox.options import options
 from outbox.remote_config import PLAIN_FIELDS, SECRET_FIELDS, RemoteConfig
-from outbox.transport import guard, urls
+from outbox.transport import guard, signing, urls
+from outbox.transport.client import client_for
 
 # The job that sends messages.
 DRAIN = "outbox.drain"
 CREDENTIALS = ("username", *SECRET_FIELDS)
+# Each lengthens every request.
+MAX_SIGNING_SECRETS = 5
+# What a healthy server that takes only POSTs may say to a GET.
+_ALIVE = {400, 404, 405, 406, 415, 422, 501}
 
 
 def find_remote(name: str | Remote) -> Remote | None:
@@ -161,6 +168,72 @@ def plan_changes(remote: Remote, given: dict[str, Any], *, guarded: bool) -> dic
     if given.keys() & SECRET_FIELDS and {name: value for name, value in wanted.items() if value} != secrets:
         changes["sealed_secrets"] = vault.seal(wanted)
     return changes
+
+
+@sensitive_variables()
+def rotate_secret(remote: str | Remote, secret: str | None = None, *, actor: object, reason: str = "") -> str:
+    """Add a signing secret, or a new random one, and return it. The old ones sign too, until they are retired."""
+    try:
+        [new] = remote_config.CLEANERS["signing_secrets"](signing.new_secret() if secret is None else secret)
+    except ValueError:
+        raise InvalidRemote("secret", f"must be {signing.PREFIX} followed by base64") from None
+    with write_transaction():
+        row = lock(get_remote(remote).pk)
+        old = [each for each in row.endpoint().signing_secrets if each != new]
+        if len(old) >= MAX_SIGNING_SECRETS:
+            raise InvalidRemote("secret", f"cannot join {len(old)} others; retire the old ones first")
+        _sign_with(row, [new, *old], "rotated its secret", actor, reason)
+    return str(new)
+
+
+@sensitive_variables()
+def retire_secrets(remote: str | Remote, *, actor: object, reason: str = "") -> int:
+    """End a rotation: sign with the newest secret alone. Returns how many were dropped."""
+    with write_transaction():
+        row = lock(get_remote(remote).pk)
+        secrets = row.endpoint().signing_secrets
+        _sign_with(row, list(secrets[:1]), "retired its old secrets", actor, reason)
+    return len(secrets[1:])
+
+
+@sensitive_variables()
+def _sign_with(remote: Remote, secrets: list[str], action: str, actor: object, reason: str) -> None:
+    if changes := plan_changes(remote, {"signing_secrets": secrets}, guarded=False):
+        remote.write(**changes)
+        AuditEntry.of(remote, action, actor=actor, reason=reason, signing=len(secrets)).save()
+        hurry(remote)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """What came of testing a remote."""
+
+    ok: bool
+    # None where no reply came.
+    status: int | None
+    text: str
+
+
+def check_remote(remote: str | Remote, *, actor: object) -> Finding:
+    """GET the remote's URL with its credentials, here and now. It sends none of its work, whatever its mode."""
+    row = get_http_remote(remote)
+    reply = client_for(row.endpoint()).request("GET", "", limit=0)
+    ok = reply.ok or reply.status in _ALIVE
+    if reply.status is None:
+        text = _("The remote %(name)s did not answer: %(error)s.")
+    elif reply.status in {401, 403, 407}:
+        text = _("The remote %(name)s answered %(error)s in %(ms)d ms. Check its credentials.")
+    elif reply.ok:
+        text = _("The remote %(name)s answered HTTP %(status)d in %(ms)d ms.")
+    elif ok:
+        text = _("The remote %(name)s is reachable: it answered a plain GET with %(error)s in %(ms)d ms.")
+    else:
+        text = _("The remote %(name)s answered in %(ms)d ms, with %(error)s.")
+    text %= {"name": row.name, "error": reply.error.rstrip("."), "status": reply.status, "ms": reply.seconds * 1000}
+    AuditEntry.of(row, "tested", actor=actor, found=text).save()
+    if ok:
+        probe_now(row)
+    return Finding(ok=ok, status=reply.status, text=text)
 
 
 def _check_reach(url: str) -> None:

@@ -3,7 +3,6 @@ from typing import Any
 
 from django import forms
 from django.contrib import admin, messages
-from django.core.paginator import Paginator
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext as _
@@ -12,6 +11,7 @@ from django.utils.translation import gettext_lazy
 from escrow import api
 from escrow.models import Account, Transfer
 from outbox.admin.base import TIMELINE, Page, ReasonForm, WholeValueSearch, time_column
+from outbox.admin.lists import NearPaginator
 
 
 class CorrectionForm(ReasonForm):
@@ -29,7 +29,10 @@ class AccountAdmin(Page):
     list_filter = ["system"]
     search_fields = ["name"]
     ordering = ["-system", "name"]
+    sortable_by = ["name", "holds"]
     actions = ["correct"]
+    empty_text = gettext_lazy("No accounts yet. The first transfer to a name opens its account.")
+    csv_fields = ["name", "system", "balance", "created_at"]
     fields = ["name", "system", "holds", "opened"]
     opened = time_column("created_at", gettext_lazy("opened"))
 
@@ -39,7 +42,7 @@ class AccountAdmin(Page):
 
     def story(self, request: HttpRequest, account: Account) -> dict[str, Any]:
         entries = account.entries.select_related("transfer").order_by("-pk")
-        page = Paginator(entries, TIMELINE).get_page(request.GET.get("page"))
+        page = NearPaginator(entries, TIMELINE, request.GET.get("page")).current
         return {
             "buttons": {} if account.system else {"correct": _("Post a correction")},
             "statement": page,
@@ -51,9 +54,10 @@ class AccountAdmin(Page):
 
     @admin.action(description=gettext_lazy("Post a correction"), permissions=["correct"])
     def correct(self, request: HttpRequest, rows: QuerySet[Account]) -> HttpResponse | None:
-        account = rows.first()
-        if account is None or account.system or rows.count() > 1:
-            self.message_user(request, _("Choose one account that is not a system account."), messages.ERROR)
+        if not (account := self.only_one(request, rows)):
+            return None
+        if account.system:
+            self.message_user(request, _("Choose an account that is not a system account."), messages.ERROR)
             return None
 
         def act(token: uuid.UUID, **values: Any) -> str:
@@ -68,15 +72,25 @@ class AccountAdmin(Page):
 
 
 class TransferAdmin(WholeValueSearch):
-    list_display = ["external_id", "moved", "payer", "payee", "posted", "scope"]
+    list_display = ["external_id", "moved", "source", "destination", "posted", "scope"]
     list_filter = ["created_at"]
     list_select_related = ["payer", "payee"]
     search_fields = ["external_id"]
     search_help_text = gettext_lazy("A whole external id or guid.")
-    ordering = ["-pk"]
+    empty_text = gettext_lazy("No money has moved yet.")
+    ordering = ["-created_at", "-pk"]
+    csv_fields = ["created_at", "scope", "external_id", "payer", "payee", "amount", "reason"]
     fields = [*list_display, "reason", "order"]
     posted = time_column("created_at", gettext_lazy("posted"))
 
     @admin.display(description=gettext_lazy("amount"))
     def moved(self, transfer: Transfer) -> str:
         return f"{transfer.amount:,}"
+
+    @admin.display(description=gettext_lazy("from"))
+    def source(self, transfer: Transfer) -> str:
+        return self.link(transfer.payer, Account, transfer.payer_id)
+
+    @admin.display(description=gettext_lazy("to"))
+    def destination(self, transfer: Transfer) -> str:
+        return self.link(transfer.payee, Account, transfer.payee_id)

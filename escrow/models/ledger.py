@@ -21,6 +21,7 @@ class Account(models.Model):
         verbose_name_plural = _("accounts")
         default_permissions = ["view"]
         permissions = [("correct_account", "Can post a correction")]
+        indexes = [models.Index(name="escrow_account_listed", fields=["-system", "name"])]
         constraints = [models.UniqueConstraint(name="escrow_account_name", fields=["name", "system"])]
 
     def __str__(self) -> str:
@@ -48,6 +49,7 @@ class Transfer(AppendOnly):
         verbose_name = _("transfer")
         verbose_name_plural = _("transfers")
         default_permissions = ["view"]
+        indexes = [models.Index(name="escrow_transfer_posted", fields=["created_at", "id"])]
         constraints = [
             models.UniqueConstraint(name="escrow_transfer_once", fields=["external_id", "scope"]),
             models.CheckConstraint(name="escrow_transfer_moves", condition=Q(cents__gt=0) & ~Q(payer=F("payee"))),

@@ -68,7 +68,9 @@ class BadRow(models.Model):
 class Offered(Owed):
     """A remote's row, unique by its guid. It has a due time only while we have a request to make about it."""
 
-    remote = models.ForeignKey(Remote, models.PROTECT, related_name="%(class)ss", verbose_name=_("remote"))
+    remote = models.ForeignKey(
+        Remote, models.PROTECT, related_name="%(class)ss", verbose_name=_("remote"), db_index=False
+    )
     guid = models.CharField(_("guid"), max_length=MAX_NAME_LENGTH)
     # The polled copy, as JSON.
     offer = models.TextField(_("offer"))
@@ -81,6 +83,12 @@ class Offered(Owed):
 
     class Meta:
         abstract = True
+
+
+def _list_indexes(table: str) -> list[models.Index]:
+    """For the admin's list, newest first, under each of its filters."""
+    filters = {"offered": [], "remote": ["remote"], "by_state": ["state"], "by_both": ["state", "remote"]}
+    return [models.Index(name=f"{table}_{name}", fields=[*each, "offered_at", "id"]) for name, each in filters.items()]
 
 
 class CrossingQuerySet(OwedQuerySet["Crossing"]):
@@ -142,11 +150,18 @@ class Crossing(Offered):
         verbose_name = _("crossing")
         verbose_name_plural = _("crossings")
         default_permissions = ["view"]
-        permissions = [("review_crossing", "Can approve and decline crossings, and dismiss flags and bad rows")]
+        permissions = [
+            (
+                "review_crossing",
+                "Can review crossings, their verdicts and flags, and bad rows",
+            )
+        ]
         indexes = [
             models.Index(name="escrow_crossing_due", fields=["remote", "due_at"], condition=Q(due_at__isnull=False)),
             models.Index(name="escrow_crossing_state", fields=["state", "remote", "account_name", "id"]),
             models.Index(name="escrow_crossing_flagged", fields=["id"], condition=_FLAGGED),
+            models.Index(name="escrow_crossing_account", fields=["account_name"]),
+            *_list_indexes("escrow_crossing"),
         ]
         constraints = [
             models.UniqueConstraint(name="escrow_crossing_once", fields=["guid", "remote"]),
@@ -207,7 +222,7 @@ class Order(Offered):
         permissions = [("retry_order", "Can retry order")]
         indexes = [
             models.Index(name="escrow_order_due", fields=["remote", "due_at"], condition=Q(due_at__isnull=False)),
-            models.Index(name="escrow_order_state", fields=["state", "remote"]),
+            *_list_indexes("escrow_order"),
         ]
         constraints = [
             models.UniqueConstraint(name="escrow_order_once", fields=["guid", "remote"]),

@@ -1,25 +1,51 @@
 """What the admin pages share."""
 
-from collections.abc import Callable, Mapping
-from datetime import datetime
-from functools import reduce
-from operator import or_
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from django import forms
 from django.contrib import admin, messages
 from django.contrib.admin import helpers
-from django.db.models import Model, Q, QuerySet
-from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.contrib.admin.exceptions import DisallowedModelAdminLookup, DisallowedModelAdminToField
+from django.contrib.admin.options import IncorrectLookupParameters
+from django.contrib.admin.utils import get_fields_from_path
+from django.core.exceptions import BadRequest, PermissionDenied, ValidationError
+from django.db import transaction
+from django.db.models import DateTimeField, IntegerField, Model, Q, QuerySet
+from django.http import HttpRequest, HttpResponse, HttpResponseBase, HttpResponseRedirect
 from django.template.response import TemplateResponse
-from django.urls import NoReverseMatch, reverse
-from django.utils import formats, timezone
+from django.urls import NoReverseMatch, URLPattern, path, reverse
 from django.utils.html import format_html
+from django.utils.text import capfirst
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
+from django.views.decorators.debug import sensitive_post_parameters, sensitive_variables
+from django.views.decorators.http import require_safe
 
+from outbox.admin import export
+from outbox.admin.display import badge, grouped, moment, standing, time_column
+from outbox.admin.figures import FigureFilter
+from outbox.admin.filters import TimeFilter
+from outbox.admin.lists import List, NearPaginator
+from outbox.engine import log
 from outbox.errors import OutboxError
-from outbox.models import AuditEntry, Heartbeat
+from outbox.models import Attempt, AuditEntry, Heartbeat
+
+__all__ = [
+    "TIMELINE",
+    "ModelAdmin",
+    "Page",
+    "ReasonForm",
+    "WholeValueSearch",
+    "badge",
+    "grouped",
+    "may",
+    "moment",
+    "register_pages",
+    "standing",
+    "time_column",
+]
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]
@@ -28,31 +54,9 @@ else:
 
 # The most entries of a log that a row's page shows.
 TIMELINE = 50
-
-
-def badge(tone: str, text: object) -> str:
-    """`tone` is good, busy, warn, bad or quiet."""
-    return format_html('<span class="outbox-badge outbox-{}">{}</span>', tone, text)
-
-
-def standing(state: str, why: str) -> str:
-    """For a list: a row's badge, and under it why it waits."""
-    return format_html('{}<div class="quiet">{}</div>', state, why)
-
-
-def moment(value: datetime | None) -> str:
-    """A time to the second, which the stock format leaves out."""
-    if value is None:
-        return "-"
-    return formats.date_format(timezone.localtime(value) if timezone.is_aware(value) else value, "Y-m-d H:i:s")
-
-
-def time_column(field: str, title: Any) -> Any:
-    @admin.display(description=title, ordering=field)
-    def column(self: object, row: Model) -> str:
-        return format_html('<span class="outbox-time">{}</span>', moment(getattr(row, field)))
-
-    return column
+# What may follow a filter's name in an address.
+_LOOKUPS = {"", "exact", "id", "id__exact", "isnull", "gte", "lt", "within"}
+_MAX_KEY = 2**63 - 1
 
 
 def may(request: HttpRequest, codename: str) -> bool:
@@ -63,6 +67,10 @@ class ReasonForm(forms.Form):
     reason = forms.CharField(label=gettext_lazy("Reason"), max_length=1000, widget=forms.Textarea({"rows": 3}))
 
 
+class _BadAddress(BadRequest):
+    pass
+
+
 class Page(ModelAdmin):
     """Rows that nobody adds, edits or deletes by hand."""
 
@@ -71,11 +79,24 @@ class Page(ModelAdmin):
     # The columns of its CSV export, if not those of its list; and those that only `view_payload` adds.
     csv_fields: ClassVar[list[str]] = []
     csv_payload_fields: ClassVar[list[str]] = []
+    # Sorting reads every row, so only a table that stays small names columns here.
+    sortable_by: ClassVar[Any] = ()
+    list_per_page = 50
+    list_max_show_all = 0
     show_full_result_count = False
     show_facets = admin.ShowFacets.NEVER
+    # What an empty list says when it is not filtered.
+    empty_text: Any = gettext_lazy("Nothing here yet.")
 
     class Media:
         css = {"all": ["outbox/admin.css"]}
+
+    def __init__(self, model: type[Model], admin_site: admin.AdminSite) -> None:
+        super().__init__(model, admin_site)
+        own: str = f"admin/{self.opts.app_label}/{self.opts.model_name}"
+        for name, ours in (("change_list", "list"), ("change_form", "row")):
+            if not getattr(self, f"{name}_template"):
+                setattr(self, f"{name}_template", [f"{own}/{name}.html", f"admin/outbox/{ours}.html"])
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False
@@ -86,19 +107,21 @@ class Page(ModelAdmin):
     def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return False
 
-    def lookup_allowed(self, lookup: str, value: str, request: HttpRequest) -> bool:
-        # The stock admin filters on any column, which would let a payload be guessed letter by letter.
-        names = {getattr(each, "parameter_name", each) for each in self.list_filter}
-        return lookup.partition("__")[0] in names and super().lookup_allowed(lookup, value, request)
+    def log_addition(self, request: HttpRequest, obj: Any, message: Any) -> Any:
+        """There is one audit log, and the function that made the change has written to it."""
 
-    def changelist_view(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> HttpResponse:
-        if request.method == "GET" and self.has_view_permission(request):
-            stale = [heartbeat.job for heartbeat in Heartbeat.objects.of_every_job() if heartbeat.is_stale]
-            if stale:
-                text = _("No worker has run %(jobs)s lately, so that work is not moving. Is qcluster running?")
-                self.message_user(request, text % {"jobs": ", ".join(stale)}, messages.ERROR)
-        title = {"title": str(self.opts.verbose_name_plural).capitalize()}
-        return super().changelist_view(request, title | (extra_context or {}))
+    log_change = log_addition
+
+    def get_urls(self) -> list[URLPattern]:
+        name = f"{self.opts.app_label}_{self.opts.model_name}"
+        view = self.admin_site.admin_view(require_safe(self.export_view))
+        urls = [path("export.csv", view, name=f"{name}_export"), *super().get_urls()]
+        for url in urls:
+            url.callback = sensitive_post_parameters()(url.callback)
+            if url.name in {f"{name}_changelist", f"{name}_export"}:
+                # One transaction around a bulk action would hold a remote's lock from its first batch to its last.
+                url.callback = transaction.non_atomic_requests(url.callback)
+        return urls
 
     def url(self, model: type[Model], pk: object = None) -> str:
         """The model's list, or one row's page, on this admin site; empty where the site has neither."""
@@ -116,12 +139,73 @@ class Page(ModelAdmin):
         """Why a row is not moving, with a link to what blocks it. For `standing`, and for a story's `notice`."""
         if blocker is None or not sentence:
             return sentence
-        name = f"{str(blocker._meta.verbose_name).capitalize()} {blocker}"
+        name = _("See %(kind)s %(name)s") % {"kind": blocker._meta.verbose_name, "name": blocker}
         return format_html("{} {}", sentence, self.link(name, type(blocker), blocker.pk))
+
+    # The list.
+
+    def prepare(self, rows: Iterable[Any]) -> None:
+        """Fetch at once what the columns of these rows will need."""
+
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[List]:
+        return List
+
+    def get_paginator(self, request: HttpRequest, queryset: Any, per_page: int, *args: Any, **kwargs: Any) -> Any:
+        return NearPaginator(queryset, per_page, request.GET.get("p"))
+
+    def get_list_filter(self, request: HttpRequest) -> list[Any]:
+        def is_time(name: object) -> bool:
+            return isinstance(name, str) and isinstance(get_fields_from_path(self.model, name)[-1], DateTimeField)
+
+        own = [(each, TimeFilter) if is_time(each) else each for each in super().get_list_filter(request)]
+        return [FigureFilter, *own]
+
+    def lookup_allowed(self, lookup: str, value: str, request: HttpRequest) -> bool:
+        # The stock admin filters on any column, which would let a payload be guessed letter by letter.
+        filters = (each[0] if isinstance(each, tuple | list) else each for each in self.get_list_filter(request))
+        names = [getattr(each, "parameter_name", each) for each in filters]
+        return any(lookup == f"{name}__{end}".removesuffix("__") for name in names for end in _LOOKUPS)
+
+    def get_changelist_instance(self, request: HttpRequest) -> Any:
+        if any("\0" in text for name, values in request.GET.lists() for text in (name, *values)):
+            raise _BadAddress
+        try:
+            return super().get_changelist_instance(request)
+        except (IncorrectLookupParameters, DisallowedModelAdminLookup, DisallowedModelAdminToField, OverflowError):
+            raise _BadAddress from None
+
+    def changelist_view(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> HttpResponse:
+        context = {"title": capfirst(self.opts.verbose_name_plural), "empty_text": self.empty_text}
+        try:
+            response = super().changelist_view(request, context | (extra_context or {}))
+        except _BadAddress:
+            return self._render(request, "bad_address", {"title": _("This list has no such filter")}, status=400)
+        stale = [heartbeat.job for heartbeat in Heartbeat.objects.of_every_job() if heartbeat.is_stale]
+        if stale and request.method == "GET":
+            text = _("No worker has run %(jobs)s lately, so that work is not moving. Is qcluster running?")
+            self.message_user(request, text % {"jobs": ", ".join(stale)}, messages.ERROR)
+        return response
+
+    def export_view(self, request: HttpRequest) -> HttpResponseBase:
+        if not self.has_view_or_change_permission(request):
+            raise PermissionDenied
+        rows = self.get_changelist_instance(request).queryset
+        private = self.csv_payload_fields if may(request, "view_payload") else []
+        log.info("list.exported", list=self.opts.label_lower, user=request.user.get_username(), payloads=bool(private))
+        columns = [*(self.csv_fields or self.get_list_display(request)), *private]
+        return export.as_csv(self, rows.defer(None) if private else rows, columns)
+
+    # A row's page.
 
     def story(self, request: HttpRequest, row: Any) -> dict[str, Any]:
         """What a row's page shows besides its fields: a `notice`, `buttons` by action, and its template's own."""
         return {}
+
+    def get_object(self, request: HttpRequest, object_id: str, from_field: str | None = None) -> Any:
+        # Before the look-up, or the answer would tell someone with no permission which rows there are.
+        if not self.has_view_or_change_permission(request):
+            raise PermissionDenied
+        return None if "\0" in str(object_id) else super().get_object(request, object_id, from_field)
 
     def render_change_form(
         self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any
@@ -129,13 +213,40 @@ class Page(ModelAdmin):
         if row := context["original"]:
             story, allowed = self.story(request, row), self.get_actions(request)
             context |= story | {
-                "title": str(self.opts.verbose_name).capitalize(),
+                "title": capfirst(self.opts.verbose_name),
                 "buttons": {name: label for name, label in story.get("buttons", {}).items() if name in allowed},
                 "actions_url": self.url(self.model),
             }
             if story and may(request, "view_auditentry"):
                 context["audit_trail"] = AuditEntry.objects.about(row).order_by("-pk")[:TIMELINE]
         return super().render_change_form(request, context, *args, **kwargs)
+
+    # Actions.
+
+    @sensitive_variables()
+    def response_action(self, request: HttpRequest, queryset: QuerySet[Any], *args: Any, **kwargs: Any) -> Any:
+        # The stock admin answers a forbidden action as if none had been chosen.
+        if set(request.POST.getlist("action")) - {"", *self.get_actions(request)}:
+            raise PermissionDenied
+        for key in request.POST.getlist(helpers.ACTION_CHECKBOX_NAME):
+            self._key(key)
+        if "newest" in request.POST:
+            queryset = queryset.filter(pk__lte=self._key(request.POST["newest"]))
+        return super().response_action(request, queryset, *args, **kwargs)
+
+    def _key(self, text: Any) -> Any:
+        with contextlib.suppress(ValidationError):
+            key = self.opts.pk.to_python(text)
+            if abs(key) <= _MAX_KEY if isinstance(key, int) else "\0" not in text:
+                return key
+        raise _BadAddress
+
+    def only_one(self, request: HttpRequest, rows: QuerySet[Any]) -> Any:
+        """The row of an action that takes one. With more or fewer, it says so and returns None."""
+        if len(chosen := list(rows[:2])) == 1:
+            return chosen[0]
+        self.message_user(request, _("Choose exactly one %s.") % self.opts.verbose_name, messages.ERROR)
+        return None
 
     def confirmed(
         self,
@@ -151,40 +262,62 @@ class Page(ModelAdmin):
         """Run an action in two steps: ask, then call `act` with the form's values and show what it says."""
         form = form_class(request.POST if "confirmed" in request.POST else None)
         form.fields["reason"].required = needs_reason
-        row = rows.first() if "from_row" in request.POST else None
-        back = self.url(self.model, row.pk) if row else request.get_full_path()
+        back = self.back(request)
         if form.is_valid():
             try:
                 self.message_user(request, act(**form.cleaned_data), messages.SUCCESS)
                 return HttpResponseRedirect(back)
             except OutboxError as error:
                 form.add_error(None, str(error))
-        action = request.POST.getlist("action")[0]
-        kept = ("action", "select_across", "from_row", helpers.ACTION_CHECKBOX_NAME)
-        context = self.admin_site.each_context(request) | {
-            "title": question,
-            "effect": effect,
-            "form": form,
-            "opts": self.opts,
-            "media": self.media,
-            "back": back,
-            "button": getattr(self, action).short_description,
-            "kept": [(name, value) for name in kept for value in request.POST.getlist(name)],
-        }
+        action = next(filter(None, request.POST.getlist("action")))
+        names = (helpers.ACTION_CHECKBOX_NAME, "select_across", "from_row", "newest")
+        kept: list[Any] = [(name, value) for name in names for value in request.POST.getlist(name)]
+        kept.append(("action", action))
+        if "newest" not in request.POST and isinstance(self.opts.pk, IntegerField):
+            # Rows that arrive after the question were not counted in it.
+            kept.append(("newest", self.model._base_manager.order_by("-pk").values_list("pk", flat=True).first() or 0))
+        context = {"title": question, "effect": effect, "form": form, "back": back, "kept": kept}
+        return self._render(request, "confirm", context | {"button": getattr(self, action).short_description})
+
+    def back(self, request: HttpRequest) -> str:
+        """The page that an action was started from."""
+        if "from_row" in request.POST:
+            return self.url(self.model, request.POST[helpers.ACTION_CHECKBOX_NAME])
+        return request.get_full_path()
+
+    def _render(self, request: HttpRequest, name: str, context: dict[str, Any], status: int = 200) -> HttpResponse:
         request.current_app = self.admin_site.name
-        return TemplateResponse(request, "admin/outbox/confirm.html", context)
+        context = self.admin_site.each_context(request) | {"opts": self.opts, "media": self.media} | context
+        return TemplateResponse(request, f"admin/outbox/{name}.html", context, status=status)
 
 
 class WholeValueSearch(Page):
-    """Searches `search_fields` for a whole value, forgiving the spaces around a pasted one."""
+    """Searches `search_fields` for a whole value, forgiving the spaces around a pasted one.
+
+    Each field needs an index. "correlation_id" finds the rows that were tried in that pass.
+    """
+
+    def matches(self, term: str) -> list[QuerySet[Any]]:
+        """The keys of the rows that a term finds: one indexed query for each way."""
+        return [
+            Attempt.objects.filter(correlation_id=term, subject_type=self.opts.label_lower).values("subject_id")
+            if name == "correlation_id" and self.model is not Attempt
+            else self.keys(Q(**{name: term}))
+            for name in self.search_fields
+        ]
+
+    def keys(self, condition: Q) -> QuerySet[Any]:
+        keys: QuerySet[Any] = self.model._base_manager.filter(condition).order_by().values("pk")
+        return keys
 
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[Any], search_term: str
     ) -> tuple[QuerySet[Any], bool]:
-        term = search_term.strip()
-        if not term:
+        if not search_term.strip():
             return queryset, False
-        return queryset.filter(reduce(or_, (Q(**{name: term}) for name in self.search_fields))), False
+        first, *rest = (keys for term in {search_term.strip(), search_term} for keys in self.matches(term))
+        # A union, since one WHERE with OR would read the whole table.
+        return queryset.filter(pk__in=first.union(*rest)), False
 
 
 def register_pages(site: admin.AdminSite, pages: Mapping[Any, type[Page]]) -> None:

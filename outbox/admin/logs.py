@@ -6,9 +6,10 @@ from django.db.models import Model
 from django.http import HttpRequest
 from django.utils.translation import gettext_lazy as _
 
-from outbox.admin.base import TIMELINE, Page, WholeValueSearch, badge, may, time_column
+from outbox.admin.base import TIMELINE, WholeValueSearch, badge, may, time_column
+from outbox.admin.filters import ChoiceFilter
 from outbox.models import Attempt
-from outbox.models.logs import Entry
+from outbox.models.logs import FAILED, Entry
 
 _TONES = {"done": "good", "retry": "warn", "wait": "quiet", "refused": "bad"}
 
@@ -23,8 +24,18 @@ def attempts_of(request: HttpRequest, row: Model) -> list[tuple[Attempt, str]]:
     return [(attempt, result_badge(attempt)) for attempt in attempts]
 
 
-class _LogAdmin(Page):
-    ordering = ["-pk"]
+class OutcomeFilter(ChoiceFilter):
+    title = _("outcome")
+    parameter_name = "outcome__exact"
+    labels = {"failed": _("Any failure"), **dict(Attempt.Result.choices)}
+
+    def narrow(self, rows: Any, choice: str) -> Any:
+        rows = rows if choice == "done" else rows.filter(FAILED)
+        return rows if choice == "failed" else rows.filter(outcome=choice)
+
+
+class _LogAdmin(WholeValueSearch):
+    ordering = ["-at", "-pk"]
     time = time_column("at", _("time"))
 
     @admin.display(description=_("subject"))
@@ -37,12 +48,18 @@ class _LogAdmin(Page):
         return self.link(f"{model._meta.verbose_name} {label}", model, entry.subject_id)
 
 
-class AttemptAdmin(WholeValueSearch, _LogAdmin):
+class AttemptAdmin(_LogAdmin):
     list_display = ["time", "result", "subject", "error", "remote", "status", "duration_ms"]
-    list_filter = ["outcome", "remote", "at"]
+    list_filter = [OutcomeFilter, "remote", "at"]
     list_select_related = ["remote"]
     search_fields = ["correlation_id"]
     search_help_text = _("A whole correlation id.")
+    empty_text = _("Nothing has been tried yet.")
+    csv_fields = [
+        *("at", "outcome", "subject_type", "subject_id", "remote"),
+        *("url", "status", "duration_ms", "error", "correlation_id"),
+    ]
+    csv_payload_fields = ["reply"]
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
         return [*self.list_display, "url", "correlation_id", *(["reply"] if may(request, "view_payload") else [])]
@@ -55,5 +72,8 @@ class AttemptAdmin(WholeValueSearch, _LogAdmin):
 class AuditAdmin(_LogAdmin):
     list_display = ["time", "actor", "action", "subject", "reason"]
     list_filter = ["at"]
-    search_fields = ["=actor", "=action", "=subject_label"]
+    search_fields = ["actor", "subject_label"]
+    search_help_text = _("The whole name of a person, or of a subject: its key, guid or name.")
+    empty_text = _("Nobody has changed anything yet.")
+    csv_fields = ["at", "actor", "action", "subject_type", "subject_id", "subject_label", "reason", "detail"]
     fields = [*list_display, "detail"]

@@ -1,45 +1,57 @@
 import contextlib
 import json
 import uuid
+from collections.abc import Iterable
 from typing import Any
 
 from django.contrib import admin
-from django.db.models import Q, QuerySet
+from django.db.models import Model, Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.utils import timezone
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext
 
 from outbox import api
-from outbox.admin.base import Page, badge, may, moment, standing, time_column
+from outbox.admin.base import WholeValueSearch, badge, grouped, may, moment, standing, time_column
+from outbox.admin.filters import ChoiceFilter
 from outbox.admin.logs import attempts_of
-from outbox.models import Attempt, Message, Remote
+from outbox.messages.steering import heads_of
+from outbox.models import Message, Remote
 
 _TONES = {"pending": "warn", "delivered": "good", "parked": "bad", "discarded": "quiet"}
 MAX_SHOWN = 100_000
 
 
-def why(message: Message) -> str:
-    """Why an owed message is not moving, in a sentence."""
-    remote, error = message.remote, message.last_error.rstrip(".")
-    if message.finished_at:
-        return ""
-    if message.due_at is None:
-        return _("Parked after: %(error)s.") % {"error": error}
-    if message.is_in_flight:
-        return _("Being sent now.")
+def why_remote(remote: Remote) -> str:
+    """Why none of a remote's work is moving, if a person has stopped it."""
     if remote.mode != Remote.Mode.ACTIVE:
         return _("Its remote is paused.") if remote.mode == Remote.Mode.PAUSED else _("Its remote is off.")
+    return _("Its remote is no longer in the settings.") if remote.is_withdrawn else ""
+
+
+def why(message: Message) -> tuple[str, Model | None]:
+    """Why an owed message is not moving, in a sentence, and what blocks it."""
+    remote, error = message.remote, message.last_error.rstrip(".")
+    if message.finished_at:
+        return "", None
+    if message.due_at is None:
+        return _("Parked after: %(error)s. It waits for a person.") % {"error": error}, None
+    if message.is_in_flight:
+        return _("Being sent now."), None
+    if stopped := why_remote(remote):
+        return stopped, remote
     if message.line == Message.Line.BEHIND:
-        return _("Behind an earlier message of its stream.")
+        return _("Behind an earlier message of its stream."), getattr(message, "head", None)
     if message.due_at > timezone.now():
         text = _("Backing off until %(time)s after: %(error)s.") if error else _("Not before %(time)s.")
-        return text % {"time": moment(message.due_at), "error": error}
+        return text % {"time": moment(message.due_at), "error": error}, None
     if remote.is_held:
-        return _("Its remote asked for nothing more until %(time)s.") % {"time": moment(remote.held_until)}
+        return _("Its remote asked for nothing more until %(time)s.") % {"time": moment(remote.held_until)}, remote
     if remote.is_down:
-        return _("Its remote is down: %(error)s.") % {"error": remote.last_error.rstrip(".")}
-    return _("Due, and waiting its turn.")
+        return _("Its remote is down: %(error)s.") % {"error": remote.last_error.rstrip(".")}, remote
+    if remote.config.rate_limit:
+        return _("Due, and waiting its turn under the rate limit."), remote
+    return _("Due, and waiting its turn."), None
 
 
 def formatted(body: bytes) -> str:
@@ -54,14 +66,34 @@ def formatted(body: bytes) -> str:
     return text
 
 
-class MessageAdmin(Page):
+class StateFilter(ChoiceFilter):
+    title = gettext_lazy("state")
+    parameter_name = "state__exact"
+    labels = {"owed": gettext_lazy("Owed"), "in_flight": gettext_lazy("In flight"), **dict(Message.State.choices)}
+
+    def narrow(self, rows: Any, choice: str) -> Any:
+        if choice in {"delivered", "discarded"}:
+            return rows.filter(state=choice)
+        owed = Message.objects.owed()
+        chosen = {"owed": owed, "in_flight": owed.in_flight()}.get(choice, owed.filter(state=choice))
+        # As a subquery, so that no other filter's index can lead the search through what is finished.
+        return rows.filter(pk__in=chosen.values("pk"))
+
+
+class MessageAdmin(WholeValueSearch):
     list_display = ["key", "standing", "attempts", "remote", "created", "path"]
-    list_filter = ["state", "remote", "created_at"]
+    list_filter = [StateFilter, "remote", "created_at"]
     list_select_related = ["remote"]
-    search_fields = ["key"]
+    search_fields = ["key", "correlation_id"]
     search_help_text = gettext_lazy("A whole key, webhook id or correlation id, or the stream of an owed message.")
-    ordering = ["-pk"]
-    actions = ["retry", "discard"]
+    empty_text = gettext_lazy("No messages yet. Emit one from your code, or send a test message from a remote's page.")
+    ordering = ["-created_at", "-pk"]
+    actions = ["retry", "replay", "discard"]
+    csv_fields = [
+        *("key", "webhook_id", "remote", "path", "stream", "priority"),
+        *("state", "attempts", "last_error", "created_at", "finished_at"),
+    ]
+    csv_payload_fields = ["body"]
     fields = [
         "state_badge",
         "remote",
@@ -82,18 +114,18 @@ class MessageAdmin(Page):
     def get_queryset(self, request: HttpRequest) -> QuerySet[Message]:
         return Message.objects.defer("body")
 
-    def get_search_results(
-        self, request: HttpRequest, queryset: QuerySet[Message], search_term: str
-    ) -> tuple[QuerySet[Message], bool]:
-        term = search_term.strip()
-        if not term:
-            return queryset, False
-        tried = Attempt.objects.filter(correlation_id=term, subject_type=self.opts.label_lower).values("subject_id")
-        ways = [Q(key__in={term, search_term}), Q(stream=term, finished_at__isnull=True)]
+    def prepare(self, rows: Iterable[Any]) -> None:
+        behind = [row for row in rows if row.line == Message.Line.BEHIND]
+        pks = heads_of(behind)
+        heads = Message.objects.only("key").in_bulk(pks.values())
+        for row in behind:
+            row.head = heads.get(pks.get(row.pk))
+
+    def matches(self, term: str) -> list[QuerySet[Any]]:
+        ways = [Q(stream=term, finished_at__isnull=True)]
         with contextlib.suppress(ValueError):
             ways.append(Q(uid=uuid.UUID(term.removeprefix("msg_"))))
-        # A union, since one WHERE with OR would read the whole table.
-        return queryset.filter(pk__in=tried.union(*(Message.objects.filter(way).values("pk") for way in ways))), False
+        return [*super().matches(term), *map(self.keys, ways)]
 
     @admin.display(description=gettext_lazy("state"))
     def state_badge(self, message: Message) -> str:
@@ -103,7 +135,7 @@ class MessageAdmin(Page):
 
     @admin.display(description=gettext_lazy("state"))
     def standing(self, message: Message) -> str:
-        return standing(self.state_badge(message), why(message))
+        return standing(self.state_badge(message), self.because(*why(message)))
 
     @admin.display(description=gettext_lazy("webhook id"))
     def webhook(self, message: Message) -> str:
@@ -113,12 +145,12 @@ class MessageAdmin(Page):
         buttons = {}
         if row.finished_at is None and not row.is_in_flight:
             buttons = {"retry": _("Retry now")} | ({} if row.namespace else {"discard": _("Discard")})
-        stream = Message.objects.owed().filter(remote=row.remote, stream=row.stream)
-        head = stream.order_by("pk").first() if row.line == Message.Line.BEHIND else None
+        elif Message.objects.filter(pk=row.pk).replayable().exists():
+            buttons = {"replay": _("Replay")}
+        self.prepare([row])
         may_view_payload = may(request, "view_payload")
         return {
-            "notice": why(row),
-            "blocker": head and self.link(head, Message, head.pk),
+            "notice": self.because(*why(row)),
             "buttons": buttons,
             "may_view_payload": may_view_payload,
             "payload": formatted(bytes(row.body or b"")) if may_view_payload else "",
@@ -128,6 +160,9 @@ class MessageAdmin(Page):
     def has_retry_permission(self, request: HttpRequest) -> bool:
         return may(request, "retry_message")
 
+    def has_replay_permission(self, request: HttpRequest) -> bool:
+        return may(request, "replay_message")
+
     def has_discard_permission(self, request: HttpRequest) -> bool:
         return may(request, "discard_message")
 
@@ -135,20 +170,34 @@ class MessageAdmin(Page):
     def retry(self, request: HttpRequest, rows: Any) -> HttpResponse:
         def act(reason: str) -> str:
             count = api.retry(rows, actor=request.user, reason=reason)
-            return ngettext("%d message is due now.", "%d messages are due now.", count) % count
+            return ngettext("%s message is due now.", "%s messages are due now.", count) % grouped(count)
 
         count = rows.owed().not_in_flight().count()
-        question = ngettext("Retry %d message?", "Retry %d messages?", count) % count
+        question = ngettext("Retry %s message?", "Retry %s messages?", count) % grouped(count)
         effect = _("Parked messages get all of their attempts again. Finished ones, and any in flight, are left alone.")
+        return self.confirmed(request, rows, act, question=question, effect=effect)
+
+    @admin.action(description=gettext_lazy("Replay"), permissions=["replay"])
+    def replay(self, request: HttpRequest, rows: Any) -> HttpResponse:
+        def act(reason: str) -> str:
+            count = api.replay(rows, actor=request.user, reason=reason)
+            return ngettext("%s message is owed again.", "%s messages are owed again.", count) % grouped(count)
+
+        count = rows.replayable().count()
+        question = ngettext("Replay %s message?", "Replay %s messages?", count) % grouped(count)
+        effect = _(
+            "Each delivered message is sent again with the same id, so a receiver that has it can tell. "
+            "Verdicts, and any whose payload retention has removed, are left."
+        )
         return self.confirmed(request, rows, act, question=question, effect=effect)
 
     @admin.action(description=gettext_lazy("Discard"), permissions=["discard"])
     def discard(self, request: HttpRequest, rows: Any) -> HttpResponse:
         def act(reason: str) -> str:
             count = api.discard(rows, actor=request.user, reason=reason)
-            return ngettext("%d message was discarded.", "%d messages were discarded.", count) % count
+            return ngettext("%s message was discarded.", "%s messages were discarded.", count) % grouped(count)
 
         count = rows.discardable().not_in_flight().count()
-        question = ngettext("Discard %d message?", "Discard %d messages?", count) % count
+        question = ngettext("Discard %s message?", "Discard %s messages?", count) % grouped(count)
         effect = _("A discarded message is never sent, and its stream moves on. Verdicts, and any in flight, are left.")
         return self.confirmed(request, rows, act, question=question, effect=effect, needs_reason=True)

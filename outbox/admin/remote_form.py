@@ -5,6 +5,7 @@ from django.utils.translation import gettext_lazy as _
 from django.views.decorators.debug import sensitive_variables
 
 from outbox import remotes
+from outbox.admin.base import ReasonForm
 from outbox.errors import InvalidRemote
 from outbox.models import Remote
 from outbox.remote_config import CLEANERS, PLAIN_FIELDS, SECRET_FIELDS
@@ -69,3 +70,18 @@ class RemoteForm(ModelForm):
         except InvalidRemote as error:
             field = error.field if error.field in self.fields else None
             self.add_error(field, f"{self.fields[field].label} {error.problem}." if field else str(error))
+
+
+class TestMessageForm(ReasonForm):
+    path = forms.CharField(label=_("Path"), initial="/", help_text=_("It is added to the remote's URL."))
+
+
+class RotationForm(ReasonForm):
+    secret = forms.CharField(
+        label=_("New secret"),
+        help_text=_("Paste the receiver's, or generate one and copy it now. It is never shown again."),
+        widget=forms.PasswordInput({"autocomplete": "off", "spellcheck": "false", "data-generate": _("Generate")}),
+    )
+
+    class Media:
+        js = ["outbox/secret.js"]

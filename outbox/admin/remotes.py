@@ -1,23 +1,24 @@
 import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 from django.contrib import admin, messages
 from django.core.exceptions import PermissionDenied
-from django.db.models import Count, IntegerField, OuterRef, QuerySet, Subquery
-from django.http import HttpRequest, HttpResponse
-from django.utils.decorators import method_decorator
+from django.db.models import Count, QuerySet
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.utils.html import format_html
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext
-from django.views.decorators.debug import sensitive_post_parameters
 
 from outbox import api
-from outbox.admin.base import Page, badge, may, moment, time_column
-from outbox.admin.remote_form import RemoteForm
+from outbox.admin.base import Page, badge, grouped, may, moment, time_column
+from outbox.admin.remote_form import RemoteForm, RotationForm, TestMessageForm
 from outbox.engine.db import write_transaction
-from outbox.errors import UnusableRemote
+from outbox.errors import OutboxError, UnusableRemote
 from outbox.models import Message, Remote
-from outbox.remote_config import PLAIN_FIELDS, SECRET_FIELDS, RemoteConfig
-from outbox.transport.urls import origin
+from outbox.remote_config import PLAIN_FIELDS, RemoteConfig
+from outbox.transport.urls import is_http, origin
 
 
 def retry_summary(config: RemoteConfig) -> str:
@@ -52,17 +53,14 @@ def _condition(remote: Remote) -> tuple[str, str, str]:
     return "good", _("Active"), _("Work goes out as it falls due.")
 
 
-def _count(rows: QuerySet[Message]) -> Subquery:
-    counted = rows.filter(remote=OuterRef("pk")).values("remote").annotate(count=Count("pk"))
-    return Subquery(counted.values("count"), output_field=IntegerField())
-
-
 class RemoteAdmin(Page):
     form = RemoteForm
     list_display = ["name", "condition", "address", "pending", "parked", "last_success"]
     list_filter = ["mode"]
     ordering = ["name"]
-    actions = ["pause", "resume", "switch_off"]
+    search_fields = ["name"]
+    actions = ["pause", "resume", "switch_off", "test", "send_test", "rotate", "retire"]
+    empty_text = gettext_lazy("No remotes yet. Add one here, or declare it in the settings.")
 
     last_success = time_column("last_success_at", gettext_lazy("last success"))
 
@@ -75,14 +73,24 @@ class RemoteAdmin(Page):
     def has_pause_permission(self, request: HttpRequest) -> bool:
         return may(request, "pause_remote")
 
-    def get_queryset(self, request: HttpRequest) -> QuerySet[Remote]:
-        owed, parked = _count(Message.objects.owed()), _count(Message.objects.needing_attention())
-        return Remote.objects.annotate(owed_count=owed, parked_count=parked)
+    def has_test_permission(self, request: HttpRequest) -> bool:
+        return may(request, "test_remote")
+
+    def has_rotate_permission(self, request: HttpRequest) -> bool:
+        return may(request, "rotate_remote")
+
+    def prepare(self, rows: Iterable[Any]) -> None:
+        counts: dict[int, Counter[str]] = defaultdict(Counter)
+        for state, pk, count in Message.objects.owed().values_list("state", "remote").annotate(Count("pk")):
+            counts[pk][state] = count
+        for remote in rows:
+            remote.counts = counts[remote.pk]
 
     def get_object(self, request: HttpRequest, object_id: str, from_field: str | None = None) -> Remote | None:
         remote: Remote | None = super().get_object(request, object_id, from_field)
         if remote and remote.is_declared:
             vars(remote).update({name: getattr(remote.config, name) for name in PLAIN_FIELDS}, source="settings")
+        self.prepare([remote] if remote else [])
         return remote
 
     def get_readonly_fields(self, request: HttpRequest, obj: Remote | None = None) -> list[str]:
@@ -104,7 +112,6 @@ class RemoteAdmin(Page):
             (_("Retries"), {"fields": retries}),
         ]
 
-    @method_decorator(sensitive_post_parameters(*SECRET_FIELDS))
     def changeform_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
         with write_transaction() if request.method == "POST" else contextlib.nullcontext():
             return super().changeform_view(request, *args, **kwargs)
@@ -119,6 +126,13 @@ class RemoteAdmin(Page):
 
     def story(self, request: HttpRequest, row: Remote) -> dict[str, Any]:
         buttons = {"pause": _("Pause")} if row.mode == Remote.Mode.ACTIVE else {"resume": _("Resume")}
+        if is_http(row.config.url) and not row.is_withdrawn:
+            buttons |= {"test": _("Test"), "send_test": _("Send a test message")}
+            with contextlib.suppress(UnusableRemote):
+                if not row.is_declared:
+                    buttons["rotate"] = _("Rotate the signing secret")
+                    if len(row.endpoint().signing_secrets) > 1:
+                        buttons["retire"] = _("Retire old secrets")
         return {"notice": _condition(row)[2], "buttons": buttons}
 
     @admin.display(description=gettext_lazy("state"))
@@ -131,14 +145,14 @@ class RemoteAdmin(Page):
 
     @admin.display(description=gettext_lazy("pending"))
     def pending(self, remote: Any) -> str:
-        return self._messages_link(remote, "pending", (remote.owed_count or 0) - (remote.parked_count or 0))
+        return self._messages_link(remote, "pending", remote.counts["pending"])
 
     @admin.display(description=gettext_lazy("parked"))
     def parked(self, remote: Any) -> str:
-        return self._messages_link(remote, "parked", remote.parked_count or 0)
+        return self._messages_link(remote, "parked", remote.counts["parked"])
 
     def _messages_link(self, remote: Remote, state: str, count: int) -> str:
-        return self.link(count, Message, query=f"?remote__id__exact={remote.pk}&state__exact={state}")
+        return self.link(grouped(count), Message, query=f"?remote__id__exact={remote.pk}&state__exact={state}")
 
     @admin.display(description=gettext_lazy("policy"))
     def policy(self, remote: Remote) -> str:
@@ -171,6 +185,60 @@ class RemoteAdmin(Page):
     def switch_off(self, request: HttpRequest, rows: QuerySet[Remote]) -> HttpResponse:
         effect = _("New messages are not queued, and are never sent. To keep them, pause it.")
         return self._set_mode(request, rows, Remote.Mode.OFF, _("Switch %s off?"), effect, needs_reason=True)
+
+    @admin.action(description=gettext_lazy("Test"), permissions=["test"])
+    def test(self, request: HttpRequest, rows: QuerySet[Remote]) -> HttpResponse:
+        if remote := self.only_one(request, rows):
+            try:
+                finding = api.check_remote(remote, actor=request.user)
+                self.message_user(request, finding.text, messages.SUCCESS if finding.ok else messages.ERROR)
+            except OutboxError as error:
+                self.message_user(request, str(error), messages.ERROR)
+        return HttpResponseRedirect(self.back(request))
+
+    @admin.action(description=gettext_lazy("Send a test message"), permissions=["test"])
+    def send_test(self, request: HttpRequest, rows: QuerySet[Remote]) -> HttpResponse | None:
+        if not (remote := self.only_one(request, rows)):
+            return None
+
+        def act(path: str, reason: str) -> str:
+            message = api.send_test(remote, path, actor=request.user, reason=reason)
+            return format_html("{} {}", _("It is queued."), self.link(_("Follow it"), Message, message.pk))
+
+        effect = _(
+            'A signed message of the type "waybill.test" goes ahead of the backlog, and is retried like any other.'
+        )
+        question = _("Send %s a test message?") % remote
+        return self.confirmed(request, rows, act, question=question, effect=effect, form_class=TestMessageForm)
+
+    @admin.action(description=gettext_lazy("Rotate the signing secret"), permissions=["rotate"])
+    def rotate(self, request: HttpRequest, rows: QuerySet[Remote]) -> HttpResponse | None:
+        if not (remote := self.only_one(request, rows)):
+            return None
+
+        def act(secret: str, reason: str) -> str:
+            api.rotate_secret(remote, secret, actor=request.user, reason=reason)
+            return _("The new secret signs beside the old. Retire the old once the receiver uses the new.")
+
+        effect = _(
+            "Requests are signed with both the new secret and the old until you retire the old, so none is refused."
+        )
+        question = _("Rotate the signing secret of %s?") % remote
+        return self.confirmed(request, rows, act, question=question, effect=effect, form_class=RotationForm)
+
+    @admin.action(description=gettext_lazy("Retire old secrets"), permissions=["rotate"])
+    def retire(self, request: HttpRequest, rows: QuerySet[Remote]) -> HttpResponse | None:
+        if not (remote := self.only_one(request, rows)):
+            return None
+
+        def act(reason: str) -> str:
+            count = api.retire_secrets(remote, actor=request.user, reason=reason)
+            return ngettext("%d secret was retired.", "%d secrets were retired.", count) % count
+
+        effect = _(
+            "Only the newest secret signs from now on. A receiver that still uses an old one will refuse requests."
+        )
+        return self.confirmed(request, rows, act, question=_("Retire the old secrets of %s?") % remote, effect=effect)
 
     def _set_mode(
         self,

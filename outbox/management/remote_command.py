@@ -2,6 +2,7 @@
 
 import getpass
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from django.core.management.base import CommandError
@@ -39,14 +40,27 @@ def add_to(group: Any) -> None:
         each.add_argument(url)
         for name, text in _HELP.items():
             each.add_argument(f"--{name.replace('_', '-')}", help=text)
-    for name, run in (("pause", pause), ("resume", resume), ("off", switch_off)):
+    steps: dict[str, Callable[..., None]] = {
+        "pause": pause,
+        "resume": resume,
+        "off": switch_off,
+        "send-test": send_test,
+        "rotate": rotate,
+        "retire": retire,
+    }
+    for name, run in steps.items():
         each = add_subcommand(actions, name, run)
         each.add_argument("name")
         each.add_argument("--reason", default="", help="for the audit log")
+        if run is send_test:
+            each.add_argument("path", nargs="?", default="/")
+        if run is rotate:
+            each.add_argument("--secret", help="whsec_..., if the receiver made it; - reads it from standard input")
+    add_subcommand(actions, "test", check).add_argument("name")
 
 
 def show(command: Subcommands, **options: Any) -> None:
-    """List remotes; or add, set, pause, resume or switch off one."""
+    """List remotes; or add, set, pause, resume, switch off or test one, or rotate its secret."""
     for name in outbox_options().remotes:
         remotes.get_remote(name)
     rows = Remote.objects.order_by("name")
@@ -74,10 +88,7 @@ def _save(command: Subcommands, name: str, options: dict[str, Any]) -> None:
         raise CommandError("Give at least one setting. --help lists them.")
     for field in SECRET_FIELDS:
         if values.get(field) == "-":
-            read = sys.stdin.read if field == "signing_secrets" else sys.stdin.readline
-            values[field] = getpass.getpass(f"{field}: ") if sys.stdin.isatty() else read()
-            if not values[field].strip():
-                raise CommandError(f"Standard input held no {field}.")
+            values[field] = _read_secret(field)
     made, listed = None, values.get("signing_secrets", "").replace(",", " ").split()
     if "new" in listed:
         made = listed[listed.index("new")] = signing.new_secret()
@@ -107,3 +118,39 @@ def switch_off(command: Subcommands, **options: Any) -> None:
 def _set_mode(command: Subcommands, mode: str, *, name: str, reason: str, **options: Any) -> None:
     changed = api.set_mode(name, mode, actor=actor(), reason=reason)
     command.stdout.write(f"{name} {'is now' if changed else 'was already'} {mode}.")
+
+
+def check(command: Subcommands, *, name: str, **options: Any) -> None:
+    """GET its URL with its credentials. Exits 1 if it does not answer, or refuses them."""
+    finding = api.check_remote(name, actor=actor())
+    if not finding.ok:
+        raise CommandError(finding.text)
+    command.stdout.write(finding.text)
+
+
+def send_test(command: Subcommands, *, name: str, path: str, reason: str, **options: Any) -> None:
+    """Queue a test message, ahead of its backlog."""
+    command.stdout.write(f"Queued {api.send_test(name, path, actor=actor(), reason=reason).key}.")
+
+
+@sensitive_variables()
+def rotate(command: Subcommands, *, name: str, secret: str | None, reason: str, **options: Any) -> None:
+    """Add a signing secret. The old ones sign too, until you retire them."""
+    new = api.rotate_secret(name, _read_secret("secret") if secret == "-" else secret, actor=actor(), reason=reason)
+    if secret is None:
+        command.stdout.write(f"Its new signing secret, shown only now: {new}")
+    command.stdout.write(f"Once the receiver uses the new secret, run `outbox remote retire {name}`.")
+
+
+def retire(command: Subcommands, *, name: str, reason: str, **options: Any) -> None:
+    """Sign with its newest secret alone."""
+    command.stdout.write(f"{api.retire_secrets(name, actor=actor(), reason=reason)} retired.")
+
+
+@sensitive_variables()
+def _read_secret(field: str) -> str:
+    read = sys.stdin.read if field == "signing_secrets" else sys.stdin.readline
+    secret = getpass.getpass(f"{field}: ") if sys.stdin.isatty() else read()
+    if not secret.strip():
+        raise CommandError(f"Standard input held no {field}.")
+    return secret

@@ -16,7 +16,7 @@ from outbox.models import Message, Remote
 _IN_TURN = "ORDER BY priority DESC, id"
 # The first that is owed in the stream of the message `m`. Equality is spelled as a range so that only the
 # stream's index gives the order: PostgreSQL would otherwise walk the primary key through all of history.
-_ITS_HEAD = """(SELECT head.id FROM outbox_message head
+ITS_HEAD = """(SELECT head.id FROM outbox_message head
     WHERE head.remote_id = m.remote_id AND head.stream >= m.stream AND head.stream <= m.stream
     AND head.stream IS NOT NULL AND head.state IN ('pending', 'parked') ORDER BY head.stream, head.id LIMIT 1)"""
 # A message that the rate limit will let go within this time counts as due, and is waited for.
@@ -64,7 +64,7 @@ def sort_due(remote: Remote, now: datetime) -> None:
     """Move the messages whose time has come: behind, if their stream has an earlier one; else to ready."""
     sql.run(
         f"""UPDATE outbox_message AS m
-        SET line = CASE WHEN m.stream IS NOT NULL AND {_ITS_HEAD} < m.id THEN 'behind' ELSE 'ready' END
+        SET line = CASE WHEN m.stream IS NOT NULL AND {ITS_HEAD} < m.id THEN 'behind' ELSE 'ready' END
         WHERE remote_id = %s AND line = 'timed' AND due_at <= %s""",
         [remote.pk, now],
     )
@@ -75,7 +75,7 @@ def call_forward(finished: Iterable[Message]) -> None:
     if pks := [message.pk for message in finished if message.stream is not None]:
         sql.run(
             f"""UPDATE outbox_message SET line = 'ready' WHERE line = 'behind' AND id IN (
-                SELECT {_ITS_HEAD} FROM outbox_message m WHERE m.id IN {sql.marks(len(pks))})""",
+                SELECT {ITS_HEAD} FROM outbox_message m WHERE m.id IN {sql.marks(len(pks))})""",
             pks,
         )
 

@@ -1,24 +1,25 @@
 """What people do to messages. A message in flight is left to its worker."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
+from datetime import datetime
 from typing import Any
 
 from django.db.models import QuerySet
 from django.utils import timezone
 
-from outbox import remotes
+from outbox import bulk, remotes
+from outbox.engine import sql
 from outbox.engine.db import write_transaction
 from outbox.errors import InvalidMessage
-from outbox.messages import lines
+from outbox.messages import emitting, lines
 from outbox.models import AuditEntry, Message, Remote
 from outbox.models.message import MessageQuerySet
 
-# Rows in one transaction: a drain waits no longer than this takes.
-BATCH = 500
 _PENDING = {"state": Message.State.PENDING, "line": Message.Line.TIMED, "lease": None}
 _DISCARDED = {"state": Message.State.DISCARDED, "line": "", "lease": None, "due_at": None}
 
 Messages = Message | QuerySet[Message]
+Eligible = Callable[[MessageQuerySet], MessageQuerySet]
 
 
 def retry(messages: Messages, *, actor: object, reason: str = "") -> int:
@@ -32,7 +33,7 @@ def retry(messages: Messages, *, actor: object, reason: str = "") -> int:
         )
         remotes.hurry(remote)
 
-    return _steer(_chosen(messages), change, "retried", actor, reason)
+    return _steer(messages, MessageQuerySet.owed, change, "retried", actor, reason)
 
 
 def discard(messages: Messages, *, actor: object, reason: str) -> int:
@@ -40,6 +41,15 @@ def discard(messages: Messages, *, actor: object, reason: str) -> int:
 
     Those of Waybill's other apps, such as verdicts, are left: their rows depend on the remote hearing them.
     """
+    return _discard(messages, MessageQuerySet.discardable, actor, reason)
+
+
+def discard_parked(messages: Messages, *, actor: object, reason: str) -> int:
+    """For one of Waybill's other apps to give its own messages up."""
+    return _discard(messages, MessageQuerySet.needing_attention, actor, reason)
+
+
+def _discard(messages: Messages, eligible: Eligible, actor: object, reason: str) -> int:
     if not reason.strip():
         raise InvalidMessage("A discard needs a reason.")
 
@@ -49,7 +59,51 @@ def discard(messages: Messages, *, actor: object, reason: str) -> int:
         lines.call_forward(rows)
         remotes.hurry(remote)
 
-    return _steer(_chosen(messages).discardable(), change, "discarded", actor, reason)
+    return _steer(messages, eligible, change, "discarded", actor, reason)
+
+
+def replay(messages: Messages, *, actor: object, reason: str = "") -> int:
+    """Owe delivered messages once more, with the same bytes and the same id. Returns how many.
+
+    Each takes its old place in its stream. One whose payload retention has removed is left.
+    """
+
+    def change(remote: Remote, rows: list[Message]) -> None:
+        now = timezone.now()
+        # A stream's head gives way: one that is ready is sorted again, and a later one in flight is waited for.
+        Message.objects.filter(pk__in=heads_of(rows).values(), line=Message.Line.READY).update(line=Message.Line.TIMED)
+        flying = {each.stream: each for each in remote.messages.in_flight().only("stream", "due_at") if each.stream}
+
+        def due_at(row: Message) -> datetime | None:
+            other = flying.get(row.stream or "")
+            return other.due_at if other and other.pk > row.pk else now
+
+        anew = _PENDING | {"attempts": 0, "tried_at": None, "finished_at": None}
+        Message.objects.write((row, anew | {"due_at": due_at(row)}) for row in rows)
+        remotes.hurry(remote)
+
+    return _steer(messages, MessageQuerySet.replayable, change, "replayed", actor, reason)
+
+
+def send_test(remote: str | Remote, path: str = "/", *, actor: object, reason: str = "") -> Message:
+    """Queue a message of the type `waybill.test`, ahead of the backlog."""
+    payload = {"type": "waybill.test", "timestamp": timezone.now(), "data": {}}
+    with write_transaction():
+        row = remotes.lock(remotes.get_http_remote(remote).pk)
+        message = emitting.emit(row, path, payload, priority=emitting.MAX_PRIORITY)
+        if message is None:
+            raise InvalidMessage(f"The remote {row.name!r} is off, so nothing is queued for it.")
+        AuditEntry.of(row, "sent a test message", actor=actor, reason=reason, key=message.key).save()
+        remotes.hurry(row)
+    return message
+
+
+def heads_of(messages: Iterable[Message]) -> dict[int, int]:
+    """For each of these messages whose stream has any that is owed: the first of those."""
+    if not (pks := [message.pk for message in messages if message.stream is not None]):
+        return {}
+    found = sql.run(f"SELECT m.id, {lines.ITS_HEAD} FROM outbox_message m WHERE m.id IN {sql.marks(len(pks))}", pks)
+    return {pk: head for pk, head in found if head}
 
 
 def send_again(message: Message, body: bytes) -> None:
@@ -62,34 +116,31 @@ def send_again(message: Message, body: bytes) -> None:
         remotes.hurry(remote)
 
 
-def _chosen(messages: Messages) -> MessageQuerySet:
-    pks: Any = [messages.pk] if isinstance(messages, Message) else messages.values("pk")
-    return Message.objects.owed().filter(pk__in=pks)
-
-
 def _steer(
-    messages: MessageQuerySet, change: Callable[[Remote, list[Message]], None], action: str, actor: object, reason: str
+    messages: Messages,
+    eligible: Eligible,
+    change: Callable[[Remote, list[Message]], None],
+    action: str,
+    actor: object,
+    reason: str,
 ) -> int:
-    changed = 0
-    for remote_pk, pks in _batches(messages):
-        with write_transaction():
-            remote = remotes.lock(remote_pk)
-            free = Message.objects.filter(pk__in=pks).owed().not_in_flight().only("key", "state", "stream")
-            rows = list(free.select_for_update(no_key=True))
-            AuditEntry.objects.bulk_create(
-                AuditEntry.of(row, action, actor=actor, reason=reason, was=row.state) for row in rows
-            )
-            if rows:
-                change(remote, rows)
-            changed += len(rows)
-    return changed
-
-
-def _batches(messages: MessageQuerySet) -> Iterator[tuple[int, list[int]]]:
     # Chosen once, at the start: a message that is parked again meanwhile is not retried twice.
+    chosen: Any = [messages.pk] if isinstance(messages, Message) else messages.values("pk")
     by_remote: dict[int, list[int]] = {}
-    for remote_pk, pk in messages.order_by("pk").values_list("remote_id", "pk"):
+    for pk, remote_pk in sorted(eligible(Message.objects.filter(pk__in=chosen)).values_list("pk", "remote_id")):
         by_remote.setdefault(remote_pk, []).append(pk)
-    for remote_pk, pks in sorted(by_remote.items()):
-        for start in range(0, len(pks), BATCH):
-            yield remote_pk, pks[start : start + BATCH]
+
+    changed = 0
+    for remote_pk, keys in sorted(by_remote.items()):
+        for pks in bulk.batches(keys):
+            with write_transaction():
+                remote = remotes.lock(remote_pk)
+                free = eligible(Message.objects.filter(pk__in=pks)).not_in_flight().only("key", "state", "stream")
+                rows = list(free.select_for_update(no_key=True))
+                AuditEntry.objects.bulk_create(
+                    AuditEntry.of(row, action, actor=actor, reason=reason, was=row.state) for row in rows
+                )
+                if rows:
+                    change(remote, rows)
+                changed += len(rows)
+    return changed

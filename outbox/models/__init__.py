@@ -1,5 +1,6 @@
 from outbox.engine.heartbeats import Heartbeat
 from outbox.models.alert import Alert, Attention, Overview
+from outbox.models.groups import ReadyGroup
 from outbox.models.logs import Attempt, AuditEntry
 from outbox.models.message import Message, StreamLock
 from outbox.models.remote import Remote
@@ -14,6 +15,7 @@ __all__ = [
     "Heartbeat",
     "Message",
     "Overview",
+    "ReadyGroup",
     "Remote",
     "Snapshot",
     "StreamLock",

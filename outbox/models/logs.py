@@ -21,6 +21,7 @@ from outbox.models.tally import Tally
 from outbox.transport.reply import Reply, storable
 
 E = TypeVar("E", bound="Entry")
+FAILED = ~models.Q(outcome="done")
 
 
 class EntryQuerySet(models.QuerySet[E]):
@@ -50,7 +51,9 @@ class Attempt(Entry):
         WAIT = "wait", _("Failed, not counted")
         REFUSED = "refused", _("Failed, gave up")
 
-    remote = models.ForeignKey(Remote, models.PROTECT, related_name="attempts", verbose_name=_("remote"))
+    remote = models.ForeignKey(
+        Remote, models.PROTECT, related_name="attempts", verbose_name=_("remote"), db_index=False
+    )
     outcome = models.CharField(_("outcome"), max_length=8, choices=Result)
     url = models.TextField(_("URL"), blank=True)
     duration_ms = models.PositiveIntegerField(_("duration (ms)"), null=True)
@@ -66,7 +69,14 @@ class Attempt(Entry):
         verbose_name_plural = _("attempts")
         default_permissions = ["view"]
         # Not db_index, which on PostgreSQL builds a second index for LIKE.
-        indexes = [models.Index(name="outbox_attempt_correlation", fields=["correlation_id"])]
+        indexes = [
+            models.Index(name="outbox_attempt_correlation", fields=["correlation_id"]),
+            # For the admin's list, newest first, under each of its filters.
+            models.Index(name="outbox_attempt_remote", fields=["remote", "at", "id"]),
+            models.Index(name="outbox_attempt_failed", fields=["at", "id"], condition=FAILED),
+            models.Index(name="outbox_attempt_failed_for", fields=["remote", "at", "id"], condition=FAILED),
+            models.Index(name="outbox_attempt_failed_as", fields=["outcome", "at", "id"], condition=FAILED),
+        ]
 
     def __str__(self) -> str:
         return f"{self.get_outcome_display()}, {self.subject_type} {self.subject_id}"
@@ -113,6 +123,10 @@ class AuditEntry(Entry, AppendOnly):
         verbose_name = _("audit entry")
         verbose_name_plural = _("audit log")
         default_permissions = ["view"]
+        indexes = [
+            models.Index(name="outbox_audit_actor", fields=["actor"]),
+            models.Index(name="outbox_audit_subject", fields=["subject_label"]),
+        ]
 
     def __str__(self) -> str:
         return f"{self.actor} {self.action} {self.subject_label}"

@@ -16,6 +16,7 @@ MAX_KEY_LENGTH = 255
 
 OWED = Q(finished_at__isnull=True)
 PARKED = OWED & Q(due_at__isnull=True)
+DISCARDED = Q(state="discarded")
 IN_STREAM = Q(stream__isnull=False, state__in=["pending", "parked"])
 
 
@@ -30,6 +31,9 @@ class MessageQuerySet(OwedQuerySet["Message"]):
 
     def discardable(self) -> Self:
         return self.filter(OWED, namespace="")
+
+    def replayable(self) -> Self:
+        return self.filter(state="delivered", namespace="", body__isnull=False)
 
 
 class Message(Owed):
@@ -51,7 +55,9 @@ class Message(Owed):
         BEHIND = "behind"
         READY = "ready"
 
-    remote = models.ForeignKey(Remote, models.PROTECT, related_name="messages", verbose_name=_("remote"))
+    remote = models.ForeignKey(
+        Remote, models.PROTECT, related_name="messages", verbose_name=_("remote"), db_index=False
+    )
     path = models.CharField(_("path"), max_length=MAX_LENGTH, blank=True)
     # The bytes that every attempt sends. None once retention has trimmed them.
     body = models.BinaryField(_("payload"), null=True)
@@ -79,6 +85,7 @@ class Message(Owed):
             ("view_payload", "Can view payloads and replies"),
             ("retry_message", "Can retry message"),
             ("discard_message", "Can discard message"),
+            ("replay_message", "Can replay message"),
         ]
         # outbox.messages.lines repeats these conditions. None is a boolean, which versions of Django spell
         # differently: SQLite uses a partial index only for a query that spells its condition alike.
@@ -89,6 +96,18 @@ class Message(Owed):
             models.Index(name="outbox_message_stream", fields=["remote", "stream", "id"], condition=IN_STREAM),
             # For what is owed (NULL) and for retention alike.
             models.Index(name="outbox_message_finished", fields=["finished_at"]),
+            models.Index(
+                name="outbox_message_untrimmed",
+                fields=["finished_at"],
+                condition=Q(finished_at__isnull=False, body__isnull=False),
+            ),
+            # For the admin's list, newest first, under each of its filters.
+            models.Index(name="outbox_message_created", fields=["created_at", "id"]),
+            models.Index(name="outbox_message_remote", fields=["remote", "created_at", "id"]),
+            models.Index(name="outbox_message_discarded", fields=["created_at", "id"], condition=DISCARDED),
+            models.Index(
+                name="outbox_message_discarded_for", fields=["remote", "created_at", "id"], condition=DISCARDED
+            ),
         ]
         constraints = [
             models.UniqueConstraint(name="outbox_message_key", fields=["key", "remote", "namespace"]),

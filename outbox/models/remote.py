@@ -72,7 +72,11 @@ class Remote(models.Model):
         verbose_name = _("remote")
         verbose_name_plural = _("remotes")
         default_permissions = ["add", "change", "view"]
-        permissions = [("pause_remote", "Can pause and resume remote")]
+        permissions = [
+            ("pause_remote", "Can pause and resume remote"),
+            ("test_remote", "Can test remote, and send it a test message"),
+            ("rotate_remote", "Can rotate the signing secret of remote"),
+        ]
         constraints = [
             models.CheckConstraint(name="outbox_remote_mode", condition=models.Q(mode__in=["active", "paused", "off"])),
             models.CheckConstraint(

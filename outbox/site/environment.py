@@ -5,36 +5,53 @@ import io
 import json
 import os
 import re
-import secrets
-import tempfile
+import stat
+from ipaddress import ip_network
 from pathlib import Path
 from typing import Any
+from urllib.parse import SplitResult, urlsplit
 
 import environ
-from django.core.exceptions import ImproperlyConfigured
+from django.core.exceptions import ImproperlyConfigured, ValidationError
+from django.core.validators import validate_email
 
 from outbox.spelling import unknown_key
 
+# The keys of OUTBOX that a variable sets, which is the key with WAYBILL_ before it.
+OUTBOX_KEYS = (
+    "ALERT_DELAY",
+    "ALERT_REMOTE",
+    "KEY_RETENTION_DAYS",
+    "MAX_PAYLOAD_BYTES",
+    "METRICS_TOKEN",
+    "RETENTION_DAYS",
+)
 VARIABLES = (
     "DATABASE_URL",
     "FEATURE_PETE_NEWS",
     "PETE_INGEST_TOKEN",
     "PETE_INGEST_URL",
+    "WAYBILL_ADMINS",
     "WAYBILL_ALLOWED_HOSTS",
     "WAYBILL_ALLOWED_NETWORKS",
     "WAYBILL_CAPABILITIES",
     "WAYBILL_DATA_DIR",
     "WAYBILL_DEMO",
+    "WAYBILL_EMAIL_FROM",
+    "WAYBILL_EMAIL_URL",
     "WAYBILL_ESCROW",
     "WAYBILL_HOST",
     "WAYBILL_LOG_LEVEL",
     "WAYBILL_NODE",
     "WAYBILL_PORT",
+    "WAYBILL_PROXIES",
     "WAYBILL_REMOTES",
     "WAYBILL_SECRET_KEY",
     "WAYBILL_SECRET_KEY_FALLBACKS",
     "WAYBILL_STAGING_DIR",
     "WAYBILL_TIME_ZONE",
+    "WAYBILL_URL",
+    *(f"WAYBILL_{key}" for key in OUTBOX_KEYS),
 )
 _ASSIGNMENT = re.compile(r"(?:export\s+)?(\w+)\s*=(.*)", re.ASCII)
 _QUOTED = re.compile(r"""('[^']*'|"(?:[^"\\]|\\.)*")\s*(?:#.*)?""")
@@ -124,6 +141,58 @@ class Environment:
             self.errors.append(f"{name} takes host names alone, with no scheme or port, not {wrong[0]!r}.")
         return self.words(name)
 
+    def networks(self, name: str, default: list[str]) -> list[str]:
+        try:
+            return [str(ip_network(word)) for word in self.words(name)] or default
+        except ValueError as error:
+            self.errors.append(f"{name} must list addresses, or networks such as 10.0.0.0/8: {error}.")
+            return default
+
+    def site_url(self, name: str) -> SplitResult | None:
+        if not (text := self.text(name)):
+            return None
+        with contextlib.suppress(ValueError):
+            url = urlsplit(text.lower().rstrip("/").removesuffix("/admin"))
+            bare = url.geturl() == f"{url.scheme}://{url.netloc}" and "@" not in url.netloc and url.port != 0
+            if url.scheme in {"http", "https"} and url.hostname and bare:
+                return url
+        self.errors.append(f"{name} must be like https://waybill.example, with no path.")
+        return None
+
+    def addresses(self, name: str) -> list[str]:
+        for word in self.words(name):
+            try:
+                validate_email(word)
+            except ValidationError:
+                self.errors.append(f"{name} takes bare mail addresses, not {word!r}.")
+                return []
+        return self.words(name)
+
+    def email(self, name: str) -> dict[str, Any]:
+        """Django's EMAIL_ settings."""
+        if not (url := self.text(name)):
+            return {}
+        with contextlib.suppress(ValueError):
+            if re.match(r"smtp(\+tls|\+ssl)?://", url) and (found := environ.Env.email_url_config(url))["EMAIL_HOST"]:
+                port = 465 if found.get("EMAIL_USE_SSL") else 587 if found.get("EMAIL_USE_TLS") else 25
+                return {"EMAIL_PORT": port} | {key: value for key, value in found.items() if value}
+        self.errors.append(f"{name} must be smtp://, smtp+tls:// or smtp+ssl://, then [user:password@]host[:port].")
+        return {}
+
+    def private_folder(self, path: Path) -> Path:
+        """Make the folder, or close an existing one to other users."""
+        try:
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise ImproperlyConfigured(f"Cannot make {path}: {error.strerror}. Set WAYBILL_DATA_DIR.") from None
+        # A sticky folder, such as /tmp, is shared on purpose and is not ours to close.
+        if (mode := path.stat().st_mode) & 0o077 and not mode & stat.S_ISVTX:
+            with contextlib.suppress(OSError):
+                path.chmod(0o700)
+        if path.stat().st_mode & 0o077:
+            self.warnings.append(f"Other users can open {path}. Point WAYBILL_DATA_DIR at a folder of this user's own.")
+        return path
+
     def pete(self) -> dict[str, Any]:
         """The remote `pete`, if it is switched on and whole."""
         if not self.flag("FEATURE_PETE_NEWS"):
@@ -139,26 +208,13 @@ def _unquoted(value: str) -> str:
     return re.sub(r'\\(["\\])', r"\1", value[1:-1]) if value[0] == '"' else value[1:-1]
 
 
-def private_folder(path: Path) -> Path:
-    try:
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    except OSError as error:
-        raise ImproperlyConfigured(f"Cannot make {path}: {error.strerror}. Set WAYBILL_DATA_DIR.") from None
-    return path
-
-
-def stored_secret_key(folder: Path) -> str:
-    """The key in the data folder, made on first use."""
-    path = folder / "secret_key"
-    try:
-        if not path.exists():
-            # Linked into place once whole, so that two first starts agree and a crash leaves no half.
-            with tempfile.NamedTemporaryFile("w", dir=folder) as draft:
-                draft.write(secrets.token_urlsafe(48) + "\n")
-                draft.flush()
-                os.fsync(draft.fileno())
-                with contextlib.suppress(FileExistsError):
-                    os.link(draft.name, path)
-        return path.read_text().strip()
-    except OSError as error:
-        raise ImproperlyConfigured(f"Cannot keep the secret key in {path}: {error.strerror}.") from None
+def in_variables(text: str) -> str:
+    """A sentence about settings, with the variables that set them named in their place."""
+    if _FLAGS.get(os.environ.get("FEATURE_PETE_NEWS", "").strip().lower()):
+        for key in ("URL", "TOKEN"):
+            text = text.replace(f"OUTBOX['REMOTES']['pete']['{key}']", f"PETE_INGEST_{key}")
+    text = text.replace("OUTBOX['ADMIN_URL']", "WAYBILL_URL")
+    text = re.sub(r"\b(ESCROW|CAPABILITIES)(?=\[| must)", r"WAYBILL_\1", text)
+    return re.sub(
+        r"OUTBOX\['(\w+)'\]", lambda key: name if (name := f"WAYBILL_{key[1]}") in VARIABLES else key[0], text
+    )

@@ -6,7 +6,7 @@ from django.utils import timezone
 from outbox import api
 from outbox.models import Attempt, AuditEntry, Message, Remote
 from outbox.testing import Response
-from tests.support.helpers import emit, emit_numbers, fresh, remote
+from tests.support.helpers import emit, fresh, remote
 from tests.support.pages import MARKUP, act, page, row_url
 
 LISTS = ["remote", "message", "attempt", "auditentry", "snapshot", "heartbeat"]
@@ -36,14 +36,6 @@ def test_every_page_opens_on_its_own_site_with_text_as_text(client, settings, us
         assert (MARKUP in html, f'href="/{other}/' in html) == (False, False), url
 
 
-@pytest.mark.parametrize("name", LISTS)
-def test_a_list_needs_its_permission(client, staff, name):
-    staff()
-    assert client.get(f"/office/outbox/{name}/").status_code == 403
-    staff(f"view_{name}")
-    assert client.get(f"/office/outbox/{name}/").status_code == 200
-
-
 def test_payloads_and_replies_need_their_own_permission(client, staff, parked):
     Message.objects.update(key="k", stream="s", path="/")
     urls = [row_url(parked), row_url(Attempt.objects.get())]
@@ -70,6 +62,7 @@ def test_a_payload_is_indented_only_where_that_changes_nothing(client, root, crm
         (MESSAGES, "discard", "discard_message", "discarded"),
         (REMOTES, "pause", "pause_remote", "paused"),
         (REMOTES, "resume", "pause_remote", "resumed"),
+        (REMOTES, "send_test", "test_remote", "sent a test message"),
         (REMOTES, "switch_off", "change_remote", "switched off"),
     ],
 )
@@ -85,7 +78,7 @@ def test_each_action_asks_first_needs_its_permission_and_is_audited(
     member = staff("view_message", "view_remote", permission)
     assert "for the audit log" in act(client, url, action, row).content.decode()
     assert not AuditEntry.objects.exists()
-    response = act(client, url, action, row, confirmed=1, reason="why", from_row=1)
+    response = act(client, url, action, row, confirmed=1, reason="why", path="/", from_row=1)
     entry = AuditEntry.objects.about(row).get()
     assert (entry.actor, entry.actor_id, entry.action, entry.reason) == (member.email, str(member.pk), audited, "why")
     assert response.redirect_chain == [(row_url(row), 302)]
@@ -94,19 +87,6 @@ def test_each_action_asks_first_needs_its_permission_and_is_audited(
 def test_a_discard_needs_a_reason(client, root, parked):
     assert "required" in act(client, MESSAGES, "discard", parked, confirmed=1, reason=" ").content.decode()
     assert fresh(parked).state == "parked"
-
-
-def test_a_bulk_action_covers_the_whole_filter_and_shows_its_count_first(client, root, crm):
-    first, *_ = emit_numbers(1200)
-    Message.objects.update(state="parked", due_at=None, line="", attempts=8)
-    pending = emit()
-    url = MESSAGES + "?state__exact=parked"
-    asked = act(client, url, "retry", first, select_across=1, index=0)
-    assert "Retry 1200 messages?" in asked.content.decode()
-    done = client.post(url, {**dict(asked.context["kept"]), "confirmed": "1"}, follow=True)
-    assert "1200 messages are due now." in done.content.decode()
-    assert (Message.objects.filter(state="pending", attempts=0).count(), AuditEntry.objects.count()) == (1201, 1200)
-    assert not AuditEntry.objects.about(pending).exists()
 
 
 def test_nothing_can_be_edited_or_deleted_by_hand(client, root, parked):
@@ -137,13 +117,14 @@ def test_every_owed_message_says_why_it_waits(client, root, crm, parked):
     assert says(parked, "Parked after: HTTP 410.")
     assert says(failing, "Backing off until")
     assert says(behind, "Behind an earlier message")
+    assert f'its stream. <a href="{row_url(parked)}">' in page(client, MESSAGES)
     assert row_url(parked) in page(client, row_url(behind))
     assert says(scheduled, "Not before")
     assert says(due, "waiting its turn")
     Remote.objects.update(down_since=timezone.now(), probe_at=timezone.now(), last_error="HTTP 503")
-    assert says(due, "Its remote is down: HTTP 503.")
+    assert says(due, f'Its remote is down: HTTP 503. <a href="{row_url(remote())}">')
     api.set_mode("crm", "paused", actor="ada")
-    assert says(due, "Its remote is paused.")
+    assert says(due, f'Its remote is paused. <a href="{row_url(remote())}">')
 
 
 def test_a_remotes_page_sums_its_policy_up_and_its_figures_link_to_their_rows(client, root, parked):

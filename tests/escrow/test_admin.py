@@ -1,9 +1,12 @@
 import pytest
+from django.utils import timezone
 
 from escrow import api
 from escrow.models import Account, BadRow, Crossing, Order, Transfer
 from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
-from outbox.models import Attempt, AuditEntry
+from escrow.testing import assert_reconciles
+from outbox.api import set_mode
+from outbox.models import Attempt, AuditEntry, Message
 from outbox.testing import Response, drain
 from tests.support.pages import MARKUP, act, page, row_url
 
@@ -137,3 +140,61 @@ def test_orders_transfers_and_attempts_are_searched_by_a_whole_value(client, roo
     for url, term in (("escrow/order", "failing"), ("escrow/transfer", "flagged"), ("outbox/attempt", correlation_id)):
         whole, part = (client.get(f"/office/{url}/", {"q": q}).context["cl"] for q in (f" {term} ", term[:-1]))
         assert (whole.result_count > 0, part.result_count) == (True, 0), url
+
+
+def test_the_verdict_on_a_crossing_that_the_remote_dropped_can_be_abandoned(client, root, casino, settings, declare):
+    declare("casino", RETRY={"ATTEMPTS": 1})
+    settings.ESCROW |= {"REVIEW_ABOVE": 100}
+    casino.offer("cashout", "ada", 500, guid="large")
+    drain()
+    crossing, offer = Crossing.objects.get(), casino.crossings.pop("large")
+    api.decline(crossing, actor="ada")
+    assert "Only a parked" in act(client, CROSSINGS, "abandon", crossing, confirmed=1, reason="Soon").content.decode()
+    casino.instead["settled"] = 404
+    drain()
+    assert f'It waits for a person. <a href="{row_url(Message.objects.get())}">' in page(client, CROSSINGS)
+    act(client, CROSSINGS, "abandon", crossing, confirmed=1, reason=" ")
+    assert list(Crossing.objects.needing_attention()) == [crossing]
+
+    act(client, CROSSINGS, "abandon", crossing, confirmed=1, reason="They dropped it")
+    assert [rows.count() for rows in (Crossing.objects.owed(), Crossing.objects.needing_attention())] == [0, 0]
+    assert (Message.objects.owed().count(), "was abandoned" in page(client, row_url(crossing))) == (0, True)
+    assert_reconciles()
+
+    casino.instead.clear()
+    casino.crossings["large"] = offer
+    drain()
+    assert (Message.objects.get().state, casino.sent_to("settled")[-1].json()["reason"]) == ("delivered", "declined")
+
+
+def test_an_owed_crossing_links_to_what_blocks_it(client, root, casino):
+    casino.instead["claim"] = 500
+    casino.offer("cashout", "ada", 5, guid="first")
+    casino.offer("buyin", "ada", 5, guid="second")
+    drain()
+    first, second = Crossing.objects.order_by("pk")
+    Crossing.objects.filter(pk=first.pk).update(attempts=1)
+    Crossing.objects.filter(pk=second.pk).update(due_at=timezone.now())
+    html = page(client, CROSSINGS)
+    assert f'earlier crossing of its account. <a href="{row_url(first)}">' in html
+    assert f'offered again after: HTTP 500. <a href="{row_url(first.remote)}">' in html
+    set_mode("casino", "paused", actor="ada")
+    assert page(client, CROSSINGS).count(f'is paused. <a href="{row_url(first.remote)}">') == 2
+    assert client.get(CROSSINGS, {"q": Attempt.objects.first().correlation_id}).context["cl"].result_count
+
+
+@pytest.mark.parametrize(("model", "action"), [(Order, "retry"), (Crossing, "dismiss")])
+def test_a_bulk_action_takes_a_few_queries_for_each_batch(
+    client, root, busy, django_assert_max_num_queries, model, action
+):
+    feed = Order.objects.first().feed
+    own = {"feed": feed} if model is Order else {"flag": "Odd"}
+    rows = model.objects.bulk_create(model(remote=feed.remote, guid=number, **own) for number in range(1100))
+    url = f"/office/escrow/{model._meta.model_name}/"
+    assert (
+        f"1,101 {model._meta.verbose_name_plural}?"
+        in act(client, url, action, rows[0], select_across=1).content.decode()
+    )
+    with django_assert_max_num_queries(100):
+        act(client, url, action, rows[0], select_across=1, confirmed=1)
+    assert AuditEntry.objects.count() == 1101

@@ -24,11 +24,11 @@ class Command(Subcommands):
         correction.add_argument("--reason", required=True, help="for the statement and the audit log")
         correction.add_argument("--debt", action="store_true", help="let it leave the account below zero")
 
-        for name, run in (("approve", approve), ("decline", decline)):
+        for name, run in (("approve", approve), ("decline", decline), ("abandon", abandon)):
             review = add_subcommand(group, name, run)
             review.add_argument("remote")
             review.add_argument("guid")
-            review.add_argument("--reason", default="", help="for the audit log")
+            review.add_argument("--reason", default="", required=run is abandon, help="for the audit log")
 
 
 def reconcile(command: Subcommands, **options: Any) -> None:
@@ -76,9 +76,21 @@ def decline(command: Subcommands, *, reason: str, **options: Any) -> None:
     command.stdout.write("Declined.")
 
 
-def _review(decide: Any, *, remote: str, guid: str, reason: str, **options: Any) -> None:
+def abandon(command: Subcommands, *, reason: str, **options: Any) -> None:
+    """Stop owing the parked verdict of a crossing that the remote has dropped."""
+    if not api.abandon_verdict(_crossing(**options), actor=actor(), reason=reason):
+        raise CommandError("It has no parked verdict.")
+    command.stdout.write("Abandoned. The decision stands.")
+
+
+def _review(decide: Any, *, reason: str, **options: Any) -> None:
+    crossing = _crossing(**options)
+    if not decide(crossing, actor=actor(), reason=reason):
+        raise CommandError(f"It is not waiting for review: it is {crossing.state}.")
+
+
+def _crossing(*, remote: str, guid: str, **options: Any) -> Crossing:
     crossing = Crossing.objects.filter(remote__name=remote, guid=guid.strip()).first()
     if crossing is None:
         raise CommandError(f"{remote!r} has offered no crossing {guid!r}.")
-    if not decide(crossing, actor=actor(), reason=reason):
-        raise CommandError(f"It is not waiting for review: it is {crossing.state}.")
+    return crossing

@@ -18,7 +18,7 @@ from outbox.alerts import watching
 from outbox.engine import foreground
 from outbox.engine.budget import Budget
 from outbox.engine.db import meanwhile
-from outbox.management import emit_command, remote_command
+from outbox.management import emit_command, remote_command, replay_command
 from outbox.management.subcommands import Subcommands, actor, add_subcommand, positive
 from outbox.models import Message
 
@@ -42,6 +42,7 @@ class Command(Subcommands):
             steer.add_argument("--parked", action="store_true", help="every parked message")
             steer.add_argument("--remote", help="only those of this remote")
             steer.add_argument("--reason", default="", required=run is discard, help="for the audit log")
+        replay_command.add_to(group)
         remote_command.add_to(group)
         add_subcommand(group, "prune", prune).add_argument(
             "--days", type=positive, help="the age to keep, in place of OUTBOX['RETENTION_DAYS']"

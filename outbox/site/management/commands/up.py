@@ -8,6 +8,7 @@ import threading
 import time
 from argparse import ArgumentTypeError
 from collections.abc import Iterator
+from ipaddress import ip_address
 from typing import Any
 
 from django.conf import settings
@@ -63,7 +64,8 @@ class Command(BaseCommand):
             if settings.WAYBILL_DEMO:
                 running.enter_context(demo.running())
             running.enter_context(_serving(listening))
-            self.greet(host, listening.getsockname()[1], password)
+            address, port, *_ = listening.getsockname()
+            self.greet(host, port, password, local=ip_address(address).is_loopback)
             if not self.stopping:
                 self.cluster = Supervisor()
                 running.callback(self.cluster.stop)
@@ -78,11 +80,15 @@ class Command(BaseCommand):
             self.cluster.kill()
         self.stopping = True
 
-    def greet(self, host: str, port: int, password: str | None) -> None:
+    def greet(self, host: str, port: int, password: str | None, *, local: bool) -> None:
         shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         shown = f"[{shown}]" if ":" in shown else shown
         settings.ALLOWED_HOSTS.append(shown)
         self.say(f"Waybill is up at http://{shown}:{port}/admin/")
+        if settings.SECURE_SSL_HOST:
+            self.say(f"Browsers are sent to https://{settings.SECURE_SSL_HOST}/admin/, which your proxy must serve.")
+        elif not local:
+            self.say("Other machines can reach it, and passwords travel unencrypted. Set WAYBILL_URL, behind TLS.")
         if password:
             self.say(f"Log in as {ADMINISTRATOR} with the password {password}")
         if password and not settings.WAYBILL_DEMO:
@@ -121,7 +127,13 @@ def _administrator_password() -> str | None:
 @contextlib.contextmanager
 def _serving(listening: socket.socket) -> Iterator[None]:
     # The server closes the socket that it is given.
-    server: Any = create_server(get_internal_wsgi_application(), sockets=[listening.dup()], ident="Waybill")
+    server: Any = create_server(
+        get_internal_wsgi_application(),
+        sockets=[listening.dup()],
+        ident="Waybill",
+        # outbox.site.proxy judges them, under any server.
+        clear_untrusted_proxy_headers=False,
+    )
     threading.Thread(target=server.run, name="waybill-web", daemon=True).start()
     try:
         yield

@@ -1,0 +1,84 @@
+"""Lists as CSV that a spreadsheet will not run."""
+
+import csv
+import html
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from decimal import Decimal
+from typing import Any
+
+from django.contrib.admin.utils import label_for_field, lookup_field
+from django.core.serializers.json import DjangoJSONEncoder
+from django.db.models import QuerySet
+from django.http import StreamingHttpResponse
+from django.utils import timezone, translation
+from django.utils.html import strip_tags
+from django.utils.safestring import SafeData
+
+# Rows held at once. Each may carry a payload.
+CHUNK = 100
+# Also after whatever starts a cell where a spreadsheet expects another separator than ours.
+_FORMULA = re.compile(r'(?:^|(?<=[;\t\r\n]))(?=[^\S\t\r\n]*+"*+[=+\-@\uff1d\uff0b\uff0d\uff20])')
+
+
+def cell(value: object) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, int | float | Decimal):
+        return str(value)
+    if isinstance(value, datetime):
+        return (timezone.localtime(value) if timezone.is_aware(value) else value).isoformat(" ", "seconds")
+    if isinstance(value, bytes | memoryview):
+        text = bytes(value).decode(errors="backslashreplace")
+    elif isinstance(value, dict | list):
+        text = json.dumps(value, cls=DjangoJSONEncoder, ensure_ascii=False)
+    else:
+        text = html.unescape(strip_tags(str(value))) if isinstance(value, SafeData) else str(value)
+    # A lone dash is a page's way to show nothing.
+    return "" if text == "-" else _FORMULA.sub("'", text.replace("\0", "\ufffd"))
+
+
+def as_csv(page: Any, rows: QuerySet[Any], columns: list[Any]) -> StreamingHttpResponse:
+    """`columns` are named as in `list_display`."""
+    # The rows are written after the view has returned, when the reader's zone and language may be gone.
+    zone, language = timezone.get_current_timezone(), translation.get_language()
+
+    def lines(table: Iterable[Iterable[object]]) -> bytes:
+        text = io.StringIO()
+        with timezone.override(zone), translation.override(language):
+            csv.writer(text, quoting=csv.QUOTE_ALL).writerows(map(cell, values) for values in table)
+        return text.getvalue().encode(errors="backslashreplace")
+
+    def content() -> Iterator[bytes]:
+        # Without the mark, Excel does not read UTF-8.
+        yield "\ufeff".encode() + lines([[_heading(page, name) for name in columns]])
+        for chunk in _chunks(rows):
+            page.prepare(chunk)
+            yield lines((_value(page, row, name) for name in columns) for row in chunk)
+
+    name = f"{page.opts.app_label}-{page.opts.model_name}.csv"
+    headers = {"Content-Disposition": f'attachment; filename="{name}"'}
+    return StreamingHttpResponse(content(), content_type="text/csv; charset=utf-8", headers=headers)
+
+
+def _chunks(rows: QuerySet[Any]) -> Iterator[list[Any]]:
+    chunk = []
+    for row in rows.iterator(CHUNK):
+        chunk.append(row)
+        if len(chunk) == CHUNK:
+            yield chunk
+            chunk = []
+    yield chunk
+
+
+def _heading(page: Any, name: Any) -> str:
+    return (
+        name if name in {*page.csv_fields, *page.csv_payload_fields} else str(label_for_field(name, page.model, page))
+    )
+
+
+def _value(page: Any, row: Any, name: Any) -> object:
+    return lookup_field(name, row, page)[2]

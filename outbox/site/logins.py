@@ -1,0 +1,94 @@
+"""Slowing down repeated failed logins. The counts are in the database, so they hold across processes."""
+
+import contextlib
+import math
+from datetime import timedelta
+from ipaddress import IPv6Address, ip_network
+from typing import Any
+
+from django.contrib.admin.forms import AdminAuthenticationForm
+from django.core.exceptions import ValidationError
+from django.db.models import F
+from django.utils import timezone
+from django.utils.crypto import salted_hmac
+from django.utils.translation import gettext as _
+from django.views.decorators.debug import sensitive_variables
+
+from outbox.engine import log
+from outbox.engine.backoff import Backoff
+from outbox.engine.db import write_transaction
+from outbox.site.models import LoginCount
+
+# Failures that cost nothing: for one name from one address, from one address, and for one name.
+FREE = {"pair": 5, "address": 20, "name": 20}
+WAITS = Backoff(base=5, cap=900)
+FORGET_AFTER = timedelta(days=1)
+KNOWN_FOR = timedelta(days=90)
+
+
+class Login:
+    def __init__(self, name: str, address: str) -> None:
+        with contextlib.suppress(ValueError):
+            # One subscriber has a whole /64.
+            six = IPv6Address(address)
+            address = str(six.ipv4_mapped or ip_network((int(six), 64), strict=False))
+        subjects = {"pair": (name, address), "address": address, "name": name}
+        self.keys = {
+            kind: salted_hmac(kind, ascii(each), algorithm="sha256").hexdigest() for kind, each in subjects.items()
+        }
+        self.counted: list[int] = []
+
+    def begin(self) -> int:
+        """The seconds left to wait. If none, this try counts as failed from now, so that many at once gain nothing."""
+        now = timezone.now()
+        LoginCount.objects.filter(expires_at__lt=now).delete()
+        with write_transaction():
+            fresh = {"tried_at": now, "expires_at": now + FORGET_AFTER}
+            rows: dict[str, LoginCount] = {}
+            for kind, key in self.keys.items():
+                rows[kind] = row = LoginCount.objects.select_for_update().get_or_create(key=key, defaults=fresh)[0]
+                if wait := _wait(row, FREE[kind]):
+                    # A refused try stores nothing, or a flood of names would fill the table.
+                    LoginCount.objects.filter(key__in=self.keys.values(), failures=0, known=False).delete()
+                    return wait
+                if row.known:
+                    # Others' failures never lock someone out of where they have logged in before.
+                    break
+            for row in rows.values():
+                row.failures, row.tried_at = row.failures + 1, now
+                row.expires_at = max(row.expires_at, now + FORGET_AFTER)
+                row.save()
+                self.counted.append(row.pk)
+        return 0
+
+    def succeeded(self) -> None:
+        pair, *others = self.counted
+        LoginCount.objects.filter(pk=pair).update(failures=0, known=True, expires_at=timezone.now() + KNOWN_FOR)
+        for pk in others:
+            LoginCount.objects.filter(pk=pk, failures__gt=0).update(failures=F("failures") - 1)
+
+
+def _wait(row: LoginCount, free: int) -> int:
+    if row.failures < free:
+        return 0
+    wait = WAITS.floor(row.failures - free + 1)
+    return max(math.ceil(min(wait, wait - (timezone.now() - row.tried_at).total_seconds())), 0)
+
+
+class LoginForm(AdminAuthenticationForm):
+    @sensitive_variables()
+    def clean(self) -> dict[str, Any]:
+        name = self.cleaned_data.get("username")
+        if not (name and self.cleaned_data.get("password") and self.request):
+            return super().clean()
+        address = self.request.META.get("REMOTE_ADDR", "")
+        login = Login(name, address)
+        if wait := login.begin():
+            raise ValidationError(_("Too many failed logins. Try again in %d s.") % wait, code="slowed")
+        try:
+            cleaned = super().clean()
+        except ValidationError:
+            log.warning("login.failed", address=address)
+            raise
+        login.succeeded()
+        return cleaned

@@ -1,0 +1,19 @@
+from django.db import models
+
+
+class LoginCount(models.Model):
+    """Logins that have failed in a row: from an address, for a name, or for a name from an address."""
+
+    # A keyed hash, since people type their password in place of their name.
+    key = models.CharField(max_length=64, unique=True)
+    failures = models.PositiveIntegerField(default=0)
+    tried_at = models.DateTimeField()
+    # Whether this name has logged in from this address.
+    known = models.BooleanField(default=False)
+    expires_at = models.DateTimeField(db_index=True)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.key

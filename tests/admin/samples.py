@@ -1,0 +1,114 @@
+"""Rows of every app, in the states that their pages and actions care about.
+
+To cover another app, add a function to SAMPLES and its actions and addresses to ACTIONS and VIEWS.
+"""
+
+from django.apps import apps
+
+from capabilities import api as modules
+from escrow import api as escrow
+from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
+from outbox import api
+from outbox.testing import Response, drain
+from outbox.transport.signing import new_secret
+from tests.host.urls import office
+from tests.support.helpers import emit
+
+SECRETS = {"token": "the-stored-token", "signing_secrets": [new_secret(), new_secret()]}
+
+
+def outbox_rows(fixture):
+    crm = fixture("crm")
+    api.save_remote("stored", actor="ada", url=crm.url, **SECRETS)
+    api.save_remote("paused", actor="ada", url=crm.url, username="me", password="the-stored-password")
+    api.set_mode("paused", "paused", actor="ada", reason="A rest")
+    for answer, remote in ((200, "crm"), (410, "stored"), (500, "crm")):
+        # As a careless remote does, it echoes what it was sent.
+        crm.script(Response(answer, body=SECRETS if remote == "stored" else {}))
+        emit(remote=remote, stream=answer)
+        api.flush()
+    emit(stream=500), emit(remote="paused")
+    api.push_snapshot("crm", "/stock", {})
+
+
+def escrow_rows(fixture):
+    casino = fixture("casino")
+    fixture("settings").ESCROW |= {"REVIEW_ABOVE": 100}
+
+    @escrow.order_handler("casino", pending_path=ORDERS_PENDING_PATH, claim_path=ORDERS_CLAIM_PATH, accepts=["placed"])
+    def handle(ticket):
+        assert ticket.guid != "failing"
+        ticket.credit("ada", 1, reason="A gift")
+        return escrow.Verdict("placed")
+
+    casino.instead["settled"] = 410
+    for guid, amount in (("unheard", 5), ("large", 500), ("flagged", 1)):
+        casino.offer("cashout", "ada", amount, guid=guid)
+    casino.crossings[""] = {"guid": "", "state": "pending"}
+    casino.order(guid="placed"), casino.order(guid="failing")
+    drain()
+    casino.offer("buyin", "ada", 1, guid="flagged")
+    drain()
+
+
+def capabilities_rows(fixture):
+    door, _ = fixture("door"), fixture("polls")
+    modules.enable("git-trust", "0.1", actor="ada")
+    drain()
+    door.default = 500
+    modules.enable("polls", "1.0", actor="ada", config={"quorum": 3}, reason="A vote")
+    drain()
+
+
+SAMPLES = [outbox_rows, escrow_rows, capabilities_rows]
+
+# Which groups may take each action. An administrator may take all.
+ACTIONS = {
+    "outbox.message": dict.fromkeys(("retry", "replay", "discard"), "operator"),
+    "outbox.remote": dict.fromkeys(("pause", "resume", "test", "send_test", "rotate", "retire"), "operator")
+    | {"switch_off": ""},
+    "escrow.account": {"correct": "treasurer"},
+    "escrow.crossing": dict.fromkeys(("approve", "decline", "resend", "abandon", "dismiss"), "treasurer"),
+    "escrow.order": {"retry": "operator treasurer"},
+    "escrow.badrow": {"dismiss": "treasurer"},
+    "capabilities.moduledecision": {"retry": "operator governor"},
+}
+# And which may use each address that the stock admin does not have, by its name.
+VIEWS = {
+    "capabilities_moduledecision_enable": "governor",
+    "capabilities_moduledecision_disable": "governor",
+    "capabilities_moduledecision_check": "operator governor",
+}
+# For the parts of an address that are not a row's key.
+ARGUMENTS = {"<slug:slug>": "polls"}
+# What a person would fill in, on whichever form asks for it.
+ANSWERS = {
+    "reason": "Because",
+    "path": "/",
+    "secret": new_secret(),
+    "amount": "1",
+    "token": "0" * 32,
+    "slug": "polls",
+    "version": "2.0",
+    "config": '{"quorum": 5}',
+}
+# Text that only our own code writes, and reads back.
+STRUCTURED = {
+    "sealed_secrets",
+    "lease",
+    "subject_type",
+    "namespace",
+    "job",
+    "outbox.remote.url",
+    "outbox.remote.name",
+    "capabilities.moduledecision.slug",
+}
+
+
+def our_models():
+    return [model for app in apps.get_app_configs() if hasattr(app, "outbox_groups") for model in app.get_models()]
+
+
+def pages():
+    """Each page of a host's own admin site, which holds ours alone."""
+    return list(office._registry.values())
