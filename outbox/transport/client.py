@@ -12,9 +12,9 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, Protocol
 
 import requests
 import urllib3
@@ -33,6 +33,18 @@ MAX_IDLE = 60.0
 
 # All that the network, or a remote's bytes, can raise.
 NETWORK_ERRORS = (OSError, ValueError, urllib3.exceptions.HTTPError, BlockedAddress)
+
+
+class NotSent(OSError):
+    """A transfer failed before any of it was sent, so the remote cannot act on it."""
+
+
+class Stream(Protocol):
+    """A file, or the like with a length."""
+
+    def read(self, count: int, /) -> bytes: ...
+    def seek(self, at: int, /) -> int: ...
+    def tell(self) -> int: ...
 
 
 class Client:
@@ -76,7 +88,7 @@ class Client:
         response, content, problem = None, b"", ""
         started = time.monotonic()
         try:
-            with self._send(method, url, body, headers, started + self.endpoint.timeout) as response:
+            with self._send(method, url, body, headers, self._limits(started + self.endpoint.timeout)) as response:
                 content = response.raw.read(wanted + 1, decode_content=True)
                 if len(content) > wanted:
                     problem = f"The reply is longer than {wanted:,} bytes"
@@ -94,16 +106,40 @@ class Client:
 
     @contextmanager
     def transfer(
-        self, method: str, path: str, *, body: bytes | IO[bytes] | None = None, headers: Mapping[str, str] | None = None
+        self,
+        method: str,
+        path: str,
+        *,
+        body: bytes | Stream | None = None,
+        headers: Mapping[str, str] | None = None,
+        repeatable: bool = False,
     ) -> Iterator[requests.Response]:
-        """Stream a file either way, of any size. The timeout bounds silence; failures are NETWORK_ERRORS."""
-        with self._send(method, urls.join(self.endpoint.url, path), body, headers, None) as response:
+        """Stream a file either way, of any size. The timeout bounds silence; failures are NETWORK_ERRORS.
+
+        What is `repeatable` is sent once more if the server closes a pooled connection just as we use it.
+        """
+        url = urls.join(self.endpoint.url, path)
+        stream = None if isinstance(body, bytes) else body
+        start = 0 if stream is None else stream.tell()
+        with ExitStack() as stack:
+            for first in (True, False):
+                limits = self._limits(None)
+                try:
+                    response = stack.enter_context(self._send(method, url, body, headers, limits))
+                    break
+                except NETWORK_ERRORS as error:
+                    if first and not limits.progress.sent:
+                        raise NotSent from error
+                    closed = isinstance(_root_of(error), ConnectionResetError | ssl.SSLEOFError)
+                    if not (first and repeatable and closed and limits.progress.reused):
+                        raise
+                if stream is not None:
+                    stream.seek(start)
             yield response
 
     def describe(self, error: BaseException) -> str:
         """One line on a network error, from the cause at the bottom of it."""
-        while not isinstance(error, TimeoutError | ssl.SSLError) and (cause := _cause_of(error)):
-            error = cause
+        error = _root_of(error)
         if isinstance(error, TimeoutError):
             return f"Timed out after {self.endpoint.timeout:g} s"
         if isinstance(error, socket.gaierror):
@@ -115,17 +151,24 @@ class Client:
             text = f"Malformed reply: {type(error).__name__}: {text}"
         return storable(" ".join(self.endpoint.redact(text).split()), 300)
 
+    def _limits(self, deadline: float | None) -> sockets.Limits:
+        guard = None if self._proxy else self.endpoint.guard
+        return sockets.Limits(timeout=self.endpoint.timeout, deadline=deadline, guard=guard)
+
     @contextmanager
     def _send(
-        self, method: str, url: str, body: Any, headers: Mapping[str, str] | None, deadline: float | None
+        self, method: str, url: str, body: Any, headers: Mapping[str, str] | None, limits: sockets.Limits
     ) -> Iterator[requests.Response]:
         request = requests.PreparedRequest()
         request.method, request.url = method, url
         request.headers = CaseInsensitiveDict({**self._headers, **(headers or {})})
         request.body = body
         request.prepare_content_length(body)
+        if body is not None:
+            # requests would send an empty body in chunks, which many servers refuse.
+            request.headers.setdefault("Content-Length", "0")
         timeout, guard = self.endpoint.timeout, self.endpoint.guard
-        with sockets.limited(sockets.Limits(timeout=timeout, deadline=deadline, guard=None if self._proxy else guard)):
+        with sockets.limited(limits):
             if self._proxy and guard is not None:
                 # The proxy is the operator's; it may pick any address that the name has.
                 _, host, port = urls.origin(url)
@@ -137,8 +180,12 @@ class Client:
             yield response
 
 
-def _cause_of(error: BaseException) -> BaseException | None:
-    return error.__cause__ if error.__suppress_context__ else error.__context__
+def _root_of(error: BaseException) -> BaseException:
+    while not isinstance(error, TimeoutError | ssl.SSLError | ConnectionResetError | ConnectionRefusedError):
+        if not (cause := error.__cause__ if error.__suppress_context__ else error.__context__):
+            break
+        error = cause
+    return error
 
 
 class _Adapter(HTTPAdapter):

@@ -13,15 +13,26 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from urllib3 import HTTPConnectionPool, HTTPSConnectionPool
 from urllib3.connection import HTTPConnection, HTTPSConnection
+from urllib3.util import wait_for_read
 
 from outbox.transport.guard import BlockedAddress, Network, is_allowed
 
-_WRITE_SIZE = 16 * 1024
+_JOINED_SIZE = 16 * 1024
+_BLOCK_SIZE = 256 * 1024
+
+
+@dataclass(kw_only=True)
+class Progress:
+    """How far a request got."""
+
+    sent: bool = False
+    # On a connection that had carried a request before.
+    reused: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +41,7 @@ class Limits:
     # By the monotonic clock. Without one, the timeout bounds silence.
     deadline: float | None
     guard: tuple[Network, ...] | None
+    progress: Progress = field(default_factory=Progress)
 
 
 _limits: ContextVar[Limits] = ContextVar("limits")
@@ -112,6 +124,17 @@ class _TimedResponse(http.client.HTTPResponse):
 class _Connection(HTTPConnection):
     response_class = _TimedResponse
     _unsent: bytes | None = None
+    _used = False
+    _cut_short = False
+
+    @property
+    def is_connected(self) -> bool:
+        # The server would take the next request for the rest of the last one's body.
+        return not self._cut_short and super().is_connected
+
+    def close(self) -> None:
+        self._used = self._cut_short = False
+        super().close()
 
     def _new_conn(self) -> socket.socket:
         limits = _limits.get()
@@ -137,11 +160,22 @@ class _Connection(HTTPConnection):
                 return sock
 
     def request(self, *args: Any, **kwargs: Any) -> None:
+        limits = _limits.get()
+        limits.progress.reused, self._used = self._used, True
+        self.blocksize = _BLOCK_SIZE
         # Small writes are joined, so that a message leaves in one packet and one system call.
         self._unsent = b""
-        super().request(*args, **kwargs)
-        unsent, self._unsent = self._unsent, None
-        self._write(unsent)
+        try:
+            super().request(*args, **kwargs)
+            self._write(self._unsent)
+        except OSError as error:
+            self._cut_short = True
+            if limits.deadline is None and limits.progress.sent and wait_for_read(self.sock, timeout=0):
+                # A server that refuses an upload may answer and stop reading. On this error urllib3 reads the answer.
+                raise BrokenPipeError from error
+            raise
+        finally:
+            self._unsent = None
 
     def send(self, data: Any) -> None:
         if self.sock is None:
@@ -151,7 +185,9 @@ class _Connection(HTTPConnection):
             self._unsent = unsent
         if self._unsent is None:
             self._write(data)
-        elif len(self._unsent) + len(data) <= _WRITE_SIZE:
+            return
+        _limits.get().progress.sent = True
+        if len(self._unsent) + len(data) <= _JOINED_SIZE:
             self._unsent += data
         else:
             self._write(self._unsent)
@@ -160,9 +196,9 @@ class _Connection(HTTPConnection):
 
     def _write(self, data: bytes) -> None:
         limits, view = _limits.get(), memoryview(data)
-        for start in range(0, len(view), _WRITE_SIZE):
+        while view:
             _arm(self.sock, limits)
-            self.sock.sendall(view[start : start + _WRITE_SIZE])
+            view = view[self.sock.send(view) :]
 
 
 class _SecureConnection(_Connection, HTTPSConnection):

@@ -7,6 +7,8 @@ from requests import PreparedRequest, RequestException
 from requests.utils import requote_uri
 
 MAX_LENGTH = 2000
+# Servers commonly take a request line of 8 KiB. Only what is stored must keep to MAX_LENGTH.
+MAX_SENT_LENGTH = 8000
 DEFAULT_PORTS = {"http": 80, "https": 443}
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f\\\ud800-\udfff]")
 _ELSEWHERE = re.compile(r"//|[a-z][a-z0-9+.-]*:/", re.IGNORECASE)
@@ -50,10 +52,10 @@ def clean_url(url: str) -> str:
     return url
 
 
-def clean_path(path: str) -> str:
+def clean_path(path: str, *, limit: int = MAX_LENGTH) -> str:
     """Check that a path stays beneath the remote's URL, and return it with its leading slash."""
-    if len(path) >= MAX_LENGTH:
-        raise ValueError(f"must be shorter than {MAX_LENGTH} characters")
+    if len(path) >= limit:
+        raise ValueError(f"must be shorter than {limit} characters")
     path = path.strip(" ")
     if _UNSAFE.search(path):
         raise ValueError("must not hold a backslash or a control character")
@@ -67,5 +69,5 @@ def clean_path(path: str) -> str:
 
 
 def join(url: str, path: str) -> str:
-    path = clean_path(path)
+    path = clean_path(path, limit=MAX_SENT_LENGTH)
     return (url.rstrip("/") if path.startswith("/") else url) + requote_uri(path)

@@ -1,7 +1,9 @@
 """Real storage on loopback. Each store has a way in of its own, to play somebody else who writes there."""
 
 import base64
+import contextlib
 import hashlib
+import itertools
 import json
 import os
 import pwd
@@ -10,9 +12,14 @@ import socket
 import sys
 import tempfile
 from pathlib import Path
+from urllib.request import ProxyHandler, Request, build_opener
+
+import boto3
+from botocore.config import Config
 
 from outbox.files.backends.base import PRIVATE
 from outbox.transport.endpoint import Endpoint
+from tests.files.gateway import Gateway
 from tests.support.processes import Child, until
 
 USERNAME = "waybill"
@@ -22,6 +29,11 @@ PASSWORD = "correct-horse-battery-staple"
 def find_program(*names):
     path = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin"])
     return next(filter(None, (shutil.which(name, path=path) for name in names)), None)
+
+
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 class Store:
@@ -115,6 +127,7 @@ class Server(Store):
     """A store with a process of its own."""
 
     prefix = ""
+    child = None
 
     def __enter__(self):
         self.reserved = []
@@ -124,6 +137,7 @@ class Server(Store):
         return super().__enter__()
 
     def __exit__(self, *exc_info):
+        self.end()
         super().__exit__()
         for holder in self.reserved:
             holder.close()
@@ -139,26 +153,26 @@ class Server(Store):
             holder.close()
         return port
 
-    def come_up(self):
+    def launch(self):
         environment = {"PATH": os.environ.get("PATH", os.defpath), "HOME": str(self.home), "LC_ALL": "C.UTF-8"}
         self.child = Child(self.command(), cwd=self.home, env=environment)
-        try:
-            until(lambda: self.child.process.poll() is not None or self.answers())
-            assert self.child.process.poll() is None, self.child.output
-        except BaseException:
-            self.child.kill()
-            raise
-
-    def go_down(self):
-        self.child.kill()
-        until(lambda: not self.listens())
-
-    def listens(self):
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+        until(lambda: self.child.process.poll() is not None or self.answers())
+        assert self.child.process.poll() is None, self.child.output
 
     def answers(self):
-        return self.listens()
+        return listens(self.port)
+
+    def come_up(self):
+        self.launch()
+
+    def go_down(self):
+        self.end()
+        until(lambda: not listens(self.port))
+
+    def end(self):
+        child, self.child = self.child, None
+        if child:
+            child.kill()
 
 
 class WsgiDAV(Server):
@@ -246,4 +260,108 @@ class Apache(Server):
         return [self.program, "-d", self.home, "-f", "httpd.conf", "-DFOREGROUND"]
 
 
-SERVERS = {"folder": Folder, "wsgidav": WsgiDAV, "rclone": Rclone, "apache": Apache}
+class SeaweedFS(Server):
+    """S3. An outage closes a gateway in front of it, since the server itself takes seconds to come back."""
+
+    program = find_program("weed")
+    missing = "" if program else "SeaweedFS (weed) is not installed"
+    bucket = "files"
+    keys = "the drive/"
+
+    def prepare(self):
+        self.ports = {
+            f"-{part}.port{kind}": self.reserve_port()
+            for part in ("master", "volume", "filer", "s3")
+            for kind in ("", ".grpc")
+        }
+        self.settings["URL"] = f"s3://{self.bucket}/the%20drive?endpoint={self.url}&region=us-east-1"
+        self.s3 = boto3.Session(USERNAME, PASSWORD, region_name="us-east-1").client(
+            "s3",
+            endpoint_url=f"http://127.0.0.1:{self.ports['-s3.port']}",
+            config=Config(request_checksum_calculation="when_required", proxies={}, defaults_mode="legacy"),
+        )
+        self.launch()
+        self.s3.create_bucket(Bucket=self.bucket)
+        # Its cleaner of empty folders can delete a file that has taken such a folder's name.
+        tagging = f"http://127.0.0.1:{self.ports['-filer.port']}/buckets/{self.bucket}?tagging"
+        request = Request(tagging, method="PUT", headers={"Seaweed-X-Amz-Allow-Empty-Folders": "true"})
+        build_opener(ProxyHandler({})).open(request).close()
+        # The first write makes a volume. The second then waits until the server has been up for 15 s.
+        for key in ("first", "second"):
+            self.s3.put_object(Bucket=self.bucket, Key=key, Body=b"1")
+        self.clear()
+
+    def __exit__(self, *exc_info):
+        super().__exit__()
+        for option, port in self.ports.items():
+            Path(f"/tmp/seaweedfs-{option[1:].partition('.')[0]}-grpc-{port}.sock").unlink(missing_ok=True)
+
+    def command(self):
+        identity = {"name": "us", "credentials": [{"accessKey": USERNAME, "secretKey": PASSWORD}], "actions": ["Admin"]}
+        (self.home / "s3.json").write_text(json.dumps({"identities": [identity]}))
+        options = """
+            -dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.peers=none -master.telemetry=false
+            -master.volumeSizeLimitMB=1024 -volume.max=32 -volume.minFreeSpace=0 -filer.localSocket=filer.sock
+            -s3 -s3.config=s3.json -s3.port.iceberg=0 -s3.localSocket=s3.sock
+        """
+        return [self.program, "server", *options.split(), *(f"{name}={port}" for name, port in self.ports.items())]
+
+    def answers(self):
+        return listens(self.ports["-s3.port"])
+
+    def come_up(self):
+        self.gateway = Gateway(self.ports["-s3.port"], port=self.port)
+
+    def go_down(self):
+        self.gateway.close()
+
+    def listing(self, prefix):
+        pages = self.s3.get_paginator("list_objects_v2").paginate(Bucket=self.bucket, Prefix=prefix)
+        return [found["Key"] for page in pages for found in page.get("Contents", [])]
+
+    def uploads(self):
+        return self.s3.list_multipart_uploads(Bucket=self.bucket).get("Uploads", [])
+
+    def clear(self):
+        for upload in self.uploads():
+            self.s3.abort_multipart_upload(Bucket=self.bucket, Key=upload["Key"], UploadId=upload["UploadId"])
+        self.empty("")
+
+    def empty(self, prefix):
+        # SeaweedFS has real folders. One that had no marker lingers in listings until it is deleted.
+        for page in self.s3.get_paginator("list_objects_v2").paginate(Bucket=self.bucket, Prefix=prefix, Delimiter="/"):
+            for folder in page.get("CommonPrefixes", []):
+                self.empty(folder["Prefix"])
+            for found in page.get("Contents", []):
+                self.s3.delete_object(Bucket=self.bucket, Key=found["Key"])
+        if prefix:
+            self.s3.delete_object(Bucket=self.bucket, Key=prefix)
+
+    def write(self, path, data):
+        self.mkdir(path.rpartition("/")[0])
+        self.s3.put_object(Bucket=self.bucket, Key=self.keys + path, Body=data)
+
+    def mkdir(self, path):
+        for folder in itertools.accumulate(f"{name}/" for name in path.split("/") if name):
+            self.s3.put_object(Bucket=self.bucket, Key=self.keys + folder)
+
+    def remove(self, path):
+        if self.keys + path in self.listing(self.keys + path):
+            self.s3.delete_object(Bucket=self.bucket, Key=self.keys + path)
+        else:
+            self.empty(f"{self.keys}{path}/")
+
+    def tree(self, private=False):
+        found = {}
+        for key in self.listing(self.keys):
+            *folders, name = key.removeprefix(self.keys).split("/")
+            if private or folders[:1] != [PRIVATE]:
+                found |= dict.fromkeys(itertools.accumulate(folders, "{}/{}".format))
+                with contextlib.suppress(self.s3.exceptions.NoSuchKey):
+                    if name:
+                        content = self.s3.get_object(Bucket=self.bucket, Key=key)["Body"].read()
+                        found[key.removeprefix(self.keys)] = content
+        return found
+
+
+SERVERS = {"folder": Folder, "wsgidav": WsgiDAV, "rclone": Rclone, "apache": Apache, "s3": SeaweedFS}

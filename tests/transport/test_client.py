@@ -11,9 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outbox.testing import Response
-from outbox.transport.client import NETWORK_ERRORS, Client
+from outbox.transport.client import NETWORK_ERRORS, Client, NotSent
 from outbox.transport.endpoint import Endpoint
 from outbox.transport.reply import MAX_JSON_BYTES, BadReply
+from tests.support.processes import free_port
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"
 LOOPBACK = (ip_network("127.0.0.0/8"),)
@@ -276,3 +277,66 @@ def test_an_interim_reply_is_not_taken_for_the_answer(raw_server, interim):
 def test_a_malformed_proxy_is_blamed_without_its_password(receiver, monkeypatch, password):
     monkeypatch.setenv("HTTP_PROXY", receiver.url.replace("//", f"//me:{password}@"))
     assert post(receiver.url).error == "The proxy's URL is malformed; percent-encode its password"
+
+
+def test_a_transfer_tells_whether_it_was_sent(raw_server):
+    with pytest.raises(NotSent) as caught, client(free_port()).transfer("MOVE", "/a"):
+        pass
+    assert client(1).describe(caught.value) == "Connection refused"
+    hangs_up = client(raw_server(lambda connection: connection.recv(65536)))
+    with pytest.raises(NETWORK_ERRORS) as caught, hangs_up.transfer("MOVE", "/a"):
+        pass
+    assert not isinstance(caught.value, NotSent)
+
+
+@pytest.mark.parametrize("body", [b"", io.BytesIO()])
+def test_an_empty_upload_has_a_length(receiver, body):
+    with client(receiver.url).transfer("PUT", "/empty", body=body):
+        headers = {name.lower(): value for name, value in receiver.requests[0].headers.items()}
+    assert (headers["content-length"], headers.get("transfer-encoding")) == ("0", None)
+
+
+@pytest.mark.parametrize("closes", [True, False])
+def test_a_refusal_in_the_middle_of_an_upload_is_heard(raw_server, closes):
+    heard, heads = threading.Event(), []
+
+    def refuse(connection):
+        heads.append(connection.recv(4))
+        connection.sendall(b"HTTP/1.1 507 Full\r\nContent-Length: 0\r\n\r\n")
+        if not closes:
+            heard.wait(30)
+            while connection.recv(1 << 20):
+                pass
+
+    uploader = client(raw_server(refuse), timeout=1)
+    for method, body in [("PUT", io.BytesIO(bytes(50_000_000))), ("GET", None)]:
+        with uploader.transfer(method, "/", body=body) as response:
+            assert (response.status_code, response.raw.read()) == (507, b"")
+        heard.set()
+    # The connection that still owed a body was not used again.
+    assert heads == [b"PUT ", b"GET "]
+
+
+@pytest.mark.parametrize("repeatable", [True, False])
+def test_a_pooled_connection_that_closes_under_a_transfer(raw_server, repeatable):
+    requests = []
+
+    def answer_once(connection):
+        requests.append(connection.recv(65536))
+        connection.sendall(b"HTTP/1.1 204 Done\r\n\r\n")
+        connection.recv(65536)
+
+    uploader = client(raw_server(answer_once))
+
+    def put():
+        with uploader.transfer("PUT", "/", body=io.BytesIO(b"whole"), repeatable=repeatable) as response:
+            return response.status_code, response.raw.read()
+
+    assert put() == (204, b"")
+    if repeatable:
+        assert put() == (204, b"")
+        assert requests[1].endswith(b"\r\n\r\nwhole")
+    else:
+        with pytest.raises(NETWORK_ERRORS):
+            put()
+        assert len(requests) == 1

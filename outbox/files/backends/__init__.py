@@ -5,6 +5,8 @@ from urllib.parse import urlsplit
 from outbox.errors import UnusableRemote
 from outbox.files.backends.base import Backend
 from outbox.files.backends.folder import Folder
+from outbox.files.backends.s3 import S3
+from outbox.files.backends.webdav import WebDAV
 from outbox.transport.endpoint import Endpoint
 
 __all__ = ["backend_for"]
@@ -15,4 +17,8 @@ def backend_for(endpoint: Endpoint) -> Backend:
     match urlsplit(endpoint.url).scheme:
         case "file":
             return Folder(endpoint.url)
+        case "http" | "https":
+            return WebDAV(endpoint)
+        case "s3":
+            return S3(endpoint)
     raise UnusableRemote("A drive's URL must start with https://, http://, s3:// or file://.")

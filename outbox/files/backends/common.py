@@ -1,5 +1,6 @@
 """What the back ends do alike."""
 
+import hashlib
 import uuid
 from typing import IO
 
@@ -13,6 +14,22 @@ def one_line(text: str) -> str:
     return storable(" ".join(text.split()), 500)
 
 
+def parent_of(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def name_of(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def version_of(etag: str) -> str:
+    """One spelling for a weak, a strong and an unquoted ETag, short enough to store."""
+    version = etag.strip().removeprefix("W/").strip('"')
+    if len(version) > 100 or not (version.isascii() and version.isprintable()):
+        return hashlib.sha256(version.encode(errors="replace")).hexdigest()
+    return version
+
+
 def temporary_path() -> str:
     return f"{UPLOADS}/{uuid.uuid4().hex}"
 
@@ -22,14 +39,20 @@ def is_name(name: str) -> bool:
     return name not in {"", ".", ".."} and "/" not in name and storable(name, 4 * len(name)) == name
 
 
+def refuse_move_into_itself(source: str, target: str) -> None:
+    if f"{target}/".startswith(f"{source}/"):
+        raise Failed(one_line(f"{source!r} cannot move into itself"))
+
+
 class Source:
     """Exactly `size` bytes of a stream. Its failures are never taken for the remote's."""
 
-    def __init__(self, stream: IO[bytes], size: int) -> None:
+    def __init__(self, stream: IO[bytes], size: int, *, to_end: bool = True) -> None:
         self._stream = stream
         self._size = size
         self._start = stream.tell()
         self._at = 0
+        self._to_end = to_end
         if not size:
             self.read()
 
@@ -50,9 +73,9 @@ class Source:
             block = self._stream.read(count)
             self._at += len(block)
             # The last block is kept back, so that a wrong file never arrives whole.
-            wrong = (count and not block) or (self._at == self._size and self._stream.read(1))
+            wrong = (count and not block) or (self._to_end and self._at == self._size and self._stream.read(1))
         except OSError as error:
             raise Failed(one_line(f"The file to upload cannot be read: {error.strerror or error}")) from None
         if wrong:
-            raise Failed(f"The file to upload is not {self._size:,} bytes long")
+            raise Failed(f"The file to upload is {'longer' if self._at == self._size else 'shorter'} than was said")
         return block

@@ -16,7 +16,15 @@ from urllib.parse import unquote, urlsplit
 from outbox.errors import UnusableRemote
 from outbox.files.backends import renaming
 from outbox.files.backends.base import UPLOADS, Entry, Failed, Full, Offline
-from outbox.files.backends.common import BLOCK_SIZE, Source, is_name, one_line, temporary_path
+from outbox.files.backends.common import (
+    BLOCK_SIZE,
+    Source,
+    is_name,
+    name_of,
+    one_line,
+    refuse_move_into_itself,
+    temporary_path,
+)
 from outbox.files.backends.renaming import Place
 
 MAX_PATH_BYTES = 4095
@@ -47,7 +55,7 @@ class Folder:
 
     def stat(self, path: str) -> Entry | None:
         with _reporting("look at", path), _unless_absent(), self._place(path) as place:
-            return _entry(path.rpartition("/")[2], place.status())
+            return _entry(name_of(path), place.status())
         return None
 
     def listdir(self, path: str) -> list[Entry] | None:
@@ -88,6 +96,8 @@ class Folder:
             with _reporting("write", path), self._place(path) as target:
                 if replacing is None:
                     renaming.rename(upload, target)
+                elif (there := _entry(target.name, target.status())) is None or there.version != replacing.version:
+                    raise Failed(one_line(f"{path!r} is no longer the file that was to be replaced"))
                 else:
                     _keep_mode(target, upload)
                     renaming.replace(upload, target)
@@ -100,6 +110,7 @@ class Folder:
             renaming.sync(place.folder)
 
     def move(self, source: str, target: str, *, resume: bool = False) -> None:
+        refuse_move_into_itself(source, target)
         with _reporting(f"move {source!r} to", target), self._place(source) as old, self._place(target) as new:
             renaming.rename(old, new, resume=resume)
             renaming.sync(new.folder)

@@ -1,0 +1,176 @@
+"""Reaching an S3 bucket: its URL, boto3's client, and what boto3's errors mean."""
+
+import contextlib
+import importlib.util
+import os
+import re
+import threading
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from outbox.errors import UnusableRemote
+from outbox.files.backends.base import Failed, Full, Offline
+from outbox.files.backends.common import Source, is_name, one_line
+from outbox.transport import urls
+from outbox.transport.client import POOL_SIZE
+from outbox.transport.endpoint import Endpoint
+
+_FULL = {"QuotaExceeded", "XMinioStorageFull", "XMinioAdminBucketQuotaExceeded"}
+_OUTAGE = {"NoSuchBucket", "SlowDown", "RequestTimeout", "ExpiredToken", "InvalidToken", "AuthorizationHeaderMalformed"}
+
+_clients: dict[Endpoint, Any] = {}
+_making = threading.Lock()
+
+
+def _forget_clients() -> None:
+    """A child must not write to its parent's connections, or wait for its parent's threads."""
+    global _making
+    _clients.clear()
+    _making = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_clients)
+
+
+class Refusal(Failed):
+    """The server answered with an error that is about this request alone."""
+
+    status = 0
+
+
+class Bucket:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        try:
+            self.name, self.prefix, self._server, self._region = _parse(endpoint.url)
+        except ValueError as error:
+            raise UnusableRemote(f"An s3:// URL {error}.") from None
+        if endpoint.token or bool(endpoint.username) != bool(endpoint.password):
+            raise UnusableRemote("An s3:// remote takes the key's id as its username and the secret as its password.")
+        if importlib.util.find_spec("boto3") is None:
+            raise UnusableRemote("An s3:// remote needs boto3. Install django-waybill with its extra 's3'.")
+
+    def call(self, operation: str, *, changes: bool = False, **arguments: Any) -> Any:
+        """`changes` is for a request whose effect others can see."""
+        with self.reporting(operation, arguments.get("Key", ""), changes=changes):
+            return getattr(self._client(), operation)(Bucket=self.name, **arguments)
+
+    def call_if(self, operation: str, condition: dict[str, str], **arguments: Any) -> Any:
+        """A change under a condition, or without it where the server or an older boto3 knows of none."""
+        with self.reporting(operation):
+            meta = self._client().meta
+            known = meta.service_model.operation_model(meta.method_to_api_mapping[operation]).input_shape.members
+        if condition.keys() <= known.keys():
+            try:
+                return self.call(operation, changes=True, **condition, **arguments)
+            except Refusal as refusal:
+                if refusal.status != 501:
+                    raise
+            if isinstance(body := arguments.get("Body"), Source):
+                body.seek(0)
+        return self.call(operation, changes=True, **arguments)
+
+    def pages(self, prefix: str, **arguments: Any) -> Iterator[dict[str, Any]]:
+        while True:
+            try:
+                page = self.call("list_objects_v2", Prefix=prefix, **arguments)
+            except Refusal as refusal:
+                raise Offline(f"The bucket cannot be listed: {refusal}") from None
+            if "IsTruncated" not in page:
+                raise Offline("The reply is not an S3 listing")
+            yield page
+            if not page["IsTruncated"]:
+                return
+            if page.get("NextContinuationToken") in {None, arguments.get("ContinuationToken")}:
+                raise Failed("The server does not say where its listing goes on")
+            arguments["ContinuationToken"] = page["NextContinuationToken"]
+
+    @contextlib.contextmanager
+    def reporting(self, operation: str, key: str = "", *, changes: bool = False) -> Iterator[None]:
+        from botocore import exceptions
+
+        try:
+            yield
+        except Failed:
+            raise
+        except exceptions.ClientError as error:
+            raise self._judge(error.response, f"{operation} {key!r}" if key else operation, changes) from None
+        # boto3 lets some of its own libraries' errors through.
+        except Exception as error:
+            if isinstance(cause := getattr(error, "kwargs", {}).get("error"), Failed):
+                raise cause from None
+            unsent = exceptions.EndpointConnectionError | exceptions.ConnectTimeoutError | exceptions.NoCredentialsError
+            if isinstance(error, exceptions.ReadTimeoutError | exceptions.ConnectTimeoutError):
+                text = f"Timed out after {self.endpoint.timeout:g} s"
+            else:
+                text = one_line(self.endpoint.redact(str(error) or type(error).__name__))
+            raise Offline(text, unsettled=changes and not isinstance(error, unsent)) from None
+
+    def _judge(self, response: dict[str, Any], what: str, changes: bool) -> Failed:
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        code, message = (str(response.get("Error", {}).get(part) or "") for part in ("Code", "Message"))
+        text = one_line(self.endpoint.redact(f"HTTP {status}: {message or code} ({what})"))
+        # A gateway that gave up cannot know what the server did, and a server that broke may have begun.
+        unsettled = changes and status >= 500 and status not in {501, 503, 507}
+        if status == 507 or code in _FULL:
+            return Full(text)
+        bad_key = status == 403 and code not in {"AccessDenied", "InvalidObjectState", "403"}
+        if bad_key or code in _OUTAGE or status in {401, 407, 408, 429, 502, 503, 504} or 300 <= status < 400:
+            return Offline(text, unsettled=unsettled)
+        refusal = Refusal(text, unsettled=unsettled)
+        refusal.status = status
+        return refusal
+
+    def _client(self) -> Any:
+        with _making:
+            if self.endpoint not in _clients:
+                _clients[self.endpoint] = self._connect()
+            return _clients[self.endpoint]
+
+    def _connect(self) -> Any:
+        import boto3
+        from botocore.config import Config
+
+        session = boto3.Session(self.endpoint.username or None, self.endpoint.password or None)
+        # A client made now would go without for ever.
+        if session.get_credentials() is None:
+            raise Offline("boto3 finds no credentials. Give the remote a username and a password.")
+        config = Config(
+            connect_timeout=self.endpoint.timeout,
+            read_timeout=self.endpoint.timeout,
+            # Only our caller can tell whether it is safe to try again.
+            retries={"mode": "standard", "total_max_attempts": 1},
+            max_pool_connections=POOL_SIZE,
+            # Many servers know only Content-MD5, which we send.
+            request_checksum_calculation="when_required",
+            s3={"addressing_style": "path"} if self._server else None,
+        )
+        region = self._region or session.region_name or "us-east-1"
+        return session.client("s3", endpoint_url=self._server or None, region_name=region, config=config)
+
+
+def _parse(url: str) -> tuple[str, str, str, str]:
+    """The bucket, the start of every key, the server and the region. The errors never repeat the URL."""
+    parts = urlsplit(url)
+    if not re.fullmatch(r"[\w.-]{3,255}", parts.netloc, re.ASCII):
+        raise ValueError("must name a bucket, as in s3://bucket/prefix; a server goes in ?endpoint=")
+    prefix = unquote(parts.path, errors="surrogateescape").strip("/")
+    if "#" in url or (prefix and not all(map(is_name, prefix.split("/")))):
+        raise ValueError("must not have a fragment, or an empty, '.' or '..' segment")
+    pairs = parse_qsl(parts.query, keep_blank_values=True)
+    options = dict(pairs)
+    if len(options) < len(pairs) or options.keys() - {"endpoint", "region"}:
+        raise ValueError("takes only the options 'endpoint' and 'region', once each")
+    server, region = options.get("endpoint", ""), options.get("region", "")
+    if not re.fullmatch(r"([A-Za-z0-9]+(-[A-Za-z0-9]+)*)?", region):
+        raise ValueError("must have a region of letters, digits and hyphens")
+    if "endpoint" in options:
+        if not server.lower().startswith(("http://", "https://")):
+            raise ValueError("must have an endpoint that starts with https:// or http://")
+        try:
+            server = urls.clean_url(server).rstrip("/")
+        except ValueError as error:
+            raise ValueError(f"has an endpoint that {error}") from None
+    return parts.netloc, prefix and f"{prefix}/", server, region

@@ -1,0 +1,275 @@
+"""Writing and moving single objects in a bucket, of any size.
+
+Every change carries a condition, and we look first as well, since some servers ignore conditions.
+"""
+
+import base64
+import contextlib
+import hashlib
+import json
+import mimetypes
+from collections.abc import Callable, Iterator
+from datetime import datetime
+from typing import IO, Any
+
+from outbox.files.backends.base import Entry, Failed, Offline
+from outbox.files.backends.bucket import Bucket, Refusal
+from outbox.files.backends.common import (
+    BLOCK_SIZE,
+    Source,
+    name_of,
+    one_line,
+    temporary_path,
+    version_of,
+)
+
+MAX_PARTS = 10_000
+PART_SIZE = 8 * 1024 * 1024
+# One request could copy 5 GiB, but not within the timeout.
+MAX_WHOLE_COPY = 256 * 1024 * 1024
+
+_FREE = {"IfNoneMatch": "*"}
+# A copy in parts starts blank.
+_CARRIED = "CacheControl ContentDisposition ContentEncoding ContentLanguage ContentType Metadata"
+# And every copy starts with the bucket's defaults.
+_STORAGE = "StorageClass ServerSideEncryption SSEKMSKeyId"
+
+Reply = dict[str, Any]
+
+
+class Objects:
+    def __init__(self, bucket: Bucket) -> None:
+        self.bucket = bucket
+
+    def head(self, key: str) -> Reply | None:
+        try:
+            head: Reply = self.bucket.call("head_object", Key=key)
+        except Refusal as refusal:
+            if refusal.status == 404:
+                return None
+            # The answer to a HEAD has no body to say whether it is our key that is refused.
+            self._check_access()
+            raise
+        _etag(head)
+        return head
+
+    def read(self, key: str, write: Callable[[bytes], object]) -> Entry | None:
+        try:
+            reply = self.bucket.call("get_object", Key=key)
+        except Refusal as refusal:
+            self._check_access()
+            if refusal.status == 404:
+                return None
+            raise
+        with contextlib.closing(reply["Body"]) as body:
+            entry = entry_of(name_of(key), reply)
+            # SeaweedFS serves a folder as an empty file.
+            if not entry.size and not self.head(key):
+                return None
+            while True:
+                # boto3 raises if the body falls short of its length.
+                with self.bucket.reporting("get_object", key):
+                    block = body.read(BLOCK_SIZE)
+                if not block:
+                    return entry
+                write(block)
+
+    def put(self, key: str, source: IO[bytes], size: int, replacing: Callable[[], str | None]) -> str:
+        """Returns the new version. `replacing` is called last, for the version to replace, or None for a free key."""
+        start = source.tell()
+        kind, encoding = mimetypes.guess_type(f"/{name_of(key)}")
+        labels = {"ContentType": kind if kind and not encoding else "application/octet-stream"}
+
+        def body(first: int, length: int) -> Reply:
+            source.seek(start + first)
+            return _checked(Source(source, length, to_end=first + length == size))
+
+        def condition() -> dict[str, str]:
+            return {"IfMatch": f'"{version}"'} if (version := replacing()) else _FREE
+
+        def send_part(first: int, length: int, **part: Any) -> str:
+            return _etag(self.bucket.call("upload_part", **part, **body(first, length)))
+
+        if size > PART_SIZE:
+            etag = self._assemble(key, size, labels, send_part, condition)
+        else:
+            content = body(0, size)
+            etag = _etag(self.bucket.call_if("put_object", condition(), Key=key, **labels, **content), changes=True)
+        self._verify(key, etag, size)
+        return version_of(etag)
+
+    def mark(self, key: str) -> None:
+        reply = self.bucket.call("put_object", changes=True, Key=key, Body=b"", ContentType="application/x-directory")
+        _etag(reply, changes=True)
+
+    def delete(self, key: str, **condition: str) -> None:
+        reply = self.bucket.call_if("delete_object", condition, Key=key)
+        if reply["ResponseMetadata"]["HTTPStatusCode"] != 204 and self.head(key):
+            raise Offline("The reply is not an S3 server's", unsettled=True)
+
+    def move(self, source: str, target: str, *, resume: bool, may_be_gone: bool = False) -> None:
+        if not (head := self.head(source)):
+            if may_be_gone:
+                return
+            raise Failed(one_line(f"{source!r} is not there to be moved"))
+        if not (there := self.head(target)):
+            copy = self._copy(source, target, head)
+        elif resume and self._are_alike(source, head, target, there):
+            copy = there["ETag"]
+        else:
+            raise Failed(one_line(f"{target!r} is taken"))
+        try:
+            self._verify(target, copy, head["ContentLength"])
+            if self._delete_unchanged(source, head["ETag"]):
+                return
+            self._delete_unchanged(target, copy)
+        except Failed as failure:
+            failure.unsettled = True
+            raise
+        raise Failed(one_line(f"{source!r} changed while it was being moved"))
+
+    def sweep(self, note: str, before: datetime) -> None:
+        """End the upload that a note names, unless it has had a part since."""
+        content = bytearray()
+        self.read(note, lambda block: content.extend(block[: BLOCK_SIZE - len(content)]))
+        try:
+            noted = json.loads(content)
+            upload: Reply = {name: str(noted[name]) for name in ("Key", "UploadId")}
+            if upload["Key"].startswith(self.bucket.prefix):
+                if any(part["LastModified"] >= before for part in self._parts(upload)):
+                    return
+                self.bucket.call("abort_multipart_upload", **upload)
+        except (ValueError, LookupError, TypeError, RecursionError):
+            # Not a note.
+            pass
+        except Refusal as refusal:
+            if refusal.status != 404:
+                raise
+        self.delete(note)
+
+    def _check_access(self) -> None:
+        next(self.bucket.pages(self.bucket.prefix, MaxKeys=1))
+
+    def _verify(self, key: str, etag: str, size: int) -> None:
+        try:
+            head = self.head(key)
+        except Failed as failure:
+            failure.unsettled = True
+            raise
+        # Another ETag, or none, is somebody's later change.
+        if head and version_of(head["ETag"]) == version_of(etag) and head["ContentLength"] != size:
+            raise Failed(f"The server kept {head['ContentLength']:,} of the upload's {size:,} bytes", unsettled=True)
+
+    def _assemble(
+        self,
+        key: str,
+        size: int,
+        labels: Reply,
+        send_part: Callable[..., str],
+        condition: Callable[[], dict[str, str]],
+    ) -> str:
+        """Make an object from parts, and return its ETag. Nobody sees it before the last step."""
+        part_size = max(PART_SIZE, -(-size // MAX_PARTS))
+        with self._multipart(key, labels) as upload:
+            parts = []
+            for number, first in enumerate(range(0, size, part_size), 1):
+                etag = send_part(first, min(part_size, size - first), PartNumber=number, **upload)
+                parts.append({"PartNumber": number, "ETag": etag})
+            whole = {**upload, "MultipartUpload": {"Parts": parts}}
+            return _etag(self.bucket.call_if("complete_multipart_upload", condition(), **whole), changes=True)
+
+    @contextlib.contextmanager
+    def _multipart(self, key: str, labels: Reply) -> Iterator[dict[str, str]]:
+        """A note among our uploads names each one, so that the sweep never ends somebody else's."""
+        started = self.bucket.call("create_multipart_upload", Key=key, **labels)
+        if "UploadId" not in started:
+            raise Offline("The reply is not an S3 server's")
+        upload, note = {"Key": key, "UploadId": started["UploadId"]}, self.bucket.prefix + temporary_path()
+        try:
+            self.bucket.call("put_object", Key=note, Body=json.dumps(upload).encode())
+            yield upload
+        except Offline:
+            # Asking again would only wait as long. The sweep takes it.
+            raise
+        except Exception:
+            with contextlib.suppress(Failed):
+                self.bucket.call("abort_multipart_upload", **upload)
+                self.delete(note)
+            raise
+        with contextlib.suppress(Failed):
+            self.delete(note)
+
+    def _parts(self, upload: Reply) -> Iterator[Reply]:
+        for marker in range(0, MAX_PARTS, 1000):
+            page = self.bucket.call("list_parts", PartNumberMarker=marker, MaxParts=1000, **upload)
+            yield from page.get("Parts", [])
+            if not page.get("IsTruncated"):
+                return
+
+    def _delete_unchanged(self, key: str, etag: str) -> bool:
+        """Whether it is gone."""
+        if not (head := self.head(key)):
+            return True
+        if version_of(head["ETag"]) != version_of(etag):
+            return False
+        try:
+            self.delete(key, IfMatch=head["ETag"])
+        except Refusal as refusal:
+            if refusal.status not in {404, 412}:
+                raise
+            return refusal.status == 404
+        return True
+
+    def _copy(self, source: str, target: str, head: Reply) -> str:
+        origin = {"CopySource": {"Bucket": self.bucket.name, "Key": source}, "CopySourceIfMatch": head["ETag"]}
+        size, labels = head["ContentLength"], {name: head[name] for name in _STORAGE.split() if name in head}
+        # What came in parts goes in parts, which keeps its ETag if they are of the same size.
+        if size <= (PART_SIZE if "-" in head["ETag"] else MAX_WHOLE_COPY):
+            reply = self.bucket.call_if("copy_object", _FREE, Key=target, **origin, **labels)
+            return _etag(reply.get("CopyObjectResult", {}), changes=True)
+
+        def copy_part(first: int, length: int, **part: Any) -> str:
+            span = f"bytes={first}-{first + length - 1}"
+            reply = self.bucket.call("upload_part_copy", CopySourceRange=span, **origin, **part)
+            return _etag(reply.get("CopyPartResult", {}))
+
+        def condition() -> dict[str, str]:
+            if self.head(target):
+                raise Failed(one_line(f"{target!r} is taken"))
+            return _FREE
+
+        labels |= {name: head[name] for name in _CARRIED.split() if name in head}
+        return self._assemble(target, size, labels, copy_part, condition)
+
+    def _are_alike(self, one: str, head: Reply, other: str, other_head: Reply) -> bool:
+        if head["ContentLength"] != other_head["ContentLength"]:
+            return False
+        # A copy's ETag differs under some encryption, or when its parts do.
+        return head["ETag"] == other_head["ETag"] or self._digest(one) == self._digest(other)
+
+    def _digest(self, key: str) -> bytes:
+        digest = hashlib.sha256()
+        self.read(key, digest.update)
+        return digest.digest()
+
+
+def _checked(source: Source) -> Reply:
+    """A body that the server can check. A large one is read twice, and never held."""
+    digest = hashlib.md5(usedforsecurity=False)
+    while block := source.read():
+        digest.update(block)
+    source.seek(0)
+    # boto3 asks leave before it sends a stream, which costs a round trip.
+    body = b"".join(iter(source.read, b"")) if len(source) <= BLOCK_SIZE else source
+    return {"Body": body, "ContentLength": len(source), "ContentMD5": base64.b64encode(digest.digest()).decode()}
+
+
+def _etag(reply: Reply, *, changes: bool = False) -> str:
+    if not version_of(etag := str(reply.get("ETag", ""))):
+        raise Offline("The reply is not an S3 server's: it has no ETag", unsettled=changes)
+    return etag
+
+
+def entry_of(name: str, reply: Reply) -> Entry:
+    size: int = reply["Size"] if "Size" in reply else reply.get("ContentLength", 0)
+    return Entry(name=name, size=size, version=version_of(_etag(reply)), modified_at=reply.get("LastModified"))

@@ -1,0 +1,157 @@
+"""An S3 bucket: s3://bucket/prefix?endpoint=...&region=...
+
+A folder is an empty object whose key ends in a slash, or just the start of other keys.
+"""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import IO
+
+from outbox.files.backends.base import UPLOADS, Entry, Failed
+from outbox.files.backends.bucket import Bucket
+from outbox.files.backends.common import (
+    is_name,
+    name_of,
+    one_line,
+    parent_of,
+    refuse_move_into_itself
+)
+from outbox.files.backends.objects import Objects, entry_of
+from outbox.transport.endpoint import Endpoint
+
+MAX_KEY_BYTES = 1024
+
+
+class S3:
+    coarse_versions = False
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.bucket = Bucket(endpoint)
+        self.objects = Objects(self.bucket)
+
+    def check(self, path: str) -> None:
+        if "\\" in path:
+            raise ValueError("must not hold a backslash, which some S3 servers take for a slash")
+        if name := next((name for name in path.split("/") if name == ".uploads" or name.endswith(".versions")), None):
+            raise ValueError(f"must not hold the name {name!r}, which some S3 servers hide")
+        # A folder's key has a slash more.
+        if len(self._key(path).encode()) >= MAX_KEY_BYTES:
+            raise ValueError(f"must not be longer than {MAX_KEY_BYTES - 1:,} bytes, with the drive's prefix")
+
+    def stat(self, path: str) -> Entry | None:
+        if path and (head := self.objects.head(self._key(path))):
+            return entry_of(name_of(path), head)
+        return Entry(name=name_of(path), is_folder=True) if self._is_folder(path) else None
+
+    def listdir(self, path: str) -> list[Entry] | None:
+        start, there = self._inside(path), False
+        found: dict[str, Entry] = {}
+        for page in self.bucket.pages(start, Delimiter="/"):
+            for folder in page.get("CommonPrefixes", []):
+                name = folder["Prefix"].removeprefix(start).removesuffix("/")
+                found.setdefault(name, Entry(name=name, is_folder=True))
+            # Where a file and a folder share a name, the file has it.
+            for listed in page.get("Contents", []):
+                name = listed["Key"].removeprefix(start)
+                found[name] = entry_of(name, listed)
+            there = there or bool(found)
+        if path and not there:
+            return None
+        return [entry for name, entry in found.items() if is_name(name)]
+
+    def read(self, path: str, write: Callable[[bytes], object]) -> Entry | None:
+        return self.objects.read(self._key(path), write) if path else None
+
+    def put(self, path: str, source: IO[bytes], size: int, ready: Callable[[], Entry | None]) -> Entry:
+        def replacing() -> str | None:
+            old = ready()
+            there = self.stat(path)
+            if old is None and there is None:
+                return None
+            if old and there and not there.is_folder and there.version == old.version:
+                return old.version
+            problem = "is no longer the file that was to be replaced" if old else "is taken"
+            raise Failed(one_line(f"{path!r} {problem}"))
+
+        self._need_folder(parent_of(path))
+        version = self.objects.put(self._key(path), source, size, replacing)
+        return Entry(name=name_of(path), size=size, version=version, modified_at=datetime.now(UTC))
+
+    def mkdir(self, path: str) -> None:
+        self._need_folder(parent_of(path))
+        if self.objects.head(self._key(path)):
+            raise Failed(one_line(f"A file has the name {path!r}"))
+        self.objects.mark(self._inside(path))
+
+    def move(self, source: str, target: str, *, resume: bool = False) -> None:
+        moving, there = self.stat(source), self.stat(target)
+        if moving is None:
+            raise Failed(one_line(f"{source!r} is not there to be moved"))
+        refuse_move_into_itself(source, target)
+        if there and not (resume and there.is_folder == moving.is_folder):
+            raise Failed(one_line(f"{target!r} is taken"))
+        self._need_folder(parent_of(target))
+        if parent_of(source):
+            # A folder with no marker would vanish with the last thing in it.
+            self.objects.mark(self._inside(parent_of(source)))
+        if moving.is_folder:
+            self._move_folder(self._inside(source), self._inside(target), resume=resume)
+        else:
+            self.objects.move(self._key(source), self._key(target), resume=resume)
+
+    def delete(self, path: str) -> None:
+        beneath = self._keys(self._inside(path))
+        for key in [key for key in beneath if not key.endswith("/")]:
+            self.objects.delete(key)
+        self._unmark(self._inside(path), beneath)
+        if self.objects.head(self._key(path)):
+            self.objects.delete(self._key(path))
+
+    def sweep(self, before: datetime) -> None:
+        for entry in self.listdir(UPLOADS) or []:
+            if entry.modified_at and entry.modified_at < before:
+                self.objects.sweep(self._key(f"{UPLOADS}/{entry.name}"), before)
+
+    def _key(self, path: str) -> str:
+        return self.bucket.prefix + path
+
+    def _inside(self, path: str) -> str:
+        return self._key(path and f"{path}/")
+
+    def _keys(self, start: str) -> list[str]:
+        return [listed["Key"] for page in self.bucket.pages(start) for listed in page.get("Contents", [])]
+
+    def _is_folder(self, path: str) -> bool:
+        """Asked of the root too, since only a listing tells a missing bucket from a missing key."""
+        pages = self.bucket.pages(self._inside(path), Delimiter="/", MaxKeys=2)
+        return any(not path or page.get("Contents") or page.get("CommonPrefixes") for page in pages) or not path
+
+    def _need_folder(self, path: str) -> None:
+        if not self._is_folder(path):
+            raise Failed(one_line(f"There is no folder {path!r}"))
+
+    def _unmark(self, start: str, keys: list[str]) -> None:
+        """Deepest first, and also where there is no marker: some servers keep real folders, and list empty ones."""
+        for folder in sorted(_folders(start, keys), reverse=True):
+            self.objects.delete(folder)
+
+    def _move_folder(self, source: str, target: str, *, resume: bool) -> None:
+        keys = self._keys(source)
+        moved = {key: target + key.removeprefix(source) for key in keys}
+        if any(len(key.encode()) > MAX_KEY_BYTES for key in moved.values()):
+            raise Failed(one_line(f"A key in {source!r} would be longer than {MAX_KEY_BYTES:,} bytes in {target!r}"))
+        self.objects.mark(target)
+        try:
+            for old, new in moved.items():
+                if old.endswith("/"):
+                    self.objects.mark(new)
+                else:
+                    self.objects.move(old, new, resume=resume, may_be_gone=True)
+            self._unmark(source, keys)
+        except Failed as failure:
+            failure.unsettled = True
+            raise
+
+
+def _folders(start: str, keys: list[str]) -> set[str]:
+    return {start} | {key[: at + 1] for key in keys for at in range(len(start), len(key)) if key[at] == "/"}
