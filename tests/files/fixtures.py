@@ -1,9 +1,12 @@
 """The stores as fixtures. `store` needs `stores`, so import both."""
 
 import contextlib
+import dataclasses
 
 import pytest
 
+from outbox.files.backends import backend_for
+from tests.files.gateway import Gateway
 from tests.files.servers import SERVERS
 
 
@@ -29,3 +32,13 @@ def stores():
 def store(request, stores):
     """Each store in turn. For fewer: `@pytest.mark.parametrize("store", ["folder"], indirect=True)`."""
     return stores(request.param)
+
+
+@pytest.fixture
+def gateway(store):
+    """A gateway in front of a store that is a server. Its `backend` goes through it."""
+    with contextlib.closing(Gateway(store.port)) as gateway:
+        url = store.endpoint.url.replace(f":{store.port}", f":{gateway.port}")
+        gateway.endpoint = dataclasses.replace(store.endpoint, url=url)
+        gateway.backend = backend_for(gateway.endpoint)
+        yield gateway

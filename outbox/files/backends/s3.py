@@ -9,13 +9,7 @@ from typing import IO
 
 from outbox.files.backends.base import UPLOADS, Entry, Failed
 from outbox.files.backends.bucket import Bucket
-from outbox.files.backends.common import (
-    is_name,
-    name_of,
-    one_line,
-    parent_of,
-    refuse_move_into_itself
-)
+from outbox.files.backends.common import is_name, name_of, one_line, parent_of, refuse_move_into_itself
 from outbox.files.backends.objects import Objects, entry_of
 from outbox.transport.endpoint import Endpoint
 
