@@ -1,12 +1,14 @@
 """Helpers for the tests of an application that uses the outbox. They work in `TestCase` and in pytest."""
 
 import json
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ipaddress import ip_address
+from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 from django.conf import settings
 from django.test import TestCase, override_settings
@@ -57,7 +59,7 @@ def assert_not_emitted(
 def drain(*, timeout: float = 30.0) -> Counts:
     """Run every job now, and again while any has work due, even inside a test's transaction. Returns the counts.
 
-    Only remotes on loopback take part, so that a test never reaches a real one.
+    Only remotes on loopback or in the temporary folder take part, so that a test never reaches a real one.
     """
     counts: Counter[str] = Counter()
     budget, due = Budget(timeout), list(jobs.registry.values())
@@ -85,7 +87,12 @@ def _others_paused() -> Iterator[None]:
 
 
 def _is_local(url: str) -> bool:
-    address = literal_address(urlsplit(url).hostname or "")
+    parts = urlsplit(url)
+    if parts.scheme == "file":
+        return Path(unquote(parts.path)).resolve().is_relative_to(Path(tempfile.gettempdir()).resolve())
+    if parts.scheme == "s3":
+        parts = urlsplit(dict(parse_qsl(parts.query)).get("endpoint", ""))
+    address = literal_address(parts.hostname or "")
     return address is not None and ip_address(address).is_loopback
 
 

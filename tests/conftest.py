@@ -9,8 +9,10 @@ from django.conf import settings as django_settings
 from django.contrib.auth.models import Permission
 from django.db import connections
 
+from capabilities import catalogue
 from escrow import orders
 from outbox import snapshots
+from outbox.files import access
 from outbox.testing import Receiver
 from tests.host.models import Member
 from tests.support import postgres
@@ -139,6 +141,8 @@ def heard():
 def own_registries(monkeypatch):
     monkeypatch.setattr(snapshots, "providers", {})
     monkeypatch.setattr(orders, "handlers", {})
+    monkeypatch.setattr(access, "hooks", {})
+    monkeypatch.setattr(catalogue, "modules", dict(catalogue.modules))
 
 
 @pytest.fixture

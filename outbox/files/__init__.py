@@ -1,0 +1,1 @@
+"""An offline write-back queue to WebDAV, S3 and folders. See docs/files.md."""

@@ -91,10 +91,10 @@ class Folder:
         for child in self.children:
             child.kill()
 
-    def manage(self, *arguments, check=True, **options):
+    def manage(self, *arguments, check=True, timeout=180, **options):
         command = [*self.command, *map(str, arguments)]
         done = subprocess.run(
-            command, cwd=self.path, env=self.env, capture_output=True, text=True, timeout=180, **options
+            command, cwd=self.path, env=self.env, capture_output=True, text=True, timeout=timeout, **options
         )
         assert not (check and done.returncode), done.stderr
         return done

@@ -33,9 +33,9 @@ class Project(Folder):
     def _shell(self, code):
         return "shell", "-v", "0", "-c", PRELUDE + textwrap.dedent(code)
 
-    def run(self, code):
+    def run(self, code, **options):
         """Run Python in the project, and return the JSON that it prints."""
-        return json.loads(self.manage(*self._shell(code)).stdout or "null")
+        return json.loads(self.manage(*self._shell(code), **options).stdout or "null")
 
     def spawn(self, code):
         return self.start(*self._shell(code))

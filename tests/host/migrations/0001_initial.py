@@ -5,6 +5,8 @@ import uuid
 import django.db.models.deletion
 from django.db import migrations, models
 
+from outbox.files.storage import WriteBehindStorage
+
 
 class Migration(migrations.Migration):
     initial = True
@@ -63,6 +65,7 @@ class Migration(migrations.Migration):
                         null=True, on_delete=django.db.models.deletion.CASCADE, related_name="+", to="outbox.message"
                     ),
                 ),
+                ("scan", models.FileField(blank=True, storage=WriteBehindStorage("cloud"), upload_to="scans")),
             ],
         ),
     ]

@@ -1,0 +1,38 @@
+"""The hooks that are asked before each operation."""
+
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from outbox.engine import log
+from outbox.files.models import Node, PendingOp
+from outbox.spelling import dotted_name
+
+Hook = Callable[[PendingOp, Node], object]
+H = TypeVar("H", bound=Hook)
+
+hooks: dict[str, Hook] = {}
+
+
+def access_hook(hook: H) -> H:
+    """Decorate `hook(operation, node)`, which returns whether the operation may touch that node now.
+
+    For a rename it is also asked about the folder that the node leaves, and the one that it goes to.
+    """
+    hooks[dotted_name(hook)] = hook
+    return hook
+
+
+def denial(op: PendingOp, nodes: Iterable[Node]) -> str:
+    """Why the operation may not run now; empty if it may."""
+    for node in nodes:
+        for name, hook in hooks.items():
+            try:
+                if not hook(op, node):
+                    return f"{name} denies access to /{node.path}"
+            except Exception as error:
+                text = f"{name} raised {type(error).__name__}"
+                # It is asked again every few seconds.
+                if text != op.last_error:
+                    log.exception("files.hook_failed", hook=name)
+                return text
+    return ""

@@ -1,0 +1,127 @@
+from typing import Any
+
+from django.contrib import admin
+from django.db.models import Model
+from django.http import HttpRequest, HttpResponse
+from django.template.defaultfilters import filesizeformat
+from django.utils import timezone
+from django.utils.translation import gettext as _
+from django.utils.translation import gettext_lazy, ngettext
+
+from outbox.admin.base import WholeValueSearch, badge, may, moment, standing, time_column
+from outbox.admin.logs import attempts_of
+from outbox.files import steering
+from outbox.files.links import download_url
+from outbox.files.models import Node, PendingOp
+from outbox.models import Remote
+
+
+def why(op: PendingOp) -> tuple[str, Model | None]:
+    """Why an owed operation is not moving, in a sentence, and what blocks it."""
+    remote, error = op.remote, op.last_error.rstrip(".")
+    if op.finished_at:
+        return (_("A later change made it needless.") if op.state == PendingOp.State.DROPPED else ""), None
+    if op.is_in_flight:
+        return _("Being carried out now."), None
+    if op.due_at is None:
+        return str(op.get_waits_for_display()), op.blocked_by
+    if remote.mode != Remote.Mode.ACTIVE:
+        return (_("Its remote is paused.") if remote.mode == Remote.Mode.PAUSED else _("Its remote is off.")), remote
+    if remote.is_down or remote.is_held:
+        text = _("Its remote is down: %(error)s.") if remote.is_down else _("Its remote is full: %(error)s.")
+        return text % {"error": remote.last_error.rstrip(".")}, remote
+    if op.due_at > timezone.now():
+        text = _("Waiting until %(time)s after: %(error)s.") if error else _("Settling, in case of more writes.")
+        return text % {"time": moment(op.due_at), "error": error}, None
+    return _("Due, and waiting its turn."), None
+
+
+def state_badge(op: PendingOp) -> str:
+    if op.finished_at:
+        return badge("good" if op.state == PendingOp.State.DONE else "quiet", op.get_state_display())
+    if op.is_in_flight:
+        return badge("busy", _("In flight"))
+    if op.alarm_at and op.alarm_at <= timezone.now():
+        return badge("bad", _("Failing"))
+    return badge("quiet", _("Held")) if op.is_held else badge("warn", op.get_state_display())
+
+
+def may_download(request: HttpRequest) -> bool:
+    return may(request, "view_payload") and request.user.has_perm("outbox_files.view_node")
+
+
+class PendingOpAdmin(WholeValueSearch):
+    list_display = ["path", "kind", "standing", "attempts", "remote", "created"]
+    list_filter = ["state", "remote", "created_at"]
+    list_select_related = ["remote", "blocked_by"]
+    search_fields = ["path", "correlation_id"]
+    search_help_text = gettext_lazy("A whole path, such as photos/cat.jpg, or a correlation id.")
+    ordering = ["-pk"]
+    actions = ["retry", "release"]
+    fields = ["state_badge", "kind", "file", "remote", "attempts", "created", "finished"]
+
+    created = time_column("created_at", gettext_lazy("created"))
+    finished = time_column("finished_at", gettext_lazy("finished"))
+
+    def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
+        moved = ["source", "target"] if obj and obj.source not in {"", obj.target} else []
+        return [*self.fields, *moved, *(["staged", "sha256"] if obj and obj.blob else [])]
+
+    def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> Any:
+        return super().get_search_results(request, queryset, search_term.strip().strip("/"))
+
+    @admin.display(description=gettext_lazy("state"))
+    def state_badge(self, op: PendingOp) -> str:
+        return state_badge(op)
+
+    @admin.display(description=gettext_lazy("state"))
+    def standing(self, op: PendingOp) -> str:
+        return standing(state_badge(op), self.because(*why(op)))
+
+    @admin.display(description=gettext_lazy("file"))
+    def file(self, op: PendingOp) -> str:
+        return self.link(op.node.path, Node, op.node_id)
+
+    @admin.display(description=gettext_lazy("size"))
+    def staged(self, op: PendingOp) -> str:
+        return filesizeformat(op.size)
+
+    def story(self, request: HttpRequest, row: PendingOp) -> dict[str, Any]:
+        buttons = {"release": _("Release")} if row.is_held else {}
+        if row.due_at and not row.is_in_flight:
+            buttons["retry"] = _("Retry now")
+        has_bytes = row.blob and not row.finished_at and not row.node.removed_at and may_download(request)
+        return {
+            "notice": self.because(*why(row)),
+            "buttons": buttons,
+            "download": has_bytes and download_url(self.admin_site.name, row.remote.name, row.node.path),
+            "attempts": attempts_of(request, row),
+        }
+
+    def has_retry_permission(self, request: HttpRequest) -> bool:
+        return request.user.has_perm("outbox_files.retry_pendingop")
+
+    def has_release_permission(self, request: HttpRequest) -> bool:
+        return request.user.has_perm("outbox_files.release_pendingop")
+
+    @admin.action(description=gettext_lazy("Retry now"), permissions=["retry"])
+    def retry(self, request: HttpRequest, rows: Any) -> HttpResponse:
+        def act(reason: str) -> str:
+            count = steering.retry(rows, actor=request.user, reason=reason)
+            return ngettext("%d operation is due now.", "%d operations are due now.", count) % count
+
+        count = steering.retriable(rows).count()
+        question = ngettext("Retry %d operation?", "Retry %d operations?", count) % count
+        effect = _("A remote that is down or full is tried at once. Any that are held, blocked or in flight are left.")
+        return self.confirmed(request, rows, act, question=question, effect=effect)
+
+    @admin.action(description=gettext_lazy("Release"), permissions=["release"])
+    def release(self, request: HttpRequest, rows: Any) -> HttpResponse:
+        def act(reason: str) -> str:
+            count = steering.release(rows, actor=request.user, reason=reason)
+            return ngettext("%d hold was lifted.", "%d holds were lifted.", count) % count
+
+        count = rows.held().count()
+        question = ngettext("Release %d held operation?", "Release %d held operations?", count) % count
+        effect = _("Each goes to the remote under its transient name, though its program may not have finished it.")
+        return self.confirmed(request, rows, act, question=question, effect=effect)

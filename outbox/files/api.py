@@ -1,0 +1,33 @@
+"""Everything that an application calls. See docs/files.md."""
+
+from outbox.files.access import access_hook
+from outbox.files.drives import Drive, Pending, drive
+from outbox.files.errors import (
+    AlreadyExists,
+    FilesError,
+    InvalidPath,
+    IsAFolder,
+    NotAFolder,
+    NotFound,
+    StagingError,
+    Unavailable,
+)
+from outbox.files.steering import release, retry, settle
+
+__all__ = [
+    "AlreadyExists",
+    "Drive",
+    "FilesError",
+    "InvalidPath",
+    "IsAFolder",
+    "NotAFolder",
+    "NotFound",
+    "Pending",
+    "StagingError",
+    "Unavailable",
+    "access_hook",
+    "drive",
+    "release",
+    "retry",
+    "settle",
+]

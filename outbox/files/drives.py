@@ -1,0 +1,152 @@
+"""A remote's files, as callers use them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import IO
+
+from django.db.models import Count, Q, Sum
+
+from outbox.errors import UnusableRemote
+from outbox.files import changes, names, queue, staging, tree
+from outbox.files.backends import backend_for
+from outbox.files.errors import AlreadyExists, InvalidPath, NotFound
+from outbox.files.models import Node, PendingOp
+from outbox.files.names import PathLike
+from outbox.files.reading import Reader
+from outbox.models import Remote
+from outbox.remotes import get_remote
+from outbox.transport.endpoint import Endpoint
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pending:
+    """What a drive owes. It is false when that is nothing."""
+
+    # Creates and revisions; other operations; and, counted in neither, those that are held.
+    uploads: int
+    changes: int
+    held: int
+    staged_bytes: int
+
+    @classmethod
+    def of(cls, remote: Remote) -> "Pending":
+        held, upload = Q(waits_for=PendingOp.WaitsFor.RELEASE), Q(kind__in=queue.UPLOADS)
+        owed = PendingOp.objects.owed().filter(remote=remote)
+        counts = owed.aggregate(
+            uploads=Count("pk", filter=upload & ~held),
+            changes=Count("pk", filter=~upload & ~held),
+            held=Count("pk", filter=held),
+            staged_bytes=Sum("size", default=0),
+        )
+        return cls(**counts)
+
+    def __bool__(self) -> bool:
+        return bool(self.uploads or self.changes or self.held)
+
+
+def drive(remote: str | Remote) -> "Drive":
+    """The files of a remote. Its URL picks the back end: `https://` WebDAV, `s3://` S3, `file://` a folder."""
+    return Drive(get_remote(remote).name)
+
+
+@dataclass(frozen=True)
+class Drive:
+    """A change is staged and queued in the caller's transaction, and reads show it at once."""
+
+    name: str
+
+    def write(self, path: PathLike, content: staging.Content, *, hold: bool = True) -> Node:
+        """Create or replace a file, and any folders above it. `hold=False` uploads even a transient name."""
+        remote = get_remote(self.name)
+        place = writable(remote, names.split(path))
+        with staging.staged(remote.pk, content) as blob, tree.locked(remote.pk):
+            return changes.write(remote.pk, place, blob, hold=hold)
+
+    def mkdir(self, path: PathLike) -> Node:
+        """Make a folder and any above it, unless it is there."""
+        remote, place = get_remote(self.name), names.split(path)
+        if place:
+            writable(remote, place)
+        with tree.locked(remote.pk):
+            if (node := tree.at(remote.pk, place)) and not node.is_folder:
+                raise AlreadyExists(f"{changes.shown(place)} is a file.")
+            return changes.make_folders(remote.pk, place, meant_new=True)
+
+    def rename(self, old: PathLike, new: PathLike) -> Node:
+        """Move a file or a folder. A file replaces the file that is known to be at `new`."""
+        remote = get_remote(self.name)
+        source, target = _not_root(names.split(old)), writable(remote, names.split(new))
+        Reader(remote).find(source, fresh=False)
+        with tree.locked(remote.pk):
+            return changes.rename(remote.pk, source, target, lambda path: writable(remote, path))
+
+    def trash(self, path: PathLike) -> None:
+        """Move a file or a whole folder to the remote's trash."""
+        remote, place = get_remote(self.name), _not_root(names.split(path))
+        reader = Reader(remote)
+        if (node := reader.find(place, fresh=False)) and node.is_folder:
+            # So that the trash can tell what anyone adds or changes from now on.
+            reader.survey(node, place)
+        with tree.locked(remote.pk):
+            changes.trash(changes.existing(remote.pk, place))
+
+    def open(self, path: PathLike) -> IO[bytes]:
+        """A binary file to read, and to close."""
+        return self._reader().open(names.split(path))
+
+    def listdir(self, path: PathLike = "") -> list[str]:
+        """The names in a folder, sorted."""
+        return [node.name for node in self.scandir(path)]
+
+    def scandir(self, path: PathLike = "") -> list[Node]:
+        """The nodes in a folder, sorted by name."""
+        return self._reader().listdir(names.split(path))
+
+    def exists(self, path: PathLike) -> bool:
+        return self._reader().find(names.split(path), fresh=True) is not None
+
+    def stat(self, path: PathLike) -> Node:
+        """The node at a path. The remote is asked only about one that is not known."""
+        place = names.split(path)
+        if node := self._reader().find(place, fresh=False):
+            return node
+        raise NotFound(f"There is no {changes.shown(place)}.")
+
+    def pending(self) -> Pending:
+        return Pending.of(get_remote(self.name))
+
+    def owes(self, path: PathLike) -> bool:
+        """Whether the remote has yet to catch up at a path: with what is there, above it or beneath it."""
+        place = names.split(path)
+        nodes = tree.walk(get_remote(self.name).pk, place)
+        inside = [nodes[-1], *tree.beneath(nodes[-1], "parent")] if len(nodes) > len(place) else []
+        owed = PendingOp.objects.owed()
+        # What has been trashed or moved away is still there on the remote.
+        leaving = [tree.occupant(node.pk, name) for node, name in zip(nodes, place, strict=False)]
+        return owed.filter(node__in=[*nodes, *filter(None, leaving)]).exists() or any(
+            owed.filter(node__in=some).exists() or owed.filter(node__remote_parent__in=some).exists()
+            for some in tree.batches(inside)
+        )
+
+    def _reader(self) -> Reader:
+        return Reader(get_remote(self.name))
+
+
+def _not_root(path: Sequence[str]) -> Sequence[str]:
+    if not path:
+        raise InvalidPath("The path must name something in the drive, not the drive itself.")
+    return path
+
+
+def writable(remote: Remote, path: Sequence[str]) -> Sequence[str]:
+    try:
+        # With no credentials, which a name does not depend on: work is accepted even if they cannot be read.
+        backend = backend_for(Endpoint(url=remote.config.url))
+        if problem := names.problem(_not_root(path)):
+            raise ValueError(problem)
+        backend.check(names.join(*path))
+    except (InvalidPath, UnusableRemote):
+        raise
+    except ValueError as error:
+        raise InvalidPath(f"On {remote}, the path {changes.shown(path)[:120]} {error}.") from None
+    return path

@@ -1,0 +1,158 @@
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from django.core.management.base import CommandError, CommandParser
+from django.template.defaultfilters import filesizeformat
+from tqdm import tqdm
+
+from outbox.files import api, names
+from outbox.files.drives import writable
+from outbox.files.models import Conflict, Node, PendingOp
+from outbox.management.subcommands import Subcommands, add_subcommand
+from outbox.remotes import get_remote
+
+
+class Command(Subcommands):
+    help = "Put, list, move and remove the files of a remote. Changes are queued, and the cluster carries them out."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        group = parser.add_subparsers(required=True, metavar="subcommand")
+        parsers = {run: add_subcommand(group, run.__name__, run) for run in (put, ls, mv, rm, status)}
+        for run, each in parsers.items():
+            each.add_argument("remote", nargs="?" if run is status else None)
+        parsers[put].add_argument("source", type=Path, help="a file or a folder on this machine")
+        parsers[put].add_argument("path", nargs="?", help="what it becomes; with a slash at the end, its folder")
+        parsers[ls].add_argument("path", nargs="?", default="")
+        parsers[mv].add_argument("old")
+        parsers[mv].add_argument("new", help="with a slash at the end, its new folder")
+        parsers[rm].add_argument("path")
+
+
+def put(command: Subcommands, *, remote: str, source: Path, path: str | None, **options: Any) -> None:
+    """Queue a file or a whole tree. Files of the same names are replaced."""
+    drive, row = api.drive(remote), get_remote(remote)
+    top = names.split(_into(path, Path(os.path.normpath(source.absolute())).name))
+    # All is checked first, so that a bad name or an unreadable file leaves no half of a tree.
+    items = [(file, [*top, *inside]) for file, inside in _walk(source)]
+    for _, place in items:
+        if place or not source.is_dir():
+            writable(row, place)
+    total = sum(file.stat().st_size for file, _ in items if file.is_file())
+    _look(drive, top[:-1])
+    held = 0
+    with tqdm(total=total, unit="B", unit_scale=True, file=sys.stderr, disable=None, leave=False) as bar:
+        for file, place in items:
+            if file.is_dir():
+                node = drive.mkdir(names.join(*place))
+                if node.is_on_remote:
+                    _look(drive, place)
+            else:
+                with _local(file), file.open("rb") as content:
+                    node = drive.write(names.join(*place), _counted(content, bar))
+            held += node.held and not node.is_on_remote
+    files = sum(file.is_file() for file, _ in items)
+    command.stdout.write(f"Queued {files:,} file{'s' * (files != 1)}, {_size(total)}.")
+    if held:
+        command.stdout.write(f"Held for a transient name, until it is renamed or staff release it: {held:,}.")
+
+
+def _into(path: str | None, name: str) -> str:
+    return names.join(path or "", name) if not path or path.endswith("/") else path
+
+
+def _look(drive: api.Drive, folder: list[str]) -> None:
+    """A file that has been seen is replaced, where an unseen one would be a conflict."""
+    with contextlib.suppress(api.Unavailable, api.NotFound):
+        drive.listdir(names.join(*folder))
+
+
+@contextlib.contextmanager
+def _local(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except api.FilesError:
+        raise
+    except OSError as error:
+        raise CommandError(f"Cannot read {str(path)!r}: {error.strerror}.") from None
+
+
+def _walk(path: Path, inside: tuple[str, ...] = ()) -> Iterator[tuple[Path, tuple[str, ...]]]:
+    with _local(path):
+        path.stat()
+        if inside and path.is_symlink() and path.is_dir():
+            raise CommandError(f"{str(path)!r} is a link to a folder. Put that folder by itself.")
+        if not (path.is_dir() or path.is_file()):
+            raise CommandError(f"{str(path)!r} is neither a file nor a folder.")
+        if path.is_file():
+            path.open("rb").close()
+        children = sorted(path.iterdir()) if path.is_dir() else []
+    yield path, inside
+    for child in children:
+        yield from _walk(child, (*inside, child.name))
+
+
+def _counted(content: Any, bar: Any) -> Iterator[bytes]:
+    while chunk := content.read(1024 * 1024):
+        bar.update(len(chunk))
+        yield chunk
+
+
+def _size(count: int) -> str:
+    return filesizeformat(count).replace("\xa0", " ")
+
+
+def ls(command: Subcommands, *, remote: str, path: str, **options: Any) -> None:
+    """List a folder, with what is owed for each name."""
+    drive, failure = api.drive(remote), None
+    try:
+        nodes = drive.scandir(path)
+    except api.NotAFolder:
+        nodes = [drive.stat(path)]
+    except api.Unavailable as error:
+        nodes, failure = [drive.stat(f"{path}/{name}") for name in error.known], error
+    owed: dict[int, list[str]] = {}
+    for op in PendingOp.objects.owed().filter(node__parent__in={node.parent_id for node in nodes}).order_by("pk"):
+        owed.setdefault(op.node_id, []).append(f"{op.kind} (held)" if op.is_held else op.kind)
+    rows: list[list[object]] = [
+        ["" if node.is_folder else node.size, ", ".join(owed.get(node.pk, "-")), _printable(node)] for node in nodes
+    ]
+    command.table(["BYTES", "OWED", "NAME"], rows)
+    if failure:
+        raise CommandError(f"There may be more. {failure}")
+
+
+def _printable(node: Node) -> str:
+    """A remote's names must not steer the terminal."""
+    return (node.name if node.name.isprintable() else repr(node.name)) + "/" * node.is_folder
+
+
+def mv(command: Subcommands, *, remote: str, old: str, new: str, **options: Any) -> None:
+    """Queue the move of a file or a folder. A file replaces a file."""
+    drive = api.drive(remote)
+    new = _into(new or "/", drive.stat(old).name)
+    _look(drive, names.split(new)[:-1])
+    drive.rename(old, new)
+    command.stdout.write("Queued.")
+
+
+def rm(command: Subcommands, *, remote: str, path: str, **options: Any) -> None:
+    """Queue the move of a file or a whole folder to the remote's trash."""
+    api.drive(remote).trash(path)
+    command.stdout.write("Queued.")
+
+
+def status(command: Subcommands, *, remote: str | None, **options: Any) -> None:
+    """Show what each drive owes."""
+    used = Node.objects.filter(parent=None).select_related("remote").order_by("remote__name")
+    rows: list[list[object]] = []
+    for row in [get_remote(remote)] if remote else [root.remote for root in used]:
+        pending = api.Pending.of(row)
+        failing, conflicts = (model.objects.needing_attention().filter(remote=row) for model in (PendingOp, Conflict))
+        state = f"down: {row.last_error}" if row.is_down else f"full: {row.last_error}" if row.is_held else ""
+        counts = [pending.uploads, pending.changes, pending.held, _size(pending.staged_bytes)]
+        rows.append([row, *counts, failing.count(), conflicts.count(), state or row.mode])
+    command.table(["REMOTE", "UPLOADS", "CHANGES", "HELD", "STAGED", "FAILING", "CONFLICTS", "STATE"], rows)

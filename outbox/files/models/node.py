@@ -1,0 +1,80 @@
+import uuid
+
+from django.db import models
+from django.db.models import Q
+from django.utils.translation import gettext_lazy as _
+
+from outbox.models import Remote
+
+
+class Node(models.Model):
+    """A file or a folder. It has two places: where callers have put it, and where the remote has it.
+
+    Its operations are what is owed to make the two agree. Whoever changes it holds its drive's lock.
+    """
+
+    remote = models.ForeignKey(Remote, models.PROTECT, related_name="+", verbose_name=_("remote"), db_index=False)
+    uid = models.UUIDField(default=uuid.uuid4)
+    is_folder = models.BooleanField(_("folder"), default=False)
+
+    # Where callers have put it. Only the root has no parent.
+    parent = models.ForeignKey("self", models.PROTECT, null=True, related_name="+")
+    name = models.CharField(_("name"), max_length=255, blank=True)
+    removed_at = models.DateTimeField(_("removed"), null=True)
+    # Its name is a transient one, so it is not to be created on the remote.
+    held = models.BooleanField(_("held"), default=False)
+    # What a listing shows.
+    size = models.BigIntegerField(_("size"), default=0)
+    modified_at = models.DateTimeField(_("modified"), null=True)
+    # A folder whose content is known: it has been listed, or was empty when we made it.
+    listed = models.BooleanField(default=False)
+
+    # Where the remote has it, if it does.
+    remote_parent = models.ForeignKey("self", models.PROTECT, null=True, related_name="+", db_index=False)
+    remote_name = models.CharField(max_length=255, blank=True)
+    # The baseline: the remote's content that callers know of, and so may replace. Empty where they know none.
+    base_version = models.TextField(blank=True)
+    base_size = models.BigIntegerField(default=0)
+    base_sha256 = models.CharField(max_length=64, blank=True)
+    # The last version that anyone saw. A listing does not show content, so it moves this and not the baseline.
+    seen_version = models.TextField(blank=True)
+
+    class Meta:
+        verbose_name = _("file")
+        verbose_name_plural = _("drives")
+        default_permissions = ["view"]
+        indexes = [
+            models.Index(name="files_node_removed", fields=["removed_at"], condition=Q(removed_at__isnull=False)),
+        ]
+        constraints = [
+            models.UniqueConstraint(name="files_node_one_root", fields=["remote"], condition=Q(parent__isnull=True)),
+            models.UniqueConstraint(
+                name="files_node_one_name", fields=["parent", "name"], condition=Q(removed_at__isnull=True)
+            ),
+            models.UniqueConstraint(name="files_node_one_remote_name", fields=["remote_parent", "remote_name"]),
+        ]
+
+    def __str__(self) -> str:
+        return self.name or "/"
+
+    @property
+    def path(self) -> str:
+        """Where callers have put it; empty for the root."""
+        return "/".join(filter(None, [self.parent.path, self.name])) if self.parent else ""
+
+    @property
+    def is_on_remote(self) -> bool:
+        return self.remote_parent_id is not None or self.parent_id is None
+
+    @property
+    def node_id(self) -> str:
+        """The same through every rename. It is a placeholder, `local~<uuid>`, while the node exists only here."""
+        return str(self.uid) if self.is_on_remote else f"local~{self.uid}"
+
+    @property
+    def is_owed(self) -> bool:
+        return self.ops.filter(finished_at=None).exists()
+
+    def write(self, **changes: object) -> None:
+        vars(self).update(changes)
+        self.save(update_fields=changes)

@@ -1,0 +1,160 @@
+from datetime import datetime
+from typing import ClassVar, Self
+
+from django.db import models
+from django.db.models import Q
+from django.utils import timezone
+from django.utils.translation import gettext_lazy as _
+
+from outbox.engine.rows import Owed, OwedQuerySet
+from outbox.files.models.node import Node
+from outbox.models import Remote
+
+_OWED = Q(finished_at__isnull=True)
+_STARTED = Q(started_at__isnull=False)
+
+
+class PendingOpQuerySet(OwedQuerySet["PendingOp"]):
+    def owed(self) -> Self:
+        return self.filter(_OWED)
+
+    def needing_attention(self) -> Self:
+        """Failing again and again, or denied or kept out of a full remote for long."""
+        return self.filter(alarm_at__lte=timezone.now())
+
+    def held(self) -> Self:
+        return self.owed().filter(waits_for=PendingOp.WaitsFor.RELEASE)
+
+    def started(self) -> Self:
+        """In flight, or of unknown outcome."""
+        return self.filter(_STARTED)
+
+    def queued(self) -> Self:
+        """Those that a caller may still rewrite or drop."""
+        return self.owed().filter(started_at=None)
+
+
+class PendingOp(Owed):
+    """One step that is owed to bring a node on the remote to where callers have put it."""
+
+    class Kind(models.TextChoices):
+        CREATE = "create", _("Create")
+        MKDIR = "mkdir", _("Make folder")
+        REVISION = "revision", _("Revision")
+        RENAME = "rename", _("Rename")
+        TRASH = "trash", _("Trash")
+
+    class State(models.TextChoices):
+        PENDING = "pending", _("Pending")
+        DONE = "done", _("Done")
+        # A later change made it needless.
+        DROPPED = "dropped", _("Dropped")
+
+    class WaitsFor(models.TextChoices):
+        """Why it has no due time. For all but the first, `blocked_by` is the operation that will wake it."""
+
+        RELEASE = "release", _("Held until it has a finished name.")
+        FOLDER = "folder", _("Waiting for its folder to be made.")
+        NAME = "name", _("Waiting for its name to be free.")
+        MOVE_OUT = "move out", _("Waiting for something to be moved out of it.")
+        FLIGHT = "flight", _("Waiting for an operation that has started on the same path.")
+        ORDER = "order", _("Behind an earlier operation on it or on one of its folders.")
+
+    remote = models.ForeignKey(Remote, models.PROTECT, related_name="+", verbose_name=_("remote"))
+    node = models.ForeignKey(Node, models.PROTECT, related_name="ops", verbose_name=_("file"))
+    kind = models.CharField(_("kind"), max_length=8, choices=Kind)
+    state = models.CharField(_("state"), max_length=8, choices=State, default=State.PENDING)
+    # For people: the node's path when this was last asked for. Its folder may have been renamed since.
+    path = models.TextField(_("path"))
+    created_at = models.DateTimeField(_("created"), default=timezone.now, db_index=True)
+    finished_at = models.DateTimeField(_("finished"), null=True)
+
+    # The staged bytes of a create or a revision.
+    blob = models.CharField(max_length=64, blank=True)
+    size = models.BigIntegerField(_("size"), default=0)
+    sha256 = models.CharField("SHA-256", max_length=64, blank=True)
+
+    # Its place in the queue, which it gets back after waiting.
+    ready_at = models.DateTimeField()
+    waits_for = models.CharField(max_length=8, choices=WaitsFor, blank=True)
+    blocked_by = models.ForeignKey("self", models.PROTECT, null=True, related_name="+", db_index=False)
+    # From when it needs attention.
+    alarm_at = models.DateTimeField(null=True)
+
+    # From its claim until its outcome is known, it is fixed to these remote paths, and only repeated as it is.
+    started_at = models.DateTimeField(null=True)
+    source = models.TextField(_("from"), blank=True)
+    target = models.TextField(_("to"), blank=True)
+    # The folder that it puts the node in; none for a revision, or for a move into the trash.
+    target_folder = models.ForeignKey(Node, models.PROTECT, null=True, related_name="+", db_index=False)
+
+    objects: ClassVar[PendingOpQuerySet] = PendingOpQuerySet.as_manager()  # type: ignore[assignment]
+
+    class Meta:
+        verbose_name = _("operation")
+        verbose_name_plural = _("operations")
+        default_permissions = ["view"]
+        permissions = [("retry_pendingop", "Can retry operation"), ("release_pendingop", "Can release held operation")]
+        indexes = [
+            models.Index(name="files_op_due", fields=["remote", "due_at", "id"], condition=Q(due_at__isnull=False)),
+            models.Index(name="files_op_owed", fields=["remote", "waits_for"], condition=_OWED),
+            models.Index(name="files_op_started", fields=["remote"], condition=_STARTED),
+            models.Index(name="files_op_blocked", fields=["blocked_by"], condition=Q(blocked_by__isnull=False)),
+            models.Index(name="files_op_target", fields=["target_folder"], condition=Q(target_folder__isnull=False)),
+            models.Index(name="files_op_alarm", fields=["alarm_at"], condition=Q(alarm_at__isnull=False)),
+            models.Index(name="files_op_blob", fields=["blob"], condition=_OWED),
+            models.Index(name="files_op_finished", fields=["finished_at"], condition=Q(finished_at__isnull=False)),
+            models.Index(name="files_op_state", fields=["state", "id"]),
+            models.Index(name="files_op_path", fields=["path"]),
+        ]
+        constraints = [
+            models.UniqueConstraint(name="files_op_one_started", fields=["node"], condition=_STARTED),
+            models.UniqueConstraint(
+                name="files_op_one_queued", fields=["node", "kind"], condition=_OWED & Q(started_at__isnull=True)
+            ),
+            # An owed operation is due some time, or something will wake it.
+            models.CheckConstraint(
+                name="files_op_never_forgotten",
+                condition=Q(state="pending", finished_at__isnull=True)
+                & (
+                    Q(due_at__isnull=False, waits_for="", blocked_by__isnull=True)
+                    | Q(due_at__isnull=True, started_at__isnull=True)
+                    & (Q(waits_for="release") | Q(blocked_by__isnull=False))
+                )
+                | Q(
+                    state__in=["done", "dropped"],
+                    finished_at__isnull=False,
+                    due_at__isnull=True,
+                    started_at__isnull=True,
+                    blocked_by__isnull=True,
+                    alarm_at__isnull=True,
+                ),
+            ),
+            models.CheckConstraint(
+                name="files_op_uploads_have_bytes",
+                condition=Q(kind__in=["create", "revision"]) & ~Q(blob="")
+                | Q(kind__in=["mkdir", "rename", "trash"], blob=""),
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.path}"
+
+    @property
+    def is_held(self) -> bool:
+        return self.waits_for == self.WaitsFor.RELEASE
+
+    @property
+    def target_name(self) -> str:
+        return self.target.rpartition("/")[2]
+
+    @classmethod
+    def ending(cls, state: str, now: datetime) -> dict[str, object]:
+        """The changes that make one done or dropped."""
+        cleared = ("due_at", "lease", "started_at", "blocked_by_id", "alarm_at", "target_folder_id")
+        return dict.fromkeys(cleared) | {"state": state, "finished_at": now, "waits_for": ""}
+
+    def write(self, **changes: object) -> None:
+        """Change this row, with its drive locked."""
+        if changed := {name: value for name, value in changes.items() if getattr(self, name) != value}:
+            PendingOp.objects.write([(self, changed)])

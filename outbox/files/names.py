@@ -1,0 +1,82 @@
+"""Paths and names: which are allowed, which are transient, and the ones that we make up."""
+
+import os
+import re
+from collections.abc import Sequence
+from posixpath import splitext
+
+from outbox.files.backends.base import PRIVATE
+from outbox.files.errors import InvalidPath
+
+MAX_NAME_BYTES = 255
+MAX_PATH_BYTES = 1024
+MAX_DEPTH = 64
+
+_TRANSIENT_ENDS = (".crdownload", ".part", ".partial", ".download", ".tmp", ".temp", ".swp", ".swx", "~")
+_TRANSIENT_STARTS = (".~lock.", "~$")
+_UNSTORABLE = re.compile(r"[\0\ud800-\udfff]")
+_CONFLICT = re.compile(r" \(sync-conflict \d+\)")
+
+PathLike = str | os.PathLike[str]
+
+
+def split(path: PathLike) -> list[str]:
+    """The names in a caller's path. Slashes at either end, and doubled ones, mean nothing."""
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str):
+        raise InvalidPath(f"A path must be text, not {type(text).__name__}.")
+    names = [name for name in text.split("/") if name not in {"", "."}]
+    if cause := problem(names):
+        raise InvalidPath(f"The path {text[:120]!r} {cause}.")
+    return names
+
+
+def problem(names: Sequence[str]) -> str:
+    """Why no drive can hold this path; empty if one can."""
+    if len(names) > MAX_DEPTH:
+        return f"must be at most {MAX_DEPTH} names deep"
+    if ".." in names:
+        return "must not hold '..'"
+    if any(_UNSTORABLE.search(name) for name in names):
+        return "must be valid Unicode, with no NUL"
+    if any(len(name.encode()) > MAX_NAME_BYTES for name in names):
+        return f"must not hold a name of more than {MAX_NAME_BYTES} bytes"
+    if len(join(*names).encode()) > MAX_PATH_BYTES:
+        return f"must be at most {MAX_PATH_BYTES:,} bytes long"
+    if names and names[0].lower() == PRIVATE:
+        return f"must not be in {PRIVATE}, which holds the trash and unfinished uploads"
+    return ""
+
+
+def join(*parts: str) -> str:
+    return "/".join(filter(None, parts))
+
+
+def overlap(one: str, other: str) -> bool:
+    """Whether two paths are the same, or one is beneath the other."""
+    return f"{one}/".startswith(f"{other}/") or f"{other}/".startswith(f"{one}/")
+
+
+def is_transient(name: str) -> bool:
+    """Whether this is what a program calls a file that it has not finished with."""
+    return name.lower().endswith(_TRANSIENT_ENDS) or name.lower().startswith(_TRANSIENT_STARTS)
+
+
+def shortened(text: str, limit: int) -> str:
+    return text.encode()[: max(limit, 0)].decode(errors="ignore")
+
+
+def marked(name: str, mark: str, *, is_folder: bool = False, limit: int = MAX_NAME_BYTES) -> str:
+    """The name with `mark` before its extension, shortened to fit `limit` bytes."""
+    stem, extension = (name, "") if is_folder else splitext(name)
+    if len((mark + extension).encode()) >= limit:
+        stem, extension = name, ""
+    return shortened(stem, limit - len((mark + extension).encode())) + mark + extension
+
+
+def in_conflict(name: str, seconds: int, *, is_folder: bool) -> str:
+    return marked(_CONFLICT.sub("", name), f" (sync-conflict {seconds})", is_folder=is_folder)
+
+
+def is_in_conflict(name: str) -> bool:
+    return bool(_CONFLICT.search(name))

@@ -1,0 +1,27 @@
+"""This app's key in the `OUTBOX` setting."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from outbox.options import cleaned, sound
+
+
+def _folder(value: Any) -> Path | None:
+    if value is None:
+        return None
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError(f"must be a path, not {type(value).__name__}")
+    path = Path(os.path.expanduser(str(value).strip()))  # noqa: PTH111
+    if not path.is_absolute():
+        raise ValueError(f"must be an absolute path, since each process has its own working folder, not {value!r}")
+    return path
+
+
+def read() -> tuple[Path | None, list[str]]:
+    problems: list[str] = []
+    return cleaned("OUTBOX", {"STAGING_DIR": _folder}, problems, others=None).get("staging_dir"), problems
+
+
+def staging_dir() -> Path | None:
+    return sound(read())

@@ -1,0 +1,43 @@
+"""What the console is told about files."""
+
+from django.db.models import Q
+from django.utils.translation import gettext_lazy as _
+
+from outbox.files.models import Conflict, Node, PendingOp
+from outbox.panels import Figure, Panel, Trouble
+from outbox.retention import Trimmer
+
+
+def _trim(trimmer: Trimmer) -> None:
+    trimmer.delete("file_operations", PendingOp.objects.filter(finished_at__lt=trimmer.old))
+    trimmer.delete("file_conflicts", Conflict.objects.filter(created_at__lt=trimmer.old, settled_at__lt=trimmer.old))
+    # A folder goes once nothing points at it, so a tree goes one level at a time.
+    trimmer.delete("removed_files", Node.objects.filter(removed_at__lt=trimmer.old, remote_parent=None))
+
+
+PANEL = Panel(
+    name="files",
+    title=_("Files"),
+    model=PendingOp,
+    owed=PendingOp.objects.owed,
+    stopped=Q(waits_for=PendingOp.WaitsFor.RELEASE),
+    troubles=[
+        Trouble(
+            name="failing",
+            title=_("Failing file operations"),
+            rows=PendingOp.objects.needing_attention,
+            since="alarm_at",
+            advice=_("Nothing is lost, and they are tried again by themselves. Mend the cause that each names."),
+        ),
+        Trouble(
+            name="conflicts",
+            title=_("File conflicts"),
+            rows=Conflict.objects.needing_attention,
+            since="created_at",
+            why=lambda conflict: str(conflict.get_cause_display()),
+            advice=_("Both sides have been kept. Choose which should stay."),
+        ),
+    ],
+    figures=[Figure(name="held", title=_("Held files"), rows=PendingOp.objects.held)],
+    trim=_trim,
+)

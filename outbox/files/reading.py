@@ -1,0 +1,211 @@
+"""Reads: pending work, laid over what the remote has. Offline, over what it was last seen to have."""
+
+import functools
+import hashlib
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import IO, TypeVar
+
+from django.db import transaction
+from django.utils import timezone
+
+from outbox import breaker
+from outbox.engine import db, sql
+from outbox.engine.cluster import wake
+from outbox.engine.rows import twin
+from outbox.errors import UnusableRemote
+from outbox.files import queue, sight, staging, tree
+from outbox.files.backends import backend_for
+from outbox.files.backends.base import Backend, Entry, Failed, Offline
+from outbox.files.changes import shown
+from outbox.files.errors import IsAFolder, NotAFolder, NotFound, StagingError, Unavailable
+from outbox.files.models import Node, PendingOp
+from outbox.files.options import staging_dir
+from outbox.files.staging import Blob
+from outbox.models import Remote
+
+T = TypeVar("T")
+Path = Sequence[str]
+
+
+class Reader:
+    """For one call. With `trusting`, the caller may go on to replace the files that it sees for the first time."""
+
+    def __init__(self, remote: Remote, *, trusting: bool = True) -> None:
+        self.remote = remote
+        self.trusting = trusting
+        # Why the remote cannot be asked. An open breaker is taken at its word, until that leaves us with no answer.
+        self.offline = "It is switched off" if remote.mode == Remote.Mode.OFF else ""
+        self._presumed = not self.offline and remote.probe_at is not None and remote.probe_at > timezone.now()
+        if self._presumed:
+            self.offline = remote.last_error or "It is down"
+        # The remote has just said that it lacks the folder that `_find` reached.
+        self._only_here = False
+
+    def _insisting(self, read: Callable[[], T]) -> T:
+        try:
+            return read()
+        except Unavailable:
+            if not self._presumed:
+                raise
+        self._presumed, self.offline = False, ""
+        return read()
+
+    def _ask(self, request: Callable[[Backend], T], path: Path, *, needed: bool) -> T | None:
+        """None if the remote is offline, and what we know will do."""
+        if not self.offline:
+            try:
+                return request(backend_for(self.remote.endpoint()))
+            except (Offline, UnusableRemote) as error:
+                self.offline = str(error)
+                transaction.on_commit(self._note_outage, robust=True)
+            except Failed as error:
+                raise Unavailable(f"Cannot read {shown(path)} on {self.remote}: {error}.") from None
+        if needed:
+            raise self._unknown(path)
+        return None
+
+    def _unknown(self, path: Path) -> Unavailable:
+        return Unavailable(f"Only {self.remote} can tell about {shown(path)}: {self.offline.rstrip('.')}.")
+
+    def _note_outage(self) -> None:
+        """Open the breaker, so that other reads do not wait for a hanging remote. The drain probes it at once."""
+        if self.remote.is_down or not self.offline:
+            return
+        with db.write_transaction():
+            for remote in sql.take(Remote, "WHERE id = %s AND down_since IS NULL", [self.remote.pk]):
+                seen = twin(remote)
+                breaker.failed(seen, self.offline, timezone.now(), sure=True)
+                seen.probe_at = timezone.now()
+                breaker.save(remote, seen)
+                wake(queue.DRAIN)
+
+    def _refresh(self, folder: Node, only: str | None, path: Path, *, needed: bool) -> bool | None:
+        request = functools.partial(sight.refresh, folder=folder, only=only, trusting=self.trusting)
+        return self._ask(request, path, needed=needed)
+
+    def find(self, path: Path, *, fresh: bool) -> Node | None:
+        """The node at a path. The remote is asked about names that are not known; if `fresh`, about the last too."""
+        return self._insisting(lambda: self._find(path, fresh=fresh))
+
+    def _find(self, path: Path, *, fresh: bool) -> Node | None:
+        known = tree.at(self.remote.pk, path)
+        if known and not known.is_folder and (not fresh or known.is_owed):
+            return known
+        node, self._only_here = tree.root(self.remote.pk), False
+        for depth, name in enumerate(path, start=1):
+            child = tree.child(node, name)
+            if not node.is_folder:
+                return None
+            if node.is_on_remote:
+                # A folder that we have yet to make may be there already, with others' files in it.
+                unmade = child is not None and child.is_folder and not child.is_on_remote
+                doubtful = unmade and (fresh or not known or not node.listed)
+                if child is None or doubtful or (fresh and depth == len(path)):
+                    answered = self._refresh(node, name, path, needed=child is None and not node.listed)
+                    child, self._only_here = tree.child(node, name), answered is not None
+            elif child is None and not (node.listed or self._only_here):
+                raise self._unknown(path)
+            if child is None:
+                return None
+            node = child
+        return node
+
+    def listdir(self, path: Path) -> list[Node]:
+        try:
+            folder = self._insisting(lambda: self._listed(path))
+        except Unavailable as error:
+            known = tree.at(self.remote.pk, path)
+            error.known = [node.name for node in children(known)] if known else []
+            raise
+        return children(folder)
+
+    def _listed(self, path: Path) -> Node:
+        known = tree.at(self.remote.pk, path)
+        folder = known if known and known.is_folder and known.is_on_remote else self.find(path, fresh=True)
+        if folder and folder.is_folder and folder.is_on_remote:
+            if self._refresh(folder, None, path, needed=not folder.listed) is False:
+                folder = self.find(path, fresh=True)
+        elif folder and folder.is_folder and not (folder.listed or self._only_here):
+            raise self._unknown(path)
+        if folder is None:
+            raise NotFound(f"There is no {shown(path)}.")
+        if not folder.is_folder:
+            raise NotAFolder(f"{shown(path)} is a file.")
+        return folder
+
+    def survey(self, folder: Node, path: Path) -> None:
+        """List what has never been listed in a folder, if the remote can be asked."""
+        asked: set[int] = set()
+        while not self.offline:
+            nodes = [Node.objects.get(pk=folder.pk), *tree.beneath(folder, "parent")]
+            unlisted = [n for n in nodes if n.is_folder and n.is_on_remote and not n.listed and n.pk not in asked]
+            if not unlisted:
+                return
+            for node in unlisted:
+                asked.add(node.pk)
+                self._refresh(node, None, path, needed=False)
+
+    def open(self, path: Path) -> IO[bytes]:
+        return self._insisting(lambda: self._open(path))
+
+    def _open(self, path: Path) -> IO[bytes]:
+        failure: Exception = NotFound(f"There is no {shown(path)}.")
+        # The drain may finish an upload, or a caller move the file, between any two of these steps.
+        for attempt in range(3):
+            node = self.find(path, fresh=attempt > 0)
+            if node is None:
+                raise NotFound(f"There is no {shown(path)}.")
+            if node.is_folder:
+                raise IsAFolder(f"{shown(path)} is a folder.")
+            try:
+                blob = staged_blob(node)
+                if file := staging.open_blob(blob) if blob else self._download(node, path):
+                    return file
+            except StagingError as error:
+                failure = error
+        raise failure
+
+    def _download(self, node: Node, path: Path) -> IO[bytes] | None:
+        """Into a temporary file, so that the caller can seek, and a slow one keeps no connection waiting."""
+        before, spill = Node.objects.get(pk=node.pk), staging_dir()
+        with ExitStack() as cleanup:
+            file = tempfile.SpooledTemporaryFile(staging.CHUNK, dir=str(spill) if spill and spill.is_dir() else None)  # noqa: SIM115
+            cleanup.callback(file.close)
+
+            def read(backend: Backend, remote_path: str) -> Entry | None:
+                file.seek(0)
+                file.truncate()
+                return backend.read(remote_path, file.write)
+
+            entry = self._ask(lambda backend: sight.ask(node.pk, lambda at: read(backend, at))[1], path, needed=True)
+            if entry is None:
+                return None
+            if self.trusting:
+                file.seek(0)
+                _rebase(before, entry, hashlib.file_digest(file, "sha256").hexdigest(), file.tell())
+            file.seek(0)
+            cleanup.pop_all()
+            return file
+
+
+def _rebase(before: Node, entry: Entry, sha256: str, size: int) -> None:
+    """A caller has read this content, so its next write may replace it."""
+    if (before.base_version, before.base_sha256) == (entry.version, sha256):
+        return
+    with tree.locked(before.remote_id):
+        node = Node.objects.get(pk=before.pk)
+        if node.base_version == before.base_version and not node.removed_at and not staged_blob(node):
+            base = {"base_version": entry.version, "base_sha256": sha256, "base_size": size}
+            node.write(**sight.seen(node, entry, trusting=False) | base)
+
+
+def staged_blob(node: Node) -> Blob | None:
+    """The newest bytes that are waiting to be uploaded."""
+    uploads = PendingOp.objects.owed().filter(node=node, kind__in=queue.UPLOADS)
+    return next((Blob.of(op) for op in sorted(uploads, key=lambda op: -op.pk)), None)
+
+
+def children(folder: Node) -> list[Node]:
+    return sorted(Node.objects.filter(parent=folder, removed_at=None), key=lambda node: node.name)

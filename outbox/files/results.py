@@ -1,0 +1,108 @@
+"""What a step's result means for its operation and its node. All of this runs with the drive locked."""
+
+from datetime import datetime, timedelta
+
+from outbox.engine import db
+from outbox.engine.backoff import Backoff
+from outbox.engine.outcomes import Done, Outcome, Retry, Wait
+from outbox.files import conflicts, queue, signals, tree
+from outbox.files.backends.base import Full, Offline
+from outbox.files.models import Node, PendingOp
+from outbox.files.staging import Blob
+from outbox.files.steps import Clash, Gone, Landed, Result, Setback
+
+Kind = PendingOp.Kind
+
+BACKOFF = Backoff(base=4, cap=300)
+FAILURES_TO_ALARM = 6
+# For a denial or a full remote, which spend no attempts.
+PATIENCE = timedelta(seconds=300)
+FULL_REST = 60
+
+
+def outcome_of(op: PendingOp, result: Result) -> Outcome:
+    if isinstance(result, Clash):
+        return Wait(error="Someone else's file is in the way")
+    if not isinstance(result, Setback):
+        return Done()
+    if isinstance(result.error, Offline):
+        return Wait(error=str(result.error))
+    if isinstance(result.error, Full):
+        # Behind the others when the rest is over: a smaller file may fit.
+        return Wait(error=str(result.error), delay=FULL_REST + 1)
+    return failure(op, str(result.error))
+
+
+def failure(op: PendingOp, error: str) -> Retry:
+    """An operation is never given up: its bytes may be the only copy."""
+    return Retry(error=error, delay=BACKOFF.delay(op.attempts))
+
+
+def record(op: PendingOp, result: Result, outcome: Outcome, now: datetime) -> None:
+    if isinstance(outcome, Done):
+        _done(op, result, now)
+    elif isinstance(result, Setback):
+        put_back(op, outcome, now, unsettled=result.unsettled)
+    elif isinstance(result, Clash):
+        conflicts.give_way(op, result)
+        put_back(op, outcome, now, unsettled=False, moved=True)
+
+
+def put_back(op: PendingOp, outcome: Outcome, now: datetime, *, unsettled: bool, moved: bool = False) -> None:
+    """Reschedule an operation. Unless its outcome is unknown, callers' newer wishes are folded into it."""
+    changes = op.outcome_changes(outcome, now)
+    if isinstance(outcome, Retry):
+        changes["alarm_at"] = min(op.alarm_at or now, now) if op.attempts >= FAILURES_TO_ALARM else None
+    elif isinstance(outcome, Wait) and outcome.delay:
+        changes["alarm_at"] = op.alarm_at or now + PATIENCE
+    else:
+        changes["due_at"] = op.ready_at
+    if unsettled:
+        op.write(**changes)
+    else:
+        _requeue(op, changes, moved=moved)
+
+
+def _requeue(op: PendingOp, changes: dict[str, object], *, moved: bool) -> None:
+    newer = list(PendingOp.objects.queued().filter(node=op.node_id, kind=op.kind))
+    queue.drop(newer)
+    op.write(**changes, started_at=None, target_folder_id=None)
+    queue.unblock(PendingOp.objects.filter(blocked_by=op).exclude(waits_for=PendingOp.WaitsFor.FOLDER))
+    blob = Blob.of(newer[0]) if newer and op.blob else None
+    queue.align(Node.objects.get(pk=op.node_id), blob=blob, moved=moved)
+
+
+def _done(op: PendingOp, result: Result, now: datetime) -> None:
+    node = Node.objects.get(pk=op.node_id)
+    changes: dict[str, object] = {}
+    if op.target_folder_id:
+        changes |= {"remote_parent_id": op.target_folder_id, "remote_name": op.target_name}
+    if isinstance(result, Landed) and result.entry:
+        # This is what rebases the revisions that are queued behind it.
+        version = result.entry.version
+        changes |= {"base_version": version, "seen_version": version, "base_size": op.size, "base_sha256": op.sha256}
+    if op.kind == Kind.MKDIR and isinstance(result, Landed):
+        changes["listed"] = not result.adopted
+    if changes:
+        node.write(**changes)
+    if op.kind == Kind.TRASH and op.target_folder_id:
+        # It has only stepped aside.
+        _requeue(op, {"lease": None, "due_at": op.ready_at, "attempts": 0}, moved=True)
+        return
+
+    op.write(tried_at=now, last_error="")
+    queue.end([op], PendingOp.State.DONE)
+    db.announce(signals.operation_done, PendingOp, operation=op)
+    if op.kind == Kind.TRASH and isinstance(result, Landed):
+        folder_id = node.remote_parent_id
+        tree.forget([node, *tree.beneath(node, "remote_parent")])
+        conflicts.note_spared(op, folder_id or 0, result.spared)
+        return
+    if isinstance(result, Gone) and not node.is_folder and not _has_bytes(node):
+        tree.forget([node])
+        node.refresh_from_db()
+    queue.align(node)
+
+
+def _has_bytes(node: Node) -> bool:
+    return PendingOp.objects.owed().filter(node=node, kind=Kind.REVISION).exists()

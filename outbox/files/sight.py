@@ -1,0 +1,174 @@
+"""Learning what the remote has, while the drain may be changing it.
+
+A request is made with no lock held. Its answer is believed only about nodes that were at rest both before
+and after it, since for the others it may show either side of a step.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import TypeVar
+
+from django.conf import settings
+from django.db.models import Q
+from django.utils import timezone
+
+from outbox.files import names, queue, tree
+from outbox.files.backends.base import Backend, Entry, Failed
+from outbox.files.models import Node, PendingOp
+from outbox.files.steps import probe
+
+T = TypeVar("T")
+TRIES = 8
+
+
+def routes(node_id: int) -> list[str]:
+    """Where the remote may have a node: two paths while it or a folder above it is being moved; none if nowhere."""
+    places = tree.Places()
+    if not places.node(node_id).is_on_remote:
+        return []
+    chain, path = places.chain(node_id), places.path(node_id)
+    moves = PendingOp.objects.started().filter(node__in=chain, target_folder__isnull=False)
+    return [path, *(op.target + path.removeprefix(op.source) for op in moves)]
+
+
+def ask(node_id: int, request: Callable[[str], T | None]) -> tuple[list[str], T | None]:
+    """Make a request about a node at its remote path, again if it was moved meanwhile. Returns its routes too."""
+    for _ in range(TRIES):
+        before = routes(node_id)
+        answer = next((answer for answer in map(request, before) if answer is not None), None)
+        after = routes(node_id)
+        if before == after or (answer is not None and before[:1] == after[:1]):
+            return after, answer
+    raise Failed("It keeps being moved")
+
+
+def found(folder: Node, name: str, entry: Entry, *, trusting: bool) -> Node:
+    """An unsaved node for what the remote has. With `trusting`, a caller has seen it, and may replace it."""
+    place = {"parent": folder, "name": name, "remote_parent": folder, "remote_name": name}
+    node = Node(remote_id=folder.remote_id, is_folder=entry.is_folder, **place)
+    vars(node).update(seen(node, entry, trusting=trusting))
+    return node
+
+
+def seen(node: Node, entry: Entry, *, trusting: bool) -> dict[str, object]:
+    """What an entry changes in its node."""
+    changes: dict[str, object] = {}
+    if not entry.is_folder and entry.version != node.seen_version:
+        changes |= {"seen_version": entry.version, "size": entry.size, "modified_at": _local(entry.modified_at)}
+    if not entry.is_folder and trusting and not node.base_version:
+        changes["base_version"] = entry.version
+    return changes
+
+
+def _local(moment: datetime | None) -> datetime | None:
+    return moment if settings.USE_TZ or moment is None else timezone.make_naive(moment)
+
+
+class _Folder:
+    """What our rows say of a folder's children, or of one name in it."""
+
+    def __init__(self, folder_id: int, only: str | None) -> None:
+        placed, wanted = Q(remote_parent=folder_id), Q(parent=folder_id, removed_at=None)
+        if only is not None:
+            placed, wanted = placed & Q(remote_name=only), wanted & Q(name=only)
+        self.node = Node.objects.get(pk=folder_id)
+        self.arriving = {op.target_name for op in PendingOp.objects.filter(target_folder=folder_id)}
+        self.placed = {node.remote_name: node for node in Node.objects.filter(placed)}
+        self.wanted = {node.name: node for node in Node.objects.filter(wanted)}
+        owed = PendingOp.objects.owed().filter(node__in=Node.objects.filter(placed))
+        self.busy = set(owed.values_list("node", flat=True))
+
+
+@dataclass
+class _News:
+    added: list[Node] = field(default_factory=list)
+    changed: list[tuple[Node, dict[str, object]]] = field(default_factory=list)
+    # Our own folders that the remote turns out to have.
+    adopted: list[Node] = field(default_factory=list)
+    lost: list[Node] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
+
+
+def refresh(backend: Backend, folder: Node, only: str | None, *, trusting: bool) -> bool:
+    """Bring the nodes in a folder, or the one of a name, up to date. False if the remote has no such folder."""
+
+    def request(path: str) -> dict[str, Entry] | None:
+        if only is not None:
+            entry = backend.stat(names.join(path, only))
+            return {only: entry} if entry else None
+        entries = backend.listdir(path)
+        above = path.split("/") if path else []
+        return None if entries is None else {e.name: e for e in entries if not names.problem([*above, e.name])}
+
+    before = _Folder(folder.pk, only)
+    paths, entries = ask(folder.pk, request)
+    if entries is None and (only is None or before.placed):
+        probe(backend)
+
+    def news() -> _News:
+        # A folder that is half moved shows only a part of itself.
+        whole = len(paths) == 1 and routes(folder.pk) == paths
+        now = _Folder(folder.pk, only)
+        news = _compare(before, now, entries or {}, whole=whole, trusting=trusting)
+        if whole and only is None and not now.node.listed:
+            news.changed.append((now.node, {"listed": True}))
+        return news
+
+    # Most looks find nothing new, and a lock would last as long as the caller's transaction.
+    if news():
+        with tree.locked(folder.remote_id):
+            _apply(news())
+    return entries is not None
+
+
+def _compare(before: _Folder, now: _Folder, entries: Mapping[str, Entry], *, whole: bool, trusting: bool) -> _News:
+    news = _News()
+    if now.node.removed_at or not now.node.is_on_remote:
+        return news
+    busy = before.busy | now.busy
+    for name, node in now.placed.items():
+        was, entry = before.placed.get(name), entries.get(name)
+        if not was or was != node or was.seen_version != node.seen_version or node.pk in busy or node.removed_at:
+            continue
+        if entry and entry.is_folder == node.is_folder:
+            if changes := seen(node, entry, trusting=trusting):
+                news.changed.append((node, changes))
+        elif whole and (lost := _at_rest(node)):
+            news.lost += lost
+            news.added += [found(now.node, name, entry, trusting=trusting)] if entry else []
+    ours = before.placed.keys() | now.placed.keys() | before.arriving | now.arriving
+    for name in entries.keys() - ours:
+        if own := now.wanted.get(name):
+            if entries[name].is_folder and own.is_folder and not own.is_on_remote and not _has_started(own):
+                news.adopted.append(own)
+        elif name not in before.wanted:
+            news.added.append(found(now.node, name, entries[name], trusting=trusting))
+    return news
+
+
+def _has_started(node: Node) -> bool:
+    return PendingOp.objects.started().filter(node=node).exists()
+
+
+def _at_rest(top: Node) -> list[Node]:
+    """A node and all beneath it; nothing if work is owed there, since that work will make its folders again."""
+    nodes = list({top, *tree.beneath(top, "parent"), *tree.beneath(top, "remote_parent")})
+    owed = PendingOp.objects.owed()
+    is_owed = any(
+        owed.filter(node__in=some).exists() or owed.filter(target_folder__in=some).exists()
+        for some in tree.batches(nodes)
+    )
+    return [] if is_owed else nodes
+
+
+def _apply(news: _News) -> None:
+    tree.forget(news.lost)
+    Node.objects.bulk_create(news.added, batch_size=500)
+    for node, changes in news.changed:
+        node.write(**changes)
+    for node in news.adopted:
+        node.write(remote_parent_id=node.parent_id, remote_name=node.name, listed=False, held=False)
+        queue.align(node)

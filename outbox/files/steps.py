@@ -1,0 +1,301 @@
+"""Carrying one operation out on the remote. This runs on a thread, and changes no row but for its lease.
+
+Servers disagree on status codes, so after a refusal we look at what is there and decide from that. The same
+look lets a repeat recognise its own work.
+"""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import cached_property
+from posixpath import dirname
+
+from outbox.engine.rows import LEASE_MARGIN, from_now
+from outbox.files import names, staging
+from outbox.files.backends.base import Backend, Entry, Failed, Full, Offline
+from outbox.files.errors import StagingError
+from outbox.files.models import Conflict, Node, PendingOp
+
+Kind, Cause = PendingOp.Kind, Conflict.Cause
+
+# Above this, it pays to look before uploading, and a rewrite within one tick of a version is not to be feared.
+LARGE = 4 * 1024 * 1024
+# Servers tell times to the second, by a clock of their own.
+SKEW = timedelta(seconds=2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Landed:
+    # Of an upload.
+    entry: Entry | None = None
+    # The folder was someone else's.
+    adopted: bool = False
+    # What a trash has left, by path.
+    spared: Mapping[str, Entry] = field(default_factory=dict)
+
+
+class Gone:
+    """What was to be moved is no longer on the remote."""
+
+
+@dataclass
+class Clash(Exception):
+    """Someone else's work is in the way."""
+
+    cause: str
+    theirs: Entry | None
+    # Set where it is a file in the place of one of the target's folders.
+    folder: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setback:
+    error: Failed
+    # The remote may have done it, or half of it.
+    unsettled: bool
+
+
+Settled = Landed | Gone
+Result = Settled | Clash | Setback
+
+
+def probe(backend: Backend) -> None:
+    """Raise unless the drive is there. Without its root, everything else would seem to have been deleted."""
+    root = backend.stat("")
+    if root is None or not root.is_folder:
+        raise Offline("There is no folder at the drive's URL")
+
+
+@dataclass(kw_only=True)
+class Step:
+    op: PendingOp
+    node: Node
+    backend: Backend
+    timeout: float
+    # It has been started before, and what came of that is not known.
+    replay: bool
+    # For a trash, all that we know to be in the folder, by remote path.
+    contents: Mapping[str, Node]
+
+    def run(self) -> Result:
+        self.unsettled = self.replay
+        try:
+            if self.op.blob:
+                return self._upload()
+            if self.op.kind == Kind.MKDIR:
+                return self._mkdir()
+            return self._rename() if self.op.target_folder_id else self._trash()
+        except Clash as clash:
+            return clash
+        except StagingError as error:
+            return Setback(error=Failed(str(error)), unsettled=False)
+        except Failed as error:
+            return Setback(error=self._blamed(error), unsettled=self.unsettled)
+
+    def _blamed(self, error: Failed) -> Failed:
+        """One operation that always times out must not pass for an outage, and hold the drive for ever."""
+        if isinstance(error, Offline):
+            try:
+                probe(self.backend)
+            except Failed:
+                return error
+            return Failed(str(error))
+        return error
+
+    def keep_lease(self, *, margin: float) -> bool:
+        """Renew the lease unless it outlasts another request by `margin` seconds. False if it has been lost."""
+        due_at = self.op.due_at
+        return bool(due_at and due_at > from_now(self.timeout + margin)) or self.op.renew(self.timeout + LEASE_MARGIN)
+
+    def _about_to_change(self) -> None:
+        self.unsettled = True
+        if not self.keep_lease(margin=0):
+            raise Failed("Another worker has taken it over", unsettled=True)
+
+    def _change(self, act: Callable[[], Landed], look: Callable[[], Settled | None], target: str) -> Settled:
+        """Act. If that is refused, `look` says whether it is done or raises a Clash; or a folder is missing."""
+        for is_last in (False, True):
+            try:
+                return act()
+            except Failed as error:
+                if error.unsettled and self.unsettled:
+                    raise
+                if isinstance(error, Offline | Full):
+                    self.unsettled = self.replay and isinstance(error, Offline)
+                    raise
+                if found := look():
+                    return found
+                self.unsettled = False
+                if is_last or not self._make_folders(dirname(target)):
+                    raise
+        raise AssertionError
+
+    def _make_folders(self, path: str) -> bool:
+        """Make a folder that someone has removed, or one of our own. True if another try may work."""
+        if not path:
+            probe(self.backend)
+            return False
+        if entry := self.backend.stat(path):
+            if not entry.is_folder:
+                raise Clash(Cause.TAKEN, entry, folder=path)
+            # Another thread may have made it just now.
+            return self.op.size <= LARGE
+        self._make_folders(dirname(path))
+        try:
+            self.backend.mkdir(path)
+        except Failed:
+            if not self.backend.stat(path):
+                raise
+        return True
+
+    def _upload(self) -> Settled:
+        op, replacing = self.op, self.op.kind == Kind.REVISION
+
+        def look() -> Landed | None:
+            found = self._judge_target()
+            return found if isinstance(found, Landed) else None
+
+        def ready() -> Entry | None:
+            found = self._judge_target() if replacing else None
+            if isinstance(found, Landed):
+                raise Failed("It is there already")
+            self._about_to_change()
+            return found
+
+        def put() -> Landed:
+            with staging.open_blob(staging.Blob.of(op)) as file:
+                return Landed(entry=self.backend.put(op.target, file, op.size, ready))
+
+        if (self.replay or op.size > LARGE) and (landed := look()):
+            return landed
+        return self._change(put, look, op.target)
+
+    def _judge_target(self) -> Landed | Entry | None:
+        """Landed if our bytes are at the target; otherwise what we may replace there. Raises a Clash."""
+        op, entry = self.op, self.backend.stat(self.op.target)
+        if entry is None:
+            if op.kind == Kind.CREATE:
+                return None
+            probe(self.backend)
+            raise Clash(Cause.LOST, None)
+        file = _File(self.backend, op.target, entry)
+        # On a repeat, ours first: a large file may have kept its version.
+        if self.replay and file.holds(op.size, op.sha256):
+            return Landed(entry=entry)
+        if op.kind == Kind.REVISION and file.is_baseline_of(self.node):
+            return entry
+        if file.holds(op.size, op.sha256):
+            return Landed(entry=entry)
+        raise Clash(Cause.TAKEN if op.kind == Kind.CREATE else Cause.CHANGED, entry)
+
+    def _mkdir(self) -> Settled:
+        def look() -> Landed | None:
+            entry = self.backend.stat(self.op.target)
+            if entry and not entry.is_folder:
+                raise Clash(Cause.TAKEN, entry)
+            return Landed(adopted=not self.replay) if entry else None
+
+        def make() -> Landed:
+            self._about_to_change()
+            self.backend.mkdir(self.op.target)
+            return Landed()
+
+        # Looked at first, since some servers say that they have made a folder that was there.
+        return look() or self._change(make, look, self.op.target)
+
+    def _rename(self) -> Settled:
+        source, target = self.op.source, self.op.target
+
+        def without_source() -> Settled | None:
+            if self._is_node(self.backend.stat(source)):
+                return None
+            probe(self.backend)
+            return Landed() if self._is_node(self.backend.stat(target)) else Gone()
+
+        def look() -> Settled | None:
+            if (found := without_source()) or not (entry := self.backend.stat(target)):
+                return found
+            # Ours arrived, and someone has put another file under its old name.
+            if self.replay and not entry.is_folder and _File(self.backend, target, entry).is_baseline_of(self.node):
+                return Landed()
+            raise Clash(Cause.TAKEN, entry)
+
+        return without_source() or self._change(lambda: self._move(source, target), look, target)
+
+    def _is_node(self, entry: Entry | None) -> bool:
+        return entry is not None and entry.is_folder == self.node.is_folder
+
+    def _move(self, source: str, target: str) -> Landed:
+        self._about_to_change()
+        self.backend.move(source, target, resume=self.replay)
+        return Landed()
+
+    def _trash(self) -> Landed:
+        entry = self.backend.stat(self.op.source)
+        if entry is None:
+            probe(self.backend)
+            return Landed()
+        spared: dict[str, Entry] = {}
+        pieces = self._unchanged(self.op.source, entry, spared, listed=True)
+        for piece in pieces:
+            self._trash_piece(piece)
+            # From here on the trash is half done, whatever the next piece comes to.
+            self.replay = self.unsettled = True
+        return Landed(spared=spared)
+
+    def _trash_piece(self, source: str) -> None:
+        target = self.op.target + source.removeprefix(self.op.source)
+
+        def look() -> Landed | None:
+            done = not self.backend.stat(source) or (self.replay and self.backend.stat(target))
+            return Landed() if done else None
+
+        try:
+            self._change(lambda: self._move(source, target), look, target)
+        except Clash as clash:
+            raise Failed(f"There is a file in the place of the folder {clash.folder}") from None
+
+    def _unchanged(self, path: str, entry: Entry, spared: dict[str, Entry], *, listed: bool) -> list[str]:
+        """The largest pieces of this path that nobody has changed since the trash was asked for."""
+        node = self.node if path == self.op.source else self.contents.get(path)
+        if node and node.is_folder != entry.is_folder:
+            unchanged = False
+        elif entry.is_folder:
+            before, listed = len(spared), node.listed if node else listed
+            inside = [(names.join(path, each.name), each) for each in self.backend.listdir(path) or ()]
+            pieces = [piece for each in inside for piece in self._unchanged(*each, spared, listed=listed)]
+            return [path] if len(spared) == before else pieces
+        elif node:
+            unchanged = _File(self.backend, path, entry).is_baseline_of(node)
+        else:
+            # New to us. In a folder that was never listed, only its time can tell whether it came since.
+            asked_at = self.op.created_at.astimezone()
+            unchanged = not listed and entry.modified_at is not None and entry.modified_at < asked_at - SKEW
+        if not unchanged:
+            spared[path] = entry
+        return [path] if unchanged else []
+
+
+@dataclass
+class _File:
+    """What is at a path of the remote. It is downloaded only where its size and version cannot tell."""
+
+    backend: Backend
+    path: str
+    entry: Entry
+
+    @cached_property
+    def sha256(self) -> str:
+        digest = hashlib.sha256()
+        return digest.hexdigest() if self.backend.read(self.path, digest.update) else ""
+
+    def holds(self, size: int, sha256: str) -> bool:
+        return not self.entry.is_folder and self.entry.size == size and self.sha256 == sha256
+
+    def is_baseline_of(self, node: Node) -> bool:
+        same = not self.entry.is_folder and self.entry.version == node.base_version
+        doubtful = self.backend.coarse_versions and self.entry.size <= LARGE
+        if node.base_sha256 and (doubtful or not same):
+            return self.holds(node.base_size, node.base_sha256)
+        return same

@@ -1,0 +1,49 @@
+"""The hourly job: orphaned blobs, old trash and cut-off uploads."""
+
+import contextlib
+from collections import Counter
+from datetime import UTC, datetime, timedelta
+
+from outbox.engine import db, log
+from outbox.engine.budget import Budget
+from outbox.engine.jobs import Counts
+from outbox.errors import UnusableRemote
+from outbox.files import queue, staging, tree
+from outbox.files.backends import backend_for
+from outbox.files.backends.base import TRASH, Failed
+from outbox.files.models import Node, PendingOp
+from outbox.models import Remote
+from outbox.options import options
+
+WaitsFor = PendingOp.WaitsFor
+UPLOADS_ABANDONED_AFTER = timedelta(days=1)
+
+
+def tidy(budget: Budget) -> Counts:
+    counts = Counter(swept=staging.sweep())
+    drives = Remote.objects.filter(pk__in=Node.objects.filter(parent=None).values("remote_id"))
+    # In another order each time, so that one drive's large trash does not use up every budget.
+    for remote in drives.filter(mode=Remote.Mode.ACTIVE, down_since=None).order_by("?"):
+        with contextlib.suppress(*db.UNAVAILABLE), tree.locked(remote.pk, briefly=True):
+            # What it waits for may have left along with a folder, which wakes nobody.
+            queue.unblock(PendingOp.objects.owed().filter(remote=remote, waits_for=WaitsFor.MOVE_OUT))
+        try:
+            counts["emptied"] += 0 if budget.spent else _empty(remote, budget)
+        except (Failed, UnusableRemote) as error:
+            log.warning("files.tidy_failed", remote=remote.name, error=str(error))
+    return +counts
+
+
+def _empty(remote: Remote, budget: Budget) -> int:
+    backend, now, emptied = backend_for(remote.endpoint()), datetime.now(UTC), 0
+    backend.sweep(now - UPLOADS_ABANDONED_AFTER)
+    old = (now - timedelta(days=options().retention_days)).timestamp()
+    unfinished = {op.target for op in PendingOp.objects.started().filter(remote=remote)}
+    for entry in backend.listdir(TRASH) or ():
+        # Its name starts with the time at which it was trashed. Anything else in there is not ours.
+        stamp, path = entry.name.partition("-")[0], f"{TRASH}/{entry.name}"
+        is_ours = stamp.isascii() and stamp.isdigit() and len(stamp) >= 10
+        if is_ours and int(stamp) < old and path not in unfinished and not budget.spent:
+            backend.delete(path)
+            emptied += 1
+    return emptied

@@ -1,0 +1,115 @@
+"""Finding one's way in a drive's two trees: the callers', and the remote's."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Literal, TypeVar
+
+from django.utils import timezone
+
+from outbox.engine import db, sql
+from outbox.files import names
+from outbox.files.models import Node
+
+T = TypeVar("T")
+
+OFF_REMOTE = {"remote_parent_id": None, "remote_name": ""}
+NO_BASELINE = {"base_version": "", "base_size": 0, "base_sha256": ""}
+_BATCH = 500
+
+
+def batches(items: Sequence[T]) -> Iterator[list[T]]:
+    return (list(items[start : start + _BATCH]) for start in range(0, len(items), _BATCH))
+
+
+def lock(remote_id: int) -> None:
+    """Lock a drive until the open transaction ends. Every change to its rows is made under this lock."""
+    sql.hold("outbox.files", remote_id)
+
+
+@contextmanager
+def locked(remote_id: int, *, briefly: bool = False) -> Iterator[None]:
+    with db.write_transaction():
+        if briefly:
+            sql.keep_brief()
+        lock(remote_id)
+        yield
+
+
+def root(remote_id: int) -> Node:
+    roots = Node.objects.filter(remote_id=remote_id, parent=None)
+    if found := list(roots):
+        return found[0]
+    with locked(remote_id):
+        return roots.first() or Node.objects.create(remote_id=remote_id, is_folder=True)
+
+
+def child(folder: Node, name: str) -> Node | None:
+    """The node that callers have put here."""
+    for node in Node.objects.filter(parent=folder, name=name, removed_at=None):
+        node.parent = folder
+        return node
+    return None
+
+
+def occupant(folder_id: int, name: str) -> Node | None:
+    """The node that the remote has here."""
+    return next(iter(Node.objects.filter(remote_parent=folder_id, remote_name=name)), None)
+
+
+def walk(remote_id: int, path: Sequence[str]) -> list[Node]:
+    """The root, and then the nodes along a path for as far as they are known."""
+    nodes = [root(remote_id)]
+    for name in path:
+        if not (node := child(nodes[-1], name)):
+            break
+        nodes.append(node)
+    return nodes
+
+
+def at(remote_id: int, path: Sequence[str]) -> Node | None:
+    nodes = walk(remote_id, path)
+    return nodes[-1] if len(nodes) > len(path) else None
+
+
+def beneath(folder: Node, tree: Literal["parent", "remote_parent"]) -> list[Node]:
+    """All that is in a folder at any depth, each after its own folder. The callers' tree has nothing removed."""
+    nodes: list[Node] = []
+    level = [folder.pk] if folder.is_folder else []
+    rows = Node.objects.filter(removed_at=None) if tree == "parent" else Node.objects.all()
+    while level:
+        found = [node for some in batches(level) for node in rows.filter(**{f"{tree}__in": some})]
+        nodes += found
+        level = [node.pk for node in found if node.is_folder]
+    return nodes
+
+
+def forget(nodes: Sequence[Node]) -> None:
+    """The remote no longer has these, and nothing is owed for them."""
+    for some in batches([node.pk for node in nodes]):
+        Node.objects.filter(pk__in=some).update(**OFF_REMOTE)
+        Node.objects.filter(pk__in=some, removed_at=None).update(removed_at=timezone.now())
+
+
+class Places:
+    """Nodes and their remote paths, each node read once."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[int, Node] = {}
+
+    def load(self, pks: Sequence[int]) -> None:
+        self._nodes |= Node.objects.in_bulk(set(pks) - self._nodes.keys())
+
+    def node(self, pk: int) -> Node:
+        self.load([pk])
+        return self._nodes[pk]
+
+    def chain(self, pk: int) -> list[Node]:
+        """A node and the folders above it on the remote, from the top down and without the root."""
+        nodes = []
+        while (node := self.node(pk)).remote_parent_id is not None:
+            nodes.append(node)
+            pk = node.remote_parent_id
+        return nodes[::-1]
+
+    def path(self, pk: int) -> str:
+        return names.join(*(node.remote_name for node in self.chain(pk)))

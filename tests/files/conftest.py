@@ -1,0 +1,34 @@
+import pytest
+
+from outbox.files import api, drain, reading, tidying
+from outbox.files.backends import backend_for
+from tests.files.fixtures import store, stores  # noqa: F401
+from tests.files.support import Tap
+
+
+@pytest.fixture
+def staging(settings, tmp_path):
+    settings.OUTBOX = {**getattr(settings, "OUTBOX", {}), "STAGING_DIR": tmp_path / "staging"}
+    return tmp_path / "staging"
+
+
+@pytest.fixture
+def remote(request, stores):  # noqa: F811
+    """The store behind `cloud`: a folder, or each store in turn for a test that also asks for `store`."""
+    return request.getfixturevalue("store") if "store" in request.fixturenames else stores("folder")
+
+
+@pytest.fixture
+def cloud(db, remote, staging, declare):
+    """A drive. Unless the test asks for `transactional_db`, the drain performs one step at a time."""
+    declare("cloud", **remote.settings)
+    return api.drive("cloud")
+
+
+@pytest.fixture
+def tap(monkeypatch):
+    """Stands between the app and its real back end."""
+    tap = Tap()
+    for module in (drain, reading, tidying):
+        monkeypatch.setattr(module, "backend_for", lambda endpoint: tap.around(backend_for(endpoint)))
+    return tap

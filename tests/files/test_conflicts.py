@@ -1,0 +1,174 @@
+"""A second writer on the remote."""
+
+import os
+import re
+import time
+
+import pytest
+
+from outbox.files import api, signals, testing
+from outbox.files.models import Conflict
+from outbox.models import AuditEntry
+from tests.files.support import conflicts, lose_the_answer, one_pass, owed, read, synced, trashed, view
+
+
+def plain(tree):
+    """With the seconds of conflict names left out."""
+    return {re.sub(r"\(sync-conflict \d{10}\)", "(!)", path): data for path, data in tree.items()}
+
+
+def test_theirs_stays_and_ours_takes_a_conflict_name(cloud, store, heard):
+    found = heard(signals.conflict_found)
+    synced(cloud, changed=b"base", lost=b"base", moving=b"ours")
+    for path in ("changed", "lost", "taken.tar.gz", ".env", "now a folder", "now a file/x"):
+        cloud.write(path, b"ours")
+    cloud.rename("moving", "target.txt")
+    # Of the same size and within the second, which some servers' versions do not show.
+    store.write("changed", b"they")
+    store.remove("lost")
+    for path in ("taken.tar.gz", ".env", "target.txt", "now a folder/x", "now a file"):
+        store.write(path, b"they")
+    testing.drain()
+    theirs = ["changed", "taken.tar.gz", ".env", "target.txt", "now a folder/x", "now a file"]
+    ours = ["changed (!)", "lost (!)", "taken.tar (!).gz", ".env (!)", "target (!).txt", "now a folder (!)"]
+    expected = dict.fromkeys(theirs, b"they") | dict.fromkeys([*ours, "now a file (!)/x"], b"ours")
+    assert plain(store.tree()) == expected | dict.fromkeys(["now a folder", "now a file (!)"])
+    assert view(cloud) == store.tree()
+    assert sorted(cause for cause, _ in conflicts()) == ["changed", "lost"] + ["taken"] * 5
+    assert len(found) == 7
+
+
+def test_conflict_names_are_unique_within_a_second_and_fit(cloud, remote, time_machine):
+    time_machine.move_to(1_800_000_000, tick=False)
+    name = "é" * 125 + ".txt"
+    copies = [f"{'é' * 112} (sync-conflict {1_800_000_000 + n}).txt" for n in range(3)]
+    remote.write(name, b"theirs")
+    remote.write(copies[0], b"also theirs")
+    # It has never seen theirs, so its second write does not replace that either.
+    for content in (b"1", b"2"):
+        cloud.write(name, content)
+        testing.drain()
+    assert remote.tree() == {name: b"theirs", copies[0]: b"also theirs", copies[1]: b"1", copies[2]: b"2"}
+    assert conflicts() == [("taken", name), ("changed", name)]
+
+
+def test_the_same_bytes_and_an_existing_folder_are_no_conflict(cloud, store):
+    synced(cloud, touched=b"same")
+    cloud.write("docs/same", b"same")
+    cloud.write("touched", b"new")
+    for path in ("docs/same", "docs/theirs", "touched"):
+        store.write(path, b"same")
+    testing.drain()
+    assert store.tree() == {"docs": None, "docs/same": b"same", "docs/theirs": b"same", "touched": b"new"}
+    assert conflicts() == []
+
+
+def test_a_chain_of_writes_never_conflicts_with_itself(cloud, store, tap):
+    cloud.write("a", b"0")
+    for content in (b"1", b"2", b"3"):
+        tap.after("put", lambda content=content: cloud.write("a", content))
+    for _ in range(4):
+        testing.drain()
+    assert (store.tree(), conflicts(), owed()) == ({"a": b"3"}, [], [])
+
+
+def test_only_reading_their_change_lets_a_write_replace_it(cloud, remote):
+    synced(cloud, listed=b"base", superseded=b"base", opened=b"base")
+    cloud.write("superseded", b"ours")
+    for path in ("listed", "superseded", "opened"):
+        remote.write(path, b"theirs")
+    cloud.listdir()
+    assert read(cloud, "opened") == b"theirs"
+    for path in ("listed", "superseded", "opened"):
+        cloud.write(path, b"ours")
+    testing.drain()
+    assert (sorted(conflicts()), remote.tree()["opened"]) == (
+        [("changed", "listed"), ("changed", "superseded")],
+        b"ours",
+    )
+
+
+def test_a_trash_leaves_what_someone_has_changed_since(cloud, store, tap):
+    synced(cloud, file=b"base", top__changed=b"base", top__same=b"same", top__sub__x=b"x", seen=b"base")
+    store.write("seen", b"listed since")
+    cloud.listdir()
+    for path in ("file", "top", "seen"):
+        cloud.trash(path)
+    for path in ("file", "top/changed", "top/new/added"):
+        store.write(path, b"they")
+    tap.after("move", lose_the_answer)
+    testing.drain()
+    testing.drain()
+    kept = {"file": b"they", "top": None, "top/changed": b"they", "top/new": None, "top/new/added": b"they"}
+    assert store.tree() == kept == view(cloud)
+    assert trashed(store) == [b"listed since", b"same", b"x"]
+    assert sorted(conflicts()) == [("spared", "file"), ("spared", "top/changed"), ("spared", "top/new/added")]
+
+
+def test_a_trash_of_a_folder_that_could_not_be_listed_goes_by_time(cloud, remote):
+    remote.write("top/old", b"old")
+    os.utime(remote.root / "top/old", (0, time.time() - 60))
+    cloud.listdir()
+    remote.stop()
+    cloud.trash("top")
+    remote.start()
+    remote.write("top/new", b"new")
+    testing.drain()
+    assert (remote.tree(), trashed(remote)) == ({"top": None, "top/new": b"new"}, [b"old"])
+
+
+def test_folders_that_someone_has_removed_or_displaced_are_made_again(cloud, store):
+    synced(cloud, removed__deep__a=b"a", displaced__a=b"a")
+    cloud.write("removed/deep/b", b"b")
+    cloud.write("displaced/b", b"b")
+    store.remove("removed")
+    store.remove("displaced")
+    store.write("displaced", b"theirs")
+    assert cloud.listdir() == ["displaced", "removed"]
+    testing.drain()
+    files = {path: data for path, data in plain(store.tree()).items() if data}
+    assert files == {"removed/deep/b": b"b", "displaced": b"theirs", "displaced (!)/b": b"b"}
+    assert view(cloud) == store.tree()
+
+
+@pytest.fixture
+def conflict(cloud, remote):
+    synced(cloud, a=b"base")
+    cloud.write("a", b"ours")
+    remote.write("a", b"theirs")
+    testing.drain()
+    return Conflict.objects.get()
+
+
+@pytest.mark.parametrize(
+    ("keep", "tree", "trash"),
+    [
+        ("both", {"a": b"theirs", "a (!)": b"ours"}, []),
+        ("ours", {"a": b"ours"}, [b"theirs"]),
+        ("theirs", {"a": b"theirs"}, [b"ours"]),
+    ],
+)
+def test_settling_keeps_the_other_side_in_the_trash(conflict, remote, keep, tree, trash):
+    assert [api.settle(conflict, keep, actor="ann") for _ in range(2)] == [1, 0]
+    one_pass()
+    assert (plain(remote.tree()), trashed(remote)) == (tree, trash)
+    assert (AuditEntry.objects.about(conflict).get().action, Conflict.objects.get().kept) == (f"kept {keep}", keep)
+
+
+def test_settling_never_destroys_bytes_that_exist_only_here(conflict, cloud):
+    cloud.write(conflict.ours.path, b"ours, edited")
+    cloud.write("a", b"written since")
+    for keep, cause in (("theirs", "not on the remote yet"), ("ours", "written again"), ("mine", "Keep one of")):
+        with pytest.raises(api.FilesError, match=cause):
+            api.settle(conflict, keep, actor="ann")
+    assert (len(owed()), Conflict.objects.needing_attention().count()) == (2, 1)
+
+
+def test_a_file_that_was_spared_can_be_trashed_after_all(cloud, remote):
+    synced(cloud, a=b"base")
+    cloud.trash("a")
+    remote.write("a", b"theirs")
+    one_pass()
+    api.settle(Conflict.objects.all(), "ours", actor="ann")
+    one_pass()
+    assert (remote.tree(), trashed(remote)) == ({}, [b"theirs"])

@@ -1,0 +1,368 @@
+"""Order, failures, outages and crashes."""
+
+import threading
+
+import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+
+from outbox import retention
+from outbox.engine.budget import Budget
+from outbox.files import api, drain, signals, testing, tidying
+from outbox.files.backends.base import Failed, Full, Offline
+from outbox.files.models import Node, PendingOp
+from outbox.models import Attempt, AuditEntry, Remote
+from tests.files.support import (
+    blobs,
+    committing,
+    conflicts,
+    lose_the_answer,
+    one_pass,
+    owed,
+    read,
+    synced,
+    the_op,
+    trashed,
+    view,
+)
+from tests.support.helpers import fresh, in_background, race
+from tests.support.processes import until
+
+
+def waited(op):
+    return (op.due_at - op.tried_at).total_seconds()
+
+
+def test_the_oldest_goes_first_and_a_child_waits_without_spending_attempts(cloud, tap, declare, heard):
+    declare("cloud", CONCURRENCY=1)
+    done = heard(signals.operation_done)
+    for path in ("z", "folder/y", "x"):
+        cloud.write(path, b"1")
+    tap.refuse("mkdir", Failed("HTTP 403"))
+    assert one_pass() == {"synced": 2, "failed": 1}
+    assert [call["operation"].path for call in done] == ["z", "x"]
+    child = the_op(kind="create")
+    assert (child.attempts, child.due_at, child.blocked_by) == (0, None, the_op(kind="mkdir"))
+    assert drain.next_due() == the_op(kind="mkdir").due_at
+    tap.relent()
+    testing.drain()
+    assert (fresh(child).attempts, fresh(child).state, drain.next_due()) == (1, "done", None)
+
+
+def test_several_nodes_go_at_once_up_to_the_limit_across_workers(transactional_db, cloud, remote, tap, declare):
+    declare("cloud", CONCURRENCY=3)
+    for name in "abcdef":
+        cloud.write(name, b"1")
+    together, in_flight = threading.Barrier(3), []
+
+    def meet(when, method, paths):
+        if (when, method) == ("before", "put"):
+            together.wait(30)
+            in_flight.append(PendingOp.objects.in_flight().count())
+
+    tap.watch = meet
+    race(*[lambda: drain.drain(Budget(30))] * 2)
+    assert (len(remote.tree()), len(in_flight), max(in_flight)) == (6, 6, 3)
+
+
+def test_picking_costs_the_same_behind_many_that_wait(cloud):
+    def cost(name):
+        one_pass()
+        cloud.write(name, b"1")
+        with CaptureQueriesContext(connection) as queries:
+            assert one_pass() == {"synced": 1}
+        return len(queries)
+
+    cloud.write("held.tmp/0", b"1")
+    few = cost("a")
+    for number in range(80):
+        cloud.write(f"held.tmp/{number}", b"1")
+    assert cost("b") == few
+
+
+def test_circles_of_names_are_opened(cloud, store):
+    synced(cloud, a=b"a", b=b"b", c=b"c", top__inner__x=b"x", old__kept=b"kept", old__rest=b"rest")
+    # Three files pass their names on; a folder and its child trade places; a folder is made anew around a file.
+    moves = ["a t", "b a", "c b", "t c", "top/inner t", "top t/inner", "t top", "old/kept t"]
+    for move in moves:
+        cloud.rename(*move.split())
+    cloud.trash("old")
+    cloud.rename("t", "old/kept")
+    expected = view(cloud)
+    assert expected["top/x"] + expected["a"] + expected["old/kept"] == b"xbkept"
+    one_pass()
+    assert (store.tree(), trashed(store), conflicts(), owed()) == (expected, [b"rest"], [], [])
+
+
+def test_a_real_file_replaces_another(cloud, remote):
+    synced(cloud, a=b"a", b=b"b")
+    cloud.rename("a", "b")
+    one_pass()
+    assert (remote.tree(), trashed(remote), conflicts()) == ({"b": b"a"}, [b"b"], [])
+
+
+def test_later_work_beneath_a_folder_waits_for_its_rename(cloud, remote, tap):
+    synced(cloud, old__a=b"a")
+    cloud.rename("old", "new")
+    cloud.write("new/b", b"b")
+    tap.refuse("move", Failed("HTTP 423"))
+    one_pass()
+    assert the_op(kind="create").blocked_by == the_op(kind="rename")
+    tap.relent()
+    testing.drain()
+    assert remote.tree() == {"new": None, "new/a": b"a", "new/b": b"b"}
+
+
+CHANGES = {
+    "write": (lambda cloud, path: cloud.write(path, b"later"), lambda path, data: {path: b"later"}),
+    "rename": (lambda cloud, path: cloud.rename(path, "later"), lambda path, data: {"later": data}),
+    "trash": (lambda cloud, path: cloud.trash(path), lambda path, data: {}),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("fate", ["lands", "is refused", "times out", "lands and times out"])
+def test_a_change_during_a_flight_is_never_lost(cloud, remote, staging, tap, change, fate):
+    act, expected = CHANGES[change]
+    synced(cloud, revised=b"old", moved=b"first")
+    flights = [
+        ("put", "created", lambda: cloud.write("created", b"first")),
+        ("put", "revised", lambda: cloud.write("revised", b"first")),
+        ("move", "moved on", lambda: cloud.rename("moved", "moved on")),
+    ]
+    for method, path, start in flights:
+
+        def meanwhile(path=path):
+            assert the_op().is_in_flight
+            act(cloud, path)
+            if fate == "is refused":
+                raise Failed("HTTP 500")
+            if fate != "lands":
+                lose_the_answer()
+
+        others = {name: data for name, data in remote.tree().items() if name not in {path, path.split()[0]}}
+        start()
+        (tap.after if fate.startswith("lands") else tap.before)(method, meanwhile)
+        for _ in range(3):
+            testing.drain()
+        assert remote.tree() == others | expected(path, b"first") == view(cloud)
+        assert (owed(), conflicts(), blobs(staging)) == ([], [], [])
+
+
+def test_an_unknown_outcome_is_settled_before_its_operation_is_dropped(cloud, remote, tap):
+    cloud.write("a", b"1")
+    tap.after("put", lose_the_answer)
+    one_pass()
+    cloud.trash("a")
+    assert (owed(), cloud.listdir()) == ([("create", "a"), ("trash", "a")], [])
+    testing.drain()
+    assert (remote.tree(), owed()) == ({}, [])
+
+
+def test_a_repeat_after_a_crash_recognises_its_own_work(cloud, store, staging, tap, clock):
+    def take_over():
+        clock.shift(26)
+        assert one_pass() == {"synced": 1}
+
+    steps = [
+        ("mkdir", lambda: cloud.mkdir("d")),
+        ("put", lambda: cloud.write("d/a", b"1")),
+        ("put", lambda: cloud.write("d/a", b"2")),
+        ("move", lambda: cloud.rename("d/a", "d/b")),
+        ("move", lambda: cloud.rename("d", "e")),
+        ("move", lambda: cloud.trash("e")),
+    ]
+    cloud.listdir()
+    for method, step in steps:
+        step()
+        expected = view(cloud)
+        tap.after(method, take_over)
+        testing.drain()
+        assert (store.tree(), owed(), conflicts(), blobs(staging)) == (expected, [], [], [])
+    assert trashed(store) == [b"2"]
+    assert Attempt.objects.filter(error__contains="worker stopped").count() == len(steps)
+
+
+def test_a_worker_that_wakes_after_its_lease_changes_nothing(cloud, remote, tap, clock):
+    def take_over():
+        clock.shift(26)
+        one_pass()
+        cloud.trash("a")
+        one_pass()
+
+    cloud.write("a", b"1")
+    tap.before("put", take_over)
+    one_pass()
+    assert (remote.tree(), owed()) == ({}, [])
+
+
+def test_a_long_upload_renews_its_lease(transactional_db, cloud, remote, tap, clock):
+    started, finish = threading.Event(), threading.Event()
+    cloud.write("a", b"1")
+    tap.before("put", lambda: (started.set(), finish.wait(60)))
+    with in_background(lambda: drain.drain(Budget(0.5))) as uploading:
+        started.wait(30)
+        first = the_op()
+        clock.shift(20)
+        until(lambda: the_op().due_at > first.due_at)
+        clock.shift(10)
+        assert (drain.drain(Budget(0.1)), the_op().lease) == ({}, first.lease)
+        finish.set()
+    assert (uploading.result(), remote.tree()) == ({"synced": 1}, {"a": b"1"})
+
+
+def test_a_failure_backs_off_needs_attention_from_the_sixth_and_is_never_dropped(cloud, remote, tap, clock):
+    cloud.write("a", b"1")
+    tap.refuse("put", Failed("HTTP 403"))
+    seen = []
+    for _ in range(9):
+        assert one_pass() == {"failed": 1}
+        seen.append((waited(the_op()), PendingOp.objects.needing_attention().count()))
+        clock.shift(301)
+    assert seen == [(4, 0), (8, 0), (16, 0), (32, 0), (64, 0), (128, 1), (256, 1), (300, 1), (300, 1)]
+    one_pass()
+    tap.relent()
+    assert api.retry(PendingOp.objects.needing_attention(), actor="ann", reason="Mended") == 1
+    assert one_pass() == {"synced": 1}
+    assert (remote.tree(), AuditEntry.objects.get(action="retried").reason) == ({"a": b"1"}, "Mended")
+    assert not PendingOp.objects.needing_attention()
+
+
+def test_an_outage_holds_the_drive_spends_nothing_and_leaves_work_open_to_change(cloud, store, clock):
+    synced(cloud, real=b"r")
+    store.stop()
+    cloud.write("a", b"1")
+    cloud.mkdir("b")
+    cloud.rename("real", "moved")
+    for _ in range(4):
+        one_pass()
+        clock.shift(61)
+    assert Remote.objects.get(name="cloud").is_down
+    assert list(PendingOp.objects.owed().values_list("attempts", "started_at")) == [(0, None)] * 3
+    cloud.trash("b")
+    store.start()
+    assert one_pass() == {"synced": 2}
+    assert (store.tree(), Remote.objects.get(name="cloud").is_down) == ({"a": b"1", "moved": b"r"}, False)
+
+
+def test_one_operation_that_always_times_out_is_no_outage(cloud, remote, tap):
+    cloud.write("poison", b"1")
+    cloud.write("fine", b"2")
+    tap.refuse("put", Offline("Timed out", unsettled=True), "poison")
+    assert one_pass() == {"failed": 1, "synced": 1}
+    assert not Remote.objects.get(name="cloud").is_down
+
+
+def test_a_full_remote_holds_the_drive_and_lets_a_smaller_file_try(cloud, remote, tap, clock, declare):
+    declare("cloud", CONCURRENCY=1)
+    cloud.write("large", b"1")
+    cloud.write("small", b"2")
+    tap.refuse("put", Full("HTTP 507"), "large")
+    assert (one_pass(), one_pass()) == ({"deferred": 1}, {})
+    clock.shift(62)
+    assert one_pass() == {"synced": 1, "deferred": 1}
+    assert (the_op().attempts, PendingOp.objects.needing_attention().count()) == (0, 0)
+    clock.shift(240)
+    assert PendingOp.objects.needing_attention().count() == 1
+
+
+def test_a_worker_that_cannot_see_a_blob_says_so_and_drops_nothing(cloud, remote, staging, tmp_path):
+    cloud.write("a", b"whole")
+    (blob,) = staging.iterdir()
+    blob.rename(tmp_path / "elsewhere")
+    testing.drain()
+    assert "must share the staging folder" in the_op().last_error
+    with pytest.raises(api.StagingError, match="must share"):
+        cloud.open("a")
+    blob.write_bytes(b"who")
+    testing.drain()
+    assert ("damaged" in the_op().last_error, remote.tree()) == (True, {})
+    (tmp_path / "elsewhere").rename(blob)
+    testing.drain()
+    assert remote.tree() == {"a": b"whole"}
+
+
+def test_a_denial_defers_without_an_attempt_and_needs_attention_after_five_minutes(cloud, remote, clock):
+    synced(cloud, here__a=b"1", there__b=b"2")
+    asked, locked = [], {"there"}
+
+    @api.access_hook
+    def may_touch(operation, node):
+        asked.append((operation.kind, node.path))
+        return node.path not in locked
+
+    cloud.rename("here/a", "a")
+    cloud.rename("a", "there/a")
+    logged = Attempt.objects.count()
+    assert one_pass() == {"denied": 1}
+    assert asked == [("rename", "there/a"), ("rename", "here"), ("rename", "there")]
+    for seconds, alarms in ((250, 0), (51, 1)):
+        clock.shift(seconds)
+        one_pass()
+        assert (waited(the_op()), the_op().attempts, PendingOp.objects.needing_attention().count()) == (5, 0, alarms)
+    assert ("may_touch denies access to /there" in the_op().last_error, Attempt.objects.count()) == (True, logged)
+    locked = None
+    testing.drain()
+    assert "raised TypeError" in the_op().last_error
+    locked = set()
+    testing.drain()
+    assert remote.tree()["there/a"] == b"1"
+
+
+def test_renaming_or_trashing_what_is_gone_is_done(cloud, store):
+    synced(cloud, a=b"a", b=b"b", c=b"c")
+    cloud.rename("a", "new a")
+    cloud.trash("b")
+    cloud.rename("c", "new c")
+    for name in "abc":
+        store.remove(name)
+    store.write("new c", b"c")
+    assert one_pass() == {"synced": 3}
+    assert (view(cloud), conflicts()) == ({"new c": b"c"}, [])
+
+
+def test_a_file_can_be_read_and_listed_at_any_moment_of_its_move(cloud, tap):
+    synced(cloud, old__a=b"a", old__b=b"b")
+    cloud.rename("old", "new")
+    cloud.rename("new/a", "new/c")
+    views = []
+    tap.watch = lambda when, method, paths: method == "move" and views.append(view(cloud))
+    one_pass()
+    assert views == [{"new": None, "new/b": b"b", "new/c": b"a"}] * 4
+
+
+def test_a_slow_listing_neither_revives_nor_forgets_what_the_drain_did_meanwhile(cloud, tap):
+    synced(cloud, trashed=b"1", moved=b"2")
+    cloud.trash("trashed")
+    cloud.rename("moved", "arrived")
+    cloud.write("new", b"3")
+    tap.after("listdir", one_pass)
+    assert (cloud.listdir(), owed()) == (["arrived", "new"], [])
+
+
+def test_a_read_during_a_swap_gets_its_own_file(cloud, tap):
+    synced(cloud, a=b"a", b=b"b")
+    for move in ("a t", "b a", "t b"):
+        cloud.rename(*move.split())
+    tap.before("read", one_pass)
+    assert read(cloud, "a") == b"b"
+
+
+def test_retention_empties_the_trash_and_trims_what_is_finished(cloud, remote, clock):
+    synced(cloud, folder__old=b"old", new=b"new", kept=b"kept")
+    remote.write(".waybill/trash/2020-notes", b"not ours")
+    cloud.trash("folder")
+    one_pass()
+    clock.shift(29 * 86_400)
+    cloud.trash("new")
+    one_pass()
+    assert (tidying.tidy(Budget(30)), cloud.listdir()) == ({}, ["kept"])
+    clock.shift(2 * 86_400)
+    cloud.write("held.tmp", b"owed")
+    with committing():
+        assert tidying.tidy(Budget(30)) == {"emptied": 1}
+        retention.prune()
+        retention.prune()
+    assert trashed(remote) == [b"new", b"not ours"]
+    assert sorted(Node.objects.values_list("name", flat=True)) == ["", "held.tmp", "kept", "new"]
+    assert read(cloud, "held.tmp") == b"owed"

@@ -1,0 +1,249 @@
+"""Random changes, drains, outages and crashes, against a plain model."""
+
+import itertools
+import os
+import random
+
+import pytest
+
+from outbox.files import api, testing
+from outbox.files.backends.base import Failed, Offline
+from outbox.files.models import Conflict, Node, PendingOp
+from tests.files.support import CHANGES, blobs, committing, one_pass, read, view
+
+NAMES = ["a", "b", "c.txt"]
+# More with, say, FILES_SEEDS=500.
+SEEDS = int(os.environ.get("FILES_SEEDS", 10))
+
+
+def beneath(path, top):
+    return f"{path}/".startswith(f"{top}/")
+
+
+class World:
+    """A caller and a drain. While a step is in flight, the caller may act and anything may go wrong."""
+
+    def __init__(self, seed, drive, tap, clock):
+        self.random, self.drive, self.clock = random.Random(seed), drive, clock
+        self.serial = itertools.count()
+        self.calm, self.depth, self.down = True, 0, False
+        self.log = []
+        tap.watch = self.on_call
+
+    def path(self):
+        return "/".join(self.random.choices(NAMES, k=self.random.choice([1, 1, 2, 2, 3])))
+
+    def content(self, whose="ours"):
+        # All of one size, so that only a version or the bytes can tell two apart.
+        return f"{whose:6}{next(self.serial):06}".encode()
+
+    def on_call(self, when, method, paths):
+        if self.down:
+            raise Offline("Connection refused")
+        if self.calm or method not in CHANGES:
+            return
+        self.log.append((when, method, *paths))
+        luck = self.random.random()
+        if luck < 0.2:
+            self.calmly(self.act)
+        elif luck < 0.24:
+            self.log.append("timeout")
+            raise Offline("Timed out", unsettled=True)
+        elif luck < 0.27 and when == "before":
+            self.log.append("refusal")
+            raise Failed("HTTP 500")
+        elif luck < 0.33 and when == "after" and not self.depth:
+            # This worker is as good as dead: its lease runs out, and another takes over.
+            self.log.append("crash")
+            self.depth += 1
+            self.calmly(self.act)
+            self.clock.shift(60)
+            self.calmly(one_pass)
+            self.depth -= 1
+
+    def calmly(self, action):
+        was, self.calm = self.calm, True
+        try:
+            return action()
+        finally:
+            self.calm = was
+
+    def run(self, steps):
+        self.drive.listdir()
+        for _ in range(steps):
+            luck = self.random.random()
+            if luck < 0.78:
+                self.act()
+            elif luck < 0.82:
+                self.down = not self.down
+            else:
+                self.log.append("drain")
+                self.clock.shift(self.random.choice([0, 3, 70]))
+                self.calm = False
+                one_pass()
+                self.calm = True
+        self.down = False
+        for _ in range(20):
+            self.clock.shift(400)
+            testing.drain()
+            if not self.drive.pending():
+                break
+        assert list(PendingOp.objects.owed().values_list("kind", "path", "waits_for", "last_error")) == []
+
+    def call(self, method, *arguments):
+        self.log.append((method, *arguments))
+        with committing():
+            return getattr(self.drive, method)(*arguments)
+
+
+class Alone(World):
+    """Nobody else writes, so the model says what every call and every read must come to."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.model = {}
+
+    def act(self):
+        self.random.choice([self.write] * 4 + [self.rename] * 3 + [self.mkdir, self.swap, self.trash, self.look])()
+
+    def known(self):
+        return self.random.choice(sorted(self.model) or ["a"])
+
+    def parents(self, path):
+        return [path[:at] for at, letter in enumerate(path) if letter == "/"]
+
+    def expect(self, allowed, method, *arguments):
+        if allowed:
+            self.call(method, *arguments)
+        else:
+            with pytest.raises(api.FilesError):
+                self.call(method, *arguments)
+        return allowed
+
+    def is_clear_above(self, path):
+        return all(self.model.get(parent) is None for parent in self.parents(path))
+
+    def write(self):
+        path, content = self.random.choice([self.path, self.known])(), self.content()
+        if self.expect(self.is_clear_above(path) and self.model.get(path, b"") is not None, "write", path, content):
+            self.model |= dict.fromkeys(self.parents(path)) | {path: content}
+
+    def mkdir(self):
+        path = self.path()
+        if self.expect(self.is_clear_above(path) and self.model.get(path) is None, "mkdir", path):
+            self.model |= dict.fromkeys([*self.parents(path), path])
+
+    def rename(self, old=None, new=None):
+        old, new = old or self.known(), new or self.random.choice([self.path, self.path, self.known])()
+        if old == new:
+            return
+        replaces = new not in self.model or None not in (self.model.get(old), self.model[new])
+        allowed = old in self.model and not beneath(new, old) and self.is_clear_above(new) and replaces
+        if self.expect(allowed, "rename", old, new):
+            moved = {new + path[len(old) :]: self.model.pop(path) for path in list(self.model) if beneath(path, old)}
+            self.model |= dict.fromkeys(self.parents(new)) | moved
+
+    def swap(self):
+        one, other = self.known(), self.known()
+        if not beneath(one, other) and not beneath(other, one):
+            for old, new in ((one, "spare"), (other, one), ("spare", other)):
+                self.rename(old, new)
+
+    def trash(self):
+        top = self.known()
+        if self.expect(top in self.model, "trash", top):
+            self.model = {path: data for path, data in self.model.items() if not beneath(path, top)}
+
+    def look(self):
+        path = self.path()
+        self.log.append(("look", path))
+        assert self.drive.exists(path) == (path in self.model)
+        if not self.down:
+            assert view(self.drive) == self.model
+
+
+class Shared(World):
+    """Someone else writes too. No bytes may vanish but those that their own author's side has let go of."""
+
+    def __init__(self, store, *arguments):
+        super().__init__(*arguments)
+        self.store = store
+        # Ours by node; theirs; and what they have destroyed themselves.
+        self.ours, self.theirs, self.destroyed = {}, set(), set()
+
+    def act(self):
+        try:
+            self.random.choice([self.write] * 3 + [self.rename, self.rename, self.trash] + [self.stranger] * 3)()
+        except api.FilesError:
+            self.log.append("refused")
+        live = set(Node.objects.filter(removed_at=None).values_list("pk", flat=True))
+        self.ours = {pk: content for pk, content in self.ours.items() if pk in live}
+
+    def known(self):
+        return self.random.choice(sorted(node.path for node in Node.objects.filter(removed_at=None)))
+
+    def write(self):
+        content = self.content()
+        self.ours[self.call("write", self.random.choice([self.path, self.known])(), content).pk] = content
+
+    def rename(self):
+        old = self.known()
+        pk = self.drive.stat(old).pk
+        node = self.call("rename", old, self.path())
+        if pk in self.ours:
+            self.ours[node.pk] = self.ours.pop(pk)
+
+    def trash(self):
+        self.call("trash", self.known())
+
+    def stranger(self):
+        before = self.store.tree()
+        path = self.random.choice([self.path(), *sorted(before)])
+        above = [path[:at] for at, letter in enumerate(path) if letter == "/"]
+        self.log.append(("stranger", path))
+        if path in before and (before[path] is None or self.random.random() < 0.3):
+            self.store.remove(path)
+        elif all(before.get(folder) is None for folder in above):
+            self.store.write(path, content := self.content("theirs"))
+            self.theirs.add(content)
+        self.destroyed |= set(before.values()) - set(self.store.tree().values())
+
+
+def story(world):
+    return "\n".join(map(str, world.log))
+
+
+def check_alone(seed, steps, cloud, remote, staging, tap, clock):
+    world = Alone(seed, cloud, tap, clock)
+    try:
+        world.run(steps)
+        assert remote.tree() == world.model == view(cloud)
+        assert (Conflict.objects.count(), blobs(staging)) == (0, [])
+    except BaseException:
+        print(story(world))
+        raise
+
+
+def check_shared(seed, steps, cloud, remote, staging, tap, clock):
+    world = Shared(remote, seed, cloud, tap, clock)
+    try:
+        world.run(steps)
+        assert set(world.ours.values()) - world.destroyed <= set(remote.tree().values())
+        assert world.theirs - world.destroyed <= set(remote.tree(private=True).values())
+        assert (view(cloud), blobs(staging)) == (remote.tree(), [])
+        assert all(read(cloud, path) == data for path, data in remote.tree().items() if data)
+    except BaseException:
+        print(story(world))
+        raise
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("check", [check_alone, check_shared])
+def test_the_remote_ends_as_it_should(cloud, remote, staging, tap, clock, check, seed):
+    check(seed, 60, cloud, remote, staging, tap, clock)
+
+
+@pytest.mark.only_on("sqlite")
+@pytest.mark.parametrize("check", [check_alone, check_shared])
+def test_it_does_on_every_server(cloud, store, staging, tap, clock, check):
+    check(store.__class__.__name__, 80, cloud, store, staging, tap, clock)
