@@ -148,7 +148,15 @@ class Bucket:
             s3={"addressing_style": "path"} if self._server else None,
         )
         region = self._region or session.region_name or "us-east-1"
-        return session.client("s3", endpoint_url=self._server or None, region_name=region, config=config)
+        client = session.client("s3", endpoint_url=self._server or None, region_name=region, config=config)
+        client.meta.events.register_first("needs-retry.s3", _stop_at_redirect)
+        return client
+
+
+def _stop_at_redirect(response: Any, **_: Any) -> None:
+    """Where a redirect names no region, boto3 asks the bucket for one, and is redirected again without end."""
+    if response and 300 <= response[0].status_code < 400 and "x-amz-bucket-region" not in response[0].headers:
+        raise Offline(f"HTTP {response[0].status_code}: redirects are not followed")
 
 
 def _parse(url: str) -> tuple[str, str, str, str]:

@@ -98,8 +98,9 @@ def _says(element: Element, status: str) -> bool:
 
 
 def _entry(name: str, response: Element) -> Entry:
-    groups = [group for group in response.findall("{DAV:}propstat") if _says(group, "200")]
-    found = {prop.tag.removeprefix("{DAV:}"): prop for group in groups for prop in group.iterfind("{DAV:}prop/*")}
+    given = [part for part in response.findall("{DAV:}propstat") if _says(part, "200")]
+    groups = [group for part in given for group in part.findall("{DAV:}prop")]
+    found = {prop.tag.removeprefix("{DAV:}"): prop for group in groups for prop in group}
     if not found and not name:
         raise Failed("The server will not say what is there")
     texts = {tag: (prop.text or "").strip() for tag, prop in found.items()}
