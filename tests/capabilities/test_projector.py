@@ -82,6 +82,8 @@ def test_an_answer_that_outlives_its_lease_is_dropped_and_has_the_registry_check
         clock.shift(26)
         disable()
         project()
+        clock.shift(3601)
+        compare()
 
     def frozen(request):
         meanwhile(overtake, lambda request: None)(request)

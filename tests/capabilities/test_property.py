@@ -51,6 +51,9 @@ def test_whatever_happens_the_registry_ends_equal_to_our_rows(registry, door, po
 
         return move
 
+    def forget():
+        registry.enabled.pop(chance.choice(list(decided)), None)
+
     def retry():
         api.retry_now("polls", actor="ada")
 
@@ -60,7 +63,7 @@ def test_whatever_happens_the_registry_ends_equal_to_our_rows(registry, door, po
         *[registry.lose_answer, retry, during(project, decide)] * 2,
         land,
         registry.refuse,
-        lambda: registry.enabled.pop(chance.choice(list(decided)), None),
+        forget,
         lambda: api.check_drift(actor="ada"),
         lambda: outbox.set_mode("registry", chance.choice(["active"] * 5 + ["paused"]), actor="ada"),
         during(project, land),
@@ -69,24 +72,32 @@ def test_whatever_happens_the_registry_ends_equal_to_our_rows(registry, door, po
         crash(projector, project, sent=False),
         crash(drift, compare, sent=True),
     ]
-    for _ in range(150):
-        chance.choice(moves)()
 
-    registry.relent()
-    outbox.set_mode("registry", "active", actor="ada")
-    clock.shift(60)
-    for slug in decided:
-        api.retry_now(slug, actor="ada")
-    project()
-    # The worst time for the stragglers: after all is thought applied.
-    while registry.late:
-        land()
-    for _ in range(3):
-        clock.shift(4400)
+    def work_after(seconds):
+        clock.shift(seconds)
         compare()
         project()
 
-    assert_converged(registry)
+    for _ in range(10):
+        chosen = chance.choices(moves, k=15)
+        for move in chosen:
+            move()
+        registry.relent()
+        outbox.set_mode("registry", "active", actor="ada")
+        clock.shift(60)
+        for slug in decided:
+            api.retry_now(slug, actor="ada")
+        project()
+        # The worst time for the stragglers: after all is thought applied.
+        while registry.late:
+            land()
+        # What our own requests got wrong is found within minutes. What the registry forgot waits for the hour.
+        work_after(900)
+        if forget not in chosen:
+            assert registry.enabled.keys() - {"undecided"} == {each.slug for each in api.list_modules("enabled")}
+        work_after(3700)
+        assert_converged(registry)
+
     for row in ModuleDecision.objects.all():
         assert (row.enabled, row.version, row.config) == decided[row.slug][-1]
         assert row.generation == len(decided[row.slug])
