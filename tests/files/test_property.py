@@ -57,7 +57,7 @@ class World:
             self.log.append("crash")
             self.depth += 1
             self.calmly(self.act)
-            self.clock.shift(60)
+            self.clock.shift(26)
             self.calmly(one_pass)
             self.depth -= 1
 
@@ -78,13 +78,12 @@ class World:
                 self.down = not self.down
             else:
                 self.log.append("drain")
-                self.clock.shift(self.random.choice([0, 3, 70]))
+                self.clock.shift(self.random.choice([0, 3, 9]))
                 self.calm = False
                 one_pass()
                 self.calm = True
         self.down = False
         for _ in range(20):
-            self.clock.shift(400)
             testing.drain()
             if not self.drive.pending():
                 break
