@@ -26,7 +26,7 @@ def shown(value: object) -> str:
     return json.dumps(value, indent=2, ensure_ascii=False, sort_keys=True)
 
 
-@method_decorator(sensitive_post_parameters("password"), name="dispatch")
+@method_decorator(sensitive_post_parameters(), name="dispatch")
 class Decide(View):
     page: Page = None  # type: ignore[assignment]
     enabling = True

@@ -186,6 +186,7 @@ class DriftCheckAdmin(Page):
     list_display = ["compared", "health", "next_check"]
     fields = list_display
     change_form_template = "admin/capabilities/module.html"
+    empty_text = gettext_lazy("The first check is set once a decision has been sent to the registry.")
     compared = time_column("checked_at", gettext_lazy("last compared"))
     next_check = time_column("due_at", gettext_lazy("next check"))
 

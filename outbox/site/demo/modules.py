@@ -1,6 +1,5 @@
 """A trust registry on the practice remote, a module with settings, and a page that `git-trust` opens."""
 
-from django.conf import settings
 from django.contrib import admin
 from django.core.exceptions import BadRequest, PermissionDenied
 from django.http import HttpRequest, HttpResponse
@@ -14,6 +13,7 @@ from capabilities.practice import Registry
 from capabilities.transport import PATH
 from outbox.admin.base import may
 from outbox.site.demo.practice import remote
+from outbox.site.identity import DEMO
 
 POLLS = {
     "capability": "polls",
@@ -25,7 +25,7 @@ POLLS = {
 }
 SIGNERS = {"Owl": "lantern-club", "Fox": "lantern-club/website", "Elk": "lantern-club/ledger"}
 
-_registry = Registry(settings.CAPABILITIES.get("REGISTRY_DID", ""))
+_registry = Registry(DEMO["REGISTRY_DID"])
 
 
 def _land_all() -> None:
