@@ -19,6 +19,7 @@ from outbox.admin.viewer import Viewer, age, linked, number
 from outbox.models import Alert, Attempt, Attention, Heartbeat, Overview, Remote
 from outbox.options import options
 from outbox.panels import Panel, Trouble
+from outbox.remotes import DRAIN
 from outbox.status import Standing
 
 # The most that are shown: of remotes, of remotes that are down in the headline, of alerts, and of a trouble's rows.
@@ -36,6 +37,7 @@ class Board:
     def __init__(self, viewer: Viewer, *, remote: Remote | None = None, kind: str = "") -> None:
         self.viewer, self.remote = viewer, remote
         self.panels = [panel for panel in viewer.panels() if kind in {"", panel.name}]
+        self.kinds = [panel for panel in self.panels if viewer.may_view(panel.model)]
         self.standings = status.standings(self.panels)
         if remote:
             self.standings = {
@@ -62,7 +64,7 @@ class Board:
             return None
         last = max((each.beat_at for each in stale if each.beat_at), default=None)
         # The hourly job is still fresh long after the cluster has died.
-        everything = all(each.is_stale for each in self.heartbeats if each.job == "outbox.drain")
+        everything = all(each.is_stale for each in self.heartbeats if each.job == DRAIN)
         names = ", ".join(each.job for each in stale) if self.viewer.may_view(Heartbeat) else ""
         return {"everything": everything, "jobs": names, "last": last and age(last, ago=True)}
 
@@ -105,6 +107,9 @@ class Board:
         """Until there has been any work."""
         if self.remote or any(self.standings.values()) or not self.viewer.may_view(Remote):
             return None
+        # There may be work that this viewer may not see.
+        if any(status.standings().values()):
+            return None
         remote, site = next(iter(self.shown_remotes), None), self.viewer.site
         may_add = site.is_registered(Remote) and site.get_model_admin(Remote).has_add_permission(self.viewer.request)
         return {
@@ -144,12 +149,12 @@ class Board:
         return figures
 
     def work(self) -> list[Part]:
-        shown = [panel for panel in self.panels if self.standings[panel.name] or not self.remote]
+        shown = [panel for panel in self.kinds if self.standings[panel.name] or not self.remote]
         return [self._figures(panel, self._whole(panel), self.remote) for panel in shown]
 
     def remotes(self) -> Part:
         def of(remote: Remote) -> list[tuple[Panel, Standing]]:
-            return [(panel, found) for panel in self.panels if (found := self.standings[panel.name].get(remote.pk))]
+            return [(panel, found) for panel in self.kinds if (found := self.standings[panel.name].get(remote.pk))]
 
         def calm(remote: Remote) -> tuple[bool, ...]:
             whole = status.combined(found for _panel, found in of(remote))
@@ -163,7 +168,8 @@ class Board:
                 "name": linked(remote.name, self.viewer.row_url(remote)),
                 "state": _state(remote),
                 "charts_url": self.viewer.list_url(Overview, remote=remote) if self.viewer.may_view(Attempt) else "",
-                "success": remote.last_success_at and age(remote.last_success_at, ago=True),
+                "success": remote.last_success_at
+                and linked(age(remote.last_success_at, ago=True), self.viewer.row_url(remote)),
                 "work": [self._figures(panel, found, remote) for panel, found in of(remote)],
             }
             for remote in (sorted(shown, key=calm)[:REMOTES] if shown[REMOTES:] else shown)

@@ -11,7 +11,7 @@ from django.utils.translation import gettext as _
 
 from outbox import panels
 from outbox.alerts.telling import KEY_PREFIX
-from outbox.engine import db
+from outbox.engine import db, jobs
 from outbox.models import Heartbeat, Message, Remote
 from outbox.options import options
 from outbox.panels import Panel, Trouble
@@ -54,6 +54,8 @@ def of_jobs(heartbeats: list[Heartbeat]) -> Iterator[Finding]:
             detail=detail % {"jobs": ", ".join(heartbeat.job for heartbeat in stale)},
             path=_list_of(Heartbeat),
             patience=WORKERS_PATIENCE,
+            # The job that ticks fastest goes stale first.
+            witness=str(min(stale, key=lambda heartbeat: jobs.registry[heartbeat.job].every).beat_at),
         )
     for heartbeat in heartbeats:
         if heartbeat.last_error:

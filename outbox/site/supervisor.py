@@ -24,7 +24,7 @@ STOP_MARGIN = 15.0
 WATCH_EVERY = 10.0
 
 
-def _alert_if_dead() -> None:
+def alert_if_dead() -> None:
     """A dead cluster cannot say so itself."""
     try:
         if not status.is_healthy():
@@ -40,7 +40,7 @@ class Supervisor:
         self.start()
         self._watching = contextlib.ExitStack()
         # On a thread, since a mail server may be slow.
-        self._watching.enter_context(db.meanwhile(_alert_if_dead, every=WATCH_EVERY))
+        self._watching.enter_context(db.meanwhile(alert_if_dead, every=WATCH_EVERY))
 
     def start(self) -> None:
         # A session of its own: a signal that reaches the whole group hangs django-q2.

@@ -1,3 +1,5 @@
+from typing import Any
+
 from django.apps import apps
 from django.conf import settings
 from django.contrib import admin
@@ -5,7 +7,7 @@ from django.http import HttpRequest, HttpResponse
 from django.urls import include, path
 from django.views.generic import RedirectView
 
-from outbox.models import Overview
+from outbox.models import Attention, Overview
 
 admin.site.site_header = admin.site.site_title = "Waybill"
 admin.site.index_title = "Home"
@@ -15,6 +17,16 @@ admin.site.site_url = None
 for model in apps.get_app_config("django_q").get_models():
     if admin.site.is_registered(model):
         admin.site.unregister(model)
+
+
+def _in_order_of_need(request: HttpRequest, app_label: str | None = None) -> list[Any]:
+    listed = admin.AdminSite.get_app_list(admin.site, request, app_label)
+    for app in listed:
+        app["models"].sort(key=lambda entry: (entry["model"] is not Overview, entry["model"] is not Attention))
+    return sorted(listed, key=lambda app: (app["app_label"] != "outbox", app["app_label"] == "auth"))
+
+
+admin.site.get_app_list = _in_order_of_need  # type: ignore[method-assign]
 
 
 def home(request: HttpRequest) -> HttpResponse:
