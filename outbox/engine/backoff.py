@@ -18,3 +18,13 @@ class Backoff:
 
     def delay(self, failures: int) -> float:
         return self.floor(failures) * (1 + random.random() * self.jitter)
+
+
+@dataclass(frozen=True)
+class Steps:
+    """The seconds to wait after each failure in a row. The last is kept for ever."""
+
+    seconds: tuple[float, ...]
+
+    def delay(self, failures: int) -> float:
+        return self.seconds[min(failures, len(self.seconds)) - 1]

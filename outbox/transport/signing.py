@@ -2,11 +2,14 @@
 
 import base64
 import hmac
+import re
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 PREFIX = "whsec_"
+# Seconds by which a signed request may be older, or newer, than our clock.
+TOLERANCE = 300
 
 
 def new_secret() -> str:
@@ -30,7 +33,27 @@ def webhook_headers(webhook_id: str, body: bytes, signing_secrets: Sequence[str]
     timestamp = str(int(time.time()))
     headers = {"Idempotency-Key": webhook_id, "webhook-id": webhook_id, "webhook-timestamp": timestamp}
     if signing_secrets:
-        content = f"{webhook_id}.{timestamp}.".encode() + body
-        digests = (hmac.new(key_of(secret), content, "sha256").digest() for secret in signing_secrets)
-        headers["webhook-signature"] = " ".join(f"v1,{base64.b64encode(digest).decode()}" for digest in digests)
+        headers["webhook-signature"] = " ".join(_signatures(webhook_id, timestamp, body, signing_secrets))
     return headers
+
+
+def is_signed(headers: Mapping[str, str], body: bytes, signing_secrets: Sequence[str]) -> bool:
+    """Whether one of the secrets has signed this id, timestamp and body. It may have done so long ago."""
+    webhook_id, timestamp = headers.get("webhook-id", ""), headers.get("webhook-timestamp", "")
+    # With a full stop in either, the same signed bytes could be split in another place.
+    if not (re.fullmatch(r"[\w-]+", webhook_id, re.ASCII) and re.fullmatch(r"[0-9]{1,12}", timestamp)):
+        return False
+    given = [each for each in headers.get("webhook-signature", "").split() if each.isascii()]
+    wanted = _signatures(webhook_id, timestamp, body, signing_secrets)
+    return any(hmac.compare_digest(one, other) for one in wanted for other in given)
+
+
+def is_recent(headers: Mapping[str, str]) -> bool:
+    """For headers that `is_signed` has passed."""
+    return abs(time.time() - int(headers["webhook-timestamp"])) <= TOLERANCE
+
+
+def _signatures(webhook_id: str, timestamp: str, body: bytes, signing_secrets: Sequence[str]) -> list[str]:
+    content = f"{webhook_id}.{timestamp}.".encode() + body
+    digests = (hmac.new(key_of(secret), content, "sha256").digest() for secret in signing_secrets)
+    return [f"v1,{base64.b64encode(digest).decode()}" for digest in digests]

@@ -1,0 +1,141 @@
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from django.contrib import admin
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.utils.translation import gettext as _
+from django.utils.translation import gettext_lazy, ngettext
+
+from outbox.admin.base import TIMELINE, badge, may, standing, time_column
+from outbox.admin.logs import attempts_of
+from outbox.bulk import batches
+from outbox.documents import reasons, steering
+from outbox.documents.admin.envelopes import SearchByDocument, envelope_badge
+from outbox.documents.models import Document, Envelope, Session
+from outbox.models import Remote
+
+State = Document.State
+# The deliveries from which a page finds its sessions.
+RECENT = 1000
+SESSIONS = 10
+_TONES = {"proposed": "busy", "active": "good", "stalled": "bad"}
+
+
+class DocumentAdmin(SearchByDocument):
+    list_display = ["title", "standing", "peer", "created"]
+    list_filter = ["state", "trouble", "peer", "created_at"]
+    list_select_related = ["peer"]
+    search_fields = ["title", "correlation_id"]
+    search_help_text = gettext_lazy("A whole title, id or correlation id.")
+    empty_text = gettext_lazy("No documents yet. One starts with a proposal, from this side or from a peer.")
+    uid_field = "uid"
+    ordering = ["-pk"]
+    actions = ["resume", "retry", "close"]
+    fields = ["state_badge", "uid", "its_peer", "last_seen", "node", "proposed_here", "ack_timeout", "created"]
+    csv_fields = ["uid", "title", "peer__name", "state", "reason", "trouble", "last_error", "created_at"]
+    created = time_column("created_at", gettext_lazy("created"))
+
+    @admin.display(description=gettext_lazy("state"))
+    def state_badge(self, document: Document) -> str:
+        tone = _TONES.get(document.state, "quiet")
+        return badge("warn" if document.trouble and tone != "bad" else tone, document.get_state_display())
+
+    @admin.display(description=gettext_lazy("state"))
+    def standing(self, document: Document) -> str:
+        return standing(self.state_badge(document), self.because(*reasons.of_document(document)))
+
+    @admin.display(description=gettext_lazy("peer"))
+    def its_peer(self, document: Document) -> str:
+        return self.link(document.peer, Remote, document.peer_id)
+
+    @admin.display(description=gettext_lazy("last seen"))
+    def last_seen(self, document: Document) -> str:
+        return reasons.last_seen(document)
+
+    def story(self, request: HttpRequest, row: Document) -> dict[str, Any]:
+        buttons = {}
+        if row.state == State.STALLED:
+            buttons["resume"] = _("Resume")
+        if row.due_at and not row.is_in_flight:
+            buttons["retry"] = _("Retry now")
+        if not row.is_over:
+            buttons["close"] = _("Close")
+        return {
+            "notice": self.because(*reasons.of_document(row)),
+            "buttons": buttons,
+            "attempts": attempts_of(request, row),
+            "may_view_payload": may(request, "view_payload"),
+            "sessions": _sessions(row),
+            **(self._envelopes(row) if request.user.has_perm("outbox_documents.view_envelope") else {}),
+        }
+
+    def _envelopes(self, document: Document) -> dict[str, Any]:
+        newest = document.envelopes.defer("update").order_by("-pk")[:TIMELINE]
+        return {
+            "envelopes": [
+                (
+                    each,
+                    self.link(each, Envelope, each.pk),
+                    standing(envelope_badge(each), self._why(each)),
+                )
+                for each in newest
+            ],
+            "all_envelopes": self.link(_("All its envelopes"), Envelope, query=f"?q={document.uid}"),
+        }
+
+    def _why(self, envelope: Envelope) -> str:
+        sentence, blocker = reasons.of_envelope(envelope)
+        return self.because(sentence, None if isinstance(blocker, Document) else blocker)
+
+    def _each(
+        self, request: HttpRequest, rows: QuerySet[Document], steer: Callable[..., bool], **asking: Any
+    ) -> HttpResponse:
+        def act(reason: str) -> str:
+            count = 0
+            for keys in batches(list(rows.values_list("pk", flat=True))):
+                count += sum(
+                    steer(row, actor=request.user, reason=reason) for row in Document.objects.filter(pk__in=keys)
+                )
+            return ngettext("%d document was changed.", "%d documents were changed.", count) % count
+
+        return self.confirmed(request, rows, act, **asking)
+
+    def has_resume_permission(self, request: HttpRequest) -> bool:
+        return request.user.has_perm("outbox_documents.resume_document")
+
+    def has_retry_permission(self, request: HttpRequest) -> bool:
+        return request.user.has_perm("outbox_documents.retry_document")
+
+    def has_close_permission(self, request: HttpRequest) -> bool:
+        return request.user.has_perm("outbox_documents.close_document")
+
+    @admin.action(description=gettext_lazy("Resume"), permissions=["resume"])
+    def resume(self, request: HttpRequest, rows: QuerySet[Document]) -> HttpResponse:
+        count = rows.filter(state=State.STALLED).count()
+        question = ngettext("Resume %d stalled document?", "Resume %d stalled documents?", count) % count
+        effect = _("Publishing works again, and each unanswered envelope is sent up to five more times.")
+        return self._each(request, rows, steering.resume, question=question, effect=effect)
+
+    @admin.action(description=gettext_lazy("Retry now"), permissions=["retry"])
+    def retry(self, request: HttpRequest, rows: QuerySet[Document]) -> HttpResponse:
+        count = rows.filter(due_at__isnull=False).count()
+        question = ngettext("Retry %d document?", "Retry %d documents?", count) % count
+        effect = _("A backoff ends now. An envelope that awaits an answer is sent again, which is one of its sends.")
+        return self._each(request, rows, steering.retry, question=question, effect=effect)
+
+    @admin.action(description=gettext_lazy("Close"), permissions=["close"])
+    def close(self, request: HttpRequest, rows: QuerySet[Document]) -> HttpResponse:
+        count = rows.exclude(state__in=[State.DECLINED, State.CLOSED]).count()
+        question = ngettext("Close %d document?", "Close %d documents?", count) % count
+        effect = _("Envelopes with no answer are abandoned, and neither side can add any more. This cannot be undone.")
+        return self._each(request, rows, steering.close, question=question, effect=effect, needs_reason=True)
+
+
+def _sessions(document: Document) -> list[tuple[Session, int]]:
+    """The newest, each with how much of this document it carried, after the one that is hinted."""
+    carried = Counter(document.deliveries.order_by("-pk").values_list("session", flat=True)[:RECENT])
+    pks = [pk for pk in dict.fromkeys([document.hinted_session_id, *carried]) if pk][:SESSIONS]
+    found = Session.objects.in_bulk(pks)
+    return [(found[pk], carried[pk]) for pk in pks if pk in found]

@@ -1,0 +1,91 @@
+"""The transport that ships: signed POSTs to where the peer mounts outbox.documents.urls."""
+
+import errno
+import os
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+from outbox.documents import wire
+from outbox.documents.models.peers import Trouble
+from outbox.documents.protocol import Frame, Hello, Parcel, Refusal, Request, one_line
+from outbox.documents.transport import Receipt
+from outbox.errors import UnusableRemote
+from outbox.models import Remote
+from outbox.transport import signing, urls
+from outbox.transport.client import client_for
+from outbox.transport.reply import Reply
+
+# How Client.describe begins when nobody is there, and when the name has no address.
+_NOBODY = (
+    "Timed out",
+    "Remote end closed",
+    *map(os.strerror, (errno.ECONNREFUSED, errno.ECONNRESET, errno.ECONNABORTED, errno.EPIPE)),
+    *map(os.strerror, (errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH)),
+)
+_NO_ADDRESS = "The name does not resolve"
+# What a proxy says when nothing is behind it.
+_GATEWAY = {502, 503, 504}
+
+
+def signed(request: Request, *, sender: str, recipient: str, keys: Sequence[str]) -> tuple[bytes, dict[str, str]]:
+    """A request's body and headers."""
+    body = wire.dump(request, sender=sender, recipient=recipient)
+    headers = signing.webhook_headers(wire.REQUEST_ID + secrets.token_hex(16), body, keys)
+    return body, headers | {"Content-Type": "application/json", wire.FROM: sender, wire.TO: recipient}
+
+
+class HttpTransport:
+    def __init__(self, peer: Remote, node: str) -> None:
+        self.peer, self.node, self.endpoint = peer.name, node, peer.endpoint()
+        if not urls.is_http(self.endpoint.url):
+            raise UnusableRemote(f"{peer} cannot be a peer: its URL is not http(s).")
+        if not self.endpoint.signing_secrets:
+            raise UnusableRemote(f"{peer} cannot be a peer: it has no signing secret.")
+
+    def look_up(self) -> Receipt:
+        return self._post(Hello())
+
+    def deliver(self, parcel: Parcel) -> Receipt:
+        return self._post(parcel)
+
+    def send_frame(self, frame: Frame) -> Receipt:
+        return self._post(frame)
+
+    def _post(self, request: Request) -> Receipt:
+        keys = self.endpoint.signing_secrets
+        body, headers = signed(request, sender=self.node, recipient=self.peer, keys=keys)
+        client = client_for(self.endpoint)
+        reply = client.request("POST", wire.path_of(request), body=body, headers=headers)
+        # The id is new each time, so no earlier reply, and no request, can pass for the reply to this one.
+        is_ours = reply.headers.get("webhook-id") == wire.REPLY_ID + headers["webhook-id"]
+        if not (is_ours and signing.is_signed(reply.headers, reply.body, keys)):
+            return self._unproven(reply)
+        try:
+            # The status is not signed, so the body alone decides.
+            fields = wire.load_object(reply.body)
+            if "error" in fields:
+                return Receipt(error=self._quote(fields), refusal=str(fields["error"]), reply=reply)
+            return Receipt(answers=wire.load_reply(request, fields), reply=reply)
+        except Refusal as fault:
+            return Receipt(error=f"The reply is malformed. {fault.message}", reply=reply)
+
+    def _unproven(self, reply: Reply) -> Receipt:
+        """Anyone could have said this, so it only ever explains a wait."""
+        if reply.problem.startswith(_NOBODY) or reply.status in _GATEWAY:
+            return Receipt(error=reply.error or reply.problem, trouble=Trouble.AWAY, reply=reply)
+        if reply.status is None:
+            trouble = Trouble.UNKNOWN if reply.problem.startswith(_NO_ADDRESS) else ""
+            return Receipt(error=reply.problem, trouble=trouble, reply=reply)
+        try:
+            said = self._quote(wire.load_object(reply.body))
+        except Refusal:
+            said = ""
+        error = f"HTTP {reply.status}, {said}" if said else reply.error or "The reply is not signed by it"
+        if reply.ok or reply.status in {404, 410}:
+            return Receipt(error=f"That is not {self.peer}. {error}", trouble=Trouble.UNKNOWN, reply=reply)
+        return Receipt(error=error, reply=reply)
+
+    def _quote(self, fields: dict[str, Any]) -> str:
+        said = ": ".join(str(fields[name]) for name in ("error", "message") if name in fields)
+        return one_line(self.endpoint.redact(said)) or ("refused" if "error" in fields else "")

@@ -1,0 +1,230 @@
+"""Documents and their envelopes. Whoever changes either holds the document's row lock."""
+
+import uuid
+from typing import ClassVar, Self
+
+from django.db import models
+from django.db.models import F, Q
+from django.utils import timezone
+from django.utils.translation import gettext_lazy as _
+
+from outbox.documents.models.peers import Session, Trouble
+from outbox.documents.protocol import MAX_CHARACTERS, Admit, Answer, Later, Reject
+from outbox.engine.backoff import Steps
+from outbox.engine.rows import Changes, Owed, OwedQuerySet
+from outbox.models import Remote
+from outbox.remote_config import MAX_NAME_LENGTH
+
+BACKOFF = Steps((1, 5, 30, 120, 600))
+ACK_TIMEOUT = 600
+# Real sends of one envelope that may go unanswered.
+SENDS = 5
+
+DUE = Q(due_at__isnull=False)
+STALLED = Q(state="stalled")
+# A peer that is merely away needs nobody, however long it stays away.
+FAILING = Q(trouble__in=[each for each in Trouble.values if each != Trouble.AWAY], failures__gte=len(BACKOFF.seconds))
+
+
+class DocumentQuerySet(OwedQuerySet["Document"]):
+    def owed(self) -> Self:
+        """With a proposal, an envelope or an answer that has still to reach the peer, or be answered."""
+        # A union, since with OR SQLite would read the whole table.
+        due, stalled = (Document.objects.filter(each).values("pk") for each in (DUE, STALLED))
+        return self.filter(pk__in=due.union(stalled))
+
+    def needing_attention(self) -> Self:
+        """Stalled, or at the backoff's cap for a cause other than the peer being away."""
+        return self.filter(STALLED | FAILING)
+
+
+class Document(Owed):
+    """A log that is shared with one peer.
+
+    While it is proposed, its attempts and due time are those of the proposal. After that, `due_at` only
+    repeats when its envelopes are next due, so that a pass finds them without reading any that must wait.
+    """
+
+    class State(models.TextChoices):
+        PROPOSED = "proposed", _("Proposed")
+        ACTIVE = "active", _("Active")
+        STALLED = "stalled", _("Stalled")
+        DECLINED = "declined", _("Declined")
+        CLOSED = "closed", _("Closed")
+
+    uid = models.UUIDField(_("id"), default=uuid.uuid4, unique=True, editable=False)
+    title = models.CharField(_("title"), max_length=MAX_CHARACTERS)
+    peer = models.ForeignKey(Remote, models.PROTECT, related_name="documents", db_index=False, verbose_name=_("peer"))
+    # Our NODE when it began. The peer knows it by that name, so it keeps it when the setting changes.
+    node = models.CharField(_("our name"), max_length=MAX_NAME_LENGTH, editable=False)
+    proposed_here = models.BooleanField(_("proposed here"), editable=False)
+    ack_timeout = models.PositiveIntegerField(_("seconds to wait for an answer"), default=ACK_TIMEOUT)
+    hinted_session = models.ForeignKey(Session, models.SET_NULL, related_name="+", null=True, editable=False)
+
+    state = models.CharField(_("state"), max_length=10, choices=State, editable=False)
+    # Why it was declined, stalled or closed.
+    reason = models.TextField(_("reason"), blank=True, editable=False)
+    created_at = models.DateTimeField(_("created"), default=timezone.now, db_index=True, editable=False)
+    changed_at = models.DateTimeField(_("in this state since"), default=timezone.now, editable=False)
+    # Its last setback, and how many there have been in a row. Empty once nothing is backing off.
+    trouble = models.CharField(_("trouble"), max_length=16, choices=Trouble, blank=True, editable=False)
+    troubled_at = models.DateTimeField(null=True, editable=False)
+    failures = models.PositiveIntegerField(default=0, editable=False)
+
+    objects: ClassVar[DocumentQuerySet] = DocumentQuerySet.as_manager()  # type: ignore[assignment]
+
+    class Meta:
+        verbose_name = _("document")
+        verbose_name_plural = _("documents")
+        default_permissions = ["view"]
+        permissions = [
+            ("resume_document", "Can resume document"),
+            ("retry_document", "Can retry document"),
+            ("close_document", "Can close document"),
+        ]
+        indexes = [
+            models.Index(name="documents_document_due", fields=["due_at"], condition=DUE),
+            models.Index(name="documents_document_peer", fields=["peer", "node", "trouble"]),
+            models.Index(name="documents_document_state", fields=["state", "id"]),
+            models.Index(name="documents_document_trouble", fields=["trouble", "id"]),
+            models.Index(name="documents_document_title", fields=["title"]),
+        ]
+        constraints = [
+            models.CheckConstraint(
+                name="documents_document_known_state",
+                condition=Q(state="proposed") & DUE | Q(state__in=["active", "stalled", "declined", "closed"]),
+            )
+        ]
+
+    def __str__(self) -> str:
+        return self.title
+
+    @property
+    def is_over(self) -> bool:
+        return self.state in {self.State.DECLINED, self.State.CLOSED}
+
+    def claim_changes(self) -> Changes:
+        return super().claim_changes() if self.state == self.State.PROPOSED else {}
+
+
+class EnvelopeQuerySet(models.QuerySet["Envelope"]):
+    def owed(self) -> Self:
+        """Ours that have no answer, and the peer's whose late answer it has yet to hear."""
+        return self.filter(DUE)
+
+    def pending(self) -> Self:
+        """Ours that have no answer, on a document that is active."""
+        return self.filter(DUE, direction="out", document__state="active")
+
+    def undecided(self) -> Self:
+        """The peer's that the gate has put off."""
+        return self.filter(state="undecided")
+
+    def with_sends_left(self) -> Self:
+        return self.filter(sends__lt=F("send_limit"))
+
+    def needing_attention(self) -> Self:
+        """Those that have stalled their document, or that keep it failing."""
+        stalling = Q(line="awaiting", sends__gte=F("send_limit"), document__in=Document.objects.filter(STALLED))
+        return self.filter(DUE, stalling | Q(line="timed", document__in=Document.objects.filter(FAILING)))
+
+
+class Envelope(models.Model):
+    """One update, from either side.
+
+    While something of it is owed (ours, or our answer to the peer's) it stands in a line: *ready*, *timed*
+    after a setback, or *awaiting* an answer. It has no lease of its own: a pass holds its whole document.
+    """
+
+    class Direction(models.TextChoices):
+        OUT = "out", _("Ours")
+        IN = "in", _("The peer's")
+
+    class State(models.TextChoices):
+        PENDING = "pending", _("Pending")
+        UNDECIDED = "undecided", _("Undecided")
+        ADMITTED = "admitted", _("Admitted")
+        REJECTED = "rejected", _("Rejected")
+        ABANDONED = "abandoned", _("Abandoned")
+
+    class Line(models.TextChoices):
+        READY = "ready"
+        TIMED = "timed"
+        AWAITING = "awaiting"
+
+    document = models.ForeignKey(
+        Document, models.PROTECT, related_name="envelopes", db_index=False, verbose_name=_("document")
+    )
+    direction = models.CharField(_("whose"), max_length=3, choices=Direction)
+    sender = models.CharField(_("sender"), max_length=MAX_NAME_LENGTH)
+    position = models.PositiveBigIntegerField(_("position"))
+    previous = models.CharField(_("previous hash"), max_length=64, blank=True)
+    hash = models.CharField(_("hash"), max_length=64)
+    created_at = models.DateTimeField(_("created"), default=timezone.now, db_index=True)
+
+    state = models.CharField(_("state"), max_length=10, choices=State)
+    reason = models.CharField(_("reason"), max_length=MAX_CHARACTERS, blank=True)
+    answered_at = models.DateTimeField(_("answered"), null=True)
+
+    line = models.CharField(max_length=8, choices=Line, blank=True)
+    due_at = models.DateTimeField(_("due"), null=True)
+    # Requests that were made for it, and those of them that the peer took.
+    attempts = models.PositiveIntegerField(_("attempts"), default=0)
+    sends = models.PositiveIntegerField(_("sends"), default=0)
+    send_limit = models.PositiveIntegerField(default=SENDS)
+    # Deferrals and failures in a row: its place in the backoff.
+    failures = models.PositiveIntegerField(default=0)
+    tried_at = models.DateTimeField(_("last tried"), null=True)
+    last_error = models.TextField(_("last error"), blank=True)
+
+    # Last, so that SQLite reads the other columns without paging through it.
+    update = models.BinaryField(_("update"))
+
+    objects: ClassVar[EnvelopeQuerySet] = EnvelopeQuerySet.as_manager()  # type: ignore[assignment]
+
+    class Meta:
+        verbose_name = _("envelope")
+        verbose_name_plural = _("envelopes")
+        default_permissions = ["view"]
+        indexes = [
+            models.Index(
+                name="documents_envelope_line", fields=["document", "direction", "line", "position"], condition=DUE
+            ),
+            models.Index(
+                name="documents_envelope_awaiting", fields=["document", "due_at"], condition=Q(line="awaiting")
+            ),
+            models.Index(name="documents_envelope_log", fields=["document", "id"]),
+            models.Index(name="documents_envelope_state", fields=["state", "id"]),
+            models.Index(name="documents_envelope_hash", fields=["hash"]),
+        ]
+        constraints = [
+            models.UniqueConstraint(name="documents_envelope_chain", fields=["document", "direction", "position"]),
+            models.CheckConstraint(
+                name="documents_envelope_linked",
+                condition=Q(position=1, previous="") | Q(position__gt=1) & ~Q(previous=""),
+            ),
+            models.CheckConstraint(
+                name="documents_envelope_answer",
+                condition=Q(state__in=["admitted", "rejected"], answered_at__isnull=False)
+                | Q(state__in=["pending", "undecided", "abandoned"], answered_at__isnull=True),
+            ),
+            models.CheckConstraint(
+                name="documents_envelope_owed",
+                condition=DUE & Q(direction="out", state="pending", line__in=["ready", "timed", "awaiting"])
+                | DUE & Q(direction="in", answered_at__isnull=False, line__in=["ready", "timed"])
+                | Q(due_at__isnull=True, line="") & ~Q(state="pending"),
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.sender} #{self.position}"
+
+    @property
+    def is_ours(self) -> bool:
+        return self.direction == self.Direction.OUT
+
+    @property
+    def answer(self) -> Answer:
+        if self.state == self.State.ADMITTED:
+            return Admit()
+        return Reject(self.reason) if self.state == self.State.REJECTED else Later()

@@ -1,0 +1,63 @@
+"""What the console is told about documents."""
+
+from django.db.models import Q
+from django.utils.translation import gettext_lazy as _
+
+from outbox.documents.models import Delivery, Document, Envelope, Session
+from outbox.documents.models.log import FAILING, STALLED
+from outbox.panels import Figure, Panel, Trouble
+from outbox.retention import Trimmer
+
+
+def _trim(trimmer: Trimmer) -> None:
+    """Envelopes are the document itself, and stay."""
+    trimmer.delete("deliveries", Delivery.objects.filter(at__lt=trimmer.old))
+    in_use = Q(opener=Session.Opener.APP, sealed_at=None)
+    trimmer.delete("sessions", Session.objects.filter(opened_at__lt=trimmer.old).exclude(in_use))
+
+
+PANEL = Panel(
+    name="documents",
+    title=_("Document envelopes"),
+    model=Envelope,
+    owed=Envelope.objects.owed,
+    remote="document__peer",
+    stopped=Q(direction="out", document__state="stalled"),
+    leased="document",
+    also_tried=[Document],
+    troubles=[
+        Trouble(
+            name="stalled",
+            title=_("Stalled documents"),
+            rows=lambda: Document.objects.filter(STALLED),
+            remote="peer",
+            since="changed_at",
+            why=lambda document: document.reason,
+            advice=_("Nothing can be published to them. Ask the peer's staff to answer, or resume or close them."),
+        ),
+        Trouble(
+            name="failing",
+            title=_("Failing documents"),
+            rows=lambda: Document.objects.filter(FAILING).exclude(STALLED),
+            remote="peer",
+            since="troubled_at",
+            why=lambda document: f"{document.get_trouble_display()}: {document.last_error}",
+            advice=_("They are tried every ten minutes. Check the peer's URL, name and secret, and retry them."),
+        ),
+    ],
+    figures=[
+        Figure(
+            name="proposed",
+            title=_("Unanswered proposals"),
+            rows=lambda: Document.objects.filter(state=Document.State.PROPOSED),
+            remote="peer",
+        ),
+        Figure(
+            name="undecided",
+            title=_("Undecided envelopes"),
+            rows=Envelope.objects.undecided,
+            remote="document__peer",
+        ),
+    ],
+    trim=_trim,
+)

@@ -1,0 +1,117 @@
+"""What an application writes and reads. None of it uses the network."""
+
+from collections.abc import Iterator
+
+from django.db.models import Q
+from django.utils import timezone
+
+from outbox import remote_config, remotes
+from outbox.documents import lines, peers, protocol, states
+from outbox.documents.errors import DocumentClosed, DocumentStalled, InvalidDocument
+from outbox.documents.models import Document, Envelope
+from outbox.documents.models.log import ACK_TIMEOUT
+from outbox.documents.options import our_node
+from outbox.documents.protocol import MAX_UPDATE_BYTES, Final
+from outbox.engine.cluster import wake
+from outbox.engine.db import write_transaction
+from outbox.errors import UnusableRemote
+from outbox.models import Remote
+
+# Updates that are read at once, each of up to 1 MiB.
+CHUNK = 50
+
+
+def clean_ack_timeout(seconds: object) -> int:
+    try:
+        return int(remote_config.number(int, 1, 365 * remote_config.DAY)(seconds))
+    except ValueError as error:
+        raise InvalidDocument(f"ack_timeout, in seconds, {error}.") from None
+
+
+def propose(peer: str | Remote, *, title: str, ack_timeout: int = ACK_TIMEOUT) -> Document:
+    """Start a document with a peer. It can be published to at once."""
+    node, remote = our_node(), remotes.get_remote(peer)
+    if remote.name == node:
+        raise InvalidDocument(f"{node!r} is our own OUTBOX['NODE']. A peer is named after the other side's.")
+    try:
+        peers.transport_to(remote, node)
+    except UnusableRemote as error:
+        raise InvalidDocument(str(error)) from None
+    document = Document.objects.create(
+        title=protocol.clean_title(title),
+        ack_timeout=clean_ack_timeout(ack_timeout),
+        peer=remote,
+        node=node,
+        proposed_here=True,
+        state=Document.State.PROPOSED,
+        due_at=timezone.now(),
+    )
+    wake(lines.DELIVER)
+    return document
+
+
+def publish(document: Document, update: bytes) -> Envelope:
+    """Append an update. The document stays locked until the caller's transaction ends."""
+    if not isinstance(update, bytes | bytearray | memoryview):
+        raise InvalidDocument(f"An update must be bytes, not {type(update).__name__}.")
+    update = bytes(update)
+    if len(update) > MAX_UPDATE_BYTES:
+        raise InvalidDocument(f"An update may have up to {MAX_UPDATE_BYTES:,} bytes, and this has {len(update):,}.")
+    with write_transaction():
+        row = states.lock(document)
+        if row.state == Document.State.STALLED:
+            raise DocumentStalled(f"The document {row.title!r} is stalled. {row.reason}")
+        if row.is_over:
+            raise DocumentClosed(f"The document {row.title!r} is {row.state}.")
+        ours, now = Envelope.objects.filter(document=row, direction=Envelope.Direction.OUT), timezone.now()
+        last, previous = ours.order_by("-position").values_list("position", "hash").first() or (0, "")
+        envelope = Envelope.objects.create(
+            document=row,
+            direction=Envelope.Direction.OUT,
+            sender=row.node,
+            position=last + 1,
+            previous=previous,
+            hash=protocol.digest(row.uid, row.node, last + 1, previous, update),
+            update=update,
+            state=Envelope.State.PENDING,
+            line=Envelope.Line.READY,
+            due_at=now,
+        )
+        if row.due_at is None or row.due_at > now:
+            lines.reschedule(row)
+        wake(lines.DELIVER)
+    return envelope
+
+
+def updates(document: Document) -> Iterator[bytes]:
+    """Ours that the peer has not rejected, and the peer's that we have admitted, in the order of their arrival here."""
+    if not isinstance(document, Document):
+        raise InvalidDocument(f"Expected a Document, not {type(document).__name__}.")
+    return _updates(document)
+
+
+def _updates(document: Document) -> Iterator[bytes]:
+    counted = Q(direction=Envelope.Direction.OUT) & ~Q(state="rejected") | Q(state="admitted")
+    rows, last = Envelope.objects.filter(counted, document=document).order_by("pk").values_list("pk", "update"), 0
+    while chunk := list(rows.filter(pk__gt=last)[:CHUNK]):
+        last = chunk[-1][0]
+        yield from (bytes(update) for _pk, update in chunk)
+
+
+def decide(envelope: Envelope, answer: Final) -> bool:
+    """Answer an envelope that the gate put off. The peer is told until it has heard. False for a repeat."""
+    if not isinstance(envelope, Envelope) or envelope.is_ours:
+        raise InvalidDocument("Only an Envelope of the peer's can be decided here.")
+    if not isinstance(answer, Final):
+        raise InvalidDocument(f"The answer must be Admit() or Reject(reason), not {answer!r}.")
+    with write_transaction():
+        document = states.lock(envelope.document)
+        row = Envelope.objects.defer("update").get(pk=envelope.pk)
+        if row.state == Envelope.State.ABANDONED:
+            raise DocumentClosed(f"The document {document.title!r} was closed before envelope {row} was answered.")
+        if not states.answer_envelope(document, row, answer):
+            return False
+        lines.write(row, line=Envelope.Line.READY, due_at=timezone.now())
+        lines.reschedule(document)
+        wake(lines.DELIVER)
+    return True

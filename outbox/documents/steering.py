@@ -1,0 +1,48 @@
+"""What people do to documents. Each is audited, and returns whether it changed anything."""
+
+from django.utils import timezone
+
+from outbox.documents import lines, states
+from outbox.documents.models import Document, Envelope
+from outbox.engine.cluster import wake
+from outbox.engine.db import write_transaction
+from outbox.models import AuditEntry
+from outbox.transport.reply import storable
+
+
+def resume(document: Document, *, actor: object, reason: str = "") -> bool:
+    """Have a stalled document send again, up to five more times for each envelope."""
+    with write_transaction():
+        row = states.lock(document)
+        if row.state != Document.State.STALLED:
+            return False
+        AuditEntry.of(row, "resumed", actor=actor, reason=reason, seen=row.reason).save()
+        states.resume(row)
+        lines.reschedule(row)
+        wake(lines.DELIVER)
+    return True
+
+
+def retry(document: Document, *, actor: object, reason: str = "") -> bool:
+    """End its backoff, and send again what awaits an answer. The last send keeps its whole timeout."""
+    with write_transaction():
+        row, now = states.lock(document), timezone.now()
+        waiting = Envelope.objects.filter(document=row, line=Envelope.Line.AWAITING, due_at__gt=now)
+        resent = row.state == Document.State.ACTIVE and waiting.with_sends_left().update(due_at=now)
+        if not (lines.cut_backoff(row, now) or resent):
+            return False
+        AuditEntry.of(row, "retried", actor=actor, reason=reason).save()
+        wake(lines.DELIVER)
+    return True
+
+
+def close(document: Document, *, actor: object, reason: str = "") -> bool:
+    """Abandon what has no answer, for good. The log stays."""
+    with write_transaction():
+        row = states.lock(document)
+        if row.is_over:
+            return False
+        abandoned = states.close(row, storable(reason.strip()))
+        AuditEntry.of(row, "closed", actor=actor, reason=reason, abandoned=abandoned).save()
+        lines.reschedule(row)
+    return True

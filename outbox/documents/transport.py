@@ -1,0 +1,39 @@
+"""The narrow interface between a pass and whatever reaches a peer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from outbox.documents.protocol import Answer, Frame, Parcel
+from outbox.models import Remote
+from outbox.transport.reply import Reply
+
+__all__ = ["Receipt", "Transport"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Receipt:
+    """What came of a request. With no `error`, the peer took it."""
+
+    # To a proposal, or to a parcel's envelopes from the first on.
+    answers: Sequence[Answer] = ()
+    error: str = ""
+    # Of a look-up: "away", "unknown" or, if empty, "lookup_failed". Of a send: "away" if the peer has gone.
+    trouble: str = ""
+    # The code of a refusal that is proven to be the peer's.
+    refusal: str = ""
+    # For the attempt log.
+    reply: Reply | None = None
+
+
+class Transport(Protocol):
+    """Made for one peer in one pass, and used on one thread. Each call ends within the remote's timeout."""
+
+    def __init__(self, peer: Remote, node: str) -> None:
+        """`node` is our name. Raises UnusableRemote if the remote cannot be a peer. Uses no network."""
+
+    def look_up(self) -> Receipt: ...
+
+    def deliver(self, parcel: Parcel) -> Receipt: ...
+
+    def send_frame(self, frame: Frame) -> Receipt: ...

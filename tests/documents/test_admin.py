@@ -1,0 +1,166 @@
+"""The admin, the console's panel and the command."""
+
+import io
+import re
+
+import pytest
+from django.core.management import CommandError, call_command
+
+from outbox import api as outbox
+from outbox import groups
+from outbox.documents import api, protocol
+from outbox.documents.models import Document
+from outbox.documents.panel import PANEL
+from outbox.models import Attempt, AuditEntry
+from tests.documents.support import one_pass, publish, stall
+from tests.support.helpers import fresh
+from tests.support.pages import MARKUP, act, page, row_url
+
+DOCUMENTS, ENVELOPES = "/office/outbox_documents/document/", "/office/outbox_documents/envelope/"
+
+
+def test_every_waiting_row_says_why(client, root, paris, clock, declare):
+    def says(row, *sentences):
+        for url in (row_url(row), DOCUMENTS if isinstance(row, Document) else ENVELOPES):
+            text = re.sub(r"<[^>]+>", "", page(client, url))
+            assert [each for each in sentences if each not in text] == []
+
+    def meet(*script):
+        api.retry(document, actor="ada")
+        paris.receiver.script(*script)
+        one_pass()
+
+    document = api.propose("paris", title="Minutes")
+    first, second = publish(document, 2)
+    says(document, "Its proposal is due")
+    says(first, "The proposal has not been answered yet. Document Minutes")
+    assert "Not looked up or heard from yet." in page(client, row_url(document))
+    meet(502)
+    says(document, "The peer is away: HTTP 502. The next try is at", "Remote paris")
+    assert "The peer is away, as of" in page(client, row_url(document))
+    meet(paris, paris, 500, 500)
+    says(first, "A send failed: HTTP 500.")
+    says(second, "Behind an earlier envelope. A send failed. Envelope berlin #1")
+    meet(404)
+    says(document, "The peer is unknown: That is not paris. HTTP 404.")
+    meet(500)
+    says(first, "The look-up failed: HTTP 500.")
+    declare("paris", SIGNING_SECRETS=[])
+    meet()
+    says(document, "The document has no peer: paris cannot be a peer: it has no signing secret.")
+    assert [list(trouble.rows()) for trouble in PANEL.troubles] == [[], [document]]
+    declare("paris", SIGNING_SECRETS=[paris.secret])
+    paris.gate = api.Later()
+    meet()
+    says(document, "Awaiting an answer to send 1 of 5. It is sent again at")
+
+    api.gate(lambda envelope: api.Later())
+    theirs = paris.publish(document, b"theirs")
+    says(theirs, "Waiting for the application to admit or reject it.")
+    assert [figure.rows().count() for figure in PANEL.figures] == [0, 1]
+    api.decide(theirs, api.Admit())
+    outbox.set_mode("paris", "paused", actor="ada")
+    says(theirs, "The peer has not heard our answer. Its peer is paused.")
+    outbox.set_mode("paris", "active", actor="ada")
+    for _ in range(4):
+        meet()
+    says(first, "send 5 of 5. The document stalls at")
+    clock.shift(601)
+    one_pass()
+    says(document, "paris took envelope 1 5 times, and has not answered.")
+    says(second, "Its document is stalled.")
+    assert [list(trouble.rows()) for trouble in PANEL.troubles] == [[document], []]
+    assert PANEL.owed().filter(PANEL.waiting()).count() == 0
+    assert re.search("Present when looked up at.*Last heard from at", text := page(client, row_url(document)))
+    assert ("The transport opened it." in text, "The peer opened it. 1 delivery." in text) == (True, True)
+
+
+@pytest.mark.parametrize(("action", "done"), [("resume", "resumed"), ("retry", "retried"), ("close", "closed")])
+def test_each_action_has_its_own_permission_and_is_audited(client, staff, document, paris, clock, action, done):
+    if action == "resume":
+        stall(document, paris, clock)
+    else:
+        paris.gate = api.Later()
+        publish(document, 1)
+        one_pass()
+    button = f'<button class="button" name="action" value="{action}">'
+    staff("view_document", *(f"{other}_document" for other in {"resume", "retry", "close"} - {action}))
+    act(client, DOCUMENTS, action, document, confirmed=1, reason="Why")
+    assert (button in page(client, row_url(document)), AuditEntry.objects.about(document).count()) == (False, 0)
+
+    member = staff("view_document", f"{action}_document")
+    assert button in page(client, row_url(document))
+    assert b" 1 " in act(client, DOCUMENTS, action, document).content
+    assert not AuditEntry.objects.about(document)
+    assert b"1 document was changed." in act(client, DOCUMENTS, action, document, confirmed=1, reason="Why").content
+    entry = AuditEntry.objects.about(document).get()
+    assert (entry.action, entry.actor, entry.reason) == (done, member.email, "Why")
+    assert (fresh(document).state, one_pass().get("sent")) == (("closed", None) if action == "close" else ("active", 1))
+    holders = [name for name, held in groups.declared().items() if f"outbox_documents.{action}_document" in held]
+    assert holders == ["operator"]
+
+
+def test_text_stays_text_and_updates_need_their_permission(client, staff, paris):
+    paris.gate = api.Reject(MARKUP)
+    document = paris.propose(MARKUP)
+    envelope, binary = api.publish(document, b"private " + MARKUP.encode()), api.publish(document, b"\xff\0")
+    one_pass()
+    staff("view_document")
+    assert "berlin #1" not in page(client, row_url(document))
+    staff("view_document", "view_envelope")
+    assert "private" not in page(client, row_url(envelope))
+    staff(superuser=True)
+    assert ("private" in page(client, row_url(envelope)), "ff 00" in page(client, row_url(binary))) == (True, True)
+    for url in (DOCUMENTS, ENVELOPES, row_url(document), row_url(envelope)):
+        assert (MARKUP in page(client, url), "&lt;script&gt;" in page(client, url)) == (False, True)
+
+
+def test_lists_are_searched_and_filtered(client, root, document, rome):
+    (envelope,), (other,) = publish(document, 1), publish(rome.propose("Other"), 1)
+    one_pass()
+
+    def found(url, **query):
+        return list(client.get(url, query).context["cl"].result_list)
+
+    for term in (f" {document.uid} ", document.uid.hex.upper(), "Minutes "):
+        assert found(DOCUMENTS, q=term) == [document]
+    assert found(ENVELOPES, q=str(document.uid)) == found(ENVELOPES, q=envelope.hash) == [envelope]
+    assert found(DOCUMENTS, peer__id__exact=other.document.peer_id, state__exact="active") == [other.document]
+    assert found(ENVELOPES, q=Attempt.objects.about(other).get().correlation_id) == [other, envelope]
+    assert found(DOCUMENTS, state__exact="stalled") == []
+
+
+def run(*arguments):
+    call_command("documents", *map(str, arguments), stdout=(output := io.StringIO()))
+    return output.getvalue()
+
+
+def test_the_command_starts_shows_and_steers_a_document(paris, clock, tmp_path, monkeypatch):
+    assert run("lookup", "paris") == "paris is there.\n"
+    uid = run("propose", "paris", "Minutes")
+    (tmp_path / "update").write_bytes(b"\xef\xbb\xbfas it is\r\n")
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"\xff")))
+    assert run("publish", uid, tmp_path / "update") == "Published as berlin #1.\n"
+    run("publish", uid.upper(), "-")
+    document = Document.objects.get()
+    stall(document, paris, clock)
+    assert list(api.updates(document))[:2] == [b"\xef\xbb\xbfas it is\r\n", b"\xff"]
+    assert re.search(r"paris +stalled +3 +Minutes +paris took", run("list", "--state", "Stalled", "--peer", "paris"))
+    assert "Minutes" not in run("list", "--state", "active")
+    assert re.search(r"berlin #3 +pending +5 +Its document is stalled", run("show", uid))
+    assert (run("resume", uid), one_pass()["sent"], run("retry", uid)) == ("Resumed.\n", 3, "It is due now.\n")
+
+    (tmp_path / "large").write_bytes(bytes(protocol.MAX_UPDATE_BYTES + 1))
+    assert run("close", uid, "--reason", "Done") == "Closed.\n"
+    paris.receiver.stop()
+    for cause, arguments in {
+        "No document has the id": ["show", "Minutes"],
+        "no remote named": ["propose", "nowhere", "A"],
+        "Cannot read": ["publish", uid, tmp_path / "missing"],
+        "up to 1,048,576 bytes": ["publish", uid, tmp_path / "large"],
+        "is closed": ["publish", uid, tmp_path / "update"],
+        "not stalled": ["resume", uid],
+        "The peer is away": ["lookup", "paris"],
+    }.items():
+        with pytest.raises(CommandError, match=cause):
+            run(*arguments)
