@@ -12,7 +12,7 @@ def own_hooks(monkeypatch):
 
 @pytest.fixture
 def paris(transactional_db, settings):
-    settings.OUTBOX = {"NODE": "berlin"}
+    settings.OUTBOX = getattr(settings, "OUTBOX", {}) | {"NODE": "berlin"}
     with peering("paris") as peer:
         declared = settings.OUTBOX
     # Through the fixture alone, so that a test's own changes to the setting unwind in order.
