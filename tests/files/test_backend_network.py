@@ -17,7 +17,7 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.parametrize("store", [name for name in SERVERS if name != "folder"], indirect=True),
 ]
-store, stores, gateway = fixtures.store, fixtures.stores, fixtures.gateway
+gateway = fixtures.gateway
 
 # The request that makes the file "a" show.
 LAST_STEP = re.compile(r"MOVE |PUT \S+/a |POST \S+/a\?uploadId")

@@ -20,7 +20,7 @@ from tests.files.handling import LARGE, leftovers, put, read
 from tests.files.servers import PASSWORD, USERNAME
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("store", ["s3"], indirect=True)]
-store, stores, gateway = fixtures.store, fixtures.stores, fixtures.gateway
+gateway = fixtures.gateway
 
 CONDITION = re.compile(r"(?im)^if-(none-)?match:")
 
@@ -124,11 +124,14 @@ def test_a_copy_in_parts_keeps_its_labels_and_is_known_again(store, gateway, mon
 
 
 def test_resuming_does_not_take_a_strangers_file_for_the_copy(store):
-    store.write("a", b"ours")
-    store.write("b", b"else")
-    with pytest.raises(Failed, match="is taken"):
-        backend_for(store.endpoint).move("a", "b", resume=True)
-    assert store.tree() == {"a": b"ours", "b": b"else"}
+    for path, content in {"a/1": b"first", "a/2": b"ours", "b/2": b"else"}.items():
+        store.write(path, content)
+    tree = store.tree()
+    for source, target in [("a/2", "b/2"), ("a", "b")]:
+        with pytest.raises(Failed, match="is taken") as caught:
+            backend_for(store.endpoint).move(source, target, resume=True)
+        assert not caught.value.unsettled
+    assert store.tree() == tree
 
 
 def test_the_sweep_spares_a_strangers_upload(store, gateway):

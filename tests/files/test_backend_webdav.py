@@ -14,7 +14,7 @@ from tests.files.gateway import answer
 from tests.files.handling import LARGE, leftovers, put, read
 
 pytestmark = pytest.mark.slow
-store, stores, gateway = fixtures.store, fixtures.stores, fixtures.gateway
+gateway = fixtures.gateway
 
 on_each = pytest.mark.parametrize("store", ["wsgidav", "rclone", "apache"], indirect=True)
 on_one = pytest.mark.parametrize("store", ["wsgidav"], indirect=True)

@@ -12,12 +12,10 @@ from outbox.errors import UnusableRemote
 from outbox.files.backends import backend_for
 from outbox.files.backends.base import PRIVATE, TRASH, UPLOADS, Failed, Offline
 from outbox.transport.endpoint import Endpoint
-from tests.files import fixtures
 from tests.files.handling import LARGE, every_call, leftovers, put, read
 from tests.files.servers import PASSWORD, SERVERS
 
 pytestmark = pytest.mark.slow
-store, stores = fixtures.store, fixtures.stores
 
 NAMES = [
     " spaces at both ends ",

@@ -114,7 +114,7 @@ class Objects:
             raise Failed(one_line(f"{source!r} is not there to be moved"))
         if not (there := self.head(target)):
             copy = self._copy(source, target, head)
-        elif resume and self._are_alike(source, head, target, there):
+        elif resume and self.are_alike(source, target):
             copy = there["ETag"]
         else:
             raise Failed(one_line(f"{target!r} is taken"))
@@ -241,8 +241,9 @@ class Objects:
         labels |= {name: head[name] for name in _CARRIED.split() if name in head}
         return self._assemble(target, size, labels, copy_part, condition)
 
-    def _are_alike(self, one: str, head: Reply, other: str, other_head: Reply) -> bool:
-        if head["ContentLength"] != other_head["ContentLength"]:
+    def are_alike(self, one: str, other: str) -> bool:
+        head, other_head = self.head(one), self.head(other)
+        if not (head and other_head and head["ContentLength"] == other_head["ContentLength"]):
             return False
         # A copy's ETag differs under some encryption, or when its parts do.
         return head["ETag"] == other_head["ETag"] or self._digest(one) == self._digest(other)

@@ -85,12 +85,10 @@ class S3:
         if there and not (resume and there.is_folder == moving.is_folder):
             raise Failed(one_line(f"{target!r} is taken"))
         self._need_folder(parent_of(target))
-        if parent_of(source):
-            # A folder with no marker would vanish with the last thing in it.
-            self.objects.mark(self._inside(parent_of(source)))
         if moving.is_folder:
-            self._move_folder(self._inside(source), self._inside(target), resume=resume)
+            self._move_folder(source, target, resume=there is not None)
         else:
+            self._keep_parent(source)
             self.objects.move(self._key(source), self._key(target), resume=resume)
 
     def delete(self, path: str) -> None:
@@ -129,19 +127,29 @@ class S3:
         for folder in sorted(_folders(start, keys), reverse=True):
             self.objects.delete(folder)
 
+    def _keep_parent(self, path: str) -> None:
+        """A folder with no marker would vanish with the last thing in it."""
+        if parent_of(path):
+            self.objects.mark(self._inside(parent_of(path)))
+
     def _move_folder(self, source: str, target: str, *, resume: bool) -> None:
-        keys = self._keys(source)
-        moved = {key: target + key.removeprefix(source) for key in keys}
+        keys = self._keys(self._inside(source))
+        moved = {key: self._inside(target) + key.removeprefix(self._inside(source)) for key in keys}
         if any(len(key.encode()) > MAX_KEY_BYTES for key in moved.values()):
             raise Failed(one_line(f"A key in {source!r} would be longer than {MAX_KEY_BYTES:,} bytes in {target!r}"))
-        self.objects.mark(target)
+        # Found before anything moves, a clash is a plain refusal, which the caller can answer with another name.
+        taken = {key for key in self._keys(self._inside(target)) if not key.endswith("/")} if resume else set()
+        if any(new in taken and not self.objects.are_alike(old, new) for old, new in moved.items()):
+            raise Failed(one_line(f"{target!r} is taken"))
         try:
+            self._keep_parent(source)
+            self.objects.mark(self._inside(target))
             for old, new in moved.items():
                 if old.endswith("/"):
                     self.objects.mark(new)
                 else:
                     self.objects.move(old, new, resume=resume, may_be_gone=True)
-            self._unmark(source, keys)
+            self._unmark(self._inside(source), keys)
         except Failed as failure:
             failure.unsettled = True
             raise
