@@ -111,7 +111,7 @@ class Step:
     def _about_to_change(self) -> None:
         self.unsettled = True
         if not self.keep_lease(margin=0):
-            raise Failed("Another worker has taken it over", unsettled=True)
+            raise Offline("Another worker has taken it over", unsettled=True)
 
     def _change(self, act: Callable[[], Landed], look: Callable[[], Settled | None], target: str) -> Settled:
         """Act. If that is refused, `look` says whether it is done or raises a Clash; or a folder is missing."""
@@ -119,10 +119,12 @@ class Step:
             try:
                 return act()
             except Failed as error:
-                if error.unsettled and self.unsettled:
-                    raise
+                in_doubt = error.unsettled and self.unsettled
                 if isinstance(error, Offline | Full):
-                    self.unsettled = self.replay and isinstance(error, Offline)
+                    self.unsettled = in_doubt or (self.replay and isinstance(error, Offline))
+                    raise
+                # The remote has answered, so a look settles it, unless a move is half done.
+                if in_doubt and not self.op.blob and self.backend.stat(target):
                     raise
                 if found := look():
                     return found
