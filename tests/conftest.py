@@ -8,6 +8,7 @@ import time_machine
 from django.conf import settings as django_settings
 from django.contrib.auth.models import Permission
 from django.db import connections
+from django.test import TransactionTestCase
 
 from capabilities import catalogue
 from escrow import orders
@@ -17,6 +18,7 @@ from outbox.testing import Receiver
 from tests.host.models import Member
 from tests.support import postgres
 from tests.support.project import Project
+from tests.support.resetting import Snapshot
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
@@ -80,6 +82,15 @@ def django_db_modify_db_settings(server, tmp_path_factory):
         return
     database.update(environ.Env.db_url_config(server.url()), OPTIONS={})
     del connections["default"]
+
+
+@pytest.fixture(scope="session")
+def django_db_setup(django_db_setup, django_db_blocker):
+    with django_db_blocker.unblock():
+        migrated = Snapshot()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(TransactionTestCase, "_fixture_teardown", lambda case: migrated.restore())
+        yield
 
 
 @pytest.fixture
