@@ -13,6 +13,7 @@ from django.test import TransactionTestCase
 from capabilities import catalogue
 from escrow import orders
 from outbox import snapshots
+from outbox.documents import hooks
 from outbox.files import access
 from outbox.testing import Receiver
 from tests.host.models import Member
@@ -152,6 +153,7 @@ def heard():
 def own_registries(monkeypatch):
     monkeypatch.setattr(snapshots, "providers", {})
     monkeypatch.setattr(orders, "handlers", {})
+    monkeypatch.setattr(hooks, "registry", {})
     monkeypatch.setattr(access, "hooks", {})
     monkeypatch.setattr(catalogue, "modules", dict(catalogue.modules))
 

@@ -7,7 +7,7 @@ import threading
 from django.core.management import execute_from_command_line
 
 
-def _stop_when_orphaned() -> None:
+def stop_when_orphaned() -> None:
     # Standard input is a pipe from `up`, which writes nothing. It ends when `up` does.
     os.read(0, 1)
     os.kill(os.getpid(), signal.SIGTERM)
@@ -15,5 +15,5 @@ def _stop_when_orphaned() -> None:
 
 if __name__ == "__main__":
     os.environ.setdefault("DJANGO_SETTINGS_MODULE", "outbox.site.settings")
-    threading.Thread(target=_stop_when_orphaned, daemon=True).start()
+    threading.Thread(target=stop_when_orphaned, daemon=True).start()
     execute_from_command_line(["waybill", "qcluster", "--skip-checks"])

@@ -28,7 +28,13 @@ def stores():
         yield fresh
 
 
-@pytest.fixture(params=SERVERS)
+# What a server does is the same on either database.
+ONCE = pytest.mark.only_on("sqlite")
+
+
+@pytest.fixture(
+    params=[name if name == "folder" else pytest.param(name, marks=[ONCE, pytest.mark.slow]) for name in SERVERS]
+)
 def store(request, stores):
     """Each store in turn. For fewer: `@pytest.mark.parametrize("store", ["folder"], indirect=True)`."""
     return stores(request.param)
