@@ -65,11 +65,14 @@ def _consider(alert: Alert, finding: Finding | None, now: datetime) -> None:
 def _follow(alert: Alert, finding: Finding | None, now: datetime) -> None:
     uncleared = Alert.objects.filter(pk=alert.pk, cleared_at=None)
     lasts = finding is not None and (finding.is_ripe or finding.witness == alert.witness)
-    quiet_since, witness = None if lasts else alert.quiet_since or now, finding.witness if finding else alert.witness
-    if quiet_since and _seconds(quiet_since, now) >= _quiet_needed(alert, now):
-        _announce(alert, uncleared.filter(quiet_since=alert.quiet_since), cleared_at=now, quiet_since=quiet_since)
-    elif (quiet_since, witness) != (alert.quiet_since, alert.witness):
-        uncleared.update(quiet_since=quiet_since, witness=witness)
+    changes: dict[str, Any] = {"quiet_since": None if lasts else alert.quiet_since or now}
+    if not lasts and _seconds(changes["quiet_since"], now) >= _quiet_needed(alert, now):
+        _announce(alert, uncleared.filter(quiet_since=alert.quiet_since), cleared_at=now, **changes)
+        return
+    if finding:
+        changes |= {"witness": finding.witness, "title": storable(finding.title, 255)}
+    if any(getattr(alert, name) != value for name, value in changes.items()):
+        uncleared.update(**changes)
 
 
 def _seconds(start: datetime, end: datetime) -> float:

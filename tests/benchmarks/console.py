@@ -84,7 +84,7 @@ def measure(database_url, folder, sizes, runs):
     call_command("migrate", verbosity=0)
     client = Client(headers={"Authorization": f"Bearer {TOKEN}"})
     client.force_login(Member.objects.create(email="ada@example.com", is_superuser=True))
-    history, results = finished.History(folder), []
+    history, results = finished.History(), []
     for size in sizes:
         history.grow_to(size)
         results.append({url: timed(client, url, runs) for url in addresses(history.searches)})

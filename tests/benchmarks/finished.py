@@ -16,6 +16,13 @@ from escrow.models import Account, Crossing, Entry, Order, Transfer
 from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from escrow.testing import practising
 from outbox import api
+from outbox.documents.api import propose, publish
+from outbox.documents.models import Delivery, Envelope, Session
+from outbox.documents.testing import peering
+from outbox.files.api import drive
+from outbox.files.models import Conflict, PendingOp
+from outbox.files.testing import drain as drain_files
+from outbox.files.testing import local_drive
 from outbox.models import Attempt, AuditEntry, Tally
 from outbox.testing import Receiver, drain
 
@@ -34,7 +41,7 @@ class Copy:
     searched: bool = False
 
 
-def messages(folder):
+def messages():
     with Receiver() as receiver:
         api.save_remote("crm", actor="ada", url=receiver.url)
         delivered = api.emit("crm", "/hook", {"pad": "x" * 480})
@@ -51,7 +58,7 @@ def messages(folder):
     ]
 
 
-def money(folder):
+def money():
     @escrow.order_handler("casino", pending_path=ORDERS_PENDING_PATH, claim_path=ORDERS_CLAIM_PATH, accepts=["done"])
     def handle(ticket):
         return escrow.Verdict("done")
@@ -72,12 +79,44 @@ def money(folder):
     ]
 
 
-KINDS = [messages, money]
+def files():
+    with local_drive("cloud"):
+        drive("cloud").write("done.txt", b"done")
+        drain_files()
+        drive("cloud").write("held.tmp", b"held")
+    done = PendingOp.objects.get(finished_at__isnull=False)
+    settled = {"settled_at": timezone.now(), "kept": Conflict.Keep.values[0]}
+    conflict = Conflict.objects.create(remote=done.remote, cause=Conflict.Cause.values[0], path="done.txt", **settled)
+    return [
+        Copy(done.node, {"name": TEXT, "remote_name": TEXT}),
+        Copy(done, {"path": TEXT, "node_id": ID}, searched=True),
+        Copy(conflict, {"path": TEXT}, searched=True),
+    ]
+
+
+def documents():
+    with peering("paris"):
+        document = propose("paris", title="Minutes")
+        publish(document, b"answered")
+        drain()
+        answered = Envelope.objects.get()
+        publish(document, b"owed")
+    api.set_mode(document.peer, "paused", actor="ada")
+    return [
+        Copy(document, {"title": TEXT, "due_at": "NULL", "state": "'closed'"}, searched=True),
+        Copy(answered, {"hash": TEXT, "previous": TEXT, "position": ID}, searched=True),
+        Copy(Session.objects.first()),
+        Copy(Delivery.objects.get(envelope=answered), {"envelope_id": ID, "session_id": ID}),
+    ]
+
+
+# Module decisions have one row for each module, so they have no history to copy.
+KINDS = [messages, money, files, documents]
 
 
 class History:
-    def __init__(self, folder):
-        self.copies = [copy for kind in KINDS for copy in kind(folder)]
+    def __init__(self):
+        self.copies = [copy for kind in KINDS for copy in kind()]
         self.searches = [(type(copy.row), "copy-5") for copy in self.copies if copy.searched]
         self.size = 0
 

@@ -68,11 +68,11 @@ def test_many_parked_messages_are_one_alert_that_goes_out_once_by_every_way_and_
     url = "https://ops.example/office/outbox/message/?figure=messages.parked"
     assert mailoutbox[0].to == ["ada@example.com"]
     assert [text for text in ("Remotes: crm", "HTTP 410", "retry them", url) if text not in mailoutbox[0].body] == []
-    assert "Parked messages: 200 Open" in words(part(page(client, OVERVIEW), "alerts"))
+    assert "Parked messages: 205 Open" in words(part(page(client, OVERVIEW), "alerts"))
     assert "/office/outbox/message/?figure=messages.parked" in page(client, row_url(Alert.objects.get()))
     recover(crm)
     assert subjects(0, 50) == []
-    assert subjects(10, 10, 3600) == ["Cleared: Parked messages: 200"]
+    assert subjects(10, 10, 3600) == ["Cleared: Parked messages: 205"]
     api.flush()
     first, second = (request.json() for request in chat.requests)
     assert (first["type"], second["type"], first["id"], first["url"]) == (

@@ -206,7 +206,7 @@ def test_it_reads_no_attempt_takes_no_lock_and_asks_no_more_for_more_remotes(cli
 
 
 @pytest.mark.only_on("sqlite")
-def test_watching_does_no_more_work_for_more_finished_rows(client, root, tmp_path):
+def test_watching_does_no_more_work_for_more_finished_rows(client, root):
     def steps():
         """SQLite's own count of its instructions, in hundreds. Reading one table through adds 90 or more."""
         counted = []
@@ -218,7 +218,7 @@ def test_watching_does_no_more_work_for_more_finished_rows(client, root, tmp_pat
         connection.connection.set_progress_handler(None, 0)
         return len(counted)
 
-    history = finished.History(tmp_path)
+    history = finished.History()
     history.grow_to(120)
     steps()
     few = steps()
