@@ -64,9 +64,16 @@ def standings(kinds: Iterable[Panel] | None = None) -> dict[str, Standings]:
 def _standings(panel: Panel, tried: dict[tuple[str, int], datetime | None]) -> Standings:
     found: Standings = defaultdict(Standing)
     if panel.owed:
-        counted = with_remote(panel.owed(), panel.remote).values_list("remote_pk")
-        counts = Count("pk", filter=panel.waiting()), Count("pk", filter=panel.in_flight()), Min(panel.since)
-        for pk, waiting, in_flight, oldest_at in counted.annotate(**dict(zip("abc", counts, strict=True))):
+        counted = (
+            with_remote(panel.owed(), panel.remote)
+            .values_list("remote_pk")
+            .annotate(
+                waiting_count=Count("pk", filter=panel.waiting()),
+                in_flight_count=Count("pk", filter=panel.in_flight()),
+                oldest_since=Min(panel.since),
+            )
+        )
+        for pk, waiting, in_flight, oldest_at in counted:
             if oldest_at or waiting or in_flight:
                 found[pk] = Standing(waiting=waiting, in_flight=in_flight, oldest_at=oldest_at)
     for figure in (*panel.troubles, *panel.figures):

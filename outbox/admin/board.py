@@ -223,7 +223,7 @@ class Board:
     def _oldest(self, trouble: Trouble) -> Any:
         rows = status.with_remote(rows_of(trouble, self.remote), trouble.remote)
         # Ordered by an expression, so that the database does not walk an index of all rows by time.
-        return rows.annotate(troubled_at=Coalesce(trouble.since, trouble.since)).order_by("troubled_at", "pk")[:ROWS]
+        return rows.annotate(listed_since=Coalesce(trouble.since, trouble.since)).order_by("listed_since", "pk")[:ROWS]
 
     def _row(self, trouble: Trouble, row: Any) -> Part:
         remote = self.all_remotes.get(row.remote_pk)
@@ -232,7 +232,7 @@ class Board:
             "name": linked(str(row)[:200], self.viewer.row_url(row)),
             "why": trouble.why(row)[:500],
             "remote": linked(remote.name, self.viewer.row_url(remote)) if remote else "",
-            "since": age(row.troubled_at, ago=True),
+            "since": age(row.listed_since, ago=True),
         }
 
 

@@ -112,21 +112,22 @@ def of_troubles() -> Iterator[Finding]:
 
 def _of_trouble(panel: Panel, trouble: Trouble) -> Finding | None:
     rows, key = _but_alerts(trouble.rows()), f"{panel.name}.{trouble.name}"
-    by_remote = with_remote(rows, trouble.remote).values("remote_pk")
-    groups = [each for each in by_remote.annotate(n=Count("pk"), at=Min(trouble.since), first=Min("pk")) if each["n"]]
+    by_remote = with_remote(rows, trouble.remote).values_list("remote_pk")
+    groups = [each for each in by_remote.annotate(Count("pk"), Min(trouble.since), Min("pk")) if each[1]]
     if not groups:
         return None
-    first = min(each["first"] for each in groups)
-    names = Remote.objects.filter(pk__in=[each["remote_pk"] for each in groups[:10]]).values_list("name", flat=True)
+    remotes, counts, times, firsts = zip(*groups, strict=True)
+    first = min(firsts)
+    names = Remote.objects.filter(pk__in=remotes[:10]).values_list("name", flat=True)
     lines = [_("Remotes: %(names)s") % {"names": ", ".join(sorted(names)) + "…" * (len(groups) > 10)}] if names else []
     for row in rows.filter(pk=first):
         lines.append(_("The first: %(row)s. %(why)s") % {"row": str(row)[:200], "why": trouble.why(row)[:500]})
     return Finding(
         key=key,
-        title=f"{trouble.title}: {sum(each['n'] for each in groups):,}",
+        title=f"{trouble.title}: {sum(counts):,}",
         detail="\n".join([*(" ".join(line.split()) for line in lines), str(trouble.advice)]),
         path=f"{_list_of(rows.model)}?figure={key}",
         patience=trouble.patience,
-        since=min((each["at"] for each in groups if each["at"]), default=None),
+        since=min(filter(None, times), default=None),
         witness=str(first),
     )

@@ -1,9 +1,12 @@
+import dataclasses
 import re
 
 from escrow.models import Crossing
 from outbox import api, panels
+from outbox.alerts import findings
 from outbox.receiver import Response
 from outbox.testing import drain
+from tests.benchmarks import finished
 from tests.console.troubles import ATTENTION, break_down, links, park, part, run_every_job, trouble_escrow, words
 from tests.support.pages import MARKUP, page, row_url
 
@@ -36,6 +39,17 @@ def test_one_list_covers_every_app_and_says_why(client, root, crm):
     )
     assert sections(page(client, ATTENTION, kind="orders")) == ["orders.failing"]
     assert sections(page(client, ATTENTION, remote="crm")) == ["messages.parked"]
+
+
+def test_every_trouble_of_every_app_can_be_listed_and_alerted_of(client, root, monkeypatch):
+    """Each is given all the rows of its model, so that a lookup or a `why` that is wrong fails here."""
+    finished.History()
+    for name, panel in panels.registry.items():
+        troubles = [dataclasses.replace(each, rows=each.rows().model.objects.all) for each in panel.troubles]
+        monkeypatch.setitem(panels.registry, name, dataclasses.replace(panel, troubles=troubles))
+    listed = sections(page(client, ATTENTION))
+    assert {"files.conflicts", "files.failing", "documents.stalled", "documents.failing"} <= set(listed)
+    assert [finding.key for finding in findings.of_troubles() if finding.path] == listed
 
 
 def test_it_shows_only_what_the_viewer_may_view(client, staff, crm):
