@@ -84,7 +84,7 @@ def _plan(*, leaving_out: set[int]) -> dict[Link, list[Load]]:
     now = timezone.now()
     resting = Remote.objects.exclude(mode=Remote.Mode.ACTIVE).values("pk")
     due = Document.objects.filter(due_at__isnull=False, due_at__lte=now).exclude(peer__in=resting)
-    documents = list(due.exclude(peer__in=leaving_out).order_by("due_at")[:PASS_SIZE])
+    documents = list(due.exclude(peer__in=leaving_out).order_by("due_at", "pk")[:PASS_SIZE])
     offers = [lines.due_rows(document, PASS_SIZE - len(documents) + 1, now) for document in documents]
     dealt = [index for round_ in zip_longest(*offers) for index, row in enumerate(round_) if row is not None]
     shares = Counter(dealt[:PASS_SIZE])

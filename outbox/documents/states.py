@@ -66,8 +66,8 @@ def answer_envelope(document: Document, envelope: Envelope, answer: Final) -> bo
 
 def stall(document: Document, envelope: Envelope) -> None:
     seen = (
-        f"{document.peer} took envelope {envelope.position} {envelope.sends} times, and has not answered. "
-        f"The last send waited {document.ack_timeout} s."
+        f"Envelope {envelope.position} reached {document.peer} {envelope.sends} times, and has no answer "
+        f"{document.ack_timeout} s after the last."
     )
     _become(document, State.STALLED, seen)
     log.warning("documents.stalled", document=document.pk, peer=document.peer.name, position=envelope.position)

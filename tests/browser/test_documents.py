@@ -14,9 +14,9 @@ DOCUMENTS = "/admin/outbox_documents/document/"
 
 
 def test_a_stalled_document_is_found_and_resumed(demo):
-    until(lambda: demo.goto(DOCUMENTS + "?state__exact=stalled") and demo.get_by_text("has not answered").count(), 180)
+    until(lambda: demo.goto(DOCUMENTS + "?state__exact=stalled") and demo.get_by_text("has no answer").count(), 180)
     demo.goto(demo.get_by_role("link", name="Contract", exact=True).get_attribute("href"))
-    expect(demo.get_by_text("branch took envelope 1 5 times, and has not answered.")).to_be_visible()
+    expect(demo.get_by_text("Envelope 1 reached branch 5 times, and has no answer")).to_be_visible()
     press(demo, "Resume")
     demo.get_by_label("Reason").fill("The branch will read it now")
     press(demo, "Resume")

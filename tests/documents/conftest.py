@@ -1,6 +1,9 @@
-import pytest
+import time
 
-from outbox.documents import api, hooks
+import pytest
+import time_machine
+
+from outbox.documents import api, hooks, visits
 from outbox.documents.testing import peering
 from tests.documents.support import one_pass
 
@@ -11,7 +14,15 @@ def own_hooks(monkeypatch):
 
 
 @pytest.fixture
-def paris(transactional_db, settings):
+def clock():
+    """It stands still: on a loaded machine, a backoff of one second would end by itself."""
+    with time_machine.travel(time.time(), tick=False) as traveller:
+        yield traveller
+
+
+@pytest.fixture
+def paris(transactional_db, settings, clock, monkeypatch):
+    monkeypatch.setattr(visits, "SENDING", 600)
     settings.OUTBOX = getattr(settings, "OUTBOX", {}) | {"NODE": "berlin"}
     with peering("paris") as peer:
         declared = settings.OUTBOX

@@ -67,7 +67,7 @@ def test_every_waiting_row_says_why(client, root, paris, clock, declare):
     says(first, "send 5 of 5. The document stalls at")
     clock.shift(601)
     one_pass()
-    says(document, "paris took envelope 1 5 times, and has not answered.")
+    says(document, "Envelope 1 reached paris 5 times, and has no answer 600 s after the last.")
     says(second, "Its document is stalled.")
     assert [list(trouble.rows()) for trouble in PANEL.troubles] == [[document], []]
     assert PANEL.owed().filter(PANEL.waiting()).count() == 0
@@ -145,7 +145,7 @@ def test_the_command_starts_shows_and_steers_a_document(paris, clock, tmp_path, 
     document = Document.objects.get()
     stall(document, paris, clock)
     assert list(api.updates(document))[:2] == [b"\xef\xbb\xbfas it is\r\n", b"\xff"]
-    assert re.search(r"paris +stalled +3 +Minutes +paris took", run("list", "--state", "Stalled", "--peer", "paris"))
+    assert re.search(r"paris +stalled +3 +Minutes +Envelope 1 reached", run("list", "--state", "Stalled", "--peer", "paris"))
     assert "Minutes" not in run("list", "--state", "active")
     assert re.search(r"berlin #3 +pending +5 +Its document is stalled", run("show", uid))
     assert (run("resume", uid), one_pass()["sent"], run("retry", uid)) == ("Resumed.\n", 3, "It is due now.\n")

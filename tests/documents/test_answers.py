@@ -51,7 +51,7 @@ def test_a_document_stalls_after_exactly_five_real_sends_and_resumes_on_a_late_a
     skip_to(clock, envelope)
     successor = api.publish(document, b"next")
     assert (one_pass(), fresh(document).state, len(stalled)) == ({}, "stalled", 1)
-    with pytest.raises(api.DocumentStalled, match="paris took envelope 1 5 times"):
+    with pytest.raises(api.DocumentStalled, match="Envelope 1 reached paris 5 times"):
         api.publish(document, b"more")
     clock.shift(7 * 86_400)
     assert (one_pass(), len(seen(paris)), Envelope.objects.pending().count()) == ({}, 5, 0)

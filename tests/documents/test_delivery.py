@@ -41,11 +41,12 @@ def test_a_pass_shares_a_hundred_fairly_and_the_next_is_due_at_once(paris):
     assert (one_pass()["delivered"], JOBS[0].is_due()) == (44, False)
 
 
-def test_more_documents_than_a_pass_holds_take_turns(paris, monkeypatch):
+def test_more_documents_than_a_pass_holds_take_turns(paris, monkeypatch, clock):
     monkeypatch.setattr(delivering, "PASS_SIZE", 2)
     documents = [paris.propose(title) for title in "abcd"]
     for document in documents:
         publish(document, 3)
+    clock.shift(1)
     one_pass(), one_pass()
     assert [len(paris.updates(each)) for each in documents] == [1, 1, 1, 1]
 

@@ -33,7 +33,7 @@ class DocumentAdmin(SearchByDocument):
     uid_field = "uid"
     ordering = ["-pk"]
     actions = ["resume", "retry", "close"]
-    fields = ["state_badge", "uid", "its_peer", "last_seen", "node", "proposed_here", "ack_timeout", "created"]
+    fields = ["state_badge", "uid", "its_peer", "last_seen", "node", "proposer", "ack_timeout", "created"]
     csv_fields = ["uid", "title", "peer__name", "state", "reason", "trouble", "last_error", "created_at"]
     created = time_column("created_at", gettext_lazy("created"))
 
@@ -50,6 +50,10 @@ class DocumentAdmin(SearchByDocument):
     def its_peer(self, document: Document) -> str:
         return self.link(document.peer, Remote, document.peer_id)
 
+    @admin.display(description=gettext_lazy("proposed by"))
+    def proposer(self, document: Document) -> str:
+        return document.node if document.proposed_here else document.peer.name
+
     @admin.display(description=gettext_lazy("last seen"))
     def last_seen(self, document: Document) -> str:
         return reasons.last_seen(document)
@@ -63,7 +67,7 @@ class DocumentAdmin(SearchByDocument):
         if not row.is_over:
             buttons["close"] = _("Close")
         return {
-            "notice": self.because(*reasons.of_document(row)),
+            "notice": self.because(*reasons.of_document(row)) or _("Nothing is owed to its peer."),
             "buttons": buttons,
             "attempts": attempts_of(request, row),
             "may_view_payload": may(request, "view_payload"),
