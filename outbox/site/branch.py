@@ -3,13 +3,13 @@
 It is not in the demo package, whose import needs Django to be set up.
 """
 
-import os
-import signal
 import threading
 from typing import TYPE_CHECKING, Any
 
 import django
 from django.core.management import call_command
+
+from outbox.site.child import stop_when_orphaned
 
 if TYPE_CHECKING:
     from outbox.documents.models import Envelope
@@ -36,14 +36,8 @@ def _judge(envelope: "Envelope") -> Any:
     return api.Admit()
 
 
-def _stop_with_the_demo() -> None:
-    # Standard input is a pipe from the demo, which writes nothing. It ends when the demo does, however that is.
-    os.read(0, 1)
-    os.kill(os.getpid(), signal.SIGTERM)
-
-
 def _run() -> None:
-    threading.Thread(target=_stop_with_the_demo, daemon=True).start()
+    threading.Thread(target=stop_when_orphaned, daemon=True).start()
     django.setup()
     from outbox.documents import api
 
