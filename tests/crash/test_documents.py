@@ -79,7 +79,8 @@ def test_two_installations_exchange_a_thousand_updates_each_way_through_stops_an
             each.start("shell", "-v", 0, "-c", PUBLISHER)
 
         # Each is cut off with envelopes in flight both ways, and is published to while it is down.
-        story = [(paris, "stop"), (berlin, "stop"), (paris, "kill"), (berlin, "kill")]
+        # A kill comes first, so that the dead worker's lease runs out during the stop.
+        story = [(paris, "kill"), (paris, "stop"), (berlin, "kill"), (berlin, "stop")]
         for turn, (victim, how) in enumerate(story, start=1):
             victim.wait_for(200 * turn - 150)
             if how == "kill":
