@@ -9,7 +9,7 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
 from escrow import api
-from escrow.models import Account, Transfer
+from escrow.models import Account, Crossing, Transfer
 from outbox.admin.base import TIMELINE, Page, ReasonForm, WholeValueSearch, time_column
 from outbox.admin.lists import NearPaginator
 
@@ -25,7 +25,7 @@ class CorrectionForm(ReasonForm):
 
 
 class AccountAdmin(Page):
-    list_display = ["name", "system", "holds", "opened"]
+    list_display = ["name", "holds", "kind", "opened"]
     list_filter = ["system"]
     search_fields = ["name"]
     ordering = ["-system", "name"]
@@ -33,12 +33,16 @@ class AccountAdmin(Page):
     actions = ["correct"]
     empty_text = gettext_lazy("No accounts yet. The first transfer to a name opens its account.")
     csv_fields = ["name", "system", "balance", "created_at"]
-    fields = ["name", "system", "holds", "opened"]
+    fields = ["name", "holds", "kind", "opened"]
     opened = time_column("created_at", gettext_lazy("opened"))
 
     @admin.display(description=gettext_lazy("balance"), ordering="cents")
     def holds(self, account: Account) -> str:
         return f"{account.balance:,}"
+
+    @admin.display(description=gettext_lazy("kind"))
+    def kind(self, account: Account) -> str:
+        return _("System") if account.system else _("Ordinary")
 
     def story(self, request: HttpRequest, account: Account) -> dict[str, Any]:
         entries = account.entries.select_related("transfer").order_by("-pk")
@@ -80,7 +84,7 @@ class TransferAdmin(WholeValueSearch):
     empty_text = gettext_lazy("No money has moved yet.")
     ordering = ["-created_at", "-pk"]
     csv_fields = ["created_at", "scope", "external_id", "payer", "payee", "amount", "reason"]
-    fields = [*list_display, "reason", "order"]
+    fields = [*list_display, "reason", "cause"]
     posted = time_column("created_at", gettext_lazy("posted"))
 
     @admin.display(description=gettext_lazy("amount"))
@@ -94,3 +98,8 @@ class TransferAdmin(WholeValueSearch):
     @admin.display(description=gettext_lazy("to"))
     def destination(self, transfer: Transfer) -> str:
         return self.link(transfer.payee, Account, transfer.payee_id)
+
+    @admin.display(description=gettext_lazy("made for"))
+    def cause(self, transfer: Transfer) -> str:
+        row = transfer.order or Crossing.objects.filter(transfer=transfer).first()
+        return self.link(f"{row._meta.verbose_name} {row}", type(row), row.pk) if row else "-"

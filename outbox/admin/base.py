@@ -90,6 +90,7 @@ class Page(ModelAdmin):
 
     class Media:
         css = {"all": ["outbox/admin.css"]}
+        js = ["outbox/tables.js"]
 
     def __init__(self, model: type[Model], admin_site: admin.AdminSite) -> None:
         super().__init__(model, admin_site)

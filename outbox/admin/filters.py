@@ -43,8 +43,6 @@ class ChoiceFilter(admin.SimpleListFilter):
 class TimeFilter(admin.FieldListFilter):
     """The last hour, day, week or month, or from one time until another."""
 
-    template = "admin/outbox/time_filter.html"
-
     def __init__(self, field: Any, request: HttpRequest, params: Any, model: Any, page: Any, field_path: str) -> None:
         self.within, self.since, self.until = (f"{field_path}__{end}" for end in ("within", "gte", "lt"))
         self.given = {name: text for name in self.expected_parameters() if (text := request.GET.get(name, "").strip())}

@@ -93,6 +93,9 @@ class List(ChangeList):
         super().get_results(request)
         self.model_admin.prepare(self.result_list)
 
+    def filter_choices(self) -> list[tuple[Any, list[Any]]]:
+        return [(spec, list(spec.choices(self))) for spec in self.filter_specs]
+
     def neighbours(self) -> dict[str, str]:
         """The addresses of the pages before and after this one."""
         page = self.paginator.current

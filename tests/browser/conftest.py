@@ -12,7 +12,7 @@ expect.set_options(timeout=15_000)
 
 @pytest.fixture
 def demo(tmp_path):
-    """A page, logged in to a fresh demo with the login that it printed."""
+    """A page, logged in to a fresh demo with the login that it printed. Its `site` runs commands on the demo."""
     chromium = next(filter(None, map(shutil.which, NAMES)), None)
     if not chromium:
         pytest.skip("Chromium is not installed")
@@ -24,5 +24,7 @@ def demo(tmp_path):
         page.get_by_label("Password").fill(up.password)
         page.get_by_role("button", name="Log in").click()
         page.wait_for_url("**/admin/")
+        site.env["WAYBILL_DEMO"] = "true"
+        page.site = site
         yield page
         assert (up.stop(), "Traceback" in up.output) == (0, False), up.output

@@ -1,0 +1,14 @@
+// Gives each cell its column's name, so that a narrow screen can show a row as a card.
+"use strict";
+document.addEventListener("DOMContentLoaded", () => {
+  for (const table of document.querySelectorAll(".outbox-page #result_list, .outbox-page .outbox-statement")) {
+    const names = Array.from(table.tHead.rows[0].cells, (cell) => cell.textContent.trim());
+    for (const row of table.tBodies[0].rows) {
+      for (const cell of row.cells) {
+        cell.dataset.label = names[cell.cellIndex];
+        cell.classList.toggle("outbox-blank", !cell.children.length && ["", "-"].includes(cell.textContent.trim()));
+      }
+    }
+    table.classList.add("outbox-cards");
+  }
+});
