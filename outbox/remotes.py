@@ -113,7 +113,7 @@ def set_mode(remote: str | Remote, mode: str, *, actor: object, reason: str = ""
 
 
 @sensitive_variables()
-def save_remote(name: str, *, actor: object, guarded: bool = False, **values: Any) -> Remote:
+def save_remote(name: str, *, actor: object, reason: str = "", guarded: bool = False, **values: Any) -> Remote:
     """Create a remote, or change the settings that are given. None or "" clears one.
 
     `guarded` is for a URL from someone other than the operator: it may reach only public addresses,
@@ -137,7 +137,7 @@ def save_remote(name: str, *, actor: object, guarded: bool = False, **values: An
         detail = {"secrets" if key == "sealed_secrets" else key: value for key, value in changes.items()}
         if "secrets" in detail:
             detail["secrets"] = sorted(vault.unseal(remote.sealed_secrets))
-        AuditEntry.of(remote, "added" if adding else "changed", actor=actor, **detail).save()
+        AuditEntry.of(remote, "added" if adding else "changed", actor=actor, reason=reason, **detail).save()
     return remote
 
 

@@ -110,6 +110,7 @@ class RemoteAdmin(Page):
             (_("Credentials"), {"fields": access}),
             (_("Limits"), {"fields": ["timeout", "concurrency", "rate_limit"]}),
             (_("Retries"), {"fields": retries}),
+            *([(None, {"fields": ["reason"]})] if not obj or self.has_change_permission(request, obj) else []),
         ]
 
     def changeform_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
@@ -118,7 +119,7 @@ class RemoteAdmin(Page):
 
     def save_model(self, request: HttpRequest, obj: Remote, form: RemoteForm, change: bool) -> None:
         before = Remote.objects.filter(name=obj.name).first()
-        saved = api.save_remote(obj.name, actor=request.user, guarded=True, **form.values())
+        saved = api.save_remote(obj.name, actor=request.user, reason=form.cleaned_data["reason"], guarded=True, **form.values())
         obj.pk = saved.pk
         if before and before.sealed_secrets and origin(before.url) != origin(saved.url):
             text = _("Its origin changed, so its earlier credentials were dropped. It now has: %s.")

@@ -47,6 +47,8 @@ class Login:
             rows: dict[str, LoginCount] = {}
             for kind, key in self.keys.items():
                 rows[kind] = row = LoginCount.objects.select_for_update().get_or_create(key=key, defaults=fresh)[0]
+                if row.tried_at < now - FORGET_AFTER:
+                    row.failures = 0
                 if wait := _wait(row, FREE[kind]):
                     # A refused try stores nothing, or a flood of names would fill the table.
                     LoginCount.objects.filter(key__in=self.keys.values(), failures=0, known=False).delete()

@@ -9,6 +9,9 @@ from capabilities import api as modules
 from escrow import api as escrow
 from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from outbox import api
+from outbox.engine.rows import from_now
+from outbox.files.api import drive
+from outbox.files.models import PendingOp
 from outbox.testing import Response, drain
 from outbox.transport.signing import new_secret
 from tests.host.urls import office
@@ -60,7 +63,20 @@ def capabilities_rows(fixture):
     drain()
 
 
-SAMPLES = [outbox_rows, escrow_rows, capabilities_rows]
+def files_rows(fixture):
+    settings, folder = fixture("settings"), fixture("tmp_path") / "cloud"
+    settings.OUTBOX |= {"STAGING_DIR": folder.with_name("staging")}
+    folder.mkdir()
+    fixture("declare")("cloud", URL=folder.as_uri())
+    (folder / "report").write_bytes(b"theirs")
+    cloud = drive("cloud")
+    cloud.write("report", b"ours")
+    drain()
+    cloud.write("held.part", b"1"), cloud.write("folder/due", b"2")
+    PendingOp.objects.filter(kind="mkdir").update(last_error="HTTP 403", due_at=from_now(60))
+
+
+SAMPLES = [outbox_rows, escrow_rows, capabilities_rows, files_rows]
 
 # Which groups may take each action. An administrator may take all.
 ACTIONS = {
@@ -72,12 +88,15 @@ ACTIONS = {
     "escrow.order": {"retry": "operator treasurer"},
     "escrow.badrow": {"dismiss": "treasurer"},
     "capabilities.moduledecision": {"retry": "operator governor"},
+    "outbox_files.pendingop": dict.fromkeys(("retry", "release"), "operator"),
+    "outbox_files.conflict": dict.fromkeys(("keep_both", "keep_ours", "keep_theirs"), "operator"),
 }
 # And which may use each address that the stock admin does not have, by its name.
 VIEWS = {
     "capabilities_moduledecision_enable": "governor",
     "capabilities_moduledecision_disable": "governor",
     "capabilities_moduledecision_check": "operator governor",
+    "outbox_files_node_download": "operator treasurer",
 }
 # For the parts of an address that are not a row's key.
 ARGUMENTS = {"<slug:slug>": "polls"}

@@ -194,5 +194,5 @@ def test_an_error_report_holds_no_secret(client, root, stored, declare, monkeypa
 
 
 def test_a_change_in_the_admin_is_written_to_one_log(client, root, stored):
-    client.post(row_url(remote()), DEFAULTS | {"url": stored.url, "timeout": 5})
-    assert (AuditEntry.objects.filter(action="changed").count(), LogEntry.objects.count()) == (1, 0)
+    client.post(row_url(remote()), DEFAULTS | {"url": stored.url, "timeout": 5, "reason": "Slow"})
+    assert (AuditEntry.objects.get(action="changed").reason, LogEntry.objects.count()) == ("Slow", 0)

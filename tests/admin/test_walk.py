@@ -82,7 +82,8 @@ def test_each_person_can_do_just_what_their_group_allows_and_all_of_it_is_audite
             with undone() as written:
                 response = client.get(url)
                 text = text_of(response)
-            assert not written, url
+            # A folder's page keeps what the remote has listed.
+            assert written <= {"outbox_files_node"}, url
             assert not [secret for secret in (SECRETS["token"], *SECRETS["signing_secrets"]) if secret[6:] in text], url
             if not name.endswith(STOCK):
                 allowed = role in {"administrator", *VIEWS[name].split()}
