@@ -9,11 +9,13 @@ from capabilities import api as modules
 from escrow import api as escrow
 from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from outbox import api
+from outbox.documents import api as documents
 from outbox.engine.rows import from_now
 from outbox.files.api import drive
 from outbox.files.models import PendingOp
 from outbox.testing import Response, drain
 from outbox.transport.signing import new_secret
+from tests.documents.support import one_pass, stall
 from tests.host.urls import office
 from tests.support.helpers import emit
 
@@ -76,7 +78,16 @@ def files_rows(fixture):
     PendingOp.objects.filter(kind="mkdir").update(last_error="HTTP 403", due_at=from_now(60))
 
 
-SAMPLES = [outbox_rows, escrow_rows, capabilities_rows, files_rows]
+def documents_rows(fixture):
+    paris = fixture("paris")
+    stall(paris.propose("Stalled"), paris, fixture("clock"))
+    waiting = paris.propose("Waiting")
+    paris.publish(waiting, b"theirs"), documents.publish(waiting, b"ours")
+    one_pass()
+
+
+# Documents first, since they move the clock.
+SAMPLES = [documents_rows, outbox_rows, escrow_rows, capabilities_rows, files_rows]
 
 # Which groups may take each action. An administrator may take all.
 ACTIONS = {
@@ -88,6 +99,7 @@ ACTIONS = {
     "escrow.order": {"retry": "operator treasurer"},
     "escrow.badrow": {"dismiss": "treasurer"},
     "capabilities.moduledecision": {"retry": "operator governor"},
+    "outbox_documents.document": dict.fromkeys(("resume", "retry", "close"), "operator"),
     "outbox_files.pendingop": dict.fromkeys(("retry", "release"), "operator"),
     "outbox_files.conflict": dict.fromkeys(("keep_both", "keep_ours", "keep_theirs"), "operator"),
 }

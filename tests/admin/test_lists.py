@@ -13,6 +13,7 @@ from outbox.admin.base import Page
 from outbox.admin.export import cell
 from outbox.models import Attempt, AuditEntry, Message
 from tests.admin import history
+from tests.admin.samples import escrow_rows, outbox_rows
 from tests.support.helpers import Gate, emit, emit_numbers, fresh, in_background, remote
 from tests.support.pages import act, page
 from tests.support.processes import until
@@ -91,7 +92,8 @@ def steps(client, url):
 
 
 @pytest.mark.only_on("sqlite")
-def test_no_list_works_harder_as_finished_rows_pile_up(client, root, samples, monkeypatch):
+def test_no_list_works_harder_as_finished_rows_pile_up(client, root, request, monkeypatch):
+    outbox_rows(request.getfixturevalue), escrow_rows(request.getfixturevalue)
     monkeypatch.setattr(Page, "list_per_page", 2)
     urls = history.addresses(client)
     # The copies would not reconcile, so they are rolled back.

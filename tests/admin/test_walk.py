@@ -28,7 +28,7 @@ def list_url(page):
 
 
 def keys(page):
-    return list(page.model._base_manager.order_by("pk").values_list("pk", flat=True)[:8])
+    return list(page.model._base_manager.order_by("pk").values_list("pk", flat=True)[:12])
 
 
 def addresses(page, *, every_row=False):
