@@ -80,9 +80,7 @@ def dismiss(chosen: Crossing | BadRow | QuerySet[Any], *, actor: object, reason:
         with write_transaction():
             rows = list(unseen.order_by("pk").select_for_update(no_key=True))
             count += batch.filter(pk__in=[row.pk for row in rows]).update(**seen)
-            AuditEntry.objects.bulk_create(
-                AuditEntry.of(row, "dismissed", actor=actor, reason=reason, said=getattr(row, said)) for row in rows
-            )
+            bulk.audit(((row, {"said": getattr(row, said)}) for row in rows), "dismissed", actor=actor, reason=reason)
     return count
 
 
@@ -98,7 +96,7 @@ def retry_order(chosen: Order | QuerySet[Order], *, actor: object, reason: str =
             rows = list(batch.owed().not_in_flight().only("guid", "state").select_for_update(no_key=True))
             due = {Order.State.DECIDED.value: {"due_at": now}}
             Order.objects.write((row, {"rest_until": None, **due.get(row.state, {})}) for row in rows)
-            AuditEntry.objects.bulk_create(AuditEntry.of(row, "retried", actor=actor, reason=reason) for row in rows)
+            bulk.audit(((row, {}) for row in rows), "retried", actor=actor, reason=reason)
             count += len(rows)
             wake(ORDERS)
     return count

@@ -140,7 +140,7 @@ class Page(ModelAdmin):
         """Why a row is not moving, with a link to what blocks it. For `standing`, and for a story's `notice`."""
         if blocker is None or not sentence:
             return sentence
-        name = _("See %(kind)s %(name)s") % {"kind": blocker._meta.verbose_name, "name": blocker}
+        name = f"{capfirst(blocker._meta.verbose_name)} {blocker}"
         return format_html("{} {}", sentence, self.link(name, type(blocker), blocker.pk))
 
     # The list.

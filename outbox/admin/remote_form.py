@@ -35,7 +35,11 @@ class RemoteForm(ModelForm):
     remove_token = forms.BooleanField(label=_("Remove the token"), required=False)
     remove_signing_secrets = forms.BooleanField(label=_("Remove the signing secrets"), required=False)
     reason = forms.CharField(
-        label=_("Reason"), help_text=_("For the audit log."), required=False, max_length=1000, widget=forms.TextInput({"class": "vTextField"})
+        label=_("Reason"),
+        help_text=_("For the audit log."),
+        required=False,
+        max_length=1000,
+        widget=forms.TextInput({"class": "vTextField"}),
     )
 
     class Meta:

@@ -119,7 +119,9 @@ class RemoteAdmin(Page):
 
     def save_model(self, request: HttpRequest, obj: Remote, form: RemoteForm, change: bool) -> None:
         before = Remote.objects.filter(name=obj.name).first()
-        saved = api.save_remote(obj.name, actor=request.user, reason=form.cleaned_data["reason"], guarded=True, **form.values())
+        saved = api.save_remote(
+            obj.name, actor=request.user, reason=form.cleaned_data["reason"], guarded=True, **form.values()
+        )
         obj.pk = saved.pk
         if before and before.sealed_secrets and origin(before.url) != origin(saved.url):
             text = _("Its origin changed, so its earlier credentials were dropped. It now has: %s.")

@@ -137,9 +137,7 @@ def _steer(
                 remote = remotes.lock(remote_pk)
                 free = eligible(Message.objects.filter(pk__in=pks)).not_in_flight().only("key", "state", "stream")
                 rows = list(free.select_for_update(no_key=True))
-                AuditEntry.objects.bulk_create(
-                    AuditEntry.of(row, action, actor=actor, reason=reason, was=row.state) for row in rows
-                )
+                bulk.audit(((row, {"was": row.state}) for row in rows), action, actor=actor, reason=reason)
                 if rows:
                     change(remote, rows)
                 changed += len(rows)

@@ -55,7 +55,7 @@ def test_messages_are_watched_as_they_are_delivered_retried_and_parked_and_each_
     press(demo, "Pause")
     watch(demo, "/admin/outbox/message/", "Its remote is paused.")
 
-    demo.goto(demo.get_by_role("link", name="See remote practice").first.get_attribute("href"))
+    demo.goto(demo.get_by_role("link", name="Remote practice").first.get_attribute("href"))
     press(demo, "Test")
     expect(demo.get_by_text("The remote practice").first).to_be_visible()
     press(demo, "Rotate the signing secret")
