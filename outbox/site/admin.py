@@ -1,9 +1,8 @@
-"""The standalone site's login, its menu, and its pages for users and groups, whose changes join the audit log."""
+"""The standalone site's login, and its pages for users and groups, whose changes join the audit log."""
 
 from typing import Any
 
 from django.contrib import admin
-from django.contrib.admin import AdminSite
 from django.contrib.auth import admin as stock
 from django.contrib.auth.models import Group, User
 from django.http import HttpRequest
@@ -39,16 +38,6 @@ def _powers(row: User | Group) -> dict[str, Any]:
     }
 
 
-def _app_list(request: HttpRequest, app_label: str | None = None) -> list[Any]:
-    """The outbox first, in the order in which its pages are needed, and users last."""
-    first = ["Overview", "Attention", "Remote", "Message", "Attempt"]
-    apps = AdminSite.get_app_list(admin.site, request, app_label)
-    for app in apps:
-        app["models"].sort(key=lambda page: [*first, page["object_name"]].index(page["object_name"]))
-    return sorted(apps, key=lambda app: (app["app_label"] != "outbox", app["app_label"] == "auth"))
-
-
-admin.site.get_app_list = _app_list  # type: ignore[method-assign]
 admin.site.login_form = LoginForm
 for model, page in ((User, stock.UserAdmin), (Group, stock.GroupAdmin)):
     admin.site.unregister(model)

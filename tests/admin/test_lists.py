@@ -119,7 +119,12 @@ def test_a_bulk_action_covers_the_whole_filter_as_it_was_counted(client, root, c
     assert "1,200 messages were discarded." in done.content.decode()
     assert (set(Message.objects.owed()), AuditEntry.objects.count()) == ({pending, late}, 1200)
     entry = AuditEntry.objects.about(first).get()
-    assert (entry.actor, entry.subject_label, entry.reason, entry.detail) == (root.email, first.key, "Stale", {"was": "parked"})
+    assert (entry.actor, entry.subject_label, entry.reason, entry.detail) == (
+        root.email,
+        first.key,
+        "Stale",
+        {"was": "parked"},
+    )
 
 
 def test_a_bulk_action_commits_as_it_goes_even_with_atomic_requests(client, root, crm, monkeypatch):
