@@ -18,7 +18,7 @@ from outbox.engine.cluster import wake
 from outbox.engine.jobs import Counts
 from outbox.engine.outcomes import Done, Outcome
 from outbox.engine.pump import Claimed, Finished, pump
-from outbox.engine.rows import LEASE_MARGIN, from_now
+from outbox.engine.rows import LEASE_MARGIN, from_now, twin
 from outbox.models import Attempt, AuditEntry, Remote
 
 ACTOR = "drift check"
@@ -111,7 +111,8 @@ class _Lane:
     def _record(self, question: _Question, answer: Answer) -> None:
         rows = ModuleDecision.objects.select_for_update(no_key=True).filter(pk__in=question.applied).order_by("pk")
         unchanged = [row for row in rows if (row.generation, row.applied_at) == question.applied[row.pk]]
-        check, now = question.check, timezone.now()
+        # A copy, so that the claim still stands if this transaction fails and is tried again.
+        check, now = twin(question.check), timezone.now()
         self.counts["drift_checks"] += 1
         if not DriftCheck.objects.still_held([check]):
             return

@@ -67,7 +67,7 @@ class _Modules:
         answer = wire.ask(remote, "enable", payload | ({"config": decision.config} if decision.config else {}))
         if answer.code == "alreadyEnabled" and item.disables_first:
             return replace(answer, error="Another enable reached the registry just ahead of ours", permanent=False)
-        return _confirmed(answer, "alreadyEnabled", payload | {"enabled": True})
+        return replace(_confirmed(answer, "alreadyEnabled", payload | {"enabled": True}), cleared=item.disables_first)
 
 
 def _disable(remote: Remote, slug: str, reason: str) -> Answer:
@@ -100,8 +100,8 @@ class _Lane:
         if row.lease:
             # The last worker never came back, and may have sent its request.
             _note_unanswered(row, row.held_terms)
-        if row.enabled:
-            # Written before the request leaves, so that a crash cannot lose it.
+        if row.enabled and not row.attempts:
+            # Written before the first request leaves, so that a crash cannot lose it.
             row.write(held_terms=merged(row.held_terms, row.stray_terms, row.terms))
         send = _Send(remote, row)
         self.rows.claim(taken, seconds=remote.config.timeout * (1 + send.disables_first) + LEASE_MARGIN)
@@ -117,6 +117,10 @@ class _Lane:
         # A request that outlived its lease may have landed after a later one.
         if answer.unsure or not held:
             _note_unanswered(row, sent.terms if sent.enabled else "")
+        # Disabling again would undo this enable, and a registry that is always slow would never be done.
+        # Should a stray enable get there first instead, the drift check writes ours again.
+        if held and answer.cleared and answer.unsure:
+            row.write(held_terms=sent.terms)
         outcome: Outcome
         if not held or row.generation != sent.generation:
             outcome = Wait(error="The reply was dropped, because a later decision or try has taken its place")

@@ -36,6 +36,8 @@ class Answer:
     permanent: bool = False
     # Whether the task may have been carried out all the same, or may yet be.
     unsure: bool = False
+    # Whether the registry confirmed a disable just before this enable.
+    cleared: bool = False
     # Seconds that the registry asks us to stay away.
     retry_after: float = 0.0
     reply: Reply | None = field(default=None, repr=False)
@@ -103,10 +105,10 @@ def judge(request: dict[str, Any], exchange: Exchange) -> Answer:
         return Answer(error=exchange.problem, permanent=exchange.permanent, unsure=not exchange.permanent)
     if not failure and kind != f"{request['type']}#response":
         return Answer().doubted("The reply is not a Trust Task document of the type that was due")
-    # A registry that could not read the request has no thread to name.
-    if thread != request["id"] and not (failure and thread is None):
-        return Answer().doubted("The reply belongs to another request")
-    return _failure(payload) if failure else Answer(payload=payload)
+    answer = _failure(payload) if failure else Answer(payload=payload)
+    # A registry that could not read the request has no thread to name, but nor can it speak of the module.
+    unread = failure and thread is None and answer.code not in OWN_CODES
+    return answer if unread or thread == request["id"] else Answer().doubted("The reply belongs to another request")
 
 
 def _failure(payload: dict[str, Any]) -> Answer:

@@ -1,6 +1,7 @@
 import pytest
+from django.db import OperationalError
 
-from capabilities import api, projector
+from capabilities import api, drift, projector
 from capabilities.models import DriftCheck
 from capabilities.testing import assert_converged
 from outbox.models import Attempt, AuditEntry
@@ -154,6 +155,22 @@ def test_a_check_that_is_asked_for_during_one_is_made_afresh(registry, door):
     project()
     door.script(meanwhile(forget_and_ask, registry))
     assert check_now() == {"drift_checks": 2, "drifted": 1}
+
+
+def test_a_list_is_still_judged_when_its_turn_has_to_be_taken_again(registry, monkeypatch):
+    record, faults = drift._Lane.record, [OperationalError("database is locked")]
+
+    def record_and_fail_once(lane, finished):
+        record(lane, finished)
+        if faults:
+            raise faults.pop()
+
+    enable()
+    project()
+    registry.forget()
+    monkeypatch.setattr(drift._Lane, "record", record_and_fail_once)
+    assert (check_now(), faults, audited()[2:]) == ({"drift_checks": 1, "drifted": 1}, [], ["drifted"])
+    assert DriftCheck.objects.get().lease is None
 
 
 def test_a_list_that_cannot_be_read_is_no_drift_and_is_warned_of_once(registry, door, clock, caplog):

@@ -179,6 +179,31 @@ def test_other_terms_are_disabled_first(registry, polls, clock, monkeypatch, fir
     assert_converged(registry)
 
 
+@pytest.mark.parametrize("slow", [["enable"], ["enable", "disable"]], ids=["enables", "both"])
+def test_other_terms_converge_at_a_registry_that_answers_202_to_each_change(registry, door, polls, clock, slow):
+    def accepting(request):
+        response = registry(request)
+        return Response(202) if response.status == 200 and registry.heard[-1][0] in slow else response
+
+    door.default = accepting
+    for quorum in (3, 4):
+        if api.is_enabled("polls"):
+            disable("polls")
+        enable("polls", "1.0", config={"quorum": quorum})
+        for _ in range(3):
+            project()
+            clock.shift(50)
+        assert_converged(registry)
+    # The first enable might have landed late, so ours is written once more. Then it rests.
+    for hours in (6, 2):
+        registry.heard.clear()
+        for _ in range(hours):
+            clock.shift(3700)
+            drain()
+        assert_converged(registry)
+    assert (writes(registry), audited().count("drifted")) == ([], 1)
+
+
 def test_terms_that_are_known_to_be_off_are_not_disabled_again(registry, polls):
     for decide in (lambda: enable("polls", "1.0"), lambda: disable("polls"), lambda: enable("polls", "2.0")):
         decide()

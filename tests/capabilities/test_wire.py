@@ -96,6 +96,8 @@ def test_a_request_is_one_signed_document_with_only_the_members_of_its_schema(do
         *[(error("proofInvalid", status), "permanent") for status in (200, 202, 422, 500, 503)],
         *[(error(code), "permanent") for code in ("taskFailed", "somethingNew", "acl/grant:unavailable", ":")],
         (error("taskFailed", retryable="yes", message=5, retryAfter=5), "permanent"),
+        (reply(ERROR, {"code": "governance/capability/enable:alreadyEnabled"}, 422, threadId=None), "unsure"),
+        (reply(ERROR, {"code": "taskFailed", "message": "not_enabled: no"}, 422, threadId=None), "unsure"),
         (reply(ERROR, {"code": "malformedRequest"}, 400, threadId=None), "permanent"),
     ],
 )
