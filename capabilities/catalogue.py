@@ -9,6 +9,7 @@ from jsonschema import Draft202012Validator, SchemaError
 from jsonschema.exceptions import best_match
 from referencing import Registry
 from referencing.exceptions import Unresolvable
+from referencing.jsonschema import DRAFT202012
 
 from capabilities import values
 from capabilities.errors import ConfigInvalid, InvalidModule, UnknownCapability
@@ -86,13 +87,16 @@ class Module:
             if not isinstance(config, Mapping | None):
                 raise ValueError(f"must be an object, not {type(config).__name__}")
             settings: dict[str, Any] = values.plain(config or {})
+            # A setting that the schema does not name is refused, unless the schema says otherwise.
+            schema: dict[str, Any] = {"unevaluatedProperties": False, **self.config_schema}
             if self.needs_authority:
                 _check_authority(settings.pop("authority", did), did)
-            # A setting that the schema does not name is refused, unless the schema says otherwise.
-            _check(settings, {"unevaluatedProperties": False, **self.config_schema})
+                schema["required"] = [name for name in schema.get("required", ()) if name != "authority"]
+            _check(settings, schema)
         except ValueError as error:
             raise ConfigInvalid(f"The config of {self} {error}.") from None
         except Unresolvable as error:
+            # One that is reached through an unknown keyword, where registering does not look.
             raise InvalidModule(f"The config schema of {self} refers to {error.ref!r}, which it lacks.") from None
         return settings | ({"authority": did} if self.needs_authority else {})
 
@@ -110,6 +114,18 @@ def _check(value: object, schema: Mapping[str, Any]) -> None:
         where = f" at {'.'.join(map(str, error.absolute_path))!r}" if error.absolute_path else ""
         problem = error.message.replace("Unevaluated properties", "Unknown settings")
         raise ValueError(f"is invalid{where}: {problem[:300]}")
+
+
+def _check_references(schema: Any, resolver: Any) -> None:
+    """Validation would come upon a broken one only once a config reached it."""
+    for keyword in ("$ref", "$dynamicRef"):
+        if isinstance(schema.contents, dict) and keyword in schema.contents:
+            try:
+                resolver.lookup(schema.contents[keyword])
+            except Unresolvable:
+                raise ValueError(f"refers to {schema.contents[keyword]!r:.200}, which it lacks") from None
+    for part in schema.subresources():
+        _check_references(part, resolver.in_subresource(part))
 
 
 # By slug and version.
@@ -132,6 +148,8 @@ def register_module(
         schema = values.plain(config_schema or {})
         if schema:
             Draft202012Validator.check_schema(schema)
+            root = DRAFT202012.create_resource(schema)
+            _check_references(root, Registry().resolver_with_root(root))
     except ValueError as error:
         raise InvalidModule(f"The config schema{name} {error}.") from None
     except SchemaError as error:

@@ -61,11 +61,25 @@ def test_a_bad_schema_is_named_and_not_served(schema):
     assert len(catalogue.served()) == 1
 
 
-def test_a_schema_fetches_nothing(receiver):
-    module = api.register_module(POLLS, config_schema={"$ref": f"{receiver.url}/schema"})
+def test_a_reference_must_stay_within_its_schema_and_nothing_is_fetched(receiver):
+    for ref in (f"{receiver.url}/schema", "#/$defs/missing", "#missing"):
+        with pytest.raises(api.InvalidModule, match=r"^The config schema of 'polls' refers to .*, which it lacks"):
+            api.register_module(POLLS, config_schema={"properties": {"quorum": {"$ref": ref}}})
+    hidden = api.register_module(POLLS | {"version": "2.0"}, config_schema={"$ref": "#/a", "a": {"$ref": receiver.url}})
     with pytest.raises(api.InvalidModule, match="which it lacks"):
-        module.clean_config({}, did=DID)
-    assert receiver.requests == []
+        hidden.clean_config({}, did=DID)
+    assert (receiver.requests, len(catalogue.served())) == ([], 2)
+    module = api.register_module(POLLS, config_schema={"$ref": "#/$defs/all", "$defs": {"all": QUORUM, "any": True}})
+    assert module.clean_config({"quorum": 2}, did=DID) == {"quorum": 2}
+
+
+def test_a_schema_may_require_the_authority_that_we_supply():
+    schema = QUORUM | {"required": ["authority", "quorum"]}
+    clean = api.register_module(POLLS, config_schema=schema, needs_authority=True).clean_config
+    whole = {"quorum": 2, "authority": DID}
+    assert clean({"quorum": 2}, did=DID) == clean(whole, did=DID) == whole
+    with pytest.raises(api.ConfigInvalid, match="'quorum' is a required"):
+        clean({}, did=DID)
 
 
 @pytest.mark.parametrize(
