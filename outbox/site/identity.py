@@ -3,7 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from capabilities.proofs import new_secret_key
+from django.core.exceptions import ImproperlyConfigured
+
+from capabilities.proofs import SigningKey, new_secret_key
 from outbox.site.environment import Environment
 from outbox.site.stored import stored_secret
 
@@ -13,4 +15,17 @@ DEMO = {"REGISTRY": "practice", "REGISTRY_DID": "did:web:registry.example"}
 def capabilities_setting(env: Environment, folder: Path, *, demo: bool) -> dict[str, Any]:
     """Unless a key is given, it is the one in the data folder, and our DID is its did:key by default."""
     given: dict[str, Any] = DEMO if demo else env.json_object("WAYBILL_CAPABILITIES")
-    return given | {"SIGNING_KEY": given.get("SIGNING_KEY") or stored_secret(folder / "signing_key", new_secret_key)}
+    return given | {"SIGNING_KEY": given.get("SIGNING_KEY") or _stored_key(folder / "signing_key")}
+
+
+def _stored_key(path: Path) -> str:
+    secret = stored_secret(path, new_secret_key)
+    try:
+        SigningKey(secret)
+    except ValueError:
+        # The checks would blame a setting that nobody has set.
+        raise ImproperlyConfigured(
+            f"{path} must hold one Ed25519 secret key (z3u2...) and nothing else. "
+            "Restore it, or remove it to have a new one made, which a registry must then be told to trust."
+        ) from None
+    return secret

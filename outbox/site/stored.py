@@ -1,6 +1,7 @@
 """Secrets that the standalone site makes for itself."""
 
 import contextlib
+import json
 import os
 import tempfile
 from collections.abc import Callable
@@ -20,11 +21,12 @@ def stored_secret(path: Path, make: Callable[[], str]) -> str:
                 os.fsync(draft.fileno())
                 with contextlib.suppress(FileExistsError):
                     os.link(draft.name, path)
-        secret = path.read_text("utf-8-sig", errors="replace").strip()
+        saved = path.read_bytes()
     except OSError as error:
         raise ImproperlyConfigured(
             f"Cannot keep the {path.name.replace('_', ' ')} in {path}: {error.strerror}."
         ) from None
+    secret = saved.decode(json.detect_encoding(saved), "replace").strip()
     if not secret:
         raise ImproperlyConfigured(f"{path} is empty. Restore it, or remove it to have a new one made.")
     return secret

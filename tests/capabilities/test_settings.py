@@ -9,6 +9,7 @@ from capabilities.models import ModuleDecision
 from capabilities.options import options
 from capabilities.proofs import SigningKey
 from outbox.models import AuditEntry
+from outbox.site.identity import capabilities_setting
 from tests.capabilities.helpers import DID, enable
 
 SECRET = "z3u2" + "V" * 44
@@ -88,3 +89,18 @@ def test_a_registry_that_is_no_remote_is_warned_of(db, settings, declare):
     assert "there is no such remote" in problems(databases=["default"])[0]
     declare("registry", URL="https://registry.example")
     assert problems(databases=["default"]) == []
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_stored_key_is_read_as_it_was_saved(tmp_path, encoding):
+    (tmp_path / "signing_key").write_bytes(f" {SECRET}\r\n".encode(encoding))
+    assert capabilities_setting(None, tmp_path, demo=True)["SIGNING_KEY"] == SECRET
+
+
+@pytest.mark.parametrize("saved", [SECRET[:-1], KEY.public, f'{{"SIGNING_KEY": "{SECRET}"}}', "\n"])
+def test_a_damaged_stored_key_is_named_by_its_file_and_kept(tmp_path, saved):
+    path = tmp_path / "signing_key"
+    path.write_text(saved)
+    with pytest.raises(ImproperlyConfigured, match="Restore it") as raised:
+        capabilities_setting(None, tmp_path, demo=True)
+    assert (str(path) in str(raised.value), SECRET[4:20] in str(raised.value), path.read_text()) == (True, False, saved)
