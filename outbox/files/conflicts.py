@@ -14,6 +14,7 @@ from outbox.transport.reply import storable
 Kind = PendingOp.Kind
 # The most conflicts that one trash of a folder reports.
 MAX_SPARED = 100
+UNREAD = "(unread)"
 
 
 def give_way(op: PendingOp, clash: Clash) -> None:
@@ -64,10 +65,11 @@ def _is_free(folder: Node, name: str) -> bool:
 
 
 def _adopt(folder: Node, name: str, entry: Entry) -> Node | None:
-    """Theirs gets a node with no baseline, so that a caller who has not seen it cannot overwrite it."""
+    """Theirs gets a baseline that nothing matches, so that a caller who has not opened it cannot overwrite it."""
     if folder.removed_at or not _is_free(folder, name):
         return None
     node = sight.found(folder, name, entry, trusting=False)
+    node.base_version = "" if node.is_folder else UNREAD
     node.save()
     return node
 

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from django.db import transaction
 from django.utils import timezone
 
 from outbox import breaker, remotes
@@ -89,7 +90,9 @@ class _Drives:
         return due_times
 
     def open(self, key: int) -> "_Lane":
-        tree.lock(key)
+        # Callers queue for this lock, and a brief wait would lose its place each time.
+        with sql.waiting(2):
+            tree.lock(key)
         return _Lane(remotes.lock(key))
 
     def perform(self, item: _Claim | _Probe) -> _Tried:
@@ -196,13 +199,27 @@ class _Lane:
             order.places.load([op.node_id for op in due])
             fresh = []
             for op in due:
-                replay = op.started_at is not None
-                if self._may_repeat(op) if replay else order.start(op):
-                    fresh.append(self._prepared(order.places, op, backend, replay=replay))
+                if claim := self._examine(order, op, backend):
+                    fresh.append(claim)
             PendingOp.objects.claim([claim.step.op for claim in fresh], seconds=timeout + LEASE_MARGIN)
             claims += fresh
             passed += len(due) - len(fresh)
         return Claimed(claims, again_in=LOOK_EVERY if len(claims) == room else 0.0)
+
+    def _examine(self, order: Order, op: PendingOp, backend: Backend) -> _Claim | None:
+        """A fault over one operation puts that one in front of a person, and stops no other."""
+        try:
+            with transaction.atomic():
+                replay = op.started_at is not None
+                may_go = self._may_repeat(op) if replay else order.start(op)
+                return self._prepared(order.places, op, backend, replay=replay) if may_go else None
+        except db.UNAVAILABLE:
+            raise
+        except Exception as error:
+            log.exception("work.failed", lane=str(self.remote.pk), id=op.pk)
+            rest = {"lease": None, "due_at": from_now(results.BACKOFF.cap), "alarm_at": self.now}
+            PendingOp.objects.filter(pk=op.pk).update(last_error=f"A fault of ours: {type(error).__name__}", **rest)
+            return None
 
     def _may_repeat(self, op: PendingOp) -> bool:
         """Log the try that a dead worker left unrecorded. An operation that keeps killing workers backs off."""
@@ -220,13 +237,22 @@ class _Lane:
         if op.kind == Kind.RENAME:
             folders = dict.fromkeys(filter(None, (node.remote_parent_id, op.target_folder_id)))
             touched += map(places.node, folders)
-        if op.kind == Kind.TRASH:
+        if op.kind == Kind.TRASH or replay:
             paths = {node.pk: op.source}
             for each in tree.beneath(node, "remote_parent"):
                 paths[each.pk] = f"{paths[each.remote_parent_id or 0]}/{each.remote_name}"
                 contents[paths[each.pk]] = each
-        timeout = self.remote.config.timeout
-        step = Step(op=op, node=node, backend=backend, timeout=timeout, replay=replay, contents=contents)
+        # A repeat is tried first: once that has landed, a request that is still on its way can do no harm.
+        is_stuck = replay and op.attempts >= SUSPECT_ATTEMPTS and op.kind != Kind.TRASH
+        step = Step(
+            op=op,
+            node=node,
+            backend=backend,
+            timeout=self.remote.config.timeout,
+            replay=replay,
+            superseded=is_stuck and (bool(node.removed_at) or PendingOp.objects.queued().filter(node=node).exists()),
+            contents=contents,
+        )
         return _Claim(step, touched)
 
 

@@ -10,6 +10,8 @@ from outbox.files.errors import InvalidPath
 
 MAX_NAME_BYTES = 255
 MAX_PATH_BYTES = 1024
+# A longer path, which a conflict name or someone else may have made, can still be read, moved and trashed.
+MAX_KNOWN_PATH_BYTES = 2000
 MAX_DEPTH = 64
 
 _TRANSIENT_ENDS = (".crdownload", ".part", ".partial", ".download", ".tmp", ".temp", ".swp", ".swx", "~")
@@ -31,7 +33,7 @@ def split(path: PathLike) -> list[str]:
     return names
 
 
-def problem(names: Sequence[str]) -> str:
+def problem(names: Sequence[str], limit: int = MAX_KNOWN_PATH_BYTES) -> str:
     """Why no drive can hold this path; empty if one can."""
     if len(names) > MAX_DEPTH:
         return f"must be at most {MAX_DEPTH} names deep"
@@ -41,7 +43,7 @@ def problem(names: Sequence[str]) -> str:
         return "must be valid Unicode, with no NUL"
     if any(len(name.encode()) > MAX_NAME_BYTES for name in names):
         return f"must not hold a name of more than {MAX_NAME_BYTES} bytes"
-    if len(join(*names).encode()) > MAX_PATH_BYTES:
+    if len(join(*names).encode()) > limit:
         return f"must be at most {MAX_PATH_BYTES:,} bytes long"
     if names and names[0].lower() == PRIVATE:
         return f"must not be in {PRIVATE}, which holds the trash and unfinished uploads"

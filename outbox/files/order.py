@@ -40,11 +40,13 @@ class Order:
         target = names.join(self.places.path(folder.pk), node.name) if folder and folder.is_on_remote else ""
 
         wait = self._in_flight(op, source, target) or self._earlier(op, folder) or self._needed(op, node, folder)
-        if wait and not self._must_step_aside(op, wait):
+        if wait and not (self._closes_circle(op, wait) or self._holds_name_up(op, wait)):
             op.write(due_at=None, waits_for=wait.reason, blocked_by_id=wait.blocker.pk)
             if wait.reason != WaitsFor.FLIGHT:
                 # Mere order gives way to a need, so that it never closes a circle.
                 queue.unblock(PendingOp.objects.filter(blocked_by=op, waits_for=WaitsFor.ORDER))
+            if wait.reason == WaitsFor.NAME and self._is_behind_hold(wait.blocker.waits_for, wait.blocker.blocked_by):
+                queue.unblock(PendingOp.objects.filter(pk=wait.blocker.pk))
             return False
         if wait:
             folder = self.places.node(node.remote_parent_id or 0)
@@ -95,7 +97,7 @@ class Order:
                 return _Wait(WaitsFor.MOVE_OUT, max(movers, key=lambda each: each.pk))
         return None
 
-    def _must_step_aside(self, op: PendingOp, wait: _Wait) -> bool:
+    def _closes_circle(self, op: PendingOp, wait: _Wait) -> bool:
         """Whether waiting would close a circle, as in a swap, that this node can open by giving up its name.
 
         Every circle has an operation that waits for a name. The one whose node has that name steps aside.
@@ -113,6 +115,21 @@ class Order:
         if reason != WaitsFor.NAME:
             queue.unblock(PendingOp.objects.filter(pk=holder.pk))
         return reason == WaitsFor.NAME
+
+    def _holds_name_up(self, op: PendingOp, wait: _Wait) -> bool:
+        """Whether it waits for a held folder, which may be for ever, while another waits for its node's name."""
+        waiters = PendingOp.objects.filter(blocked_by=op, waits_for=WaitsFor.NAME)
+        return (
+            op.kind in {Kind.RENAME, Kind.TRASH}
+            and self._is_behind_hold(wait.reason, wait.blocker)
+            and waiters.exists()
+        )
+
+    def _is_behind_hold(self, reason: str, blocker: PendingOp | None) -> bool:
+        pk = blocker.node_id if blocker and reason in {WaitsFor.FOLDER, WaitsFor.MOVE_OUT} else None
+        while pk and not ((node := self.places.node(pk)).held and not node.is_on_remote):
+            pk = node.parent_id
+        return pk is not None
 
 
 def _is_misplaced(node: Node) -> bool:

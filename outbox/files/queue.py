@@ -52,6 +52,9 @@ def align(node: Node, *, blob: Blob | None = None, moved: bool = False) -> None:
             # A revision settles anew. The rest keep their place in the queue.
             ready_at = ready_at if is_rewritten and kind == Kind.REVISION else op.ready_at
             changes |= _fresh(node, kind, ready_at)
+        if op.kind == kind == Kind.REVISION:
+            # Or a file that is saved often and always refused would never need attention.
+            changes |= {"attempts": op.attempts, "last_error": op.last_error, "alarm_at": op.alarm_at}
         op.write(**changes)
         if moved:
             # What waits for it to be a folder on the remote still does, and may be a great many.

@@ -198,7 +198,7 @@ def _rebase(before: Node, entry: Entry, sha256: str, size: int) -> None:
         node = Node.objects.get(pk=before.pk)
         if node.base_version == before.base_version and not node.removed_at and not staged_blob(node):
             base = {"base_version": entry.version, "base_sha256": sha256, "base_size": size}
-            node.write(**sight.seen(node, entry, trusting=False) | base)
+            node.write(**sight.seen(node, entry, trusting=True) | base)
 
 
 def staged_blob(node: Node) -> Blob | None:

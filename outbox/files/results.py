@@ -6,10 +6,10 @@ from outbox.engine import db
 from outbox.engine.backoff import Backoff
 from outbox.engine.outcomes import Done, Outcome, Retry, Wait
 from outbox.files import conflicts, queue, signals, tree
-from outbox.files.backends.base import Full, Offline
+from outbox.files.backends.base import Full, Offline, Versions
 from outbox.files.models import Node, PendingOp
 from outbox.files.staging import Blob
-from outbox.files.steps import Clash, Gone, Landed, Result, Setback
+from outbox.files.steps import Clash, Gone, Landed, Result, Setback, Withdrawn
 
 Kind = PendingOp.Kind
 
@@ -23,6 +23,8 @@ FULL_REST = 60
 def outcome_of(op: PendingOp, result: Result) -> Outcome:
     if isinstance(result, Clash):
         return Wait(error="Someone else's file is in the way")
+    if isinstance(result, Withdrawn):
+        return Wait(error="It had not happened, and a later change takes its place")
     if not isinstance(result, Setback):
         return Done()
     if isinstance(result.error, Offline):
@@ -43,8 +45,9 @@ def record(op: PendingOp, result: Result, outcome: Outcome, now: datetime) -> No
         _done(op, result, now)
     elif isinstance(result, Setback):
         put_back(op, outcome, now, unsettled=result.unsettled)
-    elif isinstance(result, Clash):
-        conflicts.give_way(op, result)
+    else:
+        if isinstance(result, Clash):
+            conflicts.give_way(op, result)
         put_back(op, outcome, now, unsettled=False, moved=True)
 
 
@@ -67,7 +70,8 @@ def _requeue(op: PendingOp, changes: dict[str, object], *, moved: bool) -> None:
     newer = list(PendingOp.objects.queued().filter(node=op.node_id, kind=op.kind))
     queue.drop(newer)
     op.write(**changes, started_at=None, target_folder_id=None)
-    queue.unblock(PendingOp.objects.filter(blocked_by=op).exclude(waits_for=PendingOp.WaitsFor.FOLDER))
+    # What waits for it to be done still does. Waking that on each denial would keep the drain busy.
+    queue.unblock(PendingOp.objects.filter(blocked_by=op, waits_for=PendingOp.WaitsFor.FLIGHT))
     blob = Blob.of(newer[0]) if newer and op.blob else None
     queue.align(Node.objects.get(pk=op.node_id), blob=blob, moved=moved)
 
@@ -85,6 +89,8 @@ def _done(op: PendingOp, result: Result, now: datetime) -> None:
         changes["listed"] = not result.adopted
     if changes:
         node.write(**changes)
+    if isinstance(result, Landed) and result.versions:
+        _follow(node, result.versions)
     if op.kind == Kind.TRASH and op.target_folder_id:
         # It has only stepped aside.
         _requeue(op, {"lease": None, "due_at": op.ready_at, "attempts": 0}, moved=True)
@@ -102,6 +108,14 @@ def _done(op: PendingOp, result: Result, now: datetime) -> None:
         tree.forget([node])
         node.refresh_from_db()
     queue.align(node)
+
+
+def _follow(top: Node, versions: Versions) -> None:
+    """Our own move has given files new versions, which must not look like someone else's change."""
+    for node in [top, *tree.beneath(top, "remote_parent")]:
+        known = {name: getattr(node, name) for name in ("base_version", "seen_version")}
+        if changes := {name: versions[version] for name, version in known.items() if version in versions}:
+            node.write(**changes)
 
 
 def _has_bytes(node: Node) -> bool:

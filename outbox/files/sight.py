@@ -55,7 +55,10 @@ def seen(node: Node, entry: Entry, *, trusting: bool) -> dict[str, object]:
     """What an entry changes in its node."""
     changes: dict[str, object] = {}
     if not entry.is_folder and entry.version != node.seen_version:
-        changes |= {"seen_version": entry.version, "size": entry.size, "modified_at": _local(entry.modified_at)}
+        shown = {"size": entry.size, "modified_at": _local(entry.modified_at)}
+        changes |= {name: value for name, value in shown.items() if getattr(node, name) != value}
+        if trusting or not node.seen_version:
+            changes["seen_version"] = entry.version
     if not entry.is_folder and trusting and not node.base_version:
         changes["base_version"] = entry.version
     return changes

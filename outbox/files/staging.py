@@ -9,7 +9,7 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -105,7 +105,7 @@ def _chunks(content: Any) -> Iterator[memoryview]:
         pieces = content.chunks()
     elif hasattr(content, "read"):
         pieces = iter(lambda: content.read(CHUNK) or None, None)
-    elif isinstance(content, Iterable):
+    elif isinstance(content, Iterable) and not isinstance(content, Mapping | Set):
         pieces = content
     else:
         raise TypeError(f"The content must be bytes, text, an open file or an iterable, not {type(content).__name__}.")

@@ -13,7 +13,7 @@ from posixpath import dirname
 
 from outbox.engine.rows import LEASE_MARGIN, from_now
 from outbox.files import names, staging
-from outbox.files.backends.base import Backend, Entry, Failed, Full, Offline
+from outbox.files.backends.base import Backend, Entry, Failed, Full, Offline, Versions
 from outbox.files.errors import StagingError
 from outbox.files.models import Conflict, Node, PendingOp
 
@@ -31,6 +31,8 @@ class Landed:
     entry: Entry | None = None
     # The folder was someone else's.
     adopted: bool = False
+    # What a move has changed.
+    versions: Versions = field(default_factory=dict)
     # What a trash has left, by path.
     spared: Mapping[str, Entry] = field(default_factory=dict)
 
@@ -49,6 +51,10 @@ class Clash(Exception):
     folder: str = ""
 
 
+class Withdrawn(Exception):
+    """It has not happened, and is no longer wanted as it was."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Setback:
     error: Failed
@@ -57,7 +63,7 @@ class Setback:
 
 
 Settled = Landed | Gone
-Result = Settled | Clash | Setback
+Result = Settled | Clash | Withdrawn | Setback
 
 
 def probe(backend: Backend) -> None:
@@ -75,7 +81,9 @@ class Step:
     timeout: float
     # It has been started before, and what came of that is not known.
     replay: bool
-    # For a trash, all that we know to be in the folder, by remote path.
+    # Repeating it keeps failing, and callers now want something else.
+    superseded: bool
+    # For a trash or a repeat, all that we know to be in the folder, by remote path.
     contents: Mapping[str, Node]
 
     def run(self) -> Result:
@@ -86,8 +94,8 @@ class Step:
             if self.op.kind == Kind.MKDIR:
                 return self._mkdir()
             return self._rename() if self.op.target_folder_id else self._trash()
-        except Clash as clash:
-            return clash
+        except (Clash, Withdrawn) as turned_back:
+            return turned_back
         except StagingError as error:
             return Setback(error=Failed(str(error)), unsettled=False)
         except Failed as error:
@@ -115,16 +123,20 @@ class Step:
 
     def _change(self, act: Callable[[], Landed], look: Callable[[], Settled | None], target: str) -> Settled:
         """Act. If that is refused, `look` says whether it is done or raises a Clash; or a folder is missing."""
+        # The caller has looked, and found it not done.
+        if self.superseded and (self.op.blob or not self.backend.stat(target)):
+            raise Withdrawn
         for is_last in (False, True):
             try:
                 return act()
             except Failed as error:
-                in_doubt = error.unsettled and self.unsettled
+                in_doubt = error.unsettled and (self.unsettled or not self.op.blob)
                 if isinstance(error, Offline | Full):
                     self.unsettled = in_doubt or (self.replay and isinstance(error, Offline))
                     raise
                 # The remote has answered, so a look settles it, unless a move is half done.
                 if in_doubt and not self.op.blob and self.backend.stat(target):
+                    self.unsettled = True
                     raise
                 if found := look():
                     return found
@@ -218,20 +230,26 @@ class Step:
         def look() -> Settled | None:
             if (found := without_source()) or not (entry := self.backend.stat(target)):
                 return found
-            # Ours arrived, and someone has put another file under its old name.
-            if self.replay and not entry.is_folder and _File(self.backend, target, entry).is_baseline_of(self.node):
+            if self.replay and self._has_arrived(entry):
                 return Landed()
             raise Clash(Cause.TAKEN, entry)
 
         return without_source() or self._change(lambda: self._move(source, target), look, target)
 
+    def _has_arrived(self, entry: Entry) -> bool:
+        """Whether what has the new name is ours, and someone has used the old one again."""
+        source, target = self.op.source, self.op.target
+        if not self.node.is_folder:
+            return _File(self.backend, target, entry).is_baseline_of(self.node)
+        ours = {node.remote_name for node in self.contents.values() if node.remote_parent_id == self.node.pk}
+        here, there = ({each.name for each in self.backend.listdir(path) or ()} & ours for path in (source, target))
+        return len(there) > len(here)
+
     def _is_node(self, entry: Entry | None) -> bool:
         return entry is not None and entry.is_folder == self.node.is_folder
 
     def _move(self, source: str, target: str) -> Landed:
-        self._about_to_change()
-        self.backend.move(source, target, resume=self.replay)
-        return Landed()
+        return Landed(versions=self.backend.move(source, target, resume=self.replay, ready=self._about_to_change))
 
     def _trash(self) -> Landed:
         entry = self.backend.stat(self.op.source)

@@ -25,8 +25,9 @@ def tidy(budget: Budget) -> Counts:
     # In another order each time, so that one drive's large trash does not use up every budget.
     for remote in drives.filter(mode=Remote.Mode.ACTIVE, down_since=None).order_by("?"):
         with contextlib.suppress(*db.UNAVAILABLE), tree.locked(remote.pk, briefly=True):
-            # What it waits for may have left along with a folder, which wakes nobody.
-            queue.unblock(PendingOp.objects.owed().filter(remote=remote, waits_for=WaitsFor.MOVE_OUT))
+            # What these wait for may have been moved or held along with a folder, which wakes nobody.
+            waiting = PendingOp.objects.owed().filter(remote=remote, waits_for__in=[WaitsFor.MOVE_OUT, WaitsFor.NAME])
+            queue.unblock(waiting)
         try:
             counts["emptied"] += 0 if budget.spent else _empty(remote, budget)
         except (Failed, UnusableRemote) as error:
@@ -36,9 +37,10 @@ def tidy(budget: Budget) -> Counts:
 
 def _empty(remote: Remote, budget: Budget) -> int:
     backend, now, emptied = backend_for(remote.endpoint()), datetime.now(UTC), 0
-    backend.sweep(now - UPLOADS_ABANDONED_AFTER)
+    unfinished = {op.target: op.started_at or now for op in PendingOp.objects.started().filter(remote=remote)}
+    # A move that is half done has a note among the uploads.
+    backend.sweep(min([now, *(at.astimezone(UTC) for at in unfinished.values())]) - UPLOADS_ABANDONED_AFTER)
     old = (now - timedelta(days=options().retention_days)).timestamp()
-    unfinished = {op.target for op in PendingOp.objects.started().filter(remote=remote)}
     for entry in backend.listdir(TRASH) or ():
         # Its name starts with the time at which it was trashed. Anything else in there is not ours.
         stamp, path = entry.name.partition("-")[0], f"{TRASH}/{entry.name}"

@@ -2,6 +2,7 @@ from django.test import TestCase
 
 from outbox.engine.budget import Budget
 from outbox.files import drain as draining
+from outbox.files import testing
 from outbox.files.backends.base import Offline
 from outbox.files.models import Conflict, PendingOp
 
@@ -85,6 +86,11 @@ def one_pass():
     """The drain's own pass, which leaves what is not due."""
     with committing():
         return draining.drain(Budget(30))
+
+
+def drains(count=4):
+    for _ in range(count):
+        testing.drain()
 
 
 def synced(drive, **files):

@@ -47,8 +47,9 @@ def test_content_may_be_bytes_text_a_file_or_chunks(cloud):
     for content in ("é".encode(), "é", io.BytesIO("é".encode()), io.StringIO("é"), iter([b"\xc3", b"\xa9"]), used):
         cloud.write(PurePosixPath("a"), content)
         assert read(cloud, "a") == "é".encode()
-    with pytest.raises(TypeError, match="not int"):
-        cloud.write("a", 5)
+    for content in (5, {"total": 42}, {b"unordered"}, PurePosixPath("a")):
+        with pytest.raises(TypeError, match="The content must be"):
+            cloud.write("a", content)
 
 
 def test_a_bad_path_is_refused_by_cause_and_nothing_is_written(cloud, staging):

@@ -76,9 +76,10 @@ def test_a_server_that_knows_no_conditions_will_do(store, gateway):
 def test_a_file_that_changes_during_its_move_is_kept(store, gateway, moment):
     store.write("a", b"old")
     gateway.meddle = before(moment, lambda: store.write("a", b"theirs"))
-    with pytest.raises(Failed):
+    with contextlib.nullcontext() if moment == "DELETE" else pytest.raises(Failed):
         gateway.backend.move("a", "b")
-    assert store.tree() == {"a": b"theirs"}
+    # Once it is copied it has moved, and what they write is a new file.
+    assert store.tree() == {"a": b"theirs"} | ({"b": b"old"} if moment == "DELETE" else {})
 
 
 def test_a_name_taken_during_a_move_is_kept(store, gateway):

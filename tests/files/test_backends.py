@@ -207,7 +207,7 @@ def test_a_folder_moves_whole(store, backend):
     assert store.tree() == {"ab": b"3", "into": None} | {f"into/A{path}": data for path, data in moved.items()}
     assert backend.stat("a") is None
     backend.move("ab", "AB")
-    assert sorted(entry.name for entry in backend.listdir("")) == ["AB", "into"]
+    assert {entry.name for entry in backend.listdir("")} - {".waybill"} == {"AB", "into"}
 
 
 def test_a_move_never_overwrites(store, backend):

@@ -7,9 +7,11 @@ import time
 import pytest
 
 from outbox.files import api, signals, testing
-from outbox.files.models import Conflict
+from outbox.files.models import Conflict, PendingOp
+from outbox.files.reading import Reader
 from outbox.models import AuditEntry
-from tests.files.support import conflicts, lose_the_answer, one_pass, owed, read, synced, trashed, view
+from outbox.remotes import get_remote
+from tests.files.support import conflicts, drains, lose_the_answer, one_pass, owed, read, synced, trashed, view
 
 
 def plain(tree):
@@ -172,3 +174,52 @@ def test_a_file_that_was_spared_can_be_trashed_after_all(cloud, remote):
     api.settle(Conflict.objects.all(), "ours", actor="ann")
     one_pass()
     assert (remote.tree(), trashed(remote)) == ({}, [b"theirs"])
+
+
+def test_a_listing_after_a_conflict_does_not_let_a_write_destroy_theirs(cloud, remote):
+    synced(cloud, a=b"base")
+    cloud.write("a", b"ours 1")
+    remote.write("a", b"theirs")
+    testing.drain()
+    cloud.listdir()
+    cloud.write("a", b"ours 2")
+    testing.drain()
+    assert (remote.tree()["a"], conflicts()) == (b"theirs", [("changed", "a")] * 2)
+
+
+def test_what_staff_see_does_not_widen_a_trash(cloud, remote):
+    synced(cloud, a=b"base")
+    remote.write("a", b"theirs")
+    Reader(get_remote("cloud"), trusting=False).listdir([])
+    cloud.trash("a")
+    testing.drain()
+    assert conflicts() == [("spared", "a")]
+
+
+def test_a_conflict_copy_of_a_long_path_can_be_read(cloud, remote):
+    folder = "/".join(["x" * 250] * 4)
+    cloud.write(f"{folder}/report.txt", b"ours")
+    remote.write(f"{folder}/report.txt", b"theirs")
+    testing.drain()
+    assert read(cloud, Conflict.objects.get().ours.path) == b"ours"
+
+
+def test_a_rename_into_a_folder_that_someone_has_removed_or_displaced(cloud, store):
+    synced(cloud, a=b"a", b=b"b", removed__x=b"x", displaced__x=b"x")
+    cloud.rename("a", "removed/a")
+    cloud.rename("b", "displaced/b")
+    store.remove("removed")
+    store.remove("displaced")
+    store.write("displaced", b"theirs")
+    drains(3)
+    assert list(PendingOp.objects.owed().values_list("path", "last_error")) == []
+
+
+def test_a_repeated_folder_rename_knows_its_work_when_the_old_name_is_used_again(cloud, remote, tap):
+    synced(cloud, inbox__a=b"ours")
+    cloud.rename("inbox", "done")
+    tap.after("move", lose_the_answer)
+    one_pass()
+    remote.write("inbox/b", b"theirs")
+    drains()
+    assert (remote.tree(), conflicts()) == ({"done": None, "done/a": b"ours", "inbox": None, "inbox/b": b"theirs"}, [])

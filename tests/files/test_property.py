@@ -172,7 +172,9 @@ class Shared(World):
 
     def act(self):
         try:
-            self.random.choice([self.write] * 3 + [self.rename, self.rename, self.trash] + [self.stranger] * 3)()
+            self.random.choice(
+                [self.write] * 3 + [self.rename, self.rename, self.trash] + [self.stranger] * 3 + [self.settle]
+            )()
         except api.FilesError:
             self.log.append("refused")
         live = set(Node.objects.filter(removed_at=None).values_list("pk", flat=True))
@@ -194,6 +196,11 @@ class Shared(World):
 
     def trash(self):
         self.call("trash", self.known())
+
+    def settle(self):
+        self.log.append("settle")
+        with committing():
+            api.settle(Conflict.objects.all(), self.random.choice(["both", "ours"]), actor="ann")
 
     def stranger(self):
         before = self.store.tree()

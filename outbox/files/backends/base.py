@@ -4,7 +4,7 @@ A path is names joined by slashes, with none at either end. The drive's root is 
 where it is missing, the disk may only be unmounted.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import IO, Protocol
@@ -13,6 +13,10 @@ from typing import IO, Protocol
 PRIVATE = ".waybill"
 UPLOADS = f"{PRIVATE}/uploads"
 TRASH = f"{PRIVATE}/trash"
+
+Ready = Callable[[], object]
+# The new by the old.
+Versions = Mapping[str, str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,10 +76,11 @@ class Backend(Protocol):
     def mkdir(self, path: str) -> None:
         """Make a folder in one that exists. If it is there already, this may fail or not."""
 
-    def move(self, source: str, target: str, *, resume: bool = False) -> None:
+    def move(self, source: str, target: str, *, resume: bool = False, ready: Ready = bool) -> Versions:
         """Move a file or a folder to a free name in a folder that exists. It never overwrites.
 
-        Where a move takes several steps, `resume` finishes one that was cut off.
+        Where a move takes several steps, `resume` finishes one of ours that was cut off. `ready` is called
+        before each step, and may raise. Returns the versions that the move has changed.
         """
 
     def delete(self, path: str) -> None:

@@ -15,7 +15,7 @@ from urllib.parse import unquote, urlsplit
 
 from outbox.errors import UnusableRemote
 from outbox.files.backends import renaming
-from outbox.files.backends.base import UPLOADS, Entry, Failed, Full, Offline
+from outbox.files.backends.base import UPLOADS, Entry, Failed, Full, Offline, Ready, Versions
 from outbox.files.backends.common import (
     BLOCK_SIZE,
     Source,
@@ -109,12 +109,14 @@ class Folder:
             os.mkdir(place.name, dir_fd=place.folder)
             renaming.sync(place.folder)
 
-    def move(self, source: str, target: str, *, resume: bool = False) -> None:
+    def move(self, source: str, target: str, *, resume: bool = False, ready: Ready = bool) -> Versions:
         refuse_move_into_itself(source, target)
+        ready()
         with _reporting(f"move {source!r} to", target), self._place(source) as old, self._place(target) as new:
             renaming.rename(old, new, resume=resume)
             renaming.sync(new.folder)
             renaming.sync(old.folder)
+        return {}
 
     def delete(self, path: str) -> None:
         with _reporting("delete", path), _unless_absent(), self._place(path) as place:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from datetime import datetime
 from typing import IO, Any
 
-from outbox.files.backends.base import Entry, Failed, Offline
+from outbox.files.backends.base import Entry, Failed, Offline, Ready, Versions
 from outbox.files.backends.bucket import Bucket, Refusal
 from outbox.files.backends.common import (
     BLOCK_SIZE,
@@ -107,26 +107,25 @@ class Objects:
         if reply["ResponseMetadata"]["HTTPStatusCode"] != 204 and self.head(key):
             raise Offline("The reply is not an S3 server's", unsettled=True)
 
-    def move(self, source: str, target: str, *, resume: bool, may_be_gone: bool = False) -> None:
+    def move(self, source: str, target: str, *, resume: bool, ready: Ready, may_be_gone: bool = False) -> Versions:
         if not (head := self.head(source)):
             if may_be_gone:
-                return
+                return {}
             raise Failed(one_line(f"{source!r} is not there to be moved"))
         if not (there := self.head(target)):
+            ready()
             copy = self._copy(source, target, head)
         elif resume and self.are_alike(source, target):
             copy = there["ETag"]
         else:
             raise Failed(one_line(f"{target!r} is taken"))
-        try:
+        with half_done():
             self._verify(target, copy, head["ContentLength"])
-            if self._delete_unchanged(source, head["ETag"]):
-                return
-            self._delete_unchanged(target, copy)
-        except Failed as failure:
-            failure.unsettled = True
-            raise
-        raise Failed(one_line(f"{source!r} changed while it was being moved"))
+            ready()
+            # A source that has changed was written after the move, and stays. The copy is the only one of its bytes.
+            self._delete_unchanged(source, head["ETag"])
+        old, new = version_of(head["ETag"]), version_of(copy)
+        return {} if old == new else {old: new}
 
     def sweep(self, note: str, before: datetime) -> None:
         """End the upload that a note names, unless it has had a part since."""
@@ -151,11 +150,8 @@ class Objects:
         next(self.bucket.pages(self.bucket.prefix, MaxKeys=1))
 
     def _verify(self, key: str, etag: str, size: int) -> None:
-        try:
+        with half_done():
             head = self.head(key)
-        except Failed as failure:
-            failure.unsettled = True
-            raise
         # Another ETag, or none, is somebody's later change.
         if head and version_of(head["ETag"]) == version_of(etag) and head["ContentLength"] != size:
             raise Failed(f"The server kept {head['ContentLength']:,} of the upload's {size:,} bytes", unsettled=True)
@@ -206,19 +202,13 @@ class Objects:
             if not page.get("IsTruncated"):
                 return
 
-    def _delete_unchanged(self, key: str, etag: str) -> bool:
-        """Whether it is gone."""
-        if not (head := self.head(key)):
-            return True
-        if version_of(head["ETag"]) != version_of(etag):
-            return False
-        try:
-            self.delete(key, IfMatch=head["ETag"])
-        except Refusal as refusal:
-            if refusal.status not in {404, 412}:
-                raise
-            return refusal.status == 404
-        return True
+    def _delete_unchanged(self, key: str, etag: str) -> None:
+        if (head := self.head(key)) and version_of(head["ETag"]) == version_of(etag):
+            try:
+                self.delete(key, IfMatch=head["ETag"])
+            except Refusal as refusal:
+                if refusal.status not in {404, 412}:
+                    raise
 
     def _copy(self, source: str, target: str, head: Reply) -> str:
         origin = {"CopySource": {"Bucket": self.bucket.name, "Key": source}, "CopySourceIfMatch": head["ETag"]}
@@ -252,6 +242,15 @@ class Objects:
         digest = hashlib.sha256()
         self.read(key, digest.update)
         return digest.digest()
+
+
+@contextlib.contextmanager
+def half_done() -> Iterator[None]:
+    try:
+        yield
+    except Failed as failure:
+        failure.unsettled = True
+        raise
 
 
 def _checked(source: Source) -> Reply:

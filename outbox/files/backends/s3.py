@@ -3,14 +3,16 @@
 A folder is an empty object whose key ends in a slash, or just the start of other keys.
 """
 
+import contextlib
+import hashlib
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import IO
 
-from outbox.files.backends.base import UPLOADS, Entry, Failed
+from outbox.files.backends.base import UPLOADS, Entry, Failed, Ready, Versions
 from outbox.files.backends.bucket import Bucket
 from outbox.files.backends.common import is_name, name_of, one_line, parent_of, refuse_move_into_itself
-from outbox.files.backends.objects import Objects, entry_of
+from outbox.files.backends.objects import Objects, entry_of, half_done
 from outbox.transport.endpoint import Endpoint
 
 MAX_KEY_BYTES = 1024
@@ -77,19 +79,27 @@ class S3:
             raise Failed(one_line(f"A file has the name {path!r}"))
         self.objects.mark(self._inside(path))
 
-    def move(self, source: str, target: str, *, resume: bool = False) -> None:
+    def move(self, source: str, target: str, *, resume: bool = False, ready: Ready = bool) -> Versions:
         moving, there = self.stat(source), self.stat(target)
         if moving is None:
             raise Failed(one_line(f"{source!r} is not there to be moved"))
         refuse_move_into_itself(source, target)
-        if there and not (resume and there.is_folder == moving.is_folder):
+        # While a folder is being moved, a note says that what has the new name is ours.
+        note = self._key(f"{UPLOADS}/move-{hashlib.sha256(repr((source, target)).encode()).hexdigest()}")
+        if there and not (resume and there.is_folder == moving.is_folder and self._is_begun(source, target, note)):
             raise Failed(one_line(f"{target!r} is taken"))
-        self._need_folder(parent_of(target))
-        if moving.is_folder:
-            self._move_folder(source, target, resume=there is not None)
-        else:
-            self._keep_parent(source)
-            self.objects.move(self._key(source), self._key(target), resume=resume)
+        with half_done() if there else contextlib.nullcontext():
+            self._need_folder(parent_of(target))
+            if parent_of(source):
+                # A folder with no marker would vanish with the last thing in it.
+                ready()
+                self.objects.mark(self._inside(parent_of(source)))
+            if moving.is_folder:
+                return self._move_folder(self._inside(source), self._inside(target), note, resume=resume, ready=ready)
+            return self.objects.move(self._key(source), self._key(target), resume=resume, ready=ready)
+
+    def _is_begun(self, source: str, target: str, note: str) -> bool:
+        return bool(self.objects.head(note)) or self.objects.are_alike(self._key(source), self._key(target))
 
     def delete(self, path: str) -> None:
         beneath = self._keys(self._inside(path))
@@ -132,27 +142,25 @@ class S3:
         if parent_of(path):
             self.objects.mark(self._inside(parent_of(path)))
 
-    def _move_folder(self, source: str, target: str, *, resume: bool) -> None:
-        keys = self._keys(self._inside(source))
-        moved = {key: self._inside(target) + key.removeprefix(self._inside(source)) for key in keys}
+    def _move_folder(self, source: str, target: str, note: str, *, resume: bool, ready: Ready) -> Versions:
+        keys, versions = self._keys(source), dict[str, str]()
+        moved = {key: target + key.removeprefix(source) for key in keys}
         if any(len(key.encode()) > MAX_KEY_BYTES for key in moved.values()):
             raise Failed(one_line(f"A key in {source!r} would be longer than {MAX_KEY_BYTES:,} bytes in {target!r}"))
-        # Found before anything moves, a clash is a plain refusal, which the caller can answer with another name.
-        taken = {key for key in self._keys(self._inside(target)) if not key.endswith("/")} if resume else set()
-        if any(new in taken and not self.objects.are_alike(old, new) for old, new in moved.items()):
-            raise Failed(one_line(f"{target!r} is taken"))
-        try:
-            self._keep_parent(source)
-            self.objects.mark(self._inside(target))
+        ready()
+        self.bucket.call("put_object", changes=True, Key=note, Body=b"moving")
+        with half_done():
+            self.objects.mark(target)
             for old, new in moved.items():
                 if old.endswith("/"):
+                    ready()
                     self.objects.mark(new)
                 else:
-                    self.objects.move(old, new, resume=resume, may_be_gone=True)
-            self._unmark(self._inside(source), keys)
-        except Failed as failure:
-            failure.unsettled = True
-            raise
+                    versions |= self.objects.move(old, new, resume=resume, ready=ready, may_be_gone=True)
+            ready()
+            self._unmark(source, keys)
+            self.objects.delete(note)
+        return versions
 
 
 def _folders(start: str, keys: list[str]) -> set[str]:

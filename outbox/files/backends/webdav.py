@@ -13,7 +13,7 @@ from typing import IO, Any
 from urllib.parse import quote, urlsplit
 
 from outbox.files.backends import multistatus
-from outbox.files.backends.base import PRIVATE, UPLOADS, Entry, Failed, Full, Offline
+from outbox.files.backends.base import PRIVATE, UPLOADS, Entry, Failed, Full, Offline, Ready, Versions
 from outbox.files.backends.common import (
     BLOCK_SIZE,
     Source,
@@ -102,13 +102,15 @@ class WebDAV:
         status = self._status("MKCOL", f"{path}/", changes=True)
         self._confirm(status, {201}, "MKCOL", path)
 
-    def move(self, source: str, target: str, *, resume: bool = False) -> None:
+    def move(self, source: str, target: str, *, resume: bool = False, ready: Ready = bool) -> Versions:
         refuse_move_into_itself(source, target)
         destination = self._destination(target)
+        ready()
         status = self._move(source, destination, {"Overwrite": "F"})
         if status in _REDIRECTS:
             status = self._move(f"{source}/", f"{destination.removesuffix('/')}/", {"Overwrite": "F"})
         self._confirm(status, {201, 204}, f"MOVE of {source!r} to", target)
+        return {}
 
     def delete(self, path: str) -> None:
         status = self._status("DELETE", path, changes=True)

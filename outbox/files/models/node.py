@@ -36,7 +36,7 @@ class Node(models.Model):
     base_version = models.TextField(blank=True)
     base_size = models.BigIntegerField(default=0)
     base_sha256 = models.CharField(max_length=64, blank=True)
-    # The last version that anyone saw. A listing does not show content, so it moves this and not the baseline.
+    # The last version that callers saw. A listing does not show content, so it moves this and not the baseline.
     seen_version = models.TextField(blank=True)
 
     class Meta:
