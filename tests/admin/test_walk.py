@@ -63,6 +63,15 @@ def undone():
         transaction.set_rollback(True)
 
 
+def contents(tables):
+    return [
+        {**row, "due_at": None}
+        for model in our_models()
+        if model._meta.db_table in tables
+        for row in model._base_manager.order_by("pk").values()
+    ]
+
+
 def post(client, page, action, key, **data):
     return client.post(list_url(page), {"action": action, "_selected_action": key, **data})
 
@@ -107,12 +116,16 @@ def test_each_person_can_do_just_what_their_group_allows_and_all_of_it_is_audite
                 with undone() as written:
                     status = post(client, page, action, key, confirmed=1, post="yes", **ANSWERS).status_code
                     audited = AuditEntry.objects.filter(actor_id=member.pk).exists()
-                assert (status in {200, 302, 403, 405}, audited) == (True, bool(written)), (page, action, key)
-                if written:
+                    after = contents(written)
+                assert status in {200, 302, 403, 405}, (page, action, key)
+                if audited:
                     break
+                # An action that finds nothing to do may still work a due time out again.
+                assert after == contents(written), (page, action, key)
+                assert allowed or not written, (page, action, key)
             else:
-                written = set()
-            assert bool(written) == allowed, (page, action)
+                audited = False
+            assert audited == allowed, (page, action)
 
 
 def test_no_change_is_made_without_the_csrf_token(samples, member_of):
