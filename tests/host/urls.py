@@ -1,13 +1,11 @@
 from importlib import import_module
-from importlib.util import find_spec
 
 from django.contrib import admin
 from django.urls import include, path
 
 office = admin.AdminSite(name="office")
 for app in ("outbox", "outbox.files", "outbox.documents", "escrow", "capabilities"):
-    if find_spec(f"{app}.admin"):
-        import_module(f"{app}.admin").register(office)
+    import_module(f"{app}.admin").register(office)
 
 urlpatterns = [
     path("office/", office.urls),

@@ -8,20 +8,16 @@ A part is a module with three functions:
 - `step()` makes a second's sample traffic.
 """
 
-import pkgutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from importlib import import_module
 from typing import Any
 
 from outbox.engine.db import meanwhile
+from outbox.site.demo import casino, documents, files, messages, modules
 from outbox.site.demo.practice import remote
 
 # The first declares the practice remote.
-NAMES = ("messages", "casino", "modules", "files", "documents")
-PARTS: list[Any] = [
-    import_module(f"{__name__}.{name}") for name in NAMES if name in {m.name for m in pkgutil.iter_modules(__path__)}
-]
+PARTS: list[Any] = [messages, casino, modules, files, documents]
 
 
 def install() -> None:
