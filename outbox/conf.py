@@ -12,7 +12,7 @@ Q_CLUSTER: dict[str, Any] = {
     "name": "waybill",
     "orm": "default",
     "broker_class": "outbox.engine.cluster.Broker",
-    "workers": 6,
+    "workers": 8,
     # Time spent prefetched counts against `retry`, and delays our passes.
     "queue_limit": 2,
     # These two govern the host's own tasks; each of our jobs carries its own timeout.
