@@ -1,7 +1,5 @@
 """The transport that ships: signed POSTs to where the peer mounts outbox.documents.urls."""
 
-import errno
-import os
 import secrets
 from collections.abc import Sequence
 from typing import Any
@@ -14,16 +12,8 @@ from outbox.errors import UnusableRemote
 from outbox.models import Remote
 from outbox.transport import signing, urls
 from outbox.transport.client import client_for
-from outbox.transport.reply import Reply
+from outbox.transport.reply import Cause, Reply
 
-# How Client.describe begins when nobody is there, and when the name has no address.
-_NOBODY = (
-    "Timed out",
-    "Remote end closed",
-    *map(os.strerror, (errno.ECONNREFUSED, errno.ECONNRESET, errno.ECONNABORTED, errno.EPIPE)),
-    *map(os.strerror, (errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH)),
-)
-_NO_ADDRESS = "The name does not resolve"
 # What a proxy says when nothing is behind it.
 _GATEWAY = {502, 503, 504}
 
@@ -72,10 +62,10 @@ class HttpTransport:
 
     def _unproven(self, reply: Reply) -> Receipt:
         """Anyone could have said this, so it only ever explains a wait."""
-        if reply.problem.startswith(_NOBODY) or reply.status in _GATEWAY:
+        if reply.cause is Cause.UNREACHABLE or reply.status in _GATEWAY:
             return Receipt(error=reply.error or reply.problem, trouble=Trouble.AWAY, reply=reply)
         if reply.status is None:
-            trouble = Trouble.UNKNOWN if reply.problem.startswith(_NO_ADDRESS) else ""
+            trouble = Trouble.UNKNOWN if reply.cause is Cause.UNRESOLVED else ""
             return Receipt(error=reply.problem, trouble=trouble, reply=reply)
         try:
             said = self._quote(wire.load_object(reply.body))

@@ -4,6 +4,7 @@ This goes straight to a `requests` adapter. A Session would read the environment
 follow redirects, keep cookies and send credentials from ~/.netrc.
 """
 
+import errno
 import functools
 import os
 import socket
@@ -25,7 +26,7 @@ from requests.utils import get_environ_proxies, select_proxy
 from outbox.transport import signing, sockets, urls
 from outbox.transport.endpoint import Endpoint
 from outbox.transport.guard import BlockedAddress, is_allowed
-from outbox.transport.reply import MAX_EXCERPT_BYTES, MAX_JSON_BYTES, Reply, storable
+from outbox.transport.reply import MAX_EXCERPT_BYTES, MAX_JSON_BYTES, Cause, Reply, storable
 
 POOL_SIZE = 256
 # Seconds after which an unused client is dropped: a firewall may have forgotten its connections.
@@ -33,6 +34,7 @@ MAX_IDLE = 60.0
 
 # All that the network, or a remote's bytes, can raise.
 NETWORK_ERRORS = (OSError, ValueError, urllib3.exceptions.HTTPError, BlockedAddress)
+_NO_ROUTE = {errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH, errno.ENETDOWN}
 
 
 class NotSent(OSError):
@@ -85,7 +87,7 @@ class Client:
         """Make a request within the timeout, and read up to `limit` bytes. A failure is a Reply too."""
         url = urls.join(self.endpoint.url, path)
         wanted = max(limit, MAX_EXCERPT_BYTES)
-        response, content, problem = None, b"", ""
+        response, content, problem, cause = None, b"", "", None
         started = time.monotonic()
         try:
             with self._send(method, url, body, headers, self._limits(started + self.endpoint.timeout)) as response:
@@ -93,7 +95,7 @@ class Client:
                 if len(content) > wanted:
                     problem = f"The reply is longer than {wanted:,} bytes"
         except NETWORK_ERRORS as error:
-            problem = self.describe(error)
+            problem, cause = self.describe(error), _cause_of(error)
         return Reply(
             url=url,
             seconds=time.monotonic() - started,
@@ -102,6 +104,7 @@ class Client:
             body=content[:limit],
             excerpt=storable(self.endpoint.redact(content[:MAX_EXCERPT_BYTES].decode(errors="replace"))),
             problem=problem,
+            cause=cause,
         )
 
     @contextmanager
@@ -186,6 +189,15 @@ def _root_of(error: BaseException) -> BaseException:
             break
         error = cause
     return error
+
+
+def _cause_of(error: BaseException) -> Cause:
+    error = _root_of(error)
+    if isinstance(error, socket.gaierror):
+        return Cause.UNRESOLVED
+    if isinstance(error, TimeoutError | ConnectionError) or getattr(error, "errno", None) in _NO_ROUTE:
+        return Cause.UNREACHABLE
+    return Cause.OTHER
 
 
 class _Adapter(HTTPAdapter):

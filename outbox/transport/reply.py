@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC
 from email.utils import parsedate_to_datetime
+from enum import Enum, auto
 from typing import Any
 
 MAX_EXCERPT_BYTES = 4096
@@ -15,6 +16,16 @@ MAX_RETRY_AFTER = 3600.0
 
 class BadReply(Exception):
     """The body is not the JSON that was asked for."""
+
+
+class Cause(Enum):
+    """What kind of network error cut a request short."""
+
+    # Nobody answered: no connection, a broken one, or a timeout.
+    UNREACHABLE = auto()
+    # The name has no address.
+    UNRESOLVED = auto()
+    OTHER = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +40,8 @@ class Reply:
     excerpt: str = ""
     # Why there is no reply, or why its body is not whole.
     problem: str = ""
+    # Set where the problem is a network error.
+    cause: Cause | None = None
 
     @property
     def ok(self) -> bool:

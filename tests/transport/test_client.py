@@ -1,3 +1,4 @@
+import errno
 import gzip
 import io
 import socket
@@ -5,6 +6,7 @@ import threading
 import time
 import tracemalloc
 from ipaddress import ip_network
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given
@@ -13,7 +15,7 @@ from hypothesis import strategies as st
 from outbox.testing import Response
 from outbox.transport.client import NETWORK_ERRORS, Client, NotSent
 from outbox.transport.endpoint import Endpoint
-from outbox.transport.reply import MAX_JSON_BYTES, BadReply
+from outbox.transport.reply import MAX_JSON_BYTES, BadReply, Cause
 from tests.support.processes import free_port
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"
@@ -87,6 +89,21 @@ def test_a_redirect_is_a_failure_and_is_not_followed(receiver):
     receiver.script(Response(307, headers={"Location": "/there"}))
     assert post(receiver.url).error == "HTTP 307: redirects are not followed"
     assert len(receiver.requests) == 1
+
+
+def test_a_network_error_has_a_cause(raw_server, receiver, monkeypatch):
+    assert [post(raw_server(answers(each))).cause for each in (OK, b"", b"nonsense\r\n\r\n")] == [
+        None,
+        Cause.UNREACHABLE,
+        Cause.OTHER,
+    ]
+    for error, cause in [
+        (OSError(errno.EHOSTUNREACH, "Keine Route zum Zielrechner"), Cause.UNREACHABLE),
+        (TimeoutError(), Cause.UNREACHABLE),
+        (socket.gaierror(socket.EAI_NONAME, "Unbekannt"), Cause.UNRESOLVED),
+    ]:
+        monkeypatch.setattr(socket, "getaddrinfo", Mock(side_effect=error))
+        assert post(receiver.url).cause is cause
 
 
 def test_a_refused_connection_says_so(receiver):
