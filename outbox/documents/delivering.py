@@ -2,9 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 from itertools import zip_longest
 
+from django.db import OperationalError, transaction
 from django.db.models import F
 from django.utils import timezone
 
@@ -13,7 +15,7 @@ from outbox.documents.models import Document, Envelope
 from outbox.documents.models.peers import Trouble
 from outbox.documents.options import read
 from outbox.documents.visits import Load, Row, Visit
-from outbox.engine import sql
+from outbox.engine import log, sql
 from outbox.engine.budget import Budget
 from outbox.engine.jobs import Counts
 from outbox.engine.pump import Claimed, Finished, pump
@@ -75,8 +77,13 @@ class _Pass:
     def open(self, key: Link) -> "_Lane":
         return _Lane(self, key)
 
-    def perform(self, item: Visit) -> None:
-        item.make()
+    def perform(self, item: Visit) -> Counts:
+        try:
+            item.make()
+        except Exception:
+            # A visit keeps its outcomes as it goes, so it is recorded as far as it came.
+            log.exception("work.failed", lane=item.peer.name)
+        return recording.record(item)
 
 
 def _plan(*, leaving_out: set[int]) -> dict[Link, list[Load]]:
@@ -99,17 +106,17 @@ class _Lane:
         self.work, self.link = work, link
         self.counts: Counter[str] = Counter()
 
-    def record(self, finished: Sequence[Finished[Visit, None]]) -> None:
+    def record(self, finished: Sequence[Finished[Visit, Counts]]) -> None:
         (self.work.plans or {}).pop(self.link, None)
         self.work.visiting.discard(self.link)
-        # A visit keeps its outcomes as it goes, so one that raised is recorded as far as it came.
         for each in finished:
-            self.counts += recording.record(each.item)
+            self.counts.update({"errors": 1} if isinstance(each.result, Exception) else each.result)
 
     def claim(self, room: int, running: int) -> Claimed[Visit]:
         planned = (self.work.plans or {}).get(self.link)
         if running or not planned:
             return Claimed()
+        _queue_for(planned[0].document)
         peer, now = Remote.objects.get(pk=self.link[0]), timezone.now()
         shares = {load.document.pk: len(load.rows) for load in planned}
         taken = {each.pk: each for each in Document.objects.filter(pk__in=shares, due_at__lte=now).take()}
@@ -127,6 +134,12 @@ class _Lane:
         Envelope.objects.filter(pk__in=envelopes).update(attempts=F("attempts") + 1)
         self.work.visiting.add(self.link)
         return Claimed([visit])
+
+
+def _queue_for(document: Document) -> None:
+    """Wait briefly for the one that is longest due. Busy publishers hand its lock on, and never leave it free."""
+    with suppress(OperationalError), transaction.atomic():
+        states.lock(document)
 
 
 def _sift(document: Document, rows: list[Row]) -> list[Row]:

@@ -165,7 +165,11 @@ def _judge(document: Document, update: protocol.Update) -> Envelope:
         sender=document.peer.name,
         **vars(update),
     )
-    if not isinstance(answer := hooks.judge_envelope(envelope), Later):
+    answer = hooks.judge_envelope(envelope)
+    if hooks.has_gate():
+        # The gate may have called decide() on it, and the first answer is final.
+        envelope.refresh_from_db(fields=["state", "reason", "answered_at"])
+    if not (envelope.answered_at or isinstance(answer, Later)):
         states.answer_envelope(document, envelope, answer)
     return envelope
 

@@ -1,9 +1,10 @@
-"""What a visit's outcomes do to documents and envelopes. All of it is in the lane's transaction."""
+"""What a visit's outcomes do to documents and envelopes. It runs on the visit's thread, which can wait for a lock."""
 
 import json
 from collections import Counter
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 
 from django.db.models import F
 from django.utils import timezone
@@ -17,7 +18,7 @@ from outbox.documents.models.peers import Trouble
 from outbox.documents.protocol import Admit, Final, Reject
 from outbox.documents.transport import Receipt
 from outbox.documents.visits import Load, Row, Try, Visit, way_of
-from outbox.engine import log
+from outbox.engine import db, log, sql
 from outbox.engine.outcomes import Done, Outcome, Refused, Retry, Wait
 from outbox.engine.rows import from_now
 from outbox.models import Attempt
@@ -35,21 +36,41 @@ HOPELESS = {"unknown_document", "unknown_envelope", "contradiction"}
 
 
 def record(visit: Visit) -> Counter[str]:
-    counts: Counter[str] = Counter()
-    tries = [each for load in visit.loads for each in load.tries]
-    # A late outcome is logged too, though it no longer changes its rows.
-    _log_attempts(visit, tries)
-    _log_deliveries(visit)
+    """Settle together the documents that are free, and then each that a caller's transaction has locked."""
+    db.patiently(partial(_record_free, visit))
     for load in visit.loads:
-        document = states.lock(load.document)
-        if document.lease == load.document.lease:
-            document.peer = visit.peer
-            counts += _settle(document, load, visit.lookup)
-    peers.looked_up(visit.peer, visit.node, visit.lookup)
+        if load.counts is None:
+            db.patiently(partial(_record_locked, visit, load))
+    counts = sum((load.counts for load in visit.loads if load.counts), Counter[str]())
     return counts + Counter(attempted=counts.total())
 
 
-def _settle(document: Document, load: Load, lookup: Receipt) -> Counter[str]:
+def _record_free(visit: Visit) -> None:
+    with db.write_transaction():
+        sql.keep_brief()
+        # A late outcome is logged too, though it no longer changes its rows.
+        _log_attempts(visit, [each for load in visit.loads for each in load.tries])
+        _log_deliveries(visit)
+        free = states.lock_free([load.document for load in visit.loads])
+        for load in visit.loads:
+            document = free.get(load.document.pk)
+            load.counts = _settle(document, load, visit) if document else None
+        peers.looked_up(visit.peer, visit.node, visit.lookup)
+
+
+def _record_locked(visit: Visit, load: Load) -> None:
+    # It holds no other lock while it waits, so it cannot deadlock with a caller that publishes to several.
+    with db.write_transaction():
+        sql.keep_brief()
+        with sql.waiting(int(db.PATIENCE)):
+            document = states.lock(load.document)
+        load.counts = _settle(document, load, visit)
+
+
+def _settle(document: Document, load: Load, visit: Visit) -> Counter[str]:
+    if document.lease != load.document.lease:
+        return Counter()
+    document.peer, lookup = visit.peer, visit.lookup
     now = timezone.now()
     write(document, lease=None, due_at=now)
     _give_attempts_back(document, load)

@@ -23,6 +23,11 @@ def lock(document: Document) -> Document:
     return rows[0]
 
 
+def lock_free(documents: list[Document]) -> dict[int, Document]:
+    """The same, by key, for those that nobody else has locked."""
+    return {row.pk: row for row in Document.objects.filter(pk__in=[each.pk for each in documents]).take()}
+
+
 def _become(document: Document, state: str, reason: str = "") -> None:
     write(document, state=state, reason=reason, changed_at=timezone.now())
 

@@ -1,19 +1,19 @@
 """A pass's business with one peer: look it up once, send what is due, and seal the session. Runs on a thread."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate, groupby
 
 from django.db.models.functions import Length
-from django.utils import timezone
 
-from outbox.documents import peers, protocol, sessions
+from outbox.documents import peers, protocol, sessions, states
 from outbox.documents.models import Document, Envelope, Session
 from outbox.documents.models.peers import Trouble
 from outbox.documents.protocol import Admit, Answer, Final
 from outbox.documents.transport import Receipt, Transport
-from outbox.engine import log
+from outbox.engine import db, log
 from outbox.engine.budget import Budget
 from outbox.engine.rows import LEASE_MARGIN, from_now
 from outbox.errors import UnusableRemote
@@ -46,6 +46,8 @@ class Load:
     tries: list[Try] = field(default_factory=list)
     # Those that were in a request. The peer may hold them, whatever came back.
     offered: set[Row] = field(default_factory=set)
+    # Once it is recorded.
+    counts: Counter[str] | None = None
 
 
 def way_of(row: Row) -> str:
@@ -77,16 +79,17 @@ class Visit:
                 if not self._send_in_order(transport, load, list(rows), budget):
                     break
         is_gone = any(each.receipt.trouble == Trouble.AWAY for load in self.loads for each in load.tries)
-        if self.opened and not is_gone and self._holds():
+        if self.opened and not is_gone and self._held():
             # We put nothing more in it, whether or not the peer hears this.
             seal = protocol.Seal(session=self.opened.uid)
             self._guarded(lambda: transport.send_frame(seal))
 
     def _send_in_order(self, transport: Transport, load: Load, rows: list[Row], budget: Budget) -> bool:
         """Send rows that go one way until one fails. Returns whether the document's other rows may follow."""
-        singly = way_of(rows[0]) != Envelope.Direction.OUT
+        # After a failed send, in case the line is too slow for a whole parcel.
+        singly = way_of(rows[0]) != Envelope.Direction.OUT or load.document.trouble == Trouble.SEND_FAILED
         while rows:
-            if budget.spent or not self._holds():
+            if budget.spent or load.document not in self._held():
                 return False
             some = rows[:1] if singly else _parcel_of(rows)
             load.offered.update(some)
@@ -113,11 +116,15 @@ class Visit:
         self.opened = self.opened or Session(peer=self.peer, opener=Session.Opener.TRANSPORT)
         return self.opened
 
-    def _holds(self) -> bool:
-        """Whether every document is ours for as long as one more request may take."""
+    def _held(self) -> list[Document]:
+        """The documents that are ours for as long as one more request may take. No lock is waited for."""
         enough = from_now(self.lease_seconds - LEASE_MARGIN / 2)
         documents = [load.document for load in self.loads]
-        return all((each.due_at or timezone.now()) > enough or each.renew(self.lease_seconds) for each in documents)
+        if short := {each.pk: each for each in documents if each.due_at and each.due_at <= enough}:
+            with db.write_transaction():
+                for pk in states.lock_free(list(short.values())):
+                    short[pk].renew(self.lease_seconds)
+        return [each for each in documents if each.due_at and each.due_at > enough]
 
     def _guarded(self, request: Callable[[], Receipt]) -> Receipt:
         try:

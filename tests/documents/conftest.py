@@ -3,14 +3,9 @@ import time
 import pytest
 import time_machine
 
-from outbox.documents import api, hooks, visits
+from outbox.documents import api, visits
 from outbox.documents.testing import peering
 from tests.documents.support import one_pass
-
-
-@pytest.fixture(autouse=True)
-def own_hooks(monkeypatch):
-    monkeypatch.setattr(hooks, "registry", {})
 
 
 @pytest.fixture

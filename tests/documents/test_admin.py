@@ -128,6 +128,7 @@ def test_lists_are_searched_and_filtered(client, root, document, rome):
     assert found(DOCUMENTS, peer__id__exact=other.document.peer_id, state__exact="active") == [other.document]
     assert found(ENVELOPES, q=Attempt.objects.about(other).get().correlation_id) == [other, envelope]
     assert found(DOCUMENTS, state__exact="stalled") == []
+    assert found(ENVELOPES, document__peer__id__exact=document.peer_id) == [envelope]
 
 
 def run(*arguments):

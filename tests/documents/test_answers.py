@@ -165,6 +165,24 @@ def test_an_answer_that_the_peer_will_never_take_is_dropped(document, paris, mon
     assert (one_pass()["failed"], Envelope.objects.owed().count(), fresh(envelope).state) == (1, 0, "admitted")
 
 
+@pytest.mark.parametrize("returned", [api.Admit(), api.Reject(), api.Later()])
+def test_a_gate_that_decides_its_own_envelope_has_answered_it(document, paris, heard, returned):
+    admitted = heard(signals.envelope_admitted)
+    api.gate(lambda envelope: api.decide(envelope, api.Admit()) and returned)
+    envelope = paris.publish(document, b"one")
+    assert (envelope.state, paris.answer_to(envelope), len(admitted)) == ("admitted", api.Admit(), 1)
+
+
+def test_closing_a_document_whose_peer_is_gone_for_good_ends_its_need_of_attention(document, paris, declare):
+    api.gate(lambda envelope: api.Later())
+    api.decide(paris.publish(document, b"one"), api.Admit())
+    declare("paris", SIGNING_SECRETS=[])
+    one_pass()
+    assert list(Document.objects.needing_attention()) == [document]
+    api.close(document, actor="ada")
+    assert [model.objects.needing_attention().count() for model in (Document, Envelope)] == [0, 0]
+
+
 def travelled(document):
     sent = document.deliveries.exclude(session__opener="peer").order_by("pk")
     return [(each.kind, each.session, each.opened_session) for each in sent]

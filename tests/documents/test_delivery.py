@@ -68,6 +68,14 @@ def test_the_peer_may_answer_any_envelope_of_a_parcel_whose_reply_was_lost(docum
     assert fresh(second).state == "admitted"
 
 
+def test_a_line_that_is_too_slow_for_a_parcel_gets_its_envelopes_one_by_one(document, paris, clock):
+    first, _, _ = publish(document, 3)
+    paris.receiver.default = lambda request: 504 if len(request.json().get("envelopes", [])) > 1 else paris(request)
+    assert one_pass() == {"attempted": 1, "failed": 1}
+    skip_to(clock, first)
+    assert one_pass() == {"attempted": 3, "delivered": 3}
+
+
 def test_two_passes_never_hold_one_document(document, paris):
     publish(document, 1)
     with Gate() as gate:

@@ -169,6 +169,31 @@ def test_no_query_of_a_pass_or_a_request_reads_a_whole_table(document, paris, cl
     assert [step for step in scans if "documents" in step] == []
 
 
+@pytest.mark.only_on("sqlite")
+def test_the_cost_of_an_exchange_does_not_grow_with_the_log(document, paris):
+    def steps():
+        counted = []
+        connection.connection.set_progress_handler(lambda: counted.append(1), 1)
+        paris.gate = api.Later()
+        (envelope,) = publish(document, 1)
+        one_pass()
+        api.retry(document, actor="ada")
+        paris.decide(envelope, api.Admit())
+        paris.publish(document, b"theirs")
+        delivering.next_due()
+        connection.connection.set_progress_handler(None, 1)
+        return len(counted)
+
+    # In a transaction, so that the pass keeps to this connection.
+    with transaction.atomic():
+        steps()
+        short, paris.gate = steps(), api.Admit()
+        publish(document, 200)
+        drain()
+        Session.objects.bulk_create(Session(peer=document.peer, opener="transport") for _ in range(200))
+        assert steps() < short + 200
+
+
 def test_retention_trims_sessions_and_never_the_log(document, paris, clock):
     api.publish(document, b"kept")
     one_pass()

@@ -39,7 +39,7 @@ class SearchByDocument(WholeValueSearch):
 
 class EnvelopeAdmin(SearchByDocument):
     list_display = ["name", "standing", "its_document", "created"]
-    list_filter = ["state", "created_at"]
+    list_filter = ["state", "document__peer", "created_at"]
     search_fields = ["hash", "correlation_id"]
     search_help_text = _("A whole hash or correlation id, or a document's id.")
     uid_field = "document__uid"

@@ -23,7 +23,9 @@ SENDS = 5
 DUE = Q(due_at__isnull=False)
 STALLED = Q(state="stalled")
 # A peer that is merely away needs nobody, however long it stays away.
-FAILING = Q(trouble__in=[each for each in Trouble.values if each != Trouble.AWAY], failures__gte=len(BACKOFF.seconds))
+_AT_FAULT = Q(trouble__in=[each for each in Trouble.values if each != Trouble.AWAY])
+# A closed document still offers our late answers, but staff have done all that they can about it.
+FAILING = _AT_FAULT & Q(failures__gte=len(BACKOFF.seconds)) & ~Q(state="closed")
 
 
 class DocumentQuerySet(OwedQuerySet["Document"]):
@@ -34,7 +36,7 @@ class DocumentQuerySet(OwedQuerySet["Document"]):
         return self.filter(pk__in=due.union(stalled))
 
     def needing_attention(self) -> Self:
-        """Stalled, or at the backoff's cap for a cause other than the peer being away."""
+        """Stalled, or open and at the backoff's cap for a cause other than the peer being away."""
         return self.filter(STALLED | FAILING)
 
 
