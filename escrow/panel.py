@@ -50,6 +50,7 @@ CROSSINGS = Panel(
             why=_why_unheard,
             advice=_("The remote does not know what was decided. See why the verdict's message waits."),
             patience=60,
+            among_owed=True,
         ),
         Trouble(
             name="failing",
@@ -58,6 +59,7 @@ CROSSINGS = Panel(
             since="offered_at",
             advice=_("No money has moved. They are tried again by themselves."),
             patience=60,
+            among_owed=True,
         ),
         Trouble(
             name="flagged",
@@ -101,6 +103,7 @@ ORDERS = Panel(
             since="offered_at",
             advice=_("The handler is raising, or the verdict is not getting through. They are tried again."),
             patience=60,
+            among_owed=True,
         )
     ],
 )

@@ -35,6 +35,7 @@ class Options:
     key_retention_days: int = 365
     metrics_token: str = field(default="", repr=False)
     alert_delay: float = 60
+    alert_age: float = 3 * 3600
     alert_remote: str = ""
     alert_path: str = ""
     admin_url: str = ""
@@ -80,6 +81,7 @@ _CLEANERS: dict[str, Cleaner] = {
     "KEY_RETENTION_DAYS": number(int, 1, MAX_DAYS),
     "METRICS_TOKEN": _optional(remote_config.CLEANERS["token"]),
     "ALERT_DELAY": number(float, 0, remote_config.DAY),
+    "ALERT_AGE": number(float, 1, MAX_DAYS * remote_config.DAY),
     "ALERT_REMOTE": _optional(_remote_name),
     "ALERT_PATH": _optional(urls.clean_path),
     "ADMIN_URL": _optional(_admin_url),

@@ -15,7 +15,7 @@ from datetime import datetime
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from django.db.models import Model, Q, QuerySet
+from django.db.models import Expression, Model, Q, QuerySet
 from django.utils import timezone
 
 from outbox.engine.rows import Leased
@@ -55,6 +55,8 @@ class Trouble(Figure):
     why: Callable[[Any], str] = attrgetter("last_error")
     # No alert goes out until a row has been in trouble for this many seconds. For what often mends itself.
     patience: int = 0
+    # There are such rows only while the panel has owed ones, so that alerts need not look otherwise.
+    among_owed: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,8 +72,8 @@ class Panel:
     owed: Rows | None
     # As a figure's.
     remote: str | None = "remote"
-    # The lookup of the time from which a row has been owed.
-    since: str = "created_at"
+    # The time from which a row has been owed: a lookup or an expression.
+    since: str | Expression = "created_at"
     # The owed rows that will not move until a person acts. They are not counted as waiting.
     stopped: Q | None = None
     # The lookup from a row to the `Leased` row that a worker holds for it, if that is not itself.

@@ -103,9 +103,11 @@ def _trim_watching(trimmer: Trimmer) -> None:
 
 def _trim_attempts(trimmer: Trimmer) -> None:
     attempts = Attempt.objects.filter(at__lt=trimmer.old)
-    # An owed row keeps its history, which is what explains it.
+    # An owed row keeps its history, which is what explains it. So does one like a stalled document.
     for panel in panels.registry.values():
-        if panel.owed:
-            is_owed = Exists(panel.owed().filter(pk=OuterRef("subject_id")))
-            attempts = attempts.exclude(is_owed, subject_type=panel.model._meta.label_lower)
+        counted = [each.rows() for each in (*panel.troubles, *panel.figures)] if panel.also_tried else []
+        others = [rows for rows in counted if rows.model in panel.also_tried]
+        for rows in [panel.owed(), *others] if panel.owed else others:
+            is_kept = Exists(rows.filter(pk=OuterRef("subject_id")))
+            attempts = attempts.exclude(is_kept, subject_type=rows.model._meta.label_lower)
     trimmer.delete("attempts", attempts)

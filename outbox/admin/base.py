@@ -259,11 +259,17 @@ class Page(ModelAdmin):
         effect: str,
         needs_reason: bool = False,
         form_class: type[ReasonForm] = ReasonForm,
+        counted: int | None = None,
     ) -> HttpResponse:
-        """Run an action in two steps: ask, then call `act` with the form's values and show what it says."""
+        """Run an action in two steps: ask, then call `act` with the form's values and show what it says.
+
+        One that cannot be undone passes `counted`, and asks again if that has grown since the question.
+        """
         form = form_class(request.POST if "confirmed" in request.POST else None)
         form.fields["reason"].required = needs_reason
         back = self.back(request)
+        if counted and form.is_valid() and counted > self._key(request.POST.get("counted", counted)):
+            form.add_error(None, _("More rows match than when you were asked. Check the number, and confirm again."))
         if form.is_valid():
             try:
                 self.message_user(request, act(**form.cleaned_data), messages.SUCCESS)
@@ -273,7 +279,7 @@ class Page(ModelAdmin):
         action = next(filter(None, request.POST.getlist("action")))
         names = (helpers.ACTION_CHECKBOX_NAME, "select_across", "from_row", "newest")
         kept: list[Any] = [(name, value) for name in names for value in request.POST.getlist(name)]
-        kept.append(("action", action))
+        kept += [("action", action), *([("counted", counted)] if counted is not None else [])]
         if "newest" not in request.POST and isinstance(self.opts.pk, IntegerField):
             # Rows that arrive after the question were not counted in it.
             kept.append(("newest", self.model._base_manager.order_by("-pk").values_list("pk", flat=True).first() or 0))

@@ -1,4 +1,5 @@
 import contextlib
+import io
 import json
 import uuid
 from collections.abc import Iterable
@@ -60,7 +61,13 @@ def formatted(body: bytes) -> str:
     if len(body) > MAX_SHOWN:
         return text + "…"
     with contextlib.suppress(ValueError, RecursionError):
-        indented = json.dumps(json.loads(text), indent=2, ensure_ascii=False)
+        page = io.StringIO()
+        for piece in json.JSONEncoder(indent=2, ensure_ascii=False).iterencode(json.loads(text)):
+            page.write(piece)
+            # Indenting multiplies the size by the depth.
+            if page.tell() > 10 * MAX_SHOWN:
+                return text
+        indented = page.getvalue()
         if "".join(indented.split()) == "".join(text.split()):
             return indented
     return text
@@ -200,4 +207,6 @@ class MessageAdmin(WholeValueSearch):
         count = rows.discardable().not_in_flight().count()
         question = ngettext("Discard %s message?", "Discard %s messages?", count) % grouped(count)
         effect = _("A discarded message is never sent, and its stream moves on. Verdicts, and any in flight, are left.")
-        return self.confirmed(request, rows, act, question=question, effect=effect, needs_reason=True)
+        # With those in flight, whose coming and going changes nothing about the choice.
+        counted = rows.discardable().count()
+        return self.confirmed(request, rows, act, question=question, effect=effect, needs_reason=True, counted=counted)

@@ -1,17 +1,21 @@
 """What is wrong at this moment."""
 
+import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from django.db.models import Count, Min, Model, QuerySet
+from django.db.models import Count, Min, Model, Q, QuerySet
 from django.utils import timezone
+from django.utils.timesince import timesince
 from django.utils.translation import gettext as _
 
 from outbox import panels
 from outbox.alerts.telling import KEY_PREFIX
 from outbox.engine import db, jobs
+from outbox.engine.rows import from_now
 from outbox.models import Heartbeat, Message, Remote
 from outbox.options import options
 from outbox.panels import Panel, Trouble
@@ -21,6 +25,8 @@ WORKERS = "workers.stale"
 FAILING = "job.failing."
 # Seconds. A cluster that has just started has not run every job yet.
 WORKERS_PATIENCE = 30
+# Seconds for old work to go, once an outage has ended or a person has retried it.
+BACKLOG_PATIENCE = 600
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,34 +101,71 @@ def _is_owed_more_than_alerts(remote: Remote) -> bool:
     )
 
 
-def of_troubles() -> Iterator[Finding]:
+def of_work() -> list[Finding]:
+    found: list[Finding] = []
     for panel in panels.registry.values():
+        is_idle = False
+        with _reporting_faults(found, f"{panel.name}.overdue", panel.title):
+            # Building a query costs more than running it, so an idle system is asked only the plainest.
+            # Not exists(): hoping for an early match, PostgreSQL would read through finished rows.
+            if panel.owed and (owed := panel.owed()).count():
+                found += _of_backlog(panel, owed)
+            else:
+                is_idle = True
         for trouble in panel.troubles:
-            try:
-                finding = _of_trouble(panel, trouble)
-            except db.UNAVAILABLE:
-                raise
-            except Exception as error:
-                # Under the trouble's own key: what cannot be read has not cleared, and silences nothing else.
-                title = _("%(rows)s cannot be counted") % {"rows": trouble.title}
-                finding = Finding(key=f"{panel.name}.{trouble.name}", title=title, detail=ascii(error), path="")
-            if finding:
-                yield finding
+            with _reporting_faults(found, f"{panel.name}.{trouble.name}", trouble.title):
+                if not (is_idle and trouble.among_owed) and (rows := trouble.rows()).count():
+                    found += _of_trouble(panel, trouble, _but_alerts(rows))
+    return found
 
 
-def _of_trouble(panel: Panel, trouble: Trouble) -> Finding | None:
-    rows, key = _but_alerts(trouble.rows()), f"{panel.name}.{trouble.name}"
+@contextmanager
+def _reporting_faults(found: list[Finding], key: str, rows: object) -> Iterator[None]:
+    """Under the trouble's own key: what cannot be read has not cleared, and silences nothing else."""
+    try:
+        yield
+    except db.UNAVAILABLE:
+        raise
+    except Exception as error:
+        title = _("%(rows)s cannot be counted") % {"rows": rows}
+        found.append(Finding(key=key, title=title, detail=ascii(error), path=""))
+
+
+def _of_backlog(panel: Panel, owed: QuerySet[Any]) -> Iterator[Finding]:
+    """Work that is neither done nor in trouble: paused, throttled, blocked, or arriving faster than it goes."""
+    rows = with_remote(_but_alerts(owed).exclude(panel.stopped or Q()), panel.remote)
+    for pk, since in rows.values_list("remote_pk").annotate(oldest_since=Min(panel.since)):
+        if not since or since > from_now(-options().alert_age):
+            continue
+        remote = Remote.objects.get(pk=pk) if pk else None
+        title = _("%(work)s for %(remote)s are overdue") if remote else _("%(work)s are overdue")
+        detail = _("The oldest has been owed for %(age)s. Each row says why it waits.")
+        suffix = f".{remote.name}" if remote else ""
+        # An outage has an alert of its own. It neither starts this one nor clears it.
+        is_down = bool(remote and remote.is_down and remote.mode == Remote.Mode.ACTIVE)
+        yield Finding(
+            key=f"{panel.name}.overdue{suffix}",
+            title=title % {"work": panel.title, "remote": remote},
+            detail=detail % {"age": timesince(since, timezone.now())},
+            path=f"{_list_of(panel.model)}?figure={panel.name}.owed{suffix}",
+            patience=math.inf if is_down else BACKLOG_PATIENCE,
+            witness="down" if is_down else "",
+        )
+
+
+def _of_trouble(panel: Panel, trouble: Trouble, rows: QuerySet[Any]) -> Iterator[Finding]:
+    key = f"{panel.name}.{trouble.name}"
     by_remote = with_remote(rows, trouble.remote).values_list("remote_pk")
     groups = [each for each in by_remote.annotate(Count("pk"), Min(trouble.since), Min("pk")) if each[1]]
     if not groups:
-        return None
+        return
     remotes, counts, times, firsts = zip(*groups, strict=True)
     first = min(firsts)
     names = Remote.objects.filter(pk__in=remotes[:10]).values_list("name", flat=True)
     lines = [_("Remotes: %(names)s") % {"names": ", ".join(sorted(names)) + "…" * (len(groups) > 10)}] if names else []
     for row in rows.filter(pk=first):
         lines.append(_("The first: %(row)s. %(why)s") % {"row": str(row)[:200], "why": trouble.why(row)[:500]})
-    return Finding(
+    yield Finding(
         key=key,
         title=f"{trouble.title}: {sum(counts):,}",
         detail="\n".join([*(" ".join(line.split()) for line in lines), str(trouble.advice)]),

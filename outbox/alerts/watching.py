@@ -39,7 +39,7 @@ def watch_from_outside() -> None:
 
 
 def _look(heartbeats: list[Heartbeat] | None) -> None:
-    found = [*findings.of_jobs(heartbeats or []), *findings.of_remotes(), *findings.of_troubles()]
+    found = [*findings.of_jobs(heartbeats or []), *findings.of_remotes(), *findings.of_work()]
     by_key, now = {finding.key: finding for finding in found}, timezone.now()
     alerts = Alert.objects.filter(cleared_at=None).order_by("pk")
     known = set(alerts.values_list("key", flat=True))

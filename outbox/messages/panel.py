@@ -1,6 +1,7 @@
 """What the console is told about messages and snapshots."""
 
 from django.db.models import QuerySet
+from django.db.models.functions import Coalesce
 from django.utils.translation import gettext_lazy as _
 
 from outbox.engine.rows import from_now
@@ -21,6 +22,7 @@ MESSAGES = Panel(
     title=_("Messages"),
     model=Message,
     owed=Message.objects.owed,
+    since=Coalesce("owed_from", "created_at"),
     stopped=PARKED,
     troubles=[
         Trouble(
@@ -29,6 +31,7 @@ MESSAGES = Panel(
             rows=lambda: Message.objects.needing_attention().defer("body"),
             since="tried_at",
             advice=_("They are not sent again by themselves. Mend the cause and retry them, or discard them."),
+            among_owed=True,
         )
     ],
     trim=_trim,

@@ -10,6 +10,7 @@ from django.utils import timezone
 from outbox import bulk, remotes
 from outbox.engine import sql
 from outbox.engine.db import write_transaction
+from outbox.engine.rows import Changes
 from outbox.errors import InvalidMessage
 from outbox.messages import emitting, lines
 from outbox.models import AuditEntry, Message, Remote
@@ -27,10 +28,14 @@ def retry(messages: Messages, *, actor: object, reason: str = "") -> int:
 
     def change(remote: Remote, rows: list[Message]) -> None:
         now = timezone.now()
-        due = _PENDING | {"due_at": now}
-        Message.objects.write(
-            (row, due | ({"attempts": 0} if row.state == Message.State.PARKED else {})) for row in rows
-        )
+        due_at = _soonest(remote, now)
+
+        def due(row: Message) -> Changes:
+            afresh = {"attempts": 0} if row.state == Message.State.PARKED else {}
+            early = {"owed_from": now} if row.owed_from and row.owed_from > now else {}
+            return _PENDING | {"due_at": due_at(row)} | afresh | early
+
+        Message.objects.write((row, due(row)) for row in rows)
         remotes.hurry(remote)
 
     return _steer(messages, MessageQuerySet.owed, change, "retried", actor, reason)
@@ -72,17 +77,23 @@ def replay(messages: Messages, *, actor: object, reason: str = "") -> int:
         now = timezone.now()
         # A stream's head gives way: one that is ready is sorted again, and a later one in flight is waited for.
         Message.objects.filter(pk__in=heads_of(rows).values(), line=Message.Line.READY).update(line=Message.Line.TIMED)
-        flying = {each.stream: each for each in remote.messages.in_flight().only("stream", "due_at") if each.stream}
-
-        def due_at(row: Message) -> datetime | None:
-            other = flying.get(row.stream or "")
-            return other.due_at if other and other.pk > row.pk else now
-
-        anew = _PENDING | {"attempts": 0, "tried_at": None, "finished_at": None}
+        due_at = _soonest(remote, now)
+        anew = _PENDING | {"attempts": 0, "tried_at": None, "finished_at": None, "owed_from": now}
         Message.objects.write((row, anew | {"due_at": due_at(row)}) for row in rows)
         remotes.hurry(remote)
 
     return _steer(messages, MessageQuerySet.replayable, change, "replayed", actor, reason)
+
+
+def _soonest(remote: Remote, now: datetime) -> Callable[[Message], datetime | None]:
+    """When a message may go: now, unless a later one of its stream is in flight, as can be after a replay."""
+    flying = {each.stream: each for each in remote.messages.in_flight().only("stream", "due_at") if each.stream}
+
+    def due_at(row: Message) -> datetime | None:
+        other = flying.get(row.stream or "")
+        return other.due_at if other and other.pk > row.pk else now
+
+    return due_at
 
 
 def send_test(remote: str | Remote, path: str = "/", *, actor: object, reason: str = "") -> Message:
@@ -112,6 +123,7 @@ def send_again(message: Message, body: bytes) -> None:
         remote = remotes.lock(message.remote_id)
         row = Message.objects.filter(pk=message.pk).not_in_flight()
         row.exclude(state=Message.State.PENDING).update(attempts=0)
+        row.exclude(finished_at=None).update(owed_from=timezone.now())
         row.update(**_PENDING, due_at=timezone.now(), finished_at=None, body=body)
         remotes.hurry(remote)
 
@@ -135,8 +147,8 @@ def _steer(
         for pks in bulk.batches(keys):
             with write_transaction():
                 remote = remotes.lock(remote_pk)
-                free = eligible(Message.objects.filter(pk__in=pks)).not_in_flight().only("key", "state", "stream")
-                rows = list(free.select_for_update(no_key=True))
+                free = eligible(Message.objects.filter(pk__in=pks)).not_in_flight()
+                rows = list(free.only("key", "state", "stream", "owed_from").select_for_update(no_key=True))
                 bulk.audit(((row, {"was": row.state}) for row in rows), action, actor=actor, reason=reason)
                 if rows:
                     change(remote, rows)

@@ -73,6 +73,8 @@ class Message(Owed):
     # Empty unless it is pending.
     line = models.CharField(max_length=6, choices=Line, default=Line.TIMED, blank=True, editable=False)
     created_at = models.DateTimeField(_("created"), default=timezone.now, editable=False)
+    # When it became owed, where that is later than its creation: its `not_before`, or a replay.
+    owed_from = models.DateTimeField(null=True, editable=False)
     finished_at = models.DateTimeField(_("finished"), null=True, editable=False)
 
     objects: ClassVar[MessageQuerySet] = MessageQuerySet.as_manager()  # type: ignore[assignment]

@@ -19,6 +19,7 @@ from outbox.spelling import unknown_key
 
 # The keys of OUTBOX that a variable sets, which is the key with WAYBILL_ before it.
 OUTBOX_KEYS = (
+    "ALERT_AGE",
     "ALERT_DELAY",
     "ALERT_REMOTE",
     "KEY_RETENTION_DAYS",

@@ -69,7 +69,8 @@ def test_a_replayed_stream_goes_in_order_and_ahead_of_its_ready_head(crm):
     assert numbers(crm) == [0, 1, 2, 0, 1, 2, 3]
 
 
-def test_a_replay_waits_for_a_later_message_of_its_stream_that_is_in_flight(crm, clock):
+@pytest.mark.parametrize("hurried", [False, True])
+def test_a_replay_waits_for_a_later_message_of_its_stream_that_is_in_flight(crm, clock, hurried):
     first = emit(0, stream="s")
     api.flush()
     emit(1, stream="s"), emit(2, stream="s")
@@ -78,6 +79,8 @@ def test_a_replay_waits_for_a_later_message_of_its_stream_that_is_in_flight(crm,
         with in_background(api.flush):
             until(lambda: len(crm.requests) == 2)
             api.replay(first, actor="ada")
+            if hurried:
+                api.retry(first, actor="ada")
             api.flush()
             assert numbers(crm) == [0, 1]
             gate.opened.set()

@@ -11,11 +11,15 @@ from django.db import DatabaseError, connection, models, transaction
 from django.db.models import QuerySet
 from django.test import Client
 
+from outbox import retention
 from outbox.admin.base import Page
+from outbox.alerts import watching
+from outbox.engine.budget import Budget
 from outbox.engine.history import AppendOnly
 from outbox.engine.rows import Owed
 from outbox.groups import GROUPS
-from outbox.models import AuditEntry
+from outbox.models import Alert, AuditEntry, Remote
+from outbox.panels import registry
 from tests.admin.samples import ACTIONS, ANSWERS, ARGUMENTS, SECRETS, STRUCTURED, VIEWS, our_models, pages
 
 HOSTILE = '=1"><hr x>'
@@ -209,3 +213,16 @@ def test_an_address_edited_by_hand_never_breaks_a_page(client, samples, member_o
             assert client.get(f"{url}{key}/change/").status_code in {302, 404}, (url, key)
         for key in ("x", "\0", huge) if page.actions else ():
             assert post(client, page, page.actions[0], key).status_code == 400, (url, key)
+
+
+def test_every_kind_of_work_can_be_overdue_and_its_alert_links_to_it(client, samples, member_of, clock):
+    Remote.objects.update(mode="paused")
+    for seconds in (86_400, 600):
+        clock.shift(seconds)
+        watching.watch(Budget(5))
+    member_of("administrator")
+    overdue = Alert.objects.open().filter(key__contains=".overdue")
+    assert {alert.key.split(".")[0] for alert in overdue} == {name for name, each in registry.items() if each.owed}
+    for alert in overdue:
+        assert client.get(f"/office/{alert.path}").context["cl"].result_count, alert.key
+    assert "payloads" in retention.prune(days=0)

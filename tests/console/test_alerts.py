@@ -1,12 +1,16 @@
 import dataclasses
 import logging
 import socket
+from datetime import timedelta
 
 import pytest
 from django.core.management import call_command
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+from django.utils import timezone
 
 from escrow.testing import practising
-from outbox import api, panels, signals
+from outbox import api, panels, signals, status
 from outbox.alerts import telling
 from outbox.alerts.watching import WATCH
 from outbox.engine import jobs
@@ -22,6 +26,7 @@ from tests.support.pages import MARKUP, page, row_url
 from tests.support.processes import free_port
 
 SMTP = "django.core.mail.backends.smtp.EmailBackend"
+HOURS = 4 * 3600
 
 
 def watch():
@@ -236,3 +241,48 @@ def test_a_trouble_that_cannot_be_counted_is_an_alert_and_silences_no_other(subj
     assert subjects() == ["Lost letters cannot be counted"]
     park(crm)
     assert subjects() == ["Parked messages: 1"]
+
+
+def test_a_backlog_that_is_paused_for_hours_is_one_alert_that_outlasts_an_outage(subjects, crm, mailoutbox, chat):
+    api.set_mode("crm", "paused", actor="ada")
+    api.set_mode("chat", "paused", actor="ada")
+    emit()
+    assert subjects(0, 3600, 3600) == []
+    assert subjects(HOURS, 600, HOURS, HOURS) == ["Messages for crm are overdue"]
+    assert "/outbox/message/?figure=messages.owed.crm" in mailoutbox[0].body
+    api.set_mode("crm", "active", actor="ada")
+    break_down(crm)
+    assert subjects(0, 15, 120, 120) == ["crm is down"]
+    recover(crm)
+    assert subjects(0, 60) == ["Cleared: Messages for crm are overdue, and 1 more"]
+
+
+def test_what_has_an_alert_of_its_own_or_is_scheduled_is_not_overdue(subjects, crm, chat):
+    park(crm)
+    emit(not_before=timezone.now() + timedelta(days=1))
+    break_down(chat, "chat")
+    assert subjects(0, 60, HOURS, HOURS) == ["Parked messages: 1", "chat is down"]
+    chat.default = 200
+    api.retry(remote("chat").messages.owed().order_by("pk")[:1].get(), actor="ada")
+    api.flush()
+    assert subjects(0, 60, 600) == ["Cleared: chat is down"]
+
+
+def test_a_replayed_or_hurried_message_is_owed_from_then_on(subjects, crm, clock):
+    def oldest():
+        return (timezone.now() - status.standings()["messages"][remote().pk].oldest_at).total_seconds()
+
+    delivered, scheduled = emit(), emit(not_before=timezone.now() + timedelta(days=9))
+    api.flush()
+    api.set_mode("crm", "paused", actor="ada")
+    clock.shift(timedelta(days=2))
+    api.retry(scheduled, actor="ada")
+    assert 0 <= oldest() < 3600
+    api.replay(delivered, actor="ada")
+    assert (0 <= oldest() < 3600, subjects(0, 600)) == (True, [])
+
+
+def test_a_look_at_an_idle_system_writes_nothing_and_groups_nothing(subjects):
+    with CaptureQueriesContext(connection) as queries:
+        watch()
+    assert [each["sql"] for each in queries if not each["sql"].startswith("SELECT") or "GROUP BY" in each["sql"]] == []

@@ -106,3 +106,11 @@ def test_one_apps_fault_fails_the_job_and_stops_no_other_trimming(old, monkeypat
     assert run_pass(jobs.registry[retention.PRUNE]) is None
     assert "ZeroDivisionError" in Heartbeat.objects.get(job=retention.PRUNE).last_error
     assert (Attempt.objects.count(), Message.objects.filter(body=None).count()) == (0, 12)
+
+
+def test_a_row_in_trouble_keeps_its_history_though_it_is_not_the_row_that_is_owed(crm, clock, monkeypatch):
+    park(crm)
+    indirect = dataclasses.replace(panels.registry["messages"], owed=None, also_tried=[Message])
+    monkeypatch.setitem(panels.registry, "messages", indirect)
+    clock.shift(timedelta(days=31))
+    assert (retention.prune(), Attempt.objects.count()) == ({}, 1)
