@@ -11,7 +11,9 @@ PYTEST := $(BIN)/pytest --numprocesses 3 --dist worksteal
 demo: .venv/.run
 	@exec $(BIN)/python manage.py up --demo $(ARGS)
 
+# Compiled first: tests start hundreds of processes, which may not be allowed to keep their bytecode.
 test: .venv/.dev
+	@$(BIN)/python -m compileall -q outbox escrow capabilities
 	$(PYTEST) --database sqlite $(ARGS)
 	$(PYTEST) --database postgres $(ARGS)
 

@@ -17,7 +17,7 @@ def demo(tmp_path):
     if not chromium:
         pytest.skip("Chromium is not installed")
     with Site(tmp_path) as site, sync_playwright() as playwright:
-        up = site.up("--demo")
+        up = site.migrated("demo", "demo/branch").up("--demo")
         page = playwright.chromium.launch(executable_path=chromium, args=QUIET).new_page(base_url=up.url)
         page.goto("/")
         page.get_by_label("Username").fill("admin")

@@ -48,6 +48,8 @@ class Installation(Site):
         self.name, self.port = name, ports[name]
         if server:
             self.env["DATABASE_URL"] = server.new_database()
+        else:
+            self.migrated(".")
         self.database = Project(self.path / "waybill-data", self.env.get("DATABASE_URL"))
 
     def begin(self):

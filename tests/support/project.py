@@ -6,6 +6,7 @@ import textwrap
 from contextlib import closing
 
 from tests.support.processes import Folder, until
+from tests.support.templates import copy_template
 
 SETTINGS = """
 import environ
@@ -27,8 +28,14 @@ class Project(Folder):
         self.url = database_url or f"sqlite:///{self.path}/db.sqlite3"
 
     def configure(self, remotes, settings=""):
+        if self.url.startswith("sqlite") and not (self.path / "db.sqlite3").exists():
+            copy_template("project", self.path / "db.sqlite3", lambda folder: Project(folder).migrate({}))
+        self.migrate(remotes, settings)
+
+    def migrate(self, remotes, settings=""):
         (self.path / "settings.py").write_text(SETTINGS.format(url=self.url, remotes=remotes) + settings)
         self.manage("migrate")
+        return self.path / "db.sqlite3"
 
     def _shell(self, code):
         return "shell", "-v", "0", "-c", PRELUDE + textwrap.dedent(code)

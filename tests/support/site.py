@@ -4,11 +4,18 @@ import json
 import re
 
 from tests.support.processes import ROOT, Folder, until
+from tests.support.templates import copy_template
 
 
 class Site(Folder):
     def __init__(self, path, **variables):
         super().__init__(path, [ROOT / "manage.py"], **variables)
+
+    def migrated(self, *folders):
+        """Start with migrated databases in these folders of the data folder."""
+        for folder in folders:
+            copy_template("site", self.path / "waybill-data" / folder / "waybill.sqlite3", _migrate)
+        return self
 
     def up(self, *arguments):
         """Start it on a free port. The child gets `url`, and `password` if one was shown."""
@@ -22,3 +29,8 @@ class Site(Folder):
     def setting(self, expression):
         code = f"import json; from django.conf import settings; print(json.dumps(settings.{expression}, default=str))"
         return json.loads(self.manage("shell", "-v", 0, "-c", code).stdout)
+
+
+def _migrate(folder):
+    Site(folder).manage("migrate")
+    return folder / "waybill-data/waybill.sqlite3"
