@@ -87,7 +87,7 @@ _CLEANERS: dict[str, Cleaner] = {
     "ADMIN_URL": _optional(_admin_url),
 }
 # These belong to outbox.files and outbox.documents, and are accepted whether or not those are installed.
-_KEYS_OF_OTHER_APPS = ("STAGING_DIR", "NODE", "DOCUMENTS_TRANSPORT")
+_KEYS_OF_OTHER_APPS = ("STAGING_DIR", "NODE", "PEERS", "DOCUMENTS_TRANSPORT")
 _RETRY_KEYS = ("BASE", "CAP", "ATTEMPTS")
 _REMOTE_KEYS = ("RETRY", *(name.upper() for name in remote_config.CLEANERS if not name.startswith("retry_")))
 

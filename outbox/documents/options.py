@@ -14,6 +14,8 @@ from outbox.options import Cleaner, cleaned, sound
 @dataclass(frozen=True, kw_only=True)
 class Options:
     node: str | None = None
+    # None for every remote that has a signing secret.
+    peers: frozenset[str] | None = None
     # A Transport class. None for HTTP.
     documents_transport: Any = None
 
@@ -30,6 +32,12 @@ def _node(value: Any) -> str | None:
     return str(name)
 
 
+def _peers(value: Any) -> frozenset[str] | None:
+    if not isinstance(value, list | tuple | set | None):
+        raise ValueError("must be a list of the names of remotes")
+    return None if value is None else frozenset(filter(None, map(_node, value)))
+
+
 def _transport(value: Any) -> Any:
     try:
         return None if value is None else import_string(str(value))
@@ -37,7 +45,7 @@ def _transport(value: Any) -> Any:
         raise ValueError(f"must be the dotted path of a class: {error}") from None
 
 
-_CLEANERS: dict[str, Cleaner] = {"NODE": _node, "DOCUMENTS_TRANSPORT": _transport}
+_CLEANERS: dict[str, Cleaner] = {"NODE": _node, "PEERS": _peers, "DOCUMENTS_TRANSPORT": _transport}
 
 
 def read() -> tuple[Options, list[str]]:

@@ -82,7 +82,8 @@ def _verify(request: HttpRequest) -> _Caller:
     sender, node = _name(request, wire.FROM), _name(request, wire.TO)
     if node != options().node and not Document.objects.filter(peer__name=sender, node=node).exists():
         raise Refusal("wrong_node", f"This is not the node {node!r}.")
-    peer = remotes.find_remote(sender) if sender != node else None
+    allowed = options().peers
+    peer = remotes.find_remote(sender) if sender != node and (allowed is None or sender in allowed) else None
     try:
         keys = peer.endpoint().signing_secrets if peer else ()
     except UnusableRemote:

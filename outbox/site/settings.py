@@ -71,6 +71,7 @@ OUTBOX: dict[str, Any] = {
     "ALLOWED_NETWORKS": _env.words("WAYBILL_ALLOWED_NETWORKS"),
     "STAGING_DIR": (None if WAYBILL_DEMO else _env.text("WAYBILL_STAGING_DIR")) or WAYBILL_DATA_DIR / "staging",
     "NODE": "demo" if WAYBILL_DEMO else _env.text("WAYBILL_NODE") or None,
+    "PEERS": None if WAYBILL_DEMO else _env.words("WAYBILL_PEERS") or None,
 }
 OUTBOX |= {key: _env.text(f"WAYBILL_{key}") for key in OUTBOX_KEYS if _env.text(f"WAYBILL_{key}")}
 if WAYBILL_DEMO:

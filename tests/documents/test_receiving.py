@@ -328,3 +328,13 @@ def test_no_body_or_header_makes_the_receiver_fail(them, document, paris):
 
     check()
     assert {200, 400, 401} <= statuses
+
+
+def test_a_remote_that_is_not_among_the_peers_is_a_stranger(them, settings):
+    uid = them.propose()
+    envelopes, before = them.chain(uid, b"one"), everything()
+    settings.OUTBOX = settings.OUTBOX | {"PEERS": ["rome"]}
+    assert refusal(them.post("envelopes", document=uid, envelopes=envelopes)) == (401, "unauthorized")
+    assert everything() == before
+    settings.OUTBOX = settings.OUTBOX | {"PEERS": ["rome", " paris "]}
+    assert them.post("envelopes", document=uid, envelopes=envelopes) == ALL_ADMITTED
