@@ -3,8 +3,10 @@
 from typing import Any
 
 from django.contrib import admin
+from django.contrib.admin.forms import AdminPasswordChangeForm
 from django.contrib.auth import admin as stock
 from django.contrib.auth.models import Group, User
+from django.db import transaction
 from django.http import HttpRequest
 
 from outbox.admin.base import ModelAdmin
@@ -36,6 +38,13 @@ def _powers(row: User | Group) -> dict[str, Any]:
         "groups": sorted(row.groups.values_list("name", flat=True)),
         "permissions": sorted(row.user_permissions.values_list("codename", flat=True)),
     }
+
+
+class OwnPasswordForm(AdminPasswordChangeForm):
+    def save(self, commit: bool = True) -> Any:
+        with transaction.atomic():
+            AuditEntry.of(self.user, "changed", actor=self.user, fields=["password"]).save()
+            return super().save(commit)
 
 
 admin.site.login_form = LoginForm

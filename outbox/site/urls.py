@@ -3,11 +3,13 @@ from typing import Any
 from django.apps import apps
 from django.conf import settings
 from django.contrib import admin
+from django.contrib.auth.views import PasswordChangeView
 from django.http import HttpRequest, HttpResponse
-from django.urls import include, path
+from django.urls import include, path, reverse
 from django.views.generic import RedirectView
 
 from outbox.models import Attention, Overview
+from outbox.site.admin import OwnPasswordForm
 
 admin.site.site_header = admin.site.site_title = "Waybill"
 admin.site.index_title = "Home"
@@ -37,9 +39,16 @@ def home(request: HttpRequest) -> HttpResponse:
     return admin.site.index(request)
 
 
+def change_password(request: HttpRequest) -> Any:
+    """The admin's own page, with a form that writes to the audit log."""
+    options = {"form_class": OwnPasswordForm, "success_url": reverse("admin:password_change_done")}
+    return PasswordChangeView.as_view(extra_context=admin.site.each_context(request), **options)(request)
+
+
 urlpatterns = [
     path("", RedirectView.as_view(pattern_name="admin:index")),
     path("admin/", admin.site.admin_view(home)),
+    path("admin/password_change/", admin.site.admin_view(change_password)),
     path("admin/", admin.site.urls),
     path("outbox/", include("outbox.urls")),
     path("documents/", include("outbox.documents.urls")),

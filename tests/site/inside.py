@@ -67,12 +67,15 @@ def only_a_proxy_is_believed(clock):
 
 def changes_to_users_are_audited_and_outlast_them(clock):
     client, ada = Client(SERVER_NAME="localhost"), User.objects.create(username="ada")
-    client.force_login(User.objects.create_superuser("root"))
+    client.force_login(User.objects.create_superuser("root", password="old"))
     url, group = f"/admin/auth/user/{ada.pk}/", Group.objects.get(name="Waybill treasurer")
     joined = {"date_joined_0": "2030-01-01", "date_joined_1": "12:00"}
     client.post(f"{url}change/", {"username": "ada", "groups": group.pk, **joined})
     client.post(f"{url}delete/", {"post": "yes"})
-    changed, deleted = AuditEntry.objects.order_by("pk")
+    new = dict.fromkeys(("new_password1", "new_password2"), "a much longer one")
+    same(client.post("/admin/password_change/", {"old_password": "old", **new}).url, "/admin/password_change/done/")
+    changed, deleted, own = AuditEntry.objects.order_by("pk")
+    same((own.actor, own.subject_label, own.detail), ("root", "root", {"fields": ["password"]}))
     same((changed.actor, changed.detail["groups"], deleted.action), ("root", [group.name], "deleted"))
 
 
