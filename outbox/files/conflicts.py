@@ -86,5 +86,5 @@ def note_spared(op: PendingOp, folder_id: int, spared: Mapping[str, Entry]) -> N
 
 def _report(conflict: Conflict) -> None:
     conflict.save()
-    log.warning("files.conflict", id=conflict.pk, cause=conflict.cause, path=conflict.path)
+    log.warning("files.conflict", id=conflict.pk, cause=str(conflict.cause), path=conflict.path)
     db.announce(signals.conflict_found, Conflict, conflict=conflict)

@@ -14,7 +14,7 @@ def test_a_conflict_is_found_read_and_settled(demo, tmp_path):
     with demo.expect_navigation():
         demo.get_by_role("link", name="notes.txt").click()
     with demo.expect_download() as download:
-        demo.get_by_role("row", name="Ours").get_by_role("link", name="Download").click()
+        demo.locator("li", has_text="Ours:").get_by_role("link", name="Download").click()
     assert download.value.path().read_text().startswith("Our notes")
 
     press(demo, "Keep ours")

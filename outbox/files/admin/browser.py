@@ -9,6 +9,7 @@ from django.db.models import QuerySet
 from django.http import FileResponse, Http404, HttpRequest, HttpResponse, HttpResponseBase
 from django.template.defaultfilters import filesizeformat
 from django.urls import URLPattern, path
+from django.utils.html import format_html
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 from django.views.decorators.http import require_safe
@@ -31,6 +32,7 @@ PER_PAGE = 200
 class NodeAdmin(Page):
     list_display = ["drive", "drive_state", "uploads", "changes", "held_count", "staged"]
     ordering = ["remote__name"]
+    empty_text = gettext_lazy("A remote shows here once its files have been used, as by `manage.py files ls REMOTE`.")
     fields = ["whereabouts", "length", "modified"]
 
     modified = time_column("modified_at", gettext_lazy("modified"))
@@ -73,7 +75,8 @@ class NodeAdmin(Page):
             return badge("quiet", remote.get_mode_display())
         if remote.is_down or remote.is_held:
             return standing(badge("bad", _("Down") if remote.is_down else _("Full")), remote.last_error)
-        return badge("warn", _("Catching up")) if self._pending(root) else badge("good", _("In step"))
+        pending = self._pending(root)
+        return badge("warn", _("Catching up")) if pending.uploads or pending.changes else badge("good", _("In step"))
 
     def _pending(self, root: Node) -> Pending:
         if "pending" not in vars(root):
@@ -110,7 +113,8 @@ class NodeAdmin(Page):
 
     def _state(self, node: Node, owed: dict[int, PendingOp]) -> str:
         if op := owed.get(node.pk):
-            return standing(state_badge(op), self.because(why(op)[0], op))
+            link = self.link(_("See the operation"), PendingOp, op.pk)
+            return standing(state_badge(op), format_html("{} {}", why(op)[0], link))
         return badge("quiet", _("Removed")) if node.removed_at else badge("good", _("On the remote"))
 
     def story(self, request: HttpRequest, row: Node) -> dict[str, Any]:
