@@ -56,20 +56,22 @@ def assert_not_emitted(
         raise AssertionError(f"Expected no matching message, found {len(found)}:{_listing(found)}")
 
 
-def drain(*, timeout: float = 30.0) -> Counts:
+def drain(*, timeout: float = 30.0, housekeeping: bool = False) -> Counts:
     """Run every job now, and again while any has work due, even inside a test's transaction. Returns the counts.
 
     Only remotes on loopback or in the temporary folder take part, so that a test never reaches a real one.
+    Alerts and retention run only with `housekeeping`.
     """
     counts: Counter[str] = Counter()
-    budget, due = Budget(timeout), list(jobs.registry.values())
+    chosen = [job for job in jobs.registry.values() if housekeeping or not job.housekeeping]
+    budget, due = Budget(timeout), chosen
     with _others_paused():
         while due and not budget.spent:
             before = counts.total()
             for job in due:
                 with log.correlated(), TestCase.captureOnCommitCallbacks(execute=True):
                     counts.update(job.run(budget))
-            due = [job for job in jobs.registry.values() if counts.total() > before and job.is_due()]
+            due = [job for job in chosen if counts.total() > before and job.is_due()]
     return dict(counts)
 
 

@@ -25,7 +25,7 @@ def test_our_own_settings_and_the_keys_of_absent_apps_pass(settings):
         "CONCURRENCY": 16,
         "RETRY": {"BASE": 30, "CAP": 3600, "ATTEMPTS": 8},
     }
-    settings.OUTBOX = {"REMOTES": {"crm": remote}, "STAGING_DIR": "staging", "NODE": "berlin"}
+    settings.OUTBOX = {"REMOTES": {"crm": remote}, "STAGING_DIR": "/var/lib/staging", "NODE": "berlin"}
     assert problems() == []
 
 

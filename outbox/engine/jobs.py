@@ -27,6 +27,8 @@ class Job:
     next_due: Callable[[], datetime | None] | None = None
     # How many rows are owed, for a job that works a backlog off.
     owed: Callable[[], int] | None = None
+    # It delivers nothing, so an application's tests do not run it.
+    housekeeping: bool = False
 
     def __post_init__(self) -> None:
         self.cron()

@@ -14,5 +14,5 @@ JOBS = (
         next_due=drain.next_due,
         owed=lambda: PendingOp.objects.owed().count(),
     ),
-    Job(name="files.tidy", run=tidying.tidy, every=3600, budget=60),
+    Job(name="files.tidy", run=tidying.tidy, every=3600, budget=60, housekeeping=True),
 )

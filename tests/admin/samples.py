@@ -51,18 +51,18 @@ def escrow_rows(fixture):
         casino.offer("cashout", "ada", amount, guid=guid)
     casino.crossings[""] = {"guid": "", "state": "pending"}
     casino.order(guid="placed"), casino.order(guid="failing")
-    drain()
+    drain(housekeeping=True)
     casino.offer("buyin", "ada", 1, guid="flagged")
-    drain()
+    drain(housekeeping=True)
 
 
 def capabilities_rows(fixture):
     door, _ = fixture("door"), fixture("polls")
     modules.enable("git-trust", "0.1", actor="ada")
-    drain()
+    drain(housekeeping=True)
     door.default = 500
     modules.enable("polls", "1.0", actor="ada", config={"quorum": 3}, reason="A vote")
-    drain()
+    drain(housekeeping=True)
 
 
 def files_rows(fixture):
@@ -73,7 +73,7 @@ def files_rows(fixture):
     (folder / "report").write_bytes(b"theirs")
     cloud = drive("cloud")
     cloud.write("report", b"ours")
-    drain()
+    drain(housekeeping=True)
     cloud.write("held.part", b"1"), cloud.write("folder/due", b"2")
     PendingOp.objects.filter(kind="mkdir").update(last_error="HTTP 403", due_at=from_now(60))
 

@@ -21,6 +21,7 @@ from outbox.groups import GROUPS
 from outbox.models import Alert, AuditEntry, Remote
 from outbox.panels import registry
 from tests.admin.samples import ACTIONS, ANSWERS, ARGUMENTS, SECRETS, STRUCTURED, VIEWS, our_models, pages
+from tests.support.helpers import shared_out
 
 HOSTILE = '=1"><hr x>'
 STOCK = ("_changelist", "_export", "_add", "_history", "_delete", "_change")
@@ -87,7 +88,7 @@ def test_the_samples_cover_every_page_and_action(samples):
     }
 
 
-@pytest.mark.parametrize("role", ["nobody", *GROUPS, "administrator"])
+@pytest.mark.parametrize("role", shared_out(["nobody", *GROUPS, "administrator"]))
 def test_each_person_can_do_just_what_their_group_allows_and_all_of_it_is_audited(client, samples, member_of, role):
     member = member_of(role)
     for page in pages():

@@ -19,8 +19,7 @@ from outbox.engine.passes import run_pass
 from outbox.models import Alert, Message
 from outbox.receiver import Receiver, Response
 from outbox.site import supervisor
-from outbox.testing import drain
-from tests.console.troubles import OVERVIEW, break_down, park, part, run_every_job, trouble_escrow, words
+from tests.console.troubles import OVERVIEW, break_down, drain, park, part, run_every_job, trouble_escrow, words
 from tests.support.helpers import emit, race, remote
 from tests.support.pages import MARKUP, page, row_url
 from tests.support.processes import free_port

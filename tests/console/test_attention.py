@@ -45,11 +45,13 @@ def test_every_trouble_of_every_app_can_be_listed_and_alerted_of(client, root, m
     """Each is given all the rows of its model, so that a lookup or a `why` that is wrong fails here."""
     finished.History()
     for name, panel in panels.registry.items():
-        troubles = [dataclasses.replace(each, rows=each.rows().model.objects.all) for each in panel.troubles]
+        troubles = [
+            dataclasses.replace(each, rows=each.rows().model.objects.all, among_owed=False) for each in panel.troubles
+        ]
         monkeypatch.setitem(panels.registry, name, dataclasses.replace(panel, troubles=troubles))
     listed = sections(page(client, ATTENTION))
     assert {"files.conflicts", "files.failing", "documents.stalled", "documents.failing"} <= set(listed)
-    assert [finding.key for finding in findings.of_troubles() if finding.path] == listed
+    assert [finding.key for finding in findings.of_work() if finding.path] == listed
 
 
 def test_it_shows_only_what_the_viewer_may_view(client, staff, crm):

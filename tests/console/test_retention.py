@@ -1,5 +1,7 @@
 import dataclasses
+import time
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 from django.db import transaction
@@ -12,8 +14,7 @@ from outbox.engine.budget import Budget
 from outbox.engine.passes import run_pass
 from outbox.messages.steering import send_again
 from outbox.models import Alert, Attempt, AuditEntry, Heartbeat, Message
-from outbox.testing import drain
-from tests.console.troubles import park, trouble_escrow
+from tests.console.troubles import drain, park, trouble_escrow
 from tests.support.helpers import emit, emit_numbers, fresh, in_background
 
 
@@ -88,7 +89,7 @@ def test_a_row_that_is_owed_again_after_it_was_chosen_is_left(old, monkeypatch):
         for message in Message.objects.filter(body__isnull=False):
             send_again(message, b"again")
 
-    monkeypatch.setattr(retention.time, "sleep", revive_the_rest)
+    monkeypatch.setattr(retention, "time", SimpleNamespace(monotonic=time.monotonic, sleep=revive_the_rest))
     assert retention.prune() == {"payloads": 5, "attempts": 5}
 
 

@@ -6,15 +6,18 @@ import re
 from escrow import api as escrow
 from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from escrow.testing import practising
-from outbox import api
+from outbox import api, testing
 from outbox.engine import jobs
 from outbox.engine.passes import run_pass
 from outbox.receiver import Response
-from outbox.testing import drain
 from tests.support.helpers import emit_numbers
 from tests.support.pages import MARKUP
 
 OVERVIEW, ATTENTION = "/office/outbox/overview/", "/office/outbox/attention/"
+
+
+def drain():
+    return testing.drain(housekeeping=True)
 
 
 def run_every_job():

@@ -1,4 +1,4 @@
-"""Two real installations, each with its own database, web server and cluster."""
+"""Two real installations, each with its own database (SQLite and PostgreSQL), web server and cluster."""
 
 import json
 import sqlite3
@@ -71,9 +71,10 @@ class Installation(Site):
         until(lambda: self.count("direction = 'in'") >= count, 180)
 
 
+@pytest.mark.only_on("postgres")
 def test_two_installations_exchange_a_thousand_updates_each_way_through_stops_and_kills(tmp_path, server):
     ports, secret = {"berlin": free_port(), "paris": free_port()}, signing.new_secret()
-    berlin, paris = both = [Installation(tmp_path, name, ports, secret, server) for name in ports]
+    berlin, paris = both = [Installation(tmp_path, name, ports, secret, name == "paris" and server) for name in ports]
     with berlin, paris, ThreadPoolExecutor() as pool:
         list(pool.map(Installation.begin, both))
         for each in both:

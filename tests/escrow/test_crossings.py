@@ -222,7 +222,7 @@ def test_malformed_rows_are_shown_once_and_stop_no_other(casino, caplog):
     assert steering.dismiss(BadRow.objects.first(), actor="ada")
     drain()
     assert (api.balance(ADA), BadRow.objects.count(), BadRow.objects.filter(dismissed=False).count()) == (5, 6, 5)
-    assert [record.event for record in caplog.records if record.event != "alert.started"] == ["escrow.bad_row"] * 6
+    assert [record.event for record in caplog.records] == ["escrow.bad_row"] * 6
     assert "the-token" not in str(list(BadRow.objects.values()))
 
 
@@ -413,6 +413,4 @@ def test_a_poll_finds_its_rows_through_an_index_that_passes_over_history(casino)
     selects = [each["sql"] for each in queries if re.match(r"SELECT.*escrow_(crossing|order)", each["sql"])]
     steps = {row[-1] for sql in selects for row in connection.cursor().execute(f"EXPLAIN QUERY PLAN {sql}").fetchall()}
     assert selects
-    # That index holds only the flagged rows, which the alerts look at.
-    steps = [step for step in steps if not step.endswith("escrow_crossing_flagged")]
     assert [step for step in steps if step.startswith("SCAN") or step.endswith("(remote_id=?)")] == []

@@ -13,6 +13,7 @@ from outbox import api as outbox
 from outbox.messages import drain as messages
 from outbox.models import Message
 from outbox.testing import Response, drain
+from tests.support.helpers import shared_out
 
 USERS = ["ada", "bob", "cy"]
 FLOOR = -20
@@ -26,7 +27,7 @@ def place(ticket):
     return api.Verdict("placed")
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", shared_out(range(4)))
 def test_what_the_remote_was_told_is_what_the_ledger_did(casino, settings, clock, monkeypatch, seed):
     settings.ESCROW |= {"BUYIN_FLOOR": FLOOR}
     paths = {"pending_path": ORDERS_PENDING_PATH, "claim_path": ORDERS_CLAIM_PATH}

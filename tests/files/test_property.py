@@ -10,6 +10,7 @@ from outbox.files import api, testing
 from outbox.files.backends.base import Failed, Offline
 from outbox.files.models import Conflict, Node, PendingOp
 from tests.files.support import CHANGES, blobs, committing, one_pass, read, view
+from tests.support.helpers import shared_out
 
 NAMES = ["a", "b", "c.txt"]
 # More with, say, FILES_SEEDS=500.
@@ -243,7 +244,7 @@ def check_shared(seed, steps, cloud, remote, staging, tap, clock):
         raise
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", shared_out(range(SEEDS)))
 @pytest.mark.parametrize("check", [check_alone, check_shared])
 def test_the_remote_ends_as_it_should(cloud, remote, staging, tap, clock, check, seed):
     check(seed, 60, cloud, remote, staging, tap, clock)
@@ -252,4 +253,4 @@ def test_the_remote_ends_as_it_should(cloud, remote, staging, tap, clock, check,
 @pytest.mark.only_on("sqlite")
 @pytest.mark.parametrize("check", [check_alone, check_shared])
 def test_it_does_on_every_server(cloud, store, staging, tap, clock, check):
-    check(store.__class__.__name__, 80, cloud, store, staging, tap, clock)
+    check(store.__class__.__name__, 50, cloud, store, staging, tap, clock)

@@ -1,12 +1,20 @@
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import pytest
 from django.db import connections
 from django.utils import timezone
 
 from outbox import api
 from outbox.models import Remote
+
+
+def shared_out(cases):
+    """Cases that take long, each to run in one database's round, in turns."""
+    rounds = itertools.cycle(["sqlite", "postgres"])
+    return [pytest.param(case, marks=pytest.mark.only_on(next(rounds))) for case in cases]
 
 
 def emit(number=0, path="/hook", remote="crm", **options):

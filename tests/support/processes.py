@@ -19,10 +19,12 @@ def free_port():
 
 def until(condition, timeout=60):
     """Poll for what another process brings about, and return it."""
-    deadline = time.monotonic() + timeout
+    asked = started = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still not so after {timeout} s"
-        time.sleep(0.05)
+        assert time.monotonic() < started + timeout, f"still not so after {timeout} s"
+        # A costly question, such as loading a page, must leave the processor to what it asks about.
+        time.sleep(min(max(2 * (time.monotonic() - asked), 0.05), 0.6))
+        asked = time.monotonic()
     return value
 
 
