@@ -43,7 +43,10 @@ def poll(budget: Budget) -> Counts:
 
 
 def next_due() -> datetime | None:
-    return polling.next_due(_sources(), polls=False)
+    # The broker asks all the time, and mostly nothing has a due time at all.
+    if not (sources := _sources()) or not sql.run("SELECT 1 FROM escrow_crossing WHERE due_at IS NOT NULL LIMIT 1"):
+        return None
+    return polling.next_due(sources, polls=False)
 
 
 def _sources() -> list["_Crossings"]:

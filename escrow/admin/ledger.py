@@ -36,6 +36,13 @@ class AccountAdmin(Page):
     fields = ["name", "holds", "kind", "opened"]
     opened = time_column("created_at", gettext_lazy("opened"))
 
+    def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> tuple[Any, bool]:
+        """A whole name is found by its index. Only a part of one has to read every account."""
+        whole = queryset.filter(name=search_term.strip())
+        if search_term and whole.exists():
+            return whole, False
+        return super().get_search_results(request, queryset, search_term)
+
     @admin.display(description=gettext_lazy("balance"), ordering="cents")
     def holds(self, account: Account) -> str:
         return f"{account.balance:,}"

@@ -31,7 +31,8 @@ class Pending:
     @classmethod
     def of(cls, remote: Remote) -> "Pending":
         held, upload = Q(waits_for=PendingOp.WaitsFor.RELEASE), Q(kind__in=queue.UPLOADS)
-        owed = PendingOp.objects.owed().filter(remote=remote)
+        # The second condition is always true. Without it, SQLite reads through the remote's finished operations.
+        owed = PendingOp.objects.owed().filter(remote=remote, waits_for__in=["", *PendingOp.WaitsFor.values])
         counts = owed.aggregate(
             uploads=Count("pk", filter=upload & ~held),
             changes=Count("pk", filter=~upload & ~held),

@@ -413,4 +413,6 @@ def test_a_poll_finds_its_rows_through_an_index_that_passes_over_history(casino)
     selects = [each["sql"] for each in queries if re.match(r"SELECT.*escrow_(crossing|order)", each["sql"])]
     steps = {row[-1] for sql in selects for row in connection.cursor().execute(f"EXPLAIN QUERY PLAN {sql}").fetchall()}
     assert selects
+    # That index holds only the rows that have a due time.
+    steps = [step for step in steps if not step.endswith("COVERING INDEX escrow_crossing_due")]
     assert [step for step in steps if step.startswith("SCAN") or step.endswith("(remote_id=?)")] == []

@@ -1,5 +1,6 @@
 """Order, failures, outages and crashes."""
 
+import re
 import threading
 
 import pytest
@@ -459,3 +460,23 @@ def test_a_fault_over_one_operation_stops_no_other(cloud, remote):
     the_op(kind="mkdir").delete()
     assert one_pass() == {"synced": 1}
     assert PendingOp.objects.needing_attention().get().last_error == "A fault of ours: ValueError"
+
+
+@pytest.mark.only_on("sqlite")
+def test_no_query_reads_through_finished_operations(cloud, remote):
+    with CaptureQueriesContext(connection) as queries:
+        synced(cloud, a=b"a", b=b"b", folder__c=b"c", folder__d=b"d")
+        for move in ("a t", "b a", "t b", "folder/c c"):
+            cloud.rename(*move.split())
+        cloud.trash("folder")
+        cloud.write("a", b"revised")
+        assert (cloud.owes("a"), len(view(cloud))) == (True, 3)
+        testing.drain()
+        tidying.tidy(Budget(30))
+    statements = {query["sql"] for query in queries if re.match(r"(SELECT|UPDATE).*outbox_files_", query["sql"], re.S)}
+    plans = {(row[-1], sql) for sql in statements for row in connection.cursor().execute(f"EXPLAIN QUERY PLAN {sql}")}
+    whole = (
+        r"SCAN (outbox_files_\w+|U0)( .*INDEX outbox.*)?$|INDEX (\w+pendingop_remote_id|files_op_state)"
+    )
+    assert len(plans) > 30
+    assert [plan for plan in plans if re.search(whole, plan[0])] == []
