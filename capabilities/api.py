@@ -1,13 +1,13 @@
 """Everything that an application calls. See docs/capabilities.md."""
 
 from capabilities.catalogue import register_module
-from capabilities.decisions import Plan, disable, enable, plan_disable, plan_enable, retry_now
+from capabilities.decisions import Plan, disable, enable, plan_disable, plan_enable, retry
 from capabilities.drift import check_drift
 from capabilities.errors import (
     AlreadyEnabled,
     CapabilityError,
-    ConfigInvalid,
     InvalidArgument,
+    InvalidConfig,
     InvalidModule,
     NotEnabled,
     UnknownCapability,
@@ -17,8 +17,8 @@ from capabilities.reading import Listing, is_enabled, list_modules, module_requi
 __all__ = [
     "AlreadyEnabled",
     "CapabilityError",
-    "ConfigInvalid",
     "InvalidArgument",
+    "InvalidConfig",
     "InvalidModule",
     "Listing",
     "NotEnabled",
@@ -33,5 +33,5 @@ __all__ = [
     "plan_disable",
     "plan_enable",
     "register_module",
-    "retry_now",
+    "retry",
 ]

@@ -12,7 +12,7 @@ from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
 from capabilities import values
-from capabilities.errors import ConfigInvalid, InvalidModule, UnknownCapability
+from capabilities.errors import InvalidConfig, InvalidModule, UnknownCapability
 
 MAX_SLUG_LENGTH = 64
 MAX_VERSION_LENGTH = 16
@@ -94,7 +94,7 @@ class Module:
                 schema["required"] = [name for name in schema.get("required", ()) if name != "authority"]
             _check(settings, schema)
         except ValueError as error:
-            raise ConfigInvalid(f"The config of {self} {error}.") from None
+            raise InvalidConfig(f"The config of {self} {error}.") from None
         except Unresolvable as error:
             # One that is reached through an unknown keyword, where registering does not look.
             raise InvalidModule(f"The config schema of {self} refers to {error.ref!r}, which it lacks.") from None

@@ -7,15 +7,15 @@ from typing import Any
 from django.utils import timezone
 from django.utils.translation import gettext as _
 
-from capabilities import catalogue, registry, signals, values
-from capabilities.errors import AlreadyEnabled, ConfigInvalid, InvalidArgument, NotEnabled
+from capabilities import catalogue, registry, signals
+from capabilities.errors import AlreadyEnabled, InvalidArgument, InvalidConfig, NotEnabled
 from capabilities.models import ModuleDecision
 from capabilities.options import options
 from outbox.engine import db
 from outbox.engine.cluster import wake
 from outbox.engine.rows import twin
 from outbox.models import AuditEntry
-from outbox.transport.reply import storable
+from outbox.text import is_storable, storable
 
 MAX_REASON_LENGTH = 1000
 
@@ -38,7 +38,7 @@ def plan_enable(slug: str, version: str, *, config: Mapping[str, Any] | None = N
     module, present = catalogue.find(slug, version), find(slug)
     check_can_enable(present)
     if delegate is not None:
-        raise ConfigInvalid(f"{module} cannot have a delegate: only modules that are served here can be enabled.")
+        raise InvalidConfig(f"{module} cannot have a delegate: only modules that are served here can be enabled.")
     return Plan(
         slug=slug,
         version=version,
@@ -79,7 +79,7 @@ def enable(
         terms = {"enabled": True, "version": version, "config": plan.config, "enabled_at": now, "enabled_by": name}
         # Of two first enables, the unique slug makes one wait for the other, and then find its row.
         decision, first = ModuleDecision.objects.select_for_update(no_key=True).get_or_create(
-            slug=slug, defaults=terms | {"due_at": now, "pending_since": now}
+            slug=slug, defaults=terms | {"due_at": now, "owed_from": now}
         )
         if not first:
             check_can_enable(decision)
@@ -100,7 +100,7 @@ def disable(slug: str, *, actor: object, reason: str | None = None) -> ModuleDec
     return decision
 
 
-def retry_now(slug: str, *, actor: object, reason: str | None = None) -> bool:
+def retry(slug: str, *, actor: object, reason: str | None = None) -> bool:
     """End a projection's wait. False if it is applied, or is being sent."""
     name_of(actor)
     reason = clean_reason(reason)
@@ -117,7 +117,7 @@ def retry_now(slug: str, *, actor: object, reason: str | None = None) -> bool:
 
 
 def find(slug: object) -> ModuleDecision | None:
-    usable = isinstance(slug, str) and values.is_storable(slug)
+    usable = isinstance(slug, str) and is_storable(slug)
     return ModuleDecision.objects.filter(slug=slug).first() if usable else None
 
 
@@ -160,6 +160,6 @@ def clean_reason(reason: object) -> str:
     text = (reason or "").replace("\r\n", "\n").strip()
     if len(text) > MAX_REASON_LENGTH:
         raise InvalidArgument(f"The reason is over {MAX_REASON_LENGTH:,} characters.")
-    if not values.is_storable(text):
+    if not is_storable(text):
         raise InvalidArgument("The reason holds a NUL or a lone surrogate.")
     return text

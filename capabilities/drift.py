@@ -100,7 +100,7 @@ class _Lane:
         if not (remote and taken):
             return Claimed()
         DriftCheck.objects.claim(taken, seconds=remote.config.timeout + LEASE_MARGIN)
-        rows = ModuleDecision.objects.filter(status=ModuleDecision.Status.APPLIED)
+        rows = ModuleDecision.objects.filter(state=ModuleDecision.State.APPLIED)
         applied = {row.pk: (row.generation, row.applied_at) for row in rows}
         return Claimed([_Question(remote=remote, check=taken[0], asked_at=now, applied=applied)])
 

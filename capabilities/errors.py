@@ -21,7 +21,7 @@ class NotEnabled(CapabilityError):
     code = "notEnabled"
 
 
-class ConfigInvalid(CapabilityError, ValueError):
+class InvalidConfig(CapabilityError, ValueError):
     code = "configInvalid"
 
 

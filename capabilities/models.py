@@ -11,6 +11,7 @@ from django.utils.translation import gettext_lazy as _
 from capabilities import registry
 from capabilities.catalogue import MAX_SLUG_LENGTH, MAX_VERSION_LENGTH
 from outbox.engine.rows import Changes, Owed, OwedQuerySet
+from outbox.times import moment
 
 __all__ = ["ModuleDecision"]
 
@@ -31,13 +32,13 @@ class ModuleDecisionQuerySet(OwedQuerySet["ModuleDecision"]):
         return self.filter(due_at__isnull=False)
 
     def needing_attention(self) -> Self:
-        return self.owed().filter(Q(status=ModuleDecision.Status.FAILED) | Q(attempts__gte=WORRYING_ATTEMPTS))
+        return self.owed().filter(Q(state=ModuleDecision.State.FAILED) | Q(attempts__gte=WORRYING_ATTEMPTS))
 
 
 class ModuleDecision(Owed):
     """The latest decision on one module, and how far it has got to the registry."""
 
-    class Status(models.TextChoices):
+    class State(models.TextChoices):
         PENDING = "pending", _("Pending")
         APPLIED = "applied", _("Applied")
         FAILED = "failed", _("Failed")
@@ -53,9 +54,9 @@ class ModuleDecision(Owed):
     disabled_by = models.CharField(_("last disabled by"), max_length=255, blank=True)
     reason = models.TextField(_("why it was last disabled"), blank=True)
 
-    status = models.CharField(_("projection"), max_length=8, choices=Status, default=Status.PENDING)
+    state = models.CharField(_("projection"), max_length=16, choices=State, default=State.PENDING)
     # Since when the registry has been owed this.
-    pending_since = models.DateTimeField(_("owed since"), null=True)
+    owed_from = models.DateTimeField(_("owed since"), null=True)
     applied_at = models.DateTimeField(_("applied"), null=True)
     # A registry cannot be asked for a module's config, so we keep track: the terms that it may hold now,
     # and those of enables that went unanswered and may yet land.
@@ -73,15 +74,15 @@ class ModuleDecision(Owed):
         permissions = [
             ("enable_module", "Can enable module"),
             ("disable_module", "Can disable module"),
-            ("retry_projection", "Can retry a projection and check for drift"),
+            ("retry_module", "Can retry a projection and check for drift"),
         ]
         indexes = [models.Index(name="capabilities_decision_due", fields=["due_at"], condition=Q(due_at__isnull=False))]
         constraints = [
             models.CheckConstraint(name="capabilities_decision_generation", condition=Q(generation__gte=1)),
             models.CheckConstraint(
                 name="capabilities_decision_owed_until_applied",
-                condition=Q(status="applied", due_at__isnull=True, lease__isnull=True, applied_at__isnull=False)
-                | Q(status__in=["pending", "failed"], due_at__isnull=False, applied_at__isnull=True),
+                condition=Q(state="applied", due_at__isnull=True, lease__isnull=True, applied_at__isnull=False)
+                | Q(state__in=["pending", "failed"], due_at__isnull=False, applied_at__isnull=True),
             ),
         ]
 
@@ -100,10 +101,9 @@ class ModuleDecision(Owed):
             return ""
         if self.is_in_flight:
             return gettext("Being sent now.")
-        local = timezone.localtime(self.due_at) if timezone.is_aware(self.due_at) else self.due_at
-        said = {"error": self.last_error.rstrip("."), "time": f"{local:%Y-%m-%d %H:%M:%S}"}
+        said = {"error": self.last_error.rstrip("."), "time": moment(self.due_at)}
         held, waiting = registry.hold(), self.due_at > timezone.now()
-        if self.status == self.Status.FAILED:
+        if self.state == self.State.FAILED:
             again = gettext("It is tried again at %(time)s.") if waiting else gettext("It is about to be tried again.")
             return " ".join([gettext("Its last try ended in: %(error)s.") % said, held or again % said])
         if not held and waiting:
@@ -114,11 +114,11 @@ class ModuleDecision(Owed):
         """What starts its projection again. A request in flight keeps its lease, so no other overtakes it."""
         now = timezone.now()
         return {
-            "status": self.Status.PENDING,
+            "state": self.State.PENDING,
             "attempts": 0,
             "last_error": "",
             "applied_at": None,
-            "pending_since": self.pending_since or now,
+            "owed_from": self.owed_from or now,
             "due_at": self.due_at if self.is_in_flight else now,
         }
 

@@ -5,7 +5,7 @@ from django.utils.translation import gettext_lazy as _
 
 from capabilities import registry
 from capabilities.models import DriftCheck, ModuleDecision
-from outbox.panels import Panel, Trouble
+from outbox.console.panels import Panel, Trouble
 
 
 def _failing_checks() -> QuerySet[DriftCheck]:
@@ -18,14 +18,14 @@ MODULES = Panel(
     model=ModuleDecision,
     owed=ModuleDecision.objects.owed,
     remote=None,
-    since="pending_since",
+    since="owed_from",
     troubles=[
         Trouble(
-            name="failed",
-            title=_("Failed projections"),
+            name="failing",
+            title=_("Failing projections"),
             rows=ModuleDecision.objects.needing_attention,
             remote=None,
-            since="pending_since",
+            since="owed_from",
             why=lambda decision: decision.why,
             advice=_("The registry does not have these decisions. Mend the cause, then retry or wait up to an hour."),
         ),
@@ -39,3 +39,5 @@ MODULES = Panel(
         ),
     ],
 )
+
+PANELS = (MODULES,)

@@ -130,8 +130,8 @@ class _Lane:
         elif answer.error:
             outcome = registry.retry(answer, row.attempts)
             row.write(**row.outcome_changes(outcome, now))
-            self.counts["not_projected"] += 1
-            if answer.permanent and row.status != ModuleDecision.Status.FAILED:
+            self.counts["failed"] += 1
+            if answer.permanent and row.state != ModuleDecision.State.FAILED:
                 _fail(row)
         else:
             outcome = Done()
@@ -150,9 +150,9 @@ def _note_unanswered(row: ModuleDecision, terms: str) -> None:
 def _apply(row: ModuleDecision, now: datetime) -> None:
     row.write(
         **row.outcome_changes(Done(), now),
-        status=ModuleDecision.Status.APPLIED,
+        state=ModuleDecision.State.APPLIED,
         applied_at=now,
-        pending_since=None,
+        owed_from=None,
         held_terms=row.terms if row.enabled else "",
     )
     drift.check_within(registry.HOUR)
@@ -162,7 +162,7 @@ def _apply(row: ModuleDecision, now: datetime) -> None:
 
 
 def _fail(row: ModuleDecision) -> None:
-    row.write(status=ModuleDecision.Status.FAILED)
+    row.write(state=ModuleDecision.State.FAILED)
     AuditEntry.of(row, "projectionFailed", actor=ACTOR, reason=row.last_error, generation=row.generation).save()
     log.warning("capabilities.projection_failed", module=row.slug, generation=row.generation, error=row.last_error)
     db.announce(signals.projection_failed, ModuleDecision, decision=twin(row))

@@ -37,9 +37,9 @@ class Listing:
         return self.decision is not None and self.decision.enabled
 
     @property
-    def status(self) -> str | None:
+    def state(self) -> str | None:
         """That of its projection; None with no decision."""
-        return self.decision.status if self.decision else None
+        return self.decision.state if self.decision else None
 
     @property
     def why(self) -> str:

@@ -17,12 +17,12 @@ __all__ = ["Registry", "assert_converged", "practising"]
 
 
 @contextmanager
-def practising(remote: str = "registry", **overrides: Any) -> Iterator[Registry]:
-    """Serve a Registry on loopback as `remote`, and project to it. `overrides` are keys of CAPABILITIES.
+def practising(remote: str = "registry", **values: Any) -> Iterator[Registry]:
+    """Serve a Registry on loopback as `remote`, and project to it. `values` are keys of CAPABILITIES.
 
     Where the settings have no key, one is made.
     """
-    given = {**getattr(settings, "CAPABILITIES", {}), "REGISTRY": remote, "TRANSPORT": None, **overrides}
+    given = {**getattr(settings, "CAPABILITIES", {}), "REGISTRY": remote, "TRANSPORT": None, **values}
     defaults = {"SIGNING_KEY": new_secret_key(), "REGISTRY_DID": DID}
     with override_settings(CAPABILITIES=defaults | {name: value for name, value in given.items() if value}):
         ours = options()
@@ -36,8 +36,8 @@ def assert_converged(registry: Registry) -> None:
     found = []
     for decision in ModuleDecision.objects.order_by("slug"):
         wanted = {"version": decision.version, "config": decision.config} if decision.enabled else None
-        if decision.status != ModuleDecision.Status.APPLIED:
-            found.append(f"{decision} is {decision.status}. {decision.why}")
+        if decision.state != ModuleDecision.State.APPLIED:
+            found.append(f"{decision} is {decision.state}. {decision.why}")
         elif (held := registry.enabled.get(decision.slug)) != wanted:
             found.append(f"{decision} should be {wanted or 'off'}, and the registry has it {held or 'off'}.")
     if found:

@@ -1,11 +1,12 @@
 """JSON that can be stored, signed and read back unchanged."""
 
 import json
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import rfc8785
+
+from outbox.text import is_storable
 
 MAX_BYTES = 16 * 1024
 # Before its white space is taken out.
@@ -13,11 +14,6 @@ MAX_TYPED = 16 * MAX_BYTES
 MAX_DEPTH = 32
 # Canonical JSON has only doubles, and PostgreSQL reads a large one back as an integer.
 _MAX_NUMBER = 2**53 - 1
-_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
-
-
-def is_storable(text: str) -> bool:
-    return not _UNSTORABLE.search(text)
 
 
 def plain(value: object) -> Any:

@@ -13,6 +13,7 @@ from capabilities.options import options
 from capabilities.transport import Exchange
 from outbox.errors import UnusableRemote
 from outbox.models import Remote
+from outbox.text import our_fault
 from outbox.transport.reply import MAX_RETRY_AFTER, Reply
 
 FAMILY = "governance/capability/"
@@ -48,7 +49,7 @@ class Answer:
             return result
         if isinstance(result, UnusableRemote):
             return cls(error=str(result))
-        return cls(error=f"A fault of ours: {type(result).__name__}", unsure=True)
+        return cls(error=our_fault(result), unsure=True)
 
     def doubted(self, why: str) -> "Answer":
         return replace(self, payload={}, error=why, unsure=True)

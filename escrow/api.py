@@ -3,7 +3,7 @@
 from escrow.errors import EscrowError, InsufficientFunds, InvalidHandler, InvalidTransfer, TransferConflict
 from escrow.ledger import balance, correct, credit, debit
 from escrow.orders import Ticket, Verdict, order_handler
-from escrow.steering import abandon_verdict, approve, decline, dismiss, resend_verdict, retry_order
+from escrow.steering import abandon_verdict, approve, decline, dismiss, retry_order, retry_verdict
 
 __all__ = [
     "EscrowError",
@@ -22,6 +22,6 @@ __all__ = [
     "decline",
     "dismiss",
     "order_handler",
-    "resend_verdict",
     "retry_order",
+    "retry_verdict",
 ]

@@ -25,7 +25,8 @@ from outbox.engine.jobs import Counts
 from outbox.engine.outcomes import Done, Outcome, Refused, Retry
 from outbox.engine.rows import Changes, from_now
 from outbox.messages import emitting, steering
-from outbox.transport.reply import BadReply, Reply, storable
+from outbox.text import storable
+from outbox.transport.reply import BadReply, Reply
 
 POLL = "escrow.poll"
 POLL_EVERY = 3

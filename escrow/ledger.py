@@ -13,7 +13,7 @@ from escrow.models import Account, Entry, Order, Transfer
 from escrow.values import MAX_BALANCE_CENTS, Amount, checked_name, positive_cents, to_cents, to_units
 from outbox.engine import db
 from outbox.models import AuditEntry
-from outbox.transport.reply import storable
+from outbox.text import storable
 
 # The other side of `credit` and `debit`.
 OUTSIDE = "outside"

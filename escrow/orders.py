@@ -25,7 +25,8 @@ from outbox.engine.outcomes import Done, Outcome, Refused, Retry
 from outbox.engine.rows import LEASE_MARGIN, Changes, from_now
 from outbox.payloads import clean_path
 from outbox.spelling import dotted_name
-from outbox.transport.reply import BadReply, Reply, storable
+from outbox.text import storable
+from outbox.transport.reply import BadReply, Reply
 
 ORDERS = "escrow.orders"
 BACKOFF = Backoff(base=30, cap=3600, jitter=0.1)

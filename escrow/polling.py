@@ -28,7 +28,8 @@ from outbox.engine.outcomes import Outcome, Refused
 from outbox.engine.pump import Claimed, Finished, pump
 from outbox.engine.rows import LEASE_MARGIN, Changes, OwedQuerySet, twin
 from outbox.models import Attempt, Remote
-from outbox.transport.reply import BadReply, Reply, storable
+from outbox.text import our_fault, storable
+from outbox.transport.reply import BadReply, Reply
 
 R = TypeVar("R", bound=Offered)
 
@@ -92,7 +93,7 @@ class Source(ABC, Generic[R]):
 
     def fail(self, row: R, error: Exception) -> Outcome:
         """A fault of ours gives no verdict, and the next offer tries again."""
-        return Refused(error=f"A fault of ours: {type(error).__name__}")
+        return Refused(error=our_fault(error))
 
 
 def poll(sources: Iterable[Source[Any]], budget: Budget, *, at_once: bool) -> Counts:
@@ -235,7 +236,7 @@ class _Lane:
 
     def _listed(self, result: Reply | Exception | None) -> list[Any]:
         if not isinstance(result, Reply):
-            raise BadReply(f"A fault of ours: {type(result).__name__}")
+            raise BadReply(our_fault(result))
         if result.status == 404 and self.source.optional:
             return []
         listed = wire.read(result)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from escrow.options import options
-from outbox.receiver import Request, Response
+from outbox.practice import Request, Response
 
 ORDERS_PENDING_PATH = "/api/mischief/pending"
 ORDERS_CLAIM_PATH = "/api/mischief/claim"

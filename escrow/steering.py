@@ -52,7 +52,7 @@ def _batches(chosen: Model | QuerySet[Any]) -> Iterator[Any]:
         yield chosen.model._default_manager.filter(pk__in=pks)
 
 
-def resend_verdict(chosen: Crossing | QuerySet[Crossing], *, actor: object, reason: str = "") -> int:
+def retry_verdict(chosen: Crossing | QuerySet[Crossing], *, actor: object, reason: str = "") -> int:
     """Make verdicts that the remote has not heard due now. Returns how many."""
     verdicts = (Message.objects.filter(pk__in=rows.values("message")) for rows in _batches(chosen))
     return sum(steering.retry(messages, actor=actor, reason=reason) for messages in verdicts)

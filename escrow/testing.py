@@ -15,10 +15,10 @@ __all__ = ["Casino", "assert_reconciles", "practising"]
 
 
 @contextmanager
-def practising(remote: str, **options: Any) -> Iterator[Casino]:
-    """Serve a Casino on loopback as `remote`, and poll no other. `options` override the ESCROW setting."""
+def practising(remote: str, **values: Any) -> Iterator[Casino]:
+    """Serve a Casino on loopback as `remote`, and poll no other. `values` are keys of ESCROW."""
     casino = Casino()
-    escrow = {**getattr(settings, "ESCROW", {}), "REMOTES": [remote], **options}
+    escrow = {**getattr(settings, "ESCROW", {}), "REMOTES": [remote], **values}
     with receiving(remote, casino), override_settings(ESCROW=escrow):
         yield casino
 

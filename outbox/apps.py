@@ -6,6 +6,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.migrations.executor import MigrationExecutor
 from django.db.models.signals import post_migrate
+from django.utils.module_loading import import_string
 from django.utils.translation import gettext_lazy as _
 
 
@@ -24,25 +25,27 @@ class OutboxConfig(AppConfig):
         if not apps.is_installed("django_q"):
             raise ImproperlyConfigured("outbox runs its jobs on django-q2: add 'django_q' to INSTALLED_APPS.")
 
-        from outbox import panels
-        from outbox.checks import CHECKS
-        from outbox.engine.jobs import register
-        from outbox.jobs import JOBS
-        from outbox.messages.panel import MESSAGES, SNAPSHOTS
-
-        for job in JOBS:
-            register(job)
-        panels.register(MESSAGES, SNAPSHOTS)
-        for check in CHECKS:
-            checks.register(check, "outbox")
+        register(self)
         post_migrate.connect(_keep_in_step, sender=self)
+
+
+def register(app: AppConfig) -> None:
+    """Register what an app lists in `jobs.JOBS`, `panel.PANELS` and `checks.CHECKS`. Call it in `ready()`."""
+    from outbox.console import panels
+    from outbox.engine import jobs
+
+    for job in import_string(f"{app.name}.jobs.JOBS"):
+        jobs.register(job)
+    panels.register(*import_string(f"{app.name}.panel.PANELS"))
+    for check in import_string(f"{app.name}.checks.CHECKS"):
+        checks.register(check, "outbox")
 
 
 def _keep_in_step(using: str, **kwargs: Any) -> None:
     """After `migrate`, bring schedules, remotes and groups into step with the code and the settings."""
+    from outbox.console.groups import sync_groups
     from outbox.engine.cluster import sync_schedules
-    from outbox.groups import sync_groups
-    from outbox.remotes import sync_remotes
+    from outbox.steering import sync_remotes
 
     if using == DEFAULT_DB_ALIAS and is_migrated():
         sync_schedules()

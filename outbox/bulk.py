@@ -12,7 +12,7 @@ from django.db.models import Model
 from outbox.engine import sql
 from outbox.engine.db import in_transaction
 from outbox.models import AuditEntry
-from outbox.transport.reply import storable
+from outbox.text import storable
 
 T = TypeVar("T")
 

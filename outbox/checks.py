@@ -1,6 +1,6 @@
 """System checks. Each names the setting and the fix."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from django.apps import apps
@@ -101,15 +101,19 @@ def check_database(**kwargs: Any) -> list[CheckMessage]:
 
 
 def check_alert_remote(databases: Sequence[str] | None = None, **kwargs: Any) -> list[CheckMessage]:
-    sound = options.read()[0]
-    name = sound.alert_remote
+    text = "OUTBOX['ALERT_REMOTE'] is {!r}, but there is no such remote."
+    return missing_remotes([options.read()[0].alert_remote], databases, text, id="outbox.W004")
+
+
+def missing_remotes(names: Iterable[str], databases: Sequence[str] | None, text: str, *, id: str) -> list[CheckMessage]:
+    """A warning for each name that a setting gives and no remote has. `text` has a place for the name."""
+    missing = set(filter(None, names)) - options.read()[0].remotes.keys()
     # A remote may also be a row, which only a check that is given the database can see.
-    if not name or name in sound.remotes or not (databases and is_migrated()):
+    if not (missing and databases and is_migrated()):
         return []
-    if Remote.objects.filter(name=name).exists():
-        return []
+    missing -= set(Remote.objects.values_list("name", flat=True))
     hint = "Declare it in OUTBOX['REMOTES'], or add it with `outbox remote add`."
-    return [Warning(f"OUTBOX['ALERT_REMOTE'] is {name!r}, but there is no such remote.", hint=hint, id="outbox.W004")]
+    return [Warning(text.format(name), hint=hint, id=id) for name in sorted(missing)]
 
 
 CHECKS = (check_options, check_alert_remote, check_cluster, check_routing, check_database)

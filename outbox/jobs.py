@@ -1,7 +1,8 @@
 """This app's jobs."""
 
-from outbox import retention, snapshots
-from outbox.alerts import watching
+from outbox import snapshots
+from outbox.console import retention
+from outbox.console.alerts import watching
 from outbox.engine.jobs import Job
 from outbox.messages import drain
 from outbox.models import Message

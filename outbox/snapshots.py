@@ -19,6 +19,7 @@ from outbox.engine.rows import LEASE_MARGIN
 from outbox.errors import InvalidMessage, OutboxError
 from outbox.models import Remote, Snapshot
 from outbox.spelling import dotted_name
+from outbox.text import our_fault
 from outbox.transport.client import client_for
 
 # The name of a remote, and a path.
@@ -121,7 +122,7 @@ class _Lane:
     def record(self, finished: Sequence[Finished[Snapshot, _Pushed]]) -> None:
         for each in finished:
             result = each.result
-            pushed = _Pushed(f"A fault of ours: {type(result).__name__}") if isinstance(result, Exception) else result
+            pushed = _Pushed(our_fault(result)) if isinstance(result, Exception) else result
             _record(each.item, pushed)
             self.counts["dropped" if pushed.error else "pushed"] += 1
 

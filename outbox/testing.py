@@ -19,7 +19,7 @@ from outbox.engine.budget import Budget
 from outbox.engine.jobs import Counts
 from outbox.models import Message, Remote
 from outbox.options import options
-from outbox.receiver import Answer, Receiver, Request, Response
+from outbox.practice import Answer, Receiver, Request, Response
 from outbox.remotes import get_remote, get_row
 from outbox.transport.guard import literal_address
 

@@ -1,9 +1,9 @@
-"""Times as people type them."""
+"""Times as people type and read them."""
 
 from datetime import UTC, datetime
 
 from django.conf import settings
-from django.utils import timezone
+from django.utils import formats, timezone
 
 
 def read_time(text: str) -> datetime:
@@ -13,3 +13,13 @@ def read_time(text: str) -> datetime:
         raise ValueError(f"{text!r} is out of range")
     value = (value if timezone.is_aware(value) else timezone.make_aware(value)).astimezone(UTC)
     return value if settings.USE_TZ else timezone.make_naive(value, timezone.get_default_timezone())
+
+
+def local(value: datetime) -> datetime:
+    """In the reader's zone, with or without USE_TZ."""
+    return timezone.localtime(value) if timezone.is_aware(value) else value
+
+
+def moment(value: datetime | None) -> str:
+    """A time to the second, which the stock format leaves out."""
+    return "-" if value is None else formats.date_format(local(value), "Y-m-d H:i:s")

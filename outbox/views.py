@@ -6,7 +6,7 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.debug import sensitive_variables
 from django.views.decorators.http import require_safe
 
-from outbox import metrics, status
+from outbox.console import metrics, status
 from outbox.engine.db import UNAVAILABLE
 from outbox.options import options
 

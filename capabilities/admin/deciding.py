@@ -72,7 +72,7 @@ class Decide(View):
         try:
             if terms.is_valid() and "change" not in posted:
                 return terms, api.plan_enable(slug, **terms.cleaned_data)
-        except api.ConfigInvalid as error:
+        except api.InvalidConfig as error:
             terms.add_error(None, str(error))
         return terms, None
 

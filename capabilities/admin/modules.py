@@ -13,9 +13,11 @@ from capabilities import api, catalogue, registry
 from capabilities.admin.deciding import Decide, shown
 from capabilities.models import DriftCheck, ModuleDecision
 from capabilities.options import options
-from outbox.admin.base import Page, badge, may, moment, standing, time_column
+from outbox.admin.base import Page, may
+from outbox.admin.display import badge, standing, time_column
 from outbox.admin.logs import attempts_of
 from outbox.models import AuditEntry, Remote
+from outbox.times import moment
 
 _TONES = {"pending": "warn", "applied": "good", "failed": "bad"}
 # Audit entries that the catalogue shows for each module. Its own page has more.
@@ -34,7 +36,7 @@ class ModuleAdmin(Page):
     """Unfiltered, its list is the catalogue: every module, decided or not."""
 
     list_display = ["slug", "standing", "switch", "version", "attempts"]
-    list_filter = ["status"]
+    list_filter = ["state"]
     ordering = ["slug"]
     actions = ["retry"]
     fields = [
@@ -67,7 +69,7 @@ class ModuleAdmin(Page):
 
     @admin.display(description=gettext_lazy("projection"))
     def projection(self, decision: ModuleDecision) -> str:
-        return badge(_TONES[decision.status], decision.get_status_display())
+        return badge(_TONES[decision.state], decision.get_state_display())
 
     @admin.display(description=gettext_lazy("projection"))
     def standing(self, decision: ModuleDecision) -> str:
@@ -86,7 +88,7 @@ class ModuleAdmin(Page):
         return super().has_view_permission(request, obj) or any(acts)
 
     def has_retry_permission(self, request: HttpRequest) -> bool:
-        return _may(request, "retry_projection")
+        return _may(request, "retry_module")
 
     def get_urls(self) -> list[URLPattern]:
         views = {
@@ -147,7 +149,7 @@ class ModuleAdmin(Page):
         owed: QuerySet[ModuleDecision] = rows.owed()
 
         def act(reason: str) -> str:
-            count = sum(api.retry_now(row.slug, actor=request.user, reason=reason) for row in owed)
+            count = sum(api.retry(row.slug, actor=request.user, reason=reason) for row in owed)
             said = ngettext("%d projection is due now.", "%d projections are due now.", count) % count
             return f"{said} {registry.hold()}".strip()
 

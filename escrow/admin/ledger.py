@@ -10,7 +10,9 @@ from django.utils.translation import gettext_lazy
 
 from escrow import api
 from escrow.models import Account, Crossing, Transfer
-from outbox.admin.base import TIMELINE, Page, ReasonForm, WholeValueSearch, time_column
+from outbox.admin.base import TIMELINE, Page, WholeValueSearch
+from outbox.admin.display import time_column
+from outbox.admin.forms import ReasonForm
 from outbox.admin.lists import NearPaginator
 
 

@@ -12,11 +12,13 @@ from escrow import api
 from escrow.crossings import Terms, ahead_of
 from escrow.models import Account, BadRow, Crossing, Feed, Order, Transfer
 from outbox.admin import messages as message_pages
-from outbox.admin.base import Page, WholeValueSearch, badge, grouped, may, moment, standing, time_column
+from outbox.admin.base import Page, WholeValueSearch, may
+from outbox.admin.display import badge, grouped, standing, time_column
 from outbox.admin.filters import ChoiceFilter
 from outbox.admin.logs import attempts_of
 from outbox.errors import OutboxError
 from outbox.models import Message
+from outbox.times import moment
 
 _TONES = {"settled": "good", "answered": "good", "review": "bad", "refused": "quiet", "closed": "quiet"}
 
@@ -98,7 +100,7 @@ class CrossingAdmin(_OfferedAdmin):
     search_fields = ["guid", "account_name", "correlation_id"]
     search_help_text = gettext_lazy("A whole guid, account or correlation id.")
     empty_text = gettext_lazy("No remote has offered a crossing yet.")
-    actions = ["approve", "decline", "resend", "abandon", "dismiss"]
+    actions = ["approve", "decline", "retry", "abandon", "dismiss"]
     fields = ["state_badge", "remote", "guid", "account", "kind", "sum", "reason", "repeats"]
     csv_fields = [
         "guid",
@@ -142,7 +144,7 @@ class CrossingAdmin(_OfferedAdmin):
     def story(self, request: HttpRequest, row: Crossing) -> dict[str, Any]:
         buttons = {"approve": _("Approve"), "decline": _("Decline")} if row.state == Crossing.State.REVIEW else {}
         if row.message and not row.message.finished_at and not row.message.is_in_flight:
-            buttons["resend"] = _("Send the verdict now")
+            buttons["retry"] = _("Send the verdict now")
         if row.message and row.message.state == Message.State.PARKED:
             buttons["abandon"] = _("Abandon the verdict")
         return super().story(request, row) | {
@@ -183,10 +185,10 @@ class CrossingAdmin(_OfferedAdmin):
         return self.steer(request, rows.exclude(flag=""), api.dismiss, _("Dismiss the flag of %s?"), effect)
 
     @admin.action(description=gettext_lazy("Send the verdict now"), permissions=["review"])
-    def resend(self, request: HttpRequest, rows: QuerySet[Crossing]) -> HttpResponse:
+    def retry(self, request: HttpRequest, rows: QuerySet[Crossing]) -> HttpResponse:
         unheard = rows.filter(message__in=Message.objects.owed().not_in_flight())
         effect = _("No money moves. A parked verdict gets all of its attempts again.")
-        return self.steer(request, unheard, api.resend_verdict, _("Send the verdict of %s now?"), effect)
+        return self.steer(request, unheard, api.retry_verdict, _("Send the verdict of %s now?"), effect)
 
     @admin.action(description=gettext_lazy("Abandon the verdict"), permissions=["review"])
     def abandon(self, request: HttpRequest, rows: QuerySet[Crossing]) -> HttpResponse | None:

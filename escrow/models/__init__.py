@@ -1,4 +1,7 @@
-from escrow.models.ledger import Account, Entry, Transfer
-from escrow.models.offers import BadRow, Crossing, Feed, Order
+from escrow.models.ledger import Account, Transfer
+from escrow.models.ledger import Entry as Entry
+from escrow.models.offers import BadRow as BadRow
+from escrow.models.offers import Crossing, Order
+from escrow.models.offers import Feed as Feed
 
-__all__ = ["Account", "BadRow", "Crossing", "Entry", "Feed", "Order", "Transfer"]
+__all__ = ["Account", "Crossing", "Order", "Transfer"]

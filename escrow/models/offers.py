@@ -128,7 +128,7 @@ class Crossing(Offered):
         # The remote had decided it already, or no longer has it. We moved nothing.
         CLOSED = "closed", _("Closed by the remote")
 
-    state = models.CharField(_("state"), max_length=8, choices=State, default=State.OFFERED)
+    state = models.CharField(_("state"), max_length=16, choices=State, default=State.OFFERED)
     # Its terms. Until a claim has been answered there are only the polled account and kind, which order our claims.
     account_name = models.CharField(_("account"), max_length=MAX_NAME_LENGTH, blank=True)
     kind = models.CharField(_("kind"), max_length=MAX_NAME_LENGTH, blank=True)
@@ -208,7 +208,7 @@ class Order(Offered):
         CLOSED = "closed", _("Closed by the remote")
 
     feed = models.ForeignKey(Feed, models.PROTECT, related_name="orders", verbose_name=_("poll"), db_index=False)
-    state = models.CharField(_("state"), max_length=8, choices=State, default=State.OFFERED)
+    state = models.CharField(_("state"), max_length=16, choices=State, default=State.OFFERED)
     # The handler's verdict.
     accepted = models.BooleanField(_("accepted"), null=True)
     status = models.CharField(_("status"), max_length=MAX_NAME_LENGTH, blank=True)

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from django import forms
 from django.contrib import admin, messages
 from django.contrib.admin import helpers
 from django.contrib.admin.exceptions import DisallowedModelAdminLookup, DisallowedModelAdminToField
@@ -24,28 +23,13 @@ from django.views.decorators.debug import sensitive_post_parameters, sensitive_v
 from django.views.decorators.http import require_safe
 
 from outbox.admin import export
-from outbox.admin.display import badge, grouped, moment, standing, time_column
 from outbox.admin.figures import FigureFilter
 from outbox.admin.filters import TimeFilter
+from outbox.admin.forms import ReasonForm
 from outbox.admin.lists import List, NearPaginator
 from outbox.engine import log
 from outbox.errors import OutboxError
 from outbox.models import Attempt, AuditEntry, Heartbeat
-
-__all__ = [
-    "TIMELINE",
-    "ModelAdmin",
-    "Page",
-    "ReasonForm",
-    "WholeValueSearch",
-    "badge",
-    "grouped",
-    "may",
-    "moment",
-    "register_pages",
-    "standing",
-    "time_column",
-]
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]
@@ -61,10 +45,6 @@ _MAX_KEY = 2**63 - 1
 
 def may(request: HttpRequest, codename: str) -> bool:
     return request.user.has_perm(f"outbox.{codename}")
-
-
-class ReasonForm(forms.Form):
-    reason = forms.CharField(label=gettext_lazy("Reason"), max_length=1000, widget=forms.Textarea({"rows": 3}))
 
 
 class _BadAddress(BadRequest):

@@ -10,17 +10,17 @@ from django.db.models.functions import Coalesce
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from outbox import status
-from outbox.admin.base import badge
 from outbox.admin.charts import charts
+from outbox.admin.display import badge
 from outbox.admin.figures import rows_of
 from outbox.admin.running import alert_badge, job_badge
 from outbox.admin.viewer import Viewer, age, linked, number
+from outbox.console import status
+from outbox.console.panels import Panel, Trouble
+from outbox.console.status import Standing
 from outbox.models import Alert, Attempt, Attention, Heartbeat, Overview, Remote
 from outbox.options import options
-from outbox.panels import Panel, Trouble
 from outbox.remotes import DRAIN
-from outbox.status import Standing
 
 # The most that are shown: of remotes, of remotes that are down in the headline, of alerts, and of a trouble's rows.
 REMOTES = 25

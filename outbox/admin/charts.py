@@ -8,13 +8,14 @@ from datetime import datetime
 from itertools import count
 from typing import Any
 
-from django.utils import formats, timezone
+from django.utils import formats
 from django.utils.translation import gettext as _
 
-from outbox import tallies
 from outbox.admin.viewer import Viewer, linked, number
+from outbox.console import tallies
+from outbox.console.tallies import Period
 from outbox.models import Attempt, Remote
-from outbox.tallies import Period
+from outbox.times import local
 
 # So that one failure among thousands still shows.
 THINNEST = 2.0
@@ -81,7 +82,7 @@ def _line(periods: Sequence[Period], slowest: int) -> str:
 
 
 def _clock(at: datetime) -> str:
-    return formats.time_format(timezone.localtime(at) if timezone.is_aware(at) else at, "H:i")
+    return formats.time_format(local(at), "H:i")
 
 
 def _duration(milliseconds: float | None) -> str:

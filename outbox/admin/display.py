@@ -1,12 +1,13 @@
 """How values look on a page."""
 
-from datetime import datetime
 from typing import Any
 
 from django.contrib import admin
 from django.db.models import Model
-from django.utils import formats, timezone
+from django.utils import formats
 from django.utils.html import format_html
+
+from outbox.times import moment
 
 
 def badge(tone: str, text: object) -> str:
@@ -17,13 +18,6 @@ def badge(tone: str, text: object) -> str:
 def standing(state: str, why: str) -> str:
     """For a list: a row's badge, and under it why it waits."""
     return format_html('{} <div class="quiet outbox-why">{}</div>', state, why) if why else state
-
-
-def moment(value: datetime | None) -> str:
-    """A time to the second, which the stock format leaves out."""
-    if value is None:
-        return "-"
-    return formats.date_format(timezone.localtime(value) if timezone.is_aware(value) else value, "Y-m-d H:i:s")
 
 
 def time_column(field: str, title: Any) -> Any:

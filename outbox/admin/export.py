@@ -18,6 +18,8 @@ from django.utils import timezone, translation
 from django.utils.html import strip_tags
 from django.utils.safestring import SafeData
 
+from outbox.times import local
+
 # Rows held at once. Each may carry a payload.
 CHUNK = 100
 # Also after whatever starts a cell where a spreadsheet expects another separator than ours.
@@ -30,7 +32,7 @@ def cell(value: object) -> str:
     if isinstance(value, int | float | Decimal):
         return str(value)
     if isinstance(value, datetime):
-        return (timezone.localtime(value) if timezone.is_aware(value) else value).isoformat(" ", "seconds")
+        return local(value).isoformat(" ", "seconds")
     if isinstance(value, bytes | memoryview):
         text = bytes(value).decode(errors="backslashreplace")
     elif isinstance(value, dict | list):

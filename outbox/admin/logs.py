@@ -6,7 +6,8 @@ from django.db.models import Model
 from django.http import HttpRequest
 from django.utils.translation import gettext_lazy as _
 
-from outbox.admin.base import TIMELINE, WholeValueSearch, badge, may, time_column
+from outbox.admin.base import TIMELINE, WholeValueSearch, may
+from outbox.admin.display import badge, time_column
 from outbox.admin.filters import ChoiceFilter
 from outbox.models import Attempt
 from outbox.models.logs import FAILED, Entry

@@ -13,11 +13,13 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext
 
 from outbox import api
-from outbox.admin.base import WholeValueSearch, badge, grouped, may, moment, standing, time_column
+from outbox.admin.base import WholeValueSearch, may
+from outbox.admin.display import badge, grouped, standing, time_column
 from outbox.admin.filters import ChoiceFilter
 from outbox.admin.logs import attempts_of
 from outbox.messages.steering import heads_of
 from outbox.models import Message, Remote
+from outbox.times import moment
 
 _TONES = {"pending": "warn", "delivered": "good", "parked": "bad", "discarded": "quiet"}
 MAX_SHOWN = 100_000

@@ -11,11 +11,11 @@ from django.utils.decorators import method_decorator
 from django.utils.text import capfirst
 from django.views.decorators.http import require_safe
 
-from outbox import panels
 from outbox.admin.base import Page
 from outbox.admin.board import Board
 from outbox.admin.figures import remote_named
 from outbox.admin.viewer import Viewer
+from outbox.console import panels
 from outbox.models import Alert, Attempt, Attention, Heartbeat, Overview, Remote
 
 

@@ -12,12 +12,14 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext
 
 from outbox import api
-from outbox.admin.base import Page, badge, grouped, may, moment, time_column
-from outbox.admin.remote_form import RemoteForm, RotationForm, TestMessageForm
+from outbox.admin.base import Page, may
+from outbox.admin.display import badge, grouped, time_column
+from outbox.admin.forms import RemoteForm, RotationForm, TestMessageForm
 from outbox.engine.db import write_transaction
 from outbox.errors import OutboxError, UnusableRemote
 from outbox.models import Message, Remote
 from outbox.remote_config import PLAIN_FIELDS, RemoteConfig
+from outbox.times import moment
 from outbox.transport.urls import is_http, origin
 
 
@@ -193,8 +195,8 @@ class RemoteAdmin(Page):
     def test(self, request: HttpRequest, rows: QuerySet[Remote]) -> HttpResponse:
         if remote := self.only_one(request, rows):
             try:
-                finding = api.check_remote(remote, actor=request.user)
-                self.message_user(request, finding.text, messages.SUCCESS if finding.ok else messages.ERROR)
+                check = api.check_remote(remote, actor=request.user)
+                self.message_user(request, check.text, messages.SUCCESS if check.ok else messages.ERROR)
             except OutboxError as error:
                 self.message_user(request, str(error), messages.ERROR)
         return HttpResponseRedirect(self.back(request))

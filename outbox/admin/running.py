@@ -7,7 +7,8 @@ from django.urls import reverse
 from django.utils.html import format_html
 from django.utils.translation import gettext_lazy as _
 
-from outbox.admin.base import Page, badge, time_column
+from outbox.admin.base import Page
+from outbox.admin.display import badge, time_column
 from outbox.engine import jobs
 from outbox.models import Alert, Heartbeat
 

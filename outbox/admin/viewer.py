@@ -15,10 +15,10 @@ from django.utils import formats, timezone
 from django.utils.html import format_html
 from django.utils.translation import gettext as _
 
-from outbox import panels
-from outbox.admin.base import moment
+from outbox.console import panels
+from outbox.console.panels import Panel
 from outbox.models import Remote
-from outbox.panels import Panel
+from outbox.times import moment
 
 
 class Viewer:

@@ -12,7 +12,7 @@ from django.utils import timezone
 
 from outbox.documents import lines, recording, states
 from outbox.documents.models import Document, Envelope
-from outbox.documents.models.peers import Trouble
+from outbox.documents.models.peers import Setback
 from outbox.documents.options import read
 from outbox.documents.visits import Load, Row, Visit
 from outbox.engine import log, sql
@@ -149,7 +149,7 @@ def _sift(document: Document, rows: list[Row]) -> list[Row]:
         states.stall(document, spent[0])
     elif document.lease:
         for row in recording.heads(rows):
-            recording.set_back(document, row, Trouble.SEND_FAILED, "The worker died before it recorded an outcome")
+            recording.set_back(document, row, Setback.SEND_FAILED, "The worker died before it recorded an outcome")
     elif rows:
         return rows
     lines.write(document, lease=None)

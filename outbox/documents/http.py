@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from outbox.documents import wire
-from outbox.documents.models.peers import Trouble
+from outbox.documents.models.peers import Setback
 from outbox.documents.protocol import Frame, Hello, Parcel, Refusal, Request, one_line
 from outbox.documents.transport import Receipt
 from outbox.errors import UnusableRemote
@@ -63,17 +63,17 @@ class HttpTransport:
     def _unproven(self, reply: Reply) -> Receipt:
         """Anyone could have said this, so it only ever explains a wait."""
         if reply.cause is Cause.UNREACHABLE or reply.status in _GATEWAY:
-            return Receipt(error=reply.error or reply.problem, trouble=Trouble.AWAY, reply=reply)
+            return Receipt(error=reply.error or reply.problem, setback=Setback.AWAY, reply=reply)
         if reply.status is None:
-            trouble = Trouble.UNKNOWN if reply.cause is Cause.UNRESOLVED else ""
-            return Receipt(error=reply.problem, trouble=trouble, reply=reply)
+            setback = Setback.UNKNOWN if reply.cause is Cause.UNRESOLVED else ""
+            return Receipt(error=reply.problem, setback=setback, reply=reply)
         try:
             said = self._quote(wire.load_object(reply.body))
         except Refusal:
             said = ""
         error = f"HTTP {reply.status}, {said}" if said else reply.error or "The reply is not signed by it"
         if reply.ok or reply.status in {404, 410}:
-            return Receipt(error=f"That is not {self.peer}. {error}", trouble=Trouble.UNKNOWN, reply=reply)
+            return Receipt(error=f"That is not {self.peer}. {error}", setback=Setback.UNKNOWN, reply=reply)
         return Receipt(error=error, reply=reply)
 
     def _quote(self, fields: dict[str, Any]) -> str:

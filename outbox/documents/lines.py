@@ -15,7 +15,7 @@ from outbox.documents.models.log import EnvelopeQuerySet
 from outbox.engine import sql
 
 DELIVER = "documents.deliver"
-UNTROUBLED: dict[str, Any] = {"trouble": "", "troubled_at": None, "failures": 0, "last_error": ""}
+NO_SETBACK: dict[str, Any] = {"setback": "", "setback_at": None, "failures": 0, "last_error": ""}
 
 Line, Direction = Envelope.Line, Envelope.Direction
 
@@ -69,7 +69,7 @@ def reschedule(document: Document, *, not_before: datetime | None = None) -> Non
             times += _due_times(document, direction, Line.AWAITING, 1)
     due_at = min(times, default=None)
     changes: dict[str, Any] = {"due_at": max(due_at, not_before) if due_at and not_before else due_at}
-    write(document, **changes | ({} if backing_off else UNTROUBLED))
+    write(document, **changes | ({} if backing_off else NO_SETBACK))
 
 
 def _due_times(document: Document, direction: str, line: str, limit: int | None = None) -> list[datetime]:

@@ -3,10 +3,10 @@
 from django.db.models import Q
 from django.utils.translation import gettext_lazy as _
 
+from outbox.console.panels import Figure, Panel, Trouble
+from outbox.console.retention import Trimmer
 from outbox.documents.models import Delivery, Document, Envelope, Session
 from outbox.documents.models.log import FAILING, STALLED
-from outbox.panels import Figure, Panel, Trouble
-from outbox.retention import Trimmer
 
 
 def _trim(trimmer: Trimmer) -> None:
@@ -16,7 +16,7 @@ def _trim(trimmer: Trimmer) -> None:
     trimmer.delete("sessions", Session.objects.filter(opened_at__lt=trimmer.old).exclude(in_use))
 
 
-PANEL = Panel(
+DOCUMENTS = Panel(
     name="documents",
     title=_("Document envelopes"),
     model=Envelope,
@@ -40,8 +40,8 @@ PANEL = Panel(
             title=_("Failing documents"),
             rows=lambda: Document.objects.filter(FAILING).exclude(STALLED),
             remote="peer",
-            since="troubled_at",
-            why=lambda document: f"{document.get_trouble_display()}: {document.last_error}",
+            since="setback_at",
+            why=lambda document: f"{document.get_setback_display()}: {document.last_error}",
             advice=_("They are tried every ten minutes. Check the peer's URL, name and secret, and retry them."),
         ),
     ],
@@ -61,3 +61,5 @@ PANEL = Panel(
     ],
     trim=_trim,
 )
+
+PANELS = (DOCUMENTS,)

@@ -9,7 +9,7 @@ from outbox.documents import lines
 from outbox.documents.http import HttpTransport
 from outbox.documents.models import Document, Presence
 from outbox.documents.models.log import DocumentQuerySet
-from outbox.documents.models.peers import Trouble
+from outbox.documents.models.peers import Setback
 from outbox.documents.options import options
 from outbox.documents.transport import Receipt, Transport
 from outbox.engine.cluster import wake
@@ -33,12 +33,12 @@ def _presence(peer: Remote, node: str) -> Presence:
 def looked_up(peer: Remote, node: str, receipt: Receipt) -> None:
     """Call it in a transaction. A peer that is found to be back has its whole backlog due."""
     before, now = _presence(peer, node), timezone.now()
-    changes = {"woken_at": None} if receipt.trouble != before.trouble else {}
-    Presence.objects.filter(pk=before.pk).update(looked_at=now, trouble=receipt.trouble, error=receipt.error, **changes)
+    changes = {"woken_at": None} if receipt.setback != before.setback else {}
+    Presence.objects.filter(pk=before.pk).update(looked_at=now, setback=receipt.setback, error=receipt.error, **changes)
     if not receipt.error:
         remotes.note_success(peer)
-        if before.trouble:
-            for document in _held_past(now, peer, node).exclude(trouble=Trouble.SEND_FAILED).take():
+        if before.setback:
+            for document in _held_past(now, peer, node).exclude(setback=Setback.SEND_FAILED).take():
                 lines.cut_backoff(document, now)
 
 
@@ -61,4 +61,4 @@ def heard_from(peer: Remote, node: str) -> None:
 
 
 def _held_past(at: datetime, peer: Remote, node: str) -> DocumentQuerySet:
-    return Document.objects.filter(peer=peer, node=node, trouble__in=Trouble.values, due_at__gt=at, lease=None)
+    return Document.objects.filter(peer=peer, node=node, setback__in=Setback.values, due_at__gt=at, lease=None)

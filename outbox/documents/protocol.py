@@ -7,6 +7,8 @@ from uuid import UUID
 
 from outbox.documents.errors import InvalidDocument
 
+__all__ = ["Hello", "LateAnswer", "Parcel", "Proposal", "Refusal", "Seal", "Update"]
+
 MAX_UPDATE_BYTES = 1024 * 1024
 MAX_PARCEL = 100
 # Of a title, and of a reason.

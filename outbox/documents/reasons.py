@@ -3,11 +3,11 @@
 from django.db.models import Model
 from django.utils.translation import gettext as _
 
-from outbox.admin.base import moment
 from outbox.documents import lines
 from outbox.documents.models import Document, Envelope, Presence
-from outbox.documents.models.peers import Trouble
+from outbox.documents.models.peers import Setback
 from outbox.models import Remote
+from outbox.times import moment
 
 Reason = tuple[str, Model | None]
 State, Line = Document.State, Envelope.Line
@@ -20,7 +20,7 @@ def of_document(document: Document) -> Reason:
         return (document.reason if document.is_over else ""), None
     if held := _held(document):
         return held
-    if document.trouble:
+    if document.setback:
         return _backing_off(document, document)
     if document.state == State.PROPOSED:
         return _("Its proposal is due, and waiting its turn."), None
@@ -52,8 +52,8 @@ def _of_owed(envelope: Envelope, document: Document) -> Reason:
         return _backing_off(envelope, document)
     if envelope.line == Line.AWAITING:
         return _awaiting(envelope), None
-    if document.trouble and (head := lines.in_line(document, envelope.direction, Line.TIMED).first()):
-        return _("Behind an earlier envelope. %s.") % document.get_trouble_display(), head
+    if document.setback and (head := lines.in_line(document, envelope.direction, Line.TIMED).first()):
+        return _("Behind an earlier envelope. %s.") % document.get_setback_display(), head
     return _("Due, and waiting its turn."), None
 
 
@@ -65,10 +65,10 @@ def _held(document: Document) -> Reason | None:
 
 
 def _backing_off(row: Document | Envelope, document: Document) -> Reason:
-    trouble = Trouble(document.trouble or Trouble.SEND_FAILED)
-    values = {"trouble": trouble.label, "error": row.last_error.rstrip("."), "time": moment(row.due_at)}
-    blocker = None if trouble == Trouble.SEND_FAILED else document.peer
-    return _("%(trouble)s: %(error)s. The next try is at %(time)s.") % values, blocker
+    setback = Setback(document.setback or Setback.SEND_FAILED)
+    values = {"setback": setback.label, "error": row.last_error.rstrip("."), "time": moment(row.due_at)}
+    blocker = None if setback == Setback.SEND_FAILED else document.peer
+    return _("%(setback)s: %(error)s. The next try is at %(time)s.") % values, blocker
 
 
 def _awaiting(envelope: Envelope) -> str:
@@ -81,9 +81,9 @@ def _awaiting(envelope: Envelope) -> str:
 def last_seen(document: Document) -> str:
     presence = Presence.objects.filter(peer=document.peer, node=document.node).first() or Presence()
     said, values = [], {"time": moment(presence.looked_at), "error": presence.error.rstrip(".")}
-    if presence.trouble:
-        values["trouble"] = presence.get_trouble_display()
-        said.append(_("%(trouble)s, as of %(time)s: %(error)s.") % values)
+    if presence.setback:
+        values["setback"] = presence.get_setback_display()
+        said.append(_("%(setback)s, as of %(time)s: %(error)s.") % values)
     elif presence.looked_at:
         said.append(_("Present when looked up at %(time)s.") % values)
     if presence.heard_at:

@@ -14,7 +14,7 @@ from outbox.documents.errors import AlreadyAnswered
 from outbox.documents.lines import write
 from outbox.documents.models import Delivery, Document, Envelope, Session
 from outbox.documents.models.log import BACKOFF
-from outbox.documents.models.peers import Trouble
+from outbox.documents.models.peers import Setback
 from outbox.documents.protocol import Admit, Final, Reject
 from outbox.documents.transport import Receipt
 from outbox.documents.visits import Load, Row, Try, Visit, way_of
@@ -25,11 +25,11 @@ from outbox.models import Attempt
 from outbox.transport.reply import Reply
 
 EVENTS = {
-    Trouble.AWAY: "documents.peer_away",
-    Trouble.UNKNOWN: "documents.peer_unknown",
-    Trouble.LOOKUP_FAILED: "documents.lookup_failed",
-    Trouble.NO_PEER: "documents.no_peer",
-    Trouble.SEND_FAILED: "documents.send_failed",
+    Setback.AWAY: "documents.peer_away",
+    Setback.UNKNOWN: "documents.peer_unknown",
+    Setback.LOOKUP_FAILED: "documents.lookup_failed",
+    Setback.NO_PEER: "documents.no_peer",
+    Setback.SEND_FAILED: "documents.send_failed",
 }
 # The peer will never take this answer, so offering it again would only hold up the others.
 HOPELESS = {"unknown_document", "unknown_envelope", "contradiction"}
@@ -84,7 +84,7 @@ def _settle(document: Document, load: Load, visit: Visit) -> Counter[str]:
     if lookup.error:
         counts["deferred"] = len(load.rows)
         for row in heads([row for row in map(fresh, load.rows) if _is_owed(row)]):
-            set_back(document, row, Trouble(lookup.trouble), lookup.error)
+            set_back(document, row, Setback(lookup.setback), lookup.error)
     # One that has been served goes behind those that have not.
     lines.reschedule(document, not_before=now if counts else None)
     return counts
@@ -132,7 +132,7 @@ def _settle_failure(document: Document, row: Row, receipt: Receipt) -> None:
         abandoned = states.close(document, f"{document.peer} has closed it.")
         log.warning("documents.closed_by_peer", document=document.pk, peer=document.peer.name, abandoned=abandoned)
     else:
-        set_back(document, row, Trouble.SEND_FAILED, receipt.error)
+        set_back(document, row, Setback.SEND_FAILED, receipt.error)
 
 
 def _is_owed(row: Row) -> bool:
@@ -150,27 +150,27 @@ def heads(rows: list[Row]) -> list[Row]:
     return list({way_of(row): row for row in reversed(rows)}.values())
 
 
-def set_back(document: Document, row: Row, trouble: Trouble, error: str) -> None:
+def set_back(document: Document, row: Row, setback: Setback, error: str) -> None:
     """Put a row on its backoff, and say why against its document."""
     now, failures = timezone.now(), row.failures + 1
-    if trouble == Trouble.NO_PEER:
+    if setback == Setback.NO_PEER:
         failures = max(failures, len(BACKOFF.seconds))
-    elif trouble == Trouble.SEND_FAILED and document.trouble == Trouble.AWAY:
+    elif setback == Setback.SEND_FAILED and document.setback == Setback.AWAY:
         # A peer that is back after a week may not stay, so one slip must not cost ten minutes.
         failures = 1
-    if trouble != document.trouble or (trouble == Trouble.SEND_FAILED and error != document.last_error):
-        say = log.info if trouble == Trouble.AWAY else log.warning
-        say(EVENTS[trouble], document=document.pk, peer=document.peer.name, error=error)
-    setback = {"failures": failures, "tried_at": now, "last_error": error}
+    if setback != document.setback or (setback == Setback.SEND_FAILED and error != document.last_error):
+        say = log.info if setback == Setback.AWAY else log.warning
+        say(EVENTS[setback], document=document.pk, peer=document.peer.name, error=error)
+    failed = {"failures": failures, "tried_at": now, "last_error": error}
     in_line = {"line": Envelope.Line.TIMED} if isinstance(row, Envelope) else {}
-    write(row, **setback, **in_line, due_at=now + timedelta(seconds=BACKOFF.delay(failures)))
-    write(document, **setback, trouble=trouble, troubled_at=document.troubled_at or now)
+    write(row, **failed, **in_line, due_at=now + timedelta(seconds=BACKOFF.delay(failures)))
+    write(document, **failed, setback=setback, setback_at=document.setback_at or now)
 
 
 def _log_attempts(visit: Visit, tries: list[Try]) -> None:
     entries = [(each.row, _outcome(each), _reply(each)) for each in tries]
     if visit.lookup.error:
-        waited = Wait(error=f"{Trouble(visit.lookup.trouble).label}: {visit.lookup.error}")
+        waited = Wait(error=f"{Setback(visit.lookup.setback).label}: {visit.lookup.error}")
         entries += [(load.rows[0], waited, visit.lookup.reply) for load in visit.loads]
     if entries:
         Attempt.log(visit.peer, entries, timezone.now())

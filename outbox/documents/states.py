@@ -38,7 +38,7 @@ def answer_proposal(document: Document, answer: Final) -> None:
         close(document, answer.reason, state=State.DECLINED)
         return
     _become(document, State.ACTIVE)
-    write(document, **lines.UNTROUBLED)
+    write(document, **lines.NO_SETBACK)
     db.announce(signals.document_accepted, Document, document=document)
 
 

@@ -7,7 +7,7 @@ from outbox.documents.models import Document, Envelope
 from outbox.engine.cluster import wake
 from outbox.engine.db import write_transaction
 from outbox.models import AuditEntry
-from outbox.transport.reply import storable
+from outbox.text import storable
 
 
 def resume(document: Document, *, actor: object, reason: str = "") -> bool:

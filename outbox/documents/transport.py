@@ -19,7 +19,7 @@ class Receipt:
     answers: Sequence[Answer] = ()
     error: str = ""
     # Of a look-up: "away", "unknown" or, if empty, "lookup_failed". Of a send: "away" if the peer has gone.
-    trouble: str = ""
+    setback: str = ""
     # The code of a refusal that is proven to be the peer's.
     refusal: str = ""
     # For the attempt log.

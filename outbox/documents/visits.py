@@ -10,7 +10,7 @@ from django.db.models.functions import Length
 
 from outbox.documents import peers, protocol, sessions, states
 from outbox.documents.models import Document, Envelope, Session
-from outbox.documents.models.peers import Trouble
+from outbox.documents.models.peers import Setback
 from outbox.documents.protocol import Admit, Answer, Final
 from outbox.documents.transport import Receipt, Transport
 from outbox.engine import db, log
@@ -18,7 +18,7 @@ from outbox.engine.budget import Budget
 from outbox.engine.rows import LEASE_MARGIN, from_now
 from outbox.errors import UnusableRemote
 from outbox.models import Remote
-from outbox.transport.reply import storable
+from outbox.text import our_fault, storable
 
 # Seconds after the look-up in which sends may start. What is left stays due, and goes first in the next pass.
 SENDING = 5.0
@@ -59,7 +59,7 @@ class Visit:
     def __init__(self, peer: Remote, node: str, loads: list[Load]) -> None:
         self.peer, self.node, self.loads = peer, node, loads
         self.lease_seconds = peer.config.timeout + LEASE_MARGIN
-        self.lookup = Receipt(error="A fault of ours", trouble=Trouble.LOOKUP_FAILED)
+        self.lookup = Receipt(error="A fault of ours", setback=Setback.LOOKUP_FAILED)
         # Saved with the outcomes, so that a crash leaves none open.
         self.opened: Session | None = None
 
@@ -67,10 +67,10 @@ class Visit:
         try:
             transport = peers.transport_to(self.peer, self.node)
         except UnusableRemote as error:
-            self.lookup = Receipt(error=str(error), trouble=Trouble.NO_PEER)
+            self.lookup = Receipt(error=str(error), setback=Setback.NO_PEER)
             return
         found = self._guarded(transport.look_up)
-        self.lookup = replace(found, trouble=found.trouble or Trouble.LOOKUP_FAILED) if found.error else found
+        self.lookup = replace(found, setback=found.setback or Setback.LOOKUP_FAILED) if found.error else found
         if found.error:
             return
         budget = Budget(SENDING)
@@ -78,7 +78,7 @@ class Visit:
             for _way, rows in groupby(load.rows, way_of):
                 if not self._send_in_order(transport, load, list(rows), budget):
                     break
-        is_gone = any(each.receipt.trouble == Trouble.AWAY for load in self.loads for each in load.tries)
+        is_gone = any(each.receipt.setback == Setback.AWAY for load in self.loads for each in load.tries)
         if self.opened and not is_gone and self._held():
             # We put nothing more in it, whether or not the peer hears this.
             seal = protocol.Seal(session=self.opened.uid)
@@ -87,7 +87,7 @@ class Visit:
     def _send_in_order(self, transport: Transport, load: Load, rows: list[Row], budget: Budget) -> bool:
         """Send rows that go one way until one fails. Returns whether the document's other rows may follow."""
         # After a failed send, in case the line is too slow for a whole parcel.
-        singly = way_of(rows[0]) != Envelope.Direction.OUT or load.document.trouble == Trouble.SEND_FAILED
+        singly = way_of(rows[0]) != Envelope.Direction.OUT or load.document.setback == Setback.SEND_FAILED
         while rows:
             if budget.spent or load.document not in self._held():
                 return False
@@ -95,7 +95,7 @@ class Visit:
             load.offered.update(some)
             session = self._session_for(load.document)
             receipt = self._guarded(partial(_send, transport, load.document, some, session))
-            if receipt.trouble == Trouble.AWAY:
+            if receipt.setback == Setback.AWAY:
                 # The next pass looks it up again, which costs one timeout and not one for each document.
                 budget.end()
             elif receipt.error and len(some) > 1:
@@ -132,7 +132,7 @@ class Visit:
             return replace(receipt, error=storable(receipt.error))
         except Exception as error:
             log.exception("documents.transport_failed", peer=self.peer.name)
-            return Receipt(error=f"A fault of ours: {type(error).__name__}")
+            return Receipt(error=our_fault(error))
 
 
 def _parcel_of(rows: list[Row]) -> list[Row]:

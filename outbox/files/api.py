@@ -4,7 +4,7 @@ from outbox.files.access import access_hook
 from outbox.files.drives import Drive, Pending, drive
 from outbox.files.errors import (
     AlreadyExists,
-    FilesError,
+    FileError,
     InvalidPath,
     IsAFolder,
     NotAFolder,
@@ -17,7 +17,7 @@ from outbox.files.steering import release, retry, settle
 __all__ = [
     "AlreadyExists",
     "Drive",
-    "FilesError",
+    "FileError",
     "InvalidPath",
     "IsAFolder",
     "NotAFolder",

@@ -9,7 +9,7 @@ from outbox.files import names, queue, sight, signals, tree
 from outbox.files.backends.base import Entry
 from outbox.files.models import Conflict, Node, PendingOp
 from outbox.files.steps import Clash
-from outbox.transport.reply import storable
+from outbox.text import storable
 
 Kind = PendingOp.Kind
 # The most conflicts that one trash of a folder reports.
@@ -86,5 +86,5 @@ def note_spared(op: PendingOp, folder_id: int, spared: Mapping[str, Entry]) -> N
 
 def _report(conflict: Conflict) -> None:
     conflict.save()
-    log.warning("files.conflict", id=conflict.pk, cause=str(conflict.cause), path=conflict.path)
+    log.warning("files.conflict_found", id=conflict.pk, cause=str(conflict.cause), path=conflict.path)
     db.announce(signals.conflict_found, Conflict, conflict=conflict)

@@ -26,7 +26,8 @@ from outbox.files.order import Order
 from outbox.files.steps import Clash, Result, Setback, Step
 from outbox.messages.rules import LOST
 from outbox.models import Attempt, Remote
-from outbox.transport.reply import Reply, storable
+from outbox.text import our_fault, storable
+from outbox.transport.reply import Reply
 
 Kind = PendingOp.Kind
 
@@ -132,7 +133,7 @@ class _Lane:
         for each in finished:
             item, tried = each.item, each.result
             if isinstance(tried, Exception):
-                fault = Failed(f"A fault of ours: {type(tried).__name__}")
+                fault = Failed(our_fault(tried))
                 tried = _Tried(result=Setback(error=fault, unsettled=True))
             if not tried.denial:
                 self._observe(seen, tried.result, probe=isinstance(item, _Probe))
@@ -167,7 +168,9 @@ class _Lane:
 
     def _warn(self, op: PendingOp, outcome: Outcome) -> None:
         if isinstance(outcome, Retry) and op.attempts in {1, results.FAILURES_TO_ALARM}:
-            log.warning("files.failed", id=op.pk, remote=self.remote.name, attempts=op.attempts, error=outcome.error)
+            log.warning(
+                "files.operation_failed", id=op.pk, remote=self.remote.name, attempts=op.attempts, error=outcome.error
+            )
 
     def claim(self, room: int, running: int) -> Claimed[_Claim | _Probe]:
         remote = self.remote
@@ -218,7 +221,7 @@ class _Lane:
         except Exception as error:
             log.exception("work.failed", lane=str(self.remote.pk), id=op.pk)
             rest = {"lease": None, "due_at": from_now(results.BACKOFF.cap), "alarm_at": self.now}
-            PendingOp.objects.filter(pk=op.pk).update(last_error=f"A fault of ours: {type(error).__name__}", **rest)
+            PendingOp.objects.filter(pk=op.pk).update(last_error=our_fault(error), **rest)
             return None
 
     def _may_repeat(self, op: PendingOp) -> bool:

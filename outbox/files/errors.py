@@ -5,35 +5,35 @@ from collections.abc import Sequence
 from outbox.errors import OutboxError
 
 
-class FilesError(OutboxError):
+class FileError(OutboxError):
     pass
 
 
-class InvalidPath(FilesError, ValueError):
+class InvalidPath(FileError, ValueError):
     pass
 
 
-class NotFound(FilesError, FileNotFoundError):
+class NotFound(FileError, FileNotFoundError):
     pass
 
 
-class AlreadyExists(FilesError, FileExistsError):
+class AlreadyExists(FileError, FileExistsError):
     pass
 
 
-class IsAFolder(FilesError, IsADirectoryError):
+class IsAFolder(FileError, IsADirectoryError):
     pass
 
 
-class NotAFolder(FilesError, NotADirectoryError):
+class NotAFolder(FileError, NotADirectoryError):
     pass
 
 
-class StagingError(FilesError, OSError):
+class StagingError(FileError, OSError):
     """The staging folder is not set, is full, or does not hold what it should."""
 
 
-class Unavailable(FilesError, OSError):
+class Unavailable(FileError, OSError):
     """Only the remote can answer, and it did not."""
 
     # From a listing: the names that are known to be in the folder, which may hold more.

@@ -7,6 +7,7 @@ from posixpath import splitext
 
 from outbox.files.backends.base import PRIVATE
 from outbox.files.errors import InvalidPath
+from outbox.text import is_storable
 
 MAX_NAME_BYTES = 255
 MAX_PATH_BYTES = 1024
@@ -16,7 +17,6 @@ MAX_DEPTH = 64
 
 _TRANSIENT_ENDS = (".crdownload", ".part", ".partial", ".download", ".tmp", ".temp", ".swp", ".swx", "~")
 _TRANSIENT_STARTS = (".~lock.", "~$")
-_UNSTORABLE = re.compile(r"[\0\ud800-\udfff]")
 _CONFLICT = re.compile(r" \(sync-conflict \d+\)")
 
 PathLike = str | os.PathLike[str]
@@ -39,7 +39,7 @@ def problem(names: Sequence[str], limit: int = MAX_KNOWN_PATH_BYTES) -> str:
         return f"must be at most {MAX_DEPTH} names deep"
     if ".." in names:
         return "must not hold '..'"
-    if any(_UNSTORABLE.search(name) for name in names):
+    if not all(map(is_storable, names)):
         return "must be valid Unicode, with no NUL"
     if any(len(name.encode()) > MAX_NAME_BYTES for name in names):
         return f"must not hold a name of more than {MAX_NAME_BYTES} bytes"

@@ -3,9 +3,9 @@
 from django.db.models import Q
 from django.utils.translation import gettext_lazy as _
 
+from outbox.console.panels import Figure, Panel, Trouble
+from outbox.console.retention import Trimmer
 from outbox.files.models import Conflict, Node, PendingOp
-from outbox.panels import Figure, Panel, Trouble
-from outbox.retention import Trimmer
 
 
 def _trim(trimmer: Trimmer) -> None:
@@ -15,7 +15,7 @@ def _trim(trimmer: Trimmer) -> None:
     trimmer.delete("removed_files", Node.objects.filter(removed_at__lt=trimmer.old, remote_parent=None))
 
 
-PANEL = Panel(
+FILES = Panel(
     name="files",
     title=_("Files"),
     model=PendingOp,
@@ -41,3 +41,5 @@ PANEL = Panel(
     figures=[Figure(name="held", title=_("Held files"), rows=PendingOp.objects.held)],
     trim=_trim,
 )
+
+PANELS = (FILES,)

@@ -19,7 +19,7 @@ from django.utils.crypto import salted_hmac
 
 from outbox.engine import db, log
 from outbox.files import tree
-from outbox.files.errors import FilesError, StagingError
+from outbox.files.errors import FileError, StagingError
 from outbox.files.models import PendingOp
 from outbox.files.options import staging_dir
 
@@ -57,7 +57,7 @@ def _owner() -> str:
 def _on_disk() -> Iterator[None]:
     try:
         yield
-    except FilesError:
+    except FileError:
         raise
     except OSError as error:
         failure = StagingError(f"Cannot write to the staging folder {folder()}: {error.strerror or error}.")
@@ -90,7 +90,7 @@ def staged(remote_id: int, content: Content) -> Iterator[Blob]:
         raise
     try:
         yield Blob(name=path.name, size=size, sha256=digest.hexdigest())
-    except FilesError:
+    except FileError:
         # After any other error the commit may have gone through, so the blob is left to the sweep.
         path.unlink(missing_ok=True)
         raise

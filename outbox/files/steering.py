@@ -10,7 +10,7 @@ from django.utils import timezone
 from outbox import remotes
 from outbox.engine.cluster import wake
 from outbox.files import changes, queue, tree
-from outbox.files.errors import AlreadyExists, FilesError, NotFound
+from outbox.files.errors import AlreadyExists, FileError, NotFound
 from outbox.files.models import Conflict, Node, PendingOp
 from outbox.models import AuditEntry
 
@@ -49,7 +49,7 @@ def release(operations: PendingOp | QuerySet[PendingOp], *, actor: object, reaso
 def settle(conflicts: Conflict | QuerySet[Conflict], keep: str, *, actor: object, reason: str = "") -> int:
     """Keep "both", "ours" or "theirs". The side that is not kept goes to the remote's trash. Counts them."""
     if keep not in Keep.values:
-        raise FilesError(f"Keep one of {', '.join(Keep.values)}, not {keep!r}.")
+        raise FileError(f"Keep one of {', '.join(Keep.values)}, not {keep!r}.")
 
     def act(rows: list[Conflict]) -> None:
         for conflict in rows:
@@ -63,7 +63,7 @@ def _choose(conflict: Conflict, keep: str) -> None:
     ours, theirs = (node if node and not node.removed_at else None for node in (conflict.ours, conflict.theirs))
     if keep == Keep.THEIRS and ours:
         if not ours.is_on_remote or ours.is_owed:
-            raise FilesError(f"Our copy of {conflict.path!r} is not on the remote yet, so the trash could not keep it.")
+            raise FileError(f"Our copy of {conflict.path!r} is not on the remote yet, so the trash could not keep it.")
         changes.trash(ours)
     if keep != Keep.OURS:
         return

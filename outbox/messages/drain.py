@@ -20,6 +20,7 @@ from outbox.engine.rows import LEASE_MARGIN, from_now, twin
 from outbox.errors import UnusableRemote
 from outbox.messages import lines, rules
 from outbox.models import Attempt, Heartbeat, Message, Remote
+from outbox.text import our_fault
 from outbox.transport.client import client_for
 from outbox.transport.endpoint import Endpoint
 from outbox.transport.reply import Reply
@@ -146,7 +147,7 @@ class _Lane:
         if reply is None:
             return Wait(error="The worker stalled before sending"), None
         if isinstance(reply, Exception):
-            return rules.spend_attempt(message, f"A fault of ours: {type(reply).__name__}", seen), None
+            return rules.spend_attempt(message, our_fault(reply), seen), None
         outcome = rules.judge(message, reply, seen)
         rules.observe(seen, reply, self.now, probe=finished.item.probe)
         return outcome, reply

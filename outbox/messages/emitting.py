@@ -1,6 +1,5 @@
 """Writing messages in the caller's transaction."""
 
-import re
 import uuid
 from collections.abc import Iterable, Mapping
 from datetime import datetime
@@ -17,11 +16,11 @@ from outbox.errors import InvalidMessage
 from outbox.models import Message, Remote, StreamLock
 from outbox.models.message import MAX_KEY_LENGTH
 from outbox.remotes import DRAIN, get_http_remote
+from outbox.text import is_storable
 
 MAX_PRIORITY = 1_000_000
 BATCH = 500
 _MEMBERS = ("path", "payload", "key", "stream", "priority", "not_before")
-_UNSTORABLE = re.compile(r"[\x00\ud800-\udfff]")
 
 Name = str | int | uuid.UUID
 
@@ -108,7 +107,7 @@ def _name(what: str, value: object) -> str:
         raise InvalidMessage(f"The {what} is empty; pass None for no {what}.")
     if len(name) > MAX_KEY_LENGTH:
         raise InvalidMessage(f"The {what} is {len(name):,} characters long, over the limit of {MAX_KEY_LENGTH}.")
-    if _UNSTORABLE.search(name):
+    if not is_storable(name):
         raise InvalidMessage(f"The {what} holds a NUL or a lone surrogate.")
     return name
 

@@ -1,23 +1,13 @@
-from outbox.engine.heartbeats import Heartbeat
-from outbox.models.alert import Alert, Attention, Overview
-from outbox.models.groups import ReadyGroup
+from outbox.engine.heartbeats import Heartbeat as Heartbeat
+from outbox.models.alert import Alert
+from outbox.models.alert import Attention as Attention
+from outbox.models.alert import Overview as Overview
+from outbox.models.groups import ReadyGroup as ReadyGroup
 from outbox.models.logs import Attempt, AuditEntry
-from outbox.models.message import Message, StreamLock
+from outbox.models.message import Message
+from outbox.models.message import StreamLock as StreamLock
 from outbox.models.remote import Remote
-from outbox.models.snapshot import Snapshot
-from outbox.models.tally import Tally
+from outbox.models.snapshot import Snapshot as Snapshot
+from outbox.models.tally import Tally as Tally
 
-__all__ = [
-    "Alert",
-    "Attempt",
-    "Attention",
-    "AuditEntry",
-    "Heartbeat",
-    "Message",
-    "Overview",
-    "ReadyGroup",
-    "Remote",
-    "Snapshot",
-    "StreamLock",
-    "Tally",
-]
+__all__ = ["Alert", "Attempt", "AuditEntry", "Message", "Remote"]

@@ -18,7 +18,8 @@ from outbox.engine.log import correlation_id
 from outbox.engine.outcomes import Outcome
 from outbox.models.remote import Remote
 from outbox.models.tally import Tally
-from outbox.transport.reply import Reply, storable
+from outbox.text import storable
+from outbox.transport.reply import Reply
 
 E = TypeVar("E", bound="Entry")
 FAILED = ~models.Q(outcome="done")
@@ -54,7 +55,7 @@ class Attempt(Entry):
     remote = models.ForeignKey(
         Remote, models.PROTECT, related_name="attempts", verbose_name=_("remote"), db_index=False
     )
-    outcome = models.CharField(_("outcome"), max_length=8, choices=Result)
+    outcome = models.CharField(_("outcome"), max_length=16, choices=Result)
     url = models.TextField(_("URL"), blank=True)
     duration_ms = models.PositiveIntegerField(_("duration (ms)"), null=True)
     status = models.PositiveSmallIntegerField(_("status"), null=True)

@@ -69,9 +69,9 @@ class Message(Owed):
     stream = models.CharField(_("stream"), max_length=MAX_KEY_LENGTH, null=True, blank=True)  # noqa: DJ001
     priority = models.IntegerField(_("priority"), default=0)
 
-    state = models.CharField(_("state"), max_length=10, choices=State, default=State.PENDING, editable=False)
+    state = models.CharField(_("state"), max_length=16, choices=State, default=State.PENDING, editable=False)
     # Empty unless it is pending.
-    line = models.CharField(max_length=6, choices=Line, default=Line.TIMED, blank=True, editable=False)
+    line = models.CharField(max_length=16, choices=Line, default=Line.TIMED, blank=True, editable=False)
     created_at = models.DateTimeField(_("created"), default=timezone.now, editable=False)
     # When it became owed, where that is later than its creation: its `not_before`, or a replay.
     owed_from = models.DateTimeField(null=True, editable=False)

@@ -31,12 +31,12 @@ class Remote(models.Model):
         """Where the URL came from. Only one from the admin is kept to public addresses."""
 
         SETTINGS = "settings", _("Settings")
-        OPERATOR = "operator", _("Command or code")
+        API = "api", _("Command or code")
         ADMIN = "admin", _("Admin")
 
     name = models.CharField(_("name"), max_length=MAX_NAME_LENGTH, unique=True)
-    mode = models.CharField(_("mode"), max_length=8, choices=Mode, default=Mode.ACTIVE, editable=False)
-    source = models.CharField(_("set in"), max_length=8, choices=Source, default=Source.OPERATOR, editable=False)
+    mode = models.CharField(_("mode"), max_length=16, choices=Mode, default=Mode.ACTIVE, editable=False)
+    source = models.CharField(_("set in"), max_length=16, choices=Source, default=Source.API, editable=False)
     created_at = models.DateTimeField(_("created"), default=timezone.now, editable=False)
 
     url = models.CharField(_("URL"), max_length=MAX_LENGTH)

@@ -10,8 +10,8 @@ from datetime import timedelta
 from django.db.models import Max
 from django.utils import timezone
 
-from outbox import status
-from outbox.alerts import watching
+from outbox.console import status
+from outbox.console.alerts import watching
 from outbox.engine import db, log
 from outbox.models import Heartbeat, Remote
 

@@ -23,10 +23,11 @@ from requests.adapters import HTTPAdapter
 from requests.structures import CaseInsensitiveDict
 from requests.utils import get_environ_proxies, select_proxy
 
+from outbox.text import storable
 from outbox.transport import signing, sockets, urls
 from outbox.transport.endpoint import Endpoint
 from outbox.transport.guard import BlockedAddress, is_allowed
-from outbox.transport.reply import MAX_EXCERPT_BYTES, MAX_JSON_BYTES, Cause, Reply, storable
+from outbox.transport.reply import MAX_EXCERPT_BYTES, MAX_JSON_BYTES, Cause, Reply
 
 POOL_SIZE = 256
 # Seconds after which an unused client is dropped: a firewall may have forgotten its connections.

@@ -80,8 +80,3 @@ class Reply:
             return json.loads(self.body.decode("utf-8-sig", "surrogateescape"), **options)
         except (ValueError, RecursionError) as error:
             raise BadReply(f"The reply is not JSON: {error}") from None
-
-
-def storable(text: str, limit: int = MAX_EXCERPT_BYTES) -> str:
-    """At most `limit` bytes of text, without the NULs and surrogates that a database refuses."""
-    return text.replace("\0", "\ufffd").encode(errors="replace")[:limit].decode(errors="ignore")

@@ -95,7 +95,7 @@ ACTIONS = {
     "outbox.remote": dict.fromkeys(("pause", "resume", "test", "send_test", "rotate", "retire"), "operator")
     | {"switch_off": ""},
     "escrow.account": {"correct": "treasurer"},
-    "escrow.crossing": dict.fromkeys(("approve", "decline", "resend", "abandon", "dismiss"), "treasurer"),
+    "escrow.crossing": dict.fromkeys(("approve", "decline", "retry", "abandon", "dismiss"), "treasurer"),
     "escrow.order": {"retry": "operator treasurer"},
     "escrow.badrow": {"dismiss": "treasurer"},
     "capabilities.moduledecision": {"retry": "operator governor"},

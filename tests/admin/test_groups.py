@@ -4,7 +4,7 @@ from django.contrib.auth.models import Group, Permission
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import call_command
 
-from outbox import groups
+from outbox.console import groups
 from outbox.models import ReadyGroup
 
 

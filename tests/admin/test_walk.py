@@ -11,15 +11,15 @@ from django.db import DatabaseError, connection, models, transaction
 from django.db.models import QuerySet
 from django.test import Client
 
-from outbox import retention
 from outbox.admin.base import Page
-from outbox.alerts import watching
+from outbox.console import retention
+from outbox.console.alerts import watching
+from outbox.console.groups import GROUPS
+from outbox.console.panels import registry
 from outbox.engine.budget import Budget
 from outbox.engine.history import AppendOnly
 from outbox.engine.rows import Owed
-from outbox.groups import GROUPS
 from outbox.models import Alert, AuditEntry, Remote
-from outbox.panels import registry
 from tests.admin.samples import ACTIONS, ANSWERS, ARGUMENTS, SECRETS, STRUCTURED, VIEWS, our_models, pages
 from tests.support.helpers import shared_out
 

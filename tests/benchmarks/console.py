@@ -29,7 +29,7 @@ def addresses(searches):
     from django.contrib import admin
     from django.urls import reverse
 
-    from outbox import panels
+    from outbox.console import panels
 
     def list_of(model):
         return reverse(f"admin:{model._meta.app_label}_{model._meta.model_name}_changelist")

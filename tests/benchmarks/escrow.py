@@ -5,7 +5,7 @@ import statistics
 import tempfile
 import time
 
-from outbox.receiver import Receiver, Response
+from outbox.practice import Receiver, Response
 from tests.support.project import Project
 
 SETTINGS = 'INSTALLED_APPS += ["escrow"]\nESCROW = {"REMOTES": ["casino"], "BUYIN_FLOOR": -1000}\n'

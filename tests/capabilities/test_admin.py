@@ -5,7 +5,7 @@ from capabilities import api
 from capabilities.models import DriftCheck, ModuleDecision
 from capabilities.testing import assert_converged
 from outbox import api as outbox
-from outbox import groups, panels
+from outbox.console import groups, panels
 from outbox.models import AuditEntry
 from outbox.testing import drain
 from tests.capabilities.helpers import DID, POLLS, audited, decision, disable, enable, error, project
@@ -118,7 +118,7 @@ def test_each_action_is_behind_its_own_permission(client, staff, registry, polls
     registry.refuse()
     enable("polls", "1.0")
     project()
-    urls = {"enable_module": ENABLE, "disable_module": f"{CATALOGUE}disable/polls/", "retry_projection": CHECK}
+    urls = {"enable_module": ENABLE, "disable_module": f"{CATALOGUE}disable/polls/", "retry_module": CHECK}
     staff()
     assert client.get(CATALOGUE).status_code == 403
     for held in ("view_moduledecision", *urls):
@@ -127,11 +127,11 @@ def test_each_action_is_behind_its_own_permission(client, staff, registry, polls
         for needed, url in urls.items():
             assert (url in shown, client.post(url).status_code != 403) == (needed == held,) * 2
         act(client, CATALOGUE, "retry", decision("polls"), confirmed="1")
-        assert ("Retry now" in shown, "retried" in audited()) == (held == "retry_projection",) * 2
+        assert ("Retry now" in shown, "retried" in audited()) == (held == "retry_module",) * 2
         assert "projectionFailed" not in shown
     declared = groups.declared()
     assert [name for name in declared if "capabilities.enable_module" in declared[name]] == ["governor"]
-    assert [name for name in declared if "capabilities.retry_projection" in declared[name]] == ["operator", "governor"]
+    assert [name for name in declared if "capabilities.retry_module" in declared[name]] == ["operator", "governor"]
 
 
 def test_state_cannot_be_edited_added_or_deleted(client, root, identity):
@@ -145,7 +145,7 @@ def test_a_failure_is_explained_retried_and_drift_is_checked_on_demand(client, r
     registry.refuse("permissionDenied", "Not an operator")
     enable()
     project()
-    for url in (CATALOGUE, f"{CATALOGUE}?status__exact=failed", row_url(decision())):
+    for url in (CATALOGUE, f"{CATALOGUE}?state__exact=failed", row_url(decision())):
         assert (
             "Its last try ended in: permissionDenied: Not an operator. It is tried again at 2" in client.get(url).text
         )
@@ -187,7 +187,7 @@ def test_text_from_apps_users_and_the_registry_stays_text_and_the_key_is_nowhere
     api.check_drift(actor=MARKUP, reason=MARKUP)
     drain()
     urls = [CATALOGUE, f"{CATALOGUE}enable/polls/", row_url(decision("polls")), row_url(DriftCheck.objects.get())]
-    pages += [page(client, url) for url in urls] + [page(client, CATALOGUE, status__exact="failed")]
+    pages += [page(client, url) for url in urls] + [page(client, CATALOGUE, state__exact="failed")]
     pages.append(confirm(client, f"{CATALOGUE}enable/polls/", version="1.0", config=f'{{"a{MARKUP}": 1}}'))
     for shown in pages:
         assert (MARKUP in shown, "&lt;script&gt;" in shown) == (False, True)

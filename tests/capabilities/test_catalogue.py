@@ -78,7 +78,7 @@ def test_a_schema_may_require_the_authority_that_we_supply():
     clean = api.register_module(POLLS, config_schema=schema, needs_authority=True).clean_config
     whole = {"quorum": 2, "authority": DID}
     assert clean({"quorum": 2}, did=DID) == clean(whole, did=DID) == whole
-    with pytest.raises(api.ConfigInvalid, match="'quorum' is a required"):
+    with pytest.raises(api.InvalidConfig, match="'quorum' is a required"):
         clean({}, did=DID)
 
 
@@ -99,7 +99,7 @@ def test_a_schema_may_require_the_authority_that_we_supply():
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_config_is_named(config, said):
-    with pytest.raises(api.ConfigInvalid, match=r"^The config of polls@1\.0") as raised:
+    with pytest.raises(api.InvalidConfig, match=r"^The config of polls@1\.0") as raised:
         api.register_module(POLLS, config_schema=QUORUM).clean_config(config, did=DID)
     assert said in str(raised.value)
 
@@ -108,7 +108,7 @@ def test_the_authority_is_our_own_did():
     clean = catalogue.find("git-trust", "0.1").clean_config
     assert clean(None, did=DID) == clean({"authority": f"{DID} "}, did=DID) == {"authority": DID}
     for authority in ("did:web:other.example", None, ""):
-        with pytest.raises(api.ConfigInvalid, match="only our own DID"):
+        with pytest.raises(api.InvalidConfig, match="only our own DID"):
             clean({"authority": authority}, did=DID)
-    with pytest.raises(api.ConfigInvalid, match=r"set CAPABILITIES\['DID'\]"):
+    with pytest.raises(api.InvalidConfig, match=r"set CAPABILITIES\['DID'\]"):
         clean(None, did="")

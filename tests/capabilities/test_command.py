@@ -28,7 +28,7 @@ def test_a_module_is_planned_enabled_retried_checked_and_disabled(registry):
     assert decision().enabled_by.startswith("command")
     drain()
     [listed] = json.loads(run("list", "--json", "--status", "enabled"))
-    assert (listed["status"], "permissionDenied" in listed["why"]) == ("failed", True)
+    assert (listed["state"], "permissionDenied" in listed["why"]) == ("failed", True)
     registry.relent()
     run("retry", "git-trust")
     drain()

@@ -18,9 +18,9 @@ from tests.support.helpers import race
 def test_a_decision_keeps_its_whole_story_and_never_reaches_the_registry_itself(door, heard):
     changes, ada = heard(signals.module_changed), Member.objects.create(email="ada@example.com")
     first = api.enable("git-trust", "0.1", actor=ada, reason="The vote passed")
-    assert (first.generation, first.status, first.enabled_by) == (1, "pending", "ada@example.com")
+    assert (first.generation, first.state, first.enabled_by) == (1, "pending", "ada@example.com")
     off = disable(reason=" Keys leaked\r\nsee the minutes ")
-    assert (off.enabled, off.generation, off.status, off.version) == (False, 2, "pending", "0.1")
+    assert (off.enabled, off.generation, off.state, off.version) == (False, 2, "pending", "0.1")
     assert (off.config, off.enabled_at, off.enabled_by) == ({"authority": DID}, first.enabled_at, "ada@example.com")
     enable()
     row = decision()
@@ -103,7 +103,7 @@ def test_of_racing_decisions_exactly_one_lands_the_very_first_included(identity,
 
 def test_the_list_has_every_module_with_its_projection(registry, polls):
     def listed(*status):
-        return [(each.slug, each.version, each.enabled, each.status) for each in api.list_modules(*status)]
+        return [(each.slug, each.version, each.enabled, each.state) for each in api.list_modules(*status)]
 
     assert listed() == [("git-trust", "0.1", False, None), ("polls", "2.0", False, None)]
     enable("polls", "1.0")
@@ -150,6 +150,6 @@ def test_a_gated_view_is_there_only_while_its_module_is_enabled(identity):
 
 def test_the_database_refuses_a_projection_that_nothing_would_send(identity):
     enable()
-    for change in ({"status": "applied"}, {"due_at": None}, {"generation": 0}):
+    for change in ({"state": "applied"}, {"due_at": None}, {"generation": 0}):
         with pytest.raises(IntegrityError):
             ModuleDecision.objects.update(**change)

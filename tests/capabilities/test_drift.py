@@ -59,7 +59,7 @@ def test_drift_is_audited_and_projected_again(registry, polls, caplog, enabled, 
     with pytest.raises(AssertionError, match="polls should be"):
         assert_converged(registry)
     assert check_now()["drifted"] == 1
-    assert (decision("polls").status, decision("polls").generation) == ("pending", generation)
+    assert (decision("polls").state, decision("polls").generation) == ("pending", generation)
     assert found in AuditEntry.objects.get(action="drifted").reason
     assert "capabilities.drifted" in caplog.text
     project()
@@ -140,7 +140,7 @@ def test_a_list_judges_only_what_was_applied_before_it_was_asked_for(registry, d
     project()
     door.script(meanwhile(decide, registry))
     assert check_now() == {"drift_checks": 1}
-    assert (decision().status, decision("polls").status) == ("applied", "applied")
+    assert (decision().state, decision("polls").state) == ("applied", "applied")
     # Nor is what is still pending drift.
     enable()
     assert (check_now(), "drifted" in audited()) == ({"drift_checks": 1}, False)
@@ -184,7 +184,7 @@ def test_a_list_that_cannot_be_read_is_no_drift_and_is_warned_of_once(registry, 
         door.script(answer)
         assert (compare(), compare()) == ({"drift_checks": 1}, {})
         clock.shift(4400)
-    assert (decision().status, gap() >= 3600) == ("applied", True)
+    assert (decision().state, gap() >= 3600) == ("applied", True)
     assert "too old" in DriftCheck.objects.get().last_error
     compare()
     assert [caplog.text.count(f"capabilities.drift_check_{word}") for word in ("failing", "recovered")] == [1, 1]

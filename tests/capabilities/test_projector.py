@@ -25,16 +25,16 @@ from tests.support.helpers import race, seconds_until
 def test_a_decision_is_sent_once_and_applied_by_the_reply(registry, heard):
     projected = heard(signals.module_projected)
     enable()
-    assert (decision().status, decision().why) == ("pending", "Due, and waiting its turn.")
+    assert (decision().state, decision().why) == ("pending", "Due, and waiting its turn.")
     assert race(project, project, project).count({"projected": 1}) == 1
     row = decision()
-    assert (row.status, row.attempts, row.due_at, row.why, row.last_error) == ("applied", 1, None, "", "")
+    assert (row.state, row.attempts, row.due_at, row.why, row.last_error) == ("applied", 1, None, "", "")
     assert row.applied_at > row.enabled_at
     assert_converged(registry)
     assert (project(), writes(registry), audited()) == ({}, ["enable"], ["enabled", "projected"])
-    assert [each["decision"].status for each in projected] == ["applied"]
+    assert [each["decision"].state for each in projected] == ["applied"]
     assert Remote.objects.get().last_success_at is not None
-    assert (disable().status, decision().applied_at, decision().attempts) == ("pending", None, 0)
+    assert (disable().state, decision().applied_at, decision().attempts) == ("pending", None, 0)
 
 
 def test_a_module_with_no_decision_is_never_sent_and_never_disabled(registry, polls, clock):
@@ -58,14 +58,14 @@ def test_a_late_answer_to_an_enable_cannot_mark_the_disable_after_it_applied(reg
     def decide_again():
         disable()
         # Not while the enable is in flight, or the two could land in either order.
-        seen.extend([project(), api.retry_now("git-trust", actor="ada"), decision().why, len(door.requests)])
+        seen.extend([project(), api.retry("git-trust", actor="ada"), decision().why, len(door.requests)])
 
     door.script(meanwhile(decide_again, registry), 503)
     enable()
-    assert project() == {"superseded": 1, "not_projected": 1}
+    assert project() == {"superseded": 1, "failed": 1}
     assert seen == [{}, False, "Being sent now.", 1]
-    assert (decision().status, decision().attempts, audited()) == ("pending", 1, ["enabled", "disabled"])
-    assert api.retry_now("git-trust", actor="ada")
+    assert (decision().state, decision().attempts, audited()) == ("pending", 1, ["enabled", "disabled"])
+    assert api.retry("git-trust", actor="ada")
     project()
     assert_converged(registry)
 
@@ -92,7 +92,7 @@ def test_an_answer_that_outlives_its_lease_is_dropped_and_has_the_registry_check
     door.script(frozen)
     enable()
     project()
-    assert (decision().status, decision().enabled, list(registry.enabled)) == ("applied", False, ["git-trust"])
+    assert (decision().state, decision().enabled, list(registry.enabled)) == ("applied", False, ["git-trust"])
     clock.shift(6)
     drain()
     assert_converged(registry)
@@ -104,7 +104,7 @@ def test_a_transient_failure_stays_pending_and_doubles_its_wait_up_to_an_hour(re
     for attempts, wait in enumerate([10, 20, 40, 80, 160, 320, 640, 1280, 2560, 3600, 3600], start=1):
         project()
         row = decision()
-        assert (row.status, row.attempts, row.last_error) == ("pending", attempts, "HTTP 503")
+        assert (row.state, row.attempts, row.last_error) == ("pending", attempts, "HTTP 503")
         assert wait <= (row.due_at - row.tried_at).total_seconds() <= wait * 1.2
         assert ModuleDecision.objects.needing_attention().exists() == (attempts >= 8)
         clock.shift(wait * 1.2)
@@ -132,7 +132,7 @@ def test_a_refusal_is_audited_once_and_converges_when_the_registry_relents(regis
         door.script(answer)
         project()
         row = decision()
-        assert row.status == "failed"
+        assert row.state == "failed"
         assert answer == 503 or 3600 <= (row.due_at - row.tried_at).total_seconds() <= 4320
         clock.shift(4321)
     assert decision().why == "Its last try ended in: permissionDenied: Not an operator. It is about to be tried again."
@@ -152,8 +152,8 @@ def test_a_new_decision_ends_a_failure_and_one_module_holds_up_no_other(registry
     registry.relent()
     enable("polls", "1.0")
     project()
-    assert (decision().status, decision("polls").status) == ("failed", "applied")
-    assert (disable().status, decision().last_error, decision().attempts) == ("pending", "", 0)
+    assert (decision().state, decision("polls").state) == ("failed", "applied")
+    assert (disable().state, decision().last_error, decision().attempts) == ("pending", "", 0)
     project()
     assert_converged(registry)
 
@@ -226,7 +226,7 @@ def test_a_stray_enable_that_lands_between_the_disable_and_the_enable_is_not_tak
     clock.shift(13)
     door.script(meanwhile(registry.land, registry))
     project()
-    assert (decision("polls").status, registry.enabled["polls"]["config"]) == ("pending", {"quorum": 3})
+    assert (decision("polls").state, registry.enabled["polls"]["config"]) == ("pending", {"quorum": 3})
     clock.shift(25)
     project()
     assert_converged(registry)

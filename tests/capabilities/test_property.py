@@ -55,7 +55,7 @@ def test_whatever_happens_the_registry_ends_equal_to_our_rows(registry, door, po
         registry.enabled.pop(chance.choice(list(decided)), None)
 
     def retry():
-        api.retry_now("polls", actor="ada")
+        api.retry("polls", actor="ada")
 
     moves = [
         *[decide, project] * 7,
@@ -86,7 +86,7 @@ def test_whatever_happens_the_registry_ends_equal_to_our_rows(registry, door, po
         outbox.set_mode("registry", "active", actor="ada")
         clock.shift(60)
         for slug in decided:
-            api.retry_now(slug, actor="ada")
+            api.retry(slug, actor="ada")
         project()
         # The worst time for the stragglers: after all is thought applied.
         while registry.late:

@@ -172,15 +172,15 @@ def test_a_reply_of_the_wrong_state_is_transient_and_the_other_tasks_code_is_no_
     ):
         door.script(reply(None, payload))
         project()
-        assert (decision().status, "another state" in decision().last_error) == ("pending", True)
+        assert (decision().state, "another state" in decision().last_error) == ("pending", True)
         clock.shift(4400)
     door.script(error("governance/capability/disable:notEnabled"))
     project()
-    assert decision().status == "failed"
+    assert decision().state == "failed"
     disable()
     door.script(error("governance/capability/enable:alreadyEnabled"))
     project()
-    assert decision().status == "failed"
+    assert decision().state == "failed"
 
 
 def test_a_registrys_text_is_kept_as_one_short_line_with_no_secret(door, caplog):
@@ -205,10 +205,10 @@ def test_one_dotted_path_names_another_transport(door, settings):
     settings.CAPABILITIES = settings.CAPABILITIES | {"TRANSPORT": f"{__name__}.Pigeon"}
     enable()
     project()
-    assert (decision().status, door.requests) == ("applied", [])
+    assert (decision().state, door.requests) == ("applied", [])
     disable(reason="raise")
     project()
-    assert (decision().status, decision().last_error) == ("pending", "A fault of ours: KeyError")
+    assert (decision().state, decision().last_error) == ("pending", "A fault of ours: KeyError")
     assert seconds_until(decision().due_at) > 0
 
 
@@ -216,7 +216,7 @@ def test_a_remote_that_holds_files_is_no_registry(door, declare, tmp_path):
     declare("registry", URL=tmp_path.as_uri(), TOKEN=None)
     enable()
     project()
-    assert (decision().status, "is not http(s)" in decision().last_error) == ("failed", True)
+    assert (decision().state, "is not http(s)" in decision().last_error) == ("failed", True)
 
 
 def test_the_practice_registry_checks_what_a_real_one_would(ask):

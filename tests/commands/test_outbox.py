@@ -148,7 +148,7 @@ def test_a_remote_is_added_changed_and_paused(receiver, monkeypatch):
     outbox("remote", "set", "crm", "--rate-limit", "", "--url", receiver.url + "/v2")
     assert (remote().rate_limit, remote().endpoint().token) == (None, "the-token")
     assert outbox("remote", "pause", "crm") == "crm is now paused.\n"
-    assert outbox("remote").splitlines()[1].split() == ["crm", "paused", "operator", receiver.url + "/v2"]
+    assert outbox("remote").splitlines()[1].split() == ["crm", "paused", "api", receiver.url + "/v2"]
     for arguments, cause in (
         (["add", "crm", receiver.url], "already"),
         (["set", "crn", "--timeout", "1"], "no remote named"),

@@ -10,14 +10,15 @@ from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from escrow.testing import practising
-from outbox import api, panels, signals, status
-from outbox.alerts import telling
-from outbox.alerts.watching import WATCH
+from outbox import api, signals
+from outbox.console import panels, status
+from outbox.console.alerts import telling
+from outbox.console.alerts.watching import WATCH
 from outbox.engine import jobs
 from outbox.engine.budget import Budget
 from outbox.engine.passes import run_pass
 from outbox.models import Alert, Message
-from outbox.receiver import Receiver, Response
+from outbox.practice import Receiver, Response
 from outbox.site import supervisor
 from tests.console.troubles import OVERVIEW, break_down, drain, park, part, run_every_job, trouble_escrow, words
 from tests.support.helpers import emit, race, remote

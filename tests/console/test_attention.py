@@ -2,9 +2,10 @@ import dataclasses
 import re
 
 from escrow.models import Crossing
-from outbox import api, panels
-from outbox.alerts import findings
-from outbox.receiver import Response
+from outbox import api
+from outbox.console import panels
+from outbox.console.alerts import findings
+from outbox.practice import Response
 from outbox.testing import drain
 from tests.benchmarks import finished
 from tests.console.troubles import ATTENTION, break_down, links, park, part, run_every_job, trouble_escrow, words

@@ -9,10 +9,11 @@ from django.db import transaction
 from django.utils import timezone
 from prometheus_client.parser import text_string_to_metric_families
 
-from outbox import api, retention, tallies
+from outbox import api
+from outbox.console import retention, tallies
 from outbox.engine.outcomes import Done
 from outbox.models import Attempt, Message, Tally
-from outbox.receiver import Response
+from outbox.practice import Response
 from tests.console.troubles import break_down, park, run_every_job, trouble_escrow
 from tests.support.helpers import emit, emit_numbers, in_background, race, remote
 from tests.support.processes import ROOT

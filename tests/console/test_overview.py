@@ -8,10 +8,11 @@ from django.test import RequestFactory
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone, translation
 
-from outbox import api, metrics, panels, retention, tallies
+from outbox import api
 from outbox.admin import board
 from outbox.admin.viewer import Viewer
-from outbox.alerts import watching
+from outbox.console import metrics, panels, retention, tallies
+from outbox.console.alerts import watching
 from outbox.engine.budget import Budget
 from outbox.engine.outcomes import Done, Retry
 from outbox.models import Attempt, Heartbeat, Message

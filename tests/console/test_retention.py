@@ -8,7 +8,8 @@ from django.db import transaction
 
 from escrow.models import Crossing, Entry, Order, Transfer
 from escrow.testing import assert_reconciles, practising
-from outbox import api, panels, retention
+from outbox import api
+from outbox.console import panels, retention
 from outbox.engine import jobs
 from outbox.engine.budget import Budget
 from outbox.engine.passes import run_pass

@@ -9,7 +9,7 @@ from escrow.testing import practising
 from outbox import api, testing
 from outbox.engine import jobs
 from outbox.engine.passes import run_pass
-from outbox.receiver import Response
+from outbox.practice import Response
 from tests.support.helpers import emit_numbers
 from tests.support.pages import MARKUP
 

@@ -20,7 +20,7 @@ def test_a_send_that_outlives_its_killed_worker_and_a_later_disable_is_put_right
     project.configure({"registry": {"URL": receiver.url}}, settings)
 
     def applied(generation):
-        return project.count(f"capabilities_moduledecision WHERE status = 'applied' AND generation = {generation}")
+        return project.count(f"capabilities_moduledecision WHERE state = 'applied' AND generation = {generation}")
 
     # It works a minute in the past, so that its lease has run out by the time that the cluster looks.
     registry.lag()

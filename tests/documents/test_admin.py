@@ -7,10 +7,10 @@ import pytest
 from django.core.management import CommandError, call_command
 
 from outbox import api as outbox
-from outbox import groups
+from outbox.console import groups
 from outbox.documents import api, protocol
 from outbox.documents.models import Document
-from outbox.documents.panel import PANEL
+from outbox.documents.panel import PANELS
 from outbox.models import Attempt, AuditEntry
 from tests.documents.support import one_pass, publish, stall
 from tests.support.helpers import fresh
@@ -48,7 +48,7 @@ def test_every_waiting_row_says_why(client, root, paris, clock, declare):
     declare("paris", SIGNING_SECRETS=[])
     meet()
     says(document, "The document has no peer: paris cannot be a peer: it has no signing secret.")
-    assert [list(trouble.rows()) for trouble in PANEL.troubles] == [[], [document]]
+    assert [list(trouble.rows()) for trouble in PANELS[0].troubles] == [[], [document]]
     declare("paris", SIGNING_SECRETS=[paris.secret])
     paris.gate = api.Later()
     meet()
@@ -57,7 +57,7 @@ def test_every_waiting_row_says_why(client, root, paris, clock, declare):
     api.gate(lambda envelope: api.Later())
     theirs = paris.publish(document, b"theirs")
     says(theirs, "Waiting for the application to admit or reject it.")
-    assert [figure.rows().count() for figure in PANEL.figures] == [0, 1]
+    assert [figure.rows().count() for figure in PANELS[0].figures] == [0, 1]
     api.decide(theirs, api.Admit())
     outbox.set_mode("paris", "paused", actor="ada")
     says(theirs, "The peer has not heard our answer. Its peer is paused.")
@@ -69,8 +69,8 @@ def test_every_waiting_row_says_why(client, root, paris, clock, declare):
     one_pass()
     says(document, "Envelope 1 reached paris 5 times, and has no answer 600 s after the last.")
     says(second, "Its document is stalled.")
-    assert [list(trouble.rows()) for trouble in PANEL.troubles] == [[document], []]
-    assert PANEL.owed().filter(PANEL.waiting()).count() == 0
+    assert [list(trouble.rows()) for trouble in PANELS[0].troubles] == [[document], []]
+    assert DOCUMENTS.owed().filter(DOCUMENTS.waiting()).count() == 0
     assert re.search("Present when looked up at.*Last heard from at", text := page(client, row_url(document)))
     assert ("The transport opened it." in text, "The peer opened it. 1 delivery." in text) == (True, True)
 

@@ -27,7 +27,7 @@ def test_no_answer_waits_for_the_ack_timeout_and_holds_no_successor(document, pa
     api.publish(document, b"third")
     assert one_pass() == {"attempted": 1, "delivered": 1}
     clock.shift(500)
-    assert (one_pass(), list(Envelope.objects.pending()), fresh(document).trouble) == ({}, [first], "")
+    assert (one_pass(), list(Envelope.objects.pending()), fresh(document).setback) == ({}, [first], "")
     paris.decide(first, api.Admit())
     assert (fresh(first).state, fresh(document).due_at) == ("admitted", None)
 

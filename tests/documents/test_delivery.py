@@ -131,7 +131,7 @@ def cases(paris, monkeypatch, declare, settings):
 
 
 @pytest.mark.parametrize(
-    ("case", "trouble", "event", "wait"),
+    ("case", "setback", "event", "wait"),
     [
         *((case, "away", "peer_away", 1) for case in ("refused", "proxy", "hangs up")),
         *((case, "unknown", "peer_unknown", 1) for case in ("unresolvable", "other node", "other server")),
@@ -139,17 +139,17 @@ def cases(paris, monkeypatch, declare, settings):
         *((case, "no_peer", "no_peer", 600) for case in ("withdrawn", "no secret")),
     ],
 )
-def test_the_four_cases_stay_apart(document, paris, monkeypatch, declare, settings, caplog, case, trouble, event, wait):
+def test_the_four_cases_stay_apart(document, paris, monkeypatch, declare, settings, caplog, case, setback, event, wait):
     caplog.set_level("INFO", "waybill")
     first, second = publish(document, 2)
     cases(paris, monkeypatch, declare, settings)[case]()
     assert one_pass() == {"attempted": 2, "deferred": 2}
-    assert (fresh(document).trouble, wait_of(first), fresh(document).due_at) == (trouble, wait, fresh(first).due_at)
+    assert (fresh(document).setback, wait_of(first), fresh(document).due_at) == (setback, wait, fresh(first).due_at)
     assert [(each.sends, each.attempts) for each in map(fresh, (first, second))] == [(0, 0), (0, 0)]
     (record,) = caplog.records
     assert (record.event, record.fields["document"]) == (f"documents.{event}", document.pk)
     assert record.fields["correlation_id"] == Attempt.objects.about(first).get(outcome="wait").correlation_id
-    assert (seen(paris), Document.objects.needing_attention().exists()) == ([], trouble == "no_peer")
+    assert (seen(paris), Document.objects.needing_attention().exists()) == ([], setback == "no_peer")
 
 
 def test_a_peer_that_is_away_for_a_week_stalls_nothing(document, paris, clock, caplog):
@@ -170,7 +170,7 @@ def test_a_peer_that_is_away_for_a_week_stalls_nothing(document, paris, clock, c
     assert (one_pass(), wait_of(first)) == ({"attempted": 1, "failed": 1}, 1)
     skip_to(clock, first)
     assert one_pass() == {"attempted": 16, "delivered": 16}
-    assert (paris.updates(document), fresh(document).trouble) == (list(api.updates(document)), "")
+    assert (paris.updates(document), fresh(document).setback) == (list(api.updates(document)), "")
 
 
 def test_a_document_with_no_peer_starves_no_other(document, paris, rome, settings):
@@ -253,7 +253,7 @@ def test_an_exception_fails_that_envelope_alone_and_holds_its_successors(documen
         skip_to(clock, envelopes[2])
         assert one_pass() == {"attempted": 1, "failed": 1}
     api.publish(document, b"behind")
-    assert (one_pass(), fresh(document).state, fresh(document).trouble) == ({}, "active", "send_failed")
+    assert (one_pass(), fresh(document).state, fresh(document).setback) == ({}, "active", "send_failed")
     Faulty.broken = None
     assert (api.retry(document, actor="ada"), one_pass()["delivered"]) == (True, 4)
     assert paris.updates(document) == list(api.updates(document))

@@ -68,4 +68,4 @@ def test_a_document_that_is_locked_during_a_visit_holds_up_no_other(document, pa
                 clock.shift(300)
                 assert one_pass() == {}
     # A lease that could not be renewed is too short for a send.
-    assert (fresh(held).sends, fresh(document).lease, fresh(document).trouble) == (int(not look_up_takes), None, "")
+    assert (fresh(held).sends, fresh(document).lease, fresh(document).setback) == (int(not look_up_takes), None, "")

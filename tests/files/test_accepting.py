@@ -26,10 +26,10 @@ def test_a_write_is_staged_and_queued_with_its_parents_and_uses_no_network(cloud
     node = cloud.write("/a/b//c.txt", b"hello")
     assert owed() == [("mkdir", "a"), ("mkdir", "a/b"), ("create", "a/b/c.txt")]
     assert (blobs(staging), read(cloud, "a/b/c.txt"), tap.calls) == ([b"hello"], b"hello", [])
-    assert node.node_id == f"local~{node.uid}"
+    assert node.public_id == f"local~{node.uid}"
     testing.drain()
     node.refresh_from_db()
-    assert (node.node_id, node.is_owed, blobs(staging)) == (str(node.uid), False, [])
+    assert (node.public_id, node.is_owed, blobs(staging)) == (str(node.uid), False, [])
     assert "local~" not in str(tap.calls)
 
 

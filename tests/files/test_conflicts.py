@@ -161,7 +161,7 @@ def test_settling_never_destroys_bytes_that_exist_only_here(conflict, cloud):
     cloud.write(conflict.ours.path, b"ours, edited")
     cloud.write("a", b"written since")
     for keep, cause in (("theirs", "not on the remote yet"), ("ours", "written again"), ("mine", "Keep one of")):
-        with pytest.raises(api.FilesError, match=cause):
+        with pytest.raises(api.FileError, match=cause):
             api.settle(conflict, keep, actor="ann")
     assert (len(owed()), Conflict.objects.needing_attention().count()) == (2, 1)
 

@@ -7,7 +7,7 @@ import pytest
 from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 
-from outbox import retention
+from outbox.console import retention
 from outbox.engine.budget import Budget
 from outbox.files import api, drain, signals, testing, tidying
 from outbox.files.backends.base import Failed, Full, Offline

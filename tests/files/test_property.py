@@ -116,7 +116,7 @@ class Alone(World):
         if allowed:
             self.call(method, *arguments)
         else:
-            with pytest.raises(api.FilesError):
+            with pytest.raises(api.FileError):
                 self.call(method, *arguments)
         return allowed
 
@@ -176,7 +176,7 @@ class Shared(World):
             self.random.choice(
                 [self.write] * 3 + [self.rename, self.rename, self.trash] + [self.stranger] * 3 + [self.settle]
             )()
-        except api.FilesError:
+        except api.FileError:
             self.log.append("refused")
         live = set(Node.objects.filter(removed_at=None).values_list("pk", flat=True))
         self.ours = {pk: content for pk, content in self.ours.items() if pk in live}

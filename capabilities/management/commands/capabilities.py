@@ -54,12 +54,12 @@ def list_modules(command: Subcommands, *, status: str, as_json: bool, **options:
     """Show the modules, with each one's decision and projection."""
     listings = api.list_modules(status)
     if as_json:
-        names = ("slug", "version", "title", "enabled", "status", "why")
+        names = ("slug", "version", "title", "enabled", "state", "why")
         command.stdout.write(json.dumps([{name: getattr(each, name) for name in names} for each in listings], indent=2))
         return
     command.table(
         ["MODULE", "VERSION", "ENABLED", "PROJECTION", "WHY"],
-        [[each.slug, each.version, "yes" if each.enabled else "no", each.status or "-", each.why] for each in listings],
+        [[each.slug, each.version, "yes" if each.enabled else "no", each.state or "-", each.why] for each in listings],
     )
 
 
@@ -87,7 +87,7 @@ def disable(command: Subcommands, *, module: str, reason: str | None, plan: bool
 
 def retry(command: Subcommands, *, module: str, reason: str | None, **options: Any) -> None:
     """End a projection's wait."""
-    if not api.retry_now(module, actor=actor(), reason=reason):
+    if not api.retry(module, actor=actor(), reason=reason):
         raise CommandError(f"{module} is not waiting: it is undecided, applied or being sent.")
     command.stdout.write(f"{module} is due now. {registry.hold()}".strip())
 
@@ -146,4 +146,4 @@ def _show_plan(command: Subcommands, plan: api.Plan) -> None:
 def _show(command: Subcommands, decision: ModuleDecision) -> None:
     what = "enabled" if decision.enabled else "disabled"
     command.stdout.write(f"{decision.slug}@{decision.version} is {what}, as generation {decision.generation}.")
-    command.stdout.write(f"Its projection is {decision.status}. {decision.why}")
+    command.stdout.write(f"Its projection is {decision.state}. {decision.why}")

@@ -8,7 +8,8 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext
 
-from outbox.admin.base import TIMELINE, badge, may, standing, time_column
+from outbox.admin.base import TIMELINE, may
+from outbox.admin.display import badge, standing, time_column
 from outbox.admin.logs import attempts_of
 from outbox.bulk import batches
 from outbox.documents import reasons, steering
@@ -25,7 +26,7 @@ _TONES = {"proposed": "busy", "active": "good", "stalled": "bad"}
 
 class DocumentAdmin(SearchByDocument):
     list_display = ["title", "standing", "peer", "created"]
-    list_filter = ["state", "trouble", "peer", "created_at"]
+    list_filter = ["state", "setback", "peer", "created_at"]
     list_select_related = ["peer"]
     search_fields = ["title", "correlation_id"]
     search_help_text = gettext_lazy("A whole title, id or correlation id.")
@@ -34,13 +35,13 @@ class DocumentAdmin(SearchByDocument):
     ordering = ["-pk"]
     actions = ["resume", "retry", "close"]
     fields = ["state_badge", "uid", "its_peer", "last_seen", "node", "proposer", "ack_timeout", "created"]
-    csv_fields = ["uid", "title", "peer__name", "state", "reason", "trouble", "last_error", "created_at"]
+    csv_fields = ["uid", "title", "peer__name", "state", "reason", "setback", "last_error", "created_at"]
     created = time_column("created_at", gettext_lazy("created"))
 
     @admin.display(description=gettext_lazy("state"))
     def state_badge(self, document: Document) -> str:
         tone = _TONES.get(document.state, "quiet")
-        return badge("warn" if document.trouble and tone != "bad" else tone, document.get_state_display())
+        return badge("warn" if document.setback and tone != "bad" else tone, document.get_state_display())
 
     @admin.display(description=gettext_lazy("state"))
     def standing(self, document: Document) -> str:

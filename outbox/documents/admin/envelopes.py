@@ -7,7 +7,8 @@ from django.db.models.functions import Length
 from django.http import HttpRequest
 from django.utils.translation import gettext_lazy as _
 
-from outbox.admin.base import TIMELINE, WholeValueSearch, badge, may, standing, time_column
+from outbox.admin.base import TIMELINE, WholeValueSearch, may
+from outbox.admin.display import badge, standing, time_column
 from outbox.admin.logs import attempts_of
 from outbox.documents import reasons
 from outbox.documents.models import Document, Envelope

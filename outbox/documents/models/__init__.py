@@ -1,4 +1,5 @@
 from outbox.documents.models.log import Document, Envelope
-from outbox.documents.models.peers import Delivery, Presence, Session
+from outbox.documents.models.peers import Delivery, Session
+from outbox.documents.models.peers import Presence as Presence
 
-__all__ = ["Delivery", "Document", "Envelope", "Presence", "Session"]
+__all__ = ["Delivery", "Document", "Envelope", "Session"]

@@ -8,7 +8,7 @@ from django.db.models import F, Q
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
-from outbox.documents.models.peers import Session, Trouble
+from outbox.documents.models.peers import Session, Setback
 from outbox.documents.protocol import MAX_CHARACTERS, Admit, Answer, Later, Reject
 from outbox.engine.backoff import Steps
 from outbox.engine.rows import Changes, Owed, OwedQuerySet
@@ -23,7 +23,7 @@ SENDS = 5
 DUE = Q(due_at__isnull=False)
 STALLED = Q(state="stalled")
 # A peer that is merely away needs nobody, however long it stays away.
-_AT_FAULT = Q(trouble__in=[each for each in Trouble.values if each != Trouble.AWAY])
+_AT_FAULT = Q(setback__in=[each for each in Setback.values if each != Setback.AWAY])
 # A closed document still offers our late answers, but staff have done all that they can about it.
 FAILING = _AT_FAULT & Q(failures__gte=len(BACKOFF.seconds)) & ~Q(state="closed")
 
@@ -63,14 +63,14 @@ class Document(Owed):
     ack_timeout = models.PositiveIntegerField(_("seconds to wait for an answer"), default=ACK_TIMEOUT)
     hinted_session = models.ForeignKey(Session, models.SET_NULL, related_name="+", null=True, editable=False)
 
-    state = models.CharField(_("state"), max_length=10, choices=State, editable=False)
+    state = models.CharField(_("state"), max_length=16, choices=State, editable=False)
     # Why it was declined, stalled or closed.
     reason = models.TextField(_("reason"), blank=True, editable=False)
     created_at = models.DateTimeField(_("created"), default=timezone.now, db_index=True, editable=False)
     changed_at = models.DateTimeField(_("in this state since"), default=timezone.now, editable=False)
     # Its last setback, and how many there have been in a row. Empty once nothing is backing off.
-    trouble = models.CharField(_("trouble"), max_length=16, choices=Trouble, blank=True, editable=False)
-    troubled_at = models.DateTimeField(null=True, editable=False)
+    setback = models.CharField(_("setback"), max_length=16, choices=Setback, blank=True, editable=False)
+    setback_at = models.DateTimeField(null=True, editable=False)
     failures = models.PositiveIntegerField(default=0, editable=False)
 
     objects: ClassVar[DocumentQuerySet] = DocumentQuerySet.as_manager()  # type: ignore[assignment]
@@ -86,9 +86,9 @@ class Document(Owed):
         ]
         indexes = [
             models.Index(name="documents_document_due", fields=["due_at"], condition=DUE),
-            models.Index(name="documents_document_peer", fields=["peer", "node", "trouble"]),
+            models.Index(name="documents_document_peer", fields=["peer", "node", "setback"]),
             models.Index(name="documents_document_state", fields=["state", "id"]),
-            models.Index(name="documents_document_trouble", fields=["trouble", "id"]),
+            models.Index(name="documents_document_setback", fields=["setback", "id"]),
             models.Index(name="documents_document_title", fields=["title"]),
         ]
         constraints = [
@@ -157,18 +157,18 @@ class Envelope(models.Model):
     document = models.ForeignKey(
         Document, models.PROTECT, related_name="envelopes", db_index=False, verbose_name=_("document")
     )
-    direction = models.CharField(_("whose"), max_length=3, choices=Direction)
+    direction = models.CharField(_("whose"), max_length=16, choices=Direction)
     sender = models.CharField(_("sender"), max_length=MAX_NAME_LENGTH)
     position = models.PositiveBigIntegerField(_("position"))
     previous = models.CharField(_("previous hash"), max_length=64, blank=True)
     hash = models.CharField(_("hash"), max_length=64)
     created_at = models.DateTimeField(_("created"), default=timezone.now, db_index=True)
 
-    state = models.CharField(_("state"), max_length=10, choices=State)
+    state = models.CharField(_("state"), max_length=16, choices=State)
     reason = models.CharField(_("reason"), max_length=MAX_CHARACTERS, blank=True)
     answered_at = models.DateTimeField(_("answered"), null=True)
 
-    line = models.CharField(max_length=8, choices=Line, blank=True)
+    line = models.CharField(max_length=16, choices=Line, blank=True)
     due_at = models.DateTimeField(_("due"), null=True)
     # Requests that were made for it, and those of them that the peer took.
     attempts = models.PositiveIntegerField(_("attempts"), default=0)

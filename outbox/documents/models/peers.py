@@ -11,7 +11,7 @@ from outbox.models import Remote
 from outbox.remote_config import MAX_NAME_LENGTH
 
 
-class Trouble(models.TextChoices):
+class Setback(models.TextChoices):
     """Why a try came to nothing. The first four are found before anything is sent."""
 
     AWAY = "away", _("The peer is away")
@@ -26,9 +26,9 @@ class Presence(models.Model):
 
     peer = models.ForeignKey(Remote, models.PROTECT, related_name="+", db_index=False)
     node = models.CharField(max_length=MAX_NAME_LENGTH)
-    # The last look-up. No trouble means that the peer was there.
+    # The last look-up. No setback means that the peer was there.
     looked_at = models.DateTimeField(null=True)
-    trouble = models.CharField(max_length=16, choices=Trouble, blank=True)
+    setback = models.CharField(max_length=16, choices=Setback, blank=True)
     error = models.TextField(blank=True)
     # Its last request to us, to within a few seconds.
     heard_at = models.DateTimeField(null=True)
@@ -53,7 +53,7 @@ class Session(models.Model):
 
     uid = models.UUIDField(_("id"), default=uuid.uuid4, editable=False)
     peer = models.ForeignKey(Remote, models.PROTECT, related_name="+", db_index=False, verbose_name=_("peer"))
-    opener = models.CharField(_("opened by"), max_length=10, choices=Opener)
+    opener = models.CharField(_("opened by"), max_length=16, choices=Opener)
     opened_at = models.DateTimeField(_("opened"), default=timezone.now, db_index=True)
     sealed_at = models.DateTimeField(_("sealed"), null=True)
 
@@ -78,7 +78,7 @@ class Delivery(models.Model):
 
     document = models.ForeignKey("Document", models.PROTECT, related_name="deliveries", db_index=False)
     envelope = models.ForeignKey("Envelope", models.PROTECT, related_name="deliveries", null=True)
-    kind = models.CharField(max_length=8, choices=Kind)
+    kind = models.CharField(max_length=16, choices=Kind)
     session = models.ForeignKey(Session, models.PROTECT, related_name="deliveries")
     # Whether our transport opened the session for it, and did not find one open.
     opened_session = models.BooleanField(default=False)

@@ -14,12 +14,13 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 from django.views.decorators.http import require_safe
 
-from outbox.admin.base import Page, badge, standing, time_column
+from outbox.admin.base import Page
+from outbox.admin.display import badge, standing, time_column
 from outbox.errors import OutboxError
 from outbox.files import names
 from outbox.files.admin.operations import may_download, state_badge, why
 from outbox.files.drives import Pending
-from outbox.files.errors import FilesError, StagingError, Unavailable
+from outbox.files.errors import FileError, StagingError, Unavailable
 from outbox.files.links import DOWNLOAD, download_url
 from outbox.files.models import Node, PendingOp
 from outbox.files.reading import Reader, children
@@ -138,7 +139,7 @@ class NodeAdmin(Page):
             nodes = reader.listdir(names.split(row.path))
             if reader.offline:
                 story["notice"] = _("The remote is out of reach, so this is how it was last seen. %s") % reader.offline
-        except FilesError as error:
+        except FileError as error:
             nodes, story["notice"] = children(row), _("There may be more than is shown. %s") % error
         page = Paginator(sorted(nodes, key=lambda each: not each.is_folder), PER_PAGE).get_page(request.GET.get("p"))
         owed, folder = _owed_by_node(list(page)), row.path

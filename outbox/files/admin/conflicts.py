@@ -6,7 +6,8 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext
 
-from outbox.admin.base import WholeValueSearch, badge, standing, time_column
+from outbox.admin.base import WholeValueSearch
+from outbox.admin.display import badge, standing, time_column
 from outbox.files import steering
 from outbox.files.admin.operations import may_download
 from outbox.files.links import download_url

@@ -8,12 +8,14 @@ from django.utils import timezone
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext
 
-from outbox.admin.base import WholeValueSearch, badge, may, moment, standing, time_column
+from outbox.admin.base import WholeValueSearch, may
+from outbox.admin.display import badge, standing, time_column
 from outbox.admin.logs import attempts_of
 from outbox.files import steering
 from outbox.files.links import download_url
 from outbox.files.models import Node, PendingOp
 from outbox.models import Remote
+from outbox.times import moment
 
 
 def why(op: PendingOp) -> tuple[str, Model | None]:

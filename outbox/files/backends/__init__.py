@@ -9,8 +9,6 @@ from outbox.files.backends.s3 import S3
 from outbox.files.backends.webdav import WebDAV
 from outbox.transport.endpoint import Endpoint
 
-__all__ = ["backend_for"]
-
 
 def backend_for(endpoint: Endpoint) -> Backend:
     """Cheap, and uses no network. Raises UnusableRemote for a URL that no back end can serve."""

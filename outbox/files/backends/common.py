@@ -5,7 +5,7 @@ import uuid
 from typing import IO
 
 from outbox.files.backends.base import UPLOADS, Failed
-from outbox.transport.reply import storable
+from outbox.text import is_storable, storable
 
 BLOCK_SIZE = 256 * 1024
 
@@ -36,7 +36,7 @@ def temporary_path() -> str:
 
 def is_name(name: str) -> bool:
     """Whether a name in a stranger's listing is one that a path can hold."""
-    return name not in {"", ".", ".."} and "/" not in name and storable(name, 4 * len(name)) == name
+    return name not in {"", ".", ".."} and "/" not in name and is_storable(name)
 
 
 def refuse_move_into_itself(source: str, target: str) -> None:

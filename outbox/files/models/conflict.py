@@ -29,14 +29,14 @@ class Conflict(models.Model):
         THEIRS = "theirs", _("Theirs")
 
     remote = models.ForeignKey(Remote, models.PROTECT, related_name="+", verbose_name=_("remote"))
-    cause = models.CharField(_("cause"), max_length=8, choices=Cause)
+    cause = models.CharField(_("cause"), max_length=16, choices=Cause)
     path = models.TextField(_("path"))
     # Ours under its conflict name. There is none where we were to trash it.
     ours = models.ForeignKey(Node, models.PROTECT, null=True, related_name="+", verbose_name=_("ours"))
     theirs = models.ForeignKey(Node, models.PROTECT, null=True, related_name="+", verbose_name=_("theirs"))
     created_at = models.DateTimeField(_("created"), default=timezone.now, db_index=True)
     settled_at = models.DateTimeField(_("settled"), null=True)
-    kept = models.CharField(_("kept"), max_length=8, choices=Keep, blank=True)
+    kept = models.CharField(_("kept"), max_length=16, choices=Keep, blank=True)
 
     objects: ClassVar[ConflictQuerySet] = ConflictQuerySet.as_manager()  # type: ignore[assignment]
 

@@ -67,7 +67,7 @@ class Node(models.Model):
         return self.remote_parent_id is not None or self.parent_id is None
 
     @property
-    def node_id(self) -> str:
+    def public_id(self) -> str:
         """The same through every rename. It is a placeholder, `local~<uuid>`, while the node exists only here."""
         return str(self.uid) if self.is_on_remote else f"local~{self.uid}"
 

@@ -56,14 +56,14 @@ class PendingOp(Owed):
         RELEASE = "release", _("Held until it has a finished name.")
         FOLDER = "folder", _("Waiting for its folder to be made.")
         NAME = "name", _("Waiting for its name to be free.")
-        MOVE_OUT = "move out", _("Waiting for something to be moved out of it.")
+        MOVE_OUT = "move_out", _("Waiting for something to be moved out of it.")
         FLIGHT = "flight", _("Waiting for an operation that has started on the same path.")
         ORDER = "order", _("Behind an earlier operation on it or on one of its folders.")
 
     remote = models.ForeignKey(Remote, models.PROTECT, related_name="+", verbose_name=_("remote"))
     node = models.ForeignKey(Node, models.PROTECT, related_name="ops", verbose_name=_("file"))
-    kind = models.CharField(_("kind"), max_length=8, choices=Kind)
-    state = models.CharField(_("state"), max_length=8, choices=State, default=State.PENDING)
+    kind = models.CharField(_("kind"), max_length=16, choices=Kind)
+    state = models.CharField(_("state"), max_length=16, choices=State, default=State.PENDING)
     # For people: the node's path when this was last asked for. Its folder may have been renamed since.
     path = models.TextField(_("path"))
     created_at = models.DateTimeField(_("created"), default=timezone.now, db_index=True)
@@ -76,7 +76,7 @@ class PendingOp(Owed):
 
     # Its place in the queue, which it gets back after waiting.
     ready_at = models.DateTimeField()
-    waits_for = models.CharField(max_length=8, choices=WaitsFor, blank=True)
+    waits_for = models.CharField(max_length=16, choices=WaitsFor, blank=True)
     blocked_by = models.ForeignKey("self", models.PROTECT, null=True, related_name="+", db_index=False)
     # From when it needs attention.
     alarm_at = models.DateTimeField(null=True)

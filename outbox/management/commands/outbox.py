@@ -13,8 +13,9 @@ from django.core.serializers.json import DjangoJSONEncoder
 from django.utils import timezone
 from tqdm import tqdm
 
-from outbox import api, remotes, retention, status
-from outbox.alerts import watching
+from outbox import api, remotes
+from outbox.console import retention, status
+from outbox.console.alerts import watching
 from outbox.engine import foreground
 from outbox.engine.budget import Budget
 from outbox.engine.db import meanwhile

@@ -9,7 +9,7 @@ from collections import Counter
 from django.db import transaction
 
 from outbox import api
-from outbox.receiver import Request, Response
+from outbox.practice import Request, Response
 from outbox.site.demo.practice import remote
 from outbox.transport import signing
 

@@ -8,7 +8,7 @@ from django.core.management.base import CommandError, CommandParser
 
 from outbox.documents import api, peers, reasons
 from outbox.documents.models import Document
-from outbox.documents.models.peers import Trouble
+from outbox.documents.models.peers import Setback
 from outbox.documents.options import our_node
 from outbox.documents.protocol import MAX_UPDATE_BYTES
 from outbox.management.subcommands import Subcommands, actor, add_subcommand
@@ -79,7 +79,7 @@ def lookup(command: Subcommands, *, peer: str, **options: Any) -> None:
     remote = get_remote(peer.strip())
     receipt = peers.transport_to(remote, our_node()).look_up()
     if receipt.error:
-        raise CommandError(f"{Trouble(receipt.trouble or Trouble.LOOKUP_FAILED).label}: {receipt.error}")
+        raise CommandError(f"{Setback(receipt.setback or Setback.LOOKUP_FAILED).label}: {receipt.error}")
     command.stdout.write(f"{remote} is there.")
 
 

@@ -74,7 +74,7 @@ def _look(drive: api.Drive, folder: list[str]) -> None:
 def _local(path: Path) -> Iterator[None]:
     try:
         yield
-    except api.FilesError:
+    except api.FileError:
         raise
     except OSError as error:
         raise CommandError(f"Cannot read {str(path)!r}: {error.strerror}.") from None

@@ -16,8 +16,6 @@ from django.core.exceptions import ImproperlyConfigured
 from outbox.engine.db import write_transaction
 from outbox.models import ReadyGroup
 
-__all__ = ["GROUPS", "declared", "sync_groups"]
-
 GROUPS = ("viewer", "operator", "treasurer", "governor")
 
 

@@ -15,6 +15,7 @@ from outbox.errors import OutboxError
 from outbox.messages import drain, emitting
 from outbox.models import Alert
 from outbox.options import options
+from outbox.times import local
 
 # Of the messages that carry alerts.
 KEY_PREFIX = "waybill-alert-"
@@ -110,4 +111,4 @@ def _paragraph(alert: Alert) -> str:
 
 
 def _time(moment: datetime) -> str:
-    return f"{timezone.localtime(moment) if timezone.is_aware(moment) else moment:%Y-%m-%d %H:%M %Z}".strip()
+    return f"{local(moment):%Y-%m-%d %H:%M %Z}".strip()

@@ -4,8 +4,7 @@ from django import forms
 from django.utils.translation import gettext_lazy as _
 from django.views.decorators.debug import sensitive_variables
 
-from outbox import remotes
-from outbox.admin.base import ReasonForm
+from outbox import steering
 from outbox.errors import InvalidRemote
 from outbox.models import Remote
 from outbox.remote_config import CLEANERS, PLAIN_FIELDS, SECRET_FIELDS
@@ -16,6 +15,10 @@ else:
     ModelForm = forms.ModelForm
 
 _KEPT = _("Never shown again. Leave it empty to keep what is stored.")
+
+
+class ReasonForm(forms.Form):
+    reason = forms.CharField(label=_("Reason"), max_length=1000, widget=forms.Textarea({"rows": 3}))
 
 
 def _secret(label: Any, help_text: Any = _KEPT, *, strip: bool = True) -> forms.CharField:
@@ -73,7 +76,7 @@ class RemoteForm(ModelForm):
             return
         try:
             remote = self.instance if self.instance.pk else Remote(name=self.cleaned_data["name"])
-            remotes.plan_changes(remote, self.values(), guarded=True)
+            steering.plan_changes(remote, self.values(), guarded=True)
         except InvalidRemote as error:
             field = error.field if error.field in self.fields else None
             self.add_error(field, f"{self.fields[field].label} {error.problem}." if field else str(error))

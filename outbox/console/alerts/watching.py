@@ -6,14 +6,14 @@ from typing import Any
 from django.conf import settings
 from django.utils import timezone
 
-from outbox.alerts import findings, telling
-from outbox.alerts.findings import Finding
+from outbox.console.alerts import findings, telling
+from outbox.console.alerts.findings import Finding
 from outbox.engine.budget import Budget
 from outbox.engine.db import write_transaction
 from outbox.engine.jobs import Counts
 from outbox.models import Alert, Heartbeat
 from outbox.options import options
-from outbox.transport.reply import storable
+from outbox.text import storable
 
 WATCH = "outbox.watch"
 # Trouble that keeps coming back must stay away twice as long for each of its alerts in this time, up to an hour.

@@ -10,7 +10,7 @@ from typing import Any
 from django.db.models import Exists, ManyToOneRel, OuterRef, QuerySet
 from django.utils import timezone
 
-from outbox import panels, tallies
+from outbox.console import panels, tallies
 from outbox.engine import sql
 from outbox.engine.budget import Budget
 from outbox.engine.db import write_transaction

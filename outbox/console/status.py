@@ -8,9 +8,9 @@ from typing import Any
 
 from django.db.models import Count, F, IntegerField, Min, QuerySet, Value
 
-from outbox import panels, tallies
+from outbox.console import panels, tallies
+from outbox.console.panels import Panel
 from outbox.models import Alert, Heartbeat, Remote
-from outbox.panels import Panel
 
 
 @dataclass(kw_only=True)

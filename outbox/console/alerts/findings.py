@@ -12,14 +12,14 @@ from django.utils import timezone
 from django.utils.timesince import timesince
 from django.utils.translation import gettext as _
 
-from outbox import panels
-from outbox.alerts.telling import KEY_PREFIX
+from outbox.console import panels
+from outbox.console.alerts.telling import KEY_PREFIX
+from outbox.console.panels import Panel, Trouble
+from outbox.console.status import with_remote
 from outbox.engine import db, jobs
 from outbox.engine.rows import from_now
 from outbox.models import Heartbeat, Message, Remote
 from outbox.options import options
-from outbox.panels import Panel, Trouble
-from outbox.status import with_remote
 
 WORKERS = "workers.stale"
 FAILING = "job.failing."

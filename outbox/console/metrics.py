@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from outbox import panels, status, tallies
+from outbox.console import panels, status, tallies
 from outbox.models import Alert, Heartbeat, Remote
 from outbox.models.tally import BOUNDS, BUCKETS, OUTCOMES
 

@@ -2,7 +2,7 @@
 
 An app registers a `Panel` for each kind of work when it loads. From panels alone come the overview, the
 needs-attention list, `outbox status`, the metrics, the alerts and retention. Charts and counters come
-from `Attempt.log`. See outbox/messages/panel.py and escrow/panel.py.
+from `Attempt.log`. See outbox/panel.py and escrow/panel.py.
 
 Every queryset here is counted every few seconds, so it must use an index and never read finished rows.
 A figure links to the admin list of its queryset's model, which needs no filter for that, and only staff
@@ -23,9 +23,7 @@ from outbox.engine.rows import Leased
 if TYPE_CHECKING:
     from django_stubs_ext import StrOrPromise
 
-    from outbox.retention import Trimmer
-
-__all__ = ["Figure", "Panel", "Trouble", "register"]
+    from outbox.console.retention import Trimmer
 
 Rows = Callable[[], QuerySet[Any]]
 

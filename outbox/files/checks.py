@@ -1,0 +1,28 @@
+"""System checks. Each names the setting and the fix."""
+
+import os
+from typing import Any
+
+from django.core.checks import CheckMessage, Error
+
+from outbox import options as outbox_options
+from outbox.errors import UnusableRemote
+from outbox.files import options
+from outbox.files.backends import backend_for
+from outbox.transport.endpoint import Endpoint
+
+
+def check_options(**kwargs: Any) -> list[CheckMessage]:
+    folder, problems = options.read()
+    nearest = folder and next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if nearest and not nearest.is_dir():
+        problems.append(f"OUTBOX['STAGING_DIR'] cannot be a folder, because {nearest} is not one.")
+    for name, config in outbox_options.read()[0].remotes.items():
+        try:
+            backend_for(Endpoint(url=config.url))
+        except UnusableRemote as error:
+            problems.append(f"OUTBOX['REMOTES'][{name!r}]['URL']: {error}")
+    return [Error(problem, id="outbox_files.E001") for problem in problems]
+
+
+CHECKS = (check_options,)

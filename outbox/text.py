@@ -1,0 +1,20 @@
+"""Text that is fit to be stored."""
+
+import re
+
+_UNSTORABLE = re.compile(r"[\x00\ud800-\udfff]")
+
+
+def is_storable(text: str) -> bool:
+    """A database refuses NULs and lone surrogates."""
+    return not _UNSTORABLE.search(text)
+
+
+def storable(text: str, limit: int = 4096) -> str:
+    """At most `limit` bytes of the text, with those replaced."""
+    return text.replace("\0", "\ufffd").encode(errors="replace")[:limit].decode(errors="ignore")
+
+
+def our_fault(error: object) -> str:
+    """What a row says of an exception. The exception's own text, which may quote a payload, is for the log."""
+    return f"A fault of ours: {type(error).__name__}"
