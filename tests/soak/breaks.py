@@ -1,0 +1,131 @@
+"""Safeguards to break, in the soak's own processes, to show that it notices."""
+
+import uuid
+from collections.abc import Callable
+from typing import NamedTuple
+
+from capabilities import projector, wire
+from escrow import crossings, ledger, orders
+from outbox import api, snapshots
+from outbox.documents import protocol, transport, visits
+from outbox.engine.outcomes import Done
+from outbox.files import staging
+from outbox.files.backends import base, webdav
+from outbox.messages import lines, rules
+
+
+class Break(NamedTuple):
+    apply: Callable[[], None]
+    violation: str
+
+
+BREAKS = {}
+
+
+def causes(violation):
+    def register(function):
+        BREAKS[function.__name__.removeprefix("break_")] = Break(function, violation)
+        return function
+
+    return register
+
+
+def wrap(owner, name, wrapper):
+    """Have calls go to `wrapper`, with the real function first."""
+    real = getattr(owner, name)
+    setattr(owner, name, lambda *arguments, **options: wrapper(real, *arguments, **options))
+
+
+@causes("message lost")
+def break_messages():
+    """A message that got no reply counts as delivered."""
+    wrap(rules, "judge", lambda real, message, reply, *rest: real(message, reply, *rest) if reply.status else Done())
+
+
+@causes("stream out of order")
+def break_streams():
+    """Every message passes for the head of its stream."""
+    assert lines.ITS_HEAD
+    lines.ITS_HEAD = "m.id"
+
+
+@causes("snapshot stale")
+def break_snapshots():
+    """A snapshot that fails is sent again later, and not dropped."""
+
+    def send(real, snapshot, body):
+        if (pushed := real(snapshot, body)).error:
+            api.emit(snapshot.remote.name, snapshot.path, body)
+        return pushed
+
+    wrap(snapshots, "_send", send)
+
+
+def _forget_transfers(scope):
+    def post(real, book, name, change, external_id, **options):
+        suffix = uuid.uuid4().hex if book.scope.startswith(scope) else ""
+        return real(book, name, change, external_id + suffix, **options)
+
+    wrap(ledger.Book, "post", post)
+
+
+@causes("money moved twice")
+def break_crossings():
+    """A crossing that is offered again is decided again."""
+
+    def act(real, crossing, *rest):
+        crossing.verdict = None
+        return real(crossing, *rest)
+
+    wrap(crossings, "_act", act)
+    _forget_transfers("crossing")
+
+
+@causes("money moved twice")
+def break_orders():
+    """An order's handler runs each time that its verdict is sent."""
+
+    def perform(real, source, order):
+        order.verdict = None
+        return real(source, order)
+
+    wrap(orders._Orders, "perform", perform)
+    _forget_transfers("order")
+
+
+@causes("registry differs")
+def break_modules():
+    """A decision counts as applied whatever the registry has answered."""
+    wrap(projector, "_confirmed", lambda real, answer, *rest: wire.Answer(reply=answer.reply))
+
+
+@causes("files differ")
+def break_files():
+    """A MOVE that got no answer counts as done."""
+
+    def move(real, *arguments):
+        try:
+            return real(*arguments)
+        except base.Offline:
+            return 201
+
+    wrap(webdav.WebDAV, "_move", move)
+
+
+@causes("blob leaked")
+def break_blobs():
+    """The blobs that a rollback or a crash leaves are never swept."""
+    wrap(staging, "sweep", lambda real: 0)
+
+
+@causes("document logs differ")
+def break_documents():
+    """Envelopes that got no answer count as admitted."""
+
+    def send(real, link, document, rows, session):
+        receipt = real(link, document, rows, session)
+        if receipt.error and visits.way_of(rows[0]) == "out":
+            return transport.Receipt(answers=[protocol.Admit()] * len(rows))
+        return receipt
+
+    wrap(visits, "_send", send)

@@ -1,0 +1,29 @@
+"""Waits that have no setting, cut from minutes and hours to seconds. No decision changes."""
+
+import sys
+from datetime import timedelta
+
+from capabilities import drift, registry
+from escrow import crossings, orders
+from outbox import breaker
+from outbox.documents.models import log
+from outbox.files import results, staging, tidying
+from tests.soak.project import LEASE_MARGIN
+
+
+def change(owner, **values):
+    """It fails on a name that has gone, and changes a frozen value in place, for all who have imported it."""
+    assert values.keys() <= vars(owner).keys(), f"{owner} lacks one of {list(values)}"
+    vars(owner).update(values)
+
+
+def shorten_waits():
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("outbox.", "escrow.", "capabilities.")) and hasattr(module, "LEASE_MARGIN"):
+            change(module, LEASE_MARGIN=LEASE_MARGIN)
+    for backoff in (breaker.PROBES, crossings.REPEATS, orders.BACKOFF, registry._BACKOFF, results.BACKOFF):
+        change(backoff, base=0.5, cap=2)
+    change(log.BACKOFF, seconds=(0.5, 0.5, 1, 1, 2))
+    change(drift, SOON=2, LATEST=timedelta(seconds=10))
+    change(staging, ABANDONED_AFTER=3)
+    change(tidying, UPLOADS_ABANDONED_AFTER=timedelta())

@@ -1,0 +1,26 @@
+import json
+from pathlib import Path
+
+import environ
+
+from outbox.conf import Q_CLUSTER, SQLITE_OPTIONS
+from tests.soak.project import HOME
+
+SOAK = json.loads(Path("soak.json").read_text())
+
+SECRET_KEY = "for the soak only"
+ALLOWED_HOSTS = ["127.0.0.1"]
+ROOT_URLCONF = "tests.soak.project.application"
+INSTALLED_APPS = ["django_q", "outbox", "outbox.files", "outbox.documents", "escrow", "capabilities"]
+INSTALLED_APPS += ["tests.soak.project"]
+SQLITE = {"ENGINE": "django.db.backends.sqlite3", "NAME": Path("db.sqlite3").resolve(), "OPTIONS": SQLITE_OPTIONS}
+DATABASES = {"default": environ.Env.db_url_config(SOAK["database"]) if SOAK["database"] else SQLITE}
+Q_CLUSTER = {**Q_CLUSTER}
+OUTBOX = {"NODE": SOAK["node"], "REMOTES": SOAK["remotes"], "STAGING_DIR": str(Path("staging").resolve())}
+if SOAK["node"] == HOME:
+    ESCROW = {"REMOTES": ["casino"]}
+    CAPABILITIES = {
+        "SIGNING_KEY": "z3u2VVVVVVVVVVVVVVVVVVVVVVVVVVVVVVVVVVVVVVVVVVVV",
+        "REGISTRY": "registry",
+        "REGISTRY_DID": "did:web:registry.example",
+    }

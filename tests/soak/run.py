@@ -1,0 +1,156 @@
+"""One soak: set everything up, do faults, let it settle, and judge."""
+
+import json
+import math
+import random
+import shutil
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import ExitStack
+from pathlib import Path
+
+from tests.soak.chaos import Chaos, RestartingPostgres
+from tests.soak.installation import Cluster, Installation
+from tests.soak.project import HOME, PEER, TIMEOUT
+from tests.soak.proxy import FAULTS, Proxy
+from tests.soak.work import KINDS
+from tests.soak.work.base import Violation
+from tests.support.processes import until
+
+# Seconds between faults, at the least and at the most.
+GAP = (0.3, 2.0)
+# Settling ends after this many times the patience, even while things still move.
+LONGEST_SETTLING = 10
+
+
+class Soak:
+    def __init__(self, database, *, kills, seed, broken, patience, keep):
+        self.database, self.kills, self.seed, self.broken = database, kills, seed, broken
+        self.patience, self.keep = patience, keep
+        self.rng = random.Random(seed)
+        self.works = [kind() for kind in KINDS]
+        self.stack = ExitStack()
+        self.proxies, self.records, self.violations = {}, {}, []
+        self.remotes = {HOME: {}, PEER: {}}
+
+    def run(self):
+        """Returns the counts, by heading, and the violations."""
+        with self.stack:
+            self.set_up()
+            started = time.monotonic()
+            self.storm()
+            calmed = time.monotonic()
+            self.violations = [*self.settle(), *self.exceptions(), *never_happened(self.counts())]
+            seconds = {"s of faults": round(calmed - started), "s to settle": round(time.monotonic() - calmed)}
+            return self.counts() | {"time": seconds}, self.violations
+
+    def add_remote(self, name, upstream, work, *, path="", of=HOME, **settings):
+        """Declare a remote to an installation, behind a proxy of its own."""
+        proxy = Proxy(upstream, random.Random(f"{self.seed} {name}"), rate=work.fault_rate, lateness=work.lateness)
+        self.proxies[self.stack.enter_context(proxy)] = work.jobs if of == HOME else ()
+        retry = {"BASE": 0.2, "CAP": 2, "ATTEMPTS": 100}
+        self.remotes[of][name] = settings | {"URL": proxy.url + path, "TIMEOUT": TIMEOUT, "RETRY": retry}
+
+    def set_up(self):
+        enter = self.stack.enter_context
+        self.folder = Path(enter(tempfile.TemporaryDirectory(prefix="waybill-soak-")))
+        self.postgres = enter(RestartingPostgres()) if self.database == "postgres" else None
+        if self.keep:
+            self.stack.callback(self.copy_out)
+        self.home, self.peer = both = Installation(self.folder / HOME), Installation(self.folder / PEER)
+        for work in self.works:
+            work.serve(self)
+        url = self.postgres and self.postgres.new_database()
+        self.home.configure(node=HOME, remotes=self.remotes[HOME], seed=self.seed, database=url, broken=self.broken)
+        self.peer.configure(node=PEER, remotes=self.remotes[PEER], seed=self.seed, database=None, broken=None)
+        for each in both:
+            enter(each).start_application(migrate=True)
+        until(lambda: self.home.is_up() and self.peer.is_up(), 600)
+        self.home.clusters = [Cluster(self.home) for _ in range(3 if self.postgres else 1)]
+        self.peer.clusters = [Cluster(self.peer)]
+        parts = {"home": self.home, "peer": self.peer, "postgres": self.postgres, "proxies": self.proxies}
+        self.chaos = Chaos(random.Random(f"{self.seed} chaos"), **parts)
+        self.stack.callback(self.chaos.close)
+
+    def wait(self, condition, seconds, *, stirring):
+        """Keep the clusters running, and perhaps the remotes busy, until that is so. Returns whether it is."""
+        deadline = time.monotonic() + seconds
+        while not (met := condition()) and time.monotonic() < deadline:
+            time.sleep(0.1)
+            self.chaos.tend()
+            for work in self.works if stirring else ():
+                work.stir(self.rng)
+        return met
+
+    def is_up(self):
+        return self.home.is_up() and self.peer.is_up()
+
+    def storm(self):
+        chaos, told = self.chaos, 0
+        while chaos.kills < self.kills or not all(chaos.counts[name] for name in chaos.faults):
+            self.wait(bool, self.rng.uniform(*GAP), stirring=True)
+            # So that a slow machine gets work done between faults too.
+            if not self.wait(lambda: self.is_up() and chaos.has_a_target(), self.patience, stirring=True):
+                break
+            chaos.strike()
+            if chaos.kills >= told + 20:
+                print(f"  {(told := chaos.kills)} kills", file=sys.stderr, flush=True)
+        self.wait(lambda: self.is_up() and not chaos.frozen, self.patience, stirring=True)
+        # A short soak goes on until it has seen everything.
+        deadline = time.monotonic() + 2 * self.patience
+        while self.read() and any(never_happened(self.counts())) and time.monotonic() < deadline:
+            self.wait(bool, 2, stirring=True)
+
+    def settle(self):
+        """The violations that are left when the faults have stopped, and nothing gets better any more."""
+        for proxy in self.proxies:
+            proxy.calm()
+        self.home.quieten()
+        self.peer.quieten()
+        self.wait(lambda: not any(proxy.spoiling for proxy in self.proxies), self.patience, stirring=False)
+        best, best_at = (math.inf,), time.monotonic()
+        end = best_at + LONGEST_SETTLING * self.patience
+        while True:
+            owed = [f"{each.path.name}: {row}" for each in (self.home, self.peer) for row in each.get("owed")]
+            is_over = time.monotonic() > min(best_at + self.patience, end)
+            found = self.judge() if is_over or not owed else []
+            if is_over or not (owed or found):
+                return found + [Violation("row stuck", row) for row in owed]
+            if (len(owed), len(found)) < best:
+                best, best_at = (len(owed), len(found)), time.monotonic()
+            self.wait(bool, 1, stirring=False)
+
+    def read(self):
+        ours = self.home.get("records")
+        self.records = {work.name: ours[work.name] | {"heard": work.heard()} for work in self.works}
+        return self.records
+
+    def judge(self):
+        records = self.read()
+        return [violation for work in self.works for violation in work.check(**records[work.name])]
+
+    def exceptions(self):
+        logged = Counter(f"{each.path.name}: {line}" for each in (self.home, self.peer) for line in each.exceptions())
+        return [Violation("exception", f"{line} ({count} times)") for line, count in logged.items()]
+
+    def counts(self):
+        network = Counter(dict.fromkeys(FAULTS, 0))
+        for proxy in self.proxies:
+            with proxy.lock:
+                network.update(proxy.counts)
+        faults = {"processes": self.chaos.counts, "requests": network}
+        return faults | {work.name: work.count(**self.records[work.name]) for work in self.works}
+
+    def copy_out(self):
+        target = self.keep / f"{self.database}-{self.seed}"
+        shutil.copytree(self.folder, target, dirs_exist_ok=True)
+        (target / "records.json").write_text(json.dumps(self.records | {"violations": self.violations}, indent=1))
+        if self.postgres:
+            shutil.copy(self.postgres.folder / "log", target / "postgres.log")
+
+
+def never_happened(counts):
+    for heading, counted in counts.items():
+        yield from (Violation("never happened", f"{heading}: {name}") for name, count in counted.items() if not count)

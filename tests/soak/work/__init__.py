@@ -1,0 +1,20 @@
+"""A module for each kind of work: its remote, its traffic and its check."""
+
+import functools
+
+from django.conf import settings
+
+from tests.soak.project import HOME
+from tests.soak.work.documents import Documents
+from tests.soak.work.escrow import Escrow
+from tests.soak.work.files import Files
+from tests.soak.work.messages import Messages
+from tests.soak.work.modules import Modules
+from tests.soak.work.snapshots import Snapshots
+
+KINDS = (Messages, Snapshots, Escrow, Modules, Files, Documents)
+
+
+@functools.cache
+def installed():
+    return [kind() for kind in (KINDS if settings.SOAK["node"] == HOME else [Documents])]

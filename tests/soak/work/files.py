@@ -1,0 +1,133 @@
+"""Files that are written, replaced, renamed and trashed on a real WebDAV server, where a stranger has some too."""
+
+import re
+from collections import Counter
+from posixpath import dirname
+
+from outbox.engine.budget import Budget
+from outbox.files import api, staging, tidying
+from outbox.files.backends.base import PRIVATE, UPLOADS
+from outbox.files.models import PendingOp
+from tests.files.servers import WsgiDAV
+from tests.soak.project import journal
+from tests.soak.work.base import Violation, Work, differences, digest
+
+FOLDER = "a folder"
+# Few names, so that they are used again while earlier work on them is in doubt.
+FILE_NAMES, FOLDER_NAMES = ("a.txt", "b.txt", "c é.txt"), ("x", "y")
+# After so many changes the application moves on to a new folder, and the old one must stay as the faults left it.
+CHANGES_IN_A_FOLDER = 16
+THEIRS = {f"shared/{number}.txt": f"the stranger's {number}".encode() for number in range(100)}
+
+
+class Files(Work):
+    name = "files"
+    jobs = ("files.drain",)
+    # An operation takes several requests. WebDAV cannot fence off a MOVE or a MKCOL, so one that is held lands as
+    # soon as it is given up, and not after its repeat and later changes too.
+    fault_rate, lateness = 0.06, 0
+    excused = (api.Unavailable, api.StagingError)
+
+    def current(self):
+        """The number of the folder in use, and what is in it."""
+        asked = journal.read(self.name)
+        number = len(asked) // CHANGES_IN_A_FOLDER
+        tree = tree_after(asked[number * CHANGES_IN_A_FOLDER :])
+        return number, {path: content for path, content in tree.items() if path.startswith("work")}
+
+    def ask(self, rng):
+        cloud, (number, tree) = api.drive("cloud"), self.current()
+        if not tree:
+            return self.change("mkdir", f"work {number}")
+        folder, old = rng.choice([path for path in tree if tree[path] == FOLDER]), rng.choice(list(tree))
+        file, subfolder = f"{folder}/{rng.choice(FILE_NAMES)}", f"{folder}/{rng.choice(FOLDER_NAMES)}"
+        new, luck = subfolder if tree[old] == FOLDER else file, rng.random()
+        content = rng.randbytes(rng.choice([100, 100, rng.randrange(200_000)]))
+        if luck < 0.3 and "/" in old and tree.get(new) != FOLDER and not is_within(new, old):
+            return self.change("rename", old, new)
+        if 0.3 <= luck < 0.42 and "/" in old:
+            return self.change("trash", old)
+        if 0.42 <= luck < 0.55 and subfolder not in tree:
+            return self.change("mkdir", subfolder)
+        if luck > 0.9:
+            # As an editor saves.
+            cloud.write(f"{file}.tmp", content)
+            cloud.rename(f"{file}.tmp", file)
+            return journal.note(self.name, verb="write", path=file, value=digest(content))
+        if luck > 0.8 and (theirs := f"shared/{number}.txt") in THEIRS:
+            file = file if any(each["path"] == theirs for each in journal.read(self.name)) else theirs
+        return self.change("write", file, content)
+
+    def change(self, verb, path, *value):
+        getattr(api.drive("cloud"), verb)(path, *value)
+        journal.note(self.name, verb=verb, path=path, value=digest(*value) if verb == "write" else "".join(value))
+
+    def between(self, rng, *, quiet):
+        # The sweep races with live work. The rest of the hourly job waits, since it also wakes blocked operations.
+        staging.sweep()
+        if quiet and not PendingOp.objects.owed().exists():
+            tidying.tidy(Budget(10))
+        elif not quiet and rng.random() < 0.15:
+            self.read_back(rng)
+
+    def read_back(self, rng):
+        cloud, tree = api.drive("cloud"), self.current()[1]
+        for path in rng.sample(list(tree), min(len(tree), 1)):
+            if tree[path] == FOLDER:
+                found, wanted = cloud.listdir(path), sorted(p[len(path) + 1 :] for p in tree if dirname(p) == path)
+            else:
+                with cloud.open(path) as file:
+                    found, wanted = digest(file.read()), tree[path]
+            assert found == wanted, f"{path} reads as {found}, not {wanted}"
+
+    def owed(self):
+        return [PendingOp.objects.owed()]
+
+    def stored(self):
+        done = Counter(PendingOp.objects.filter(state="done").values_list("kind", flat=True))
+        return {"blobs": [blob.name for blob in staging.folder().glob("*")], "done": done}
+
+    def serve(self, soak):
+        self.store = store = soak.stack.enter_context(WsgiDAV())
+        for path, content in THEIRS.items():
+            store.write(path, content)
+        soak.add_remote("cloud", lambda: store.port, self, path=store.prefix, **store.settings)
+
+    def heard(self):
+        return {path: FOLDER if data is None else digest(data) for path, data in self.store.tree(private=True).items()}
+
+    def check(self, asked, stored, heard):
+        wanted = {"shared": FOLDER} | {path: digest(content) for path, content in THEIRS.items()}
+        for path, content in tree_after(asked).items():
+            wanted[path.replace(".txt", " (sync-conflict).txt") if path in THEIRS else path] = content
+        found = {}
+        for path, content in heard.items():
+            if dirname(path) == UPLOADS:
+                yield Violation("blob leaked", f"{path} is left on the remote")
+            elif not is_within(path, PRIVATE):
+                undated = re.sub(r"(?<=sync-conflict) \d+", "", path)
+                found[path if undated in found else undated] = content
+        yield from (Violation("files differ", line) for line in differences(wanted, found))
+        yield from (Violation("blob leaked", f"{name} is left in the staging folder") for name in stored["blobs"])
+
+    def count(self, asked, stored, heard):
+        done = {f"{kind} done": stored["done"].get(kind, 0) for kind in PendingOp.Kind.values}
+        return {"changes": len(asked), "rollbacks": stored["undone"], **done}
+
+
+def is_within(path, top):
+    return f"{path}/".startswith(f"{top}/")
+
+
+def tree_after(changes):
+    """What a disk would hold: by path, a digest or FOLDER."""
+    tree = {}
+    for change in changes:
+        verb, top, value = change["verb"], change["path"], change["value"]
+        if verb in {"write", "mkdir"}:
+            tree[top] = value or FOLDER
+            continue
+        taken = {path: tree.pop(path) for path in list(tree) if is_within(path, top)}
+        if verb == "rename":
+            tree |= {value + path.removeprefix(top): content for path, content in taken.items()}
+    return tree
