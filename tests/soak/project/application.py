@@ -47,7 +47,7 @@ def call(work, name, rng):
         try:
             if QUIET.exists():
                 asking.discard(name)
-            else:
+            elif sum(rows.count() for rows in work.owed()) < work.backlog:
                 ask(work, rng)
             work.between(rng, quiet=name not in asking)
         except (*db.UNAVAILABLE, *work.excused):

@@ -23,6 +23,8 @@ class Work:
     fault_rate, lateness = 0.15, 3
     # The threads that ask for it, the mean seconds between their transactions, and the errors that they expect.
     callers, pace, excused = 1, 0.5, ()
+    # They pause while so many rows are owed, so that a slow machine does less, and settles as soon.
+    backlog = 40
 
     # These run in the installation.
 

@@ -55,16 +55,16 @@ class Escrow(Work):
         casino, account, luck = self.casino, rng.choice(ACCOUNTS), rng.random()
         # Some are more than any account holds.
         amount = rng.randrange(1, 40) if rng.random() < 0.85 else 10**7
-        if luck < 0.15:
+        if luck < 0.15 and unanswered(casino.crossings) < 20:
             casino.offer("buyin" if amount > 25 or luck < 0.05 else "cashout", account, amount, guid=new_guid(rng))
-        elif luck < 0.22:
+        elif 0.15 <= luck < 0.22 and unanswered(casino.orders) < 5:
             casino.order(guid=new_guid(rng), buyer=account, price=amount)
-        elif luck < 0.27 and casino.verdicts:
+        elif 0.22 <= luck < 0.27 and casino.verdicts:
             # The casino forgets an answer.
             guid = rng.choice(list(casino.verdicts))
             if row := casino.crossings.get(guid):
                 casino.offer(row["kind"], row["matrix_user"], row["amount"], guid=guid)
-            else:
+            elif unanswered(casino.orders) < 8:
                 casino.order(guid=guid)
 
     def heard(self):
@@ -76,7 +76,7 @@ class Escrow(Work):
         wanted = {each["guid"]: [each["account"], each["cents"]] for each in asked}
         for row in heard:
             guid, verdicts = row["guid"], row["verdicts"]
-            if row.get("state", row.get("status")) in {"pending", "claimed"}:
+            if is_waiting(row):
                 yield Violation("verdict missing", str(row))
             if any(verdict != verdicts[0] for verdict in verdicts):
                 yield Violation("verdicts differ", str(verdicts))
@@ -114,6 +114,14 @@ class Escrow(Work):
             "own transfers": len(asked),
             "rollbacks": stored["undone"],
         }
+
+
+def is_waiting(row):
+    return row.get("state", row.get("status")) in {"pending", "claimed"}
+
+
+def unanswered(rows):
+    return sum(map(is_waiting, rows.values()))
 
 
 def is_accepted(row):

@@ -26,6 +26,8 @@ class Files(Work):
     # An operation takes several requests. WebDAV cannot fence off a MOVE or a MKCOL, so one that is held lands as
     # soon as it is given up, and not after its repeat and later changes too.
     fault_rate, lateness = 0.06, 0
+    # In a long queue most changes are folded into each other, and never reach the remote.
+    pace, backlog = 0.25, 8
     excused = (api.Unavailable, api.StagingError)
 
     def current(self):

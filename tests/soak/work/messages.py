@@ -18,7 +18,7 @@ STREAMS = [f"stream {number}" for number in range(12)]
 class Messages(Work):
     name = "messages"
     jobs = ("outbox.drain", "outbox.assist")
-    callers, pace, fault_rate = 2, 0.4, 0.1
+    callers, pace, fault_rate, backlog = 2, 0.4, 0.1, 150
 
     def __init__(self):
         self.keys, self.arrivals = [], []
