@@ -1,3 +1,5 @@
+"""Visits to one demo, which is costly to start. Each can run alone, and those that disturb the others come last."""
+
 import re
 
 import pytest
@@ -6,6 +8,9 @@ from playwright.sync_api import expect
 from tests.support.processes import until
 
 pytestmark = pytest.mark.slow
+
+CATALOGUE = "/admin/capabilities/moduledecision/"
+DOCUMENTS = "/admin/outbox_documents/document/"
 PARK_A_BATCH = """
 from django.db import transaction
 from outbox.api import emit_many
@@ -26,66 +31,29 @@ def press(page, name):
         page.get_by_role("button", name=name, exact=True).click()
 
 
-def test_messages_are_watched_as_they_are_delivered_retried_and_parked_and_each_trouble_is_put_right(demo):
-    watch(demo, "/admin/outbox/message/?state__exact=delivered", "-placed")
-    watch(demo, "/admin/outbox/message/", "Backing off until")
-    watch(demo, "/admin/outbox/message/?state__exact=parked", "-refund")
+def choose(page, action):
+    page.locator("select[name=action]").select_option(action)
+    # Its label differs between versions of Django.
+    with page.expect_navigation():
+        page.locator("button[name=index]").click()
+
+
+def test_a_conflict_is_found_read_and_settled(demo, site):
+    archive, trashed = site.path / "waybill-data/demo/archive", ".waybill/trash/*notes.txt"
+    until(lambda: list(archive.glob("notes (sync-conflict *).txt")))
+    demo.goto("/admin/outbox/attention/")
     with demo.expect_navigation():
-        demo.get_by_role("link", name="-refund").last.click()
-    expect(demo.get_by_text("Parked after: HTTP 422.")).to_be_visible()
-    expect(demo.get_by_text("retry it and it will pass")).to_have_count(4)
-    press(demo, "Retry now")
-    demo.get_by_label("Reason").fill("The refund desk is back")
-    press(demo, "Retry now")
-    watch(demo, demo.url, "Delivered")
-    expect(demo.get_by_text("admin retried: The refund desk is back")).to_be_visible()
-
-    demo.goto("/demo/")
-    press(demo, "Down")
-    watch(demo, "/admin/outbox/message/", "Its remote is down: Connection refused.")
-    held = demo.locator("tr", has_text="Its remote is down").first.get_by_role("link").first.get_attribute("href")
-    demo.goto("/demo/")
-    press(demo, "Healthy")
-    watch(demo, held, "Delivered")
-
-    demo.goto("/admin/outbox/remote/")
-    demo.locator("tr", has=demo.get_by_role("link", name="practice", exact=True)).get_by_role("checkbox").check()
-    demo.locator("select[name=action]").select_option("Pause")
-    press(demo, "Go")
-    press(demo, "Pause")
-    watch(demo, "/admin/outbox/message/", "Its remote is paused.")
-
-    demo.goto(demo.get_by_role("link", name="Remote practice").first.get_attribute("href"))
-    press(demo, "Test")
-    expect(demo.get_by_text("The remote practice").first).to_be_visible()
-    press(demo, "Rotate the signing secret")
-    demo.get_by_role("button", name="Generate").click()
-    secret = demo.get_by_label("New secret").input_value()
-    press(demo, "Rotate the signing secret")
-    expect(demo.get_by_text("2 signing secrets")).to_be_visible()
-    assert (len(secret), secret[6:] in demo.content()) == (50, False)
-    press(demo, "Resume"), press(demo, "Resume")
-
-    demo.site.manage("shell", "-c", PARK_A_BATCH)
-    demo.set_viewport_size({"width": 390, "height": 800})
-    demo.goto("/admin/outbox/message/")
-    for name in ("Parked", "Last hour"):
-        with demo.expect_navigation():
-            demo.get_by_role("navigation", name="Filter").get_by_role("link", name=name).click()
-    assert demo.evaluate("document.querySelector('#result_list').scrollWidth") <= 390
-    demo.locator("#action-toggle").check()
-    demo.get_by_role("button", name="Select all that match").click()
-    demo.locator("select[name=action]").select_option("Retry now")
-    press(demo, "Go")
-    count = int(re.search(r"Retry (\d+) messages\?", demo.title())[1])
-    press(demo, "Retry now")
-    assert count >= 120
-    expect(demo.get_by_text("messages are due now.")).to_be_visible()
+        demo.get_by_role("link", name="notes.txt").click()
     with demo.expect_download() as download:
-        demo.goto("/admin/outbox/auditentry/")
-        demo.get_by_role("link", name="Export CSV").click()
-    assert download.value.path().read_text().count('"retried","outbox.message"') > 120
-    watch(demo, "/admin/outbox/message/?q=batch-0&state__exact=delivered", "batch-0")
+        demo.locator("li", has_text="Ours:").get_by_role("link", name="Download").click()
+    assert download.value.path().read_text().startswith("Our notes")
+
+    press(demo, "Keep ours")
+    press(demo, "Keep ours")
+    expect(demo.get_by_text("1 conflict was settled.")).to_be_visible()
+    until(lambda: [path.name for path in archive.glob("notes*")] == ["notes.txt"] and list(archive.glob(trashed)))
+    assert (archive / "notes.txt").read_text().startswith("Our notes")
+    assert next(archive.glob(trashed)).read_text().startswith("Their notes")
 
 
 def test_a_large_crossing_is_approved_and_traced_and_an_account_is_corrected(demo):
@@ -111,3 +79,163 @@ def test_a_large_crossing_is_approved_and_traced_and_an_account_is_corrected(dem
     demo.get_by_label("Reason").fill("Found under the table")
     press(demo, "Post a correction")
     expect(demo.locator("tr", has_text="Found under the table")).to_contain_text("12.34")
+
+
+def test_a_module_is_enabled_its_gated_page_opens_and_a_refusal_and_drift_are_put_right(demo, up):
+    card = demo.get_by_role("region", name="Git Commit Trust")
+
+    def watch_card(text):
+        until(lambda: demo.goto(CATALOGUE) and card.get_by_text(text, exact=text[0].isupper()).count())
+
+    def decide(verb, password):
+        demo.goto(CATALOGUE)
+        with demo.expect_navigation():
+            card.get_by_role("link", name=verb).click()
+        expect(demo.get_by_role("heading", name="The plan")).to_be_visible()
+        demo.get_by_label("Your password, again").fill(password)
+        press(demo, verb)
+
+    def trick(name):
+        demo.goto("/demo/registry/")
+        press(demo, name)
+
+    assert demo.goto("/demo/signers/").status == 404
+    decide("Enable", "not the password")
+    expect(demo.get_by_text("That is not your password.")).to_be_visible()
+    decide("Enable", up.password)
+    watch_card("Applied")
+    demo.goto("/demo/signers/")
+    expect(demo.get_by_role("heading", name="Commit signers")).to_be_visible()
+
+    trick("Forget")
+    demo.goto(CATALOGUE)
+    press(demo, "Check drift now")
+    watch_card("drifted: The registry does not have it enabled")
+    watch_card("Applied")
+
+    trick("Refuse")
+    decide("Disable", up.password)
+    watch_card("Failed")
+    expect(card).to_contain_text("Its last try ended in: permissionDenied")
+    assert demo.goto("/demo/signers/").status == 404
+    trick("Relent")
+    demo.goto(CATALOGUE)
+    with demo.expect_navigation():
+        card.get_by_role("button", name="Retry now").click()
+    press(demo, "Retry now")
+    watch_card("Applied")
+
+
+def test_a_stalled_document_is_found_and_resumed(demo):
+    until(lambda: demo.goto(DOCUMENTS + "?state__exact=stalled") and demo.get_by_text("has no answer").count())
+    demo.goto(demo.get_by_role("link", name="Contract", exact=True).get_attribute("href"))
+    expect(demo.get_by_text("Envelope 1 reached branch 5 times, and has no answer")).to_be_visible()
+    press(demo, "Resume")
+    demo.get_by_label("Reason").fill("The branch will read it now")
+    press(demo, "Resume")
+    expect(demo.get_by_text("admin resumed: The branch will read it now")).to_be_visible()
+    clause = demo.get_by_role("row").filter(has=demo.get_by_role("link", name="demo #1", exact=True))
+    until(lambda: demo.reload() and clause.get_by_text("Admitted").count())
+
+    demo.goto(DOCUMENTS)
+    book = demo.get_by_role("link", name="Stock book", exact=True).get_attribute("href")
+    watch(demo, book, "branch #")
+    watch(demo, "/admin/outbox_documents/envelope/?state__exact=rejected", "nowhere to keep that")
+    demo.goto(book)
+    expect(demo.get_by_text(re.compile("Last heard from at"))).to_be_visible()
+
+
+def test_a_remote_goes_down_the_overview_and_an_alert_say_so_and_it_returns_and_the_backlog_clears(demo):
+    def waiting():
+        return int(figure.inner_text())
+
+    asked, other = [], demo.context.new_page()
+    demo.on("request", lambda request: asked.append(request))
+    demo.on("pageerror", lambda error: asked.append(error))
+    other.goto("/demo/")
+    # The overview is never reloaded from here on.
+    figure = demo.locator("[id='remote-practice/messages'] td a").first
+    alert = demo.locator("#alerts li", has_text="practice is down")
+    expect(demo.locator("#chart-hour .outbox-bars a").first).to_be_attached()
+    expect(demo.locator("#dead")).to_be_hidden()
+    figure.focus()
+
+    press(other, "Down")
+    expect(demo.locator("#outages")).to_contain_text(re.compile("practice is down.*refused", re.S))
+    expect(demo).to_have_title(re.compile(r"^\(!\) Overview"))
+    expect(alert).to_contain_text("Open")
+    until(lambda: waiting() >= 8)
+
+    press(other, "Healthy")
+    expect(demo.locator("#outages")).to_be_hidden()
+    until(lambda: waiting() < 6)
+    expect(alert).to_contain_text("Cleared")
+    expect(figure).to_be_focused()
+    assert {request.resource_type for request in asked} == {"fetch"}
+
+    demo.set_viewport_size({"width": 360, "height": 700})
+    assert demo.evaluate("document.documentElement.scrollWidth") == 360
+    expect(demo.get_by_role("navigation", name="All pages").get_by_role("link", name="Remotes")).to_be_visible()
+
+    demo.context.clear_cookies()
+    expect(demo.get_by_text("This page is out of date.")).to_be_visible()
+
+
+def test_messages_are_watched_as_they_are_delivered_retried_and_parked_and_each_trouble_is_put_right(demo, site):
+    watch(demo, "/admin/outbox/message/?state__exact=delivered", "-placed")
+    watch(demo, "/admin/outbox/message/", "Backing off until")
+    watch(demo, "/admin/outbox/message/?state__exact=parked", "-refund")
+    with demo.expect_navigation():
+        demo.get_by_role("link", name="-refund").last.click()
+    expect(demo.get_by_text("Parked after: HTTP 422.")).to_be_visible()
+    expect(demo.get_by_text("retry it and it will pass")).to_have_count(4)
+    press(demo, "Retry now")
+    demo.get_by_label("Reason").fill("The refund desk is back")
+    press(demo, "Retry now")
+    watch(demo, demo.url, "Delivered")
+    expect(demo.get_by_text("admin retried: The refund desk is back")).to_be_visible()
+
+    demo.goto("/demo/")
+    press(demo, "Down")
+    watch(demo, "/admin/outbox/message/", "Its remote is down: Connection refused.")
+    held = demo.locator("tr", has_text="Its remote is down").first.get_by_role("link").first.get_attribute("href")
+    demo.goto("/demo/")
+    press(demo, "Healthy")
+    watch(demo, held, "Delivered")
+
+    demo.goto("/admin/outbox/remote/")
+    demo.locator("tr", has=demo.get_by_role("link", name="practice", exact=True)).get_by_role("checkbox").check()
+    choose(demo, "Pause")
+    press(demo, "Pause")
+    watch(demo, "/admin/outbox/message/", "Its remote is paused.")
+
+    demo.goto(demo.get_by_role("link", name="Remote practice").first.get_attribute("href"))
+    press(demo, "Test")
+    expect(demo.get_by_text("The remote practice").first).to_be_visible()
+    press(demo, "Rotate the signing secret")
+    demo.get_by_role("button", name="Generate").click()
+    secret = demo.get_by_label("New secret").input_value()
+    press(demo, "Rotate the signing secret")
+    expect(demo.get_by_text("2 signing secrets")).to_be_visible()
+    assert (len(secret), secret[6:] in demo.content()) == (50, False)
+    press(demo, "Resume"), press(demo, "Resume")
+
+    site.manage("shell", "-c", PARK_A_BATCH)
+    demo.set_viewport_size({"width": 390, "height": 800})
+    demo.goto("/admin/outbox/message/")
+    for name in ("Parked", "Last hour"):
+        with demo.expect_navigation():
+            demo.get_by_role("navigation", name="Filter").get_by_role("link", name=name).click()
+    assert demo.evaluate("document.querySelector('#result_list').scrollWidth") <= 390
+    demo.locator("#action-toggle").check()
+    demo.get_by_role("button", name="Select all that match").click()
+    choose(demo, "Retry now")
+    count = int(re.search(r"Retry (\d+) messages\?", demo.title())[1])
+    press(demo, "Retry now")
+    assert count >= 120
+    expect(demo.get_by_text("messages are due now.")).to_be_visible()
+    with demo.expect_download() as download:
+        demo.goto("/admin/outbox/auditentry/")
+        demo.get_by_role("link", name="Export CSV").click()
+    assert download.value.path().read_text().count('"retried","outbox.message"') > 120
+    watch(demo, "/admin/outbox/message/?q=batch-0&state__exact=delivered", "batch-0")

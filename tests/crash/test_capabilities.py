@@ -34,7 +34,7 @@ projector._Lane.record = lambda *args: os.kill(os.getpid(), 9)
 api.enable("git-trust", "0.1", actor="ada")
 drain()
 """)
-    assert (doomed.process.wait(90), len(registry.late)) == (-signal.SIGKILL, 1)
+    assert (doomed.wait(), len(registry.late)) == (-signal.SIGKILL, 1)
     project.manage("capabilities", "disable", "git-trust")
 
     # The enable lands just after the disable that followed it.

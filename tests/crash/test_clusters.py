@@ -81,7 +81,7 @@ def test_two_clusters_and_two_flushes_send_nothing_twice_and_keep_stream_order(p
             flush(timeout=0.02)
     """
     callers = [project.spawn(code.format(first=first)) for first in (0, 750)]
-    assert [caller.process.wait(120) for caller in callers] == [0, 0]
+    assert [caller.wait() for caller in callers] == [0, 0]
     project.wait_until_nothing_is_owed()
     assert [cluster.stop() for cluster in clusters] == [0, 0]
     assert sorted(numbers(receiver)) == list(range(1500))

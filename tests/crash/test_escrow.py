@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from escrow.testing import Casino
+from tests.support.helpers import shared_out
 from tests.support.processes import until
 
 pytestmark = pytest.mark.slow
@@ -43,24 +44,25 @@ def verdicts(receiver):
     return {request.body for request in receiver.requests if b'"ok"' in request.body or b'"status"' in request.body}
 
 
-@pytest.mark.parametrize(
-    ("kind", "cut"),
-    [
-        pytest.param("crossing", "crossings._act = die", id="crossing after the claim"),
-        pytest.param("crossing", "post_save.connect(die, Entry)", id="crossing inside the transaction"),
-        pytest.param("crossing", "signals.crossing_decided.connect(die)", id="crossing after the commit"),
-        pytest.param("crossing", "messages._Lane.record = die", id="crossing after the verdict is sent"),
-        pytest.param("order", "orders._Orders._decide = die", id="order after its lease"),
-        pytest.param("order", "orders.Order.write_if_held = die", id="order inside the transaction"),
-        pytest.param("order", "signals.order_decided.connect(die)", id="order after the commit"),
-        pytest.param("order", "orders._Orders.settle = die", id="order after the verdict is sent"),
-    ],
-)
-def test_work_that_is_cut_off_and_run_again_makes_one_transfer_and_one_verdict(project, receiver, casino, kind, cut):
-    guid = casino.offer("buyin", "ada", 40) if kind == "crossing" else casino.order()
-    assert project.spawn(f"{PRELUDE}{cut}\ndrain()").process.wait(60) == -signal.SIGKILL
+# In this order each step is cut on both databases: for a crossing on one, and for an order on the other.
+CUTS = {
+    "crossing after the claim": "crossings._act = die",
+    "order after its lease": "orders._Orders._decide = die",
+    "order inside the transaction": "orders.Order.write_if_held = die",
+    "crossing inside the transaction": "post_save.connect(die, Entry)",
+    "crossing after the commit": "signals.crossing_decided.connect(die)",
+    "order after the commit": "signals.order_decided.connect(die)",
+    "order after the verdict is sent": "orders._Orders.settle = die",
+    "crossing after the verdict is sent": "messages._Lane.record = die",
+}
+
+
+@pytest.mark.parametrize("cut", shared_out(CUTS))
+def test_work_that_is_cut_off_and_run_again_makes_one_transfer_and_one_verdict(project, receiver, casino, cut):
+    guid = casino.offer("buyin", "ada", 40) if cut.startswith("crossing") else casino.order()
+    assert project.spawn(f"{PRELUDE}{CUTS[cut]}\ndrain()").wait() == -signal.SIGKILL
     heard_before = len(casino.verdicts.get(guid, []))
-    assert heard_before == ("record" in cut or "settle" in cut)
+    assert heard_before == cut.endswith("is sent")
     assert project.run(f"{PRELUDE}time_machine.travel(time.time() + 30).start()\ndrain()\n{BOOKS}") == 60
     assert (project.count("escrow_transfer"), len(verdicts(receiver))) == (2, 1)
     assert casino.verdicts[guid][0].get("ok") or casino.verdicts[guid][0]["status"] == "placed"
@@ -88,7 +90,7 @@ for turn in range(5):
     drain()
 """
     racers = [project.spawn(PRELUDE + code) for _ in range(8)]
-    assert [racer.process.wait(180) for racer in racers] == [0] * 8
+    assert [racer.wait() for racer in racers] == [0] * 8
     assert [racer.output for racer in racers if "Traceback" in racer.output] == []
     assert project.run(PRELUDE + BOOKS) == 30
     assert dict(project.query("SELECT name, cents FROM escrow_account WHERE name IN ('bob', 'cy')")) == {

@@ -40,7 +40,7 @@ def test_an_offline_tree_and_a_killed_upload_arrive_under_qcluster_alone(project
     store.write("unwanted.txt", b"unwanted")
     settings = f'INSTALLED_APPS += ["outbox.files"]\nOUTBOX["STAGING_DIR"] = {str(staging)!r}\n'
     project.configure({"cloud": store.settings}, settings)
-    assert project.spawn(PRELUDE + "cloud.listdir()" + DYING).process.wait(120) == -signal.SIGKILL
+    assert project.spawn(PRELUDE + "cloud.listdir()" + DYING).wait() == -signal.SIGKILL
     assert store.tree()["last.txt"] == b"the only copy"
     store.stop()
     # As if its lease had run out.
@@ -52,7 +52,7 @@ def test_an_offline_tree_and_a_killed_upload_arrive_under_qcluster_alone(project
     cluster = project.cluster()
     until(lambda: project.count("outbox_remote WHERE down_since IS NOT NULL"))
     store.start()
-    until(lambda: not project.count("outbox_files_pendingop WHERE finished_at IS NULL"), 120)
+    until(lambda: not project.count("outbox_files_pendingop WHERE finished_at IS NULL"))
     assert {path: data and data.decode() for path, data in store.tree().items()} == written
     until(lambda: not list(staging.iterdir()))
     assert (project.count("outbox_files_conflict"), "Traceback" in cluster.output) == (0, False), cluster.output

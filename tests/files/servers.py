@@ -20,15 +20,10 @@ from botocore.config import Config
 from outbox.files.backends.base import PRIVATE
 from outbox.transport.endpoint import Endpoint
 from tests.files.gateway import Gateway
-from tests.support.processes import Child, until
+from tests.support.processes import Child, find_program, free_port, until
 
 USERNAME = "waybill"
 PASSWORD = "correct-horse-battery-staple"
-
-
-def find_program(*names):
-    path = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin"])
-    return next(filter(None, (shutil.which(name, path=path) for name in names)), None)
 
 
 def listens(port):
@@ -130,8 +125,7 @@ class Server(Store):
     child = None
 
     def __enter__(self):
-        self.reserved = []
-        self.port = self.reserve_port()
+        self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}{self.prefix}"
         self.settings = {"URL": self.url, "USERNAME": USERNAME, "PASSWORD": PASSWORD}
         return super().__enter__()
@@ -139,19 +133,6 @@ class Server(Store):
     def __exit__(self, *exc_info):
         self.end()
         super().__exit__()
-        for holder in self.reserved:
-            holder.close()
-
-    def reserve_port(self):
-        """On Linux a socket that does not listen keeps the port from others, also through an outage."""
-        holder = socket.socket()
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        port = holder.getsockname()[1]
-        self.reserved.append(holder)
-        if sys.platform != "linux":
-            holder.close()
-        return port
 
     def launch(self):
         environment = {"PATH": os.environ.get("PATH", os.defpath), "HOME": str(self.home), "LC_ALL": "C.UTF-8"}
@@ -270,9 +251,7 @@ class SeaweedFS(Server):
 
     def prepare(self):
         self.ports = {
-            f"-{part}.port{kind}": self.reserve_port()
-            for part in ("master", "volume", "filer", "s3")
-            for kind in ("", ".grpc")
+            f"-{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
         }
         self.settings["URL"] = f"s3://{self.bucket}/the%20drive?endpoint={self.url}&region=us-east-1"
         self.s3 = boto3.Session(USERNAME, PASSWORD, region_name="us-east-1").client(

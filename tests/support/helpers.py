@@ -9,6 +9,7 @@ from django.utils import timezone
 
 from outbox import api
 from outbox.models import Remote
+from tests.support.processes import PATIENCE
 
 
 def shared_out(cases):
@@ -54,7 +55,7 @@ def in_background(function):
     with ThreadPoolExecutor(1) as pool:
         future = pool.submit(_closing, function)
         yield future
-        future.result(60)
+        future.result(PATIENCE)
 
 
 def race(*functions):
@@ -62,7 +63,7 @@ def race(*functions):
     barrier = threading.Barrier(len(functions))
 
     def run(function):
-        barrier.wait(30)
+        barrier.wait(PATIENCE)
         return _closing(function)
 
     with ThreadPoolExecutor(len(functions)) as pool:
@@ -77,7 +78,7 @@ class Gate:
         self.opened = threading.Event()
 
     def __call__(self, request):
-        self.opened.wait(60)
+        self.opened.wait(PATIENCE)
         return self.answer
 
     def __enter__(self):

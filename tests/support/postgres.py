@@ -10,13 +10,13 @@ from pathlib import Path
 
 import psycopg
 
-from tests.support.processes import free_port
+from tests.support.processes import find_program, free_port
 
 MISSING = "PostgreSQL's server programs (initdb, pg_ctl) are not installed"
 
 
 def find_programs():
-    candidates = [shutil.which("initdb"), *sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"), reverse=True)]
+    candidates = [find_program("initdb"), *sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"), reverse=True)]
     return next((Path(path).resolve().parent for path in candidates if path), None)
 
 

@@ -1,7 +1,9 @@
 """Real child processes."""
 
+import atexit
 import contextlib
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -10,14 +12,29 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+# Seconds to wait for what must come. Only a test that fails waits so long, so a loaded machine gets plenty.
+PATIENCE = 120
+
+
+def find_program(*names):
+    path = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin"])
+    return next(filter(None, (shutil.which(name, path=path) for name in names)), None)
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """A port that refuses connections until a server is told to use it. On Linux it is held, so nobody else gets it."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    port = holder.getsockname()[1]
+    if sys.platform == "linux":
+        atexit.register(holder.close)
+    else:
+        holder.close()
+    return port
 
 
-def until(condition, timeout=60):
+def until(condition, timeout=PATIENCE):
     """Poll for what another process brings about, and return it."""
     asked = started = time.monotonic()
     while not (value := condition()):
@@ -59,7 +76,10 @@ class Child:
 
     def stop(self, number=signal.SIGTERM):
         self.process.send_signal(number)
-        return self.process.wait(90)
+        return self.wait()
+
+    def wait(self):
+        return self.process.wait(PATIENCE)
 
     def kill(self):
         """kill -9 for it and all that it started."""
@@ -93,7 +113,7 @@ class Folder:
         for child in self.children:
             child.kill()
 
-    def manage(self, *arguments, check=True, timeout=180, **options):
+    def manage(self, *arguments, check=True, timeout=PATIENCE, **options):
         command = [*self.command, *map(str, arguments)]
         done = subprocess.run(
             command, cwd=self.path, env=self.env, capture_output=True, text=True, timeout=timeout, **options

@@ -67,4 +67,4 @@ class Project(Folder):
         until(lambda: not self.count("outbox_heartbeat WHERE beat_at IS NULL"))
 
     def wait_until_nothing_is_owed(self):
-        until(lambda: not self.count("outbox_message WHERE finished_at IS NULL"), 120)
+        until(lambda: not self.count("outbox_message WHERE finished_at IS NULL"))
