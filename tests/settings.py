@@ -1,5 +1,7 @@
 """A host project: its own user model, its own admin site, ATOMIC_REQUESTS, and a zone with summer time."""
 
+import django
+
 from outbox.conf import Q_CLUSTER, SQLITE_OPTIONS
 
 SECRET_KEY = "for the tests only"
@@ -54,3 +56,6 @@ ROOT_URLCONF = "tests.host.urls"
 STATIC_URL = "static/"
 TIME_ZONE = "America/St_Johns"
 Q_CLUSTER = {**Q_CLUSTER}
+if django.VERSION >= (6, 1):
+    # As `startproject` has it. The EMAIL_ settings can then not even be read.
+    MAILERS = {"default": {"BACKEND": "django.core.mail.backends.console.EmailBackend"}}
