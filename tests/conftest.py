@@ -1,4 +1,5 @@
 import os
+import sqlite3
 import time
 
 import environ
@@ -21,6 +22,8 @@ from tests.support import postgres
 from tests.support.project import Project
 from tests.support.resetting import Snapshot
 
+DATABASE_FIXTURES = {"db", "transactional_db", "django_db_setup", "server"}
+
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
@@ -31,18 +34,30 @@ def pytest_addoption(parser):
     parser.addoption("--database", choices=["sqlite", "postgres"], default="sqlite")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "thorough: walks every page or plays random stories, which takes seconds")
+
+
+def pytest_report_header(config):
+    if config.option.database == "sqlite":
+        return f"database: SQLite {sqlite3.sqlite_version}"
+    return f"database: {postgres.version()}"
+
+
 def pytest_collection_modifyitems(config, items):
-    """Tests that use no database run once, in the SQLite round."""
+    """Keep this round's tests. One that uses no database runs once, in the SQLite round."""
 
     def belongs(item):
+        uses_database = DATABASE_FIXTURES & set(item.fixturenames) or item.get_closest_marker("django_db")
+        if not (uses_database or item.get_closest_marker("only_on")):
+            item.add_marker(pytest.mark.only_on("sqlite"))
         only_on = item.get_closest_marker("only_on")
-        uses_database = {"db", "transactional_db", "django_db_setup", "server"} & set(item.fixturenames)
-        if not only_on and (uses_database or item.get_closest_marker("django_db")):
-            return True
-        return config.option.database == (only_on.args[0] if only_on else "sqlite")
+        return not only_on or only_on.args[0] == config.option.database
 
     config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
-    items[:] = filter(belongs, items)
+    # Files with slow tests go first, so that no worker is still in one when the others have finished.
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items[:] = sorted(filter(belongs, items), key=lambda item: (item.path not in slow, item.path))
 
 
 @pytest.hookimpl(wrapper=True)

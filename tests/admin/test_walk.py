@@ -23,6 +23,8 @@ from outbox.models import Alert, AuditEntry, Remote
 from tests.admin.samples import ACTIONS, ANSWERS, ARGUMENTS, SECRETS, STRUCTURED, VIEWS, our_models, pages
 from tests.support.helpers import shared_out
 
+pytestmark = pytest.mark.thorough
+
 HOSTILE = '=1"><hr x>'
 STOCK = ("_changelist", "_export", "_add", "_history", "_delete", "_change")
 ARGUMENT = re.compile(r"<[^>]+>")

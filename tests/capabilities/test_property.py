@@ -9,6 +9,8 @@ from outbox import api as outbox
 from outbox.models import AuditEntry
 from tests.capabilities.helpers import POLLS, compare, disable, enable, meanwhile, project
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.mark.parametrize("seed", range(6))
 def test_whatever_happens_the_registry_ends_equal_to_our_rows(registry, door, polls, clock, monkeypatch, seed):

@@ -15,6 +15,8 @@ from outbox.models import Message
 from outbox.testing import Response, drain
 from tests.support.helpers import shared_out
 
+pytestmark = pytest.mark.thorough
+
 USERS = ["ada", "bob", "cy"]
 FLOOR = -20
 

@@ -12,6 +12,8 @@ from outbox.files.models import Conflict, Node, PendingOp
 from tests.files.support import CHANGES, blobs, committing, one_pass, read, view
 from tests.support.helpers import shared_out
 
+pytestmark = pytest.mark.thorough
+
 NAMES = ["a", "b", "c.txt"]
 # More with, say, FILES_SEEDS=500.
 SEEDS = int(os.environ.get("FILES_SEEDS", 10))

@@ -20,6 +20,11 @@ def find_programs():
     return next((Path(path).resolve().parent for path in candidates if path), None)
 
 
+def version():
+    programs = find_programs()
+    return subprocess.check_output([programs / "postgres", "--version"], text=True).strip() if programs else MISSING
+
+
 class Postgres:
     def __init__(self, *, fsync=False):
         self.programs = find_programs()
