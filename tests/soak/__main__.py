@@ -21,11 +21,11 @@ def positive(text):
 
 
 def parse(breaks):
-    listed = "\n".join(f"  {name:<11}{each.apply.__doc__}" for name, each in breaks.items())
+    listed = "\n".join(f"  {name:<11}{each.apply.__doc__} ({each.violation})" for name, each in breaks.items())
     parser = argparse.ArgumentParser(
         prog="python -m tests.soak",
         description=f"{__doc__}\nIt exits 1 if it finds a violation.",
-        epilog=f"safeguards that --break can break:\n{listed}",
+        epilog=f"what --break can do, and the violation that must follow:\n{listed}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument

@@ -12,6 +12,7 @@ from outbox.engine.outcomes import Done
 from outbox.files import staging
 from outbox.files.backends import base, webdav
 from outbox.messages import lines, rules
+from tests.soak.project.haste import change
 
 
 class Break(NamedTuple):
@@ -33,7 +34,7 @@ def causes(violation):
 def wrap(owner, name, wrapper):
     """Have calls go to `wrapper`, with the real function first."""
     real = getattr(owner, name)
-    setattr(owner, name, lambda *arguments, **options: wrapper(real, *arguments, **options))
+    change(owner, **{name: lambda *arguments, **options: wrapper(real, *arguments, **options)})
 
 
 @causes("message lost")
@@ -45,8 +46,7 @@ def break_messages():
 @causes("stream out of order")
 def break_streams():
     """Every message passes for the head of its stream."""
-    assert lines.ITS_HEAD
-    lines.ITS_HEAD = "m.id"
+    change(lines, ITS_HEAD="m.id")
 
 
 @causes("snapshot stale")

@@ -13,8 +13,9 @@ from tests.soak.project import LEASE_MARGIN
 
 def change(owner, **values):
     """It fails on a name that has gone, and changes a frozen value in place, for all who have imported it."""
-    assert values.keys() <= vars(owner).keys(), f"{owner} lacks one of {list(values)}"
-    vars(owner).update(values)
+    for name, value in values.items():
+        getattr(owner, name)
+        (setattr if isinstance(owner, type) else object.__setattr__)(owner, name, value)
 
 
 def shorten_waits():
