@@ -15,7 +15,7 @@ def watch():
         signal.connect(note_idle)
     signals.pre_execute.connect(note_busy)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(process)d %(message)s")
-    logging.getLogger().addHandler(Exceptions())
+    logging.getLogger().addHandler(Exceptions(logging.ERROR))
 
 
 def notes():
