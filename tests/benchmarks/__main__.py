@@ -1,130 +1,132 @@
-"""Waybill beside django-q2 with one task a message, both under `qcluster`. docs/performance.md has the method."""
+"""Waybill beside its peers, on Linux. It prints a Markdown table; docs/performance.md has the method."""
 
 import argparse
+import compileall
 import contextlib
-import json
-import statistics
+import importlib.util
+import signal
 import sys
 import tempfile
 import time
-from urllib.request import ProxyHandler, build_opener
+import traceback
 
-from outbox.transport.signing import new_secret
-from tests.benchmarks import escrow
+from tests.benchmarks import report
+from tests.benchmarks.databases import PostgreSQL, SQLite
+from tests.benchmarks.measures import buy_in, console, drain, emit, files, hanging, idle, large, latency, tune
+from tests.benchmarks.rig import Rig
+from tests.benchmarks.senders import PEERS
 from tests.support import postgres
-from tests.support.processes import ROOT, Child, clean_environment, free_port, until
-from tests.support.project import Project
+from tests.support.processes import ROOT
 
-KEEP_CONNECTIONS = "DATABASES['default']['CONN_MAX_AGE'] = 600\n"
-# No results are stored, nothing is logged, workers are never recycled, and tasks are fetched in bulk.
-PEER_CLUSTER = """
-Q_CLUSTER = dict(orm="default", timeout=60, retry=600, save_limit=-1, recycle=10**9, log_level="WARNING",
-                 scheduler=False, workers={workers}, bulk={bulk}, queue_limit=200)
-"""
-PEER_TUNINGS = [(2, 50), (4, 50), (4, 10), (8, 50)]
-PAYLOAD = "{'n': n, 'pad': 'x' * 480}"
-OURS = f"emit('sink', '/hook', {PAYLOAD})"
-PEER = f"async_task('tests.benchmarks.peer.post', URL, {PAYLOAD})"
-PRELUDE = "import random, time\nfrom django_q.tasks import async_task\nURL = {url!r}\n"
-BACKLOG = """
-with transaction.atomic():
-    for n in range({count}):
-        {send}
-"""
-# The clock is read just before the commit, so its cost counts for both.
-TRICKLE = """
-random.seed(1)
-commits = []
-for n in range({count}):
-    time.sleep(random.uniform({gap}, {gap} + 0.2))
-    with transaction.atomic():
-        {send}
-        commits.append(time.time())
-print(json.dumps(commits))
-"""
+USUAL = {
+    "drain-0": drain.at_once,
+    "drain-50": drain.after_50_ms,
+    "emit": emit.measure,
+    "latency": latency.measure,
+    "hanging": hanging.measure,
+    "large": large.measure,
+    "idle": idle.measure,
+    "buy-in": buy_in.measure,
+}
+ON_REQUEST = {
+    "files-memory": files.memory,
+    "files-upload": files.slow_upload,
+    "files-queue": files.long_queue,
+    "files-small": files.small_files,
+    "console": console.measure,
+    "tune-0": tune.at_once,
+    "tune-50": tune.after_50_ms,
+}
+MEASURES = USUAL | ON_REQUEST
 
 
-class Bench:
-    def __init__(self, sink_url, server):
-        self.sink_url, self.server = sink_url, server
+def _listed(measures):
+    return "".join(f"  {name:<14}{measure.__doc__}\n" for name, measure in measures.items())
 
-    def ask(self, path):
-        with build_opener(ProxyHandler({})).open(self.sink_url + path) as reply:
-            return json.load(reply)
 
-    @contextlib.contextmanager
-    def project(self, tuning):
-        cluster = PEER_CLUSTER.format(workers=tuning[0], bulk=tuning[1]) if tuning else ""
-        database = self.server and self.server.new_database()
-        with tempfile.TemporaryDirectory() as folder, Project(folder, database) as project:
-            remote = {"URL": self.sink_url, "TOKEN": "a-token", "SIGNING_SECRETS": [new_secret()]}
-            project.configure({"sink": remote}, KEEP_CONNECTIONS + cluster)
-            yield project
+def _measures(word):
+    if names := [name for name in MEASURES if word == name or name.startswith(f"{word}-")]:
+        return names
+    raise argparse.ArgumentTypeError(f"{word!r} is not one of {', '.join(MEASURES)}")
 
-    def send(self, project, script, tuning, **values):
-        code = script.format(send=PEER if tuning else OURS, **values)
-        return project.run(PRELUDE.format(url=self.sink_url + "/hook") + code)
 
-    def arrivals(self, count):
-        until(lambda: self.ask("/count") >= count, 300)
-        arrivals = self.ask("/arrivals")
-        assert sorted(n for _, n in arrivals) == list(range(count)), "each message must arrive once"
-        return arrivals
+def _peers(text):
+    names = [] if text == "none" else text.replace(",", " ").split()
+    if unknown := set(names) - set(PEERS):
+        raise argparse.ArgumentTypeError(f"{unknown.pop()!r} is not one of {', '.join(PEERS)}")
+    return names
 
-    def drain_rate(self, tuning, count):
-        with self.project(tuning) as project:
-            self.send(project, BACKLOG, tuning, count=count)
-            project.cluster()
-            arrivals = self.arrivals(count)
-        return (count - 1) / (arrivals[-1][0] - arrivals[0][0])
 
-    def median_latencies(self, tuning, trickles):
-        medians = []
-        with self.project(tuning) as project:
-            project.cluster()
-            self.send(project, BACKLOG, tuning, count=1)
-            self.arrivals(1)
-            time.sleep(2)
-            for count, gap in trickles:
-                commits = self.send(project, TRICKLE, tuning, count=count, gap=gap)
-                medians.append(1000 * statistics.median(at - commits[n] for at, n in self.arrivals(count)))
-        return medians
+def _positive(kind):
+    def number(text):
+        if not 0 < kind(text) < float("inf"):
+            raise argparse.ArgumentTypeError("must be more than 0")
+        return kind(text)
 
-    def report(self, name, messages, runs):
-        tried = {tuning: self.drain_rate(tuning, messages // 2) for tuning in PEER_TUNINGS}
-        best = max(tried, key=tried.get)
-        print(f"{name}: django-q2 by (workers, bulk):", {tuning: round(rate) for tuning, rate in tried.items()})
-        rates = [(self.drain_rate(None, messages), self.drain_rate(best, messages)) for _ in range(runs)]
-        ours, peer = (statistics.median(column) for column in zip(*rates, strict=True))
-        print(f"{name}: drain rate {ours:.0f}/s against {peer:.0f}/s: {ours / peer:.2f}x")
-        print(f"{name}: each run:", [(round(ours), round(peer)) for ours, peer in rates])
-        trickles = [(100, 0.05), (25, 1.3)]
-        latencies = self.median_latencies(None, trickles), self.median_latencies(best, trickles)
-        for label, ours, peer in zip(("steady", "from idle"), *latencies, strict=True):
-            print(f"{name}: commit to arrival, {label}: {ours:.1f} ms against {peer:.1f} ms: {ours / peer:.2f}x")
-        escrow.report(name, self.server)
+    return number
+
+
+def parse():
+    parser = argparse.ArgumentParser(
+        prog="python -m tests.benchmarks",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        epilog=f"measures that run by default:\n{_listed(USUAL)}\nmeasures that run when named:\n{_listed(ON_REQUEST)}"
+        "\nA quick trial: drain-0 --database sqlite --peers none --runs 1 --scale 0.3"
+        "\nIt exits 1 if a measure fails, as when a message is lost. A missed goal is only reported.",
+    )
+    add = parser.add_argument
+    add("measures", nargs="*", type=_measures, metavar="MEASURE", help="see below; `drain` means both, and so on")
+    add("--database", choices=["sqlite", "postgres"], help="only this one")
+    add("--peers", type=_peers, default=list(PEERS), help=f"`none`, or some of {','.join(PEERS)} (default: all)")
+    add("--runs", type=_positive(int), default=3, help="runs of each side, taken in turns (default: 3)")
+    add("--scale", type=_positive(float), default=1.0, help="multiplies rows, messages and waits (default: 1)")
+    add("--verbose", action="store_true", help="report each run, and the time that each measure took, on stderr")
+    options = parser.parse_args()
+    options.measures = list(dict.fromkeys(name for names in options.measures for name in names) or USUAL)
+    if options.database != "sqlite":
+        if not postgres.find_programs():
+            parser.error(f"{postgres.MISSING}. Install them, or pass --database sqlite.")
+        if missing := [name for name in options.peers if not importlib.util.find_spec(PEERS[name].package)]:
+            parser.error(f"{missing[0]} is not installed. Use `make bench`, or leave it out with --peers.")
+    return options
+
+
+def take(name, database, options):
+    """Returns whether it could be taken. One measure's failure costs no other."""
+    started, rig = time.monotonic(), Rig(database, options)
+    try:
+        with rig:
+            MEASURES[name](rig)
+    except Exception:
+        traceback.print_exc()
+        report.failure(database.name, name)
+        return False
+    rig.say(f"{name} on {database.name} took {time.monotonic() - started:.0f} s")
+    return True
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--messages", type=int, default=6000)
-    parser.add_argument("--runs", type=int, default=3)
-    arguments = parser.parse_args()
-    port = free_port()
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as running:
-        sink = Child(
-            [sys.executable, ROOT / "tests/benchmarks/sink.py", str(port)], cwd=folder, env=clean_environment()
-        )
-        running.callback(sink.kill)
-        until(lambda: "listening" in sink.output)
-        url = f"http://127.0.0.1:{port}"
-        Bench(url, None).report("SQLite", arguments.messages, arguments.runs)
-        if postgres.find_programs():
-            server = running.enter_context(postgres.Postgres(fsync=True))
-            Bench(url, server).report("PostgreSQL", arguments.messages, arguments.runs)
-        else:
-            print(postgres.MISSING)
+    options, started = parse(), time.monotonic()
+    # So that the servers and clusters are ended too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Hundreds of processes will start, and they may not keep their bytecode.
+    for package in ("outbox", "escrow", "capabilities"):
+        compileall.compile_dir(ROOT / package, quiet=2)
+    with contextlib.ExitStack() as running:
+        databases = []
+        if options.database != "postgres":
+            databases.append(SQLite(running.enter_context(tempfile.TemporaryDirectory(prefix="waybill-bench-"))))
+        if options.database != "sqlite":
+            databases.append(PostgreSQL(running.enter_context(postgres.Postgres(fsync=True))))
+        report.heading(databases, options)
+        taken = [take(name, database, options) for name in options.measures for database in databases]
+    print(f"\nThis took {(time.monotonic() - started) / 60:.1f} minutes.")
+    return 0 if all(taken) else 1
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -7,7 +7,7 @@ from outbox.console import panels
 from outbox.console.alerts import findings
 from outbox.practice import Response
 from outbox.testing import drain
-from tests.benchmarks import finished
+from tests.benchmarks.seeds import finished
 from tests.console.troubles import ATTENTION, break_down, links, park, part, run_every_job, trouble_escrow, words
 from tests.support.pages import MARKUP, page, row_url
 

@@ -17,7 +17,7 @@ from outbox.engine.budget import Budget
 from outbox.engine.outcomes import Done, Retry
 from outbox.models import Attempt, Heartbeat, Message
 from outbox.transport.reply import Reply
-from tests.benchmarks import finished
+from tests.benchmarks.seeds import finished
 from tests.console.troubles import (
     ATTENTION,
     OVERVIEW,

@@ -1,14 +1,12 @@
-"""Finished rows by the million: one of each is made through the API, and SQL copies it.
+"""A history of finished rows in every app, for the console.
 
 To add an app, add a function to KINDS. It leaves some work owed, and returns the rows to copy.
 """
 
 import itertools
-import time
-from dataclasses import dataclass, field
 from datetime import timedelta
 
-from django.db import connection, models, transaction
+from django.db import connection, transaction
 from django.utils import timezone
 
 from escrow import api as escrow
@@ -25,20 +23,7 @@ from outbox.files.testing import drain as drain_files
 from outbox.files.testing import local_drive
 from outbox.models import Attempt, AuditEntry, Tally
 from outbox.testing import Receiver, drain
-
-# The n-th copy of a row has the id FIRST + n, so `ID` also points a foreign key at the n-th copy of another.
-FIRST = 1_000_000_000
-ID = f"{FIRST} + n"
-TEXT = "'copy-' || n"
-
-
-@dataclass
-class Copy:
-    row: models.Model
-    # SQL in terms of `n`, for the columns that must differ. Times and UUIDs need none.
-    columns: dict[str, str] = field(default_factory=dict)
-    # Whether its list is searched for the text of one copy.
-    searched: bool = False
+from tests.benchmarks.seeds.copies import ID, TEXT, Copy, insert
 
 
 def messages():
@@ -121,9 +106,9 @@ class History:
         self.size = 0
 
     def grow_to(self, size):
-        with transaction.atomic(), connection.cursor() as cursor:
+        with transaction.atomic():
             for copy in self.copies:
-                cursor.execute(_insert(copy, self.size + 1, size))
+                insert(copy, self.size + 1, size)
             # As the drain would have counted them.
             attempt = next(copy.row for copy in self.copies if isinstance(copy.row, Attempt))
             for minute in range(60):
@@ -133,26 +118,3 @@ class History:
             # What each database does by itself in time. SQLite gathers no statistics unless it is told to.
             cursor.execute("VACUUM ANALYZE" if connection.vendor == "postgresql" else "PRAGMA wal_checkpoint(TRUNCATE)")
         self.size = size
-
-
-def _insert(copy, first, last):
-    meta, seconds = copy.row._meta, f"{time.time() - 3500:.0f} + 3500 * (n - {first}) / {last - first + 1}"
-    if connection.vendor == "postgresql":
-        numbers = f"generate_series({first}::bigint, {last}) n"
-        moment, uuid = f"to_timestamp({seconds})", "lpad(to_hex(n), 32, '0')::uuid"
-    else:
-        numbers = (
-            f"(WITH RECURSIVE s(n) AS (SELECT {first} UNION ALL SELECT n + 1 FROM s WHERE n < {last}) SELECT n FROM s)"
-        )
-        moment, uuid = f"datetime({seconds}, 'unixepoch')", "printf('%032x', n)"
-    values = {}
-    for each in meta.concrete_fields:
-        values[each.column] = f't."{each.column}"'
-        if isinstance(each, models.DateTimeField):
-            values[each.column] = f'CASE WHEN t."{each.column}" IS NOT NULL THEN {moment} END'
-        elif isinstance(each, models.UUIDField):
-            values[each.column] = uuid
-    values |= {meta.pk.column: ID} | copy.columns
-    columns = ", ".join(f'"{column}"' for column in values)
-    source = f"{meta.db_table} t CROSS JOIN {numbers} WHERE t.{meta.pk.column} = {copy.row.pk}"
-    return f"INSERT INTO {meta.db_table} ({columns}) SELECT {', '.join(values.values())} FROM {source}"

@@ -1,26 +1,18 @@
-"""The console's pages and the metrics, with few finished rows and with many. Exits 1 if one has slowed too much.
+"""The console's pages and the metrics, with few finished rows and with many.
 
-    python -m tests.benchmarks.console [--small 10000] [--large 1000000] [--database sqlite|postgres]
-
-Each size is the number of finished rows in every table of tests/benchmarks/finished.py, all from the last hour.
+Each size is the number of finished rows in every table of seeds/finished.py, all from the last hour.
 """
 
-import argparse
-import contextlib
 import multiprocessing
 import os
-import statistics
-import sys
-import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 
 import django
 import environ
 
-from tests.support import postgres
+from tests.benchmarks.report import Goal
 
-LIMIT = 3.0
 PACKAGES = {"outbox", "escrow", "capabilities"}
 TOKEN = "for-the-benchmark"
 
@@ -47,7 +39,7 @@ def addresses(searches):
 
 
 def timed(client, url, runs):
-    """The median of the milliseconds that a page takes, and its number of queries."""
+    """The milliseconds that a page takes in each run after a first, and its number of queries."""
     from django.db import connection
     from django.test.utils import CaptureQueriesContext
 
@@ -58,10 +50,10 @@ def timed(client, url, runs):
             response = client.get(url)
             times.append(1000 * (time.perf_counter() - started))
         assert response.status_code == 200, (url, response.status_code)
-    return statistics.median(times[1:]), len(queries)
+    return times[1:], len(queries)
 
 
-def measure(database_url, folder, sizes, runs):
+def _time_pages(database_url, folder, sizes, runs):
     """For each size, the timings by address. It sets Django up, so it needs a process of its own."""
     os.environ["DJANGO_SETTINGS_MODULE"] = "tests.settings"
     from tests import settings
@@ -78,7 +70,7 @@ def measure(database_url, folder, sizes, runs):
     from django.core.management import call_command
     from django.test import Client
 
-    from tests.benchmarks import finished
+    from tests.benchmarks.seeds import finished
     from tests.host.models import Member
 
     call_command("migrate", verbosity=0)
@@ -91,38 +83,13 @@ def measure(database_url, folder, sizes, runs):
     return results
 
 
-def report(name, sizes, small, large):
-    print(f"\n{name:<66}{sizes[0]:>11,}{sizes[1]:>11,}  ratio  queries")
-    missed = 0
-    for url, (before, asked) in small.items():
-        after, asked_after = large[url]
-        miss = after > LIMIT * before or asked != asked_after
-        missed += miss
-        times = f"{before:>8.1f} ms{after:>8.1f} ms{after / before:>6.1f}x"
-        print(f"{url.removeprefix('/admin'):<66}{times}  {asked} {asked_after}{'  MISSED' * miss}", flush=True)
-    return missed
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--small", type=int, default=10_000)
-    parser.add_argument("--large", type=int, default=1_000_000)
-    parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--database", choices=["sqlite", "postgres"], help="only this one")
-    arguments = parser.parse_args()
-    sizes, missed = (arguments.small, arguments.large), 0
-    for name in [arguments.database] if arguments.database else ["sqlite", "postgres"]:
-        if name == "postgres" and not postgres.find_programs():
-            print(postgres.MISSING)
-            continue
-        with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as running:
-            url = f"sqlite:///{folder}/db.sqlite3"
-            if name == "postgres":
-                url = running.enter_context(postgres.Postgres()).new_database()
-            process = running.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
-            missed += report(name, sizes, *process.submit(measure, url, folder, sizes, arguments.runs).result())
-    sys.exit(bool(missed))
-
-
-if __name__ == "__main__":
-    main()
+def measure(rig):
+    """Each address of the console with 1,000,000 finished rows, against 10,000"""
+    sizes = rig.scaled(10_000), rig.scaled(1_000_000, least=40)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        small, large = process.submit(_time_pages, rig.new_database(), rig.folder(), sizes, rig.options.runs).result()
+    for url, (times, _) in large.items():
+        measure = f"`{url.removeprefix('/admin')}` with {sizes[1]:,} rows"
+        rig.row(measure, times, " ms", against=f"{sizes[0]:,} rows", theirs=small[url][0], goal=Goal("≤", 3))
+    changed = [url for url in large if large[url][1] != small[url][1]]
+    rig.row(" ".join(["Addresses whose number of queries changed", *changed]), [len(changed)], "", goal=Goal("≤", 0))

@@ -1,0 +1,24 @@
+"""Whether a remote that never answers slows another. Both have their default settings."""
+
+from tests.benchmarks.report import Goal
+from tests.benchmarks.senders.waybill import Waybill, remote
+
+COUNT = 6_000
+
+
+def measure(rig):
+    """A healthy remote's drain rate beside a hanging one with 100,000 owed"""
+    count, owed, hanging = rig.scaled(COUNT), rig.scaled(100_000), rig.receiver(3600)
+    alone, beside = Waybill(rig, 0), Waybill(rig, 0, others={"hanging": remote(hanging)})
+    beside.project.run(f"from tests.benchmarks.seeds.messages import owe\nowe('hanging', 1, {owed})", timeout=900)
+
+    def drain_beside():
+        run = beside.drain()
+        assert hanging.forget(), "nothing was sent to the hanging remote"
+        return run
+
+    beside.owe(count)
+    runs = rig.in_turns({"beside": drain_beside, "alone": alone.owe(count).drain})
+    ours, theirs = ([run.rate for run in each] for each in runs.values())
+    measure = f"Drain beside a hanging remote with {owed:,} owed"
+    rig.row(measure, ours, "/s", against="alone, at the default concurrency", theirs=theirs, goal=Goal("≥", 0.8))
