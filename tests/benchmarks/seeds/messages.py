@@ -45,7 +45,9 @@ def owe(remote, first, count, *, streams=0):
     """Owe `count` messages numbered from `first`, as `emit` leaves them. They are dealt out to the streams in turn."""
     text = f"'{bodies.HEAD}' || ({bodies.BASE} + n) || '{bodies.TAIL}'"
     body = f"convert_to({text}, 'UTF8')" if connection.vendor == "postgresql" else f"CAST({text} AS BLOB)"
-    columns = _names(SCATTER) | {"body": body} | ({"stream": f"'stream-' || (n % {streams})"} if streams else {})
+    # SQLite gives the original the id after the last copy's, so the ids leave a gap.
+    columns = _names(SCATTER) | {"id": f"{ID} + {first}", "body": body}
+    columns |= {"stream": f"'stream-' || (n % {streams})"} if streams else {}
     _hurry()
     with transaction.atomic():
         model = api.emit(remote, "/hook", bodies.payload(0), stream="stream-0" if streams else None)

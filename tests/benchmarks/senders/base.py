@@ -75,7 +75,8 @@ class Sender:
         try:
             self.receiver.wait_for(self.count, workers)
             arrivals = self.finish()
-            memory = usage.peak_mebibytes(pid for worker in workers for pid in usage.tree(worker))
+            # Not the first process of a cluster, which only supervises, and whose size would hide a worker's growth.
+            memory = usage.peak_mebibytes(pid for each in workers for pid in each.descendants() or [each.process.pid])
         finally:
             for worker in workers:
                 worker.kill()
