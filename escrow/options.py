@@ -5,9 +5,8 @@ from decimal import Decimal, InvalidOperation
 from typing import Any
 
 from escrow.values import to_cents
-from outbox import remote_config
-from outbox.options import Cleaner, cleaned, sound
-from outbox.payloads import clean_path
+from outbox.cleaning import Cleaner
+from outbox.options import beneath_url, cleaned, remote_names, sound
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,28 +20,20 @@ class Options:
     settled_path: str = "/api/games/escrow/settled"
 
 
-def _remotes(value: Any) -> tuple[str, ...]:
-    if not isinstance(value, list | tuple):
-        raise ValueError("It must be a list of the names of remotes.")
-    for name in value:
-        remote_config.check_name(name)
-    return tuple(dict.fromkeys(value))
-
-
 def _cents(value: Any) -> int:
     try:
         return to_cents(Decimal(value) if isinstance(value, str) else value)
     except InvalidOperation:
-        raise ValueError(f"It must be an amount such as 100 or '12.50', not {value!r}.") from None
+        raise ValueError(f"must be an amount such as 100 or '12.50', not {value!r}") from None
 
 
 _CLEANERS: dict[str, Cleaner] = {
-    "REMOTES": _remotes,
+    "REMOTES": remote_names,
     "BUYIN_FLOOR": _cents,
-    "REVIEW_ABOVE": lambda value: None if value is None else _cents(value),
-    "PENDING_PATH": clean_path,
-    "CLAIM_PATH": clean_path,
-    "SETTLED_PATH": clean_path,
+    "REVIEW_ABOVE": _cents,
+    "PENDING_PATH": beneath_url,
+    "CLAIM_PATH": beneath_url,
+    "SETTLED_PATH": beneath_url,
 }
 
 

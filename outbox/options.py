@@ -1,5 +1,6 @@
 """The `OUTBOX` setting, read when it is first needed."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -9,12 +10,12 @@ from typing import Any, TypeVar
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.core.signals import setting_changed
-from django.dispatch import receiver
 from django.views.decorators.debug import sensitive_variables
 
 from outbox import remote_config
+from outbox.cleaning import DAY, Cleaner, number, text, trimmed, words
 from outbox.errors import InvalidRemote
-from outbox.remote_config import RemoteConfig, number
+from outbox.remote_config import RemoteConfig
 from outbox.spelling import unknown_key
 from outbox.transport import urls
 from outbox.transport.guard import Network
@@ -22,8 +23,6 @@ from outbox.transport.guard import Network
 MAX_DAYS = 36_500
 
 T = TypeVar("T")
-# Returns the value to use, or raises ValueError with a sentence, or with the rest of one ("must be ...").
-Cleaner = Callable[[Any], Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,33 +42,35 @@ class Options:
 
 def _networks(value: Any) -> tuple[Network, ...]:
     try:
-        entries = value.replace(",", " ").split() if isinstance(value, str) else value
+        entries = words(value) if isinstance(value, str) else value
         return tuple(ip_network(str(entry).strip()) for entry in entries)
     except (TypeError, ValueError) as error:
         raise ValueError(f"must be a list of networks such as '100.64.0.0/10': {error}") from None
 
 
-def _optional(clean: Callable[[str], str]) -> Cleaner:
-    """A cleaner for text, which may be None or empty."""
-
-    def clean_text(value: Any) -> str:
-        if not isinstance(value, str | None):
-            raise ValueError(f"must be text, not {type(value).__name__}")
-        return clean(value.strip()) if value and value.strip() else ""
-
-    return clean_text
-
-
-def _remote_name(name: str) -> str:
+def remote_name(value: Any) -> str:
+    name = trimmed(value) if isinstance(value, str) else ""
     try:
         remote_config.check_name(name)
     except InvalidRemote:
-        raise ValueError("must be the name of a remote") from None
+        # It is not repeated: a webhook's URL may hold its secret.
+        raise ValueError("must be the name of a remote; its URL and token belong in OUTBOX['REMOTES']") from None
     return name
 
 
-def _admin_url(url: str) -> str:
-    if not urls.is_http(url := urls.clean_url(url)):
+def remote_names(value: Any) -> tuple[str, ...]:
+    with contextlib.suppress(ValueError):
+        if isinstance(value, list | tuple | set | frozenset):
+            return tuple(dict.fromkeys(map(remote_name, value)))
+    raise ValueError("must be a list of the names of remotes")
+
+
+def beneath_url(value: Any) -> str:
+    return urls.clean_path(text(value))
+
+
+def _admin_url(value: Any) -> str:
+    if not urls.is_http(url := urls.clean_url(text(value))):
         raise ValueError("must start with https:// or http://")
     return url.rstrip("/") + "/"
 
@@ -79,12 +80,12 @@ _CLEANERS: dict[str, Cleaner] = {
     "MAX_PAYLOAD_BYTES": number(int, 1, 256 * 1024 * 1024),
     "RETENTION_DAYS": number(int, 1, MAX_DAYS),
     "KEY_RETENTION_DAYS": number(int, 1, MAX_DAYS),
-    "METRICS_TOKEN": _optional(remote_config.CLEANERS["token"]),
-    "ALERT_DELAY": number(float, 0, remote_config.DAY),
-    "ALERT_AGE": number(float, 1, MAX_DAYS * remote_config.DAY),
-    "ALERT_REMOTE": _optional(_remote_name),
-    "ALERT_PATH": _optional(urls.clean_path),
-    "ADMIN_URL": _optional(_admin_url),
+    "METRICS_TOKEN": remote_config.CLEANERS["token"],
+    "ALERT_DELAY": number(float, 0, DAY),
+    "ALERT_AGE": number(float, 1, MAX_DAYS * DAY),
+    "ALERT_REMOTE": remote_name,
+    "ALERT_PATH": beneath_url,
+    "ADMIN_URL": _admin_url,
 }
 # These belong to outbox.files and outbox.documents, and are accepted whether or not those are installed.
 _KEYS_OF_OTHER_APPS = ("STAGING_DIR", "NODE", "PEERS", "DOCUMENTS_TRANSPORT")
@@ -92,7 +93,7 @@ _RETRY_KEYS = ("BASE", "CAP", "ATTEMPTS")
 _REMOTE_KEYS = ("RETRY", *(name.upper() for name in remote_config.CLEANERS if not name.startswith("retry_")))
 
 
-def section(where: str, value: Any, known: Collection[str] | None, problems: list[str]) -> dict[str, Any]:
+def _section(where: str, value: Any, known: Collection[str] | None, problems: list[str]) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         problems.append(f"{where} must be a dict, not {type(value).__name__}.")
         return {}
@@ -112,16 +113,19 @@ def cleaned(
     """
     given = getattr(settings, setting, {})
     if others is None:
-        given = section(setting, given, None, [])
+        given = _section(setting, given, None, [])
     else:
-        given = section(setting, given, (*cleaners, *others), problems)
+        given = _section(setting, given, (*cleaners, *others), problems)
     values = {}
     for key in sorted(cleaners.keys() & given.keys()):
+        value = trimmed(given[key]) if isinstance(given[key], str) else given[key]
         try:
-            values[key.lower()] = cleaners[key](given[key])
+            # That is how a variable of the environment arrives when it is not set.
+            if value is not None and value != "":
+                values[key.lower()] = cleaners[key](value)
         except ValueError as error:
-            text = str(error)
-            problems.append(f"{setting}[{key!r}]" + (f": {text}" if text[:1].isupper() else f" {text}."))
+            said = str(error)
+            problems.append(f"{setting}[{key!r}]" + (f": {said}" if said[:1].isupper() else f" {said}."))
     return values
 
 
@@ -133,10 +137,22 @@ def sound(read: tuple[T, list[str]]) -> T:
     return values
 
 
+def remembered(setting: str, read: Callable[[], tuple[T, list[str]]]) -> Callable[[], T]:
+    """A function that gives an app's options, and reads them again only if a test changes the setting."""
+    options = functools.cache(lambda: sound(read()))
+
+    def forget(**changed: Any) -> None:
+        if changed["setting"] == setting:
+            options.cache_clear()
+
+    setting_changed.connect(forget, weak=False)
+    return options
+
+
 def _remote(name: str, declared: Any, problems: list[str]) -> RemoteConfig | None:
     where = f"OUTBOX['REMOTES'][{name!r}]"
-    values = section(where, declared, _REMOTE_KEYS, problems)
-    retry = section(f"{where}['RETRY']", values.pop("RETRY", {}), _RETRY_KEYS, problems)
+    values = _section(where, declared, _REMOTE_KEYS, problems)
+    retry = _section(f"{where}['RETRY']", values.pop("RETRY", {}), _RETRY_KEYS, problems)
     values |= {f"RETRY_{key}": value for key, value in retry.items()}
     try:
         remote_config.check_name(name)
@@ -153,18 +169,10 @@ def read() -> tuple[Options, list[str]]:
     """The options that are sound, and a sentence on each that is not."""
     problems: list[str] = []
     values = cleaned("OUTBOX", _CLEANERS, problems, others=("REMOTES", *_KEYS_OF_OTHER_APPS))
-    given = section("OUTBOX", getattr(settings, "OUTBOX", {}), None, [])
-    declared = section("OUTBOX['REMOTES']", given.get("REMOTES", {}), None, problems)
+    given = _section("OUTBOX", getattr(settings, "OUTBOX", {}), None, [])
+    declared = _section("OUTBOX['REMOTES']", given.get("REMOTES") or {}, None, problems)
     remotes = {name: config for name, value in declared.items() if (config := _remote(name, value, problems))}
     return Options(remotes=remotes, **values), problems
 
 
-@functools.cache
-def options() -> Options:
-    return sound(read())
-
-
-@receiver(setting_changed)
-def _forget(setting: str, **kwargs: Any) -> None:
-    if setting == "OUTBOX":
-        options.cache_clear()
+options = remembered("OUTBOX", read)

@@ -1,20 +1,19 @@
 """What an operator says about a remote, checked alike whether it comes from settings, a command or the admin."""
 
-import contextlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from django.views.decorators.debug import sensitive_variables
 
+from outbox.cleaning import BOM, DAY, Cleaner, number, text, trimmed, words
 from outbox.engine.backoff import Backoff
 from outbox.errors import InvalidRemote
 from outbox.transport import signing, urls
 
 SECRET_FIELDS = ("token", "password", "signing_secrets")
 MAX_NAME_LENGTH = 64
-DAY = 86_400
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,34 +35,15 @@ class RemoteConfig:
         return Backoff(base=self.retry_base, cap=self.retry_cap, jitter=0.1)
 
 
-def number(kind: type, low: float, high: float) -> Callable[[Any], Any]:
-    """A cleaner for numbers, which arrive as text from the environment."""
-
-    def clean(value: Any) -> Any:
-        with contextlib.suppress(TypeError, ValueError, OverflowError):
-            if not isinstance(value, bool) and low <= float(value) == kind(float(value)) <= high:
-                return kind(float(value))
-        what = "a whole number" if kind is int else "a number"
-        raise ValueError(f"must be {what} from {low:,} to {high:,}, not {value!r}")
-
-    return clean
-
-
-def _text(value: Any) -> str:
-    if not isinstance(value, str):
-        raise ValueError(f"must be text, not {type(value).__name__}")
-    return value
-
-
 def _token(value: Any) -> str:
-    token = _text(value).strip()
+    token = trimmed(text(value))
     if not re.fullmatch(r"[!-~]*", token):
         raise ValueError("must be printable ASCII with no spaces; leave out the word 'Bearer'")
     return token
 
 
 def _username(value: Any) -> str:
-    username = _text(value).strip()
+    username = trimmed(text(value))
     if ":" in username or not username.isprintable() or len(username) > 255:
         raise ValueError("must be at most 255 printable characters, with no colon")
     return username
@@ -71,7 +51,7 @@ def _username(value: Any) -> str:
 
 def _password(value: Any) -> str:
     # Spaces may belong to a password; a pasted line ending does not.
-    password = _text(value).strip("\r\n")
+    password = text(value).strip(f"\r\n{BOM}")
     if not password.isprintable():
         raise ValueError("must not hold control characters")
     return password
@@ -79,14 +59,14 @@ def _password(value: Any) -> str:
 
 def _signing_secrets(value: Any) -> tuple[str, ...]:
     entries = value if isinstance(value, list | tuple) else [value]
-    secrets = tuple(secret for entry in entries for secret in _text(entry).replace(",", " ").split())
+    secrets = tuple(secret for entry in entries for secret in words(text(entry)))
     for secret in secrets:
         signing.key_of(secret)
     return secrets
 
 
-CLEANERS: dict[str, Callable[[Any], Any]] = {
-    "url": lambda value: urls.clean_url(_text(value)),
+CLEANERS: dict[str, Cleaner] = {
+    "url": lambda value: urls.clean_url(trimmed(text(value))),
     "username": _username,
     "token": _token,
     "password": _password,

@@ -1,7 +1,17 @@
 """Naming things in errors."""
 
 import difflib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+
+# The standalone site adds one, since its settings are typed as variables.
+renamers: list[Callable[[str], str]] = []
+
+
+def as_typed(sentence: str) -> str:
+    """A sentence about settings, with each named as it is in this installation."""
+    for rename in renamers:
+        sentence = rename(sentence)
+    return sentence
 
 
 def unknown_key(where: str, key: object, known: Collection[str]) -> str:

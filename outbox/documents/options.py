@@ -3,27 +3,23 @@
 from dataclasses import dataclass
 from typing import Any
 
-from django.utils.module_loading import import_string
-
 from outbox import remote_config
+from outbox.cleaning import Cleaner, class_with
 from outbox.documents.errors import InvalidDocument
 from outbox.errors import InvalidRemote
-from outbox.options import Cleaner, cleaned, sound
+from outbox.options import cleaned, remote_names, sound
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
     node: str | None = None
     # None for every remote that has a signing secret.
-    peers: frozenset[str] | None = None
+    peers: tuple[str, ...] | None = None
     # A Transport class. None for HTTP.
     documents_transport: Any = None
 
 
-def _node(value: Any) -> str | None:
-    name = value.strip() if isinstance(value, str) else value
-    if name is None or name == "":
-        return None
+def _node(name: Any) -> str:
     try:
         # The other side names a remote after it.
         remote_config.check_name(name)
@@ -32,20 +28,7 @@ def _node(value: Any) -> str | None:
     return str(name)
 
 
-def _peers(value: Any) -> frozenset[str] | None:
-    if not isinstance(value, list | tuple | set | None):
-        raise ValueError("must be a list of the names of remotes")
-    return None if value is None else frozenset(filter(None, map(_node, value)))
-
-
-def _transport(value: Any) -> Any:
-    try:
-        return None if value is None else import_string(str(value))
-    except ImportError as error:
-        raise ValueError(f"must be the dotted path of a class: {error}") from None
-
-
-_CLEANERS: dict[str, Cleaner] = {"NODE": _node, "PEERS": _peers, "DOCUMENTS_TRANSPORT": _transport}
+_CLEANERS: dict[str, Cleaner] = {"NODE": _node, "PEERS": remote_names, "DOCUMENTS_TRANSPORT": class_with("deliver")}
 
 
 def read() -> tuple[Options, list[str]]:

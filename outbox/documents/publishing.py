@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from django.db.models import Q
 from django.utils import timezone
 
-from outbox import remote_config, remotes
+from outbox import cleaning, remotes
 from outbox.documents import lines, peers, protocol, states
 from outbox.documents.errors import DocumentClosed, DocumentStalled, InvalidDocument
 from outbox.documents.models import Document, Envelope
@@ -23,7 +23,7 @@ CHUNK = 50
 
 def clean_ack_timeout(seconds: object) -> int:
     try:
-        return int(remote_config.number(int, 1, 365 * remote_config.DAY)(seconds))
+        return int(cleaning.number(int, 1, 365 * cleaning.DAY)(seconds))
     except ValueError as error:
         raise InvalidDocument(f"ack_timeout, in seconds, {error}.") from None
 

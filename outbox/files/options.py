@@ -4,15 +4,14 @@ import os
 from pathlib import Path
 from typing import Any
 
+from outbox.cleaning import local_path
 from outbox.options import cleaned, sound
 
 
-def _folder(value: Any) -> Path | None:
-    if value is None:
-        return None
+def _folder(value: Any) -> Path:
     if not isinstance(value, str | os.PathLike):
         raise ValueError(f"must be a path, not {type(value).__name__}")
-    path = Path(os.path.expanduser(str(value).strip()))  # noqa: PTH111
+    path = local_path(str(value))
     if not path.is_absolute():
         raise ValueError(f"must be an absolute path, since each process has its own working folder, not {value!r}")
     return path

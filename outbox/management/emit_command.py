@@ -1,49 +1,49 @@
 """`outbox emit`."""
 
 import json
-import re
-import sys
-from datetime import datetime
-from pathlib import Path
+import os
 from typing import Any, NoReturn
 
 from django.core.management.base import CommandError
 from django.db import transaction
 
-from outbox import remotes
+from outbox import cleaning, remotes
 from outbox.errors import InvalidMessage
-from outbox.management.subcommands import Subcommands, add_subcommand
+from outbox.management import arguments, inputs
+from outbox.management.subcommands import Group, Subcommands
 from outbox.messages import emitting
 from outbox.models import Message, Remote
+from outbox.options import options as outbox_options
 
 
-def add_to(group: Any) -> None:
-    parser = add_subcommand(group, "emit", emit)
-    parser.add_argument("remote")
-    parser.add_argument("path")
-    parser.add_argument("payload", help="JSON; or @FILE to read it from a file, or - from standard input")
+def add_to(group: Group) -> None:
+    parser = group.add("emit", emit)
+    arguments.add_remote(parser)
+    parser.add_argument("path", metavar="PATH", help="beneath the remote's URL, as /hooks/orders")
+    parser.add_argument("payload", metavar="JSON", help="the payload; or @FILE, or - for standard input")
     parser.add_argument("--lines", action="store_true", help="a message for each line; implied by .jsonl and .ndjson")
     key = parser.add_mutually_exclusive_group()
     key.add_argument("--key", help="makes a repeat change nothing")
     key.add_argument("--key-from", metavar="MEMBER", help="take each key from this member of its payload")
     parser.add_argument("--stream", help="send in order with the others of this stream")
-    parser.add_argument("--priority", type=int, default=0, help="higher goes first")
-    parser.add_argument("--not-before", type=datetime.fromisoformat, metavar="TIME", help="as 2030-01-31T09:00+01:00")
+    priority = arguments.number(int, -emitting.MAX_PRIORITY, emitting.MAX_PRIORITY)
+    parser.add_argument("--priority", type=priority, default=0, metavar="N", help="higher goes first (0)")
+    arguments.add_time(parser, "--not-before", help="hold it until then")
 
 
 def emit(command: Subcommands, *, remote: str, payload: str, **options: Any) -> None:
     """Queue a message, or one for each line of a file: all of them or none."""
-    row = remotes.get_http_remote(remote)
-    file = payload.removeprefix("@") if payload == "-" or payload.startswith("@") else ""
-    text = _read(file) if file else payload
-    if options["lines"] or file.lower().endswith((".jsonl", ".ndjson")):
-        if options["key"] is not None:
-            raise CommandError("One --key would make every line a repeat of the first. Use --key-from.")
-        # Not splitlines(), which also splits at characters that a JSON string may hold.
-        lines = enumerate(re.split(r"\r\n|\r|\n", text), start=1)
-        drafts = [_draft(line, options, f"Line {number}: ") for number, line in lines if line.strip()]
+    row, file = remotes.get_http_remote(remote), inputs.file_named_by(payload)
+    by_line = options["lines"] or (file or "").lower().endswith((".jsonl", ".ndjson"))
+    if by_line and options["key"] is not None:
+        raise CommandError("One --key would make every line a repeat of the first. Use --key-from.")
+    limit = None if by_line else outbox_options().max_payload_bytes
+    text = payload if file is None else inputs.read_text(file, limit=limit)
+    if by_line:
+        lines = enumerate(cleaning.lines(text), start=1)
+        drafts = [_draft(line, options, f"Line {number}: ") for number, line in lines if line]
     else:
-        drafts = [_draft(text, options, "")]
+        drafts = [_draft(cleaning.trimmed(text), options, "")]
     if row.mode == Remote.Mode.OFF:
         raise CommandError(f"The remote {remote!r} is off. Nothing was queued.")
     with transaction.atomic():
@@ -53,24 +53,13 @@ def emit(command: Subcommands, *, remote: str, payload: str, **options: Any) -> 
     command.stdout.write(f"Queued {new}.{repeats}")
 
 
-def _read(file: str) -> str:
-    try:
-        data = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
-        return data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise CommandError(f"Cannot read {file}: {error.strerror}.") from None
-    except UnicodeError as error:
-        raise CommandError(f"{file} is not Unicode text ({error}). Save it as UTF-8.") from None
-
-
 def _draft(text: str, options: dict[str, Any], where: str) -> Message:
     try:
         value = json.loads(text, parse_constant=_refuse)
         # The text itself is sent, so that no number is rounded.
-        body = text.strip().encode()
+        body = text.encode()
     except (ValueError, RecursionError) as error:
-        hint = " For a message on each line, add --lines." if not where and "Extra data" in str(error) else ""
-        raise CommandError(f"{where}The payload is not JSON: {error}.{hint}") from None
+        raise CommandError(f"{where}The payload is not JSON: {_cause(error, text, alone=not where)}") from None
     key, member = options["key"], options["key_from"]
     if member is not None and (key := value.get(member) if isinstance(value, dict) else None) is None:
         raise CommandError(f"{where}The payload has no member {member!r} to take its key from.")
@@ -80,6 +69,21 @@ def _draft(text: str, options: dict[str, Any], where: str) -> Message:
         )
     except InvalidMessage as error:
         raise CommandError(f"{where}{error}") from None
+
+
+def _cause(error: Exception, text: str, *, alone: bool) -> str:
+    if isinstance(error, RecursionError):
+        return "it is nested too deeply."
+    if not isinstance(error, json.JSONDecodeError):
+        return f"{error}."
+    if not text:
+        return "it is empty."
+    if not alone:
+        return f"{error.msg}: column {error.colno}."
+    if os.path.isfile(text):  # noqa: PTH113 (Path raises on a long name)
+        return f"it is the name of a file. To read that, write @{text}"
+    hint = " For a message on each line, add --lines." if error.msg == "Extra data" and error.lineno > 1 else ""
+    return f"{error.msg}: line {error.lineno}, column {error.colno}.{hint}"
 
 
 def _refuse(constant: str) -> NoReturn:

@@ -8,77 +8,82 @@ from typing import Any
 from django.core.management.base import CommandError
 from django.views.decorators.debug import sensitive_variables
 
-from outbox import api, remotes
+from outbox import api, cleaning, remotes
 from outbox.errors import InvalidRemote
-from outbox.management.subcommands import Subcommands, actor, add_subcommand
+from outbox.management import arguments, inputs
+from outbox.management.subcommands import Group, Subcommands, actor
 from outbox.models import Remote
 from outbox.options import options as outbox_options
 from outbox.remote_config import CLEANERS, SECRET_FIELDS
 from outbox.transport import signing
 
-_HELP = {
-    "username": "for basic auth",
-    "token": "the bearer token; - reads it from standard input, which keeps it out of `ps`",
-    "password": "for basic auth; - reads it from standard input",
-    "signing_secrets": "whsec_..., with commas between; - reads them from standard input; 'new' makes one",
-    "timeout": "seconds for a whole request",
-    "concurrency": "messages in flight at once",
-    "rate_limit": "messages a second",
-    "retry_base": "seconds before the first retry",
-    "retry_cap": "the longest wait, in seconds",
-    "retry_attempts": "attempts before a message is parked",
+# Far more than any secret.
+_MAX_INPUT = 64 * 1024
+_SETTINGS = {
+    "token": ("TOKEN", "the bearer token; - reads it from standard input, which keeps it out of `ps`"),
+    "username": ("NAME", "for basic auth"),
+    "password": ("PASSWORD", "for basic auth; - reads it from standard input"),
+    "signing_secrets": ("SECRETS", "whsec_..., with commas between; - reads standard input; 'new' makes one"),
+    "timeout": ("SECONDS", "for a whole request"),
+    "concurrency": ("N", "requests in flight at once"),
+    "rate_limit": ("N", "messages a second"),
+    "retry_base": ("SECONDS", "the first wait before a retry"),
+    "retry_cap": ("SECONDS", "the longest wait"),
+    "retry_attempts": ("N", "attempts before a message is parked"),
 }
 
 
-def add_to(group: Any) -> None:
-    parser = add_subcommand(group, "remote", show)
-    actions = parser.add_subparsers(metavar="action")
-    add_subcommand(actions, "list", show)
-    adding, changing = add_subcommand(actions, "add", add), add_subcommand(actions, "set", change)
-    for each, url in ((adding, "url"), (changing, "--url")):
-        each.add_argument("name")
-        each.add_argument(url)
-        for name, text in _HELP.items():
-            each.add_argument(f"--{name.replace('_', '-')}", help=text)
-    steps: dict[str, Callable[..., None]] = {
+def add_to(parent: Group) -> None:
+    alone = parent.add("remote", show, about="List, add, change, pause and test remotes, and rotate their secrets.")
+    alone.set_defaults(as_json=False)
+    group = parent.beneath(alone)
+    arguments.add_json(group.add("list", show))
+    runs: dict[str, Callable[..., None]] = {
+        "add": add,
+        "set": change,
         "pause": pause,
         "resume": resume,
         "off": switch_off,
+        "test": check,
         "send-test": send_test,
         "rotate": rotate,
         "retire": retire,
     }
-    for name, run in steps.items():
-        each = add_subcommand(actions, name, run)
-        each.add_argument("name")
-        each.add_argument("--reason", default="", help="for the audit log")
-        if run is send_test:
-            each.add_argument("path", nargs="?", default="/")
-        if run is rotate:
-            each.add_argument("--secret", help="whsec_..., if the receiver made it; - reads it from standard input")
-    add_subcommand(actions, "test", check).add_argument("name")
+    parsers = {name: group.add(name, run) for name, run in runs.items()}
+    for parser in parsers.values():
+        arguments.add_remote(parser)
+    for name, url in (("add", "url"), ("set", "--url")):
+        parsers[name].add_argument(url, metavar="URL", help="https://..., or for a drive also s3://... or file:///...")
+        for field, (metavar, text) in _SETTINGS.items():
+            parsers[name].add_argument(_flag(field), metavar=metavar, help=text)
+    parsers["send-test"].add_argument("path", nargs="?", default="/", metavar="PATH", help="beneath its URL (/)")
+    parsers["rotate"].add_argument("--secret", help="whsec_..., if the receiver made it; - reads standard input")
+    for name in parsers.keys() - {"test"}:
+        arguments.add_reason(parsers[name])
 
 
-def show(command: Subcommands, **options: Any) -> None:
-    """List remotes; or add, set, pause, resume, switch off or test one, or rotate its secret."""
+def _flag(field: str) -> str:
+    return f"--{field.replace('_', '-')}"
+
+
+def show(command: Subcommands, *, as_json: bool, **options: Any) -> None:
+    """List the remotes."""
     for name in outbox_options().remotes:
         remotes.get_remote(name)
-    rows = Remote.objects.order_by("name")
-    command.table(
-        ["REMOTE", "MODE", "SET IN", "URL"], [[row.name, row.mode, row.source, row.config.url] for row in rows]
-    )
+    rows = [[row.name, row.mode, row.source, row.config.url] for row in Remote.objects.order_by("name")]
+    command.table(["remote", "mode", "set_in", "url"], rows, as_json=as_json)
 
 
-def add(command: Subcommands, *, name: str, **options: Any) -> None:
+def add(command: Subcommands, *, remote: str, **options: Any) -> None:
     """Add a remote. Its secrets are stored encrypted."""
-    if remotes.find_remote(name):
-        raise CommandError(f"There is already a remote named {name!r}. Change it with `outbox remote set`.")
-    _save(command, name, options)
+    if remotes.find_remote(remote):
+        raise CommandError(f"There is already a remote named {remote!r}. Change it with `outbox remote set`.")
+    _save(command, remote, options)
 
 
-def change(command: Subcommands, *, name: str, **options: Any) -> None:
+def change(command: Subcommands, *, remote: str, **options: Any) -> None:
     """Change the settings that are given. An empty value clears one."""
-    _save(command, remotes.get_row(name).name, options)
+    _save(command, remotes.get_row(remote).name, options)
 
 
 @sensitive_variables()
@@ -86,17 +91,16 @@ def _save(command: Subcommands, name: str, options: dict[str, Any]) -> None:
     values = {field: options[field] for field in CLEANERS if options[field] is not None}
     if not values:
         raise CommandError("Give at least one setting. --help lists them.")
-    for field in SECRET_FIELDS:
-        if values.get(field) == "-":
-            values[field] = _read_secret(field)
-    made, listed = None, values.get("signing_secrets", "").replace(",", " ").split()
+    values |= _read_secrets([field for field in SECRET_FIELDS if values.get(field) == inputs.STDIN])
+    made, listed = None, cleaning.words(values.get("signing_secrets", ""))
     if "new" in listed:
         made = listed[listed.index("new")] = signing.new_secret()
         values["signing_secrets"] = listed
     try:
-        api.save_remote(name, actor=actor(), **values)
+        api.save_remote(name, actor=actor(), reason=options["reason"], **values)
     except InvalidRemote as error:
-        raise CommandError(f"The {error.field.replace('_', '-')} {error.problem}.") from None
+        subject = {"name": "The name", "url": "The URL"}.get(error.field) or _flag(error.field)
+        raise CommandError(f"{subject} {error.problem}.") from None
     command.stdout.write(f"Saved {name}." + (f" Its signing secret, shown only now: {made}" if made else ""))
 
 
@@ -115,42 +119,64 @@ def switch_off(command: Subcommands, **options: Any) -> None:
     _set_mode(command, Remote.Mode.OFF, **options)
 
 
-def _set_mode(command: Subcommands, mode: str, *, name: str, reason: str, **options: Any) -> None:
-    changed = api.set_mode(name, mode, actor=actor(), reason=reason)
-    command.stdout.write(f"{name} {'is now' if changed else 'was already'} {mode}.")
+def _set_mode(command: Subcommands, mode: str, *, remote: str, reason: str, **options: Any) -> None:
+    changed = api.set_mode(remote, mode, actor=actor(), reason=reason)
+    command.stdout.write(f"{remote} {'is now' if changed else 'was already'} {mode}.")
 
 
-def check(command: Subcommands, *, name: str, **options: Any) -> None:
+def check(command: Subcommands, *, remote: str, **options: Any) -> None:
     """GET its URL with its credentials. Exits 1 if it does not answer, or refuses them."""
-    finding = api.check_remote(name, actor=actor())
+    finding = api.check_remote(remote, actor=actor())
     if not finding.ok:
         raise CommandError(finding.text)
     command.stdout.write(finding.text)
 
 
-def send_test(command: Subcommands, *, name: str, path: str, reason: str, **options: Any) -> None:
+def send_test(command: Subcommands, *, remote: str, path: str, reason: str, **options: Any) -> None:
     """Queue a test message, ahead of its backlog."""
-    command.stdout.write(f"Queued {api.send_test(name, path, actor=actor(), reason=reason).key}.")
+    command.stdout.write(f"Queued {api.send_test(remote, path, actor=actor(), reason=reason).key}.")
 
 
 @sensitive_variables()
-def rotate(command: Subcommands, *, name: str, secret: str | None, reason: str, **options: Any) -> None:
+def rotate(command: Subcommands, *, remote: str, secret: str | None, reason: str, **options: Any) -> None:
     """Add a signing secret. The old ones sign too, until you retire them."""
-    new = api.rotate_secret(name, _read_secret("secret") if secret == "-" else secret, actor=actor(), reason=reason)
+    given = _read_secrets(["secret"])["secret"] if secret == inputs.STDIN else secret
+    try:
+        new = api.rotate_secret(remote, given, actor=actor(), reason=reason)
+    except InvalidRemote as error:
+        raise CommandError(f"The {error}") from None
     if secret is None:
         command.stdout.write(f"Its new signing secret, shown only now: {new}")
-    command.stdout.write(f"Once the receiver uses the new secret, run `outbox remote retire {name}`.")
+    command.stdout.write(f"Once the receiver uses the new secret, run `outbox remote retire {remote}`.")
 
 
-def retire(command: Subcommands, *, name: str, reason: str, **options: Any) -> None:
+def retire(command: Subcommands, *, remote: str, reason: str, **options: Any) -> None:
     """Sign with its newest secret alone."""
-    command.stdout.write(f"{api.retire_secrets(name, actor=actor(), reason=reason)} retired.")
+    command.stdout.write(f"{api.retire_secrets(remote, actor=actor(), reason=reason)} retired.")
 
 
 @sensitive_variables()
-def _read_secret(field: str) -> str:
-    read = sys.stdin.read if field == "signing_secrets" else sys.stdin.readline
-    secret = getpass.getpass(f"{field}: ") if sys.stdin.isatty() else read()
-    if not secret.strip():
-        raise CommandError(f"Standard input held no {field}.")
-    return secret
+def _read_secrets(fields: list[str]) -> dict[str, str]:
+    """Ask for each on a terminal. From a pipe each takes a line, and signing secrets all that are left."""
+    if not fields:
+        return {}
+    if sys.stdin and sys.stdin.isatty():
+        lines = [_ask(field) for field in fields]
+    else:
+        text = inputs.read_text(inputs.STDIN, limit=_MAX_INPUT)
+        lines = [line for line in cleaning.split_lines(text) if cleaning.trimmed(line)]
+    if "signing_secrets" in fields:
+        lines[len(fields) - 1 :] = [" ".join(lines[len(fields) - 1 :])]
+    if len(lines) > len(fields):
+        raise CommandError(f"Standard input held more than one line for {_flag(fields[-1])}.")
+    found = dict(zip(fields, lines, strict=False))
+    if missing := [field for field in fields if not found.get(field, "").strip()]:
+        raise CommandError(f"Standard input held nothing for {_flag(missing[0])}.")
+    return found
+
+
+def _ask(field: str) -> str:
+    try:
+        return getpass.getpass(f"{field.replace('_', ' ').capitalize()}: ")
+    except EOFError:
+        return ""

@@ -7,6 +7,7 @@ from django.conf import settings
 from django.core import checks
 from django.core.checks.registry import registry
 
+from outbox import spelling
 from outbox.site.environment import in_variables
 
 
@@ -18,6 +19,7 @@ class SiteConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
+        spelling.renamers.append(in_variables)
         for check in list(registry.registered_checks):
             if not check.__module__.startswith("django"):
                 registry.registered_checks.remove(check)

@@ -3,7 +3,6 @@
 It is not in the demo package, whose import needs Django to be set up.
 """
 
-import threading
 from typing import TYPE_CHECKING, Any
 
 import django
@@ -37,7 +36,7 @@ def _judge(envelope: "Envelope") -> Any:
 
 
 def _run() -> None:
-    threading.Thread(target=stop_when_orphaned, daemon=True).start()
+    stop_when_orphaned()
     django.setup()
     from outbox.documents import api
 

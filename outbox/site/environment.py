@@ -1,11 +1,12 @@
 """The standalone site's variables, from the environment and from `.env`."""
 
 import contextlib
-import io
+import difflib
 import json
 import os
 import re
 import stat
+from importlib.util import find_spec
 from ipaddress import ip_network
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,15 @@ import environ
 from django.core.exceptions import ImproperlyConfigured, ValidationError
 from django.core.validators import validate_email
 
+from outbox import cleaning
+from outbox.site import dotenv
 from outbox.spelling import unknown_key
 
 # The keys of OUTBOX that a variable sets, which is the key with WAYBILL_ before it.
 OUTBOX_KEYS = (
     "ALERT_AGE",
     "ALERT_DELAY",
+    "ALERT_PATH",
     "ALERT_REMOTE",
     "KEY_RETENTION_DAYS",
     "MAX_PAYLOAD_BYTES",
@@ -55,49 +59,37 @@ VARIABLES = (
     "WAYBILL_URL",
     *(f"WAYBILL_{key}" for key in OUTBOX_KEYS),
 )
-_ASSIGNMENT = re.compile(r"(?:export\s+)?(\w+)\s*=(.*)", re.ASCII)
-_QUOTED = re.compile(r"""('[^']*'|"(?:[^"\\]|\\.)*")\s*(?:#.*)?""")
-_COMMENT = re.compile(r"\s+#.*")
 _FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0", ""), False)
 
 
 class Environment:
     """A value that cannot be used is noted for the system check, and its default stands in."""
 
-    def __init__(self, dotenv: Path) -> None:
+    def __init__(self, file: Path) -> None:
         self.errors: list[str] = []
         self.warnings: list[str] = []
-        if dotenv.is_file():
-            self._read(dotenv)
-        for name in os.environ:
-            if name not in VARIABLES and (name.upper().startswith("WAYBILL_") or name.upper() in VARIABLES):
+        written = dotenv.read(file, ours=VARIABLES) if file.is_file() else {}
+        for name, value in written.items():
+            os.environ.setdefault(name, value)
+        for name in sorted(os.environ.keys() - set(VARIABLES)):
+            if name.upper().startswith("WAYBILL_") or name.upper() in VARIABLES:
                 self.errors.append(unknown_key(name, name, VARIABLES))
-
-    def _read(self, dotenv: Path) -> None:
-        try:
-            data = dotenv.read_bytes()
-            text = data.decode(json.detect_encoding(data))
-        except (OSError, UnicodeError) as error:
-            raise ImproperlyConfigured(f"Cannot read {dotenv} as UTF-8: {error}") from None
-        # django-environ passes over a line with stray spaces, and would run on the wrong database.
-        tidy = []
-        for number, line in enumerate(map(str.strip, text.splitlines()), start=1):
-            if assignment := _ASSIGNMENT.fullmatch(line):
-                name, value = assignment.groups()
-                quoted = _QUOTED.fullmatch(value.strip())
-                if value.strip()[:1] in {"'", '"'} and not quoted:
-                    raise ImproperlyConfigured(f"{dotenv}, line {number}: the quotes of {name} do not match.")
-                tidy.append(f"{name}='{_unquoted(quoted[1]) if quoted else _COMMENT.sub('', value).strip()}'")
-            elif line and not line.startswith("#"):
-                raise ImproperlyConfigured(f"{dotenv}, line {number}: expected NAME=value.")
-        environ.Env.read_env(io.StringIO("\n".join(tidy)))
+            elif name in written and difflib.get_close_matches(name.upper(), VARIABLES, cutoff=0.9):
+                # It may be another program's, so it stops nothing.
+                self.warnings.append(unknown_key(name, name, VARIABLES))
 
     def text(self, name: str, default: str = "") -> str:
-        # Not Env.str(), which takes a secret that starts with $ for the name of another variable.
-        return os.environ.get(name, "").strip() or default
+        return _variable(name) or default
 
     def words(self, name: str) -> list[str]:
-        return self.text(name).replace(",", " ").split()
+        return cleaning.words(self.text(name))
+
+    def cleaned(self, name: str, clean: cleaning.Cleaner, default: str) -> Any:
+        try:
+            return clean(self.text(name, default))
+        except ValueError as error:
+            self.errors.append(f"{name} {error}.")
+            return clean(default)
 
     def flag(self, name: str) -> bool:
         value = self.text(name)
@@ -114,8 +106,9 @@ class Environment:
 
     def json_object(self, name: str) -> dict[str, Any]:
         try:
-            value = json.loads(self.text(name, "{}"))
-        except ValueError as error:
+            # A fraction stays as it was typed, since an amount of money must not pass through a float.
+            value = json.loads(self.text(name, "{}"), parse_float=str)
+        except (ValueError, RecursionError) as error:
             self.errors.append(f"{name} is not JSON: {error}.")
             return {}
         if not isinstance(value, dict):
@@ -136,7 +129,13 @@ class Environment:
             raise ImproperlyConfigured("DATABASE_URL is malformed. Percent-encode its password.") from None
         if database["NAME"] == ":memory:":
             raise ImproperlyConfigured("DATABASE_URL names no file. Write sqlite:////path/to/file, with four slashes.")
-        return database
+        if url.startswith("sqlite"):
+            return database
+        if not (find_spec("psycopg") or find_spec("psycopg2")):
+            raise ImproperlyConfigured("DATABASE_URL needs psycopg. Install Waybill with its `postgres` extra.")
+        if not (name := database["NAME"].rstrip("/")):
+            raise ImproperlyConfigured("DATABASE_URL names no database. Write postgresql://user:password@host/name.")
+        return database | {"NAME": name}
 
     def hosts(self, name: str) -> list[str]:
         if wrong := [host for host in self.words(name) if re.search(r"/|:\d+$", host)]:
@@ -205,14 +204,27 @@ class Environment:
         return {"pete": {"URL": self.text("PETE_INGEST_URL").rstrip("/"), "TOKEN": self.text("PETE_INGEST_TOKEN")}}
 
 
-def _unquoted(value: str) -> str:
-    """Within double quotes a backslash escapes a quote or a backslash, and otherwise stands for itself."""
-    return re.sub(r'\\(["\\])', r"\1", value[1:-1]) if value[0] == '"' else value[1:-1]
+def _variable(name: str) -> str:
+    # Not Env.str(), which takes a secret that starts with $ for the name of another variable.
+    value = cleaning.trimmed(os.environ.get(name, ""))
+    # `docker run --env-file` passes quotes on, where .env and a shell take them off.
+    return quoted[2] if (quoted := re.fullmatch(r"""(['"])(.*)\1""", value, re.DOTALL)) else value
+
+
+port_number = cleaning.number(int, 0, 65535)
+
+
+def host_address(text: str) -> str:
+    host = cleaning.trimmed(text).removeprefix("[").removesuffix("]")
+    # An empty one would listen everywhere.
+    if not re.fullmatch(r"[\w.:%-]{1,255}", host, re.ASCII) or host.count(":") == 1:
+        raise ValueError(f"must be an address such as 127.0.0.1, with no scheme or port, not {text!r}")
+    return host
 
 
 def in_variables(text: str) -> str:
     """A sentence about settings, with the variables that set them named in their place."""
-    if _FLAGS.get(os.environ.get("FEATURE_PETE_NEWS", "").strip().lower()):
+    if _FLAGS.get(_variable("FEATURE_PETE_NEWS").lower()):
         for key in ("URL", "TOKEN"):
             text = text.replace(f"OUTBOX['REMOTES']['pete']['{key}']", f"PETE_INGEST_{key}")
     text = text.replace("OUTBOX['ADMIN_URL']", "WAYBILL_URL")

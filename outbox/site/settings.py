@@ -8,18 +8,19 @@ from typing import Any
 import django
 from django.http.request import split_domain_port
 
+from outbox import cleaning
 from outbox.conf import Q_CLUSTER as Q_CLUSTER
 from outbox.conf import SQLITE_OPTIONS
-from outbox.site.environment import OUTBOX_KEYS, Environment
+from outbox.site.environment import OUTBOX_KEYS, Environment, host_address, port_number
 from outbox.site.identity import capabilities_setting
 from outbox.site.stored import stored_secret
 
 _env = Environment(Path(".env"))
 
 WAYBILL_DEMO = _env.flag("WAYBILL_DEMO")
-WAYBILL_HOST = _env.text("WAYBILL_HOST", "127.0.0.1")
-WAYBILL_PORT = _env.text("WAYBILL_PORT", "8000")
-WAYBILL_DATA_DIR = _env.private_folder(Path(_env.text("WAYBILL_DATA_DIR", "waybill-data")).expanduser().resolve())
+WAYBILL_HOST = _env.cleaned("WAYBILL_HOST", host_address, "127.0.0.1")
+WAYBILL_PORT = _env.cleaned("WAYBILL_PORT", port_number, "8000")
+WAYBILL_DATA_DIR = _env.private_folder(cleaning.local_path(_env.text("WAYBILL_DATA_DIR", "waybill-data")).resolve())
 if WAYBILL_DEMO:
     WAYBILL_DATA_DIR = _env.private_folder(WAYBILL_DATA_DIR / "demo")
 
@@ -142,7 +143,9 @@ TIME_ZONE = "UTC"
 if _env.text("WAYBILL_TIME_ZONE"):
     TIME_ZONE = _env.choice("WAYBILL_TIME_ZONE", "UTC", zoneinfo.available_timezones(), "a name like Europe/Berlin")
 
-_level = _env.choice("WAYBILL_LOG_LEVEL", "INFO", {"INFO", "WARNING", "ERROR"}, "INFO, WARNING or ERROR")
+_level = _env.choice(
+    "WAYBILL_LOG_LEVEL", "INFO", {"DEBUG", "INFO", "WARNING", "ERROR"}, "DEBUG, INFO, WARNING or ERROR"
+)
 LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,

@@ -4,7 +4,6 @@ import contextlib
 import os
 import signal
 import subprocess
-import sys
 from datetime import timedelta
 
 from django.db.models import Max
@@ -14,6 +13,7 @@ from outbox.console import status
 from outbox.console.alerts import watching
 from outbox.engine import db, log
 from outbox.models import Heartbeat, Remote
+from outbox.site import child
 
 # Three missed ticks of the drain. django-q2 cannot see this itself: when an idle worker is killed,
 # the others wait for ever on its lock and still look alive.
@@ -43,9 +43,7 @@ class Supervisor:
         self._watching.enter_context(db.meanwhile(alert_if_dead, every=WATCH_EVERY))
 
     def start(self) -> None:
-        # A session of its own: a signal that reaches the whole group hangs django-q2.
-        command = [sys.executable, "-m", "outbox.site.child"]
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+        self.process = child.start(child.__name__, environment=os.environ)
         self._watched_since = timezone.now()
 
     def check(self) -> None:

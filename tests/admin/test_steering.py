@@ -91,12 +91,15 @@ def test_a_replay_waits_for_a_later_message_of_its_stream_that_is_in_flight(crm,
 
 def test_the_command_replays_by_key_or_by_time(crm):
     emit(key="a"), emit(key="b"), api.flush()
-    assert command("replay", "crm", "--since", "2001-01-01", "--dry-run") == "2 would be sent again.\n"
-    assert command("replay", "crm", "--since", "2001-01-01", "--until", "2001-01-02 10:00") == "0 owed again.\n"
+    assert command("replay", "--remote", "crm", "--since", "2001-01-01", "--dry-run") == "2 would be owed again.\n"
+    assert (
+        command("replay", "--remote", "crm", "--since", "2001-01-01", "--until", "2001-01-02 10:00")
+        == "0 owed again.\n"
+    )
     for arguments, cause in ((["a", "c"], "key 'c'"), ([], "--since"), (["--since", "noon"], "not a time")):
         with pytest.raises(CommandError, match=cause):
-            command("replay", "crm", *arguments)
-    assert (command("replay", "crm", "a"), Message.objects.owed().get().key) == ("1 owed again.\n", "a")
+            command("replay", "--remote", "crm", *arguments)
+    assert (command("replay", "--remote", "crm", "a"), Message.objects.owed().get().key) == ("1 owed again.\n", "a")
 
 
 @pytest.mark.parametrize(

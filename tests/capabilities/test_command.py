@@ -20,8 +20,8 @@ def run(*arguments):
 
 
 def test_a_module_is_planned_enabled_retried_checked_and_disabled(registry):
-    assert run("list").split()[-4:] == ["git-trust", "0.1", "no", "-"]
-    assert "would be enabled" in run("enable", "git-trust", "--plan")
+    assert run("list").split()[-2:] == ["no", "-"]
+    assert "would be enabled" in run("enable", "git-trust", "--dry-run")
     assert audited() == []
     registry.refuse()
     assert "Its projection is pending. Due" in run("enable", " Git-Trust@0.1 ", "--reason", "Voted")
@@ -36,7 +36,7 @@ def test_a_module_is_planned_enabled_retried_checked_and_disabled(registry):
     run("check-drift")
     drain()
     assert_converged(registry)
-    assert "would be disabled" in run("disable", "git-trust", "--plan")
+    assert "would be disabled" in run("disable", "git-trust", "--dry-run")
     assert "git-trust@0.1 is disabled, as generation 2" in run("disable", "git-trust", "--reason", "Done")
     assert decision().reason == "Done"
 
@@ -46,7 +46,7 @@ def test_a_config_is_read_as_it_was_saved(identity, polls, tmp_path, monkeypatch
     text, path = '{\r\n  "quorum": 3\r\n}\r\n', tmp_path / "a config.json"
     path.write_bytes(text.encode(source if source.startswith("utf") else "utf-8"))
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(path.read_bytes())))
-    said = run("enable", "polls", "2.0", "--config", {"argument": text, "stdin": "-"}.get(source, f"@{path}"))
+    said = run("enable", "polls@2.0", "--config", {"argument": text, "stdin": "-"}.get(source, f"@{path}"))
     assert (decision("polls").config, "No registry is set" in said) == ({"quorum": 3}, True)
 
 
@@ -54,8 +54,7 @@ def test_a_mistake_is_one_line_that_names_it(identity, polls, tmp_path, settings
     (tmp_path / "large").write_text(" " * 10**6 + "{}")
     for arguments, said in [
         *[([verb, "chess"], "These are served: git-trust@0.1, polls@1.0") for verb in ("enable", "disable", "retry")],
-        (["enable", "polls"], "Say which version of polls: 1.0, 2.0."),
-        (["enable", "polls@1.0", "2.0"], "Two versions"),
+        (["enable", "polls"], "Say which version: polls@1.0 or polls@2.0."),
         (["enable", "git-trust", "--config", "{a}"], "The config is not JSON"),
         (["enable", "git-trust", "--config", '{"a": 1}'], "Unknown settings"),
         (["enable", "git-trust", "--config", f"@{tmp_path}/none"], "Cannot read"),

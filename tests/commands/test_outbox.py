@@ -101,11 +101,11 @@ def test_emit_reads_lines_as_windows_saves_them(crm, tmp_path, encoding, newline
         (b"1\n{\n", ["--lines"], "Line 2: The payload is not JSON"),
         (b"1\n2\n", [], "add --lines"),
         (b"[NaN]", [], "NaN is not allowed"),
-        (b"", [], "not JSON"),
+        (b"", [], "it is empty"),
         (b'"Zo\xeb"', [], "Save it as UTF-8"),
         (codecs.BOM_UTF8 + b"{}", ["--key-from", "id"], "no member 'id'"),
         (b"1\n2\n", ["--lines", "--key", "k"], "Use --key-from"),
-        (b"1", ["--not-before", "2030-01-01T00:00"], "no time zone"),
+        (b"1", ["--not-before", "01/02/2030"], "not a time like"),
         (None, [], "Cannot read"),
     ],
 )
@@ -139,7 +139,7 @@ def test_retry_and_discard_take_keys_or_all_that_is_parked(crm, declare):
 
 
 def test_a_remote_is_added_changed_and_paused(receiver, monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.StringIO("the-token\r\n"))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"the-token\r\n")))
     said = outbox("remote", "add", "crm", receiver.url, "--token", "-", "--signing-secrets", "new", "--rate-limit", 5)
     assert (remote().endpoint().token, remote().endpoint().signing_secrets) == ("the-token", (said.split()[-1],))
     old = said.split()[-1]
@@ -153,7 +153,7 @@ def test_a_remote_is_added_changed_and_paused(receiver, monkeypatch):
         (["add", "crm", receiver.url], "already"),
         (["set", "crn", "--timeout", "1"], "no remote named"),
         (["set", "crm", "--retry-attempts", "1.5"], "retry-attempts must be a whole number"),
-        (["add", "erp", "erp.example"], "url must start with"),
+        (["add", "erp", "erp.example"], "URL must start with"),
     ):
         with pytest.raises(CommandError, match=cause):
             outbox("remote", *arguments)

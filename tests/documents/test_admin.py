@@ -137,7 +137,7 @@ def run(*arguments):
 
 
 def test_the_command_starts_shows_and_steers_a_document(paris, clock, tmp_path, monkeypatch):
-    assert run("lookup", "paris") == "paris is there.\n"
+    assert run("test", "paris") == "paris is there.\n"
     uid = run("propose", "paris", "Minutes")
     (tmp_path / "update").write_bytes(b"\xef\xbb\xbfas it is\r\n")
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"\xff")))
@@ -160,10 +160,10 @@ def test_the_command_starts_shows_and_steers_a_document(paris, clock, tmp_path, 
         "No document has the id": ["show", "Minutes"],
         "no remote named": ["propose", "nowhere", "A"],
         "Cannot read": ["publish", uid, tmp_path / "missing"],
-        "up to 1,048,576 bytes": ["publish", uid, tmp_path / "large"],
+        "over 1,048,576 bytes": ["publish", uid, tmp_path / "large"],
         "is closed": ["publish", uid, tmp_path / "update"],
         "not stalled": ["resume", uid],
-        "The peer is away": ["lookup", "paris"],
+        "The peer is away": ["test", "paris"],
     }.items():
         with pytest.raises(CommandError, match=cause):
             run(*arguments)

@@ -56,11 +56,11 @@ def test_reconcile_names_each_mismatch_and_fails(casino, damage, said):
 
 def test_a_correction_is_posted_once_and_balances_are_shown(casino):
     for _ in range(2):
-        assert escrow("correct", "ada", "12.50", "--id", "c1", "--reason", "r") == "ada held 12.50 after it.\n"
-    for amount, cause in (("1,50", "Write the amount as"), ("-20", "below 0.00"), ("0.001", "fraction of a cent")):
+        assert escrow("correct", "ada", "12.50", "--external-id", "c1", "--reason", "r") == "ada held 12.50 after it.\n"
+    for amount, cause in (("1,50", "write it as"), ("-20", "below 0.00"), ("1.000", "two decimals at most")):
         with pytest.raises(CommandError, match=cause):
-            escrow("correct", "ada", amount, "--id", "c2", "--reason", "r")
-    escrow("correct", "ada", "-20", "--id", "c2", "--reason", "r", "--debt")
+            escrow("correct", "ada", amount, "--external-id", "c2", "--reason", "r")
+    escrow("correct", "ada", "-20", "--external-id", "c2", "--reason", "r", "--debt")
     assert escrow("balance", " ada ") == "-7.50\n"
     assert escrow("balance").split() == ["ACCOUNT", "BALANCE", "[outside]", "7.50", "ada", "-7.50"]
 

@@ -27,11 +27,11 @@ def test_a_tree_is_put_listed_moved_and_removed(cloud, remote, source):
     (source / "c.part").write_bytes(b"c")
     assert files("put", "cloud", source)[0] == ["Queued", "3", "files,", "8", "bytes."]
     assert files("ls", "cloud", "photos/")[1:] == [
-        ["-", "2026/"],
+        ["-", "-", "2026/"],
         ["6", "create", "a.jpg"],
         ["1", "create", "(held)", "c.part"],
     ]
-    assert files("status")[1] == ["cloud", "2", "1", "1", "8", "bytes", "0", "0", "active"]
+    assert files("status")[1] == ["cloud", "2", "1", "1", "8", "0", "0", "active"]
     testing.drain()
     assert (remote.tree()["photos/a.jpg"], remote.tree()["photos/2026/b.jpg"]) == (b"\xef\xbb\xbfa\r\n", b"b")
     files("put", "cloud", source / "2026/b.jpg", "into/")

@@ -14,7 +14,6 @@ def read(tmp_path, monkeypatch):
 
     def read(content, encoding="utf-8", **variables):
         monkeypatch.setattr(os, "environ", clean_environment(**variables))
-        monkeypatch.setattr("environ.Env.ENVIRON", os.environ)
         (tmp_path / ".env").write_bytes(content.encode(encoding))
         return Environment(tmp_path / ".env")
 

@@ -65,7 +65,8 @@ def test_a_port_in_use_is_one_line(site):
 
 
 def test_a_command_before_the_first_start_says_what_to_do(site):
-    assert "Run `migrate` first" in site.manage("outbox", "status", check=False).stderr
+    said = site.manage("outbox", "status", check=False).stderr
+    assert f"{site.path}/waybill-data/waybill.sqlite3' is new or out of date. Run `migrate` first" in said
 
 
 def test_a_cluster_that_dies_is_started_again_and_leaves_no_orphans(site, receiver):

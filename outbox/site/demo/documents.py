@@ -6,7 +6,6 @@ import os
 import random
 import re
 import subprocess
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,10 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from django.conf import settings
-from django.core.servers.basehttp import get_internal_wsgi_application
-from waitress.server import create_server
 
-import outbox
 from outbox import api as remotes
 from outbox.documents import api
 from outbox.documents.models import Document
@@ -25,8 +21,10 @@ from outbox.documents.models.log import SENDS
 from outbox.documents.options import our_node
 from outbox.engine import log
 from outbox.models import Remote
-from outbox.site import branch
+from outbox.site import branch, child
+from outbox.site.cli import SETTINGS
 from outbox.site.environment import VARIABLES
+from outbox.site.serving import listen, serving
 from outbox.transport import signing
 
 # Short, so that a document stalls while someone is watching.
@@ -52,24 +50,11 @@ def start(url: str) -> Iterator[None]:
     for title in (branch.STOCK, branch.CONTRACT):
         known = Document.objects.filter(title=title, state__in=["proposed", "active", "stalled"]).first()
         _documents[title] = known or api.propose(branch.NODE, title=title, ack_timeout=ACK_TIMEOUT)
-    with _second_port() as port, _running({our_node(): _us(port, secret)}):
-        yield
-
-
-def _us(port: int, secret: str) -> dict[str, Any]:
-    return {"URL": f"http://127.0.0.1:{port}/documents", "SIGNING_SECRETS": [secret], "TIMEOUT": 5}
-
-
-@contextmanager
-def _second_port() -> Iterator[int]:
-    """Serve this site on loopback too, whatever address `up` was given."""
-    server: Any = create_server(get_internal_wsgi_application(), host="127.0.0.1", port=0, threads=2, ident="Waybill")
-    threading.Thread(target=server.run, name="waybill-demo-web", daemon=True).start()
-    try:
-        yield server.effective_port
-    finally:
-        server.accepting = False
-        server.task_dispatcher.shutdown()
+    # It reaches us on a second port, on loopback, whatever address `up` was given.
+    with listen("127.0.0.1", 0) as second, serving(second):
+        us = {"URL": f"http://127.0.0.1:{second.getsockname()[1]}/documents", "SIGNING_SECRETS": [secret], "TIMEOUT": 5}
+        with _running({our_node(): us}):
+            yield
 
 
 def _output() -> Path:
@@ -82,23 +67,14 @@ def _running(its_remotes: dict[str, Any]) -> Iterator[None]:
     folder.mkdir(mode=0o700, exist_ok=True)
     # It runs in its own folder and without our variables, so it cannot reach the real database or remotes.
     environment = {name: value for name, value in os.environ.items() if name not in VARIABLES} | {
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(outbox.__file__).parents[1]), os.getenv("PYTHONPATH")])),
-        "DJANGO_SETTINGS_MODULE": "outbox.site.settings",
+        "DJANGO_SETTINGS_MODULE": SETTINGS,
         "WAYBILL_DATA_DIR": str(folder),
         "WAYBILL_NODE": branch.NODE,
         "WAYBILL_PORT": "0",
         "WAYBILL_REMOTES": json.dumps(its_remotes),
     }
     with _output().open("w") as output:
-        process = subprocess.Popen(
-            [sys.executable, "-m", branch.__name__],
-            cwd=folder,
-            env=environment,
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
+        process = child.start(branch.__name__, environment=environment, cwd=folder, stdout=output, stderr=output)
     try:
         yield
     finally:

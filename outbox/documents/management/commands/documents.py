@@ -1,17 +1,15 @@
-import sys
-from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 from uuid import UUID
 
-from django.core.management.base import CommandError, CommandParser
+from django.core.management.base import CommandError
 
 from outbox.documents import api, peers, reasons
 from outbox.documents.models import Document
 from outbox.documents.models.peers import Setback
 from outbox.documents.options import our_node
 from outbox.documents.protocol import MAX_UPDATE_BYTES
-from outbox.management.subcommands import Subcommands, actor, add_subcommand
+from outbox.management import arguments, inputs
+from outbox.management.subcommands import Group, Subcommands, actor, shown
 from outbox.remotes import get_remote, get_row
 
 SHOWN = 50
@@ -20,25 +18,22 @@ SHOWN = 50
 class Command(Subcommands):
     help = "List, start and steer shared documents."
 
-    def add_arguments(self, parser: CommandParser) -> None:
-        group = parser.add_subparsers(required=True, metavar="subcommand")
-        listing = add_subcommand(group, "list", list_documents)
-        listing.add_argument("--state", type=str.lower, choices=Document.State.values)
-        listing.add_argument("--peer")
-        add_subcommand(group, "show", show).add_argument("document", help="its id")
-        add_subcommand(group, "lookup", lookup).add_argument("peer")
-
-        proposing = add_subcommand(group, "propose", propose)
-        proposing.add_argument("peer")
-        proposing.add_argument("title")
-        publishing = add_subcommand(group, "publish", publish)
-        publishing.add_argument("document", help="its id")
-        publishing.add_argument("file", help="whose bytes are the update; - for standard input")
-
-        for name, run in (("resume", resume), ("retry", retry), ("close", close)):
-            steering = add_subcommand(group, name, run)
-            steering.add_argument("document", help="its id")
-            steering.add_argument("--reason", default="", required=name == "close", help="for the audit log")
+    def add_subcommands(self, group: Group) -> None:
+        parser = group.add("list", list_documents)
+        parser.add_argument("--state", type=arguments.word, choices=Document.State.values, help="only those in it")
+        arguments.add_remote(parser, "--peer", help="only those shared with this peer")
+        arguments.add_json(parser)
+        arguments.add_remote(group.add("test", check), "peer", help="the peer's remote")
+        parser = group.add("propose", propose)
+        arguments.add_remote(parser, "peer", help="the peer's remote")
+        parser.add_argument("title", metavar="TITLE", help="one line, which both sides see")
+        for run in (show, publish, resume, retry, close):
+            parser = group.add(run.__name__, run)
+            parser.add_argument("document", metavar="DOCUMENT", help="its id, as `documents list` shows it")
+            if run is publish:
+                parser.add_argument("file", metavar="FILE", help="whose bytes are the update; - for standard input")
+            elif run is not show:
+                arguments.add_reason(parser, required=run is close)
 
 
 def _find(text: str) -> Document:
@@ -52,31 +47,35 @@ def list_documents(command: Subcommands, *, state: str | None, peer: str | None,
     """Show each document, and why it waits."""
     rows = Document.objects.select_related("peer").order_by("pk")
     rows = rows.filter(state=state) if state else rows
-    rows = rows.filter(peer=get_row(peer.strip())) if peer else rows
+    rows = rows.filter(peer=get_row(peer)) if peer else rows
     command.table(
-        ["ID", "PEER", "STATE", "OWED", "TITLE", "WHY"],
+        ["id", "peer", "state", "owed", "title", "why"],
         [
-            [row.uid, row.peer, row.state, row.envelopes.owed().count(), row, reasons.of_document(row)[0]]
+            [row.uid, row.peer.name, row.state, row.envelopes.owed().count(), row.title, reasons.of_document(row)[0]]
             for row in rows
         ],
+        as_json=options["as_json"],
     )
 
 
 def show(command: Subcommands, *, document: str, **options: Any) -> None:
     """Show a document, its peer and its newest envelopes."""
     row = _find(document)
-    command.stdout.write(f"{row}: {row.state}. {reasons.of_document(row)[0]}".strip())
+    command.stdout.write(shown(f"{row}: {row.state}. {reasons.of_document(row)[0]}".strip()))
     command.stdout.write(f"{row.peer}: {reasons.last_seen(row)}\n\n")
     newest = list(row.envelopes.defer("update").order_by("-pk")[:SHOWN])
     command.table(
-        ["ENVELOPE", "STATE", "SENDS", "WHY"],
-        [[each, each.state, each.sends if each.is_ours else "", reasons.of_envelope(each)[0]] for each in newest[::-1]],
+        ["envelope", "state", "sends", "why"],
+        [
+            [each, each.state, each.sends if each.is_ours else None, reasons.of_envelope(each)[0]]
+            for each in newest[::-1]
+        ],
     )
 
 
-def lookup(command: Subcommands, *, peer: str, **options: Any) -> None:
+def check(command: Subcommands, *, peer: str, **options: Any) -> None:
     """Look a peer up now, which checks its URL, both names and the secret. Exits 1 unless it is there."""
-    remote = get_remote(peer.strip())
+    remote = get_remote(peer)
     receipt = peers.transport_to(remote, our_node()).look_up()
     if receipt.error:
         raise CommandError(f"{Setback(receipt.setback or Setback.LOOKUP_FAILED).label}: {receipt.error}")
@@ -85,19 +84,13 @@ def lookup(command: Subcommands, *, peer: str, **options: Any) -> None:
 
 def propose(command: Subcommands, *, peer: str, title: str, **options: Any) -> None:
     """Start a document with a peer, and print its id."""
-    command.stdout.write(str(api.propose(peer.strip(), title=title).uid))
+    command.stdout.write(str(api.propose(peer, title=title).uid))
 
 
 def publish(command: Subcommands, *, document: str, file: str, **options: Any) -> None:
     """Append one update to a document."""
     row = _find(document)
-    try:
-        with nullcontext(sys.stdin.buffer) if file == "-" else Path(file).open("rb") as stream:
-            update = stream.read(MAX_UPDATE_BYTES + 1)
-    except OSError as error:
-        raise CommandError(f"Cannot read {file}: {error.strerror}.") from None
-    if len(update) > MAX_UPDATE_BYTES:
-        raise CommandError(f"An update may have up to {MAX_UPDATE_BYTES:,} bytes, and this has more.")
+    update = inputs.read_bytes(file, limit=MAX_UPDATE_BYTES)
     command.stdout.write(f"Published as {api.publish(row, update)}.")
 
 
@@ -110,8 +103,9 @@ def resume(command: Subcommands, *, document: str, reason: str, **options: Any) 
 
 def retry(command: Subcommands, *, document: str, reason: str, **options: Any) -> None:
     """End a document's backoff, and send again what awaits an answer."""
-    changed = api.retry(_find(document), actor=actor(), reason=reason)
-    command.stdout.write("It is due now." if changed else "It has nothing to retry.")
+    if not api.retry(_find(document), actor=actor(), reason=reason):
+        raise CommandError("It has nothing to retry.")
+    command.stdout.write("It is due now.")
 
 
 def close(command: Subcommands, *, document: str, reason: str, **options: Any) -> None:

@@ -1,35 +1,48 @@
 import contextlib
 import os
 import sys
+from argparse import ArgumentTypeError
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from django.core.management.base import CommandError, CommandParser
+from django.core.management.base import CommandError
 from django.template.defaultfilters import filesizeformat
 from tqdm import tqdm
 
+from outbox.cleaning import local_path, trimmed
 from outbox.files import api, names
 from outbox.files.drives import writable
 from outbox.files.models import Conflict, Node, PendingOp
-from outbox.management.subcommands import Subcommands, add_subcommand
+from outbox.management import arguments, inputs
+from outbox.management.subcommands import Group, Subcommands
 from outbox.remotes import get_remote
 
 
 class Command(Subcommands):
     help = "Put, list, move and remove the files of a remote. Changes are queued, and the cluster carries them out."
 
-    def add_arguments(self, parser: CommandParser) -> None:
-        group = parser.add_subparsers(required=True, metavar="subcommand")
-        parsers = {run: add_subcommand(group, run.__name__, run) for run in (put, ls, mv, rm, status)}
-        for run, each in parsers.items():
-            each.add_argument("remote", nargs="?" if run is status else None)
-        parsers[put].add_argument("source", type=Path, help="a file or a folder on this machine")
-        parsers[put].add_argument("path", nargs="?", help="what it becomes; with a slash at the end, its folder")
-        parsers[ls].add_argument("path", nargs="?", default="")
-        parsers[mv].add_argument("old")
-        parsers[mv].add_argument("new", help="with a slash at the end, its new folder")
-        parsers[rm].add_argument("path")
+    def add_subcommands(self, group: Group) -> None:
+        parsers = {run: group.add(run.__name__, run) for run in (put, ls, mv, rm, status)}
+        for run, parser in parsers.items():
+            nargs = "?" if run is status else None
+            parser.add_argument("remote", type=trimmed, nargs=nargs, metavar="REMOTE", help="the drive's remote")
+        parsers[put].add_argument("source", type=_source, metavar="SOURCE", help="a file or a folder on this machine")
+        becomes = "what it becomes; with a slash at the end, its folder"
+        parsers[put].add_argument("path", nargs="?", metavar="PATH", help=becomes)
+        parsers[ls].add_argument("path", nargs="?", default="", metavar="PATH", help="a folder; the root by default")
+        for run in (mv, rm):
+            parsers[run].add_argument("path", metavar="PATH", help="a file or a folder on the drive")
+        parsers[mv].add_argument("new", metavar="NEW", help=becomes)
+        for run in (ls, status):
+            arguments.add_json(parsers[run])
+
+
+def _source(text: str) -> Path:
+    # A shell variable that is not set would otherwise put the whole of the current folder.
+    if not text:
+        raise ArgumentTypeError("it is empty; write . for the current folder")
+    return local_path(text)
 
 
 def put(command: Subcommands, *, remote: str, source: Path, path: str | None, **options: Any) -> None:
@@ -51,7 +64,7 @@ def put(command: Subcommands, *, remote: str, source: Path, path: str | None, **
                 if node.is_on_remote:
                     _look(drive, place)
             else:
-                with _local(file), file.open("rb") as content:
+                with inputs.reading(file), file.open("rb") as content:
                     node = drive.write(names.join(*place), _counted(content, bar))
             held += node.held and not node.is_on_remote
     files = sum(file.is_file() for file, _ in items)
@@ -70,18 +83,8 @@ def _look(drive: api.Drive, folder: list[str]) -> None:
         drive.listdir(names.join(*folder))
 
 
-@contextlib.contextmanager
-def _local(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except api.FileError:
-        raise
-    except OSError as error:
-        raise CommandError(f"Cannot read {str(path)!r}: {error.strerror}.") from None
-
-
 def _walk(path: Path, inside: tuple[str, ...] = ()) -> Iterator[tuple[Path, tuple[str, ...]]]:
-    with _local(path):
+    with inputs.reading(path):
         path.stat()
         if inside and path.is_symlink() and path.is_dir():
             raise CommandError(f"{str(path)!r} is a link to a folder. Put that folder by itself.")
@@ -105,7 +108,7 @@ def _size(count: int) -> str:
     return filesizeformat(count).replace("\xa0", " ")
 
 
-def ls(command: Subcommands, *, remote: str, path: str, **options: Any) -> None:
+def ls(command: Subcommands, *, remote: str, path: str, as_json: bool, **options: Any) -> None:
     """List a folder, with what is owed for each name."""
     drive, failure = api.drive(remote), None
     try:
@@ -117,25 +120,21 @@ def ls(command: Subcommands, *, remote: str, path: str, **options: Any) -> None:
     owed: dict[int, list[str]] = {}
     for op in PendingOp.objects.owed().filter(node__parent__in={node.parent_id for node in nodes}).order_by("pk"):
         owed.setdefault(op.node_id, []).append(f"{op.kind} (held)" if op.is_held else op.kind)
-    rows: list[list[object]] = [
-        ["" if node.is_folder else node.size, ", ".join(owed.get(node.pk, "-")), _printable(node)] for node in nodes
+    rows = [
+        [None if node.is_folder else node.size, owed.get(node.pk, []), node.name + "/" * node.is_folder]
+        for node in nodes
     ]
-    command.table(["BYTES", "OWED", "NAME"], rows)
+    command.table(["bytes", "owed", "name"], rows, as_json=as_json)
     if failure:
         raise CommandError(f"There may be more. {failure}")
 
 
-def _printable(node: Node) -> str:
-    """A remote's names must not steer the terminal."""
-    return (node.name if node.name.isprintable() else repr(node.name)) + "/" * node.is_folder
-
-
-def mv(command: Subcommands, *, remote: str, old: str, new: str, **options: Any) -> None:
+def mv(command: Subcommands, *, remote: str, path: str, new: str, **options: Any) -> None:
     """Queue the move of a file or a folder. A file replaces a file."""
     drive = api.drive(remote)
-    new = _into(new or "/", drive.stat(old).name)
+    new = _into(new or "/", drive.stat(path).name)
     _look(drive, names.split(new)[:-1])
-    drive.rename(old, new)
+    drive.rename(path, new)
     command.stdout.write("Queued.")
 
 
@@ -145,7 +144,7 @@ def rm(command: Subcommands, *, remote: str, path: str, **options: Any) -> None:
     command.stdout.write("Queued.")
 
 
-def status(command: Subcommands, *, remote: str | None, **options: Any) -> None:
+def status(command: Subcommands, *, remote: str | None, as_json: bool, **options: Any) -> None:
     """Show what each drive owes."""
     used = Node.objects.filter(parent=None).select_related("remote").order_by("remote__name")
     rows: list[list[object]] = []
@@ -153,6 +152,7 @@ def status(command: Subcommands, *, remote: str | None, **options: Any) -> None:
         pending = api.Pending.of(row)
         failing, conflicts = (model.objects.needing_attention().filter(remote=row) for model in (PendingOp, Conflict))
         state = f"down: {row.last_error}" if row.is_down else f"full: {row.last_error}" if row.is_held else ""
-        counts = [pending.uploads, pending.changes, pending.held, _size(pending.staged_bytes)]
-        rows.append([row, *counts, failing.count(), conflicts.count(), state or row.mode])
-    command.table(["REMOTE", "UPLOADS", "CHANGES", "HELD", "STAGED", "FAILING", "CONFLICTS", "STATE"], rows)
+        counts = [pending.uploads, pending.changes, pending.held, pending.staged_bytes]
+        rows.append([row.name, *counts, failing.count(), conflicts.count(), state or row.mode])
+    columns = ["remote", "uploads", "changes", "held", "staged_bytes", "failing", "conflicts", "state"]
+    command.table(columns, rows, as_json=as_json)

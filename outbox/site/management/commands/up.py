@@ -1,48 +1,38 @@
 import contextlib
-import errno
-import os
 import secrets
 import signal
-import socket
-import threading
+import sys
 import time
-from argparse import ArgumentTypeError
-from collections.abc import Iterator
 from ipaddress import ip_address
+from pathlib import Path
 from typing import Any
 
 from django.conf import settings
 from django.contrib.auth.models import User
 from django.core.management import call_command
-from django.core.management.base import BaseCommand, CommandError, CommandParser
-from django.core.servers.basehttp import get_internal_wsgi_application
-from waitress.server import create_server
+from django.core.management.base import CommandError, CommandParser
 
-from outbox.engine.db import UNAVAILABLE
-from outbox.management.subcommands import database_error
+from outbox.management import arguments
+from outbox.management.subcommands import Base
 from outbox.site import demo
+from outbox.site.environment import host_address, port_number
+from outbox.site.serving import listen, serving
 from outbox.site.supervisor import Supervisor
 
 ADMINISTRATOR = "admin"
 
 
-def port_number(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and int(text) < 65536):
-        raise ArgumentTypeError(f"{text!r} (from --port or WAYBILL_PORT) is not a port from 0 to 65535")
-    return int(text)
-
-
-class Command(BaseCommand):
+class Command(Base):
     help = "Migrate, serve the admin, and run and watch qcluster, until Ctrl-C or SIGTERM."
 
     def add_arguments(self, parser: CommandParser) -> None:
+        super().add_arguments(parser)
         parser.add_argument(
             "--demo", action="store_true", help="add a practice remote and sample traffic, in a data folder of its own"
         )
-        parser.add_argument(
-            "--port", type=port_number, default=settings.WAYBILL_PORT, help="the port to serve on; 0 picks one (8000)"
-        )
-        parser.add_argument("--host", default=settings.WAYBILL_HOST, help="the address to listen on (127.0.0.1)")
+        port, host = arguments.checked_by(port_number), arguments.checked_by(host_address)
+        parser.add_argument("--port", type=port, default=settings.WAYBILL_PORT, help="0 picks a free one (%(default)s)")
+        parser.add_argument("--host", type=host, default=settings.WAYBILL_HOST, help="where to listen (%(default)s)")
 
     def handle(self, *args: Any, host: str, port: int, **options: Any) -> None:
         if options["demo"] and not settings.WAYBILL_DEMO:
@@ -55,15 +45,12 @@ class Command(BaseCommand):
                 signal.signal(number, self.on_signal)
 
         with contextlib.ExitStack() as running:
-            listening = running.enter_context(_listen(host, port))
-            try:
-                call_command("migrate", interactive=False, verbosity=0)
-                password = _administrator_password()
-            except UNAVAILABLE as error:
-                raise database_error(error) from None
+            listening = running.enter_context(listen(host, port))
+            call_command("migrate", interactive=False, verbosity=0)
+            password = _administrator_password()
             if settings.WAYBILL_DEMO:
                 running.enter_context(demo.running())
-            running.enter_context(_serving(listening))
+            running.enter_context(serving(listening))
             address, port, *_ = listening.getsockname()
             self.greet(host, port, password, local=ip_address(address).is_loopback)
             if not self.stopping:
@@ -92,7 +79,7 @@ class Command(BaseCommand):
         if password:
             self.say(f"Log in as {ADMINISTRATOR} with the password {password}")
         if password and not settings.WAYBILL_DEMO:
-            self.say(f"It is shown only now. `changepassword {ADMINISTRATOR}` sets another.")
+            self.say(f"It is shown only now. `{Path(sys.argv[0]).name} changepassword {ADMINISTRATOR}` sets another.")
         self.say(f"Data is in {settings.WAYBILL_DATA_DIR}. Ctrl-C stops it.")
 
     def say(self, line: str) -> None:
@@ -100,16 +87,6 @@ class Command(BaseCommand):
         with contextlib.suppress(OSError):
             self.stdout.write(line)
             self.stdout.flush()
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            raise CommandError(f"Port {port} is in use. Choose another with --port.") from None
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "there is no such address"
-        raise CommandError(f"Cannot listen on {host}, port {port}: {cause}.") from None
 
 
 def _administrator_password() -> str | None:
@@ -122,21 +99,3 @@ def _administrator_password() -> str | None:
     user.set_password(password)
     user.save()
     return password
-
-
-@contextlib.contextmanager
-def _serving(listening: socket.socket) -> Iterator[None]:
-    # The server closes the socket that it is given.
-    server: Any = create_server(
-        get_internal_wsgi_application(),
-        sockets=[listening.dup()],
-        ident="Waybill",
-        # outbox.site.proxy judges them, under any server.
-        clear_untrusted_proxy_headers=False,
-    )
-    threading.Thread(target=server.run, name="waybill-web", daemon=True).start()
-    try:
-        yield
-    finally:
-        server.accepting = False
-        server.task_dispatcher.shutdown()

@@ -1,0 +1,56 @@
+"""The arguments that commands share, so that each idea has one flag and one spelling."""
+
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable
+from datetime import datetime
+
+from outbox import cleaning
+from outbox.times import read_time
+
+
+def add_remote(parser: ArgumentParser, name: str = "remote", *, help: str = "the remote's name") -> None:
+    parser.add_argument(name, type=cleaning.trimmed, metavar=name.lstrip("-").upper(), help=help)
+
+
+def add_reason(parser: ArgumentParser, *, required: bool = False) -> None:
+    parser.add_argument("--reason", default="", required=required, metavar="TEXT", help="why, for the audit log")
+
+
+def add_json(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
+
+
+def add_dry_run(parser: ArgumentParser) -> None:
+    parser.add_argument("--dry-run", action="store_true", help="say what would be done, and change nothing")
+
+
+def add_time(parser: ArgumentParser, flag: str, *, help: str) -> None:
+    parser.add_argument(flag, type=_time, metavar="TIME", help=f"{help}, as 2030-01-31T14:00 or with a zone")
+
+
+def _time(text: str) -> datetime:
+    try:
+        return read_time(text)
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} is not a time like 2030-01-31T14:00") from None
+
+
+def checked_by(clean: cleaning.Cleaner) -> Callable[[str], object]:
+    """An argument's type, from the cleaner of a setting."""
+
+    def read(text: str) -> object:
+        try:
+            return clean(text)
+        except ValueError as error:
+            raise ArgumentTypeError(error) from None
+
+    return read
+
+
+def number(kind: type, low: float, high: float) -> Callable[[str], object]:
+    return checked_by(cleaning.number(kind, low, high))
+
+
+def word(text: str) -> str:
+    """One of a fixed few, whatever its letter case."""
+    return cleaning.trimmed(text).lower()

@@ -1,0 +1,51 @@
+"""How a command ends when it is no fault of ours: with one line and an honest status, and no traceback."""
+
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from django import db
+from django.core.exceptions import ImproperlyConfigured
+from django.core.management.base import CommandError
+
+from outbox.errors import OutboxError
+from outbox.spelling import as_typed
+
+
+def database_name() -> str:
+    """Said in errors, since a command that is run in the wrong folder finds another database."""
+    return repr(str(db.connection.settings_dict["NAME"]))
+
+
+@contextmanager
+def explaining() -> Iterator[None]:
+    """Raise a user's mistake as a CommandError. `--traceback` still shows where it came from."""
+    try:
+        yield
+    except CommandError as error:
+        error.args = (as_typed(str(error)),)
+        raise
+    except (OutboxError, ImproperlyConfigured) as error:
+        raise CommandError(as_typed(str(error))) from error
+    except db.Error as error:
+        cause = " ".join(str(error).split()).rstrip(".")
+        raise CommandError(f"Cannot use the database {database_name()}: {cause}.") from error
+
+
+@contextmanager
+def ending_quietly() -> Iterator[None]:
+    """For a whole process: exit as a shell's own tools do on Ctrl-C, and once nobody reads the output."""
+    try:
+        try:
+            yield
+        finally:
+            if sys.stdout:
+                sys.stdout.flush()
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:
+        # Python flushes once more as it exits, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)

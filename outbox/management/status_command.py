@@ -1,0 +1,72 @@
+"""`outbox status`."""
+
+from collections import Counter
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+
+from django.core.management.base import CommandError
+from django.utils import timezone
+
+from outbox.console import status
+from outbox.management import arguments
+from outbox.management.subcommands import Group, Subcommands
+
+_FIGURES = ["waiting", "in_flight", "attention", "oldest", "last_success"]
+
+
+def add_to(group: Group) -> None:
+    arguments.add_json(group.add("status", show))
+
+
+def show(command: Subcommands, *, as_json: bool, **options: Any) -> None:
+    """Show heartbeats, alerts and backlogs. Exits 1 if a heartbeat is stale or missing."""
+    report = status.report()
+    if as_json:
+        command.print_json(report)
+    else:
+        _print(command, report)
+    if not report["healthy"]:
+        raise CommandError("A heartbeat is stale or missing. Is qcluster running?")
+
+
+def _print(command: Subcommands, report: dict[str, Any]) -> None:
+    command.table(["job", "state", "heartbeat", "last_error"], map(_job, report["jobs"]))
+    for columns, rows in (
+        (["alert", "started"], [[row["title"], _age(row["started_at"])] for row in report["alerts"]]),
+        (["work", *_FIGURES, ""], [_kind(row) for row in report["work"]]),
+        (["remote", "state", *_FIGURES, "last_error"], [_remote(row) for row in report["remotes"]]),
+    ):
+        if rows:
+            command.stdout.write("")
+            command.table(columns, rows)
+
+
+def _job(row: dict[str, Any]) -> list[object]:
+    state = "stale" if row["stale"] else "failing" if row["last_error"] else "ok"
+    return [row["name"], state, _age(row["beat_at"]), row["last_error"]]
+
+
+def _kind(row: dict[str, Any]) -> list[object]:
+    return [row["name"], *_figures(row), listed(+Counter(row["troubles"] | row["figures"]))]
+
+
+def _remote(row: dict[str, Any]) -> list[object]:
+    state = "down" if row["down_since"] and row["mode"] == "active" else row["mode"]
+    return [row["name"], state, *_figures(row), row["last_error"]]
+
+
+def _figures(row: dict[str, Any]) -> list[object]:
+    return [row["waiting"], row["in_flight"], row["attention"], _age(row["oldest_at"]), _age(row["last_success_at"])]
+
+
+def _age(moment: datetime | None) -> str | None:
+    if moment is None:
+        return None
+    seconds = max((timezone.now() - moment).total_seconds(), 0)
+    size, unit = next((each for each in ((86_400, "d"), (3600, "h"), (60, "min")) if seconds >= 2 * each[0]), (1, "s"))
+    return f"{seconds // size:.0f} {unit} ago"
+
+
+def listed(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}: {count}" for name, count in counts.items())
