@@ -15,6 +15,8 @@ from tests.soak.project import TIMEOUT
 # A held request or answer is kept until the client has given up. A refused one becomes a gateway's error.
 HARMS = ("dropped", "cut", "delayed", "held", "refused")
 FAULTS = [f"{harm} {when}" for when in ("before", "after") for harm in HARMS]
+# These change what others see. Any other request is spoiled a quarter as often.
+CHANGING = (b"POST", b"MOVE", b"MKCOL")
 ARRIVED = "Soak-Arrived"
 LENGTH = re.compile(rb"(?im)^content-length: *(\d+)")
 CONNECTION = re.compile(rb"(?im)^connection:.*\n")
@@ -52,7 +54,7 @@ class Proxy(socketserver.ThreadingTCPServer):
 
     @contextlib.contextmanager
     def answer_in_hand(self, timeout):
-        """Keep the remote's next answer from its client while the block runs. Yields whether one came in time."""
+        """Keep the answer to the next change from its client while the block runs. Yields whether one came in time."""
         trap = caught, released = threading.Event(), threading.Event()
         self.traps.append(trap)
         try:
@@ -61,12 +63,13 @@ class Proxy(socketserver.ThreadingTCPServer):
             self.traps.remove(trap)
             released.set()
 
-    def next_fault(self):
+    def next_fault(self, request):
+        rate = self.rate if request.startswith(CHANGING) else self.rate / 4
         with self.lock:
             if time.monotonic() < self.down_until:
                 fault = "dropped in an outage"
             else:
-                fault = next(self.faults) if self.rng.random() < self.rate else "passed"
+                fault = next(self.faults) if self.rng.random() < rate else "passed"
             self.counts[fault] += 1
         return fault
 
@@ -77,7 +80,7 @@ class _Connection(socketserver.StreamRequestHandler):
     def handle(self):
         with contextlib.suppress(OSError):
             while request := self.read():
-                if (fault := self.server.next_fault()) != "passed":
+                if (fault := self.server.next_fault(request)) != "passed":
                     self.server.spoiling.add(self)
                 try:
                     if not self.relay(request, fault):
@@ -108,7 +111,7 @@ class _Connection(socketserver.StreamRequestHandler):
             if harm == "held":
                 time.sleep(self.server.rng.uniform(0, self.server.lateness))
         head, gap, body = self.forward(request).partition(b"\r\n\r\n")
-        for caught, released in list(self.server.traps):
+        for caught, released in list(self.server.traps) if request.startswith(CHANGING) else ():
             caught.set()
             released.wait()
         answer = CONNECTION.sub(b"", head + gap) + body

@@ -15,32 +15,32 @@ from tests.soak.work.base import Violation, Work, differences, digest
 FOLDER = "a folder"
 # Few names, so that they are used again while earlier work on them is in doubt.
 FILE_NAMES, FOLDER_NAMES = ("a.txt", "b.txt", "c é.txt"), ("x", "y")
-# After so many changes the application moves on to a new folder, and the old one must stay as the faults left it.
-CHANGES_IN_A_FOLDER = 16
+# Each desk moves on to a new folder after so many changes, and the old one must stay as the faults left it.
+DESKS, CHANGES_IN_A_FOLDER = ("left", "right"), 16
 THEIRS = {f"shared/{number}.txt": f"the stranger's {number}".encode() for number in range(100)}
 
 
 class Files(Work):
     name = "files"
     jobs = ("files.drain",)
-    # An operation takes several requests. WebDAV cannot fence off a MOVE or a MKCOL, so one that is held lands as
-    # soon as it is given up, and not after its repeat and later changes too.
-    fault_rate, lateness = 0.06, 0
+    # WebDAV cannot fence off a MOVE or a MKCOL, so one that is held lands as soon as it is given up, and not after
+    # its repeat and later changes too.
+    fault_rate, lateness = 0.2, 0
     # In a long queue most changes are folded into each other, and never reach the remote.
-    pace, backlog = 0.25, 8
+    pace, backlog = 0.2, 16
     excused = (api.Unavailable, api.StagingError)
 
-    def current(self):
-        """The number of the folder in use, and what is in it."""
-        asked = journal.read(self.name)
+    def some_folder(self, rng):
+        """The name of one of the folders in use, and all that is in it."""
+        prefix = f"{rng.choice(DESKS)} desk "
+        asked = [each for each in journal.read(self.name) if each["path"].startswith(prefix)]
         number = len(asked) // CHANGES_IN_A_FOLDER
-        tree = tree_after(asked[number * CHANGES_IN_A_FOLDER :])
-        return number, {path: content for path, content in tree.items() if path.startswith("work")}
+        return f"{prefix}{number}", tree_after(asked[number * CHANGES_IN_A_FOLDER :])
 
     def ask(self, rng):
-        cloud, (number, tree) = api.drive("cloud"), self.current()
+        cloud, (top, tree) = api.drive("cloud"), self.some_folder(rng)
         if not tree:
-            return self.change("mkdir", f"work {number}")
+            return self.change("mkdir", top)
         folder, old = rng.choice([path for path in tree if tree[path] == FOLDER]), rng.choice(list(tree))
         file, subfolder = f"{folder}/{rng.choice(FILE_NAMES)}", f"{folder}/{rng.choice(FOLDER_NAMES)}"
         new, luck = subfolder if tree[old] == FOLDER else file, rng.random()
@@ -56,8 +56,10 @@ class Files(Work):
             cloud.write(f"{file}.tmp", content)
             cloud.rename(f"{file}.tmp", file)
             return journal.note(self.name, verb="write", path=file, value=digest(content))
-        if luck > 0.8 and (theirs := f"shared/{number}.txt") in THEIRS:
-            file = file if any(each["path"] == theirs for each in journal.read(self.name)) else theirs
+        if luck > 0.86:
+            # Over a file that the application has never seen.
+            written = {each["path"] for each in journal.read(self.name)}
+            file = next((path for path in THEIRS if path not in written), file)
         return self.change("write", file, content)
 
     def change(self, verb, path, *value):
@@ -73,7 +75,7 @@ class Files(Work):
             self.read_back(rng)
 
     def read_back(self, rng):
-        cloud, tree = api.drive("cloud"), self.current()[1]
+        cloud, tree = api.drive("cloud"), self.some_folder(rng)[1]
         for path in rng.sample(list(tree), min(len(tree), 1)):
             if tree[path] == FOLDER:
                 found, wanted = cloud.listdir(path), sorted(p[len(path) + 1 :] for p in tree if dirname(p) == path)
