@@ -9,8 +9,7 @@ from escrow import crossings, ledger, orders
 from outbox import api, snapshots
 from outbox.documents import protocol, transport, visits
 from outbox.engine.outcomes import Done
-from outbox.files import staging
-from outbox.files.backends import base, webdav
+from outbox.files import staging, steps
 from outbox.messages import lines, rules
 from tests.soak.project.haste import change
 
@@ -101,15 +100,12 @@ def break_modules():
 
 @causes("files differ")
 def break_files():
-    """A MOVE that got no answer counts as done."""
+    """An operation that fails counts as done."""
 
-    def move(real, *arguments):
-        try:
-            return real(*arguments)
-        except base.Offline:
-            return 201
+    def run(real, step):
+        return steps.Landed() if isinstance(result := real(step), steps.Setback) else result
 
-    wrap(webdav.WebDAV, "_move", move)
+    wrap(steps.Step, "run", run)
 
 
 @causes("blob leaked")

@@ -21,6 +21,8 @@ from tests.support.processes import until
 
 # Seconds between faults, at the least and at the most.
 GAP = (0.3, 2.0)
+# A slow machine gets longer, until so many requests have gone through.
+REQUESTS_IN_A_GAP, LONGEST_GAP = 25, 6
 # Settling ends after this many times the patience, even while things still move.
 LONGEST_SETTLING = 10
 
@@ -90,8 +92,7 @@ class Soak:
     def storm(self):
         chaos, told = self.chaos, 0
         while chaos.kills < self.kills or not all(chaos.counts[name] for name in chaos.faults):
-            self.wait(bool, self.rng.uniform(*GAP), stirring=True)
-            # So that a slow machine gets work done between faults too.
+            self.let_work_be_done()
             if not self.wait(lambda: self.is_up() and chaos.has_a_target(), self.patience, stirring=True):
                 break
             chaos.strike()
@@ -102,6 +103,14 @@ class Soak:
         deadline = time.monotonic() + 2 * self.patience
         while self.read() and any(never_happened(self.counts())) and time.monotonic() < deadline:
             self.wait(bool, 2, stirring=True)
+
+    def let_work_be_done(self):
+        def requests():
+            return sum(proxy.counts["passed"] for proxy in self.proxies)
+
+        enough = requests() + REQUESTS_IN_A_GAP
+        self.wait(bool, self.rng.uniform(*GAP), stirring=True)
+        self.wait(lambda: requests() >= enough, LONGEST_GAP, stirring=True)
 
     def settle(self):
         """The violations that are left when the faults have stopped, and nothing gets better any more."""

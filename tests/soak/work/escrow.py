@@ -30,7 +30,7 @@ class Escrow(Work):
         return api.Verdict("placed")
 
     def ask(self, rng):
-        account, cents, name = rng.choice(ACCOUNTS), rng.randrange(1, 3000), new_guid(rng)
+        account, cents, name = rng.choice(ACCOUNTS), rng.randrange(1, 9000), new_guid(rng)
         move, sign = rng.choice([(api.credit, 1), (api.credit, 1), (api.debit, -1)])
         for _ in range(rng.choice([1, 2])):
             move(account, Decimal(cents) / 100, external_id=name)
@@ -54,11 +54,11 @@ class Escrow(Work):
     def stir(self, rng):
         casino, account, luck = self.casino, rng.choice(ACCOUNTS), rng.random()
         # Some are more than any account holds.
-        amount = rng.randrange(1, 40) if rng.random() < 0.85 else 10**7
+        amount = rng.randrange(1, 40) if rng.random() < 0.8 else 10**7
         if luck < 0.15 and unanswered(casino.crossings) < 20:
             casino.offer("buyin" if amount > 25 or luck < 0.05 else "cashout", account, amount, guid=new_guid(rng))
         elif 0.15 <= luck < 0.22 and unanswered(casino.orders) < 5:
-            casino.order(guid=new_guid(rng), buyer=account, price=amount)
+            casino.order(guid=new_guid(rng), buyer=account, price=amount // 8 + 1)
         elif 0.22 <= luck < 0.27 and casino.verdicts:
             # The casino forgets an answer.
             guid = rng.choice(list(casino.verdicts))

@@ -8,7 +8,6 @@ from outbox.engine.budget import Budget
 from outbox.files import api, staging, tidying
 from outbox.files.backends.base import PRIVATE, UPLOADS
 from outbox.files.models import PendingOp
-from tests.files.servers import WsgiDAV
 from tests.soak.project import journal
 from tests.soak.work.base import Violation, Work, differences, digest
 
@@ -92,6 +91,9 @@ class Files(Work):
         return {"blobs": [blob.name for blob in staging.folder().glob("*")], "done": done}
 
     def serve(self, soak):
+        # Here, since it brings boto3, which every restarted cluster would wait for.
+        from tests.files.servers import WsgiDAV
+
         self.store = store = soak.stack.enter_context(WsgiDAV())
         for path, content in THEIRS.items():
             store.write(path, content)
