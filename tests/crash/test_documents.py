@@ -1,15 +1,12 @@
 """Two real installations, each with its own database (SQLite and PostgreSQL), web server and cluster."""
 
 import json
-import sqlite3
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import pytest
 
 from outbox.transport import signing
-from tests.support.processes import free_port, until
-from tests.support.project import Project
+from tests.support.processes import PATIENCE, free_port, until
 from tests.support.site import Site
 
 pytestmark = pytest.mark.slow
@@ -50,7 +47,6 @@ class Installation(Site):
             self.env["DATABASE_URL"] = server.new_database()
         else:
             self.migrated(".")
-        self.database = Project(self.path / "waybill-data", self.env.get("DATABASE_URL"))
 
     def begin(self):
         self.running = self.up("--port", self.port)
@@ -58,17 +54,11 @@ class Installation(Site):
     def publish_up_to(self, count):
         (self.path / f"publish.{count}").touch()
 
-    def query(self, sql):
-        if "DATABASE_URL" in self.env:
-            return self.database.query(sql)
-        with closing(sqlite3.connect(self.path / "waybill-data" / "waybill.sqlite3", timeout=20)) as connection:
-            return connection.execute(sql).fetchall()
-
     def count(self, condition):
         return self.query(f"SELECT count(*) FROM {ENVELOPES} WHERE {condition}")[0][0]
 
     def wait_for(self, count):
-        until(lambda: self.count("direction = 'in'") >= count, 180)
+        until(lambda: self.count("direction = 'in'") >= count, 2 * PATIENCE)
 
 
 @pytest.mark.only_on("postgres")
@@ -97,7 +87,7 @@ def test_two_installations_exchange_a_thousand_updates_each_way_through_stops_an
         for each in both:
             each.wait_for(UPDATES)
         for each in both:
-            until(lambda each=each: not each.count("state != 'admitted'"), 120)
+            until(lambda each=each: not each.count("state != 'admitted'"))
             log = [
                 bytes(row[0]).decode().split() for row in each.query(f'SELECT "update" FROM {ENVELOPES} ORDER BY id')
             ]

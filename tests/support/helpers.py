@@ -1,10 +1,12 @@
+import io
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
-from django.db import connections
+from django.core.management import call_command
+from django.db import connection, connections
 from django.utils import timezone
 
 from outbox import api
@@ -40,6 +42,24 @@ def remote(name="crm"):
 
 def seconds_until(moment):
     return (moment - timezone.now()).total_seconds()
+
+
+def command(*arguments, out=None):
+    """Run a management command, and return what it prints. Pass `out` to read that of one that fails."""
+    out = out or io.StringIO()
+    call_command(*map(str, arguments), stdout=out)
+    return out.getvalue()
+
+
+def sqlite_steps(function, *, per=100):
+    """How much work SQLite does for a function, by its own count of instructions."""
+    counted = []
+    connection.connection.set_progress_handler(lambda: counted.append(1), per)
+    try:
+        function()
+    finally:
+        connection.connection.set_progress_handler(None, 0)
+    return len(counted)
 
 
 def _closing(function):

@@ -1,12 +1,10 @@
 """Someone else's Django project, with only django_q and outbox installed."""
 
 import json
-import sqlite3
 import textwrap
-from contextlib import closing
 
+from tests.support.databases import copy_template, query
 from tests.support.processes import Folder, until
-from tests.support.templates import copy_template
 
 SETTINGS = """
 import environ
@@ -51,14 +49,7 @@ class Project(Folder):
         return self.start("qcluster")
 
     def query(self, sql):
-        if self.url.startswith("sqlite"):
-            connection = sqlite3.connect(self.path / "db.sqlite3", timeout=20)
-        else:
-            import psycopg
-
-            connection = psycopg.connect(self.url)
-        with closing(connection):
-            return connection.execute(sql).fetchall()
+        return query(self.url, sql)
 
     def count(self, rows):
         return self.query(f"SELECT count(*) FROM {rows}")[0][0]

@@ -3,8 +3,8 @@
 import json
 import re
 
+from tests.support.databases import copy_template, query
 from tests.support.processes import ROOT, Folder, until
-from tests.support.templates import copy_template
 
 
 class Site(Folder):
@@ -25,6 +25,9 @@ class Site(Folder):
         child.url = re.search(r"http://[^/]+", child.output)[0]
         child.password = "".join(re.findall(r"with the password (\S+)", child.output))
         return child
+
+    def query(self, sql):
+        return query(self.env.get("DATABASE_URL", f"sqlite:///{self.path}/waybill-data/waybill.sqlite3"), sql)
 
     def setting(self, expression):
         code = f"import json; from django.conf import settings; print(json.dumps(settings.{expression}, default=str))"
