@@ -186,21 +186,18 @@ def test_a_diagram_names_exactly_its_models_states(name):
 
 
 def test_the_runbook_covers_every_alert():
-    titles = {
-        f"{panel.name}.{trouble.name}": trouble.title
-        for panel in panels.registry.values()
-        for trouble in panel.troubles
-    }
+    kinds = panels.registry.values()
+    titles = {f"{kind.name}.{trouble.name}": trouble.title for kind in kinds for trouble in kind.troubles}
     others = {findings.WORKERS, f"{findings.FAILING}<job>", "remote.down.<remote>", "<kind>.overdue.<remote>"}
     entries = {key.strip("`"): text for key, text in sections(DOCS / "runbook.md", 3).items()}
     assert entries.keys() == titles.keys() | others
-    # One for troubles, one for each of the others, and one for what cannot be counted.
-    assert inspect.getsource(findings).count(" Finding(") + inspect.getsource(findings).count("(Finding(") == 6
+    # One makes the troubles' alerts, and one those for what cannot be counted. A new one needs an entry.
+    assert inspect.getsource(findings).count("Finding(") == len(others) + 2
     for key, text in entries.items():
         assert re.findall(r"(?m)^- \*(\w+):\*", text) == ["Confirm", "Do", "Unsafe"], key
         assert text.lstrip().startswith(f"**{titles.get(key, '')}"), key
-    kinds = [panel.name for panel in panels.registry.values() if panel.owed]
-    assert [kind for kind in kinds if f"`{kind}`" not in entries["<kind>.overdue.<remote>"]] == []
+    overdue = entries["<kind>.overdue.<remote>"]
+    assert [kind.name for kind in kinds if kind.owed and f"`{kind.name}`" not in overdue] == []
 
 
 MODULES = {title.strip("`"): text for title, text in sections(DOCS / "api.md", 3).items()}
