@@ -24,6 +24,7 @@ from escrow.models import Crossing, Order
 from outbox.console import panels
 from outbox.console.alerts import findings
 from outbox.documents.models import Document, Envelope
+from outbox.engine import jobs
 from outbox.files.models import PendingOp
 from outbox.models import Message
 from tests.host.models import Invoice
@@ -198,6 +199,12 @@ def test_the_runbook_covers_every_alert():
         assert text.lstrip().startswith(f"**{titles.get(key, '')}"), key
     overdue = entries["<kind>.overdue.<remote>"]
     assert [kind.name for kind in kinds if kind.owed and f"`{kind.name}`" not in overdue] == []
+
+
+def test_the_table_of_jobs_has_each_with_its_tick():
+    rows = re.findall(r"(?m)^\| `(\S+)` \| (\d+) ([sh]) ", sections(DOCS / "monitoring.md", 2)["Health"])
+    shown = {name: int(count) * (3600 if unit == "h" else 1) for name, count, unit in rows}
+    assert shown == {job.name: job.every for job in jobs.registry.values()}
 
 
 MODULES = {title.strip("`"): text for title, text in sections(DOCS / "api.md", 3).items()}
