@@ -239,4 +239,4 @@ def test_the_api_page_has_the_real_names_and_signatures(name):
 def test_the_api_page_has_the_real_attributes(name):
     for model, is_owed, listed in re.findall(r"(?m)^\| `(\w+)`(, owed)? \|(.*)", MODULES[name]):
         owed = ["objects.owed", "objects.needing_attention", "attempts", "last_error", "due_at"] if is_owed else []
-        assert attrgetter(*re.findall(r"`([\w.]+)", listed), *owed)(getattr(import_module(name), model))
+        assert attrgetter(*re.findall(r"`([\w.]+)[`(]", listed), *owed)(getattr(import_module(name), model))
