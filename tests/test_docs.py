@@ -97,7 +97,9 @@ def test_an_example_runs_and_proves_something(crm, declare, settings, tmp_path, 
 def test_the_example_app_passes_its_tests(tmp_path):
     (tmp_path / "purges").mkdir()
     (tmp_path / "purges/__init__.py").touch()
-    (tmp_path / "host_settings.py").write_text("from tests.settings import *\nINSTALLED_APPS += ['purges']\n")
+    (tmp_path / "host_settings.py").write_text(
+        "from tests.settings import *\nINSTALLED_APPS += ['purges']\nDATABASES['default']['TEST'] = {'MIGRATE': False}"
+    )
     for code in blocks(DOCS / "architecture.md", "python"):
         if named := APP_FILE.match(code):
             (tmp_path / named[1]).write_text(code)
