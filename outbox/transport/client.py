@@ -6,10 +6,10 @@ follow redirects, keep cookies and send credentials from ~/.netrc.
 
 import errno
 import functools
+import http.client
 import os
 import socket
 import ssl
-import threading
 import time
 import uuid
 from collections.abc import Iterator, Mapping
@@ -26,6 +26,7 @@ from requests.utils import get_environ_proxies, select_proxy
 from outbox.text import storable
 from outbox.transport import signing, sockets, urls
 from outbox.transport.endpoint import Endpoint
+from outbox.transport.exchange import Answer, exchange
 from outbox.transport.guard import BlockedAddress, is_allowed
 from outbox.transport.reply import MAX_EXCERPT_BYTES, MAX_JSON_BYTES, Cause, Reply
 
@@ -34,7 +35,7 @@ POOL_SIZE = 256
 MAX_IDLE = 60.0
 
 # All that the network, or a remote's bytes, can raise.
-NETWORK_ERRORS = (OSError, ValueError, urllib3.exceptions.HTTPError, BlockedAddress)
+NETWORK_ERRORS = (OSError, ValueError, http.client.HTTPException, urllib3.exceptions.HTTPError, BlockedAddress)
 _NO_ROUTE = {errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH, errno.ENETDOWN}
 
 
@@ -56,7 +57,7 @@ class Client:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self._proxy = select_proxy(endpoint.url, get_environ_proxies(endpoint.url))
-        self._adapter = _Adapter(self._proxy)
+        self._adapter = _Adapter(endpoint.url, self._proxy)
         self._headers = {"User-Agent": "Waybill"}
         if endpoint.authorization:
             self._headers["Authorization"] = endpoint.authorization
@@ -88,22 +89,25 @@ class Client:
         """Make a request within the timeout, and read up to `limit` bytes. A failure is a Reply too."""
         url = urls.join(self.endpoint.url, path)
         wanted = max(limit, MAX_EXCERPT_BYTES)
-        response, content, problem, cause = None, b"", "", None
+        answer, problem, cause = Answer(), "", None
         started = time.monotonic()
         try:
-            with self._send(method, url, body, headers, self._limits(started + self.endpoint.timeout)) as response:
-                content = response.raw.read(wanted + 1, decode_content=True)
-                if len(content) > wanted:
-                    problem = f"The reply is longer than {wanted:,} bytes"
+            with sockets.limited(self._limits(started + self.endpoint.timeout)):
+                self._guard_proxy(url)
+                fields = {**self._headers, **(headers or {})}
+                exchange(self._adapter.pool, method, url, fields, body, answer, limit=wanted + 1)
+            if len(answer.body) > wanted:
+                problem = f"The reply is longer than {wanted:,} bytes"
         except NETWORK_ERRORS as error:
             problem, cause = self.describe(error), _cause_of(error)
+        text = answer.body[:MAX_EXCERPT_BYTES].decode(errors="replace")
         return Reply(
             url=url,
             seconds=time.monotonic() - started,
-            status=None if response is None else response.status_code,
-            headers={} if response is None else response.headers,
-            body=content[:limit],
-            excerpt=storable(self.endpoint.redact(content[:MAX_EXCERPT_BYTES].decode(errors="replace"))),
+            status=answer.status,
+            headers=answer.headers,
+            body=answer.body[:limit],
+            excerpt=text and storable(self.endpoint.redact(text)),
             problem=problem,
             cause=cause,
         )
@@ -171,17 +175,19 @@ class Client:
         if body is not None:
             # requests would send an empty body in chunks, which many servers refuse.
             request.headers.setdefault("Content-Length", "0")
-        timeout, guard = self.endpoint.timeout, self.endpoint.guard
         with sockets.limited(limits):
-            if self._proxy and guard is not None:
-                # The proxy is the operator's; it may pick any address that the name has.
-                _, host, port = urls.origin(url)
-                for address in sockets.resolve(host or "", port):
-                    if not is_allowed(address, guard):
-                        raise BlockedAddress(address)
-            response = self._adapter.send(request, stream=True, timeout=timeout, proxies=self._adapter.proxies)
+            self._guard_proxy(url)
+            response = self._adapter.send(request, stream=True, timeout=limits.timeout, proxies=self._adapter.proxies)
         with response:
             yield response
+
+    def _guard_proxy(self, url: str) -> None:
+        if self._proxy and (guard := self.endpoint.guard) is not None:
+            # The proxy is the operator's; it may pick any address that the name has.
+            _, host, port = urls.origin(url)
+            for address in sockets.resolve(host or "", port):
+                if not is_allowed(address, guard):
+                    raise BlockedAddress(address)
 
 
 def _root_of(error: BaseException) -> BaseException:
@@ -204,23 +210,25 @@ def _cause_of(error: BaseException) -> Cause:
 class _Adapter(HTTPAdapter):
     """Finds the pool, the proxy and the CA bundle once, and not on each request."""
 
-    def __init__(self, proxy: str | None) -> None:
+    def __init__(self, url: str, proxy: str | None) -> None:
         super().__init__(pool_connections=1, pool_maxsize=POOL_SIZE)
+        self.poolmanager.pool_classes_by_scheme = sockets.POOL_CLASSES
         self.proxies = {"all": proxy} if proxy else {}
-        self._pool: Any = None
-        self._lock = threading.Lock()
+        self._url = url
+
+    @functools.cached_property
+    def pool(self) -> Any:
+        request = requests.PreparedRequest()
+        request.url = self._url
+        try:
+            self.request_url(request, self.proxies)
+            return super().get_connection_with_tls_context(request, True, self.proxies)
+        except ValueError:
+            # Its text would quote the proxy's password. The remote's own URL has been checked.
+            raise OSError("The proxy's URL is malformed; percent-encode its password") from None
 
     def get_connection_with_tls_context(self, request: Any, verify: Any, proxies: Any = None, cert: Any = None) -> Any:
-        with self._lock:
-            if self._pool is None:
-                self.poolmanager.pool_classes_by_scheme = sockets.POOL_CLASSES
-                try:
-                    self.request_url(request, proxies)
-                    self._pool = super().get_connection_with_tls_context(request, verify, proxies, cert)
-                except ValueError:
-                    # Its text would quote the proxy's password. The remote's own URL has been checked.
-                    raise OSError("The proxy's URL is malformed; percent-encode its password") from None
-            return self._pool
+        return self.pool
 
     def proxy_manager_for(self, proxy: str, **proxy_kwargs: Any) -> Any:
         if not urls.is_http(proxy):

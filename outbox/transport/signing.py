@@ -1,6 +1,7 @@
 """Symmetric signatures, as the Standard Webhooks specification defines them."""
 
 import base64
+import functools
 import hmac
 import re
 import secrets
@@ -16,6 +17,7 @@ def new_secret() -> str:
     return PREFIX + base64.b64encode(secrets.token_bytes(32)).decode()
 
 
+@functools.lru_cache(maxsize=256)
 def key_of(secret: str) -> bytes:
     encoded = secret.removeprefix(PREFIX).rstrip("=")
     try:

@@ -92,8 +92,9 @@ def resolve(host: str, port: int | None) -> list[str]:
 
 
 class _TimedReader(io.RawIOBase):
-    def __init__(self, raw: Any, sock: socket.socket) -> None:
+    def __init__(self, raw: Any, sock: socket.socket, start: bytes) -> None:
         self._raw = raw
+        self._start = io.BytesIO(start)
         self._sock = sock
         self._limits = _limits.get()
 
@@ -101,6 +102,8 @@ class _TimedReader(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> Any:
+        if count := self._start.readinto(buffer):
+            return count
         _arm(self._sock, self._limits)
         return self._raw.readinto(buffer)
 
@@ -109,10 +112,12 @@ class _TimedReader(io.RawIOBase):
         super().close()
 
 
-class _TimedResponse(http.client.HTTPResponse):
-    def __init__(self, sock: socket.socket, *args: Any, **kwargs: Any) -> None:
+class TimedResponse(http.client.HTTPResponse):
+    """`start` is what has been read from the socket already."""
+
+    def __init__(self, sock: socket.socket, *args: Any, start: bytes = b"", **kwargs: Any) -> None:
         super().__init__(sock, *args, **kwargs)
-        self.fp = io.BufferedReader(_TimedReader(self.fp.detach(), sock))
+        self.fp = io.BufferedReader(_TimedReader(self.fp.detach(), sock, start))
 
     def _read_status(self) -> tuple[str, int, str]:
         # http.client passes over a 100 alone. It would take a 102 or a 103 for the answer, and the real
@@ -122,7 +127,7 @@ class _TimedResponse(http.client.HTTPResponse):
 
 
 class _Connection(HTTPConnection):
-    response_class = _TimedResponse
+    response_class = TimedResponse
     _unsent: bytes | None = None
     _used = False
     _cut_short = False
@@ -163,7 +168,7 @@ class _Connection(HTTPConnection):
         limits = _limits.get()
         limits.progress.reused, self._used = self._used, True
         self.blocksize = _BLOCK_SIZE
-        # Small writes are joined, so that a message leaves in one packet and one system call.
+        # Small writes are joined, so that a small file leaves in one packet and one system call.
         self._unsent = b""
         try:
             super().request(*args, **kwargs)
@@ -194,6 +199,19 @@ class _Connection(HTTPConnection):
             self._unsent = b""
             self._write(data)
 
+    def put(self, request: bytes) -> bool:
+        """Send a whole request. False if the server hung up on it, perhaps with an answer that says why."""
+        self._used = True
+        try:
+            self._write(request)
+        except (BrokenPipeError, ConnectionResetError):
+            return False
+        return True
+
+    def get(self, count: int) -> bytes:
+        _arm(self.sock, _limits.get())
+        return bytes(self.sock.recv(count))
+
     def _write(self, data: bytes) -> None:
         limits, view = _limits.get(), memoryview(data)
         while view:
@@ -206,10 +224,25 @@ class _SecureConnection(_Connection, HTTPSConnection):
 
 
 class _Pool(HTTPConnectionPool):
+    """Also lends its connections. tests/transport pins what this assumes of urllib3."""
+
     ConnectionCls = _Connection
 
+    def lend(self) -> Any:
+        return self._get_conn()
 
-class _SecurePool(HTTPSConnectionPool):
+    def connect(self, connection: Any) -> None:
+        if connection.is_closed and self.proxy is not None:
+            # For https, this opens the tunnel.
+            self._prepare_proxy(connection)
+        if connection.is_closed:
+            connection.connect()
+
+    def take_back(self, connection: Any) -> None:
+        self._put_conn(connection)
+
+
+class _SecurePool(_Pool, HTTPSConnectionPool):
     ConnectionCls = _SecureConnection
 
 

@@ -1,5 +1,6 @@
 """A remote's URL, and the paths that may be added to it."""
 
+import functools
 import re
 from urllib.parse import unquote, urlsplit
 
@@ -52,6 +53,7 @@ def clean_url(url: str) -> str:
     return url
 
 
+@functools.lru_cache(maxsize=256)
 def clean_path(path: str, *, limit: int = MAX_LENGTH) -> str:
     """Check that a path stays beneath the remote's URL, and return it with its leading slash."""
     if len(path) >= limit:
@@ -68,6 +70,7 @@ def clean_path(path: str, *, limit: int = MAX_LENGTH) -> str:
     return path if path[:1] in {"", "/", "?"} else f"/{path}"
 
 
+@functools.lru_cache(maxsize=256)
 def join(url: str, path: str) -> str:
     path = clean_path(path, limit=MAX_SENT_LENGTH)
     return (url.rstrip("/") if path.startswith("/") else url) + requote_uri(path)
