@@ -1,6 +1,5 @@
 """Freezing what a caller hands us into the path and the bytes that are sent."""
 
-import json
 from decimal import Decimal
 from typing import Any
 
@@ -18,6 +17,9 @@ class _Encoder(DjangoJSONEncoder):
         return super().default(o)
 
 
+_ENCODER = _Encoder(allow_nan=False, ensure_ascii=False, separators=(",", ":"))
+
+
 def freeze(payload: object) -> bytes:
     body = bytes(payload) if isinstance(payload, bytes | bytearray | memoryview) else _encode(payload)
     limit = options().max_payload_bytes
@@ -28,7 +30,7 @@ def freeze(payload: object) -> bytes:
 
 def _encode(payload: object) -> bytes:
     try:
-        return json.dumps(payload, cls=_Encoder, allow_nan=False, ensure_ascii=False, separators=(",", ":")).encode()
+        return _ENCODER.encode(payload).encode()
     except RecursionError:
         cause = "it is nested too deeply"
     except UnicodeError:

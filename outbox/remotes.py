@@ -12,6 +12,7 @@ from outbox.errors import InvalidMessage, InvalidRemote, UnknownRemote
 from outbox.models import Remote
 from outbox.options import options
 from outbox.remote_config import PLAIN_FIELDS, RemoteConfig
+from outbox.text import is_storable
 from outbox.transport import urls
 
 # The job that sends messages.
@@ -23,10 +24,10 @@ def find_remote(name: str | Remote) -> Remote | None:
     name = name.name if isinstance(name, Remote) else name
     try:
         remote_config.check_name(name)
-        remote = Remote.objects.get(name=name)
+        remote = sql.select(Remote, "WHERE name = %s", [name])[0]
     except InvalidRemote:
         return None
-    except Remote.DoesNotExist:
+    except IndexError:
         if name not in options().remotes:
             return None
         declared = Remote(name=name, source=Remote.Source.SETTINGS, **columns_of(options().remotes[name]))
@@ -54,6 +55,15 @@ def get_http_remote(name: str | Remote) -> Remote:
     if not urls.is_http(remote.config.url):
         raise InvalidMessage(f"The remote {remote.name!r} holds files: its URL is not http(s).")
     return remote
+
+
+def accepting(name: object) -> str:
+    """As SQL on its row, with its name to fill in: that `get_http_remote` finds it, and it is not off."""
+    if not isinstance(name, str) or not is_storable(name):
+        return ""
+    if declared := options().remotes.get(name):
+        return "name = %s AND mode <> 'off'" if urls.is_http(declared.url) else ""
+    return "name = %s AND mode <> 'off' AND source <> 'settings' AND substr(url, 1, 4) = 'http'"
 
 
 def is_enabled(remote: str | Remote) -> bool:

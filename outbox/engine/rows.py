@@ -56,8 +56,8 @@ class LeasedQuerySet(models.QuerySet[L]):
 
     def still_held(self, rows: Sequence[L]) -> list[L]:
         """Lock those of the claimed rows that nobody has claimed or changed since."""
-        meta, pks = self.model._meta, [row.pk for row in rows]
-        where = f"{meta.pk.column} IN {sql.marks(len(pks))}"
+        meta, (listed, pks) = self.model._meta, sql.among([row.pk for row in rows])
+        where = f"{meta.pk.column} IN {listed}"
         leases = dict(sql.run(f"SELECT {meta.pk.column}, lease FROM {meta.db_table} WHERE {where}{sql.locking()}", pks))
         return [row for row in rows if leases.get(row.pk) == row.lease]
 

@@ -1,5 +1,6 @@
 """Plain SQL for the statements of every turn, which the ORM takes several times longer to build than to run."""
 
+import functools
 import json
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,19 +10,21 @@ from typing import Any, TypeVar
 
 from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.models import Model
+from django.db.models.base import ModelState
 
 M = TypeVar("M", bound=Model)
 
 # Rows in one statement, which keeps its parameters within every limit.
 _BATCH = 256
 _BRIEF = "100ms"
+_JSON = json.JSONEncoder(default=lambda value: f"\\x{value.hex()}" if isinstance(value, bytes) else value.isoformat())
 
 
 def marks(count: int) -> str:
     return f"({', '.join(['%s'] * count)})"
 
 
-def _quoted(columns: Iterable[str]) -> str:
+def quoted(columns: Iterable[str]) -> str:
     return ", ".join(f'"{column}"' for column in columns)
 
 
@@ -31,11 +34,11 @@ def _adapted(connection: Any, values: Iterable[object]) -> list[object]:
 
 
 def run(statement: str, params: Iterable[object] = ()) -> list[tuple[Any, ...]]:
-    """Parameters are text, numbers, booleans, datetimes or None. Values come back as the driver gives them."""
+    """Parameters are text, bytes, numbers, booleans, datetimes or None. Values come back as the driver gives them."""
     connection = connections[DEFAULT_DB_ALIAS]
     with connection.cursor() as cursor:
         cursor.execute(statement, _adapted(connection, params))  # type: ignore[arg-type]
-        return list(cursor.fetchall()) if statement.startswith("SELECT") else []
+        return list(cursor.fetchall()) if statement.startswith("SELECT") or " RETURNING " in statement else []
 
 
 def moment(value: str | datetime | None) -> datetime | None:
@@ -60,42 +63,85 @@ def hold(kind: str, number: int) -> None:
         run("SELECT pg_advisory_xact_lock(%s::int, %s::int)", [zlib.crc32(kind.encode()) >> 1, number % 2**31])
 
 
-def take(model: type[M], clauses: str, params: Sequence[Any], *, wait: bool = False) -> list[M]:
-    """Lock the rows that the clauses pick, from WHERE on. Locked ones are passed over, or waited for."""
+def select(model: type[M], clauses: str, params: Sequence[Any]) -> list[M]:
+    """The rows that the clauses pick, from WHERE on."""
     connection: Any = connections[DEFAULT_DB_ALIAS]
-    fields: Sequence[Any] = model._meta.concrete_fields
-    names = [field.attname for field in fields]
-    select = f"SELECT {_quoted(names)} FROM {model._meta.db_table} {clauses}{locking(skip_locked=not wait)}"
-    rows = [list(row) for row in run(select, params)]
-    for index, field in enumerate(fields if rows else ()):
-        for convert in connection.ops.get_db_converters(field.cached_col) + field.get_db_converters(connection):
+    statement, names, converted = _reading(model, connection.vendor)
+    rows = [dict(zip(names, row, strict=True)) for row in run(f"{statement} {clauses}", params)]
+    for field in converted if rows else ():
+        for convert in _converters(field):
             for row in rows:
-                row[index] = convert(row[index], field.cached_col, connection)
-    return [model.from_db(DEFAULT_DB_ALIAS, names, row) for row in rows]
+                if row[field.attname] is not None:
+                    row[field.attname] = convert(row[field.attname], field.cached_col, connection)
+    return [saved(instance(model, row)) for row in rows]
+
+
+def take(model: type[M], clauses: str, params: Sequence[Any], *, wait: bool = False) -> list[M]:
+    """Like `select`, and lock the rows. Locked ones are passed over, or waited for."""
+    return select(model, clauses + locking(skip_locked=not wait), params)
+
+
+@functools.cache
+def _reading(model: type[Model], vendor: str) -> tuple[str, list[str], list[Any]]:
+    fields = model._meta.concrete_fields
+    names = [field.attname for field in fields]
+    return f"SELECT {quoted(names)} FROM {model._meta.db_table}", names, list(filter(_converters, fields))
+
+
+def _converters(field: Any) -> Any:
+    connection: Any = connections[DEFAULT_DB_ALIAS]
+    return connection.ops.get_db_converters(field.cached_col) + field.get_db_converters(connection)
+
+
+def instance(model: type[M], values: Mapping[str, object]) -> M:
+    """A row from the values of all its columns, in a tenth of the constructor's time."""
+    row = model.__new__(model)
+    vars(row).update(values, _state=ModelState())
+    return row
+
+
+def saved(row: M, **values: object) -> M:
+    """Tell an instance that its row is in the database, with these values."""
+    vars(row).update(values)
+    row._state.adding, row._state.db = False, DEFAULT_DB_ALIAS
+    return row
+
+
+def among(pks: Sequence[object]) -> tuple[str, Sequence[object]]:
+    """What follows IN, and its parameters. PostgreSQL's driver takes longer to bind a number than we to write it."""
+    if connections[DEFAULT_DB_ALIAS].vendor == "postgresql" and all(type(pk) is int for pk in pks):
+        return f"({', '.join(map(str, pks))})", ()
+    return marks(len(pks)), pks
 
 
 def update(model: type[Model], pks: Sequence[object], changes: Mapping[str, object]) -> None:
     """Set columns to plain values, as `run` takes them."""
-    assignments = ", ".join(f'"{column}" = %s' for column in changes)
+    meta, assignments = model._meta, ", ".join(f'"{column}" = %s' for column in changes)
     for start in range(0, len(pks), _BATCH):
-        some = pks[start : start + _BATCH]
-        where = f"{model._meta.pk.column} IN {marks(len(some))}"
-        run(f"UPDATE {model._meta.db_table} SET {assignments} WHERE {where}", [*changes.values(), *some])
+        listed, params = among(pks[start : start + _BATCH])
+        run(
+            f"UPDATE {meta.db_table} SET {assignments} WHERE {meta.pk.column} IN {listed}", [*changes.values(), *params]
+        )
 
 
-def insert(model: type[Model], shared: Mapping[str, object], rows: Sequence[Mapping[str, object]]) -> None:
-    """Add rows that have `shared` in common. Their own values are text, numbers or None, in one order."""
+def insert(
+    model: type[Model], shared: Mapping[str, object], rows: Sequence[Mapping[str, object]], *, then: str = ""
+) -> list[tuple[Any, ...]]:
+    """Add rows that have `shared` in common. Their own values are plain, and in one order.
+
+    `then` ends the statement: ON CONFLICT or, on PostgreSQL, RETURNING.
+    """
     connection, table = connections[DEFAULT_DB_ALIAS], model._meta.db_table
-    into = f"INSERT INTO {table} ({_quoted([*shared, *rows[0]])})"
+    into = f"INSERT INTO {table} ({quoted([*shared, *rows[0]])})"
     if connection.vendor == "postgresql":
         # One parameter for all: the driver parses a statement with many anew each time.
-        select = f"SELECT {'%s, ' * len(shared)}{_quoted(rows[0])} FROM json_populate_recordset(NULL::{table}, %s)"
-        run(f"{into} {select}", [*shared.values(), json.dumps(rows)])
-        return
+        source = f"SELECT {'%s, ' * len(shared)}{quoted(rows[0])} FROM json_populate_recordset(NULL::{table}, %s)"
+        return run(f"{into} {source} {then}", [*shared.values(), _JSON.encode(rows)])
     common = _adapted(connection, shared.values())
     with connection.cursor() as cursor:
-        values: Any = [[*common, *row.values()] for row in rows]
-        cursor.executemany(f"{into} VALUES {marks(len(values[0]))}", values)
+        values: Any = [common + _adapted(connection, row.values()) for row in rows]
+        cursor.executemany(f"{into} VALUES {marks(len(values[0]))} {then}", values)
+    return []
 
 
 def keep_brief() -> None:

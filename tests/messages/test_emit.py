@@ -11,7 +11,7 @@ from django.utils import timezone
 from standardwebhooks import Webhook, WebhookVerificationError
 
 from outbox import api
-from outbox.messages import emitting
+from outbox.messages import emitting, storing
 from outbox.models import Message
 from outbox.transport.signing import new_secret
 from tests.host.models import Invoice
@@ -253,3 +253,57 @@ def test_the_database_refuses_a_message_in_an_impossible_state(crm, changes):
     emit_numbers(1)
     with pytest.raises(IntegrityError):
         Message.objects.update(**changes)
+
+
+def columns(message):
+    return {field.attname: getattr(message, field.attname) for field in Message._meta.concrete_fields}
+
+
+@pytest.mark.parametrize("use_tz", [True, False])
+@pytest.mark.parametrize("options", [{}, {"key": "Zoë's %s \\ \U0001f4e6"}, {"stream": 1, "priority": -2}], ids=len)
+def test_the_row_that_is_returned_is_the_row_that_is_stored(crm, settings, options, use_tz):
+    settings.USE_TZ = use_tz
+    members = {"path": "/é?a=%20", "payload": bytes(range(256)), "not_before": timezone.now() + timedelta(days=1)}
+    # The first makes the remote's row.
+    for write in [lambda: api.emit("crm", **members, **options)] * 2 + [
+        lambda: api.emit_many("crm", [members | options])[0]
+    ]:
+        message = write()
+        stored = Message.objects.get()
+        stored.body = bytes(stored.body)
+        assert (columns(message), message.remote.name, message._state.adding) == (columns(stored), "crm", False)
+        Message.objects.all().delete()
+
+
+def test_the_usual_emit_is_one_statement(crm, django_assert_num_queries):
+    emit()
+    with transaction.atomic(), django_assert_num_queries(2):
+        emit()
+        emit(key="fresh")
+
+
+def test_a_remote_that_has_had_messages_is_judged_anew_at_each_emit(crm, settings, tmp_path):
+    api.save_remote("kept", actor="test", url=crm.url)
+    for name in ("crm", "kept"):
+        assert api.emit(name, "/", {})
+        api.set_mode(name, "off", actor="test")
+        assert api.emit(name, "/", {}) is None
+        api.set_mode(name, "paused", actor="test")
+        assert api.emit(name, "/", {})
+    api.save_remote("kept", actor="test", url=tmp_path.as_uri())
+    settings.OUTBOX = {"REMOTES": {"crm": {"URL": tmp_path.as_uri()}}}
+    for name in ("crm", "kept"):
+        with pytest.raises(api.InvalidMessage, match="holds files"):
+            api.emit(name, "/", {})
+    settings.OUTBOX = {}
+    for name in ("crm", "a\0", None):
+        with pytest.raises(api.UnknownRemote):
+            api.emit(name, "/", {})
+    assert Message.objects.count() == 4
+
+
+def test_repeats_are_folded_across_statements(crm, monkeypatch):
+    monkeypatch.setattr(storing, "BATCH_BYTES", 2)
+    rows = api.emit_many("crm", [{"path": "/", "payload": n, "key": key} for n, key in enumerate("cabacdb")])
+    assert [bytes(row.body) for row in rows] == [b"0", b"1", b"2", b"1", b"0", b"5", b"2"]
+    assert list(Message.objects.order_by("pk").values_list("key", flat=True)) == list("cabd")

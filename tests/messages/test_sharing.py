@@ -22,7 +22,16 @@ def test_racing_flushes_send_nothing_twice(crm):
 
 def test_concurrency_holds_across_drains(crm, declare):
     declare(CONCURRENCY=3)
-    crm.default = meter = Meter(0.02)
+    meter = Meter(0.02)
+
+    def answer(request):
+        # Until three have met, each waits for the others: a slow machine may not bring them together by chance.
+        status = meter(request)
+        while meter.most < 3:
+            meter(request)
+        return status
+
+    crm.default = answer
     emit_numbers(40)
     race(*[lambda: api.flush(timeout=60)] * 4)
     assert (meter.most, len(crm.requests)) == (3, 40)

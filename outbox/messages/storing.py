@@ -1,0 +1,123 @@
+"""Writing checked messages in the caller's transaction."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from django.db import DEFAULT_DB_ALIAS, transaction
+from django.utils import timezone
+
+from outbox.engine import log, sql
+from outbox.engine.cluster import wake
+from outbox.models import Message, Remote, StreamLock
+from outbox.remotes import DRAIN, accepting
+
+# The most for one statement.
+BATCH = 500
+BATCH_BYTES = 4 * 1024 * 1024
+_COLUMNS = ("path", "body", "key", "stream", "priority", "line", "created_at", "due_at", "owed_from")
+_FRESH = {"state": "pending", "attempts": 0, "last_error": ""}
+# A repeat is passed over and not raised, which would break the caller's transaction.
+_UNLESS_REPEATED = 'ON CONFLICT ("key", remote_id, namespace) DO NOTHING'
+
+
+def store_directly(remote: str | Remote, message: Message) -> bool:
+    """The usual emit, in one statement that also finds the remote. Wherever that writes nothing, `store` must."""
+    name = remote.name if isinstance(remote, Remote) else remote
+    features = transaction.get_connection().features
+    if message.stream is not None or not features.can_return_columns_from_insert or not (taking := accepting(name)):
+        return False
+    values = _FRESH | {"namespace": "", "uid": message.uid.hex} | {each: vars(message)[each] for each in _COLUMNS}
+    then = "" if message.key == message.webhook_id else _UNLESS_REPEATED
+    with transaction.atomic(savepoint=False):
+        written = sql.run(
+            f"""INSERT INTO outbox_message (remote_id, {sql.quoted(values)})
+            SELECT id{", %s" * len(values)} FROM outbox_remote WHERE {taking} {then} RETURNING id, remote_id""",
+            [*values.values(), name],
+        )
+        for pk, remote_id in written:
+            sql.saved(message, id=pk, remote_id=remote_id)
+            wake(DRAIN)
+    return bool(written)
+
+
+def store(remote: Remote, drafts: list[Message], *, namespace: str = "") -> list[Message]:
+    """Write drafts whatever the remote's mode, and return the row that stands for each.
+
+    Waybill's other apps call this with a namespace of their own, which no application can reach.
+    """
+    keyed = any(message.key != message.webhook_id for message in drafts)
+    shared = _FRESH | {"remote_id": remote.pk, "namespace": namespace}
+    stored = {}
+    with transaction.atomic(savepoint=False):
+        _lock_streams(remote, drafts)
+        for batch in _batches(_in_insertion_order(drafts) if keyed else drafts):
+            ids = _insert(shared, batch, keyed=keyed)
+            for message in batch:
+                if pk := ids.get(message.uid.hex):
+                    stored[message.key] = sql.saved(message, id=pk, **shared)
+            if repeats := [message for message in batch if message.uid.hex not in ids]:
+                stored |= _firsts(remote, namespace, repeats)
+        wake(DRAIN)
+    for message in stored.values():
+        message._state.fields_cache["remote"] = remote
+    return [stored[message.key] for message in drafts]
+
+
+def _lock_streams(remote: Remote, drafts: list[Message]) -> None:
+    # In one order, so that two batches cannot deadlock.
+    if streams := sorted({message.stream for message in drafts if message.stream is not None}):
+        sql.insert(
+            StreamLock,
+            {"remote_id": remote.pk, "locked_at": timezone.now()},
+            [{"stream": stream} for stream in streams],
+            then="ON CONFLICT (remote_id, stream) DO UPDATE SET locked_at = excluded.locked_at",
+        )
+
+
+def _in_insertion_order(drafts: list[Message]) -> list[Message]:
+    """Two PostgreSQL transactions that insert the same keys in different orders deadlock.
+
+    So take ids in the caller's order, which is the order of sending, and insert in the order of keys.
+    """
+    if transaction.get_connection().vendor != "postgresql" or len(drafts) == 1:
+        return drafts
+    sequence = "(SELECT pg_get_serial_sequence('outbox_message', 'id'))"
+    ids = sql.run(f"SELECT nextval({sequence}) FROM generate_series(1, %s) ORDER BY 1", [len(drafts)])
+    for message, (pk,) in zip(drafts, ids, strict=True):
+        message.id = pk
+    return sorted(drafts, key=lambda message: message.key)
+
+
+def _batches(drafts: list[Message]) -> Iterator[list[Message]]:
+    batch: list[Message] = []
+    size = 0
+    for message in drafts:
+        batch.append(message)
+        size += len(message.body or b"")
+        if len(batch) == BATCH or size >= BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _insert(shared: dict[str, Any], batch: list[Message], *, keyed: bool) -> dict[str, int]:
+    """Returns the id of each row that is new, by its uid."""
+    columns = _COLUMNS if batch[0].id is None else ("id", *_COLUMNS)
+    rows = [{"uid": message.uid.hex} | {name: vars(message)[name] for name in columns} for message in batch]
+    then = _UNLESS_REPEATED if keyed else ""
+    if transaction.get_connection().vendor == "postgresql":
+        return dict(sql.insert(Message, shared, rows, then=f"{then} RETURNING replace(uid::text, '-', ''), id"))
+    sql.insert(Message, shared, rows, then=then)
+    uids = [row["uid"] for row in rows]
+    return dict(sql.run(f"SELECT uid, id FROM outbox_message WHERE uid IN {sql.marks(len(uids))}", uids))
+
+
+def _firsts(remote: Remote, namespace: str, repeats: list[Message]) -> dict[str, Message]:
+    rows = Message.objects.filter(remote=remote, namespace=namespace, key__in=[message.key for message in repeats])
+    firsts = {row.key: row for row in rows.using(DEFAULT_DB_ALIAS)}
+    for message in repeats:
+        first = firsts[message.key]
+        if first.body is not None and (bytes(first.body), first.path) != (message.body, message.path):
+            log.warning("message.repeat_differs", remote=remote.name, key=message.key, id=first.pk)
+    return firsts
