@@ -11,7 +11,7 @@ import time
 import uuid
 from typing import Any
 
-from django.db import transaction
+from django.db import DEFAULT_DB_ALIAS, transaction
 from django.utils import timezone
 from django_q.brokers.orm import ORM
 from django_q.conf import Conf
@@ -19,7 +19,8 @@ from django_q.models import OrmQ, Schedule
 from django_q.signing import SignedPackage
 from django_q.tasks import async_task
 
-from outbox.engine import db, jobs, log
+from outbox.engine import db, jobs, log, sql
+from outbox.engine.agenda import HAND_OUT_GAP, Agenda
 from outbox.engine.heartbeats import Heartbeat
 from outbox.engine.jobs import Counts, Job
 from outbox.engine.listener import Listener, notify
@@ -27,9 +28,10 @@ from outbox.engine.passes import run_pass
 
 TASK = "outbox.engine.cluster.run_job"
 BROKER = "outbox.engine.cluster.Broker"
-# Seconds before a job is handed out again: at the least, and if the last pass never started.
-HAND_OUT_GAP = 0.1
-HAND_OUT_LOST = 10.0
+# Seconds between asking the jobs for work, while every commit is heard of and none has been.
+ASK_ANYWAY = 1.0
+# The most seconds before a change to a schedule is noticed.
+LONGEST_NAP = 3.0
 
 
 def run_job(name: str) -> Counts | None:
@@ -131,12 +133,18 @@ class Broker(ORM):  # type: ignore[misc]
             return super().dequeue()
         if self._listener is None:
             self._listener = Listener()
-            self._handed_out: dict[str, tuple[float, Any]] = {}
-            self._look_at = self._poll_at = self._tick_at = 0.0
+            self._agenda = Agenda(Conf.WORKERS)
+            self._look_at = self._ask_at = self._poll_at = self._tick_at = 0.0
         try:
-            tasks = self._passes() + self._host_tasks()
-            if not tasks and not self._tick() and self._listener.wait(Conf.POLL):
-                self._look_at = 0.0
+            tasks = self._passes(self._listener) + self._host_tasks()
+            if tasks or self._tick():
+                # Nobody is listening meanwhile.
+                self._ask_at = 0.0
+            elif self._listener.wait(Conf.POLL):
+                self._look_at = self._ask_at = 0.0
+                if not self._listener.is_proven:
+                    # It has just connected.
+                    notify()
         except db.UNAVAILABLE as error:
             # An exception would put the pusher to sleep for ten seconds.
             log.warning("database.unavailable", error=str(error))
@@ -145,38 +153,31 @@ class Broker(ORM):  # type: ignore[misc]
             return []
         return tasks
 
-    def _passes(self) -> list[tuple[None, str]]:
-        if time.monotonic() < self._look_at:
+    def _passes(self, listener: Listener) -> list[tuple[None, str]]:
+        now = time.monotonic()
+        if now < self._look_at:
             return []
-        self._look_at = time.monotonic() + HAND_OUT_GAP
-        heartbeats = Heartbeat.objects.of_every_job()
-        # Work that can wait for a tick leaves one worker free for ticks.
-        spare = max(Conf.WORKERS - 1, 1) - sum(heartbeat.is_in_flight for heartbeat in heartbeats)
-        passes = []
-        for heartbeat in sorted(heartbeats, key=lambda heartbeat: self._handed_out.get(heartbeat.job, (0.0,))[0]):
-            job = jobs.registry[heartbeat.job]
-            if self._may_hand_out(heartbeat) and (heartbeat.requested or (spare > 0 and _is_due(job))):
-                self._handed_out[job.name] = (time.monotonic(), heartbeat.started_at)
-                passes.append((None, _package(job)))
-                spare -= 1
-        return passes
-
-    def _may_hand_out(self, heartbeat: Heartbeat) -> bool:
-        if heartbeat.job not in self._handed_out:
-            return heartbeat.is_free
-        at, started_before = self._handed_out[heartbeat.job]
-        gap = HAND_OUT_LOST if heartbeat.started_at == started_before else HAND_OUT_GAP
-        return heartbeat.is_free and time.monotonic() - at >= gap
+        self._look_at = now + HAND_OUT_GAP
+        if now >= self._ask_at or not listener.is_proven:
+            self._agenda.forget()
+            self._ask_at = now + ASK_ANYWAY
+        return [(None, _package(job)) for job in self._agenda.hand_out()]
 
     def _host_tasks(self) -> list[Any]:
         if time.monotonic() < self._poll_at:
             return []
         # The stock method sleeps when it finds nothing, deaf to commits.
-        if self.get_connection().filter(key=self.list_key, lock__lt=timezone.now()).exists():
+        if self._has_tasks():
             self._tick()
             return list(super().dequeue() or [])
         self._poll_at = time.monotonic() + Conf.POLL / 2
         return []
+
+    def _has_tasks(self) -> bool:
+        if Conf.ORM != DEFAULT_DB_ALIAS:
+            return bool(self.get_connection().filter(key=self.list_key, lock__lt=timezone.now()).exists())
+        free = f'SELECT 1 FROM {OrmQ._meta.db_table} WHERE "key" = %s AND "lock" < %s LIMIT 1'
+        return bool(sql.run(free, [self.list_key, timezone.now()]))
 
     def _tick(self) -> bool:
         """Request a pass for each of our schedules that is due.
@@ -186,29 +187,26 @@ class Broker(ORM):  # type: ignore[misc]
         if not Conf.SCHEDULER or time.monotonic() < self._tick_at:
             return False
         ours = Schedule.objects.filter(func=TASK, cluster__isnull=True, next_run__isnull=False).exclude(repeats=0)
-        ticked, pause = False, 1.0
-        for schedule in ours:
-            ahead = (schedule.next_run - timezone.now()).total_seconds()
-            if ahead > 0:
-                pause = min(pause, ahead)
-                continue
+        schedules, now = list(ours.only("name", "next_run", "schedule_type", "cron")), timezone.now()
+        if due := [schedule for schedule in schedules if schedule.next_run <= now]:
             with db.write_transaction():
-                unmoved = ours.filter(pk=schedule.pk, next_run=schedule.next_run)
-                if unmoved.update(next_run=schedule.calculate_next_run()):
-                    Heartbeat.objects.update_or_create(job=schedule.name, defaults={"requested": True})
-                    ticked, self._look_at = True, 0.0
-        self._tick_at = time.monotonic() + pause
-        return ticked
+                moved = [schedule.name for schedule in sorted(due, key=lambda each: each.pk) if _advance(schedule)]
+                for name in moved:
+                    if not Heartbeat.objects.filter(job=name).update(requested=True):
+                        Heartbeat.objects.get_or_create(job=name, defaults={"requested": True})
+            self._look_at = 0.0
+        ahead = min(
+            ((schedule.next_run - timezone.now()).total_seconds() for schedule in schedules), default=LONGEST_NAP
+        )
+        self._tick_at = time.monotonic() + min(ahead, LONGEST_NAP)
+        return bool(due)
 
 
-def _is_due(job: Job) -> bool:
-    try:
-        return job.is_due()
-    except db.UNAVAILABLE:
-        raise
-    except Exception:
-        # The pass will meet the same fault, report it, and rest.
-        return True
+def _advance(schedule: Schedule) -> bool:
+    """False if another cluster has taken this tick."""
+    unmoved = Schedule.objects.filter(pk=schedule.pk, next_run=schedule.next_run)
+    schedule.next_run = schedule.calculate_next_run()
+    return bool(unmoved.update(next_run=schedule.next_run))
 
 
 def _package(job: Job) -> str:

@@ -77,7 +77,15 @@ def patiently(record: Callable[[], object]) -> None:
 def announce(signal: Signal, sender: type, **arguments: Any) -> None:
     """Send a signal after the commit. A receiver that raises is logged, and breaks nothing."""
     if signal.has_listeners(sender):
-        transaction.on_commit(lambda: _send(functools.partial(signal.send_robust, sender, **arguments)))
+        transaction.on_commit(lambda: _send(functools.partial(_signal, signal, sender, arguments)))
+
+
+def _signal(signal: Signal, sender: type, arguments: dict[str, Any]) -> None:
+    try:
+        signal.send_robust(sender, **arguments)
+    except Exception:
+        # Django mails a receiver's error to ADMINS, and under MAILERS that raises if the mail server is down.
+        log.exception("signal.failed")
 
 
 def _send(announcement: Callable[[], object]) -> None:

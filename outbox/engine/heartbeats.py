@@ -6,7 +6,7 @@ from django.db import models
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
-from outbox.engine import jobs
+from outbox.engine import jobs, sql
 from outbox.engine.rows import Leased, LeasedQuerySet
 
 # Seconds that a tick may be late. A stock broker's scheduler runs only every 30.
@@ -16,7 +16,7 @@ GRACE = 60
 class HeartbeatQuerySet(LeasedQuerySet["Heartbeat"]):
     def of_every_job(self) -> list["Heartbeat"]:
         """A heartbeat for each registered job; an unsaved one where it has none."""
-        stored = {heartbeat.job: heartbeat for heartbeat in self}
+        stored = {heartbeat.job: heartbeat for heartbeat in sql.select(Heartbeat, "", [])}
         return [stored.get(name) or Heartbeat(job=name) for name in jobs.registry]
 
 

@@ -1,6 +1,6 @@
 """Learning of a commit in another process: LISTEN on PostgreSQL, `data_version` on SQLite.
 
-This only saves time. Whoever listens also looks every fifth of a second, so a lost word loses nothing.
+This only saves time. Whoever listens also looks by the clock, so a lost word loses nothing.
 """
 
 import contextlib
@@ -30,6 +30,8 @@ class Listener:
         self._database: Any = connections.create_connection(DEFAULT_DB_ALIAS)
         self._version: int | None = None
         self._pause = 0.0
+        # Whether word is known to reach this connection. Behind a pooler, LISTEN succeeds and nothing is heard.
+        self.is_proven = False
 
     def wait(self, seconds: float) -> bool:
         """Return True as soon as something may have been committed, or False after `seconds`."""
@@ -49,6 +51,7 @@ class Listener:
             return False
 
     def close(self) -> None:
+        self.is_proven = False
         if self._database.vendor == "postgresql" and self._database.connection is not None:
             # The connection may be going back to a pool.
             with contextlib.suppress(Error), self._database.cursor() as cursor:
@@ -60,6 +63,7 @@ class Listener:
         with self._database.cursor() as cursor:
             if self._database.vendor == "sqlite":
                 self._version_changed()
+                self.is_proven = True
             elif self._can_listen():
                 cursor.execute(f"LISTEN {CHANNEL}")
 
@@ -69,7 +73,9 @@ class Listener:
 
     def _heard(self, seconds: float) -> bool:
         if self._can_listen():
-            return bool(list(self._database.connection.notifies(timeout=seconds, stop_after=1)))
+            heard = bool(list(self._database.connection.notifies(timeout=seconds, stop_after=1)))
+            self.is_proven |= heard
+            return heard
         if self._database.vendor != "sqlite":
             time.sleep(seconds)
             return False

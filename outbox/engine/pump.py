@@ -32,6 +32,7 @@ MAX_THREADS = 256
 LOOK_EVERY = 0.2
 # A turn costs about as much for one row as for sixteen, so wait this long for the next to finish.
 GATHER = 0.002
+GATHER_AT_MOST = 1.0
 # Seconds that a lane rests when its database is unavailable (growing to the longest), or its turn raised.
 SHORTEST_REST = 0.05
 LONGEST_REST = 1.0
@@ -170,7 +171,8 @@ class _Pump(Generic[Key, Item, Result]):
             self.listen()
         until = min([self.look_at if self.claiming else now + LOOK_EVERY, *self.turns.values()])
         if self.collect(until - now):
-            while self.running.total() and self.collect(GATHER):
+            until = time.monotonic() + GATHER_AT_MOST
+            while self.running.total() and time.monotonic() < until and self.collect(GATHER):
                 pass
 
     def collect(self, seconds: float = 0.0) -> bool:

@@ -4,6 +4,7 @@ import inspect
 import queue
 from datetime import UTC, datetime, timedelta
 from multiprocessing import Value
+from unittest.mock import Mock
 
 import pytest
 import time_machine
@@ -182,3 +183,42 @@ def test_a_broken_schedule_of_the_hosts_does_not_stop_our_ticks(register, broker
     Schedule.objects.create(func="host.task", args="not python")
     register()
     assert (names(handed_out(broker)), caplog.records) == (["probe"], [])
+
+
+def test_a_quiet_broker_remembers_when_work_is_due_until_it_hears_of_a_commit(
+    crm, register, broker, monkeypatch, clock
+):
+    monkeypatch.setattr(cluster, "ASK_ANYWAY", 3600)
+    monkeypatch.setattr(Conf, "POLL", 0.02)
+    monkeypatch.setattr(cluster, "HAND_OUT_GAP", 0)
+    next_due = Mock(return_value=timezone.now() + timedelta(minutes=10))
+    register(next_due=next_due)
+    no_tick_is_due()
+
+    def asks():
+        next_due.reset_mock()
+        assert handed_out(broker, 5) == []
+        return next_due.called
+
+    until(lambda: not asks())
+    Heartbeat.objects.update(beat_at=timezone.now())
+    assert asks()
+    until(lambda: not asks())
+    with transaction.atomic():
+        Heartbeat.objects.update(last_error="Any commit")
+        cluster.wake("probe")
+    until(asks)
+    until(lambda: not asks())
+    clock.shift(601)
+    assert (names(handed_out(broker)), next_due.called) == (["probe"], False)
+
+
+@pytest.mark.only_on("postgres")
+def test_a_broker_that_hears_nothing_as_behind_a_pooler_asks_at_every_look(register, broker, monkeypatch):
+    monkeypatch.setattr(cluster, "ASK_ANYWAY", 3600)
+    monkeypatch.setattr(cluster, "notify", Mock())
+    register(next_due=(next_due := Mock(return_value=None)))
+    no_tick_is_due()
+    assert handed_out(broker, 4) == []
+    next_due.return_value = timezone.now()
+    assert names(handed_out(broker)) == ["probe"]
