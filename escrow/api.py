@@ -3,7 +3,7 @@
 from escrow.errors import EscrowError, InsufficientFunds, InvalidHandler, InvalidTransfer, TransferConflict
 from escrow.ledger import balance, correct, credit, debit
 from escrow.orders import Ticket, Verdict, order_handler
-from escrow.steering import abandon_verdict, approve, decline, dismiss, retry_order, retry_verdict
+from escrow.steering import abandon_verdict, approve, decline, dismiss, recover, retry_order, retry_verdict
 
 __all__ = [
     "EscrowError",
@@ -22,6 +22,7 @@ __all__ = [
     "decline",
     "dismiss",
     "order_handler",
+    "recover",
     "retry_order",
     "retry_verdict",
 ]

@@ -20,7 +20,7 @@ from escrow import wire
 from escrow.models import BadRow, Feed
 from escrow.models.offers import Offered
 from escrow.values import name_problem
-from outbox import remotes
+from outbox import bulk, remotes
 from outbox.engine import db, log
 from outbox.engine.budget import Budget
 from outbox.engine.jobs import Counts
@@ -35,7 +35,6 @@ R = TypeVar("R", bound=Offered)
 
 # Bad rows kept for each feed until staff dismiss some, so that a broken remote cannot fill the table.
 MAX_BAD_ROWS = 100
-BATCH = 500
 
 
 class WorkerLost(Exception):
@@ -254,9 +253,7 @@ class _Lane:
             except BadReply as problem:
                 bad.append((members, str(problem)))
 
-        guids = list(offers)
-        for start in range(0, len(guids), BATCH):
-            some = guids[start : start + BATCH]
+        for some in bulk.chunks(list(offers)):
             known = set(rows.filter(guid__in=some).values_list("guid", flat=True))
             fresh = [self.source.new(self.feed, offers[guid]) for guid in some if guid not in known]
             rows.bulk_create(fresh, ignore_conflicts=True)

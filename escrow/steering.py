@@ -6,14 +6,16 @@ from typing import Any
 from django.db.models import Model, QuerySet
 from django.utils import timezone
 
-from escrow import crossings
+from escrow import crossings, wire
+from escrow.errors import InvalidTransfer, TransferConflict
 from escrow.models import BadRow, Crossing, Feed, Order
 from escrow.orders import ORDERS
-from outbox import bulk
+from escrow.values import MAX_BALANCE_CENTS, Amount, checked_name, positive_cents
+from outbox import bulk, remotes
 from outbox.engine.cluster import wake
 from outbox.engine.db import write_transaction
 from outbox.messages import steering
-from outbox.models import AuditEntry, Message
+from outbox.models import AuditEntry, Message, Remote
 
 ABANDONED = "abandoned its verdict"
 
@@ -43,6 +45,36 @@ def decline(crossing: Crossing, *, actor: object, reason: str = "") -> bool:
     return row is not None
 
 
+def recover(
+    remote: str | Remote, guid: str, *, kind: str, account: str, amount: Amount, actor: object, reason: str
+) -> bool:
+    """After a restore, settle a forgotten crossing on the remote's word, even into debt. False if it is settled.
+
+    Unlike a correction it is known by its guid, so an offer of it, before or after, moves nothing more.
+    """
+    terms = crossings.Terms(checked_name(account, "account"), kind, cents := positive_cents(amount))
+    if kind not in {crossings.BUYIN, crossings.CASHOUT}:
+        raise InvalidTransfer(f"The kind must be buyin or cashout, not {kind!r}.")
+    if cents % 100 or not reason.strip():
+        raise InvalidTransfer("A recovered crossing needs an amount in whole units, and a reason.")
+    source = remotes.get_remote(remote)
+    offer = wire.dumps({"guid": checked_name(guid, "guid"), "matrix_user": account, "kind": kind, "amount": amount})
+    with write_transaction():
+        rows = Crossing.objects.select_for_update(no_key=True)
+        crossing = rows.get_or_create(remote=source, guid=guid, defaults={"offer": offer})[0]
+        if crossing.decided_at:
+            if crossing.state == Crossing.State.SETTLED and crossings.Terms.of(crossing) == terms:
+                return False
+            raise TransferConflict(f"{guid!r} is already {crossing.state}, as a {crossings.Terms.of(crossing)}.")
+        crossings.write(crossing, **vars(terms), flag="", last_error="")
+        # The chips have changed hands, so no floor applies. The decision then finds this transfer made.
+        change = -cents if kind == crossings.BUYIN else cents
+        crossings.book_of(source.name).post(account, change, guid, reason=kind, floor=-MAX_BALANCE_CENTS)
+        crossings.decide(crossing)
+        AuditEntry.of(crossing, "recovered", actor=actor, reason=reason, terms=str(terms)).save()
+    return True
+
+
 def _batches(chosen: Model | QuerySet[Any]) -> Iterator[Any]:
     """The rows as they are now, a transaction's worth at a time."""
     if isinstance(chosen, Model):
@@ -52,9 +84,9 @@ def _batches(chosen: Model | QuerySet[Any]) -> Iterator[Any]:
         yield chosen.model._default_manager.filter(pk__in=pks)
 
 
-def retry_verdict(chosen: Crossing | QuerySet[Crossing], *, actor: object, reason: str = "") -> int:
+def retry_verdict(crossings: Crossing | QuerySet[Crossing], *, actor: object, reason: str = "") -> int:
     """Make verdicts that the remote has not heard due now. Returns how many."""
-    verdicts = (Message.objects.filter(pk__in=rows.values("message")) for rows in _batches(chosen))
+    verdicts = (Message.objects.filter(pk__in=rows.values("message")) for rows in _batches(crossings))
     return sum(steering.retry(messages, actor=actor, reason=reason) for messages in verdicts)
 
 
@@ -70,24 +102,24 @@ def abandon_verdict(crossing: Crossing, *, actor: object, reason: str) -> bool:
     return bool(done)
 
 
-def dismiss(chosen: Crossing | BadRow | QuerySet[Any], *, actor: object, reason: str = "") -> int:
+def dismiss(rows: Crossing | BadRow | QuerySet[Any], *, actor: object, reason: str = "") -> int:
     """Mark crossings' flags, or bad rows, as seen. Returns how many."""
     count = 0
-    for batch in _batches(chosen):
+    for batch in _batches(rows):
         said, seen = ("flag", {"flag": ""}) if batch.model is Crossing else ("problem", {"dismissed": True})
         # A flag that has changed since this instance was read has not been seen.
-        unseen = batch.exclude(**seen).filter(**({"flag": chosen.flag} if isinstance(chosen, Crossing) else {}))
+        unseen = batch.exclude(**seen).filter(**({"flag": rows.flag} if isinstance(rows, Crossing) else {}))
         with write_transaction():
-            rows = list(unseen.order_by("pk").select_for_update(no_key=True))
-            count += batch.filter(pk__in=[row.pk for row in rows]).update(**seen)
-            bulk.audit(((row, {"said": getattr(row, said)}) for row in rows), "dismissed", actor=actor, reason=reason)
+            locked = list(unseen.order_by("pk").select_for_update(no_key=True))
+            count += batch.filter(pk__in=[row.pk for row in locked]).update(**seen)
+            bulk.audit(((row, {"said": getattr(row, said)}) for row in locked), "dismissed", actor=actor, reason=reason)
     return count
 
 
-def retry_order(chosen: Order | QuerySet[Order], *, actor: object, reason: str = "") -> int:
+def retry_order(orders: Order | QuerySet[Order], *, actor: object, reason: str = "") -> int:
     """End orders' backoffs, and poll now. Returns how many. A handler runs again only for one that is still offered."""
     count = 0
-    for batch in _batches(chosen):
+    for batch in _batches(orders):
         with write_transaction():
             now = timezone.now()
             # The feeds first, as a turn takes them.

@@ -8,8 +8,8 @@ from capabilities import api as capabilities
 from capabilities import testing as capabilities_testing
 from escrow import api as escrow
 from escrow import testing as escrow_testing
+from escrow.api import recover
 from escrow.models import Account, Crossing, Order
-from escrow.recovering import recover
 from outbox import api
 from outbox.documents import api as documents
 from outbox.documents.testing import Refusal, peering

@@ -13,7 +13,7 @@ from capabilities import api, catalogue, registry
 from capabilities.admin.deciding import Decide, shown
 from capabilities.models import DriftCheck, ModuleDecision
 from capabilities.options import options
-from outbox.admin.base import Page, may
+from outbox.admin.base import Page, may, permission
 from outbox.admin.display import badge, standing, time_column
 from outbox.admin.logs import attempts_of
 from outbox.models import AuditEntry, Remote
@@ -22,10 +22,6 @@ from outbox.times import moment
 _TONES = {"pending": "warn", "applied": "good", "failed": "bad"}
 # Audit entries that the catalogue shows for each module. Its own page has more.
 RECENT = 4
-
-
-def _may(request: HttpRequest, codename: str) -> bool:
-    return request.user.has_perm(f"capabilities.{codename}")
 
 
 def _switch_badge(enabled: bool) -> str:
@@ -84,11 +80,10 @@ class ModuleAdmin(Page):
         return self.because(decision.why, holding.first())
 
     def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        acts = (_may(request, codename) for codename, _name in self.opts.permissions)
+        acts = (may(request, f"capabilities.{codename}") for codename, _name in self.opts.permissions)
         return super().has_view_permission(request, obj) or any(acts)
 
-    def has_retry_permission(self, request: HttpRequest) -> bool:
-        return _may(request, "retry_module")
+    has_retry_permission = permission("retry_module")
 
     def get_urls(self) -> list[URLPattern]:
         views = {
@@ -108,7 +103,7 @@ class ModuleAdmin(Page):
     def switch_link(self, request: HttpRequest, slug: str, *, enabled: bool) -> dict[str, str]:
         """The decision that this user may make next, if any."""
         name, label = ("disable", _("Disable")) if enabled else ("enable", _("Enable"))
-        possible = _may(request, f"{name}_module") and (enabled or catalogue.served(slug))
+        possible = may(request, f"capabilities.{name}_module") and (enabled or catalogue.served(slug))
         return {"url": self.own_url(name, slug), "label": label} if possible else {}
 
     def changelist_view(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> HttpResponse:
@@ -141,7 +136,6 @@ class ModuleAdmin(Page):
             "buttons": {"retry": _("Retry now")} if _waits(row) else {},
             "link": self.switch_link(request, row.slug, enabled=row.enabled),
             "attempts": attempts_of(request, row),
-            "may_view_payload": may(request, "view_payload"),
         }
 
     @admin.action(description=gettext_lazy("Retry now"), permissions=["retry"])
@@ -198,4 +192,4 @@ class DriftCheckAdmin(Page):
         return standing(badge("bad", _("Failing")) if check.last_error else state, registry.hold() or check.last_error)
 
     def story(self, request: HttpRequest, row: DriftCheck) -> dict[str, Any]:
-        return {"attempts": attempts_of(request, row), "may_view_payload": may(request, "view_payload")}
+        return {"attempts": attempts_of(request, row)}

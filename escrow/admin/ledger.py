@@ -10,7 +10,7 @@ from django.utils.translation import gettext_lazy
 
 from escrow import api
 from escrow.models import Account, Crossing, Transfer
-from outbox.admin.base import TIMELINE, Page, WholeValueSearch
+from outbox.admin.base import TIMELINE, Page, WholeValueSearch, permission
 from outbox.admin.display import time_column
 from outbox.admin.forms import ReasonForm
 from outbox.admin.lists import NearPaginator
@@ -62,8 +62,7 @@ class AccountAdmin(Page):
             "lines": [(entry, self.link(entry.transfer, Transfer, entry.transfer_id)) for entry in page],
         }
 
-    def has_correct_permission(self, request: HttpRequest) -> bool:
-        return request.user.has_perm("escrow.correct_account")
+    has_correct_permission = permission("correct_account")
 
     @admin.action(description=gettext_lazy("Post a correction"), permissions=["correct"])
     def correct(self, request: HttpRequest, rows: QuerySet[Account]) -> HttpResponse | None:

@@ -1,7 +1,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from django.contrib import admin
+from django.contrib import admin, messages
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.utils import timezone
@@ -11,8 +11,8 @@ from django.utils.translation import gettext_lazy, ngettext
 from escrow import api
 from escrow.crossings import Terms, ahead_of
 from escrow.models import Account, BadRow, Crossing, Feed, Order, Transfer
-from outbox.admin import messages as message_pages
-from outbox.admin.base import Page, WholeValueSearch, may
+from outbox import reasons
+from outbox.admin.base import Page, WholeValueSearch, may, permission
 from outbox.admin.display import badge, grouped, standing, time_column
 from outbox.admin.filters import ChoiceFilter
 from outbox.admin.logs import attempts_of
@@ -47,8 +47,7 @@ class _Steered(Page):
         name = self.opts.verbose_name if count == 1 else self.opts.verbose_name_plural
         return self.confirmed(request, rows, act, question=question % f"{grouped(count)} {name}", effect=effect)
 
-    def has_review_permission(self, request: HttpRequest) -> bool:
-        return request.user.has_perm("escrow.review_crossing")
+    has_review_permission = permission("review_crossing")
 
 
 class _OfferedAdmin(WholeValueSearch, _Steered):
@@ -62,7 +61,7 @@ class _OfferedAdmin(WholeValueSearch, _Steered):
         """Why an undecided row, or an order's verdict, is not moving."""
         if row.is_in_flight:
             return _("Being worked on now.")
-        if stopped := message_pages.why_remote(row.remote):
+        if stopped := reasons.of_remote(row.remote):
             return self.because(stopped, row.remote)
         error = row.last_error.rstrip(".")
         if row.due_at and row.due_at > timezone.now() and error:
@@ -90,7 +89,6 @@ class _OfferedAdmin(WholeValueSearch, _Steered):
             "notice": self.why(row),
             "attempts": attempts_of(request, row),
             "verdict": row.verdict and bytes(row.verdict).decode(),
-            "may_view_payload": may(request, "view_payload"),
         }
 
 
@@ -135,7 +133,7 @@ class CrossingAdmin(_OfferedAdmin):
             return _("Waiting for staff to approve or decline it.")
         if row.message and not row.message.finished_at:
             moved = _("Money has moved, and the remote has not heard.") if row.transfer_id else _("Not heard yet.")
-            sentence, blocker = message_pages.why(row.message)
+            sentence, blocker = reasons.of_message(row.message)
             return self.because(f"{moved} {sentence}", blocker or row.message)
         if row.message and row.message.state == Message.State.DISCARDED:
             return _("Its verdict was abandoned, so the remote has not heard it.")
@@ -159,7 +157,7 @@ class CrossingAdmin(_OfferedAdmin):
     ) -> HttpResponse | None:
         # Over a whole filter, a crossing that arrived after the question would be decided unseen.
         if request.POST.get("select_across") == "1":
-            self.message_user(request, _("Choose each crossing that you have reviewed."), "error")
+            self.message_user(request, _("Choose each crossing that you have reviewed."), messages.ERROR)
             return None
         waiting = rows.filter(state=Crossing.State.REVIEW)
         terms = "; ".join(str(Terms.of(row)) for row in waiting) or _("None is waiting for review")
@@ -225,8 +223,7 @@ class OrderAdmin(_OfferedAdmin):
             "transfers": [(transfer, self.link(transfer, Transfer, transfer.pk)) for transfer in transfers],
         }
 
-    def has_retry_permission(self, request: HttpRequest) -> bool:
-        return request.user.has_perm("escrow.retry_order")
+    has_retry_permission = permission("retry_order")
 
     @admin.action(description=gettext_lazy("Retry now"), permissions=["retry"])
     def retry(self, request: HttpRequest, rows: Any) -> HttpResponse:

@@ -14,7 +14,7 @@ from django.db import transaction
 from django.db.models import DateTimeField, IntegerField, Model, Q, QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, HttpResponseRedirect
 from django.template.response import TemplateResponse
-from django.urls import NoReverseMatch, URLPattern, path, reverse
+from django.urls import URLPattern, path
 from django.utils.html import format_html
 from django.utils.text import capfirst
 from django.utils.translation import gettext as _
@@ -23,6 +23,7 @@ from django.views.decorators.debug import sensitive_post_parameters, sensitive_v
 from django.views.decorators.http import require_safe
 
 from outbox.admin import export
+from outbox.admin.display import admin_url
 from outbox.admin.figures import FigureFilter
 from outbox.admin.filters import TimeFilter
 from outbox.admin.forms import ReasonForm
@@ -44,7 +45,13 @@ _MAX_KEY = 2**63 - 1
 
 
 def may(request: HttpRequest, codename: str) -> bool:
-    return request.user.has_perm(f"outbox.{codename}")
+    """A permission of another app than outbox is written with its label."""
+    return request.user.has_perm(codename if "." in codename else f"outbox.{codename}")
+
+
+def permission(codename: str) -> Callable[["Page", HttpRequest], bool]:
+    """A page's `has_<action>_permission`, for a permission of its own app."""
+    return lambda page, request: may(request, f"{page.opts.app_label}.{codename}")
 
 
 class _BadAddress(BadRequest):
@@ -105,12 +112,7 @@ class Page(ModelAdmin):
         return urls
 
     def url(self, model: type[Model], pk: object = None) -> str:
-        """The model's list, or one row's page, on this admin site; empty where the site has neither."""
-        name = f"{self.admin_site.name}:{model._meta.app_label}_{model._meta.model_name}"
-        try:
-            return reverse(f"{name}_changelist") if pk is None else reverse(f"{name}_change", args=[pk])
-        except NoReverseMatch:
-            return ""
+        return admin_url(self.admin_site, model, pk)
 
     def link(self, text: object, model: type[Model], pk: object = None, query: str = "") -> str:
         url = self.url(model, pk)
@@ -197,6 +199,7 @@ class Page(ModelAdmin):
                 "title": capfirst(self.opts.verbose_name),
                 "buttons": {name: label for name, label in story.get("buttons", {}).items() if name in allowed},
                 "actions_url": self.url(self.model),
+                "may_view_payload": may(request, "view_payload"),
             }
             if story and may(request, "view_auditentry"):
                 context["audit_trail"] = AuditEntry.objects.about(row).order_by("-pk")[:TIMELINE]

@@ -11,10 +11,11 @@ from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from outbox.admin.charts import charts
-from outbox.admin.display import badge
+from outbox.admin.display import age, grouped, linked
 from outbox.admin.figures import rows_of
+from outbox.admin.remotes import remote_badge
 from outbox.admin.running import alert_badge, job_badge
-from outbox.admin.viewer import Viewer, age, linked, number
+from outbox.admin.viewer import Viewer
 from outbox.console import status
 from outbox.console.panels import Panel, Trouble
 from outbox.console.status import Standing
@@ -93,13 +94,13 @@ class Board:
         troubles = [
             {
                 "title": trouble.title,
-                "count": number(n),
+                "count": grouped(n),
                 "url": self.viewer.figure_url(panel, trouble.name, self.remote),
             }
             for panel, trouble, n in self._troubles()
         ]
         count = sum(n for *_each, n in self._troubles())
-        text = ngettext("%s thing needs attention", "%s things need attention", count) % number(count)
+        text = ngettext("%s thing needs attention", "%s things need attention", count) % grouped(count)
         url = self.viewer.list_url(Attention, remote=self.remote)
         return {"count": count, "text": text, "link": linked(text, url), "troubles": troubles}
 
@@ -122,7 +123,7 @@ class Board:
         viewer = self.viewer
 
         def count(value: int, url: str, css: str = "") -> str:
-            return linked(number(value), url, css if value else "outbox-zero")
+            return linked(grouped(value), url, css if value else "outbox-zero")
 
         logged = viewer.list_url(Attempt, outcome__exact="done", remote__id__exact=remote and remote.pk)
         successes = viewer.list_url(panel.model) if panel.successes else logged
@@ -134,7 +135,7 @@ class Board:
             ),
             "success": standing.last_success_at and linked(age(standing.last_success_at, ago=True), successes),
             "others": [
-                linked(f"{each.title}: {number(n)}", viewer.figure_url(panel, each.name, remote))
+                linked(f"{each.title}: {grouped(n)}", viewer.figure_url(panel, each.name, remote))
                 for each in panel.figures
                 if (n := standing.figures[each.name])
             ],
@@ -166,7 +167,7 @@ class Board:
             {
                 "remote": remote,
                 "name": linked(remote.name, self.viewer.row_url(remote)),
-                "state": _state(remote),
+                "state": remote_badge(remote),
                 "charts_url": self.viewer.list_url(Overview, remote=remote) if self.viewer.may_view(Attempt) else "",
                 "success": remote.last_success_at
                 and linked(age(remote.last_success_at, ago=True), self.viewer.row_url(remote)),
@@ -212,10 +213,10 @@ class Board:
             {
                 "key": f"{panel.name}.{trouble.name}",
                 "trouble": trouble,
-                "count": number(count),
+                "count": grouped(count),
                 "url": self.viewer.figure_url(panel, trouble.name, self.remote),
                 "rows": [self._row(trouble, row) for row in self._oldest(trouble)],
-                "more": count > ROWS and number(count - ROWS),
+                "more": count > ROWS and grouped(count - ROWS),
             }
             for panel, trouble, count in self._troubles()
         ]
@@ -234,13 +235,3 @@ class Board:
             "remote": linked(remote.name, self.viewer.row_url(remote)) if remote else "",
             "since": age(row.listed_since, ago=True),
         }
-
-
-def _state(remote: Remote) -> str:
-    if remote.mode != Remote.Mode.ACTIVE:
-        return badge("warn" if remote.mode == Remote.Mode.PAUSED else "quiet", remote.get_mode_display())
-    if remote.is_withdrawn:
-        return badge("bad", _("Withdrawn"))
-    if remote.is_down:
-        return badge("bad", _("Down"))
-    return badge("warn", _("Held")) if remote.is_held else badge("good", _("Active"))

@@ -1,4 +1,4 @@
-"""The overview's charts, as shapes for admin/outbox/overview/charts.html.
+"""The overview's charts, as shapes for admin/outbox/board/charts.html.
 
 A period is one unit wide and a chart 100 high. The drawing is stretched to fit, so it holds no text.
 """
@@ -11,7 +11,8 @@ from typing import Any
 from django.utils import formats
 from django.utils.translation import gettext as _
 
-from outbox.admin.viewer import Viewer, linked, number
+from outbox.admin.display import grouped, linked
+from outbox.admin.viewer import Viewer
 from outbox.console import tallies
 from outbox.console.tallies import Period
 from outbox.models import Attempt, Remote
@@ -48,11 +49,11 @@ def _chart(viewer: Viewer, remote: Remote | None, periods: Sequence[Period]) -> 
     ]
     return {
         "width": len(periods),
-        "delivered": linked(number(whole.delivered), attempts(whole.start, outcome="done")),
-        "failed": linked(number(whole.failed), attempts(whole.start, outcome="failed")),
+        "delivered": linked(grouped(whole.delivered), attempts(whole.start, outcome="done")),
+        "failed": linked(grouped(whole.failed), attempts(whole.start, outcome="failed")),
         "latency": linked(_duration(whole.latency), attempts(whole.start)),
         "summary": _label(whole),
-        "most": number(most),
+        "most": grouped(most),
         "slowest": _duration(slowest),
         "bars": bars,
         "line": _line(periods, slowest),
@@ -97,7 +98,7 @@ def _label(period: Period) -> str:
     return _("%(start)s to %(end)s: %(delivered)s delivered, %(failed)s failed, mean latency %(latency)s") % {
         "start": _clock(period.start),
         "end": _clock(period.end),
-        "delivered": number(period.delivered),
-        "failed": number(period.failed),
+        "delivered": grouped(period.delivered),
+        "failed": grouped(period.failed),
         "latency": _duration(period.latency),
     }

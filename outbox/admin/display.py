@@ -1,11 +1,15 @@
 """How values look on a page."""
 
+from datetime import datetime
 from typing import Any
 
 from django.contrib import admin
+from django.contrib.admin.utils import quote
 from django.db.models import Model
-from django.utils import formats
+from django.urls import NoReverseMatch, reverse
+from django.utils import formats, timezone
 from django.utils.html import format_html
+from django.utils.translation import gettext as _
 
 from outbox.times import moment
 
@@ -29,4 +33,30 @@ def time_column(field: str, title: Any) -> Any:
 
 
 def grouped(count: int) -> str:
-    return formats.number_format(count, force_grouping=True)
+    return formats.number_format(count, use_l10n=True, force_grouping=True)
+
+
+def admin_url(site: admin.AdminSite, model: type[Model], pk: Any = None) -> str:
+    """The model's list, or one row's page; empty where the site has neither."""
+    name = f"{site.name}:{model._meta.app_label}_{model._meta.model_name}"
+    try:
+        return reverse(f"{name}_changelist") if pk is None else reverse(f"{name}_change", args=[quote(pk)])
+    except NoReverseMatch:
+        return ""
+
+
+def linked(text: object, url: str, css: str = "") -> str:
+    if url:
+        return format_html('<a href="{}" class="{}">{}</a>', url, css, text)
+    return format_html('<span class="{}">{}</span>', css, text)
+
+
+def age(at: datetime | None, *, ago: bool = False) -> str:
+    """How long since then, with the time itself on hover."""
+    if at is None:
+        return "-"
+    seconds = max((timezone.now() - at).total_seconds(), 0)
+    units = ((86_400, _("%d d")), (3600, _("%d h")), (60, _("%d min")))
+    size, unit = next((each for each in units if seconds >= 2 * each[0]), (1, _("%d s")))
+    text = _("%s ago") % (unit % (seconds // size)) if ago else unit % (seconds // size)
+    return format_html('<time datetime="{}" title="{}">{}</time>', at.isoformat(), moment(at), text)

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from decimal import Decimal
+from itertools import islice
 from typing import Any
 
 from django.contrib.admin.utils import label_for_field, lookup_field
@@ -57,23 +58,14 @@ def as_csv(page: Any, rows: QuerySet[Any], columns: list[Any]) -> StreamingHttpR
     def content() -> Iterator[bytes]:
         # Without the mark, Excel does not read UTF-8.
         yield "\ufeff".encode() + lines([[_heading(page, name) for name in columns]])
-        for chunk in _chunks(rows):
+        remaining = rows.iterator(CHUNK)
+        while chunk := list(islice(remaining, CHUNK)):
             page.prepare(chunk)
             yield lines((_value(page, row, name) for name in columns) for row in chunk)
 
     name = f"{page.opts.app_label}-{page.opts.model_name}.csv"
     headers = {"Content-Disposition": f'attachment; filename="{name}"'}
     return StreamingHttpResponse(content(), content_type="text/csv; charset=utf-8", headers=headers)
-
-
-def _chunks(rows: QuerySet[Any]) -> Iterator[list[Any]]:
-    chunk = []
-    for row in rows.iterator(CHUNK):
-        chunk.append(row)
-        if len(chunk) == CHUNK:
-            yield chunk
-            chunk = []
-    yield chunk
 
 
 def _heading(page: Any, name: Any) -> str:

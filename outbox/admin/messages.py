@@ -6,55 +6,21 @@ from collections.abc import Iterable
 from typing import Any
 
 from django.contrib import admin
-from django.db.models import Model, Q, QuerySet
+from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse
-from django.utils import timezone
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext
 
-from outbox import api
-from outbox.admin.base import WholeValueSearch, may
+from outbox import api, reasons
+from outbox.admin.base import WholeValueSearch, may, permission
 from outbox.admin.display import badge, grouped, standing, time_column
 from outbox.admin.filters import ChoiceFilter
 from outbox.admin.logs import attempts_of
 from outbox.messages.steering import heads_of
-from outbox.models import Message, Remote
-from outbox.times import moment
+from outbox.models import Message
 
 _TONES = {"pending": "warn", "delivered": "good", "parked": "bad", "discarded": "quiet"}
 MAX_SHOWN = 100_000
-
-
-def why_remote(remote: Remote) -> str:
-    """Why none of a remote's work is moving, if a person has stopped it."""
-    if remote.mode != Remote.Mode.ACTIVE:
-        return _("Its remote is paused.") if remote.mode == Remote.Mode.PAUSED else _("Its remote is off.")
-    return _("Its remote is no longer in the settings.") if remote.is_withdrawn else ""
-
-
-def why(message: Message) -> tuple[str, Model | None]:
-    """Why an owed message is not moving, in a sentence, and what blocks it."""
-    remote, error = message.remote, message.last_error.rstrip(".")
-    if message.finished_at:
-        return "", None
-    if message.due_at is None:
-        return _("Parked after: %(error)s. It waits for a person.") % {"error": error}, None
-    if message.is_in_flight:
-        return _("Being sent now."), None
-    if stopped := why_remote(remote):
-        return stopped, remote
-    if message.line == Message.Line.BEHIND:
-        return _("Behind an earlier message of its stream."), getattr(message, "head", None)
-    if message.due_at > timezone.now():
-        text = _("Backing off until %(time)s after: %(error)s.") if error else _("Not before %(time)s.")
-        return text % {"time": moment(message.due_at), "error": error}, None
-    if remote.is_held:
-        return _("Its remote asked for nothing more until %(time)s.") % {"time": moment(remote.held_until)}, remote
-    if remote.is_down:
-        return _("Its remote is down: %(error)s.") % {"error": remote.last_error.rstrip(".")}, remote
-    if remote.config.rate_limit:
-        return _("Due, and waiting its turn under the rate limit."), remote
-    return _("Due, and waiting its turn."), None
 
 
 def formatted(body: bytes) -> str:
@@ -144,7 +110,7 @@ class MessageAdmin(WholeValueSearch):
 
     @admin.display(description=gettext_lazy("state"))
     def standing(self, message: Message) -> str:
-        return standing(self.state_badge(message), self.because(*why(message)))
+        return standing(self.state_badge(message), self.because(*reasons.of_message(message)))
 
     @admin.display(description=gettext_lazy("webhook id"))
     def webhook(self, message: Message) -> str:
@@ -157,23 +123,16 @@ class MessageAdmin(WholeValueSearch):
         elif Message.objects.filter(pk=row.pk).replayable().exists():
             buttons = {"replay": _("Replay")}
         self.prepare([row])
-        may_view_payload = may(request, "view_payload")
         return {
-            "notice": self.because(*why(row)),
+            "notice": self.because(*reasons.of_message(row)),
             "buttons": buttons,
-            "may_view_payload": may_view_payload,
-            "payload": formatted(bytes(row.body or b"")) if may_view_payload else "",
+            "payload": formatted(bytes(row.body or b"")) if may(request, "view_payload") else "",
             "attempts": attempts_of(request, row),
         }
 
-    def has_retry_permission(self, request: HttpRequest) -> bool:
-        return may(request, "retry_message")
-
-    def has_replay_permission(self, request: HttpRequest) -> bool:
-        return may(request, "replay_message")
-
-    def has_discard_permission(self, request: HttpRequest) -> bool:
-        return may(request, "discard_message")
+    has_retry_permission = permission("retry_message")
+    has_replay_permission = permission("replay_message")
+    has_discard_permission = permission("discard_message")
 
     @admin.action(description=gettext_lazy("Retry now"), permissions=["retry"])
     def retry(self, request: HttpRequest, rows: Any) -> HttpResponse:

@@ -12,7 +12,7 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext
 
 from outbox import api
-from outbox.admin.base import Page, may
+from outbox.admin.base import Page, may, permission
 from outbox.admin.display import badge, grouped, time_column
 from outbox.admin.forms import RemoteForm, RotationForm, TestMessageForm
 from outbox.engine.db import write_transaction
@@ -46,13 +46,17 @@ def _condition(remote: Remote) -> tuple[str, str, str]:
         return "warn", _("Paused"), _("Work is queued and held until it is resumed.")
     if remote.is_withdrawn:
         return "bad", _("Withdrawn"), _("It is no longer in OUTBOX['REMOTES']. What it is owed stays.")
-    if remote.is_held:
-        return "warn", _("Held"), _("It asked for nothing more until %s.") % moment(remote.held_until)
     if remote.is_down:
         text = _("Down since %(since)s: %(error)s. No attempts are being spent. The next probe goes by %(probe)s.")
         times = {"since": moment(remote.down_since), "probe": moment(remote.probe_at)}
         return "bad", _("Down"), text % (times | {"error": remote.last_error.rstrip(".")})
+    if remote.is_held:
+        return "warn", _("Held"), _("It asked for nothing more until %s.") % moment(remote.held_until)
     return "good", _("Active"), _("Work goes out as it falls due.")
+
+
+def remote_badge(remote: Remote) -> str:
+    return badge(*_condition(remote)[:2])
 
 
 class RemoteAdmin(Page):
@@ -72,14 +76,9 @@ class RemoteAdmin(Page):
     def has_change_permission(self, request: HttpRequest, obj: Remote | None = None) -> bool:
         return may(request, "change_remote") and not (obj and obj.is_declared)
 
-    def has_pause_permission(self, request: HttpRequest) -> bool:
-        return may(request, "pause_remote")
-
-    def has_test_permission(self, request: HttpRequest) -> bool:
-        return may(request, "test_remote")
-
-    def has_rotate_permission(self, request: HttpRequest) -> bool:
-        return may(request, "rotate_remote")
+    has_pause_permission = permission("pause_remote")
+    has_test_permission = permission("test_remote")
+    has_rotate_permission = permission("rotate_remote")
 
     def prepare(self, rows: Iterable[Any]) -> None:
         counts: dict[int, Counter[str]] = defaultdict(Counter)
@@ -142,7 +141,7 @@ class RemoteAdmin(Page):
 
     @admin.display(description=gettext_lazy("state"))
     def condition(self, remote: Remote) -> str:
-        return badge(*_condition(remote)[:2])
+        return remote_badge(remote)
 
     @admin.display(description=gettext_lazy("URL"))
     def address(self, remote: Remote) -> str:

@@ -1,24 +1,18 @@
 """What one member of staff may see of the panels on one admin site, and where its rows are."""
 
 import dataclasses
-from datetime import datetime
 from typing import Any
 from urllib.parse import urlencode
 
 from django.contrib.admin import AdminSite
-from django.contrib.admin.utils import quote
 from django.contrib.auth import get_permission_codename
 from django.db.models import Model
 from django.http import HttpRequest
-from django.urls import NoReverseMatch, reverse
-from django.utils import formats, timezone
-from django.utils.html import format_html
-from django.utils.translation import gettext as _
 
+from outbox.admin.display import admin_url
 from outbox.console import panels
 from outbox.console.panels import Panel
 from outbox.models import Remote
-from outbox.times import moment
 
 
 class Viewer:
@@ -43,44 +37,17 @@ class Viewer:
                 kept.append(dataclasses.replace(panel, troubles=troubles, figures=figures, owed=None))
         return kept
 
-    def _reverse(self, model: type[Model], view: str, *args: object) -> str:
-        try:
-            return reverse(f"{self.site.name}:{model._meta.app_label}_{model._meta.model_name}_{view}", args=args)
-        except NoReverseMatch:
-            return ""
-
     def list_url(self, model: type[Model], **query: Any) -> str:
         """Empty where the site has no such list, or the viewer may not open it."""
         if model not in self._lists:
-            self._lists[model] = self._reverse(model, "changelist") if self.may_view(model) else ""
+            self._lists[model] = admin_url(self.site, model) if self.may_view(model) else ""
         given = urlencode({name: value for name, value in query.items() if value is not None})
         return f"{self._lists[model]}?{given}" if given and self._lists[model] else self._lists[model]
 
     def row_url(self, row: Model) -> str:
-        return self.list_url(type(row)) and self._reverse(type(row), "change", quote(row.pk))
+        return self.list_url(type(row)) and admin_url(self.site, type(row), row.pk)
 
     def figure_url(self, panel: Panel, name: str, remote: Remote | None = None) -> str:
         named = [each.rows().model for each in (*panel.troubles, *panel.figures) if each.name == name]
         figure = ".".join([panel.name, name, *([remote.name] if remote else [])])
         return self.list_url(named[0] if named else panel.model, figure=figure)
-
-
-def linked(text: object, url: str, css: str = "") -> str:
-    if url:
-        return format_html('<a href="{}" class="{}">{}</a>', url, css, text)
-    return format_html('<span class="{}">{}</span>', css, text)
-
-
-def number(count: int) -> str:
-    return formats.number_format(count, use_l10n=True, force_grouping=True)
-
-
-def age(at: datetime | None, *, ago: bool = False) -> str:
-    """How long since then, with the time itself on hover."""
-    if at is None:
-        return "-"
-    seconds = max((timezone.now() - at).total_seconds(), 0)
-    units = ((86_400, _("%d d")), (3600, _("%d h")), (60, _("%d min")))
-    size, unit = next((each for each in units if seconds >= 2 * each[0]), (1, _("%d s")))
-    text = _("%s ago") % (unit % (seconds // size)) if ago else unit % (seconds // size)
-    return format_html('<time datetime="{}" title="{}">{}</time>', at.isoformat(), moment(at), text)

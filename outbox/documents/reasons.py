@@ -1,15 +1,14 @@
 """Why a document or an envelope is not moving, in a sentence, and the row that it waits for."""
 
-from django.db.models import Model
 from django.utils.translation import gettext as _
 
 from outbox.documents import lines
 from outbox.documents.models import Document, Envelope, Presence
 from outbox.documents.models.peers import Setback
 from outbox.models import Remote
+from outbox.reasons import Reason
 from outbox.times import moment
 
-Reason = tuple[str, Model | None]
 State, Line = Document.State, Envelope.Line
 
 

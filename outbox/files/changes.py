@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from django.db.models import F
 from django.utils import timezone
 
+from outbox import bulk
 from outbox.files import names, queue, staging, tree
 from outbox.files.errors import AlreadyExists, InvalidPath, IsAFolder, NotAFolder, NotFound
 from outbox.files.models import Node, PendingOp
@@ -105,7 +106,7 @@ def move(node: Node, folder: Node, name: str) -> None:
 
 def trash(node: Node) -> None:
     """A caller's trash covers what listings have shown it, even where it has not read that content."""
-    for some in tree.batches([each.pk for each in remove(node) if each.seen_version != each.base_version]):
+    for some in bulk.chunks([each.pk for each in remove(node) if each.seen_version != each.base_version]):
         Node.objects.filter(pk__in=some).update(base_version=F("seen_version"), base_sha256="")
 
 
@@ -114,16 +115,16 @@ def remove(top: Node) -> list[Node]:
     nodes, now = [top, *tree.beneath(top, "parent")], timezone.now()
     # In the remote's tree most lie beneath the top, and go with it. The rest need a trash of their own.
     apart = {node.pk for node in nodes if node is top or node.remote_parent_id not in {None, node.parent_id}}
-    for some in tree.batches([node.pk for node in nodes]):
+    for some in bulk.chunks([node.pk for node in nodes]):
         Node.objects.filter(pk__in=some).update(removed_at=now)
         owed = list(PendingOp.objects.owed().filter(node__in=some))
         queue.drop([op for op in owed if not op.started_at])
         apart |= {op.node_id for op in owed if op.started_at}
     # What was trashed earlier, from a folder that now goes too, no longer needs one.
-    for some in tree.batches([node.pk for node in nodes if node.is_folder]):
+    for some in bulk.chunks([node.pk for node in nodes if node.is_folder]):
         trashed = Node.objects.filter(remote_parent__in=some, removed_at__isnull=False)
         queue.drop(list(PendingOp.objects.queued().filter(node__in=trashed)))
-    for some in tree.batches(sorted(apart)):
+    for some in bulk.chunks(sorted(apart)):
         for node in Node.objects.filter(pk__in=some):
             queue.align(node)
     return nodes

@@ -6,6 +6,7 @@ from typing import IO
 
 from django.db.models import Count, Q, Sum
 
+from outbox import bulk
 from outbox.errors import UnusableRemote
 from outbox.files import changes, names, queue, staging, tree
 from outbox.files.backends import backend_for
@@ -126,7 +127,7 @@ class Drive:
         leaving = [tree.occupant(node.pk, name) for node, name in zip(nodes, place, strict=False)]
         return owed.filter(node__in=[*nodes, *filter(None, leaving)]).exists() or any(
             owed.filter(node__in=some).exists() or owed.filter(node__remote_parent__in=some).exists()
-            for some in tree.batches(inside)
+            for some in bulk.chunks(inside)
         )
 
     def _reader(self) -> Reader:

@@ -10,6 +10,7 @@ from datetime import datetime
 
 from django.db.models import QuerySet
 
+from outbox import bulk
 from outbox.files import names, queue, tree
 from outbox.files.backends.base import TRASH
 from outbox.files.models import Node, PendingOp
@@ -91,7 +92,7 @@ class Order:
             inside = tree.beneath(node, "remote_parent")
             removed = {each.pk for each in [node, *inside] if each.removed_at}
             leaving = [each.pk for each in inside if not each.removed_at and each.remote_parent_id in removed]
-            movers = [op for some in tree.batches(leaving) for op in _moves().filter(node__in=some)]
+            movers = [op for some in bulk.chunks(leaving) for op in _moves().filter(node__in=some)]
             if movers:
                 # The newest, so that the folder is seldom walked twice.
                 return _Wait(WaitsFor.MOVE_OUT, max(movers, key=lambda each: each.pk))

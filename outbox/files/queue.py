@@ -10,8 +10,9 @@ from datetime import datetime, timedelta
 from django.db.models import F, QuerySet
 from django.utils import timezone
 
+from outbox import bulk
 from outbox.engine.cluster import wake
-from outbox.files import staging, tree
+from outbox.files import staging
 from outbox.files.models import Node, PendingOp
 from outbox.files.staging import Blob
 
@@ -97,7 +98,7 @@ def end(ops: Sequence[PendingOp], state: str) -> None:
     ending = PendingOp.ending(state, timezone.now())
     PendingOp.objects.write((op, ending) for op in ops)
     staging.release([op.blob for op in ops if op.blob])
-    for some in tree.batches(ops):
+    for some in bulk.chunks(ops):
         unblock(PendingOp.objects.filter(blocked_by__in=some))
 
 

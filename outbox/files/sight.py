@@ -13,6 +13,7 @@ from django.conf import settings
 from django.db.models import Q
 from django.utils import timezone
 
+from outbox import bulk
 from outbox.files import names, queue, tree
 from outbox.files.backends.base import Backend, Entry, Failed
 from outbox.files.models import Node, PendingOp
@@ -162,7 +163,7 @@ def _at_rest(top: Node) -> list[Node]:
     owed = PendingOp.objects.owed()
     is_owed = any(
         owed.filter(node__in=some).exists() or owed.filter(target_folder__in=some).exists()
-        for some in tree.batches(nodes)
+        for some in bulk.chunks(nodes)
     )
     return [] if is_owed else nodes
 

@@ -9,7 +9,7 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Collection, Iterable, Iterator, Mapping, Set
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -17,6 +17,7 @@ from typing import IO, Any
 from django.db import connection, transaction
 from django.utils.crypto import salted_hmac
 
+from outbox import bulk
 from outbox.engine import db, log
 from outbox.files import tree
 from outbox.files.errors import FileError, StagingError
@@ -154,9 +155,9 @@ def release(names: Collection[str]) -> None:
         transaction.on_commit(lambda: _delete_unclaimed(list(names)), robust=True)
 
 
-def _delete_unclaimed(names: list[str]) -> int:
+def _delete_unclaimed(names: Sequence[str]) -> int:
     deleted = 0
-    for some in tree.batches(names):
+    for some in bulk.chunks(names):
         for name in set(some) - set(PendingOp.objects.owed().filter(blob__in=some).values_list("blob", flat=True)):
             (folder() / name).unlink(missing_ok=True)
             deleted += 1
@@ -179,7 +180,7 @@ def sweep() -> int:
     for remote_id, names in old.items():
         # A transaction that may still claim a blob holds its drive's lock. The next sweep will come back.
         with contextlib.suppress(*db.UNAVAILABLE):
-            for some in tree.batches(names):
+            for some in bulk.batches(names):
                 with tree.locked(remote_id, briefly=True):
                     swept += _delete_unclaimed(some)
     if swept:

@@ -1,18 +1,16 @@
 """What people do about operations and conflicts. Each change is audited, and none touches one in flight."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from typing import TypeVar
 
 from django.db.models import Model, QuerySet
 from django.utils import timezone
 
-from outbox import remotes
+from outbox import bulk, remotes
 from outbox.engine.cluster import wake
 from outbox.files import changes, queue, tree
 from outbox.files.errors import AlreadyExists, FileError, NotFound
 from outbox.files.models import Conflict, Node, PendingOp
-from outbox.models import AuditEntry
 
 M = TypeVar("M", bound=Model)
 Keep = Conflict.Keep
@@ -86,17 +84,11 @@ def _each_batch(
     given: M | QuerySet[M], fit: QuerySet[M], act: Callable[[list[M]], None], action: str, actor: object, reason: str
 ) -> int:
     """Act on those of the given rows that are still fit for it once their drive is locked."""
-    rows = fit.filter(pk=given.pk) if isinstance(given, Model) else fit.filter(pk__in=given.values("pk"))
-    by_drive = defaultdict(list)
-    for pk, remote_id in rows.order_by("pk").values_list("pk", "remote_id"):
-        by_drive[remote_id].append(pk)
     count = 0
-    for remote_id, pks in by_drive.items():
-        for some in tree.batches(pks):
-            with tree.locked(remote_id):
-                if batch := list(fit.filter(pk__in=some)):
-                    act(batch)
-                    entries = [AuditEntry.of(row, action, actor=actor, reason=reason) for row in batch]
-                    AuditEntry.objects.bulk_create(entries)
-            count += len(batch)
+    for remote_id, pks in bulk.by_remote(fit.filter(pk__in=bulk.keys_of(given))):
+        with tree.locked(remote_id):
+            if batch := list(fit.filter(pk__in=pks)):
+                act(batch)
+                bulk.audit(((row, {}) for row in batch), action, actor=actor, reason=reason)
+        count += len(batch)
     return count

@@ -4,6 +4,7 @@ Servers disagree on status codes, so after a refusal we look at what is there an
 look lets a repeat recognise its own work.
 """
 
+import contextlib
 import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -183,7 +184,14 @@ class Step:
 
         if (self.replay or op.size > LARGE) and (landed := look()):
             return landed
-        return self._change(put, look, op.target)
+        try:
+            return self._change(put, look, op.target)
+        except StagingError:
+            # A restored database may owe bytes that were uploaded, and let go of, after its backup.
+            with contextlib.suppress(Clash, Failed):
+                if landed := look():
+                    return landed
+            raise
 
     def _judge_target(self) -> Landed | Entry | None:
         """Landed if our bytes are at the target; otherwise what we may replace there. Raises a Clash."""

@@ -11,8 +11,8 @@ from django.utils import timezone
 
 from outbox import testing
 from outbox.engine.jobs import Counts
-from outbox.files.models import Node, PendingOp
-from outbox.models import Remote
+from outbox.files import tree
+from outbox.files.models import PendingOp
 
 __all__ = ["drain", "local_drive"]
 
@@ -30,7 +30,7 @@ def local_drive(remote: str) -> Iterator[Path]:
 def drain(*, timeout: float = 30.0) -> Counts:
     """Like `outbox.testing.drain`, but what is settling, backing off or held by an outage gets one try at once."""
     now = timezone.now()
-    drives = Remote.objects.filter(pk__in=Node.objects.filter(parent=None).values("remote_id"))
+    drives = tree.drives()
     drives.update(held_until=None)
     drives.filter(probe_at__gt=now).update(probe_at=now)
     PendingOp.objects.owed().filter(ready_at__gt=now).update(ready_at=now)

@@ -11,7 +11,7 @@ from outbox.errors import UnusableRemote
 from outbox.files import queue, staging, tree
 from outbox.files.backends import backend_for
 from outbox.files.backends.base import TRASH, Failed
-from outbox.files.models import Node, PendingOp
+from outbox.files.models import PendingOp
 from outbox.models import Remote
 from outbox.options import options
 
@@ -21,9 +21,8 @@ UPLOADS_ABANDONED_AFTER = timedelta(days=1)
 
 def tidy(budget: Budget) -> Counts:
     counts = Counter(swept=staging.sweep())
-    drives = Remote.objects.filter(pk__in=Node.objects.filter(parent=None).values("remote_id"))
     # In another order each time, so that one drive's large trash does not use up every budget.
-    for remote in drives.filter(mode=Remote.Mode.ACTIVE, down_since=None).order_by("?"):
+    for remote in tree.drives().filter(mode=Remote.Mode.ACTIVE, down_since=None).order_by("?"):
         with contextlib.suppress(*db.UNAVAILABLE), tree.locked(remote.pk, briefly=True):
             # What these wait for may have been moved or held along with a folder, which wakes nobody.
             waiting = PendingOp.objects.owed().filter(remote=remote, waits_for__in=[WaitsFor.MOVE_OUT, WaitsFor.NAME])

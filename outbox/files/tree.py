@@ -2,23 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Literal, TypeVar
+from typing import Literal
 
+from django.db.models import QuerySet
 from django.utils import timezone
 
+from outbox import bulk
 from outbox.engine import db, sql
 from outbox.files import names
 from outbox.files.models import Node
-
-T = TypeVar("T")
+from outbox.models import Remote
 
 OFF_REMOTE = {"remote_parent_id": None, "remote_name": ""}
 NO_BASELINE = {"base_version": "", "base_size": 0, "base_sha256": ""}
-_BATCH = 500
 
 
-def batches(items: Sequence[T]) -> Iterator[list[T]]:
-    return (list(items[start : start + _BATCH]) for start in range(0, len(items), _BATCH))
+def drives() -> QuerySet[Remote]:
+    """The remotes whose files have been used."""
+    return Remote.objects.filter(pk__in=Node.objects.filter(parent=None).values("remote_id"))
 
 
 def lock(remote_id: int) -> None:
@@ -77,7 +78,7 @@ def beneath(folder: Node, tree: Literal["parent", "remote_parent"]) -> list[Node
     level = [folder.pk] if folder.is_folder else []
     rows = Node.objects.filter(removed_at=None) if tree == "parent" else Node.objects.all()
     while level:
-        found = [node for some in batches(level) for node in rows.filter(**{f"{tree}__in": some})]
+        found = [node for some in bulk.chunks(level) for node in rows.filter(**{f"{tree}__in": some})]
         nodes += found
         level = [node.pk for node in found if node.is_folder]
     return nodes
@@ -85,7 +86,7 @@ def beneath(folder: Node, tree: Literal["parent", "remote_parent"]) -> list[Node
 
 def forget(nodes: Sequence[Node]) -> None:
     """The remote no longer has these, and nothing is owed for them."""
-    for some in batches([node.pk for node in nodes]):
+    for some in bulk.chunks([node.pk for node in nodes]):
         Node.objects.filter(pk__in=some).update(**OFF_REMOTE)
         Node.objects.filter(pk__in=some, removed_at=None).update(removed_at=timezone.now())
 

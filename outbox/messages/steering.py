@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from datetime import datetime
-from typing import Any
 
 from django.db.models import QuerySet
 from django.utils import timezone
@@ -136,21 +135,14 @@ def _steer(
     actor: object,
     reason: str,
 ) -> int:
-    # Chosen once, at the start: a message that is parked again meanwhile is not retried twice.
-    chosen: Any = [messages.pk] if isinstance(messages, Message) else messages.values("pk")
-    by_remote: dict[int, list[int]] = {}
-    for pk, remote_pk in sorted(eligible(Message.objects.filter(pk__in=chosen)).values_list("pk", "remote_id")):
-        by_remote.setdefault(remote_pk, []).append(pk)
-
     changed = 0
-    for remote_pk, keys in sorted(by_remote.items()):
-        for pks in bulk.batches(keys):
-            with write_transaction():
-                remote = remotes.lock(remote_pk)
-                free = eligible(Message.objects.filter(pk__in=pks)).not_in_flight()
-                rows = list(free.only("key", "state", "stream", "owed_from").select_for_update(no_key=True))
-                bulk.audit(((row, {"was": row.state}) for row in rows), action, actor=actor, reason=reason)
-                if rows:
-                    change(remote, rows)
-                changed += len(rows)
+    for remote_pk, pks in bulk.by_remote(eligible(Message.objects.filter(pk__in=bulk.keys_of(messages)))):
+        with write_transaction():
+            remote = remotes.lock(remote_pk)
+            free = eligible(Message.objects.filter(pk__in=pks)).not_in_flight()
+            rows = list(free.only("key", "state", "stream", "owed_from").select_for_update(no_key=True))
+            bulk.audit(((row, {"was": row.state}) for row in rows), action, actor=actor, reason=reason)
+            if rows:
+                change(remote, rows)
+            changed += len(rows)
     return changed

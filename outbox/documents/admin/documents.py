@@ -8,7 +8,7 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext
 
-from outbox.admin.base import TIMELINE, may
+from outbox.admin.base import TIMELINE, permission
 from outbox.admin.display import badge, standing, time_column
 from outbox.admin.logs import attempts_of
 from outbox.bulk import batches
@@ -71,7 +71,6 @@ class DocumentAdmin(SearchByDocument):
             "notice": self.because(*reasons.of_document(row)) or _("Nothing is owed to its peer."),
             "buttons": buttons,
             "attempts": attempts_of(request, row),
-            "may_view_payload": may(request, "view_payload"),
             "sessions": _sessions(row),
             **(self._envelopes(row) if request.user.has_perm("outbox_documents.view_envelope") else {}),
         }
@@ -107,14 +106,9 @@ class DocumentAdmin(SearchByDocument):
 
         return self.confirmed(request, rows, act, **asking)
 
-    def has_resume_permission(self, request: HttpRequest) -> bool:
-        return request.user.has_perm("outbox_documents.resume_document")
-
-    def has_retry_permission(self, request: HttpRequest) -> bool:
-        return request.user.has_perm("outbox_documents.retry_document")
-
-    def has_close_permission(self, request: HttpRequest) -> bool:
-        return request.user.has_perm("outbox_documents.close_document")
+    has_resume_permission = permission("resume_document")
+    has_retry_permission = permission("retry_document")
+    has_close_permission = permission("close_document")
 
     @admin.action(description=gettext_lazy("Resume"), permissions=["resume"])
     def resume(self, request: HttpRequest, rows: QuerySet[Document]) -> HttpResponse:

@@ -78,13 +78,11 @@ class EnvelopeAdmin(SearchByDocument):
         return f"{Envelope.objects.values_list(Length('update'), flat=True).get(pk=envelope.pk):,}"
 
     def story(self, request: HttpRequest, row: Envelope) -> dict[str, Any]:
-        shown = may(request, "view_payload")
         return {
             "notice": self.because(*reasons.of_envelope(row)),
             "attempts": attempts_of(request, row),
             "deliveries": row.deliveries.select_related("session").order_by("-pk")[:TIMELINE],
-            "may_view_payload": shown,
-            "update": _preview(bytes(row.update)) if shown else "",
+            "update": _preview(bytes(row.update)) if may(request, "view_payload") else "",
         }
 
 

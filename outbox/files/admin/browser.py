@@ -17,8 +17,8 @@ from django.views.decorators.http import require_safe
 from outbox.admin.base import Page
 from outbox.admin.display import badge, standing, time_column
 from outbox.errors import OutboxError
-from outbox.files import names
-from outbox.files.admin.operations import may_download, state_badge, why
+from outbox.files import names, reasons
+from outbox.files.admin.operations import may_download, state_badge
 from outbox.files.drives import Pending
 from outbox.files.errors import FileError, StagingError, Unavailable
 from outbox.files.links import DOWNLOAD, download_url
@@ -115,7 +115,7 @@ class NodeAdmin(Page):
     def _state(self, node: Node, owed: dict[int, PendingOp]) -> str:
         if op := owed.get(node.pk):
             link = self.link(_("See the operation"), PendingOp, op.pk)
-            return standing(state_badge(op), format_html("{} {}", why(op)[0], link))
+            return standing(state_badge(op), format_html("{} {}", reasons.of_operation(op)[0], link))
         return badge("quiet", _("Removed")) if node.removed_at else badge("good", _("On the remote"))
 
     def story(self, request: HttpRequest, row: Node) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext
 
-from outbox.admin.base import WholeValueSearch
+from outbox.admin.base import WholeValueSearch, permission
 from outbox.admin.display import badge, standing, time_column
 from outbox.files import steering
 from outbox.files.admin.operations import may_download
@@ -69,8 +69,7 @@ class ConflictAdmin(WholeValueSearch):
             "download": has_bytes and download_url(self.admin_site.name, conflict.remote.name, node.path),
         }
 
-    def has_settle_permission(self, request: HttpRequest) -> bool:
-        return request.user.has_perm("outbox_files.settle_conflict")
+    has_settle_permission = permission("settle_conflict")
 
     def _settle(self, request: HttpRequest, rows: Any, keep: str, effect: str) -> HttpResponse:
         def act(reason: str) -> str:

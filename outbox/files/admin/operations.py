@@ -1,41 +1,18 @@
 from typing import Any
 
 from django.contrib import admin
-from django.db.models import Model
 from django.http import HttpRequest, HttpResponse
 from django.template.defaultfilters import filesizeformat
 from django.utils import timezone
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext
 
-from outbox.admin.base import WholeValueSearch, may
+from outbox.admin.base import WholeValueSearch, may, permission
 from outbox.admin.display import badge, standing, time_column
 from outbox.admin.logs import attempts_of
-from outbox.files import steering
+from outbox.files import reasons, steering
 from outbox.files.links import download_url
 from outbox.files.models import Node, PendingOp
-from outbox.models import Remote
-from outbox.times import moment
-
-
-def why(op: PendingOp) -> tuple[str, Model | None]:
-    """Why an owed operation is not moving, in a sentence, and what blocks it."""
-    remote, error = op.remote, op.last_error.rstrip(".")
-    if op.finished_at:
-        return (_("A later change made it needless.") if op.state == PendingOp.State.DROPPED else ""), None
-    if op.is_in_flight:
-        return _("Being carried out now."), None
-    if op.due_at is None:
-        return str(op.get_waits_for_display()), op.blocked_by
-    if remote.mode != Remote.Mode.ACTIVE:
-        return (_("Its remote is paused.") if remote.mode == Remote.Mode.PAUSED else _("Its remote is off.")), remote
-    if remote.is_down or remote.is_held:
-        text = _("Its remote is down: %(error)s.") if remote.is_down else _("Its remote is full: %(error)s.")
-        return text % {"error": remote.last_error.rstrip(".")}, remote
-    if op.due_at > timezone.now():
-        text = _("Waiting until %(time)s after: %(error)s.") if error else _("Settling, in case of more writes.")
-        return text % {"time": moment(op.due_at), "error": error}, None
-    return _("Due, and waiting its turn."), None
 
 
 def state_badge(op: PendingOp) -> str:
@@ -78,7 +55,7 @@ class PendingOpAdmin(WholeValueSearch):
 
     @admin.display(description=gettext_lazy("state"))
     def standing(self, op: PendingOp) -> str:
-        return standing(state_badge(op), self.because(*why(op)))
+        return standing(state_badge(op), self.because(*reasons.of_operation(op)))
 
     @admin.display(description=gettext_lazy("file"))
     def file(self, op: PendingOp) -> str:
@@ -94,17 +71,14 @@ class PendingOpAdmin(WholeValueSearch):
             buttons["retry"] = _("Retry now")
         has_bytes = row.blob and not row.finished_at and not row.node.removed_at and may_download(request)
         return {
-            "notice": self.because(*why(row)),
+            "notice": self.because(*reasons.of_operation(row)),
             "buttons": buttons,
             "download": has_bytes and download_url(self.admin_site.name, row.remote.name, row.node.path),
             "attempts": attempts_of(request, row),
         }
 
-    def has_retry_permission(self, request: HttpRequest) -> bool:
-        return request.user.has_perm("outbox_files.retry_pendingop")
-
-    def has_release_permission(self, request: HttpRequest) -> bool:
-        return request.user.has_perm("outbox_files.release_pendingop")
+    has_retry_permission = permission("retry_pendingop")
+    has_release_permission = permission("release_pendingop")
 
     @admin.action(description=gettext_lazy("Retry now"), permissions=["retry"])
     def retry(self, request: HttpRequest, rows: Any) -> HttpResponse:

@@ -2,9 +2,10 @@
 
 import hashlib
 import uuid
+from datetime import datetime
 from typing import IO
 
-from outbox.files.backends.base import UPLOADS, Failed
+from outbox.files.backends.base import UPLOADS, Backend, Failed
 from outbox.text import is_storable, storable
 
 BLOCK_SIZE = 256 * 1024
@@ -32,6 +33,11 @@ def version_of(etag: str) -> str:
 
 def temporary_path() -> str:
     return f"{UPLOADS}/{uuid.uuid4().hex}"
+
+
+def abandoned_uploads(backend: Backend, before: datetime) -> list[str]:
+    entries = backend.listdir(UPLOADS) or []
+    return [f"{UPLOADS}/{entry.name}" for entry in entries if entry.modified_at and entry.modified_at < before]
 
 
 def is_name(name: str) -> bool:

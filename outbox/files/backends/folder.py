@@ -15,10 +15,11 @@ from urllib.parse import unquote, urlsplit
 
 from outbox.errors import UnusableRemote
 from outbox.files.backends import renaming
-from outbox.files.backends.base import UPLOADS, Entry, Failed, Full, Offline, Ready, Versions
+from outbox.files.backends.base import Entry, Failed, Full, Offline, Ready, Versions
 from outbox.files.backends.common import (
     BLOCK_SIZE,
     Source,
+    abandoned_uploads,
     is_name,
     name_of,
     one_line,
@@ -126,9 +127,8 @@ class Folder:
                 os.unlink(place.name, dir_fd=place.folder)
 
     def sweep(self, before: datetime) -> None:
-        for entry in self.listdir(UPLOADS) or []:
-            if entry.modified_at and entry.modified_at < before:
-                self.delete(f"{UPLOADS}/{entry.name}")
+        for path in abandoned_uploads(self, before):
+            self.delete(path)
 
     @contextlib.contextmanager
     def _place(self, path: str, *, make: bool = False) -> Iterator[Place]:

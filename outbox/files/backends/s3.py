@@ -11,7 +11,14 @@ from typing import IO
 
 from outbox.files.backends.base import UPLOADS, Entry, Failed, Ready, Versions
 from outbox.files.backends.bucket import Bucket
-from outbox.files.backends.common import is_name, name_of, one_line, parent_of, refuse_move_into_itself
+from outbox.files.backends.common import (
+    abandoned_uploads,
+    is_name,
+    name_of,
+    one_line,
+    parent_of,
+    refuse_move_into_itself,
+)
 from outbox.files.backends.objects import Objects, entry_of, half_done
 from outbox.transport.endpoint import Endpoint
 
@@ -110,9 +117,8 @@ class S3:
             self.objects.delete(self._key(path))
 
     def sweep(self, before: datetime) -> None:
-        for entry in self.listdir(UPLOADS) or []:
-            if entry.modified_at and entry.modified_at < before:
-                self.objects.sweep(self._key(f"{UPLOADS}/{entry.name}"), before)
+        for path in abandoned_uploads(self, before):
+            self.objects.sweep(self._key(path), before)
 
     def _key(self, path: str) -> str:
         return self.bucket.prefix + path
@@ -136,11 +142,6 @@ class S3:
         """Deepest first, and also where there is no marker: some servers keep real folders, and list empty ones."""
         for folder in sorted(_folders(start, keys), reverse=True):
             self.objects.delete(folder)
-
-    def _keep_parent(self, path: str) -> None:
-        """A folder with no marker would vanish with the last thing in it."""
-        if parent_of(path):
-            self.objects.mark(self._inside(parent_of(path)))
 
     def _move_folder(self, source: str, target: str, note: str, *, resume: bool, ready: Ready) -> Versions:
         keys, versions = self._keys(source), dict[str, str]()

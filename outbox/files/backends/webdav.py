@@ -17,6 +17,7 @@ from outbox.files.backends.base import PRIVATE, UPLOADS, Entry, Failed, Full, Of
 from outbox.files.backends.common import (
     BLOCK_SIZE,
     Source,
+    abandoned_uploads,
     name_of,
     one_line,
     parent_of,
@@ -121,9 +122,8 @@ class WebDAV:
             raise _failure(status, "DELETE", path, changes=True)
 
     def sweep(self, before: datetime) -> None:
-        for entry in self.listdir(UPLOADS) or []:
-            if entry.modified_at and entry.modified_at < before:
-                self.delete(f"{UPLOADS}/{entry.name}")
+        for path in abandoned_uploads(self, before):
+            self.delete(path)
 
     def _propfind(self, path: str, *, inside: bool, slash: bool = False) -> tuple[Entry, list[Entry]] | None:
         asked = f"{path}/" if path and (inside or slash) else path
