@@ -1,13 +1,11 @@
-from django.apps import AppConfig
 from django.utils.translation import gettext_lazy as _
 
-from outbox.apps import register
+from outbox import loading
 
 
-class CapabilitiesConfig(AppConfig):
+class CapabilitiesConfig(loading.App):
     name = "capabilities"
     verbose_name = _("Capabilities")
-    default_auto_field = "django.db.models.BigAutoField"
     outbox_groups = {
         "operator": ["retry_module"],
         "governor": ["enable_module", "disable_module", "retry_module"],
@@ -17,4 +15,4 @@ class CapabilitiesConfig(AppConfig):
         from capabilities.catalogue import GIT_TRUST, register_module
 
         register_module(GIT_TRUST, needs_authority=True)
-        register(self)
+        super().ready()

@@ -1,19 +1,17 @@
 from typing import Any
 
-from django.apps import AppConfig, apps
-from django.core import checks
-from django.core.exceptions import ImproperlyConfigured
+from django.apps import apps
 from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.migrations.executor import MigrationExecutor
 from django.db.models.signals import post_migrate
-from django.utils.module_loading import import_string
 from django.utils.translation import gettext_lazy as _
 
+from outbox import loading
 
-class OutboxConfig(AppConfig):
+
+class OutboxConfig(loading.App):
     name = "outbox"
     verbose_name = _("Outbox")
-    default_auto_field = "django.db.models.BigAutoField"
     outbox_groups = {
         "operator": [
             *("view_payload", "retry_message", "replay_message", "discard_message"),
@@ -22,23 +20,8 @@ class OutboxConfig(AppConfig):
     }
 
     def ready(self) -> None:
-        if not apps.is_installed("django_q"):
-            raise ImproperlyConfigured("outbox runs its jobs on django-q2: add 'django_q' to INSTALLED_APPS.")
-
-        register(self)
+        super().ready()
         post_migrate.connect(_keep_in_step, sender=self)
-
-
-def register(app: AppConfig) -> None:
-    """Register what an app lists in `jobs.JOBS`, `panel.PANELS` and `checks.CHECKS`. Call it in `ready()`."""
-    from outbox.console import panels
-    from outbox.engine import jobs
-
-    for job in import_string(f"{app.name}.jobs.JOBS"):
-        jobs.register(job)
-    panels.register(*import_string(f"{app.name}.panel.PANELS"))
-    for check in import_string(f"{app.name}.checks.CHECKS"):
-        checks.register(check, "outbox")
 
 
 def _keep_in_step(using: str, **kwargs: Any) -> None:
