@@ -42,6 +42,8 @@ TIMELINE = 50
 # What may follow a filter's name in an address.
 _LOOKUPS = {"", "exact", "id", "id__exact", "isnull", "gte", "lt", "within"}
 _MAX_KEY = 2**63 - 1
+# Longer than any name that is searched by its parts.
+_MAX_TERM = 1000
 
 
 def may(request: HttpRequest, codename: str) -> bool:
@@ -127,6 +129,10 @@ class Page(ModelAdmin):
 
     # The list.
 
+    def listed(self, rows: QuerySet[Any]) -> QuerySet[Any]:
+        """The rows that its list shows. The rest have only a page."""
+        return rows
+
     def prepare(self, rows: Iterable[Any]) -> None:
         """Fetch at once what the columns of these rows will need."""
 
@@ -142,6 +148,14 @@ class Page(ModelAdmin):
 
         own = [(each, TimeFilter) if is_time(each) else each for each in super().get_list_filter(request)]
         return [FigureFilter, *own]
+
+    def get_search_results(
+        self, request: HttpRequest, queryset: QuerySet[Any], search_term: str
+    ) -> tuple[QuerySet[Any], bool]:
+        # The stock search adds a condition for each word, and SQLite refuses a thousand.
+        if len(search_term.strip()) > _MAX_TERM:
+            return queryset.none(), False
+        return super().get_search_results(request, queryset, search_term)
 
     def lookup_allowed(self, lookup: str, value: str, request: HttpRequest) -> bool:
         # The stock admin filters on any column, which would let a payload be guessed letter by letter.

@@ -74,7 +74,7 @@ class List(ChangeList):
         return super().get_ordering(request, queryset)
 
     def get_queryset(self, request: HttpRequest, exclude_parameters: Any = None) -> QuerySet[Any]:
-        rows = super().get_queryset(request, exclude_parameters)
+        rows: QuerySet[Any] = self.model_admin.listed(super().get_queryset(request, exclude_parameters))
         conditions = rows.query.where.children
         keys = next(filter(None, map(self._keys, conditions)), None)
         if keys is None or len(conditions) == 1 or connection.vendor != "sqlite":

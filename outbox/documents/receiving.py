@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from uuid import UUID
 
-from django.db import IntegrityError, transaction
+from django.db import IntegrityError, connection, transaction
 from django.utils import timezone
 
 from outbox.documents import hooks, lines, peers, protocol, states
@@ -20,6 +20,8 @@ __all__ = ["receive"]
 
 # Seconds after which the rest of a parcel is left for another request, since the document is locked meanwhile.
 JUDGING = 0.5
+# Seconds that a request waits for a lock, such as a publisher's. Each that waits holds one of the web server's threads.
+LOCK_WAIT = 5.0
 
 
 def receive(peer: Remote, node: str, request: Request) -> list[Answer]:
@@ -27,6 +29,7 @@ def receive(peer: Remote, node: str, request: Request) -> list[Answer]:
     answers = []
     if not isinstance(request, protocol.Hello):
         with db.write_transaction():
+            _limit_waits()
             answers = _take(peer, node, request)
     try:
         peers.heard_from(peer, node)
@@ -34,6 +37,12 @@ def receive(peer: Remote, node: str, request: Request) -> list[Answer]:
         # The request is committed and deserves its answer. The backlog keeps to its backoff.
         log.warning("database.unavailable", error=str(error))
     return answers
+
+
+def _limit_waits() -> None:
+    """Not `sql.keep_brief`, which would change how a hook's queries are planned. SQLite has a limit of its own."""
+    if connection.vendor == "postgresql":
+        sql.run("SELECT set_config('lock_timeout', %s, true)", [f"{LOCK_WAIT * 1000:.0f}ms"])
 
 
 def _take(peer: Remote, node: str, request: protocol.Parcel | protocol.Frame) -> list[Answer]:

@@ -60,7 +60,7 @@ def endpoint(request: HttpRequest, kind: str) -> HttpResponse:
             log.warning("documents.refused", peer=caller.peer.name, code=refusal.code, message=refusal.message)
     except db.UNAVAILABLE as error:
         log.warning("database.unavailable", error=str(error))
-        refusal = Refusal("failed", "The database is unavailable, and nothing was stored.")
+        refusal = Refusal("failed", "The database is busy or unavailable, and nothing was stored.")
     except Exception:
         # Most likely a hook. Its text is for our log, and not for the peer.
         log.exception("documents.receive_failed", peer=caller and caller.peer.name)

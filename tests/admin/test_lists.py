@@ -187,3 +187,8 @@ def test_an_export_holds_the_whole_filter_and_payloads_only_for_those_who_may_se
 )
 def test_a_cell_is_never_a_formula_and_a_number_stays_a_number(value, written):
     assert cell(value) == written
+
+
+@pytest.mark.parametrize("url", ["/office/outbox/remote/", "/office/escrow/account/"])
+def test_a_search_for_a_thousand_words_finds_nothing(client, root, url):
+    assert client.get(url, {"q": "x " * 1500}).context["cl"].result_count == 0

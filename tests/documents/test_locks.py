@@ -6,7 +6,8 @@ from contextlib import ExitStack, contextmanager
 import pytest
 from django.db import transaction
 
-from outbox.documents import api
+from outbox.documents import api, receiving
+from outbox.documents.testing import Refusal
 from outbox.engine import sql
 from tests.documents.support import one_pass, publish
 from tests.support.helpers import Gate, fresh, in_background
@@ -69,3 +70,11 @@ def test_a_document_that_is_locked_during_a_visit_holds_up_no_other(document, pa
                 assert one_pass() == {}
     # A lease that could not be renewed is too short for a send.
     assert (fresh(held).sends, fresh(document).lease, fresh(document).setback) == (int(not look_up_takes), None, "")
+
+
+def test_a_peer_is_turned_away_from_a_document_that_stays_locked(document, paris, monkeypatch):
+    monkeypatch.setattr(receiving, "LOCK_WAIT", 0.05)
+    with long_transaction(document), pytest.raises(Refusal) as refused:
+        paris.publish(document, b"theirs")
+    assert (refused.value.code, list(api.updates(document))) == ("failed", [b"slowly"])
+    assert paris.publish(document, b"theirs").state == "admitted"

@@ -85,3 +85,11 @@ def test_staff_settle_a_conflict(cloud, remote, client, staff, permissions, kept
     act(client, "/office/outbox_files/conflict/", "keep_ours", Conflict.objects.get(), confirmed=1)
     one_pass()
     assert remote.tree()["a"] == kept
+
+
+def test_an_address_that_names_no_node_or_state_is_refused(client, staff):
+    staff("view_node", "view_conflict")
+    assert client.get(f"/office/outbox_files/node/{'9' * 5000}/change/").status_code == 302
+    assert client.get("/office/outbox_files/conflict/", {"state__exact": "opne"}).status_code == 400
+    staff()
+    assert client.get("/office/outbox_files/node/1/history/").status_code == 403

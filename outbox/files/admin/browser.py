@@ -39,10 +39,10 @@ class NodeAdmin(Page):
     modified = time_column("modified_at", gettext_lazy("modified"))
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Node]:
-        return Node.objects.filter(parent=None).select_related("remote")
+        return Node.objects.select_related("remote")
 
-    def get_object(self, request: HttpRequest, object_id: str, from_field: str | None = None) -> Node | None:
-        return Node.objects.filter(pk=object_id).first() if object_id.isascii() and object_id.isdigit() else None
+    def listed(self, rows: QuerySet[Any]) -> QuerySet[Any]:
+        return rows.filter(parent=None)
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
         return [] if obj and obj.is_folder else self.fields

@@ -1,13 +1,13 @@
 from typing import Any
 
 from django.contrib import admin
-from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext
 
 from outbox.admin.base import WholeValueSearch, permission
 from outbox.admin.display import badge, standing, time_column
+from outbox.admin.filters import ChoiceFilter
 from outbox.files import steering
 from outbox.files.admin.operations import may_download
 from outbox.files.links import download_url
@@ -16,20 +16,18 @@ from outbox.files.models import Conflict, Node
 Keep = Conflict.Keep
 
 
-class SettledFilter(admin.SimpleListFilter):
+class StateFilter(ChoiceFilter):
     title = gettext_lazy("state")
-    parameter_name = "state"
+    parameter_name = "state__exact"
+    labels = {"open": gettext_lazy("Open"), "settled": gettext_lazy("Settled")}
 
-    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-        return [("open", _("Open")), ("settled", _("Settled"))]
-
-    def queryset(self, request: HttpRequest, queryset: QuerySet[Conflict]) -> QuerySet[Conflict]:
-        return queryset.filter(settled_at__isnull=self.value() == "open") if self.value() else queryset
+    def narrow(self, rows: Any, choice: str) -> Any:
+        return rows.filter(settled_at__isnull=choice == "open")
 
 
 class ConflictAdmin(WholeValueSearch):
     list_display = ["path", "standing", "remote", "created"]
-    list_filter = [SettledFilter, "remote", "created_at"]
+    list_filter = [StateFilter, "remote", "created_at"]
     list_select_related = ["remote"]
     search_fields = ["path"]
     search_help_text = gettext_lazy("A whole path, such as photos/cat.jpg.")
