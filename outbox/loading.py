@@ -1,5 +1,7 @@
 """How each app loads. Import this module and not its class, which Django would take for the app's own."""
 
+import inspect
+
 from django.apps import AppConfig, apps
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
@@ -24,4 +26,6 @@ class App(AppConfig):
             jobs.register(job)
         panels.register(*import_string(f"{self.name}.panel.PANELS"))
         for check in import_string(f"{self.name}.checks.CHECKS"):
-            checks.register(check, "outbox")
+            # From Django 6.1 a check without this tag is given the databases in every command, even `collectstatic`.
+            reads_rows = "databases" in inspect.signature(check).parameters
+            checks.register(check, "outbox", *([checks.Tags.database] if reads_rows else []))

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import socket
+import sys
 import threading
 import time
 from collections import deque
@@ -50,6 +51,7 @@ class Receiver:
         self._arrival = threading.Condition()
         self._server: _Server | None = None
         self._port = 0
+        self._holding = contextlib.ExitStack()
 
     @property
     def url(self) -> str:
@@ -74,6 +76,7 @@ class Receiver:
         """Listen on a free port; after `stop()`, on the same one again."""
         if self._server is None:
             self._server = _Server(self._port, self._answer)
+            self._holding.close()
             self._port = self._server.server_address[1]
             threading.Thread(target=self._server.serve_forever, args=[0.01], daemon=True).start()
         return self
@@ -83,12 +86,22 @@ class Receiver:
         if self._server is not None:
             self._server.stop()
             self._server = None
+            self._hold_port()
+
+    def _hold_port(self) -> None:
+        """Keep another server from being given it. Only on Linux does such a socket still refuse connections."""
+        if sys.platform == "linux":
+            holder = self._holding.enter_context(socket.socket())
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            with contextlib.suppress(OSError):
+                holder.bind(("127.0.0.1", self._port))
 
     def __enter__(self) -> Self:
         return self.start()
 
     def __exit__(self, *exc_info: object) -> None:
         self.stop()
+        self._holding.close()
 
     def _answer(self, request: Request) -> Response:
         with self._arrival:

@@ -107,3 +107,10 @@ def test_an_alert_remote_must_exist(settings, transactional_db):
     assert found() == ["outbox.W004"]
     api.save_remote("chat", actor="ada", url="https://chat.example")
     assert found() == []
+
+
+def test_only_a_command_that_names_a_database_looks_for_remotes_in_it(settings, db):
+    settings.OUTBOX = {"ALERT_REMOTE": "chat"}
+    settings.ESCROW = {"REMOTES": ["casino"]}
+    assert [message.id for message in checks.run_checks()] == []
+    assert {message.id for message in checks.run_checks(databases=["default"])} == {"outbox.W004", "escrow.W001"}

@@ -16,8 +16,12 @@ SECRET = "z3u2" + "V" * 44
 KEY = SigningKey(SECRET)
 
 
-def problems(**options):
-    return [each.msg for each in checks.run_checks(tags=["outbox"], **options) if each.id.startswith("capabilities")]
+def problems(databases=()):
+    return [
+        each.msg
+        for each in checks.run_checks(tags=["outbox"], databases=databases)
+        if each.id.startswith("capabilities")
+    ]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,4 @@
 import dataclasses
-import logging
 import socket
 from datetime import timedelta
 
@@ -20,13 +19,22 @@ from outbox.engine.passes import run_pass
 from outbox.models import Alert, Message
 from outbox.practice import Receiver, Response
 from outbox.site import supervisor
-from tests.console.troubles import OVERVIEW, break_down, drain, park, part, run_every_job, trouble_escrow, words
+from tests.console.troubles import ADMINS, OVERVIEW, break_down, drain, park, part, run_every_job, trouble_escrow, words
 from tests.support.helpers import emit, race, remote
 from tests.support.pages import MARKUP, page, row_url
 from tests.support.processes import free_port
 
-SMTP = "django.core.mail.backends.smtp.EmailBackend"
 HOURS = 4 * 3600
+
+
+def mail_through(settings, backend, **options):
+    """As a host does: by MAILERS from Django 6.1, and by the EMAIL_ settings before."""
+    backend = f"django.core.mail.backends.{backend}.EmailBackend"
+    if hasattr(settings, "MAILERS"):
+        settings.MAILERS = {"default": {"BACKEND": backend, "OPTIONS": options}}
+        return
+    for name, value in {"backend": backend, **options}.items():
+        setattr(settings, f"EMAIL_{name.upper()}", value)
 
 
 def watch():
@@ -36,7 +44,7 @@ def watch():
 @pytest.fixture
 def subjects(crm, settings, mailoutbox, clock):
     """`subjects(10, 60)` waits so long before each of two looks, and returns the subjects of the new mail."""
-    settings.ADMINS, settings.EMAIL_SUBJECT_PREFIX = [("Ada", "ada@example.com")], ""
+    settings.ADMINS, settings.EMAIL_SUBJECT_PREFIX = ADMINS, ""
 
     def subjects(*waits, look=watch):
         before = len(mailoutbox)
@@ -196,18 +204,18 @@ def test_mail_that_fails_is_logged_once_and_sent_when_it_can_be_and_stops_no_oth
     def raising(**arguments):
         raise RuntimeError
 
-    started, working = heard(signals.alert_started), settings.EMAIL_BACKEND
-    settings.EMAIL_BACKEND, settings.EMAIL_HOST, settings.EMAIL_PORT = SMTP, "127.0.0.1", free_port()
+    started = heard(signals.alert_started)
+    mail_through(settings, "smtp", host="127.0.0.1", port=free_port())
     settings.OUTBOX |= {"ALERT_REMOTE": "missing"}
     signals.alert_started.connect(raising)
     park(crm)
     caplog.clear()
     assert subjects(0, 61, 61) == []
     signals.alert_started.disconnect(raising)
-    events = [record.event for record in caplog.records if record.name == "waybill" and record.levelno >= logging.INFO]
+    events = [record.event for record in caplog.records if getattr(record, "event", "").startswith("alert.")]
     assert (events, len(started)) == (["alert.started", "alert.message_failed", "alert.mail_failed"], 1)
     assert "ConnectionRefusedError" in Alert.objects.get().mail_error
-    settings.EMAIL_BACKEND = working
+    mail_through(settings, "locmem")
     assert (subjects(61, 61), Alert.objects.get().mail_error) == (["Parked messages: 1"], "")
 
 
@@ -215,21 +223,21 @@ def test_a_mail_server_that_never_answers_is_given_up(subjects, crm, settings, m
     monkeypatch.setattr(telling, "MAIL_TIMEOUT", 0.1)
     park(crm)
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        settings.EMAIL_BACKEND, (settings.EMAIL_HOST, settings.EMAIL_PORT) = SMTP, silent.getsockname()
+        mail_through(settings, "smtp", host="127.0.0.1", port=silent.getsockname()[1])
         watch()
     assert "timed out" in Alert.objects.get().mail_error
 
 
 def test_an_alert_that_clears_while_its_first_mail_is_being_sent_gets_its_second(subjects, crm, monkeypatch, clock):
-    send = telling.mail_admins
+    send = telling._mail_admins
 
     def slowly(*arguments, **options):
-        monkeypatch.setattr(telling, "mail_admins", send)
+        monkeypatch.setattr(telling, "_mail_admins", send)
         recover(crm)
         assert subjects(0, 61) == []
         send(*arguments, **options)
 
-    monkeypatch.setattr(telling, "mail_admins", slowly)
+    monkeypatch.setattr(telling, "_mail_admins", slowly)
     park(crm)
     assert subjects(0, 10, 10) == ["Parked messages: 1", "Cleared: Parked messages: 1"]
 

@@ -14,7 +14,7 @@ from outbox.console import retention, tallies
 from outbox.engine.outcomes import Done
 from outbox.models import Attempt, Message, Tally
 from outbox.practice import Response
-from tests.console.troubles import break_down, park, run_every_job, trouble_escrow
+from tests.console.troubles import ADMINS, break_down, park, run_every_job, trouble_escrow
 from tests.support.helpers import emit, emit_numbers, in_background, race, remote
 from tests.support.processes import ROOT
 
@@ -124,7 +124,7 @@ def test_an_idle_system_logs_nothing_and_no_table_grows(crm, clock, caplog, sett
     def sizes():
         return {model: model._base_manager.count() for model in apps.get_models()}
 
-    settings.ADMINS = [("Ada", "ada@example.com")]
+    settings.ADMINS = ADMINS
     emit()
     park(crm)
     run_every_job(), run_every_job()

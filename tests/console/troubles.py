@@ -3,6 +3,8 @@
 import html
 import re
 
+import django
+
 from escrow import api as escrow
 from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from escrow.testing import practising
@@ -14,6 +16,7 @@ from tests.support.helpers import emit_numbers
 from tests.support.pages import MARKUP
 
 OVERVIEW, ATTENTION = "/office/outbox/overview/", "/office/outbox/attention/"
+ADMINS = ["ada@example.com"] if django.VERSION >= (6,) else [("Ada", "ada@example.com")]
 
 
 def drain():

@@ -70,7 +70,7 @@ def test_every_waiting_row_says_why(client, root, paris, clock, declare):
     says(document, "Envelope 1 reached paris 5 times, and has no answer 600 s after the last.")
     says(second, "Its document is stalled.")
     assert [list(trouble.rows()) for trouble in PANELS[0].troubles] == [[document], []]
-    assert DOCUMENTS.owed().filter(DOCUMENTS.waiting()).count() == 0
+    assert PANELS[0].owed().filter(PANELS[0].waiting()).count() == 0
     assert re.search("Present when looked up at.*Last heard from at", text := page(client, row_url(document)))
     assert ("The transport opened it." in text, "The peer opened it. 1 delivery." in text) == (True, True)
 

@@ -303,6 +303,7 @@ JSON = st.recursive(
 FIELDS = ["type", "from", "to", "session", "document", "title", "position", "previous", "hash", "update", "envelopes"]
 
 
+@pytest.mark.thorough
 def test_no_body_or_header_makes_the_receiver_fail(them, document, paris):
     paris.gate = api.Later()
     (ours,) = publish(document, 1)

@@ -124,6 +124,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("fate", ["lands", "is refused", "times out", "lands and times out"])
+@pytest.mark.thorough
 def test_a_change_during_a_flight_is_never_lost(cloud, remote, staging, tap, change, fate):
     act, expected = CHANGES[change]
     synced(cloud, revised=b"old", moved=b"first")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from django.conf import settings
-from django.core.mail import get_connection, mail_admins
+from django.core import mail as django_mail
 from django.utils import timezone
 from django.utils.translation import gettext as _
 
@@ -19,7 +19,7 @@ from outbox.times import local
 
 # Of the messages that carry alerts.
 KEY_PREFIX = "waybill-alert-"
-# Seconds: for each step of a mail, unless EMAIL_TIMEOUT is set; for the whole of it; and before another try.
+# Seconds: for each step of a mail, unless the host sets a timeout; for the whole of it; and before another try.
 MAIL_TIMEOUT = 15
 MAIL_LEASE = 300
 MAIL_REST = 60
@@ -73,13 +73,24 @@ def mail() -> None:
         return
     error = ""
     try:
-        connection = get_connection(timeout=settings.EMAIL_TIMEOUT or MAIL_TIMEOUT)
-        mail_admins(_subject(alerts), "\n\n".join(map(_paragraph, alerts)) + "\n", connection=connection)
+        _mail_admins(_subject(alerts), "\n\n".join(map(_paragraph, alerts)) + "\n")
     except Exception as failure:
         error = ascii(failure)[:500]
         if any(alert.mail_error != error for alert in alerts):
             log.warning("alert.mail_failed", error=error)
     db.patiently(lambda: _record(alerts, error))
+
+
+def _mail_admins(subject: str, body: str) -> None:
+    """Django's own `mail_admins` cannot be given a timeout, and by default waits for ever."""
+    backend = django_mail.mailers.default if hasattr(django_mail, "mailers") else django_mail.get_connection()
+    if getattr(backend, "timeout", 0) is None:
+        backend.timeout = MAIL_TIMEOUT  # type: ignore[attr-defined]
+    # Before Django 6, each is a name and an address.
+    to = [admin[1] if isinstance(admin, list | tuple) else admin for admin in settings.ADMINS]
+    backend.send_messages(
+        [django_mail.EmailMessage(f"{settings.EMAIL_SUBJECT_PREFIX}{subject}", body, settings.SERVER_EMAIL, to)]
+    )
 
 
 def _record(alerts: Sequence[Alert], error: str) -> None:
