@@ -14,7 +14,7 @@ from outbox.admin.export import cell
 from outbox.models import Attempt, AuditEntry, Message
 from tests.admin import history
 from tests.admin.samples import escrow_rows, outbox_rows
-from tests.support.helpers import Gate, emit, emit_numbers, fresh, in_background, remote
+from tests.support.helpers import Gate, emit, emit_numbers, fresh, in_background, remote, sqlite_steps
 from tests.support.pages import act, page
 from tests.support.processes import until
 
@@ -81,14 +81,7 @@ def test_a_long_list_is_counted_only_so_far_and_can_be_paged_to_its_end(client, 
 
 
 def steps(client, url):
-    """How much work SQLite does for a page."""
-    done = []
-    connection.connection.set_progress_handler(lambda: done.append(1), 100)
-    try:
-        page(client, url)
-    finally:
-        connection.connection.set_progress_handler(None, 0)
-    return len(done)
+    return sqlite_steps(lambda: page(client, url))
 
 
 @pytest.mark.only_on("sqlite")

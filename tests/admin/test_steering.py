@@ -1,11 +1,11 @@
 """Replaying, testing a remote and rotating its secret: through the API, the admin and the command."""
 
-import io
+import functools
 import sys
 
 import pytest
 from django.contrib.admin.models import LogEntry
-from django.core.management import CommandError, call_command
+from django.core.management import CommandError
 from django.views.debug import ExceptionReporter
 from standardwebhooks import Webhook, WebhookVerificationError
 
@@ -14,7 +14,7 @@ from outbox.models import Attempt, AuditEntry, Message
 from outbox.testing import Receiver, Response
 from outbox.transport.signing import new_secret
 from tests.admin.test_remote_form import DEFAULTS
-from tests.support.helpers import Gate, emit, emit_numbers, fresh, in_background, numbers, remote
+from tests.support.helpers import Gate, command, emit, emit_numbers, fresh, in_background, numbers, remote
 from tests.support.pages import act, page, row_url
 from tests.support.processes import until
 
@@ -22,9 +22,7 @@ REMOTES = "/office/outbox/remote/"
 OLD, NEW = new_secret(), new_secret()
 
 
-def command(*arguments):
-    call_command("outbox", *arguments, stdout=(out := io.StringIO()))
-    return out.getvalue()
+run = functools.partial(command, "outbox")
 
 
 @pytest.fixture
@@ -91,15 +89,12 @@ def test_a_replay_waits_for_a_later_message_of_its_stream_that_is_in_flight(crm,
 
 def test_the_command_replays_by_key_or_by_time(crm):
     emit(key="a"), emit(key="b"), api.flush()
-    assert command("replay", "--remote", "crm", "--since", "2001-01-01", "--dry-run") == "2 would be owed again.\n"
-    assert (
-        command("replay", "--remote", "crm", "--since", "2001-01-01", "--until", "2001-01-02 10:00")
-        == "0 owed again.\n"
-    )
+    assert run("replay", "--remote", "crm", "--since", "2001-01-01", "--dry-run") == "2 would be owed again.\n"
+    assert run("replay", "--remote", "crm", "--since", "2001-01-01", "--until", "2001-01-02 10:00") == "0 owed again.\n"
     for arguments, cause in ((["a", "c"], "key 'c'"), ([], "--since"), (["--since", "noon"], "not a time")):
         with pytest.raises(CommandError, match=cause):
-            command("replay", "--remote", "crm", *arguments)
-    assert (command("replay", "--remote", "crm", "a"), Message.objects.owed().get().key) == ("1 owed again.\n", "a")
+            run("replay", "--remote", "crm", *arguments)
+    assert (run("replay", "--remote", "crm", "a"), Message.objects.owed().get().key) == ("1 owed again.\n", "a")
 
 
 @pytest.mark.parametrize(
@@ -129,7 +124,7 @@ def test_a_test_says_why_there_was_no_answer_and_keeps_to_the_address_rules(clie
     with Receiver() as gone:
         api.save_remote("gone", actor="ada", url=gone.url)
     with pytest.raises(CommandError, match="gone did not answer: Connection refused"):
-        command("remote", "test", "gone")
+        run("remote", "test", "gone")
     assert "crm answered HTTP 200" in act(client, REMOTES, "test", remote(), from_row=1).content.decode()
     assert "exactly one remote" in act(client, REMOTES, "test", remote(), remote("gone")).content.decode()
     type(remote()).objects.update(source="admin")
@@ -147,7 +142,7 @@ def test_a_test_message_goes_first_and_is_refused_by_cause(client, root, crm, de
     assert act(client, REMOTES, "send_test", remote(), confirmed=1, path="/../x").context["form"].errors
     api.set_mode("crm", "off", actor="ada")
     with pytest.raises(CommandError, match="is off"):
-        command("remote", "send-test", "crm")
+        run("remote", "send-test", "crm")
 
 
 def test_a_rotation_never_breaks_a_receiver_and_never_shows_a_secret(client, root, stored, caplog):
@@ -165,14 +160,14 @@ def test_a_rotation_never_breaks_a_receiver_and_never_shows_a_secret(client, roo
 
 
 def test_the_command_makes_a_secret_and_shows_it_once(stored, declare):
-    made = command("remote", "rotate", "crm").split("now: ")[1].split()[0]
-    assert command("remote", "retire", "crm") == "1 retired.\n"
+    made = run("remote", "rotate", "crm").split("now: ")[1].split()[0]
+    assert run("remote", "retire", "crm") == "1 retired.\n"
     assert accepted(stored, OLD, made) == [False, True]
     with pytest.raises(CommandError, match="retire the old ones first"):
-        [command("remote", "rotate", "crm") for _ in range(5)]
+        [run("remote", "rotate", "crm") for _ in range(5)]
     declare("fixed", URL=stored.url)
     with pytest.raises(CommandError, match="change it there"):
-        command("remote", "rotate", "fixed")
+        run("remote", "rotate", "fixed")
 
 
 @pytest.mark.parametrize("through", ["form", "action", "code"])

@@ -29,7 +29,7 @@ from tests.console.troubles import (
     trouble_escrow,
     words,
 )
-from tests.support.helpers import Gate, emit, emit_numbers, in_background, remote
+from tests.support.helpers import Gate, emit, emit_numbers, in_background, remote, sqlite_steps
 from tests.support.pages import MARKUP, page
 
 
@@ -208,23 +208,19 @@ def test_it_reads_no_attempt_takes_no_lock_and_asks_no_more_for_more_remotes(cli
 
 @pytest.mark.only_on("sqlite")
 def test_watching_does_no_more_work_for_more_finished_rows(client, root):
-    def steps():
-        """SQLite's own count of its instructions, in hundreds. Reading one table through adds 90 or more."""
-        counted = []
-        connection.connection.set_progress_handler(lambda: counted.append(1), 100)
+    def work():
+        """Reading one table through would add 90 steps or more."""
         for url in (OVERVIEW, f"{OVERVIEW}?remote=crm", ATTENTION, f"{ATTENTION}?remote=crm"):
             assert client.get(url).status_code == 200
         assert listed(client, "/office/outbox/message/?figure=messages.parked.crm") == 50
         metrics.text(), watching.watch(Budget(5)), retention.prune()
-        connection.connection.set_progress_handler(None, 0)
-        return len(counted)
 
     history = finished.History()
     history.grow_to(120)
-    steps()
-    few = steps()
+    work()
+    few = sqlite_steps(work)
     history.grow_to(3000)
-    assert steps() < few + 60
+    assert sqlite_steps(work) < few + 60
 
 
 def test_a_new_kind_of_work_needs_only_a_panel(client, root, crm, monkeypatch):

@@ -1,10 +1,11 @@
 """The admin, the console's panel and the command."""
 
+import functools
 import io
 import re
 
 import pytest
-from django.core.management import CommandError, call_command
+from django.core.management import CommandError
 
 from outbox import api as outbox
 from outbox.console import groups
@@ -13,7 +14,7 @@ from outbox.documents.models import Document
 from outbox.documents.panel import PANELS
 from outbox.models import Attempt, AuditEntry
 from tests.documents.support import one_pass, publish, stall
-from tests.support.helpers import fresh
+from tests.support.helpers import command, fresh
 from tests.support.pages import MARKUP, act, page, row_url
 
 DOCUMENTS, ENVELOPES = "/office/outbox_documents/document/", "/office/outbox_documents/envelope/"
@@ -131,9 +132,7 @@ def test_lists_are_searched_and_filtered(client, root, document, rome):
     assert found(ENVELOPES, document__peer__id__exact=document.peer_id) == [envelope]
 
 
-def run(*arguments):
-    call_command("documents", *map(str, arguments), stdout=(output := io.StringIO()))
-    return output.getvalue()
+run = functools.partial(command, "documents")
 
 
 def test_the_command_starts_shows_and_steers_a_document(paris, clock, tmp_path, monkeypatch):

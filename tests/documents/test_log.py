@@ -12,7 +12,7 @@ from outbox.documents.testing import peering
 from outbox.errors import UnknownRemote
 from outbox.testing import drain
 from tests.documents.support import one_pass, publish, seen, skip_to, wait_of
-from tests.support.helpers import fresh, race
+from tests.support.helpers import fresh, race, sqlite_steps
 
 
 def test_a_document_is_published_to_at_once_with_no_network_and_arrives_after_its_proposal(paris, heard):
@@ -171,9 +171,7 @@ def test_no_query_of_a_pass_or_a_request_reads_a_whole_table(document, paris, cl
 
 @pytest.mark.only_on("sqlite")
 def test_the_cost_of_an_exchange_does_not_grow_with_the_log(document, paris):
-    def steps():
-        counted = []
-        connection.connection.set_progress_handler(lambda: counted.append(1), 1)
+    def work():
         paris.gate = api.Later()
         (envelope,) = publish(document, 1)
         one_pass()
@@ -181,17 +179,15 @@ def test_the_cost_of_an_exchange_does_not_grow_with_the_log(document, paris):
         paris.decide(envelope, api.Admit())
         paris.publish(document, b"theirs")
         delivering.next_due()
-        connection.connection.set_progress_handler(None, 1)
-        return len(counted)
 
     # In a transaction, so that the pass keeps to this connection.
     with transaction.atomic():
-        steps()
-        short, paris.gate = steps(), api.Admit()
+        work()
+        short, paris.gate = sqlite_steps(work, per=1), api.Admit()
         publish(document, 200)
         drain()
         Session.objects.bulk_create(Session(peer=document.peer, opener="transport") for _ in range(200))
-        assert steps() < short + 200
+        assert sqlite_steps(work, per=1) < short + 200
 
 
 def test_retention_trims_sessions_and_never_the_log(document, paris, clock):
