@@ -19,6 +19,9 @@ class HeartbeatQuerySet(LeasedQuerySet["Heartbeat"]):
         stored = {heartbeat.job: heartbeat for heartbeat in sql.select(Heartbeat, "", [])}
         return [stored.get(name) or Heartbeat(job=name) for name in jobs.registry]
 
+    def is_running(self, job: str) -> bool:
+        return any(heartbeat.is_in_flight for heartbeat in sql.select(Heartbeat, "WHERE job = %s", [job]))
+
 
 class Heartbeat(Leased):
     """Only workers write `beat_at`, so it stops when a cluster hangs while looking alive."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from django.db.models import Q
 from django.utils import timezone
 
-from outbox.engine import db, log
+from outbox.engine import db, log, sql
 from outbox.engine.budget import Budget
 from outbox.engine.heartbeats import Heartbeat
 from outbox.engine.jobs import Counts, Job
@@ -93,7 +93,8 @@ def run_pass(job: Job, call_successor: Callable[[], None] = lambda: None) -> Cou
 
 def _claim(job: Job) -> Heartbeat | None:
     with db.write_transaction():
-        row = Heartbeat.objects.select_for_update().get_or_create(job=job.name)[0]
+        found = sql.take(Heartbeat, "WHERE job = %s", [job.name], wait=True)
+        row = found[0] if found else Heartbeat.objects.select_for_update().get_or_create(job=job.name)[0]
         if not row.is_free:
             # The request is answered either way, so that the next one is not taken for a repeat.
             Heartbeat.objects.write([(row, {"requested": False})])

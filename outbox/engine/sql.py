@@ -41,6 +41,14 @@ def run(statement: str, params: Iterable[object] = ()) -> list[tuple[Any, ...]]:
         return list(cursor.fetchall()) if statement.startswith("SELECT") or " RETURNING " in statement else []
 
 
+def change(statement: str, params: Iterable[object]) -> int:
+    """Like `run`, for the number of rows that an UPDATE changes."""
+    connection = connections[DEFAULT_DB_ALIAS]
+    with connection.cursor() as cursor:
+        cursor.execute(statement, _adapted(connection, params))  # type: ignore[arg-type]
+        return int(cursor.rowcount)
+
+
 def moment(value: str | datetime | None) -> datetime | None:
     """A time from `run`, as the ORM would give it."""
     connection: Any = connections[DEFAULT_DB_ALIAS]

@@ -86,8 +86,7 @@ class _Messages:
 
     def due_times(self) -> dict[int, datetime]:
         if time.monotonic() > self._shared_until:
-            clearing = lines.clearing()
-            self._shared = clearing if clearing and Heartbeat.objects.filter(job=ASSIST).in_flight().exists() else set()
+            self._shared = lines.clearing() if Heartbeat.objects.is_running(ASSIST) else set()
             self._shared_until = time.monotonic() + LOOK_EVERY / 2
         return lines.due_times()
 
@@ -168,8 +167,9 @@ class _Lane:
         if remote.mode != Remote.Mode.ACTIVE or remote.is_held or (remote.probe_at and remote.probe_at > now):
             return Claimed()
         in_flight, some_fell_due = lines.count(remote, now)
-        if some_fell_due:
-            lines.sort_due(remote, now)
+        if some_fell_due and not lines.sort_due(remote, now):
+            # The most urgent may be among the rest.
+            return Claimed(again_in=0.0)
         room = min(room, self.share - running, self.config.concurrency - in_flight)
         if room <= 0:
             return Claimed(again_in=LOOK_EVERY)
@@ -191,7 +191,7 @@ class _Lane:
         remote = self.remote
         taken = lines.take_probe(remote) if remote.is_down else lines.take_next(remote, room)
         for message in taken:
-            message.remote = remote
+            Message.remote.field.set_cached_value(message, remote)
         messages = self._sift_crashed(taken)
         if not messages:
             return Claimed(again_in=0.0 if taken else None)

@@ -1,5 +1,7 @@
 """Writing messages in the caller's transaction."""
 
+import secrets
+import time
 import uuid
 from collections.abc import Iterable, Mapping
 from datetime import datetime
@@ -87,7 +89,7 @@ def draft(
     now = timezone.now()
     due_at = now if not_before is None else max(now, _moment(not_before))
     values = _DEFAULTS | {
-        "uid": uuid.uuid4(),
+        "uid": _new_uid(),
         "path": payloads.clean_path(path),
         "body": payloads.freeze(payload),
         "stream": None if stream is None else _name("stream", stream),
@@ -101,6 +103,12 @@ def draft(
     message = sql.instance(Message, values)
     message.key = message.webhook_id if key is None else _name("key", key)
     return message
+
+
+def _new_uid() -> uuid.UUID:
+    """A version 7 UUID. It starts with the time, so the indexes of uids and keys are written near their ends."""
+    stamp, noise = time.time_ns() // 1_000_000, secrets.randbits(74)
+    return uuid.UUID(int=stamp << 80 | 7 << 76 | (noise >> 62) << 64 | 2 << 62 | noise % 2**62)
 
 
 def _name(what: str, value: object) -> str:

@@ -21,6 +21,8 @@ ITS_HEAD = """(SELECT head.id FROM outbox_message head
     AND head.stream IS NOT NULL AND head.state IN ('pending', 'parked') ORDER BY head.stream, head.id LIMIT 1)"""
 # A message that the rate limit will let go within this time counts as due, and is waited for.
 SOON = timedelta(seconds=1)
+# A backlog of any size is sorted in transactions of this many, so that none holds its lock for long.
+SORTED_AT_ONCE = 2000
 
 
 def due_times() -> dict[int, datetime]:
@@ -60,14 +62,20 @@ def count(remote: Remote, now: datetime) -> tuple[int, bool]:
     return in_flight, bool(due)
 
 
-def sort_due(remote: Remote, now: datetime) -> None:
-    """Move the messages whose time has come: behind, if their stream has an earlier one; else to ready."""
-    sql.run(
+def sort_due(remote: Remote, now: datetime) -> bool:
+    """Move messages whose time has come: behind, if their stream has an earlier one; else to ready.
+
+    Returns whether that was all of them.
+    """
+    moved = sql.change(
         f"""UPDATE outbox_message AS m
         SET line = CASE WHEN m.stream IS NOT NULL AND {ITS_HEAD} < m.id THEN 'behind' ELSE 'ready' END
-        WHERE remote_id = %s AND line = 'timed' AND due_at <= %s""",
-        [remote.pk, now],
+        WHERE id IN (
+            SELECT id FROM outbox_message WHERE remote_id = %s AND line = 'timed' AND due_at <= %s
+            ORDER BY due_at LIMIT %s)""",
+        [remote.pk, now, SORTED_AT_ONCE],
     )
+    return moved < SORTED_AT_ONCE
 
 
 def call_forward(finished: Iterable[Message]) -> None:

@@ -59,7 +59,7 @@ def store(remote: Remote, drafts: list[Message], *, namespace: str = "") -> list
                 stored |= _firsts(remote, namespace, repeats)
         wake(DRAIN)
     for message in stored.values():
-        message._state.fields_cache["remote"] = remote
+        Message.remote.field.set_cached_value(message, remote)
     return [stored[message.key] for message in drafts]
 
 

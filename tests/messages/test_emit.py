@@ -307,3 +307,11 @@ def test_repeats_are_folded_across_statements(crm, monkeypatch):
     rows = api.emit_many("crm", [{"path": "/", "payload": n, "key": key} for n, key in enumerate("cabacdb")])
     assert [bytes(row.body) for row in rows] == [b"0", b"1", b"2", b"1", b"0", b"5", b"2"]
     assert list(Message.objects.order_by("pk").values_list("key", flat=True)) == list("cabd")
+
+
+def test_ids_are_valid_uuids_that_grow_with_time(crm, clock):
+    uids = []
+    for _ in range(20):
+        uids.append(emit().uid)
+        clock.shift(0.002)
+    assert (uids, {(uid.version, uid.variant) for uid in uids}) == (sorted(set(uids)), {(7, uuid.RFC_4122)})

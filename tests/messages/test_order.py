@@ -125,3 +125,12 @@ def test_a_long_streams_head_is_found_without_reading_its_history(crm):
         lines.sort_due(first.remote, timezone.now())
         assert rows_read() - before < 20_000
     assert Message.objects.filter(line="behind").count() == 1999
+
+
+def test_a_backlog_is_sorted_in_batches_and_all_of_it_before_any_is_sent(crm, declare, monkeypatch):
+    monkeypatch.setattr(lines, "SORTED_AT_ONCE", 3)
+    declare(CONCURRENCY=1)
+    api.emit_many("crm", [{"path": "/", "payload": {"n": n}, "stream": n % 2} for n in range(10)])
+    api.emit("crm", "/", {"n": 10}, stream="urgent", priority=1)
+    assert api.flush(timeout=60) == {"delivered": 11}
+    assert numbers(crm) == [10, *range(10)]
