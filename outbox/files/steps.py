@@ -182,6 +182,9 @@ class Step:
             with staging.open_blob(staging.Blob.of(op)) as file:
                 return Landed(entry=self.backend.put(op.target, file, op.size, ready))
 
+        if self.replay:
+            # An earlier try that landed after this one could undo a later write, or bring back what was trashed.
+            self.backend.call_off(op.target, replacing=replacing)
         if (self.replay or op.size > LARGE) and (landed := look()):
             return landed
         try:

@@ -73,6 +73,9 @@ class Backend(Protocol):
         None if the name must be free, and may raise. The entry is that of our bytes, whatever has come since.
         """
 
+    def call_off(self, path: str, *, replacing: bool) -> None:
+        """Where that can be done, keep an earlier `put` to this path that is still on its way from landing."""
+
     def mkdir(self, path: str) -> None:
         """Make a folder in one that exists. If it is there already, this may fail or not."""
 

@@ -31,8 +31,19 @@ def version_of(etag: str) -> str:
     return version
 
 
-def temporary_path() -> str:
-    return f"{UPLOADS}/{uuid.uuid4().hex}"
+def temporary_path(target: str = "") -> str:
+    return f"{UPLOADS}/{_mark(target)}{uuid.uuid4().hex}"
+
+
+def _mark(target: str) -> str:
+    return target and hashlib.sha256(target.encode(errors="replace")).hexdigest()[:16] + "-"
+
+
+def delete_uploads(backend: Backend, target: str) -> None:
+    """Without its temporary file, an upload's last step finds nothing to move."""
+    for entry in backend.listdir(UPLOADS) or []:
+        if entry.name.startswith(_mark(target)):
+            backend.delete(f"{UPLOADS}/{entry.name}")
 
 
 def abandoned_uploads(backend: Backend, before: datetime) -> list[str]:

@@ -20,6 +20,7 @@ from outbox.files.backends.common import (
     BLOCK_SIZE,
     Source,
     abandoned_uploads,
+    delete_uploads,
     is_name,
     name_of,
     one_line,
@@ -88,7 +89,7 @@ class Folder:
     def put(self, path: str, source: IO[bytes], size: int, ready: Callable[[], Entry | None]) -> Entry:
         with contextlib.ExitStack() as stack:
             with _reporting("write", path):
-                upload = stack.enter_context(self._place(temporary_path(), make=True))
+                upload = stack.enter_context(self._place(temporary_path(path), make=True))
                 stack.callback(_discard, upload)
                 written = _write(upload, Source(source, size))
             if written.st_size != size:
@@ -104,6 +105,9 @@ class Folder:
                     renaming.replace(upload, target)
                 renaming.sync(target.folder)
         return _file(target.name, written)
+
+    def call_off(self, path: str, *, replacing: bool) -> None:
+        delete_uploads(self, path)
 
     def mkdir(self, path: str) -> None:
         with _reporting("make", path), self._place(path) as place:

@@ -80,6 +80,9 @@ class S3:
         version = self.objects.put(self._key(path), source, size, replacing)
         return Entry(name=name_of(path), size=size, version=version, modified_at=datetime.now(UTC))
 
+    def call_off(self, path: str, *, replacing: bool) -> None:
+        """A request cannot be called back. Its condition keeps it from replacing anything newer."""
+
     def mkdir(self, path: str) -> None:
         self._need_folder(parent_of(path))
         if self.objects.head(self._key(path)):

@@ -18,6 +18,7 @@ from outbox.files.backends.common import (
     BLOCK_SIZE,
     Source,
     abandoned_uploads,
+    delete_uploads,
     name_of,
     one_line,
     parent_of,
@@ -81,7 +82,7 @@ class WebDAV:
 
     def put(self, path: str, source: IO[bytes], size: int, ready: Callable[[], Entry | None]) -> Entry:
         destination = self._destination(path)
-        with self._upload(Source(source, size)) as upload:
+        with self._upload(Source(source, size), path) as upload:
             entry = self.stat(upload)
             if entry is None or entry.is_folder or entry.size != size:
                 raise Failed(f"The server kept {entry.size if entry else 0:,} of the upload's {size:,} bytes")
@@ -98,6 +99,11 @@ class WebDAV:
                 raise Failed(one_line(f"A folder has the name {path!r}"))
             _expect(status, {201, 204}, "MOVE to", path, changes=True)
         return dataclasses.replace(entry, name=name_of(path))
+
+    def call_off(self, path: str, *, replacing: bool) -> None:
+        # A replacement has its condition. Where that fails, as on rclone, a MOVE of nothing would delete its target.
+        if not replacing:
+            delete_uploads(self, path)
 
     def mkdir(self, path: str) -> None:
         status = self._status("MKCOL", f"{path}/", changes=True)
@@ -166,9 +172,9 @@ class WebDAV:
             raise Failed(one_line(f"The download of {path!r} is not the {size:,} bytes that were listed"))
 
     @contextlib.contextmanager
-    def _upload(self, source: Source | bytes) -> Iterator[str]:
+    def _upload(self, source: Source | bytes, target: str = "") -> Iterator[str]:
         """A temporary file, removed if what follows fails."""
-        path = temporary_path()
+        path = temporary_path(target)
         # A large body is not worth sending only to be refused.
         if len(source) > 4 * BLOCK_SIZE and not self.stat(UPLOADS):
             self._make_uploads()
