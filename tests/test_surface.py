@@ -202,6 +202,13 @@ def test_only_admin_pages_need_the_admin():
     assert [name for name, tree in others.items() if imports_pages(tree)] == []
 
 
+def test_migrations_import_nothing_of_ours_and_read_no_setting():
+    """They must go on working whatever becomes of our modules, and be the same for every host."""
+    for name, tree in sources().items():
+        if ".migrations." in name:
+            assert not re.search(r"(?m)^(from|import) (outbox|escrow|capabilities|django\.conf)", ast.unparse(tree))
+
+
 if __name__ == "__main__":
     os.environ["DJANGO_SETTINGS_MODULE"] = "tests.settings"
     django.setup()

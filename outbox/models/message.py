@@ -61,7 +61,7 @@ class Message(Owed):
     path = models.CharField(_("path"), max_length=MAX_LENGTH, blank=True)
     # The bytes that every attempt sends. None once retention has trimmed them.
     body = models.BinaryField(_("payload"), null=True)
-    # Random, so that two installations that share a receiver never share an id.
+    # Mostly random, so that two installations that share a receiver never share an id.
     uid = models.UUIDField(default=uuid.uuid4, unique=True, editable=False)
     key = models.CharField(_("key"), max_length=MAX_KEY_LENGTH)
     # Empty for an application's keys. Waybill's other apps use their label.

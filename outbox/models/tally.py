@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
-from django.db import DEFAULT_DB_ALIAS, connections, models
+from django.db import models
 
 from outbox.engine import sql
 from outbox.models.remote import Remote
@@ -66,18 +66,15 @@ class Tally(models.Model):
             if (milliseconds := attempt["duration_ms"]) is not None:
                 counts["total_ms"] += milliseconds
                 counts[BUCKETS[bisect_left(BOUNDS, milliseconds)]] += 1
-        connection: Any = connections[DEFAULT_DB_ALIAS]
         for subject_type, counts in kinds.items():
             key = {"minute": minute_of(at), "remote_id": remote.pk, "subject_type": subject_type}
             done_at = at if "done" in counts else None
             additions = "".join(f'"{column}" = "{column}" + %s, ' for column in counts)
-            with connection.cursor() as cursor:
-                cursor.execute(
-                    f"""UPDATE outbox_tally SET {additions}done_at = COALESCE(%s, done_at) WHERE id = (
-                        SELECT id FROM outbox_tally WHERE minute = %s AND remote_id = %s AND subject_type = %s
-                        LIMIT 1{sql.locking(skip_locked=True)})""",
-                    [*counts.values(), connection.ops.adapt_datetimefield_value(done_at), *key.values()],
-                )
-                found = cursor.rowcount
+            found = sql.change(
+                f"""UPDATE outbox_tally SET {additions}done_at = COALESCE(%s, done_at) WHERE id = (
+                    SELECT id FROM outbox_tally WHERE minute = %s AND remote_id = %s AND subject_type = %s
+                    LIMIT 1{sql.locking(skip_locked=True)})""",
+                [*counts.values(), done_at, *key.values()],
+            )
             if not found:
                 sql.insert(cls, key | {"done_at": done_at}, [{column: counts[column] for column in COLUMNS}])

@@ -5,7 +5,7 @@ from typing import Any
 
 from django.core.management.base import CommandError
 
-from escrow import api, recovering
+from escrow import api
 from escrow.models import Account, Crossing
 from escrow.reconcile import mismatches
 from outbox.cleaning import trimmed
@@ -88,7 +88,7 @@ def correct(command: Subcommands, *, account: str, amount: Decimal, external_id:
 def recover(command: Subcommands, *, remote: str, guid: str, **options: Any) -> None:
     """After a restore, book a crossing that the remote has settled and this database has forgotten."""
     terms = {name: options[name] for name in ("kind", "account", "amount", "reason")}
-    done = recovering.recover(remote, guid, actor=actor(), **terms)
+    done = api.recover(remote, guid, actor=actor(), **terms)
     command.stdout.write("Recovered." if done else "It was settled already. Nothing moved.")
 
 
