@@ -17,7 +17,6 @@ HARMS = ("dropped", "cut", "delayed", "held", "refused")
 FAULTS = [f"{harm} {when}" for when in ("before", "after") for harm in HARMS]
 # These change what others see. Any other request is spoiled a quarter as often.
 CHANGING = (b"POST", b"MOVE", b"MKCOL")
-ARRIVED = "Soak-Arrived"
 LENGTH = re.compile(rb"(?im)^content-length: *(\d+)")
 CONNECTION = re.compile(rb"(?im)^connection:.*\n")
 
@@ -95,10 +94,8 @@ class _Connection(socketserver.StreamRequestHandler):
             if not line:
                 return None
             head += line
-        ours = f"Connection: close\r\n{ARRIVED}: {time.time()}\r\n\r\n".encode()
-        return (
-            CONNECTION.sub(b"", head) + ours + self.rfile.read(int(found[1]) if (found := LENGTH.search(head)) else 0)
-        )
+        body = self.rfile.read(int(found[1]) if (found := LENGTH.search(head)) else 0)
+        return CONNECTION.sub(b"", head) + b"Connection: close\r\n\r\n" + body
 
     def relay(self, request, fault):
         """Returns whether the connection may be used again."""

@@ -4,8 +4,8 @@ import os
 import time
 
 from outbox import api
+from outbox.transport.signing import new_secret
 from tests.soak.project import journal
-from tests.soak.proxy import ARRIVED
 from tests.soak.work.base import Violation, Work
 
 PATHS = PROVIDED, PUSHED = "/provided", "/pushed"
@@ -34,15 +34,16 @@ class Snapshots(Work):
 
     def serve(self, soak):
         self.soak = soak
-        self.receive(soak, "board", self.answer)
+        self.receive(soak, "board", self.answer, SIGNING_SECRETS=[new_secret()])
 
     def answer(self, request):
-        self.arrivals.append(request.json() | {"path": request.path, "sent_at": float(request.headers[ARRIVED])})
+        facts = {"path": request.path, "sent_at": int(request.headers["webhook-timestamp"])}
+        self.arrivals.append(request.json() | facts)
         return 200
 
     def heard(self):
-        # In the order in which they reached the proxy: what it does to them from there is no fault of the sender.
-        arrivals = sorted(self.arrivals, key=lambda each: each["sent_at"])
+        # In the order in which they were signed: what the network does to them from there is no fault of the sender.
+        arrivals = sorted(self.arrivals, key=lambda each: (each["sent_at"], each["built_at"]))
         return [each | {"was_frozen": each["pid"] in self.soak.chaos.ever_frozen} for each in arrivals]
 
     def check(self, asked, stored, heard):
