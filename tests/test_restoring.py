@@ -8,7 +8,6 @@ from capabilities import api as capabilities
 from capabilities import testing as capabilities_testing
 from escrow import api as escrow
 from escrow import testing as escrow_testing
-from escrow.api import recover
 from escrow.models import Account, Crossing, Order
 from outbox import api
 from outbox.documents import api as documents
@@ -36,7 +35,7 @@ def casino(transactional_db):
 def recover_from(casino, guid, **changes):
     row = casino.crossings[guid]
     terms = {"kind": row["kind"], "account": row["matrix_user"], "amount": row["amount"]}
-    return recover("casino", guid, **{"actor": "treasurer", "reason": "Restored"} | terms | changes)
+    return escrow.recover("casino", guid, **{"actor": "treasurer", "reason": "Restored"} | terms | changes)
 
 
 def forgotten(casino, kind, amount):
@@ -233,6 +232,16 @@ def test_the_registry_is_taken_back_to_the_old_decision(transactional_db):
 def folder(transactional_db):
     with files_testing.local_drive("cloud") as folder:
         yield folder
+
+
+def test_an_upload_that_has_landed_since_is_recognised_without_its_staged_bytes(folder):
+    drive("cloud").write("a.txt", b"first")
+    backup = Backup()
+    files_testing.drain()
+    backup.restore()
+    files_testing.drain()
+    assert not drive("cloud").pending()
+    assert (folder / "a.txt").read_bytes() == b"first"
 
 
 def test_an_upload_whose_bytes_are_nowhere_fails_until_it_is_trashed(folder):
