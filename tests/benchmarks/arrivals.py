@@ -3,13 +3,11 @@
 import contextlib
 import http.client
 import json
+import math
 import time
 from collections import Counter
 
-from tests.support.processes import until
-
-# Seconds with no arrival after which a sender is given up on.
-PATIENCE = 90
+from tests.support.processes import PATIENCE, until
 
 
 class Arrivals:
@@ -19,9 +17,6 @@ class Arrivals:
         assert None not in self.numbers, "a body was not the 500 bytes that were owed"
         repeats = [number for number, times in Counter(self.numbers).items() if times > 1]
         assert not repeats, f"{len(repeats)} messages arrived more than once"
-
-    def check_all_of(self, count):
-        assert sorted(self.numbers) == list(range(count)), "what arrived is not what was owed"
 
     def rate(self, count):
         """Messages a second over the middle four fifths of the first `count`: no side pays for starting or ending."""
@@ -40,16 +35,17 @@ class Receiver:
             connection.request("GET", path)
             return json.load(connection.getresponse())
 
-    def wait_for(self, count, senders=()):
-        seen, seen_at = 0, time.monotonic()
-        while (arrived := self._ask("/count")) < count:
+    def wait_for(self, count, senders, *, seconds=math.inf):
+        """Until `count` have come, or for `seconds` from the first. Returns how many have."""
+        seen, seen_at, end = 0, time.monotonic(), math.inf
+        while (arrived := self._ask("/count")) < count and (now := time.monotonic()) < end:
             if arrived > seen:
-                seen, seen_at = arrived, time.monotonic()
-            stalled = time.monotonic() > seen_at + PATIENCE
-            if stalled or any(child.process.poll() for child in senders):
+                seen, seen_at, end = arrived, now, min(end, now + seconds)
+            if now > seen_at + PATIENCE or any(child.process.poll() for child in senders):
                 said = "".join(child.output[-2000:] for child in senders)
                 raise AssertionError(f"only {arrived:,} of {count:,} messages arrived\n{said}")
             time.sleep(0.1)
+        return arrived
 
     def take(self):
         return Arrivals(self._ask("/take"))

@@ -14,14 +14,6 @@ from tests.support.project import Project
 SETTINGS = "INSTALLED_APPS += {apps!r}\nDATABASES['default']['CONN_MAX_AGE'] = 600\n"
 
 
-class _Project(Project):
-    """Its SQLite file is not in its folder."""
-
-    def __init__(self, path, database, url):
-        super().__init__(path, url)
-        self.query = functools.partial(database.run, url)
-
-
 @functools.cache
 def _migrated(database, apps):
     url = database.create()
@@ -64,7 +56,7 @@ class Rig(contextlib.ExitStack):
     def project(self, remotes, settings="", *, apps=()):
         url = self.new_database()
         self.database.copy(_migrated(self.database, apps), url)
-        project = self.enter_context(_Project(self.folder(), self.database, url))
+        project = self.enter_context(Project(self.folder(), url))
         project.migrate(remotes, SETTINGS.format(apps=apps) + settings)
         return project
 

@@ -29,7 +29,7 @@ def measure(rig):
     project.cluster()
     remote.wait_for(100)
     chance = random.Random(1)
-    for number in range(min(rig.scaled(10, least=2), 10)):
+    for number in range(min(rig.scaled(6, least=2), 10)):
         offers[str(number)] = time.monotonic()
         time.sleep(chance.uniform(1, 2))
     until(lambda: len(settled) == len(offers))

@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 
 from tests.benchmarks.report import Goal
-from tests.files.servers import PASSWORD, SERVERS, USERNAME, find_program
-from tests.support.processes import until
+from tests.files.servers import PASSWORD, SERVERS, USERNAME
+from tests.support.processes import find_program, until
 
 PRELUDE = """
 import hashlib, os, resource, time

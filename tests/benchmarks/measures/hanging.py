@@ -1,16 +1,18 @@
 """Whether a remote that never answers slows another. Both have their default settings."""
 
 from tests.benchmarks.report import Goal
-from tests.benchmarks.senders.waybill import Waybill, remote
+from tests.benchmarks.senders.waybill import Sampled, remote
 
-COUNT = 6_000
+# Long enough for a pass to hand over while it still waits for the hanging remote.
+SECONDS = 6
+COUNT = 20_000
 
 
 def measure(rig):
     """A healthy remote's drain rate beside a hanging one with 100,000 owed"""
     count, owed, hanging = rig.scaled(COUNT), rig.scaled(100_000), rig.receiver(3600)
-    alone, beside = Waybill(rig, 0), Waybill(rig, 0, others={"hanging": remote(hanging)})
-    beside.project.run(f"from tests.benchmarks.seeds.messages import owe\nowe('hanging', 1, {owed})", timeout=900)
+    alone, beside = Sampled(rig, SECONDS), Sampled(rig, SECONDS, others={"hanging": remote(hanging)})
+    beside.seed(f"owe('hanging', {count} + 1, {owed})")
 
     def drain_beside():
         run = beside.drain()

@@ -14,7 +14,7 @@ LABELS = {"django-q2": "django-q2, at its default poll of 0.2 s", "procrastinate
 # A second idle worker would only be woken to find the job gone.
 SETTINGS = {"procrastinate": {"processes": 1}}
 # Commits in a run, and the least and most seconds between one sender's. At the longer gap our last pass has ended.
-PACES = [(25, 0.1, 0.3), (6, 1.3, 1.5)]
+PACES = [(20, 0.1, 0.3), (5, 1.3, 1.5)]
 
 
 def measure(rig):
@@ -48,7 +48,8 @@ def _plan(rig, names):
     for _ in range(rig.options.runs):
         for pace in PACES:
             count = rig.scaled(pace[0], least=2)
-            runs[pace].append(range(number, number := number + count))
+            runs[pace].append(range(number, number + count))
+            number += count
             for _ in range(count):
                 at += chance.uniform(*pace[1:])
                 for turn, name in enumerate(names):
@@ -58,8 +59,7 @@ def _plan(rig, names):
 
 def _delays(side, children, count):
     """Milliseconds, by the message's number."""
-    side.count = count + 1
-    side.receiver.wait_for(side.count, children)
-    arrivals = side.finish()
+    side.receiver.wait_for(count + 1, children)
+    arrivals = side.finish(count + 1)
     arrived = dict(zip(arrivals.numbers, arrivals.times, strict=True))
     return {n: 1000 * (arrived[n] - at) for n, at in pacing.read(children[-1].log.with_name(pacing.COMMITS))}

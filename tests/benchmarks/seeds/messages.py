@@ -50,6 +50,6 @@ def owe(remote, first, count, *, streams=0):
     columns |= {"stream": f"'stream-' || (n % {streams})"} if streams else {}
     _hurry()
     with transaction.atomic():
-        model = api.emit(remote, "/hook", bodies.payload(0), stream="stream-0" if streams else None)
-        insert(Copy(model, columns), first, first + count - 1)
-        Message.objects.filter(pk=model.pk).delete()
+        original = api.emit(remote, "/hook", bodies.payload(0), stream="stream-0" if streams else None)
+        insert(Copy(original, columns), first, first + count - 1)
+        Message.objects.filter(pk=original.pk).delete()

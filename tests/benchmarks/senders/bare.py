@@ -25,7 +25,7 @@ def poster(url):
 
 
 class Peer(Sender):
-    COUNTS = {0: 7_000, 0.05: 3_000}
+    COUNTS = {0: 6_000, 0.05: 2_500}
     BEST = {0: {}, 0.05: {}}
     label = f"bare `requests`, {PROCESSES} processes of {IN_FLIGHT // PROCESSES} threads"
 

@@ -20,10 +20,8 @@ class Run:
     seconds_to_first: float
 
     def __str__(self):
-        return (
-            f"{self.rate:,.0f}/s, up to {self.in_flight} in flight, {self.mebibytes:.0f} MiB, "
-            f"the first after {self.seconds_to_first:.1f} s"
-        )
+        in_flight = f", up to {self.in_flight} in flight" if self.in_flight > 1 else ""
+        return f"{self.rate:,.0f}/s{in_flight}, {self.mebibytes:.0f} MiB, the first after {self.seconds_to_first:.1f} s"
 
 
 class Sender:
@@ -50,10 +48,14 @@ class Sender:
         """Start a process that runs `pacing.commit_on_cue`, and return it."""
         raise NotImplementedError
 
-    def finish(self):
-        """Take what has arrived. The workers are still running."""
+    def wait(self, workers):
+        """Returns how many arrivals are to be timed."""
+        return self.receiver.wait_for(self.count, workers)
+
+    def finish(self, count):
+        """Take what has arrived, and check it. The workers are still running."""
         arrivals = self.receiver.take()
-        arrivals.check_all_of(self.count)
+        assert sorted(arrivals.numbers) == list(range(count)), "what arrived is not what was owed"
         return arrivals
 
     def owe(self, count):
@@ -73,11 +75,11 @@ class Sender:
     def time_workers(self):
         started, workers = time.time(), self.start()
         try:
-            self.receiver.wait_for(self.count, workers)
-            arrivals = self.finish()
+            timed = self.wait(workers)
+            arrivals = self.finish(self.count)
             # Not the first process of a cluster, which only supervises, and whose size would hide a worker's growth.
             memory = usage.peak_mebibytes(pid for each in workers for pid in each.descendants() or [each.process.pid])
         finally:
             for worker in workers:
                 worker.kill()
-        return Run(arrivals.rate(self.count), arrivals.peak_in_flight, memory, arrivals.times[0] - started)
+        return Run(arrivals.rate(timed), arrivals.peak_in_flight, memory, arrivals.times[0] - started)

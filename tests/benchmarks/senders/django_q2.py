@@ -28,7 +28,7 @@ def post(url, text):
 
 
 class Peer(Sender):
-    COUNTS = {0: 1_800, 0.05: 1_500}
+    COUNTS = {0: 1_500, 0.05: 1_300}
     # A worker has one request open, so at 50 ms it needs many. Its one pusher, which locks each task in a
     # commit of its own, is the limit at either delay.
     BEST = {0: {"workers": 4, "bulk": 50}, 0.05: {"workers": 64, "bulk": 50}}

@@ -12,16 +12,13 @@ def remote(receiver, **settings):
 
 
 class Waybill(Sender):
-    COUNTS = {0: 10_000, 0.05: 6_500}
+    COUNTS = {0: 7_000, 0.05: 5_000}
 
-    def __init__(self, rig, delay, *, others=None, **settings):
-        """`settings` are those of the remote "sink", and `others` are more remotes."""
+    def __init__(self, rig, delay, *, names=("sink",), others=None, **settings):
+        """`settings` are those of the remotes in `names`, which share the receiver. `others` are more remotes."""
         super().__init__(rig, delay)
-        self.project = rig.project(self.remotes(settings) | (others or {}))
+        self.project = rig.project(dict.fromkeys(names, remote(self.receiver, **settings)) | (others or {}))
         self.url = self.project.url
-
-    def remotes(self, settings):
-        return {"sink": remote(self.receiver, **settings)}
 
     def enqueue(self, count):
         messages = f"({{'path': '/hook', 'payload': bodies.payload(n)}} for n in range({count}))"
@@ -39,8 +36,42 @@ class Waybill(Sender):
         tables = "outbox_message WHERE finished_at IS NOT NULL", "outbox_attempt WHERE outcome = 'done'"
         return tuple(map(self.project.count, tables))
 
-    def finish(self):
-        until(lambda: self.recorded() == (self.count, self.count))
-        arrivals = super().finish()
+    def finish(self, count):
+        until(lambda: self.recorded() == (count, count))
+        arrivals = super().finish(count)
         assert all(arrivals.signed), "a message was not signed"
+        return arrivals
+
+
+class Sampled(Waybill):
+    """At its default settings, with a backlog that need not be finished: a run pauses the remote after `seconds`."""
+
+    def __init__(self, rig, seconds, **remotes):
+        super().__init__(rig, 0, **remotes)
+        self.seconds, self.sending = seconds, "sink"
+
+    def seed(self, calls):
+        self.project.run(f"from tests.benchmarks.seeds.messages import finish, owe\n{calls}", timeout=1800)
+
+    def enqueue(self, count):
+        self.seed(f"owe('sink', 1, {count})")
+
+    def set_mode(self, mode):
+        self.rig.database.run(self.url, f"UPDATE outbox_remote SET mode = '{mode}' WHERE name = '{self.sending}'")
+
+    def start(self):
+        self.before = self.recorded()
+        self.set_mode("active")
+        return super().start()
+
+    def wait(self, workers):
+        return self.receiver.wait_for(self.count, workers, seconds=self.seconds)
+
+    def finish(self, count):
+        self.set_mode("paused")
+        its_own = f"remote_id = (SELECT id FROM outbox_remote WHERE name = '{self.sending}')"
+        until(lambda: not self.project.count(f"outbox_message WHERE lease IS NOT NULL AND {its_own}"))
+        arrivals = self.receiver.take()
+        expected = tuple(each + len(arrivals.numbers) for each in self.before)
+        assert self.recorded() == expected, "what arrived is not what was recorded"
         return arrivals
