@@ -16,7 +16,7 @@ from tests.soak.project import TIMEOUT
 HARMS = ("dropped", "cut", "delayed", "held", "refused")
 FAULTS = [f"{harm} {when}" for when in ("before", "after") for harm in HARMS]
 # These change what others see. Any other request is spoiled a quarter as often.
-CHANGING = (b"POST", b"MOVE", b"MKCOL")
+CHANGING = re.compile(rb"MOVE|MKCOL|POST(?! \S*/(hello|seal) )")
 LENGTH = re.compile(rb"(?im)^content-length: *(\d+)")
 CONNECTION = re.compile(rb"(?im)^connection:.*\n")
 
@@ -26,7 +26,7 @@ class Proxy(socketserver.ThreadingTCPServer):
     request_queue_size = 256
 
     def __init__(self, upstream, rng, *, rate, lateness):
-        """`upstream()` is the remote's port, or None. A held request lands up to `lateness` s after it is given up."""
+        """`upstream()` is the remote's port, or None. `lateness` is that of a Work."""
         super().__init__(("127.0.0.1", 0), _Connection)
         self.url = f"http://127.0.0.1:{self.server_address[1]}"
         self.upstream, self.rng, self.rate, self.lateness = upstream, rng, rate, lateness
@@ -63,7 +63,7 @@ class Proxy(socketserver.ThreadingTCPServer):
             released.set()
 
     def next_fault(self, request):
-        rate = self.rate if request.startswith(CHANGING) else self.rate / 4
+        rate = self.rate if CHANGING.match(request) else self.rate / 4
         with self.lock:
             if time.monotonic() < self.down_until:
                 fault = "dropped in an outage"
@@ -106,9 +106,9 @@ class _Connection(socketserver.StreamRequestHandler):
             if not self.gets_through(harm, status=503):
                 return False
             if harm == "held":
-                time.sleep(self.server.rng.uniform(0, self.server.lateness))
+                time.sleep(self.server.rng.uniform(0, self.server.lateness(request)))
         head, gap, body = self.forward(request).partition(b"\r\n\r\n")
-        for caught, released in list(self.server.traps) if request.startswith(CHANGING) else ():
+        for caught, released in list(self.server.traps) if CHANGING.match(request) else ():
             caught.set()
             released.wait()
         answer = CONNECTION.sub(b"", head + gap) + body

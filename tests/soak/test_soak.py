@@ -40,7 +40,7 @@ def test_a_short_soak_finds_no_violation(server, request):
     ],
 )
 def test_the_proxy_spoils_a_request_before_or_after_the_remote_acts(receiver, fault, acted, status):
-    with Proxy(lambda: urlsplit(receiver.url).port, random.Random(1), rate=1, lateness=0) as proxy:
+    with Proxy(lambda: urlsplit(receiver.url).port, random.Random(1), rate=1, lateness=None) as proxy:
         proxy.faults, answered = iter([fault]), None
         client = http.client.HTTPConnection(*proxy.server_address, timeout=60)
         with contextlib.closing(client), contextlib.suppress(http.client.HTTPException, ConnectionError):

@@ -19,8 +19,8 @@ class Work:
     name = ""
     # The jobs that send its requests.
     jobs = ()
-    # The share of its requests that the proxy spoils, and the seconds by which one may outlive its sender's patience.
-    fault_rate, lateness = 0.15, 3
+    # The share of its requests that the proxy spoils.
+    fault_rate = 0.15
     # The threads that ask for it, the mean seconds between their transactions, and the errors that they expect.
     callers, pace, excused = 1, 0.5, ()
     # They pause while so many rows are owed, so that a slow machine does less, and settles as soon.
@@ -50,6 +50,10 @@ class Work:
     def serve(self, soak):
         """Start the remote, and declare it with `soak.add_remote`."""
         raise NotImplementedError
+
+    def lateness(self, request):
+        """The most seconds by which a held request lands after its sender has given it up."""
+        return 3
 
     def stir(self, rng):
         """The remote's own doings, ten times a second."""

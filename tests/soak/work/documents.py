@@ -12,13 +12,13 @@ from tests.soak.work.base import Violation, Work, digest
 
 OTHER = {HOME: PEER, PEER: HOME}
 # An update starts with what the other side is to do with it.
-FATES = ("admit", "admit", "admit", "reject", "later admit", "later reject")
+FATES = (*["admit"] * 11, *["reject"] * 3, "later admit", "later reject")
 
 
 class Documents(Work):
     name = "documents"
     jobs = ("documents.deliver",)
-    fault_rate = 0.1
+    fault_rate, backlog = 0.3, 100
 
     def install(self):
         api.gate(self.judge)

@@ -22,9 +22,7 @@ THEIRS = {f"shared/{number}.txt": f"the stranger's {number}".encode() for number
 class Files(Work):
     name = "files"
     jobs = ("files.drain",)
-    # WebDAV cannot fence off a MOVE or a MKCOL, so one that is held lands as soon as it is given up, and not after
-    # its repeat and later changes too.
-    fault_rate, lateness = 0.2, 0
+    fault_rate = 0.2
     # In a long queue most changes are folded into each other, and never reach the remote.
     pace, backlog = 0.2, 16
     excused = (api.Unavailable, api.StagingError)
@@ -98,6 +96,10 @@ class Files(Work):
         for path, content in THEIRS.items():
             store.write(path, content)
         soak.add_remote("cloud", lambda: store.port, self, path=store.prefix, **store.settings)
+
+    def lateness(self, request):
+        # WebDAV has no way to keep a rename or a mkdir from landing after its repeat and later changes too.
+        return 3 if UPLOADS.encode() in request.partition(b"\r\n")[0] else 0
 
     def heard(self):
         return {path: FOLDER if data is None else digest(data) for path, data in self.store.tree(private=True).items()}
