@@ -10,7 +10,6 @@ from pathlib import Path
 
 import django
 
-STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 SHOWN = 40
 
 
@@ -36,13 +35,6 @@ def parse(breaks):
     add("--patience", type=positive, default=90, metavar="SECONDS", help="to wait while nothing moves (90)")
     add("--keep", type=Path, metavar="FOLDER", help="copy the logs and the records there")
     return parser.parse_args()
-
-
-def stop(number, frame):
-    # A second signal must not cut the cleaning up short. Not SIG_IGN, which pg_ctl would inherit.
-    for each in STOPPING:
-        signal.signal(each, lambda *_: None)
-    sys.exit(128 + number)
 
 
 def show(counts, violations):
@@ -73,12 +65,14 @@ def main():
     databases = [name] if (name := options.pop("database")) else ["sqlite", "postgres"]
     if "postgres" in databases and not postgres.find_programs():
         sys.exit(f"{postgres.MISSING}. Install them, or pass --database sqlite.")
-    for number in STOPPING:
-        signal.signal(number, stop)
+    # Only noted, so that none cuts short the start of a process, or the cleaning up.
+    signals = []
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, frame: signals.append(number))
     failed = False
     for database in databases:
         print(f"Soaking {database} to {options['kills']} kills, with seed {options['seed']}", flush=True)
-        counts, violations = Soak(database, **options).run()
+        counts, violations = Soak(database, signals, **options).run()
         show(counts, violations)
         failed |= bool(violations)
     return int(failed)

@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 from collections import Counter
 
 from tests.soak.project import LEASE_MARGIN, TIMEOUT
@@ -11,6 +12,8 @@ BUSY, IDLE, CLUSTER = KILLS = "busy workers killed", "idle workers killed", "clu
 FROZEN, DATABASE = "workers frozen past their lease", "PostgreSQL restarts"
 # The longest lease covers two requests.
 FREEZE = 2 * TIMEOUT + LEASE_MARGIN + 1
+# Seconds for which a thawed worker is spared, so that it does go on.
+GOING_ON = 2
 
 
 class RestartingPostgres(Postgres):
@@ -37,9 +40,13 @@ class Chaos:
         } | ({DATABASE: self.restart_database} if postgres else {})
         self.counts = Counter(dict.fromkeys(self.faults, 0))
         self.deck = []
-        # The cluster of the worker that is frozen now, and the timer that thaws it.
-        self.frozen = self.thaw = None
+        # The latest freeze: its cluster, the timer that ends it, and until when that worker is spared.
+        self.freezer, self.thaw, self.spared_until = None, None, 0
         self.ever_frozen = []
+
+    @property
+    def frozen(self):
+        return self.freezer if time.monotonic() < self.spared_until else None
 
     @property
     def kills(self):
@@ -57,8 +64,6 @@ class Chaos:
             self.counts[done] += 1
 
     def tend(self):
-        if self.thaw and not self.thaw.is_alive():
-            self.frozen = self.thaw = None
         for cluster in [*self.home.clusters, *self.peer.clusters]:
             if cluster.has_exited or (cluster.hangs and cluster is not self.frozen):
                 self.counts["exited clusters restarted" if cluster.has_exited else "hung clusters restarted"] += 1
@@ -111,9 +116,10 @@ class Chaos:
     def freeze(self):
         if self.frozen or not (hit := self.signal_a_busy_worker(signal.SIGSTOP)):
             return None
-        self.frozen, pid = hit
+        self.freezer, pid = hit
+        self.spared_until = time.monotonic() + FREEZE + GOING_ON
         self.ever_frozen.append(pid)
-        self.thaw = threading.Timer(FREEZE, self.frozen.signal, [pid, signal.SIGCONT])
+        self.thaw = threading.Timer(FREEZE, self.freezer.signal, [pid, signal.SIGCONT])
         self.thaw.start()
         return FROZEN
 

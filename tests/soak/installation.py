@@ -111,4 +111,5 @@ class Cluster:
     @property
     def hangs(self):
         """An idle worker may die holding django-q2's queue. Silence with no such excuse is left to be found out."""
-        return bool(self.lost_a_worker_at) and time.time() - (self.last_pass_at or self.lost_a_worker_at) > SILENCE
+        lost_at = self.lost_a_worker_at
+        return bool(lost_at) and time.time() - max(self.last_pass_at or 0, lost_at) > SILENCE

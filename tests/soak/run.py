@@ -28,9 +28,10 @@ LONGEST_SETTLING = 10
 
 
 class Soak:
-    def __init__(self, database, *, kills, seed, broken, patience, keep):
+    def __init__(self, database, signals, *, kills, seed, broken, patience, keep):
+        """It stops, and cleans up, once a number joins `signals`."""
         self.database, self.kills, self.seed, self.broken = database, kills, seed, broken
-        self.patience, self.keep = patience, keep
+        self.signals, self.patience, self.keep = signals, patience, keep
         self.rng = random.Random(seed)
         self.works = [kind() for kind in KINDS]
         self.stack = ExitStack()
@@ -69,7 +70,7 @@ class Soak:
         self.peer.configure(node=PEER, remotes=self.remotes[PEER], seed=self.seed, database=None, broken=None)
         for each in both:
             enter(each).start_application(migrate=True)
-        until(lambda: self.home.is_up() and self.peer.is_up(), 600)
+        until(lambda: self.signals or self.is_up(), 600)
         self.home.clusters = [Cluster(self.home) for _ in range(3 if self.postgres else 1)]
         self.peer.clusters = [Cluster(self.peer)]
         parts = {"home": self.home, "peer": self.peer, "postgres": self.postgres, "proxies": self.proxies}
@@ -80,6 +81,8 @@ class Soak:
         """Keep the clusters running, and perhaps the remotes busy, until that is so. Returns whether it is."""
         deadline = time.monotonic() + seconds
         while not (met := condition()) and time.monotonic() < deadline:
+            if self.signals:
+                sys.exit(128 + self.signals[0])
             time.sleep(0.1)
             self.chaos.tend()
             for work in self.works if stirring else ():
