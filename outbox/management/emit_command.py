@@ -42,6 +42,8 @@ def emit(command: Subcommands, *, remote: str, payload: str, **options: Any) -> 
     if by_line:
         lines = enumerate(cleaning.lines(text), start=1)
         drafts = [_draft(line, options, f"Line {number}: ") for number, line in lines if line]
+        if not drafts:
+            raise CommandError("There are no lines to queue: the input is empty.")
     else:
         drafts = [_draft(cleaning.trimmed(text), options, "")]
     if row.mode == Remote.Mode.OFF:
@@ -78,12 +80,14 @@ def _cause(error: Exception, text: str, *, alone: bool) -> str:
         return f"{error}."
     if not text:
         return "it is empty."
+    near = repr(text[error.pos : error.pos + 20]) if error.pos < len(text) else "the end"
+    cause = f"{error.msg.removesuffix(' at')} at {near}"
     if not alone:
-        return f"{error.msg}: column {error.colno}."
+        return f"{cause}, column {error.colno}. Each line must be a whole JSON value."
     if os.path.isfile(text):  # noqa: PTH113 (Path raises on a long name)
         return f"it is the name of a file. To read that, write @{text}"
     hint = " For a message on each line, add --lines." if error.msg == "Extra data" and error.lineno > 1 else ""
-    return f"{error.msg}: line {error.lineno}, column {error.colno}.{hint}"
+    return f"{cause}, line {error.lineno}, column {error.colno}.{hint}"
 
 
 def _refuse(constant: str) -> NoReturn:

@@ -170,15 +170,21 @@ class Environment:
         return self.words(name)
 
     def email(self, name: str) -> dict[str, Any]:
-        """Django's EMAIL_ settings."""
-        if not (url := self.text(name)):
-            return {}
+        """The options of Django's SMTP back end."""
         with contextlib.suppress(ValueError):
+            url = self.text(name, "smtp://localhost")
             if re.match(r"smtp(\+tls|\+ssl)?://", url) and (found := environ.Env.email_url_config(url))["EMAIL_HOST"]:
-                port = 465 if found.get("EMAIL_USE_SSL") else 587 if found.get("EMAIL_USE_TLS") else 25
-                return {"EMAIL_PORT": port} | {key: value for key, value in found.items() if value}
+                tls, ssl = bool(found.get("EMAIL_USE_TLS")), bool(found.get("EMAIL_USE_SSL"))
+                return {
+                    "host": found["EMAIL_HOST"],
+                    "port": found["EMAIL_PORT"] or (465 if ssl else 587 if tls else 25),
+                    "username": found["EMAIL_HOST_USER"] or "",
+                    "password": found["EMAIL_HOST_PASSWORD"] or "",
+                    "use_tls": tls,
+                    "use_ssl": ssl,
+                }
         self.errors.append(f"{name} must be smtp://, smtp+tls:// or smtp+ssl://, then [user:password@]host[:port].")
-        return {}
+        return {"host": "localhost"}
 
     def private_folder(self, path: Path) -> Path:
         """Make the folder, or close an existing one to other users."""

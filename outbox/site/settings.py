@@ -1,4 +1,4 @@
-"""The standalone site. .env.example lists its variables."""
+"""The standalone site. docs/settings.md lists its variables."""
 
 import secrets
 import zoneinfo
@@ -56,8 +56,12 @@ _admins = _env.addresses("WAYBILL_ADMINS")
 ADMINS = _admins if django.VERSION >= (6,) else [("", address) for address in _admins]
 SERVER_EMAIL = DEFAULT_FROM_EMAIL = next(iter(_env.addresses("WAYBILL_EMAIL_FROM") + _admins), "waybill@localhost")
 EMAIL_SUBJECT_PREFIX = "[Waybill] "
-EMAIL_TIMEOUT = 10
-globals().update(_env.email("WAYBILL_EMAIL_URL"))
+_smtp = _env.email("WAYBILL_EMAIL_URL") | {"timeout": 10}
+if django.VERSION >= (6, 1):
+    MAILERS = {"default": {"BACKEND": "django.core.mail.backends.smtp.EmailBackend", "OPTIONS": _smtp}}
+else:
+    _older = {"username": "host_user", "password": "host_password"}
+    globals().update({f"EMAIL_{_older.get(key, key).upper()}": value for key, value in _smtp.items()})
 
 # The demo never touches the real database or the real remotes.
 _sqlite = {"ENGINE": "django.db.backends.sqlite3", "NAME": WAYBILL_DATA_DIR / "waybill.sqlite3"}

@@ -1,22 +1,20 @@
 import io
 import json
 import stat
+from functools import partial
 
 import pytest
-from django.core.management import CommandError, call_command
+from django.core.management import CommandError
 
 from capabilities.options import options
 from capabilities.proofs import SigningKey
 from capabilities.testing import assert_converged
 from outbox.testing import drain
 from tests.capabilities.helpers import DID, audited, decision
+from tests.support.helpers import command
 from tests.support.site import Site
 
-
-def run(*arguments):
-    out = io.StringIO()
-    call_command("capabilities", *arguments, stdout=out)
-    return out.getvalue()
+run = partial(command, "capabilities")
 
 
 def test_a_module_is_planned_enabled_retried_checked_and_disabled(registry):

@@ -3,24 +3,26 @@ import io
 import json
 import sys
 from datetime import timedelta
+from functools import partial
 
 import pytest
-from django.core.management import CommandError, call_command
+from django.core.management import CommandError
 
 from outbox import api
 from outbox.engine import jobs
 from outbox.engine.passes import run_pass
 from outbox.models import Attempt, AuditEntry, Message, StreamLock
 from tests.host.models import Invoice
-from tests.support.helpers import emit, emit_numbers, fresh, numbers, remote
+from tests.support.helpers import Gate, command, emit, emit_numbers, fresh, in_background, numbers, remote
 
 pytestmark = pytest.mark.usefixtures("transactional_db")
 
 
-def outbox(*arguments, out=None):
-    out = out or io.StringIO()
-    call_command("outbox", *map(str, arguments), stdout=out)
-    return out.getvalue()
+outbox = partial(command, "outbox")
+
+
+def pipe(monkeypatch, data):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
 
 
 def test_status_and_health_fail_while_a_heartbeat_is_missing_or_stale(crm, client, clock):
@@ -107,6 +109,11 @@ def test_emit_reads_lines_as_windows_saves_them(crm, tmp_path, encoding, newline
         (b"1\n2\n", ["--lines", "--key", "k"], "Use --key-from"),
         (b"1", ["--not-before", "01/02/2030"], "not a time like"),
         (None, [], "Cannot read"),
+        (b"\xff\xfe\r\0\n\0", ["--lines"], "the input is empty"),
+        (b'[\n{"id": 1}\n]', ["--lines"], "Line 1: .* Each line must be a whole JSON value"),
+        (b"{\r\n // a note\r\n}", [], "at '// a note.*line 2"),
+        pytest.param(b"[" * 100_000, [], "nested too deeply", id="deep"),
+        pytest.param(b" " * 5_000_000, [], "over 1,048,576 bytes", id="large"),
     ],
 )
 def test_emit_refuses_a_bad_file_by_cause_and_queues_nothing(crm, tmp_path, content, options, cause):
@@ -115,6 +122,55 @@ def test_emit_refuses_a_bad_file_by_cause_and_queues_nothing(crm, tmp_path, cont
     with pytest.raises(CommandError, match=cause):
         outbox("emit", "crm", "/", f"@{tmp_path}/file", *options)
     assert not Message.objects.exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_emit_reads_a_document_and_joined_files_from_a_pipe(crm, monkeypatch, encoding):
+    pipe(monkeypatch, '{\r\n  "name": "Zoë"\r\n}\r\n'.encode(encoding))
+    outbox("emit", "crm\r", "/", "-")
+    pipe(monkeypatch, "1\r\n".encode(encoding) + "2\r\n".encode(encoding))
+    outbox("emit", "crm", "/", "-", "--lines")
+    assert [json.loads(bytes(row.body)) for row in Message.objects.order_by("pk")] == [{"name": "Zoë"}, 1, 2]
+
+
+def test_emit_finds_a_file_at_home_and_says_when_its_sign_was_forgotten(crm, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "a.json").write_text("{}")
+    assert outbox("emit", "crm", "/", "@~/a.json") == "Queued 1.\n"
+    with pytest.raises(CommandError, match=f"write @{tmp_path}/a.json"):
+        outbox("emit", "crm", "/", tmp_path / "a.json")
+
+
+def test_a_time_with_no_zone_is_in_the_projects(crm):
+    outbox("emit", "crm", "/", "{}", "--not-before", "2099-01-31 09:00")
+    assert Message.objects.get().due_at.isoformat() == "2099-01-31T12:30:00+00:00"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_secrets_are_read_from_a_pipe_a_line_each(receiver, monkeypatch, encoding):
+    pipe(monkeypatch, " pässword \r\n\r\nwhsec_AAAA\r\nwhsec_BBBB\r\n".encode(encoding))
+    outbox("remote", "add", "crm", receiver.url, "--username=me", "--password=-", "--signing-secrets=-", "--reason=New")
+    endpoint = remote().endpoint()
+    assert (endpoint.password, endpoint.signing_secrets) == (" pässword ", ("whsec_AAAA", "whsec_BBBB"))
+    assert AuditEntry.objects.get().reason == "New"
+    for given, cause in (("\r\n", "nothing for --password"), ("half\r\nand half", "more than one line")):
+        pipe(monkeypatch, given.encode(encoding))
+        with pytest.raises(CommandError, match=cause):
+            outbox("remote", "set", "crm", "--password", "-")
+
+
+def test_a_discard_fails_if_the_message_that_it_names_is_in_flight(crm):
+    emit(key="a")
+    with Gate() as gate:
+        crm.default = gate
+        with in_background(api.flush):
+            crm.wait_for(1)
+            try:
+                with pytest.raises(CommandError, match="1 in flight"):
+                    outbox("discard", "a", "--reason", "Too late")
+            finally:
+                gate.opened.set()
+    assert Message.objects.get().state == "delivered"
 
 
 def test_emit_fails_for_a_remote_that_is_unknown_or_off(crm):
@@ -139,7 +195,7 @@ def test_retry_and_discard_take_keys_or_all_that_is_parked(crm, declare):
 
 
 def test_a_remote_is_added_changed_and_paused(receiver, monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"the-token\r\n")))
+    pipe(monkeypatch, b"the-token\r\n")
     said = outbox("remote", "add", "crm", receiver.url, "--token", "-", "--signing-secrets", "new", "--rate-limit", 5)
     assert (remote().endpoint().token, remote().endpoint().signing_secrets) == ("the-token", (said.split()[-1],))
     old = said.split()[-1]

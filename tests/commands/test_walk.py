@@ -19,6 +19,7 @@ from outbox.documents.api import propose
 from outbox.files.api import drive
 from outbox.models import AuditEntry
 from tests.commands.parsers import LEAVES, PARSERS, SUBCOMMANDS, flags, own_arguments
+from tests.support.helpers import command as run
 from tests.support.helpers import emit
 from tests.support.processes import ROOT
 
@@ -51,7 +52,7 @@ def world(crm, declare, settings, tmp_path, monkeypatch):
     declare(SIGNING_SECRETS=["whsec_" + "A" * 32])
     declare("cloud", URL=(tmp_path / "drive").as_uri())
     settings.OUTBOX = settings.OUTBOX | {"NODE": "berlin", "STAGING_DIR": tmp_path / "staging"}
-    call_command("outbox", "remote", "add", "erp", crm.url, stdout=io.StringIO())
+    run("outbox", "remote", "add", "erp", crm.url)
     emit(key="erp", remote="erp")
     credit("erp", 5, external_id="wage")
     drive("cloud").write("a", b"a")
@@ -71,11 +72,6 @@ def command_line(words, values=None, **changed):
             else:
                 positional.append(value)
     return [*words.split(), *positional, *named]
-
-
-def run(*arguments):
-    call_command(*arguments, stdout=(out := io.StringIO()))
-    return out.getvalue()
 
 
 def test_all_of_the_commands_are_found():
@@ -118,6 +114,7 @@ def test_the_manual_has_each_command_with_its_flags_and_no_others():
     assert rows == {words: flags(parser) for words, parser in LEAVES.items()}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("command", sorted({words.split()[0] for words in SUBCOMMANDS}))
 def test_whatever_is_typed_is_done_or_refused_in_one_line(world, command, monkeypatch):
     # Learning the state of the schema, and building the parser, take longer than any of these.
@@ -135,7 +132,8 @@ def test_whatever_is_typed_is_done_or_refused_in_one_line(world, command, monkey
     faults = {}
     for line in lines:
         try:
-            said = run(instance, *line[1:])
+            call_command(instance, *line[1:], stdout=(out := io.StringIO()))
+            said = out.getvalue()
         except CommandError as error:
             said = str(error) if "\n" not in str(error) and "Cannot use the database" not in str(error) else None
         except Exception as error:

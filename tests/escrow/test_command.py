@@ -1,4 +1,5 @@
 import io
+from functools import partial
 
 import pytest
 from django.core import checks
@@ -8,11 +9,9 @@ from django.db import connection, transaction
 from escrow import api
 from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from outbox.testing import drain
+from tests.support.helpers import command
 
-
-def escrow(*arguments, out=None):
-    call_command("escrow", *arguments, stdout=(out := out or io.StringIO()))
-    return out.getvalue()
+escrow = partial(command, "escrow")
 
 
 @pytest.mark.parametrize(
@@ -63,6 +62,13 @@ def test_a_correction_is_posted_once_and_balances_are_shown(casino):
     escrow("correct", "ada", "-20", "--external-id", "c2", "--reason", "r", "--debt")
     assert escrow("balance", " ada ") == "-7.50\n"
     assert escrow("balance").split() == ["ACCOUNT", "BALANCE", "[outside]", "7.50", "ada", "-7.50"]
+
+
+def test_a_forgotten_crossing_is_recovered_once(casino):
+    said = [escrow("recover", "casino", "g", "Cashout", "ada", "40", "--reason", "Restored") for _ in range(2)]
+    assert (said, escrow("balance", "ada")) == (["Recovered.\n", "It was settled already. Nothing moved.\n"], "40.00\n")
+    with pytest.raises(CommandError, match="no account named 'Ada'"):
+        escrow("balance", "Ada")
 
 
 def test_crossings_are_reviewed_and_drained_by_command(casino, settings):

@@ -2,16 +2,15 @@ import io
 import os
 
 import pytest
-from django.core.management import CommandError, call_command
+from django.core.management import CommandError
 
 from outbox.files import testing
 from tests.files.support import conflicts, owed, trashed
+from tests.support.helpers import command
 
 
 def files(*arguments, out=None):
-    out = out or io.StringIO()
-    call_command("files", *map(str, arguments), stdout=out)
-    return [line.split() for line in out.getvalue().splitlines()]
+    return [line.split() for line in command("files", *arguments, out=out).splitlines()]
 
 
 @pytest.fixture

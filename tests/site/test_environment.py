@@ -43,11 +43,58 @@ def test_a_value_is_kept_as_it_was_typed(read, written, meant):
     assert read(f"WAYBILL_SECRET_KEY={written}").text("WAYBILL_SECRET_KEY") == meant
 
 
+def test_json_may_take_several_lines_and_the_last_value_of_a_name_stands(read):
+    env = read("WAYBILL_PORT=1\r\nWAYBILL_ESCROW='{\r\n  \"BUYIN_FLOOR\": -0.10\r\n}' # debt\r\n\ufeffWAYBILL_PORT=2")
+    assert (env.json_object("WAYBILL_ESCROW"), env.text("WAYBILL_PORT")) == ({"BUYIN_FLOOR": "-0.10"}, "2")
+
+
+@pytest.mark.parametrize("typed", ["t0k", '"t0k"', "'t0k'\r", "\ufefft0k\r\n", "t0k\xa0"])
+def test_a_variable_is_read_as_a_container_or_a_clipboard_passes_it(read, typed):
+    assert read("", PETE_INGEST_TOKEN=typed).text("PETE_INGEST_TOKEN") == "t0k"
+
+
+def test_only_a_near_miss_among_other_programs_variables_is_warned_of(read):
+    env = read("DATABSE_URL=x\nTEST_DATABASE_URL=${DATABASE_URL}\nWAYBILL_SECRET_KEY='${kept}'")
+    assert (env.errors, env.warnings) == ([], ["DATABSE_URL is not a setting. Did you mean 'DATABASE_URL'?"])
+    assert env.text("WAYBILL_SECRET_KEY") == "${kept}"
+
+
+@pytest.mark.parametrize("saved", [b"A=caf\xe9\n", b"A=1\r\n" + "B=2\r\n".encode("utf-16-le")])
+def test_a_file_in_an_old_encoding_or_in_two_is_refused(read, saved):
+    with pytest.raises(ImproperlyConfigured, match="Save it as UTF-8"):
+        read(saved.decode("latin-1"), "latin-1")
+
+
+@pytest.mark.parametrize(
+    "url", ["postgresql://me:p%40ss@db/shop", "postgres://me:p%40ss@db:5432/shop/?sslmode=require"]
+)
+def test_a_database_url_may_end_in_a_slash(read, url):
+    database = read(f"DATABASE_URL={url}").database()
+    assert [database[key] for key in ("NAME", "PASSWORD", "HOST")] == ["shop", "p@ss", "db"]
+
+
+@pytest.mark.parametrize("end", ["", "/", "/admin", "/admin/"])
+def test_the_sites_url_may_be_copied_from_a_browser(read, end):
+    assert read(f"WAYBILL_URL=HTTPS://W.example:8443{end}").site_url("WAYBILL_URL").geturl() == "https://w.example:8443"
+
+
 def test_the_environment_outranks_the_file(read):
     assert read("WAYBILL_PORT=1", WAYBILL_PORT="2").text("WAYBILL_PORT") == "2"
 
 
-@pytest.mark.parametrize(("line", "cause"), [("DATABASE_URL: hunter2", "NAME=value"), ('A="hunter2', "quotes")])
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("DATABASE_URL: hunter2", "NAME=value"),
+        ('$env:DATABASE_URL = "hunter2"', "NAME=value"),
+        ('A="hunter2', "quotes"),
+        ("A='{hunter2\nB=1", "quotes"),
+        ('WAYBILL_REMOTES="{"crm": "hunter2"}"', "JSON goes in single quotes"),
+        ("A=\u201chunter2\u201d", "curly quotes"),
+        ("WAYBILL_DATA_DIR=$HOME/hunter2", "names another variable"),
+        ('DATABASE_URL="postgresql://me:${hunter2}@db/x"', "names another variable"),
+    ],
+)
 def test_a_line_that_cannot_be_read_is_named_and_not_repeated(read, line, cause):
     with pytest.raises(ImproperlyConfigured, match=f"line 2: .*{cause}") as caught:
         read(f"\n{line}\n")
@@ -86,6 +133,8 @@ def test_the_example_file_names_every_variable():
         ("database_url=x", "Did you mean 'DATABASE_URL'?"),
         ("DATABASE_URL=mysql://me:hunter2@db/x", "must start with postgresql://"),
         ("DATABASE_URL=sqlite://data.db", "four slashes"),
+        ("DATABASE_URL=postgresql://me:hunter2@db", "names no database"),
+        ("WAYBILL_DATA_DIR=.env/data", "Not a directory. Set WAYBILL_DATA_DIR"),
         ("WAYBILL_ALLOWED_HOSTS=https://waybill.example", "no scheme or port"),
         ("FEATURE_PETE_NEWS=ture", "must be true or false"),
         ("WAYBILL_TIME_ZONE=Berlin", "a name like Europe/Berlin"),

@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import stat
@@ -23,7 +24,7 @@ def log_in(up, name, password, client):
 def test_behind_a_proxy_with_tls_it_passes_the_deploy_check_and_slows_logins_across_processes(site):
     site.env |= TLS
     assert "no issues" in site.manage("check", "--deploy", "--fail-level", "WARNING").stdout
-    up = site.up()
+    up = site.migrated(".").up()
     plain = requests.get(f"{up.url}/admin/", allow_redirects=False)
     assert (plain.status_code, plain.headers["Location"]) == (301, "https://waybill.example/admin/")
     assert requests.get(f"{up.url}/outbox/health", allow_redirects=False).status_code in {200, 503}
@@ -72,6 +73,13 @@ def test_each_mistake_is_reported_under_its_variable(site):
         "WAYBILL_ESCROW": '{"BUYIN_FLOOR": "low"}',
         "WAYBILL_URL": "https://waybill.example/console",
         "WAYBILL_PROXIES": "nginx",
+        "WAYBILL_PORT": "http",
+        "WAYBILL_HOST": "0.0.0.0:8000",
+        "WAYBILL_NODE": "two words",
+        "WAYBILL_PEERS": "https://paris.example",
+        "WAYBILL_STAGING_DIR": "staging",
+        "WAYBILL_ALERT_PATH": "../up",
+        "WAYBILL_CAPABILITIES": '{"DID": "club"}',
         "WAYBILL_ADMINS": "Ada <ada@example.com>",
         "WAYBILL_EMAIL_URL": "smtp://me:hunter2@mail.example:port",
     }
@@ -91,10 +99,10 @@ def test_a_remote_called_pete_is_named_by_whichever_variable_declared_it(monkeyp
 def test_alerts_and_metrics_are_set_from_variables(site):
     site.env |= TLS | {"WAYBILL_METRICS_TOKEN": "t" * 32, "WAYBILL_ADMINS": "a@example.com, b@example.com"}
     site.env["WAYBILL_EMAIL_URL"] = "smtp+tls://me:p%40ss@mail.example"
-    found = site.setting("_wrapped.__dict__")
-    mail = [
-        found[name] for name in ("EMAIL_HOST", "EMAIL_PORT", "EMAIL_HOST_PASSWORD", "EMAIL_USE_TLS", "SERVER_EMAIL")
-    ]
-    outbox = found["OUTBOX"]
-    assert mail == ["mail.example", 587, "p@ss", True, "a@example.com"]
+    code = """import json, django; from django.conf import settings; from django.core import mail
+smtp = mail.mailers["default"] if django.VERSION >= (6, 1) else mail.get_connection()
+names = "host port username password use_tls use_ssl timeout".split()
+print(json.dumps([[getattr(smtp, name) for name in names], settings.SERVER_EMAIL, settings.OUTBOX], default=str))"""
+    smtp, sender, outbox = json.loads(site.manage("shell", "-v", 0, "-c", code).stdout)
+    assert (smtp, sender) == (["mail.example", 587, "me", "p@ss", True, False, 10], "a@example.com")
     assert (outbox["ADMIN_URL"], outbox["METRICS_TOKEN"]) == ("https://waybill.example/admin/", "t" * 32)

@@ -70,7 +70,10 @@ def test_a_command_before_the_first_start_says_what_to_do(site):
 
 
 def test_a_cluster_that_dies_is_started_again_and_leaves_no_orphans(site, receiver):
-    up = site.up()
+    # The cluster must import what `up` does: Waybill from beside manage.py, and nothing from the current folder.
+    del site.env["PYTHONPATH"]
+    (site.path / "secrets.py").write_text("raise SystemExit")
+    up = site.migrated(".").up()
     until(lambda: is_healthy(up))
     cluster, *rest = up.descendants()
     os.kill(cluster, signal.SIGKILL)
@@ -82,7 +85,7 @@ def test_a_cluster_that_dies_is_started_again_and_leaves_no_orphans(site, receiv
 
 
 def test_a_cluster_whose_heartbeat_stops_is_restarted(transactional_db, site, monkeypatch, clock):
-    site.manage("migrate")
+    site.migrated(".")
     monkeypatch.chdir(site.path)
     for name in os.environ.keys() - site.env.keys():
         monkeypatch.delenv(name)
@@ -103,7 +106,7 @@ def test_a_cluster_whose_heartbeat_stops_is_restarted(transactional_db, site, mo
 
 
 def test_the_cluster_stops_by_itself_when_up_is_killed(site):
-    up = site.up()
+    up = site.migrated(".").up()
     until(lambda: is_healthy(up))
     children = up.descendants()
     up.stop(signal.SIGKILL)
