@@ -24,7 +24,7 @@ from outbox.engine.budget import Budget
 from outbox.engine.jobs import Counts
 from outbox.engine.outcomes import Done, Outcome, Refused, Retry
 from outbox.engine.rows import Changes, from_now
-from outbox.messages import emitting, steering
+from outbox.messages import emitting, steering, storing
 from outbox.text import storable
 from outbox.transport.reply import BadReply, Reply
 
@@ -240,7 +240,7 @@ def decide(crossing: Crossing, *, refusal: str = "") -> None:
     verdict = wire.dumps(members | {"balance_after": to_units(cents) if cents % 100 else cents // 100}).encode()
     draft = emitting.draft(options().settled_path, verdict, key=crossing.guid)
     draft.priority = emitting.MAX_PRIORITY + 1
-    [message] = emitting.store(remote, [draft], namespace=VERDICTS)
+    [message] = storing.store(remote, [draft], namespace=VERDICTS)
     write(
         crossing,
         state=State.REFUSED if refusal else State.SETTLED,

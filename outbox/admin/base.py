@@ -177,7 +177,7 @@ class Page(ModelAdmin):
             response = super().changelist_view(request, context | (extra_context or {}))
         except _BadAddress:
             return self._render(request, "bad_address", {"title": _("This list has no such filter")}, status=400)
-        stale = [heartbeat.job for heartbeat in Heartbeat.objects.of_every_job() if heartbeat.is_stale]
+        stale = [heartbeat.job for heartbeat in Heartbeat.of_every_job() if heartbeat.is_stale]
         if stale and request.method == "GET":
             text = _("No worker has run %(jobs)s lately, so that work is not moving. Is qcluster running?")
             self.message_user(request, text % {"jobs": ", ".join(stale)}, messages.ERROR)

@@ -45,7 +45,7 @@ class Board:
                 name: {pk: each for pk, each in found.items() if pk == remote.pk}
                 for name, found in self.standings.items()
             }
-        self.heartbeats = Heartbeat.objects.of_every_job()
+        self.heartbeats = Heartbeat.of_every_job()
         self.all_remotes = {each.pk: each for each in Remote.objects.order_by("name")}
         self.shown_remotes = ([remote] if remote else [*self.all_remotes.values()]) if viewer.may_view(Remote) else []
 

@@ -89,11 +89,11 @@ def _standings(panel: Panel, tried: dict[tuple[str, int], datetime | None]) -> S
 
 
 def is_healthy() -> bool:
-    return not any(heartbeat.is_stale for heartbeat in Heartbeat.objects.of_every_job())
+    return not any(heartbeat.is_stale for heartbeat in Heartbeat.of_every_job())
 
 
 def report() -> dict[str, Any]:
-    heartbeats, work = Heartbeat.objects.of_every_job(), standings()
+    heartbeats, work = Heartbeat.of_every_job(), standings()
     return {
         "healthy": not any(heartbeat.is_stale for heartbeat in heartbeats),
         "jobs": [

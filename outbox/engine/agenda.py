@@ -28,7 +28,7 @@ class Agenda:
         self._due_at.clear()
 
     def hand_out(self) -> list[Job]:
-        heartbeats = Heartbeat.objects.of_every_job()
+        heartbeats = Heartbeat.of_every_job()
         running = sum(heartbeat.is_in_flight for heartbeat in heartbeats)
         before, self._beats = self._beats, [heartbeat.beat_at for heartbeat in heartbeats]
         if running or before != self._beats:

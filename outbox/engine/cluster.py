@@ -11,7 +11,8 @@ import time
 import uuid
 from typing import Any
 
-from django.db import DEFAULT_DB_ALIAS, transaction
+from django.db import transaction
+from django.db.models import Min
 from django.utils import timezone
 from django_q.brokers.orm import ORM
 from django_q.conf import Conf
@@ -174,8 +175,6 @@ class Broker(ORM):  # type: ignore[misc]
         return []
 
     def _has_tasks(self) -> bool:
-        if Conf.ORM != DEFAULT_DB_ALIAS:
-            return bool(self.get_connection().filter(key=self.list_key, lock__lt=timezone.now()).exists())
         free = f'SELECT 1 FROM {OrmQ._meta.db_table} WHERE "key" = %s AND "lock" < %s LIMIT 1'
         return bool(sql.run(free, [self.list_key, timezone.now()]))
 
@@ -187,26 +186,18 @@ class Broker(ORM):  # type: ignore[misc]
         if not Conf.SCHEDULER or time.monotonic() < self._tick_at:
             return False
         ours = Schedule.objects.filter(func=TASK, cluster__isnull=True, next_run__isnull=False).exclude(repeats=0)
-        schedules, now = list(ours.only("name", "next_run", "schedule_type", "cron")), timezone.now()
-        if due := [schedule for schedule in schedules if schedule.next_run <= now]:
+        ticked = False
+        if (first := ours.aggregate(at=Min("next_run"))["at"]) and first <= timezone.now():
             with db.write_transaction():
-                moved = [schedule.name for schedule in sorted(due, key=lambda each: each.pk) if _advance(schedule)]
-                for name in moved:
-                    if not Heartbeat.objects.filter(job=name).update(requested=True):
-                        Heartbeat.objects.get_or_create(job=name, defaults={"requested": True})
-            self._look_at = 0.0
-        ahead = min(
-            ((schedule.next_run - timezone.now()).total_seconds() for schedule in schedules), default=LONGEST_NAP
-        )
-        self._tick_at = time.monotonic() + min(ahead, LONGEST_NAP)
-        return bool(due)
-
-
-def _advance(schedule: Schedule) -> bool:
-    """False if another cluster has taken this tick."""
-    unmoved = Schedule.objects.filter(pk=schedule.pk, next_run=schedule.next_run)
-    schedule.next_run = schedule.calculate_next_run()
-    return bool(unmoved.update(next_run=schedule.next_run))
+                # Locked ones are another cluster's, or django-q2's scheduler's, which locks in an order of its own.
+                for schedule in ours.filter(next_run__lte=timezone.now()).select_for_update(skip_locked=True):
+                    Schedule.objects.filter(pk=schedule.pk).update(next_run=schedule.calculate_next_run())
+                    if not Heartbeat.objects.filter(job=schedule.name).update(requested=True):
+                        Heartbeat.objects.get_or_create(job=schedule.name, defaults={"requested": True})
+                    ticked, self._look_at = True, 0.0
+        ahead = (first - timezone.now()).total_seconds() if first else LONGEST_NAP
+        self._tick_at = time.monotonic() + min(max(ahead, 0 if ticked else HAND_OUT_GAP), LONGEST_NAP)
+        return ticked
 
 
 def _package(job: Job) -> str:

@@ -13,16 +13,6 @@ from outbox.engine.rows import Leased, LeasedQuerySet
 GRACE = 60
 
 
-class HeartbeatQuerySet(LeasedQuerySet["Heartbeat"]):
-    def of_every_job(self) -> list["Heartbeat"]:
-        """A heartbeat for each registered job; an unsaved one where it has none."""
-        stored = {heartbeat.job: heartbeat for heartbeat in sql.select(Heartbeat, "", [])}
-        return [stored.get(name) or Heartbeat(job=name) for name in jobs.registry]
-
-    def is_running(self, job: str) -> bool:
-        return any(heartbeat.is_in_flight for heartbeat in sql.select(Heartbeat, "WHERE job = %s", [job]))
-
-
 class Heartbeat(Leased):
     """Only workers write `beat_at`, so it stops when a cluster hangs while looking alive."""
 
@@ -36,7 +26,7 @@ class Heartbeat(Leased):
     counts = models.JSONField(_("last counts"), default=dict)
     last_error = models.TextField(_("last error"), blank=True)
 
-    objects: ClassVar[HeartbeatQuerySet] = HeartbeatQuerySet.as_manager()  # type: ignore[assignment]
+    objects: ClassVar[LeasedQuerySet["Heartbeat"]] = LeasedQuerySet.as_manager()  # type: ignore[assignment]
 
     class Meta:
         app_label = "outbox"
@@ -46,6 +36,16 @@ class Heartbeat(Leased):
 
     def __str__(self) -> str:
         return self.job
+
+    @classmethod
+    def of_every_job(cls) -> list["Heartbeat"]:
+        """A heartbeat for each registered job; an unsaved one where it has none."""
+        stored = {heartbeat.job: heartbeat for heartbeat in sql.select(cls, "", [])}
+        return [stored.get(name) or cls(job=name) for name in jobs.registry]
+
+    @classmethod
+    def is_running(cls, job: str) -> bool:
+        return any(heartbeat.is_in_flight for heartbeat in sql.select(cls, "WHERE job = %s", [job]))
 
     @property
     def is_stale(self) -> bool:

@@ -17,7 +17,14 @@ M = TypeVar("M", bound=Model)
 # Rows in one statement, which keeps its parameters within every limit.
 _BATCH = 256
 _BRIEF = "100ms"
-_JSON = json.JSONEncoder(default=lambda value: f"\\x{value.hex()}" if isinstance(value, bytes) else value.isoformat())
+
+
+def _as_text(value: bytes | datetime) -> str:
+    return f"\\x{value.hex()}" if isinstance(value, bytes) else value.isoformat()
+
+
+# Not ASCII: a SQL_ASCII database takes any bytes, and no escape for them.
+_JSON = json.JSONEncoder(ensure_ascii=False, default=_as_text)
 
 
 def marks(count: int) -> str:

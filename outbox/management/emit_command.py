@@ -11,7 +11,7 @@ from outbox import cleaning, remotes
 from outbox.errors import InvalidMessage
 from outbox.management import arguments, inputs
 from outbox.management.subcommands import Group, Subcommands
-from outbox.messages import emitting
+from outbox.messages import emitting, storing
 from outbox.models import Message, Remote
 from outbox.options import options as outbox_options
 
@@ -49,7 +49,7 @@ def emit(command: Subcommands, *, remote: str, payload: str, **options: Any) -> 
     if row.mode == Remote.Mode.OFF:
         raise CommandError(f"The remote {remote!r} is off. Nothing was queued.")
     with transaction.atomic():
-        stored = emitting.store(row, drafts)
+        stored = storing.store(row, drafts)
     new = sum(message.uid == draft.uid for message, draft in zip(stored, drafts, strict=True))
     repeats = f" {len(stored) - new} had been emitted before." if new < len(stored) else ""
     command.stdout.write(f"Queued {new}.{repeats}")

@@ -86,7 +86,7 @@ class _Messages:
 
     def due_times(self) -> dict[int, datetime]:
         if time.monotonic() > self._shared_until:
-            self._shared = lines.clearing() if Heartbeat.objects.is_running(ASSIST) else set()
+            self._shared = lines.clearing() if Heartbeat.is_running(ASSIST) else set()
             self._shared_until = time.monotonic() + LOOK_EVERY / 2
         return lines.due_times()
 

@@ -13,8 +13,7 @@ from django.utils import timezone
 from outbox import payloads
 from outbox.engine import sql
 from outbox.errors import InvalidMessage
-from outbox.messages.storing import store as store
-from outbox.messages.storing import store_directly
+from outbox.messages.storing import store, store_directly
 from outbox.models import Message, Remote
 from outbox.models.message import MAX_KEY_LENGTH
 from outbox.remotes import get_http_remote

@@ -6,7 +6,7 @@ from typing import Any
 from django.db import DEFAULT_DB_ALIAS, transaction
 from django.utils import timezone
 
-from outbox.engine import log, sql
+from outbox.engine import db, log, sql
 from outbox.engine.cluster import wake
 from outbox.models import Message, Remote, StreamLock
 from outbox.remotes import DRAIN, accepting
@@ -23,8 +23,10 @@ _UNLESS_REPEATED = 'ON CONFLICT ("key", remote_id, namespace) DO NOTHING'
 def store_directly(remote: str | Remote, message: Message) -> bool:
     """The usual emit, in one statement that also finds the remote. Wherever that writes nothing, `store` must."""
     name = remote.name if isinstance(remote, Remote) else remote
-    features = transaction.get_connection().features
-    if message.stream is not None or not features.can_return_columns_from_insert or not (taking := accepting(name)):
+    connection = transaction.get_connection()
+    # On its own, it would wait for SQLite's write lock even to queue nothing.
+    fit = connection.features.can_return_columns_from_insert and (connection.vendor != "sqlite" or db.in_transaction())
+    if not fit or message.stream is not None or not (taking := accepting(name)):
         return False
     values = _FRESH | {"namespace": "", "uid": message.uid.hex} | {each: vars(message)[each] for each in _COLUMNS}
     then = "" if message.key == message.webhook_id else _UNLESS_REPEATED

@@ -10,6 +10,7 @@ import http.client
 import os
 import socket
 import ssl
+import threading
 import time
 import uuid
 from collections.abc import Iterator, Mapping
@@ -215,9 +216,17 @@ class _Adapter(HTTPAdapter):
         self.poolmanager.pool_classes_by_scheme = sockets.POOL_CLASSES
         self.proxies = {"all": proxy} if proxy else {}
         self._url = url
+        self._pool: Any = None
+        self._lock = threading.Lock()
 
-    @functools.cached_property
+    @property
     def pool(self) -> Any:
+        # The threads of a pass all ask at once, and each would load the bundle.
+        with self._lock:
+            self._pool = self._pool or self._find_pool()
+            return self._pool
+
+    def _find_pool(self) -> Any:
         request = requests.PreparedRequest()
         request.url = self._url
         try:

@@ -34,10 +34,13 @@ def exchange(
     pool: Any, method: str, url: str, headers: Mapping[str, str], body: bytes | None, answer: Answer, *, limit: int
 ) -> None:
     """Send the request, and read up to `limit` bytes of the decoded body into `answer`."""
-    request = _head(pool, method, url, headers, body) + (body or b"")
+    # A proxy is handed a plain request, and tunnels a secure one.
+    forwarded = pool.proxy is not None and url.startswith("http:")
+    fields = {**headers, **pool.proxy_headers} if forwarded else headers
+    request = _head(method, url, fields, body, forwarded=forwarded) + (body or b"")
     connection, reusable = pool.lend(), False
     try:
-        pool.connect(connection)
+        pool.connect(connection, tunnel=pool.proxy is not None and not forwarded)
         sent_whole = connection.put(request)
         start = connection.get(_FIRST_READ)
         reusable = (_take_plain(start, answer, limit) or _read(connection, method, start, answer, limit)) and sent_whole
@@ -47,10 +50,9 @@ def exchange(
         pool.take_back(connection)
 
 
-def _head(pool: Any, method: str, url: str, headers: Mapping[str, str], body: bytes | None) -> bytes:
-    forwarded = pool.proxy is not None and url.startswith("http:")
+def _head(method: str, url: str, headers: Mapping[str, str], body: bytes | None, *, forwarded: bool) -> bytes:
     target, host = _target_and_host(url, forwarded)
-    fields = {"Host": host, "Accept-Encoding": "identity", **headers, **(pool.proxy_headers if forwarded else {})}
+    fields = {"Host": host, "Accept-Encoding": "identity", **headers}
     if body is not None or method not in {"GET", "HEAD"}:
         fields["Content-Length"] = str(len(body or b""))
     lines = [f"{method} {target} HTTP/1.1", *map(": ".join, fields.items())]

@@ -231,11 +231,10 @@ class _Pool(HTTPConnectionPool):
     def lend(self) -> Any:
         return self._get_conn()
 
-    def connect(self, connection: Any) -> None:
-        if connection.is_closed and self.proxy is not None:
-            # For https, this opens the tunnel.
+    def connect(self, connection: Any, *, tunnel: bool) -> None:
+        if connection.is_closed and tunnel:
             self._prepare_proxy(connection)
-        if connection.is_closed:
+        elif connection.is_closed:
             connection.connect()
 
     def take_back(self, connection: Any) -> None:

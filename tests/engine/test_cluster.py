@@ -23,7 +23,7 @@ from django_q.worker import worker
 from outbox.engine import cluster, jobs
 from outbox.engine.listener import Listener
 from outbox.models import Heartbeat
-from tests.support.helpers import emit
+from tests.support.helpers import emit, race
 from tests.support.processes import until
 
 
@@ -222,3 +222,13 @@ def test_a_broker_that_hears_nothing_as_behind_a_pooler_asks_at_every_look(regis
     assert handed_out(broker, 4) == []
     next_due.return_value = timezone.now()
     assert names(handed_out(broker)) == ["probe"]
+
+
+@pytest.mark.only_on("postgres")
+def test_a_tick_does_not_wait_for_a_schedule_that_django_q2s_scheduler_has_locked(register, broker):
+    register(name="a")
+    register(name="b")
+    with transaction.atomic():
+        Schedule.objects.select_for_update().get(name="a")
+        assert names(race(lambda: (handed_out(broker, 6), broker._listener.close())[0])[0]) == ["b"]
+    broker._listener = None

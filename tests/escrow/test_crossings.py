@@ -13,7 +13,7 @@ from escrow import api, crossings, polling, signals, steering
 from escrow.models import Account, BadRow, Crossing, Feed, Transfer
 from outbox import api as outbox
 from outbox.engine.budget import Budget
-from outbox.messages import emitting
+from outbox.messages import emitting, storing
 from outbox.models import Attempt, AuditEntry, Message, Remote
 from outbox.testing import Response, drain
 from tests.support.helpers import Gate, emit_numbers, in_background
@@ -139,11 +139,11 @@ def test_a_fault_of_ours_undoes_the_transfer_gives_no_verdict_and_stops_no_other
         assert drafts[0].key != "bad"
         return real(remote, drafts, **options)
 
-    real = emitting.store
+    real = storing.store
     casino.offer("cashout", ADA, 5, guid="bad")
     casino.offer("cashout", "@bob:x", 1, guid="good")
     with monkeypatch.context() as patch:
-        patch.setattr(emitting, "store", store)
+        patch.setattr(storing, "store", store)
         drain()
     assert (api.balance(ADA), list(casino.verdicts)) == (0, ["good"])
     drain()

@@ -114,7 +114,7 @@ def test_keys_are_per_remote_and_no_key_is_a_fresh_one(crm, declare):
 
 def test_another_apps_key_cannot_collide_with_an_applications(crm):
     ours = emit(key="guid")
-    [theirs] = emitting.store(remote(), [emitting.draft("/hook", {}, key="guid")], namespace="escrow")
+    [theirs] = storing.store(remote(), [emitting.draft("/hook", {}, key="guid")], namespace="escrow")
     assert theirs != ours
     assert emit(key="guid") == ours
 
@@ -268,7 +268,8 @@ def test_the_row_that_is_returned_is_the_row_that_is_stored(crm, settings, optio
     for write in [lambda: api.emit("crm", **members, **options)] * 2 + [
         lambda: api.emit_many("crm", [members | options])[0]
     ]:
-        message = write()
+        with transaction.atomic():
+            message = write()
         stored = Message.objects.get()
         stored.body = bytes(stored.body)
         assert (columns(message), message.remote.name, message._state.adding) == (columns(stored), "crm", False)
@@ -282,6 +283,7 @@ def test_the_usual_emit_is_one_statement(crm, django_assert_num_queries):
         emit(key="fresh")
 
 
+@transaction.atomic
 def test_a_remote_that_has_had_messages_is_judged_anew_at_each_emit(crm, settings, tmp_path):
     api.save_remote("kept", actor="test", url=crm.url)
     for name in ("crm", "kept"):

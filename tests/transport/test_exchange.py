@@ -78,3 +78,18 @@ def test_a_header_cannot_smuggle_another(receiver):
 
 def test_a_refusal_of_a_large_message_is_heard_though_the_server_hangs_up(raw_server):
     assert post(raw_server(answers(OK.replace(b"200", b"413"))), bytes(50_000_000)).status == 413
+
+
+def test_a_plain_request_is_handed_to_a_secure_proxy_and_not_tunnelled(raw_server, certificate, monkeypatch):
+    asked = []
+
+    def proxy(connection):
+        with certificate[1].wrap_socket(connection, server_side=True) as secure:
+            asked.append(secure.recv(65536).split()[:2])
+            secure.sendall(OK)
+
+    port = raw_server(proxy)
+    monkeypatch.setenv("HTTP_PROXY", f"https://127.0.0.1:{port}")
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", certificate[0])
+    assert post(port).error == ""
+    assert asked == [[b"POST", b"http://127.0.0.1:%d/hook" % port]]

@@ -23,7 +23,7 @@ LONGEST_QUIET = 3600
 
 def watch(budget: Budget) -> Counts:
     """The job. It counts nothing, since it does no work that is owed."""
-    heartbeats = Heartbeat.objects.of_every_job()
+    heartbeats = Heartbeat.of_every_job()
     # Run in the foreground, as by `outbox drain`, no job has a heartbeat, and none is missed.
     in_a_worker = any(each.job == WATCH and each.is_in_flight for each in heartbeats)
     _look(heartbeats if in_a_worker else None)
@@ -32,7 +32,7 @@ def watch(budget: Budget) -> Counts:
 
 def watch_from_outside() -> None:
     """The same, for a process that outlives the cluster. With no workers, it delivers the alerts itself."""
-    heartbeats = Heartbeat.objects.of_every_job()
+    heartbeats = Heartbeat.of_every_job()
     _look(heartbeats)
     if any(heartbeat.is_stale for heartbeat in heartbeats):
         telling.deliver()
