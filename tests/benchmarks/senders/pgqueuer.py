@@ -16,8 +16,8 @@ def _setting(held, batch):
 
 class Peer(AsyncPeer):
     COUNTS = {0: 12_000, 0.05: 3_000}
-    # Its own limit counts the jobs that a process holds, sent or not, and must be two batches or more. It is fastest
-    # holding many, with aiohttp's pool keeping to the number in flight.
+    # Its own limit counts the jobs that a process holds, sent or not, and must be two batches or more. At that limit
+    # it waits on the database, so it may hold many more than it sends: aiohttp's pool keeps to the number in flight.
     BEST = {0: _setting(400, 100), 0.05: _setting(128, 32)}
     # Holding no more than it may send, as Waybill does.
     STRICT = _setting(SHARE, 8)
