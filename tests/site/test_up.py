@@ -75,7 +75,8 @@ def test_a_cluster_that_dies_is_started_again_and_leaves_no_orphans(site, receiv
     (site.path / "secrets.py").write_text("raise SystemExit")
     up = site.migrated(".").up()
     until(lambda: is_healthy(up))
-    cluster, *rest = up.descendants()
+    # From Python 3.14 on, `up` also has a child that multiprocessing starts, which stays in its own group.
+    cluster, *rest = (pid for pid in up.descendants() if os.getpgid(pid) != up.process.pid)
     os.kill(cluster, signal.SIGKILL)
     until(lambda: not any(map(is_running, rest)))
     site.manage("outbox", "remote", "add", "crm", receiver.url)
