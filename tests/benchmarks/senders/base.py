@@ -25,7 +25,7 @@ class Run:
 
 
 class Sender:
-    # By the receiver's delay: the backlog that lasts it a few seconds, and the keywords of the setting that is compared.
+    # By the receiver's delay: a backlog that lasts a few seconds, and the setting that is compared.
     COUNTS = {}
     BEST = {}
     # By the receiver's delay: the settings that `tune` tries.
