@@ -38,7 +38,10 @@ class Files(Work):
         cloud, (top, tree) = api.drive("cloud"), self.some_folder(rng)
         if not tree:
             return self.change("mkdir", top)
-        folder, old = rng.choice([path for path in tree if tree[path] == FOLDER]), rng.choice(list(tree))
+        folder = rng.choice([path for path in tree if tree[path] == FOLDER])
+        # Rather one that the remote has, or a rename would mostly be folded into its upload.
+        some = rng.choices([path for path in tree if path != top] or [top], k=3)
+        old = next((path for path in some if cloud.stat(path).is_on_remote), some[0])
         file, subfolder = f"{folder}/{rng.choice(FILE_NAMES)}", f"{folder}/{rng.choice(FOLDER_NAMES)}"
         new, luck = subfolder if tree[old] == FOLDER else file, rng.random()
         content = rng.randbytes(rng.choice([100, 100, rng.randrange(200_000)]))
