@@ -10,7 +10,7 @@ from capabilities.errors import (
     InvalidConfig,
     InvalidModule,
     NotEnabled,
-    UnknownCapability,
+    UnknownModule,
 )
 from capabilities.reading import Listing, is_enabled, list_modules, module_required
 
@@ -23,7 +23,7 @@ __all__ = [
     "Listing",
     "NotEnabled",
     "Plan",
-    "UnknownCapability",
+    "UnknownModule",
     "check_drift",
     "disable",
     "enable",

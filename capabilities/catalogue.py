@@ -12,7 +12,7 @@ from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
 from capabilities import values
-from capabilities.errors import InvalidConfig, InvalidModule, UnknownCapability
+from capabilities.errors import InvalidConfig, InvalidModule, UnknownModule
 
 MAX_SLUG_LENGTH = 64
 MAX_VERSION_LENGTH = 16
@@ -166,9 +166,9 @@ def served(slug: object = None) -> list[Module]:
     return sorted(found, key=lambda module: (module.slug, *map(int, module.version.split("."))))
 
 
-def unknown(name: str) -> UnknownCapability:
+def unknown(name: str) -> UnknownModule:
     text = _("There is no module %(name)s. These are served: %(served)s.")
-    return UnknownCapability(text % {"name": f"{name!r:.100}", "served": ", ".join(map(str, served()))})
+    return UnknownModule(text % {"name": f"{name!r:.100}", "served": ", ".join(map(str, served()))})
 
 
 def find(slug: object, version: object) -> Module:

@@ -14,8 +14,8 @@ from capabilities.options import options
 from outbox.engine import db
 from outbox.engine.cluster import wake
 from outbox.engine.rows import twin
-from outbox.models import AuditEntry
-from outbox.text import is_storable, storable
+from outbox.models import AuditEntry, logs
+from outbox.text import is_storable
 
 MAX_REASON_LENGTH = 1000
 
@@ -148,10 +148,7 @@ def _publish(decision: ModuleDecision, action: str, actor: object, reason: str) 
 
 
 def name_of(actor: object) -> str:
-    name = actor.get_username() if hasattr(actor, "get_username") else actor
-    if not (isinstance(actor, str) or hasattr(actor, "get_username")) or not str(name).strip():
-        raise InvalidArgument(f"The actor must be a user or a name, not {actor!r:.80}.")
-    return storable(str(name), 255)
+    return logs.name_of(actor, InvalidArgument)
 
 
 def clean_reason(reason: object) -> str:

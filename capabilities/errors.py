@@ -2,14 +2,14 @@
 
 from typing import ClassVar
 
-from outbox.errors import OutboxError
+from outbox import errors
 
 
-class CapabilityError(OutboxError):
+class CapabilityError(errors.OutboxError):
     code: ClassVar[str]
 
 
-class UnknownCapability(CapabilityError, LookupError):
+class UnknownModule(CapabilityError, LookupError):
     code = "unknownCapability"
 
 
@@ -25,7 +25,7 @@ class InvalidConfig(CapabilityError, ValueError):
     code = "configInvalid"
 
 
-class InvalidArgument(CapabilityError, ValueError):
+class InvalidArgument(CapabilityError, errors.InvalidArgument):
     """An actor, a reason or a status that cannot be used."""
 
     code = "invalidArgument"

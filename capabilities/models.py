@@ -128,17 +128,13 @@ class ModuleDecision(Owed):
         self.save(update_fields=list(changes))
 
 
-class DriftCheckQuerySet(OwedQuerySet["DriftCheck"]):
-    pass
-
-
 class DriftCheck(Owed):
     """The one row that says when the registry's list is next compared with our decisions."""
 
     id = models.PositiveSmallIntegerField(primary_key=True, default=1)
     checked_at = models.DateTimeField(_("last compared"), null=True)
 
-    objects: ClassVar[DriftCheckQuerySet] = DriftCheckQuerySet.as_manager()  # type: ignore[assignment]
+    objects: ClassVar[OwedQuerySet["DriftCheck"]] = OwedQuerySet.as_manager()  # type: ignore[assignment]
 
     class Meta:
         verbose_name = _("drift check")

@@ -13,7 +13,7 @@ from capabilities.options import options
 from capabilities.transport import Exchange
 from outbox.errors import UnusableRemote
 from outbox.models import Remote
-from outbox.text import our_fault
+from outbox.text import one_line, our_fault
 from outbox.transport.reply import MAX_RETRY_AFTER, Reply
 
 FAMILY = "governance/capability/"
@@ -84,16 +84,10 @@ def ask(remote: Remote, task: str, payload: dict[str, Any]) -> Answer:
     answer = judge(request, exchange)
     return replace(
         answer,
-        error=_one_line(endpoint.redact(answer.error)),
+        error=one_line(endpoint.redact(answer.error), MAX_ERROR_LENGTH),
         retry_after=answer.retry_after or (exchange.reply and exchange.reply.retry_after) or 0.0,
         reply=exchange.reply,
     )
-
-
-def _one_line(text: str) -> str:
-    """A registry's text, safe for a database, a log and a terminal."""
-    words = " ".join(text.split())[:MAX_ERROR_LENGTH]
-    return "".join(character if character.isprintable() else "\ufffd" for character in words)
 
 
 def judge(request: dict[str, Any], exchange: Exchange) -> Answer:

@@ -3,7 +3,7 @@
 from escrow.errors import EscrowError, InsufficientFunds, InvalidHandler, InvalidTransfer, TransferConflict
 from escrow.ledger import balance, correct, credit, debit
 from escrow.orders import Ticket, Verdict, order_handler
-from escrow.steering import abandon_verdict, approve, decline, dismiss, recover, retry_order, retry_verdict
+from escrow.steering import abandon_verdict, approve, decline, dismiss, recover, retry_orders, retry_verdicts
 
 __all__ = [
     "EscrowError",
@@ -23,6 +23,6 @@ __all__ = [
     "dismiss",
     "order_handler",
     "recover",
-    "retry_order",
-    "retry_verdict",
+    "retry_orders",
+    "retry_verdicts",
 ]

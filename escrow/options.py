@@ -1,4 +1,4 @@
-"""The `ESCROW` setting, read when it is needed."""
+"""The `ESCROW` setting, read when it is first needed."""
 
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
@@ -6,7 +6,7 @@ from typing import Any
 
 from escrow.values import to_cents
 from outbox.cleaning import Cleaner
-from outbox.options import beneath_url, cleaned, remote_names, sound
+from outbox.options import beneath_url, cleaned, remembered, remote_names
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,5 +43,4 @@ def read() -> tuple[Options, list[str]]:
     return Options(**cleaned("ESCROW", _CLEANERS, problems)), problems
 
 
-def options() -> Options:
-    return sound(read())
+options = remembered("ESCROW", read)

@@ -23,6 +23,7 @@ from outbox.engine.budget import Budget
 from outbox.engine.jobs import Counts
 from outbox.engine.outcomes import Done, Outcome, Refused, Retry
 from outbox.engine.rows import LEASE_MARGIN, Changes, from_now
+from outbox.errors import InvalidMessage
 from outbox.payloads import clean_path
 from outbox.spelling import dotted_name
 from outbox.text import storable
@@ -160,7 +161,12 @@ def order_handler(
 
     A status among `refusals` undoes all that the handler did.
     """
-    path = clean_path(pending_path)
+    try:
+        path, claim_path = clean_path(pending_path), clean_path(claim_path)
+    except InvalidMessage as error:
+        raise InvalidHandler(str(error)) from None
+    if not isinstance(remote, str):
+        raise InvalidHandler(f"The remote must be given by its name, not as a {type(remote).__name__}.")
     if isinstance(accepts, str) or isinstance(refusals, str) or any(map(name_problem, [*accepts, *refusals])):
         raise InvalidHandler("accepts and refusals must each be a list of statuses.")
     if set(accepts) & set(refusals):
@@ -173,7 +179,7 @@ def order_handler(
         if (other := handlers.get((remote, path))) and dotted_name(other.handle) != dotted_name(handle):
             raise InvalidHandler(f"{dotted_name(other.handle)} already handles {path!r} for {remote!r}.")
         handlers[remote, path] = _Orders(
-            remote=remote, path=path, interval=interval, handle=handle, claim_path=clean_path(claim_path), **statuses
+            remote=remote, path=path, interval=interval, handle=handle, claim_path=claim_path, **statuses
         )
         return handle
 

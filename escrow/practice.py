@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
+from escrow import orders
 from escrow.options import options
 from outbox.practice import Request, Response
 
@@ -48,12 +49,14 @@ class Casino:
 
     def routes(self) -> dict[str, Callable[[Request], Response]]:
         paths = options()
+        claims = {ORDERS_PENDING_PATH: ORDERS_CLAIM_PATH}
+        claims |= {each.path: each.claim_path for each in orders.handlers.values()}
         return {
             paths.pending_path: lambda request: _waiting(self.crossings, "state"),
             paths.claim_path: self._claim,
             paths.settled_path: lambda request: self._hear(request, self.crossings, "state"),
-            ORDERS_PENDING_PATH: lambda request: _waiting(self.orders, "status"),
-            ORDERS_CLAIM_PATH: lambda request: self._hear(request, self.orders, "status"),
+            **dict.fromkeys(claims, lambda request: _waiting(self.orders, "status")),
+            **dict.fromkeys(claims.values(), lambda request: self._hear(request, self.orders, "status")),
         }
 
     def __call__(self, request: Request) -> Response:

@@ -84,7 +84,7 @@ def _batches(chosen: Model | QuerySet[Any]) -> Iterator[Any]:
         yield chosen.model._default_manager.filter(pk__in=pks)
 
 
-def retry_verdict(crossings: Crossing | QuerySet[Crossing], *, actor: object, reason: str = "") -> int:
+def retry_verdicts(crossings: Crossing | QuerySet[Crossing], *, actor: object, reason: str = "") -> int:
     """Make verdicts that the remote has not heard due now. Returns how many."""
     verdicts = (Message.objects.filter(pk__in=rows.values("message")) for rows in _batches(crossings))
     return sum(steering.retry(messages, actor=actor, reason=reason) for messages in verdicts)
@@ -116,7 +116,7 @@ def dismiss(rows: Crossing | BadRow | QuerySet[Any], *, actor: object, reason: s
     return count
 
 
-def retry_order(orders: Order | QuerySet[Order], *, actor: object, reason: str = "") -> int:
+def retry_orders(orders: Order | QuerySet[Order], *, actor: object, reason: str = "") -> int:
     """End orders' backoffs, and poll now. Returns how many. A handler runs again only for one that is still offered."""
     count = 0
     for batch in _batches(orders):

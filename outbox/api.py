@@ -1,17 +1,19 @@
 """Everything that an application calls. See docs/api.md."""
 
-from outbox.errors import InvalidMessage, InvalidRemote, OutboxError, UnknownRemote, UnusableRemote
+from outbox.errors import InvalidArgument, InvalidMessage, InvalidRemote, OutboxError, UnknownRemote, UnusableRemote
 from outbox.messages.drain import flush
 from outbox.messages.emitting import emit, emit_many
 from outbox.messages.steering import discard, replay, retry, send_test
 from outbox.remotes import is_enabled
 from outbox.snapshots import push_snapshot, snapshot_provider
-from outbox.steering import check_remote, retire_secrets, rotate_secret, save_remote, set_mode
+from outbox.steering import RemoteCheck, check_remote, retire_secrets, rotate_secret, save_remote, set_mode
 
 __all__ = [
+    "InvalidArgument",
     "InvalidMessage",
     "InvalidRemote",
     "OutboxError",
+    "RemoteCheck",
     "UnknownRemote",
     "UnusableRemote",
     "check_remote",

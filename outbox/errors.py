@@ -13,6 +13,10 @@ class InvalidMessage(OutboxError, ValueError):
     """A message or a snapshot that cannot be sent as given. Nothing was written."""
 
 
+class InvalidArgument(OutboxError, ValueError):
+    pass
+
+
 class InvalidRemote(OutboxError, ValueError):
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(field, problem)

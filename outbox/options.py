@@ -129,17 +129,15 @@ def cleaned(
     return values
 
 
-def sound(read: tuple[T, list[str]]) -> T:
-    """What an app's `read()` gave, unless there is a problem with it."""
-    values, problems = read
-    if problems:
-        raise ImproperlyConfigured(problems[0])
-    return values
-
-
 def remembered(setting: str, read: Callable[[], tuple[T, list[str]]]) -> Callable[[], T]:
     """A function that gives an app's options, and reads them again only if a test changes the setting."""
-    options = functools.cache(lambda: sound(read()))
+
+    @functools.cache
+    def options() -> T:
+        values, problems = read()
+        if problems:
+            raise ImproperlyConfigured(problems[0])
+        return values
 
     def forget(**changed: Any) -> None:
         if changed["setting"] == setting:
@@ -152,7 +150,7 @@ def remembered(setting: str, read: Callable[[], tuple[T, list[str]]]) -> Callabl
 def _remote(name: str, declared: Any, problems: list[str]) -> RemoteConfig | None:
     where = f"OUTBOX['REMOTES'][{name!r}]"
     values = _section(where, declared, _REMOTE_KEYS, problems)
-    retry = _section(f"{where}['RETRY']", values.pop("RETRY", {}), _RETRY_KEYS, problems)
+    retry = _section(f"{where}['RETRY']", values.pop("RETRY", None) or {}, _RETRY_KEYS, problems)
     values |= {f"RETRY_{key}": value for key, value in retry.items()}
     try:
         remote_config.check_name(name)

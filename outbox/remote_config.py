@@ -86,7 +86,8 @@ def check_name(name: object) -> None:
         not (isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9][\w.-]*", name, re.ASCII))
         or len(name) > MAX_NAME_LENGTH
     ):
-        raise InvalidRemote("name", f"must be up to {MAX_NAME_LENGTH} letters, digits, '.', '-' or '_', not {name!r}")
+        rule = f"up to {MAX_NAME_LENGTH} letters, digits, '.', '-' or '_', starting with a letter or digit"
+        raise InvalidRemote("name", f"must be {rule}, not {name!r}")
 
 
 @sensitive_variables()

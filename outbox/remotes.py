@@ -67,7 +67,7 @@ def accepting(name: object) -> str:
 
 
 def is_enabled(remote: str | Remote) -> bool:
-    """Whether `emit` would queue a message: the remote exists, and is not off."""
+    """Whether the remote is known, and not off."""
     found = find_remote(remote)
     return found is not None and found.mode != Remote.Mode.OFF
 

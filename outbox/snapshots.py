@@ -48,6 +48,8 @@ def snapshot_provider(remote: str, path: str, *, interval: float = 120) -> Calla
     It idles while the remote is unknown, paused or off.
     """
     target = (remote, payloads.clean_path(path))
+    if not isinstance(remote, str):
+        raise InvalidMessage(f"The remote must be given by its name, not as a {type(remote).__name__}.")
     if not 1 <= interval <= 365 * 86_400:
         raise InvalidMessage(f"The interval must be from one second to one year, not {interval!r}.")
 

@@ -18,3 +18,9 @@ def storable(text: str, limit: int = 4096) -> str:
 def our_fault(error: object) -> str:
     """What a row says of an exception. The exception's own text, which may quote a payload, is for the log."""
     return f"A fault of ours: {type(error).__name__}"
+
+
+def one_line(text: str, limit: int = 500) -> str:
+    """A remote's words, safe for a database, a log and a terminal."""
+    words = " ".join(text.split())[:limit]
+    return "".join(character if character.isprintable() else "\ufffd" for character in words)

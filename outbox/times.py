@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 
 from django.conf import settings
 from django.utils import formats, timezone
+from django.utils.translation import gettext as _
 
 
 def read_time(text: str) -> datetime:
@@ -23,3 +24,11 @@ def local(value: datetime) -> datetime:
 def moment(value: datetime | None) -> str:
     """A time to the second, which the stock format leaves out."""
     return "-" if value is None else formats.date_format(local(value), "Y-m-d H:i:s")
+
+
+def since(value: datetime) -> str:
+    """How long it has been, in the largest unit of which there are two."""
+    seconds = max((timezone.now() - value).total_seconds(), 0)
+    units = ((86_400, _("%d d")), (3600, _("%d h")), (60, _("%d min")))
+    size, unit = next((each for each in units if seconds >= 2 * each[0]), (1, _("%d s")))
+    return unit % (seconds // size)

@@ -139,6 +139,18 @@ def test_changes_are_audited_once_and_the_log_is_append_only(crm):
             change()
 
 
+@pytest.mark.parametrize("actor", [None, " ", 7])
+def test_a_change_by_nobody_is_refused_and_not_made(crm, actor):
+    with pytest.raises(api.InvalidArgument, match="a user or a name"):
+        api.set_mode("crm", "paused", actor=actor)
+    assert (remote().mode, AuditEntry.objects.count()) == ("active", 0)
+
+
+def test_a_remotes_retry_may_be_none(crm, declare):
+    declare("crm", URL=crm.url, RETRY=None)
+    assert api.is_enabled("crm")
+
+
 def test_deleting_a_remote_cannot_take_its_messages_along(crm):
     emit()
     with pytest.raises(ProtectedError):

@@ -4,7 +4,7 @@ from django.db import transaction
 from standardwebhooks import Webhook
 
 from outbox import api, testing
-from outbox.models import Attempt, Message, Snapshot
+from outbox.models import Attempt, Message, Remote, Snapshot
 from outbox.testing import Response
 from outbox.transport.signing import new_secret
 from tests.support.helpers import Gate, in_background, race, remote
@@ -116,3 +116,5 @@ def test_a_bad_provider_is_refused_when_it_is_registered():
         api.snapshot_provider("crm", "state")(list)
     with pytest.raises(api.InvalidMessage, match="interval"):
         api.snapshot_provider("crm", "/other", interval=0)
+    with pytest.raises(api.InvalidMessage, match="by its name"):
+        api.snapshot_provider(Remote(name="crm"), "/other")

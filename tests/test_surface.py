@@ -30,8 +30,8 @@ ENTRY = "at subject_type subject_id objects.about"
 # The rest of a model is ours to change.
 ATTRIBUTES = {
     "Remote": "name mode last_success_at last_error is_down messages",
-    "Message": "remote path body key stream priority webhook_id state attempts due_at last_error created_at "
-    f"finished_at {OWED}",
+    "Message": "remote path body key namespace stream priority webhook_id state attempts due_at last_error "
+    f"created_at finished_at {OWED}",
     "Attempt": f"remote outcome url status duration_ms error reply correlation_id {ENTRY}",
     "AuditEntry": f"actor actor_id action subject_label reason detail {ENTRY}",
     "Alert": "uid key title detail started_at cleared_at",
@@ -43,9 +43,9 @@ ATTRIBUTES = {
     f"objects.pending objects.undecided {OWED}",
     "Session": "uid peer sealed_at",
     "Delivery": "document envelope kind session opened_session at",
-    "Account": "name balance",
-    "Transfer": "external_id amount balance_after payer payee reason created_at",
-    "Crossing": f"remote guid state kind account_name amount reason transfer {OWED}",
+    "Account": "name system balance cents",
+    "Transfer": "external_id amount cents balance_after payer payee reason created_at",
+    "Crossing": f"remote guid state kind account_name amount cents reason transfer {OWED}",
     "Order": f"remote guid state accepted status transfers {OWED}",
     "ModuleDecision": "slug version enabled config generation enabled_at enabled_by disabled_at disabled_by reason "
     f"state why attempts last_error due_at applied_at {OWED}",
@@ -60,6 +60,13 @@ def sources():
         ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
         for path in paths
     }
+
+
+@functools.cache
+def manual():
+    """All that the reference writes as code."""
+    pages = "".join((ROOT / "docs" / page).read_text() for page in ("api.md", "pete.md"))
+    return " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", pages))
 
 
 def calls(*functions):
@@ -99,6 +106,7 @@ def describe_model(model):
 
 
 def describe_class(name, kind):
+    """A method that the manual does not name is ours to change."""
     if issubclass(kind, Exception):
         code = f", code {kind.code}" if hasattr(kind, "code") else ""
         yield f"{name}: {', '.join(base.__name__ for base in kind.__bases__)}{code}"
@@ -106,7 +114,7 @@ def describe_class(name, kind):
     yield f"class {name}{signature(kind.__init__) if '__init__' in vars(kind) and not is_protocol(kind) else ''}"
     for member, value in sorted(vars(kind).items()):
         is_ours = inspect.isfunction(value) and value.__module__ == kind.__module__
-        if not member.startswith("_") and (is_ours or isinstance(value, property)):
+        if re.search(rf"\b{member}\b", manual()) and (is_ours or isinstance(value, property)):
             yield f"  .{member}{signature(value) if callable(value) else ''}"
 
 
@@ -173,12 +181,10 @@ def test_only_public_modules_export_names():
 
 @pytest.mark.parametrize("name", [*MODULES, *URLS])
 def test_the_manual_names_all_that_is_public(name):
-    pages = ["api.md", *["pete.md"] * (name == "outbox.contrib.pete")]
-    code = " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", "".join((ROOT / "docs" / page).read_text() for page in pages)))
     exported = getattr(import_module(name), "__all__", [])
     attributes = " ".join(ATTRIBUTES[each] for each in exported if name.endswith(".models"))
     wanted = [name, *exported, *attributes.replace("objects.", "").split()]
-    assert [each for each in wanted if not re.search(rf"\b{re.escape(each)}\b", code)] == []
+    assert [each for each in wanted if not re.search(rf"\b{re.escape(each)}\b", manual())] == []
 
 
 def test_every_app_has_the_same_rooms():

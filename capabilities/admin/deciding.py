@@ -41,7 +41,7 @@ class Decide(View):
             if plan and form.is_valid():
                 self.commit(plan, form.cleaned_data["reason"])
                 return back
-        except api.UnknownCapability as error:
+        except api.UnknownModule as error:
             raise Http404(str(error)) from None
         except api.CapabilityError as error:
             self.page.message_user(request, str(error), messages.ERROR)

@@ -186,7 +186,7 @@ class CrossingAdmin(_OfferedAdmin):
     def retry(self, request: HttpRequest, rows: QuerySet[Crossing]) -> HttpResponse:
         unheard = rows.filter(message__in=Message.objects.owed().not_in_flight())
         effect = _("No money moves. A parked verdict gets all of its attempts again.")
-        return self.steer(request, unheard, api.retry_verdict, _("Send the verdict of %s now?"), effect)
+        return self.steer(request, unheard, api.retry_verdicts, _("Send the verdict of %s now?"), effect)
 
     @admin.action(description=gettext_lazy("Abandon the verdict"), permissions=["review"])
     def abandon(self, request: HttpRequest, rows: QuerySet[Crossing]) -> HttpResponse | None:
@@ -228,7 +228,7 @@ class OrderAdmin(_OfferedAdmin):
     @admin.action(description=gettext_lazy("Retry now"), permissions=["retry"])
     def retry(self, request: HttpRequest, rows: Any) -> HttpResponse:
         effect = _("A handler runs again only if the remote still offers the order. A verdict is sent again.")
-        return self.steer(request, rows.owed().not_in_flight(), api.retry_order, _("Retry %s?"), effect)
+        return self.steer(request, rows.owed().not_in_flight(), api.retry_orders, _("Retry %s?"), effect)
 
 
 class FeedAdmin(Page):

@@ -21,10 +21,6 @@ _FAILING = ~Q(last_error="") | Q(attempts__gte=SUSPECT_ATTEMPTS)
 _FLAGGED = ~Q(flag="")
 
 
-class FeedQuerySet(LeasedQuerySet["Feed"]):
-    pass
-
-
 class Feed(Leased):
     """A path of a remote that we poll, and how the last poll went."""
 
@@ -33,7 +29,7 @@ class Feed(Leased):
     polled_at = models.DateTimeField(_("last polled"), null=True)
     last_error = models.TextField(_("last error"), blank=True)
 
-    objects: ClassVar[FeedQuerySet] = FeedQuerySet.as_manager()  # type: ignore[assignment]
+    objects: ClassVar[LeasedQuerySet["Feed"]] = LeasedQuerySet.as_manager()  # type: ignore[assignment]
 
     class Meta:
         verbose_name = _("poll")

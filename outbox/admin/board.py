@@ -131,7 +131,7 @@ class Board:
             "kind": panel.name,
             "title": linked(panel.title, viewer.list_url(panel.model)),
             "attention": count(
-                standing.attention, viewer.list_url(Attention, kind=panel.name, remote=remote), "outbox-alarm"
+                standing.needing_attention, viewer.list_url(Attention, kind=panel.name, remote=remote), "outbox-alarm"
             ),
             "success": standing.last_success_at and linked(age(standing.last_success_at, ago=True), successes),
             "others": [
@@ -159,7 +159,7 @@ class Board:
 
         def calm(remote: Remote) -> tuple[bool, ...]:
             whole = status.combined(found for _panel, found in of(remote))
-            return remote.mode == Remote.Mode.OFF, not remote.is_down, not whole.attention, not whole.waiting
+            return remote.mode == Remote.Mode.OFF, not remote.is_down, not whole.needing_attention, not whole.waiting
 
         # Sorted by trouble only where some must be left out: rows that jump about are hard to read.
         shown = self.shown_remotes

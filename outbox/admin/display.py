@@ -7,11 +7,11 @@ from django.contrib import admin
 from django.contrib.admin.utils import quote
 from django.db.models import Model
 from django.urls import NoReverseMatch, reverse
-from django.utils import formats, timezone
+from django.utils import formats
 from django.utils.html import format_html
 from django.utils.translation import gettext as _
 
-from outbox.times import moment
+from outbox.times import moment, since
 
 
 def badge(tone: str, text: object) -> str:
@@ -55,8 +55,5 @@ def age(at: datetime | None, *, ago: bool = False) -> str:
     """How long since then, with the time itself on hover."""
     if at is None:
         return "-"
-    seconds = max((timezone.now() - at).total_seconds(), 0)
-    units = ((86_400, _("%d d")), (3600, _("%d h")), (60, _("%d min")))
-    size, unit = next((each for each in units if seconds >= 2 * each[0]), (1, _("%d s")))
-    text = _("%s ago") % (unit % (seconds // size)) if ago else unit % (seconds // size)
+    text = _("%s ago") % since(at) if ago else since(at)
     return format_html('<time datetime="{}" title="{}">{}</time>', at.isoformat(), moment(at), text)

@@ -39,7 +39,7 @@ def _gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
 def _running() -> Iterator[Metric]:
     heartbeats = Heartbeat.of_every_job()
     healthy = _gauge("healthy", "1 while every job has a fresh heartbeat.")
-    healthy.add_metric([], not any(heartbeat.is_stale for heartbeat in heartbeats))
+    healthy.add_metric([], status.is_healthy(heartbeats))
     alerts = _gauge("open_alerts", "Alerts that have started and not cleared.")
     alerts.add_metric([], Alert.objects.open().count())
     # Not `job`, a label that Prometheus keeps for itself.

@@ -1,7 +1,7 @@
 """How things stand: heartbeats, and what each remote is owed of each kind of work. It needs no cluster."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -26,11 +26,11 @@ class Standing:
     last_success_at: datetime | None = None
 
     @property
-    def attention(self) -> int:
+    def needing_attention(self) -> int:
         return self.troubles.total()
 
     def summary(self) -> dict[str, Any]:
-        names = ("waiting", "in_flight", "attention", "oldest_at", "last_success_at")
+        names = ("waiting", "in_flight", "needing_attention", "oldest_at", "last_success_at")
         return {name: getattr(self, name) for name in names}
 
 
@@ -88,14 +88,14 @@ def _standings(panel: Panel, tried: dict[tuple[str, int], datetime | None]) -> S
     return dict(found)
 
 
-def is_healthy() -> bool:
-    return not any(heartbeat.is_stale for heartbeat in Heartbeat.of_every_job())
+def is_healthy(heartbeats: Sequence[Heartbeat] = ()) -> bool:
+    return not any(heartbeat.is_stale for heartbeat in heartbeats or Heartbeat.of_every_job())
 
 
 def report() -> dict[str, Any]:
     heartbeats, work = Heartbeat.of_every_job(), standings()
     return {
-        "healthy": not any(heartbeat.is_stale for heartbeat in heartbeats),
+        "healthy": is_healthy(heartbeats),
         "jobs": [
             {"name": beat.job, "stale": beat.is_stale, "beat_at": beat.beat_at, "last_error": beat.last_error}
             for beat in heartbeats
@@ -125,6 +125,5 @@ def _remote(remote: Remote, work: dict[str, Standing]) -> dict[str, Any]:
         "down_since": remote.down_since,
         "last_error": remote.last_error,
         **combined([*work.values(), Standing(last_success_at=remote.last_success_at)]).summary(),
-        "parked": work.get("messages", Standing()).troubles["parked"],
         "work": [_kind(panels.registry[name], standing) for name, standing in work.items()],
     }

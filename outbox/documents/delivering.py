@@ -19,6 +19,7 @@ from outbox.engine import log, sql
 from outbox.engine.budget import Budget
 from outbox.engine.jobs import Counts
 from outbox.engine.pump import Claimed, Finished, pump
+from outbox.engine.rows import write
 from outbox.models import Remote
 
 PASS_SIZE = 100
@@ -152,6 +153,6 @@ def _sift(document: Document, rows: list[Row]) -> list[Row]:
             recording.set_back(document, row, Setback.SEND_FAILED, "The worker died before it recorded an outcome")
     elif rows:
         return rows
-    lines.write(document, lease=None)
+    write(document, lease=None)
     lines.reschedule(document)
     return []

@@ -14,22 +14,22 @@ P = TypeVar("P", bound=Callable[[Document], Final])
 registry: dict[str, Callable[[Any], Any]] = {}
 
 
-def proposal_hook(judge: P) -> P:
+def proposal_hook(hook: P) -> P:
     """Decorate the function that answers a peer's proposal with Admit() or Reject(reason)."""
-    _register("proposal hook", judge)
-    return judge
+    _register("proposal hook", hook)
+    return hook
 
 
-def gate(judge: G) -> G:
+def gate(hook: G) -> G:
     """Decorate the function that answers a peer's envelope with Admit(), Reject(reason) or Later()."""
-    _register("gate", judge)
-    return judge
+    _register("gate", hook)
+    return hook
 
 
-def _register(name: str, judge: Callable[[Any], Any]) -> None:
-    if name in registry and dotted_name(registry[name]) != dotted_name(judge):
+def _register(name: str, hook: Callable[[Any], Any]) -> None:
+    if name in registry and dotted_name(registry[name]) != dotted_name(hook):
         raise InvalidDocument(f"{dotted_name(registry[name])} is already the {name}.")
-    registry[name] = judge
+    registry[name] = hook
 
 
 def has_gate() -> bool:

@@ -12,18 +12,12 @@ from django.utils import timezone
 
 from outbox.documents.models import Document, Envelope
 from outbox.documents.models.log import EnvelopeQuerySet
-from outbox.engine import sql
+from outbox.engine.rows import write
 
 DELIVER = "documents.deliver"
 NO_SETBACK: dict[str, Any] = {"setback": "", "setback_at": None, "failures": 0, "last_error": ""}
 
 Line, Direction = Envelope.Line, Envelope.Direction
-
-
-def write(row: Document | Envelope, **changes: Any) -> None:
-    """Give a row whose document is locked new plain values."""
-    sql.update(type(row), [row.pk], changes)
-    vars(row).update(changes)
 
 
 def in_line(document: Document, direction: str, line: str) -> EnvelopeQuerySet:

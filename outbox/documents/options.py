@@ -1,4 +1,4 @@
-"""This app's keys in the `OUTBOX` setting, read when they are needed."""
+"""This app's keys in the `OUTBOX` setting, read when they are first needed."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +7,7 @@ from outbox import remote_config
 from outbox.cleaning import Cleaner, class_with
 from outbox.documents.errors import InvalidDocument
 from outbox.errors import InvalidRemote
-from outbox.options import cleaned, remote_names, sound
+from outbox.options import cleaned, remembered, remote_names
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,8 +37,7 @@ def read() -> tuple[Options, list[str]]:
     return Options(**cleaned("OUTBOX", _CLEANERS, problems, others=None)), problems
 
 
-def options() -> Options:
-    return sound(read())
+options = remembered("OUTBOX", read)
 
 
 def our_node() -> str:

@@ -14,6 +14,7 @@ from outbox.documents.options import our_node
 from outbox.documents.protocol import MAX_UPDATE_BYTES, Final
 from outbox.engine.cluster import wake
 from outbox.engine.db import write_transaction
+from outbox.engine.rows import write
 from outbox.errors import UnusableRemote
 from outbox.models import Remote
 
@@ -111,7 +112,7 @@ def decide(envelope: Envelope, answer: Final) -> bool:
             raise DocumentClosed(f"The document {document.title!r} was closed before envelope {row} was answered.")
         if not states.answer_envelope(document, row, answer):
             return False
-        lines.write(row, line=Envelope.Line.READY, due_at=timezone.now())
+        write(row, line=Envelope.Line.READY, due_at=timezone.now())
         lines.reschedule(document)
         wake(lines.DELIVER)
     return True

@@ -14,6 +14,7 @@ from outbox.documents.publishing import clean_ack_timeout
 from outbox.engine import db, log, sql
 from outbox.engine.budget import Budget
 from outbox.engine.cluster import wake
+from outbox.engine.rows import write
 from outbox.models import Remote
 
 __all__ = ["receive"]
@@ -102,7 +103,7 @@ def _take_proposal(peer: Remote, node: str, proposal: protocol.Proposal, session
     ack_timeout = clean_ack_timeout(document.ack_timeout)
     # The hook may have published to it, or closed it.
     document = states.lock(document)
-    lines.write(document, ack_timeout=ack_timeout)
+    write(document, ack_timeout=ack_timeout)
     if isinstance(answer, Reject) or not document.is_over:
         states.answer_proposal(document, answer)
     lines.reschedule(document)

@@ -11,7 +11,6 @@ from django.utils import timezone
 
 from outbox.documents import lines, peers, states, wire
 from outbox.documents.errors import AlreadyAnswered
-from outbox.documents.lines import write
 from outbox.documents.models import Delivery, Document, Envelope, Session
 from outbox.documents.models.log import BACKOFF
 from outbox.documents.models.peers import Setback
@@ -20,7 +19,7 @@ from outbox.documents.transport import Receipt
 from outbox.documents.visits import Load, Row, Try, Visit, way_of
 from outbox.engine import db, log, sql
 from outbox.engine.outcomes import Done, Outcome, Refused, Retry, Wait
-from outbox.engine.rows import from_now
+from outbox.engine.rows import from_now, write
 from outbox.models import Attempt
 from outbox.transport.reply import Reply
 

@@ -3,10 +3,11 @@
 from django.utils import timezone
 
 from outbox import remotes
-from outbox.documents import lines, states
+from outbox.documents import states
 from outbox.documents.errors import InvalidDocument
 from outbox.documents.models import Document, Session
 from outbox.engine.db import write_transaction
+from outbox.engine.rows import write
 from outbox.models import Remote
 
 
@@ -29,7 +30,7 @@ def hint_session(document: Document, session: Session | None) -> None:
             _check_is_the_apps(session)
             if session not in _open_with(row.peer_id):
                 raise InvalidDocument(f"The session {session} is not an open one with {row.peer}.")
-        lines.write(row, hinted_session_id=session and session.pk)
+        write(row, hinted_session_id=session and session.pk)
 
 
 def find_open(document: Document) -> Session | None:

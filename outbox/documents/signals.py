@@ -2,10 +2,10 @@
 
 from django.dispatch import Signal
 
-__all__ = ["document_accepted", "document_closed", "document_stalled", "envelope_admitted", "envelope_answered"]
+__all__ = ["document_admitted", "document_closed", "document_stalled", "envelope_admitted", "envelope_answered"]
 
 # sender=Document, document=
-document_accepted = Signal()
+document_admitted = Signal()
 document_stalled = Signal()
 document_closed = Signal()
 

@@ -5,11 +5,11 @@ from django.utils import timezone
 
 from outbox.documents import lines, signals
 from outbox.documents.errors import AlreadyAnswered, InvalidDocument
-from outbox.documents.lines import write
 from outbox.documents.models import Document, Envelope
 from outbox.documents.models.log import SENDS
 from outbox.documents.protocol import Admit, Final, Reject
 from outbox.engine import db, log, sql
+from outbox.engine.rows import write
 
 State = Document.State
 
@@ -39,7 +39,7 @@ def answer_proposal(document: Document, answer: Final) -> None:
         return
     _become(document, State.ACTIVE)
     write(document, **lines.NO_SETBACK)
-    db.announce(signals.document_accepted, Document, document=document)
+    db.announce(signals.document_admitted, Document, document=document)
 
 
 def answer_envelope(document: Document, envelope: Envelope, answer: Final) -> bool:

@@ -3,6 +3,7 @@
 from django.utils import timezone
 
 from outbox.documents import lines, states
+from outbox.documents.errors import InvalidDocument
 from outbox.documents.models import Document, Envelope
 from outbox.engine.cluster import wake
 from outbox.engine.db import write_transaction
@@ -36,8 +37,10 @@ def retry(document: Document, *, actor: object, reason: str = "") -> bool:
     return True
 
 
-def close(document: Document, *, actor: object, reason: str = "") -> bool:
+def close(document: Document, *, actor: object, reason: str) -> bool:
     """Abandon what has no answer, for good. The log stays."""
+    if not reason.strip():
+        raise InvalidDocument("Closing a document needs a reason.")
     with write_transaction():
         row = states.lock(document)
         if row.is_over:

@@ -276,7 +276,7 @@ class _Pump(Generic[Key, Item, Result]):
         if stuck_for > LONGEST_REST:
             log.warning("database.unavailable", lane=str(key), error=str(error))
         if stuck_for > db.PATIENCE and self.unrecorded[key]:
-            log.warning("results.abandoned", lane=str(key), count=len(self.unrecorded.pop(key)))
+            log.warning("result.abandoned", lane=str(key), count=len(self.unrecorded.pop(key)))
 
     def salvage(self, key: Key) -> None:
         """After a turn that raised, record its results one by one: the fault may be a single row's."""

@@ -37,6 +37,17 @@ def twin(row: M) -> M:
     return other
 
 
+def write(row: models.Model, **changes: Any) -> None:
+    """Give a locked row, and its instance, new plain values."""
+    if changes:
+        sql.update(type(row), [row.pk], changes)
+        vars(row).update(changes)
+
+
+def differing(row: models.Model, changes: Changes) -> Changes:
+    return {name: value for name, value in changes.items() if getattr(row, name) != value}
+
+
 class LeasedQuerySet(models.QuerySet[L]):
     def in_flight(self) -> Self:
         return self.filter(lease__isnull=False, due_at__gt=timezone.now())

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from outbox.cleaning import local_path
-from outbox.options import cleaned, sound
+from outbox.options import cleaned, remembered
 
 
 def _folder(value: Any) -> Path:
@@ -22,5 +22,4 @@ def read() -> tuple[Path | None, list[str]]:
     return cleaned("OUTBOX", {"STAGING_DIR": _folder}, problems, others=None).get("staging_dir"), problems
 
 
-def staging_dir() -> Path | None:
-    return sound(read())
+staging_dir = remembered("OUTBOX", read)

@@ -8,6 +8,7 @@ from django.utils import timezone
 
 from outbox import bulk, remotes
 from outbox.engine.cluster import wake
+from outbox.errors import InvalidArgument
 from outbox.files import changes, queue, tree
 from outbox.files.errors import AlreadyExists, FileError, NotFound
 from outbox.files.models import Conflict, Node, PendingOp
@@ -47,7 +48,7 @@ def release(operations: PendingOp | QuerySet[PendingOp], *, actor: object, reaso
 def settle(conflicts: Conflict | QuerySet[Conflict], keep: str, *, actor: object, reason: str = "") -> int:
     """Keep "both", "ours" or "theirs". The side that is not kept goes to the remote's trash. Counts them."""
     if keep not in Keep.values:
-        raise FileError(f"Keep one of {', '.join(Keep.values)}, not {keep!r}.")
+        raise InvalidArgument(f"Keep one of {', '.join(Keep.values)}, not {keep!r}.")
 
     def act(rows: list[Conflict]) -> None:
         for conflict in rows:

@@ -6,8 +6,8 @@ from datetime import datetime
 from typing import Any
 
 from django.core.management.base import CommandError
-from django.utils import timezone
 
+from outbox import times
 from outbox.console import status
 from outbox.management import arguments
 from outbox.management.subcommands import Group, Subcommands
@@ -57,15 +57,12 @@ def _remote(row: dict[str, Any]) -> list[object]:
 
 
 def _figures(row: dict[str, Any]) -> list[object]:
-    return [row["waiting"], row["in_flight"], row["attention"], _age(row["oldest_at"]), _age(row["last_success_at"])]
+    counts = [row["waiting"], row["in_flight"], row["needing_attention"]]
+    return [*counts, _age(row["oldest_at"]), _age(row["last_success_at"])]
 
 
 def _age(moment: datetime | None) -> str | None:
-    if moment is None:
-        return None
-    seconds = max((timezone.now() - moment).total_seconds(), 0)
-    size, unit = next((each for each in ((86_400, "d"), (3600, "h"), (60, "min")) if seconds >= 2 * each[0]), (1, "s"))
-    return f"{seconds // size:.0f} {unit} ago"
+    return None if moment is None else f"{times.since(moment)} ago"
 
 
 def listed(counts: Mapping[str, int]) -> str:

@@ -16,6 +16,7 @@ from outbox.engine import sql
 from outbox.engine.history import AppendOnly, refuse
 from outbox.engine.log import correlation_id
 from outbox.engine.outcomes import Outcome
+from outbox.errors import InvalidArgument
 from outbox.models.remote import Remote
 from outbox.models.tally import Tally
 from outbox.text import storable
@@ -39,10 +40,6 @@ class Entry(models.Model):
         abstract = True
 
 
-class AttemptQuerySet(EntryQuerySet["Attempt"]):
-    pass
-
-
 class Attempt(Entry):
     """One try, whether or not it was charged to its row."""
 
@@ -63,7 +60,7 @@ class Attempt(Entry):
     reply = models.TextField(_("reply"), blank=True)
     correlation_id = models.CharField(_("correlation id"), max_length=32, blank=True)
 
-    objects: ClassVar[AttemptQuerySet] = AttemptQuerySet.as_manager()  # type: ignore[assignment]
+    objects: ClassVar[EntryQuerySet["Attempt"]] = EntryQuerySet.as_manager()  # type: ignore[assignment]
 
     class Meta:
         verbose_name = _("attempt")
@@ -103,6 +100,13 @@ class Attempt(Entry):
         Tally.add(remote, rows, at)
 
 
+def name_of(actor: object, error: type[InvalidArgument] = InvalidArgument) -> str:
+    name = actor.get_username() if hasattr(actor, "get_username") else actor
+    if not (isinstance(actor, str) or hasattr(actor, "get_username")) or not str(name).strip():
+        raise error(f"The actor must be a user or a name, not {actor!r:.80}.")
+    return storable(str(name), 255)
+
+
 class AuditQuerySet(EntryQuerySet["AuditEntry"]):
     update = delete = refuse
 
@@ -135,12 +139,11 @@ class AuditEntry(Entry, AppendOnly):
     @classmethod
     def of(cls, subject: models.Model, action: str, *, actor: object, reason: str = "", **detail: Any) -> Self:
         """An unsaved entry. `actor` is a user or a name."""
-        name = actor.get_username() if hasattr(actor, "get_username") else actor
         return cls(
             subject_type=subject._meta.label_lower,
             subject_id=subject.pk,
             subject_label=storable(str(subject), 255),
-            actor=storable(str(name), 255),
+            actor=name_of(actor),
             actor_id=str(getattr(actor, "pk", "")),
             action=action,
             reason=storable(reason.strip()),

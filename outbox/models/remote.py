@@ -7,7 +7,7 @@ from django.utils.translation import gettext_lazy as _
 from django.views.decorators.debug import sensitive_variables
 
 from outbox import vault
-from outbox.engine import sql
+from outbox.engine.rows import differing, write
 from outbox.errors import UnusableRemote
 from outbox.options import options
 from outbox.remote_config import MAX_NAME_LENGTH, PLAIN_FIELDS, RemoteConfig
@@ -135,7 +135,4 @@ class Remote(models.Model):
 
     def write(self, **changes: Any) -> None:
         """Change this locked row, and only the columns that differ."""
-        changed = {name: value for name, value in changes.items() if getattr(self, name) != value}
-        if changed:
-            sql.update(Remote, [self.pk], changed)
-            vars(self).update(changed)
+        write(self, **differing(self, changes))

@@ -8,10 +8,6 @@ from outbox.models.remote import Remote
 from outbox.transport.urls import MAX_LENGTH
 
 
-class SnapshotQuerySet(LeasedQuerySet["Snapshot"]):
-    pass
-
-
 class Snapshot(Leased):
     """The last push to one path of a remote. The body may be private, and is never stored."""
 
@@ -22,7 +18,7 @@ class Snapshot(Leased):
     size = models.PositiveIntegerField(_("size in bytes"), null=True)
     last_error = models.TextField(_("last error"), blank=True)
 
-    objects: ClassVar[SnapshotQuerySet] = SnapshotQuerySet.as_manager()  # type: ignore[assignment]
+    objects: ClassVar[LeasedQuerySet["Snapshot"]] = LeasedQuerySet.as_manager()  # type: ignore[assignment]
 
     class Meta:
         verbose_name = _("snapshot")

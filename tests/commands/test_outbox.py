@@ -37,7 +37,7 @@ def test_status_and_health_fail_while_a_heartbeat_is_missing_or_stale(crm, clien
     with pytest.raises(CommandError, match="Is qcluster running"):
         outbox("status", "--json", out=(out := io.StringIO()))
     [reported] = json.loads(out.getvalue())["remotes"]
-    assert [reported[name] for name in ("name", "waiting", "in_flight", "parked")] == ["crm", 2, 0, 1]
+    assert [reported[name] for name in ("name", "waiting", "in_flight", "needing_attention")] == ["crm", 2, 0, 1]
     assert health() == (503, {"ok": False})
     for job in jobs.registry.values():
         run_pass(job)

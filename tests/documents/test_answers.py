@@ -87,6 +87,8 @@ def test_closing_abandons_what_is_pending_and_abandoned_is_not_answered(document
     (sent,) = publish(document, 1)
     one_pass()
     unsent, undecided = api.publish(document, b"unsent"), paris.publish(document, b"theirs")
+    with pytest.raises(api.InvalidDocument, match="needs a reason"):
+        api.close(document, actor="ada", reason=" ")
     assert [api.close(document, actor="ada", reason="Done\0") for _ in range(2)] == [True, False]
     assert {(each.state, each.answered_at) for each in map(fresh, (sent, unsent, undecided))} == {("abandoned", None)}
     assert (one_pass(), Envelope.objects.owed().count(), len(closed), answered) == ({}, 0, 1, [])
@@ -128,7 +130,7 @@ def test_closing_is_safe_against_a_pass_that_holds_the_document(document, paris)
         paris.gate = lambda update: gate(None) and (api.Admit() if update == b"0" else api.Later())
         with in_background(one_pass):
             until(lambda: seen(paris))
-            api.close(document, actor="ada")
+            api.close(document, actor="ada", reason="Done")
             gate.opened.set()
     assert (fresh(first).state, fresh(second).state, fresh(document).due_at) == ("admitted", "abandoned", None)
 
@@ -179,7 +181,7 @@ def test_closing_a_document_whose_peer_is_gone_for_good_ends_its_need_of_attenti
     declare("paris", SIGNING_SECRETS=[])
     one_pass()
     assert list(Document.objects.needing_attention()) == [document]
-    api.close(document, actor="ada")
+    api.close(document, actor="ada", reason="Done")
     assert [model.objects.needing_attention().count() for model in (Document, Envelope)] == [0, 0]
 
 

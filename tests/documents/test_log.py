@@ -16,7 +16,7 @@ from tests.support.helpers import fresh, race, sqlite_steps
 
 
 def test_a_document_is_published_to_at_once_with_no_network_and_arrives_after_its_proposal(paris, heard):
-    accepted, answered = heard(signals.document_accepted), heard(signals.envelope_answered)
+    accepted, answered = heard(signals.document_admitted), heard(signals.envelope_answered)
     document = api.propose("paris", title="  Minutes ")
     first, second = api.publish(document, b"one"), api.publish(document, bytearray())
     assert (paris.receiver.requests, list(api.updates(document))) == ([], [b"one", b""])
@@ -164,7 +164,7 @@ def test_no_query_of_a_pass_or_a_request_reads_a_whole_table(document, paris, cl
             model.objects.owed().count(), model.objects.needing_attention().count()
     cursor = connection.cursor()
     steps = {row[3] for sql, params in statements for row in cursor.execute(f"EXPLAIN QUERY PLAN {sql}", params)}
-    over_owed_rows = ("documents_envelope_line", "documents_document_due")
+    over_owed_rows = ("outbox_envelope_line", "outbox_document_due")
     scans = [step for step in steps if step.startswith("SCAN") and not step.endswith(over_owed_rows)]
     assert [step for step in scans if "documents" in step] == []
 

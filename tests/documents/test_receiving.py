@@ -255,7 +255,7 @@ def test_a_parcel_is_answered_as_far_as_it_can_be(them, monkeypatch):
     @api.gate
     def gate(envelope):
         if envelope.update == b"close":
-            api.close(envelope.document, actor="gate")
+            api.close(envelope.document, actor="gate", reason="Enough")
         return None if envelope.update == b"fault" else api.Admit()
 
     faulty = them.chain(them.propose(), b"one", b"fault", b"three")

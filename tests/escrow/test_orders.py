@@ -5,7 +5,7 @@ from escrow import api, orders, signals, steering
 from escrow.models import BadRow, Feed, Order, Transfer
 from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from outbox.api import set_mode
-from outbox.models import Message
+from outbox.models import Message, Remote
 from outbox.site.demo import casino as demo
 from outbox.testing import Response, drain
 from tests.host.models import Invoice
@@ -92,7 +92,7 @@ def test_a_handler_that_raises_rolls_back_backs_off_is_shown_and_stops_no_other(
     tries = [(next_poll(35), runs.count("bad"))[1] for _ in range(3)]
     assert tries == [2, 2, 3]
     casino.order(guid="bad", tip=5, then=None)
-    assert steering.retry_order(Order.objects.get(guid="bad"), actor="ada")
+    assert steering.retry_orders(Order.objects.get(guid="bad"), actor="ada")
     drain()
     assert (api.balance("ada"), list(Order.objects.owed())) == (25, [])
 
@@ -136,13 +136,15 @@ def test_one_guid_is_not_handled_by_two_handlers(casino, runs, next_poll):
         ({"accepts": "placed"}, "list of"),
         ({"refusals": ["placed"]}, "both"),
         ({"interval": 0}, "interval"),
+        ({"claim_path": "https://elsewhere.example/claim"}, "path"),
+        ({"remote": Remote(name="casino")}, "by its name"),
         ({}, "already"),
     ],
 )
 def test_a_bad_handler_is_refused_when_it_is_registered(arguments, cause):
     handles(dict)
     with pytest.raises(api.InvalidHandler, match=cause):
-        api.order_handler("casino", **PATHS | {"accepts": ["placed"]} | arguments)(list)
+        api.order_handler(**PATHS | {"remote": "casino", "accepts": ["placed"]} | arguments)(list)
 
 
 @pytest.fixture
@@ -220,3 +222,12 @@ def test_a_remote_withdrawn_from_settings_leaves_nothing_due(casino, runs, setti
     settings.OUTBOX = {}
     clock.shift(60)
     assert orders.next_due() is None
+
+
+def test_the_practice_casino_serves_a_handler_at_its_own_paths(casino):
+    paths = {"pending_path": "/shop/pending", "claim_path": "/shop/claim"}
+    api.order_handler("casino", accepts=["placed"], **paths)(lambda ticket: api.Verdict("placed"))
+    guid = casino.order()
+    drain()
+    assert [verdict["status"] for verdict in casino.verdicts[guid]] == ["placed"]
+    assert len(casino.sent_to("/shop/claim")) == 1

@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from outbox.api import InvalidArgument
 from outbox.files import api, signals, testing
 from outbox.files.models import Conflict, PendingOp
 from outbox.files.reading import Reader
@@ -161,7 +162,7 @@ def test_settling_never_destroys_bytes_that_exist_only_here(conflict, cloud):
     cloud.write(conflict.ours.path, b"ours, edited")
     cloud.write("a", b"written since")
     for keep, cause in (("theirs", "not on the remote yet"), ("ours", "written again"), ("mine", "Keep one of")):
-        with pytest.raises(api.FileError, match=cause):
+        with pytest.raises(InvalidArgument if keep == "mine" else api.FileError, match=cause):
             api.settle(conflict, keep, actor="ann")
     assert (len(owed()), Conflict.objects.needing_attention().count()) == (2, 1)
 

@@ -476,6 +476,6 @@ def test_no_query_reads_through_finished_operations(cloud, remote):
         tidying.tidy(Budget(30))
     statements = {query["sql"] for query in queries if re.match(r"(SELECT|UPDATE).*outbox_files_", query["sql"], re.S)}
     plans = {(row[-1], sql) for sql in statements for row in connection.cursor().execute(f"EXPLAIN QUERY PLAN {sql}")}
-    whole = r"SCAN (outbox_files_\w+|U0)( .*INDEX outbox.*)?$|INDEX (\w+pendingop_remote_id|files_op_state)"
+    whole = r"SCAN (outbox_files_\w+|U0)( .*INDEX outbox_files.*)?$|INDEX (\w+pendingop_remote_id|outbox_op_state)"
     assert len(plans) > 30
     assert [plan for plan in plans if re.search(whole, plan[0])] == []

@@ -295,7 +295,7 @@ class Migration(migrations.Migration):
             index=models.Index(
                 condition=models.Q(("due_at__isnull", False)),
                 fields=["document", "direction", "line", "position"],
-                name="documents_envelope_line",
+                name="outbox_envelope_line",
             ),
         ),
         migrations.AddIndex(
@@ -303,25 +303,25 @@ class Migration(migrations.Migration):
             index=models.Index(
                 condition=models.Q(("line", "awaiting")),
                 fields=["document", "due_at"],
-                name="documents_envelope_awaiting",
+                name="outbox_envelope_awaiting",
             ),
         ),
         migrations.AddIndex(
             model_name="envelope",
-            index=models.Index(fields=["document", "id"], name="documents_envelope_log"),
+            index=models.Index(fields=["document", "id"], name="outbox_envelope_log"),
         ),
         migrations.AddIndex(
             model_name="envelope",
-            index=models.Index(fields=["state", "id"], name="documents_envelope_state"),
+            index=models.Index(fields=["state", "id"], name="outbox_envelope_state"),
         ),
         migrations.AddIndex(
             model_name="envelope",
-            index=models.Index(fields=["hash"], name="documents_envelope_hash"),
+            index=models.Index(fields=["hash"], name="outbox_envelope_hash"),
         ),
         migrations.AddConstraint(
             model_name="envelope",
             constraint=models.UniqueConstraint(
-                fields=("document", "direction", "position"), name="documents_envelope_chain"
+                fields=("document", "direction", "position"), name="outbox_envelope_chain"
             ),
         ),
         migrations.AddConstraint(
@@ -332,7 +332,7 @@ class Migration(migrations.Migration):
                     models.Q(("position__gt", 1), models.Q(("previous", ""), _negated=True)),
                     _connector="OR",
                 ),
-                name="documents_envelope_linked",
+                name="outbox_envelope_linked",
             ),
         ),
         migrations.AddConstraint(
@@ -343,7 +343,7 @@ class Migration(migrations.Migration):
                     models.Q(("answered_at__isnull", True), ("state__in", ["pending", "undecided", "abandoned"])),
                     _connector="OR",
                 ),
-                name="documents_envelope_answer",
+                name="outbox_envelope_answer",
             ),
         ),
         migrations.AddConstraint(
@@ -365,44 +365,44 @@ class Migration(migrations.Migration):
                     models.Q(("due_at__isnull", True), ("line", ""), models.Q(("state", "pending"), _negated=True)),
                     _connector="OR",
                 ),
-                name="documents_envelope_owed",
+                name="outbox_envelope_owed",
             ),
         ),
         migrations.AddConstraint(
             model_name="presence",
-            constraint=models.UniqueConstraint(fields=("peer", "node"), name="documents_presence_one"),
+            constraint=models.UniqueConstraint(fields=("peer", "node"), name="outbox_presence_one"),
         ),
         migrations.AddIndex(
             model_name="session",
             index=models.Index(
-                condition=models.Q(("opener", "app")), fields=["peer", "sealed_at"], name="documents_session_app"
+                condition=models.Q(("opener", "app")), fields=["peer", "sealed_at"], name="outbox_session_app"
             ),
         ),
         migrations.AddConstraint(
             model_name="session",
-            constraint=models.UniqueConstraint(fields=("peer", "uid", "opener"), name="documents_session_one"),
+            constraint=models.UniqueConstraint(fields=("peer", "uid", "opener"), name="outbox_session_one"),
         ),
         migrations.AddIndex(
             model_name="document",
             index=models.Index(
-                condition=models.Q(("due_at__isnull", False)), fields=["due_at"], name="documents_document_due"
+                condition=models.Q(("due_at__isnull", False)), fields=["due_at"], name="outbox_document_due"
             ),
         ),
         migrations.AddIndex(
             model_name="document",
-            index=models.Index(fields=["peer", "node", "setback"], name="documents_document_peer"),
+            index=models.Index(fields=["peer", "node", "setback"], name="outbox_document_peer"),
         ),
         migrations.AddIndex(
             model_name="document",
-            index=models.Index(fields=["state", "id"], name="documents_document_state"),
+            index=models.Index(fields=["state", "id"], name="outbox_document_state"),
         ),
         migrations.AddIndex(
             model_name="document",
-            index=models.Index(fields=["setback", "id"], name="documents_document_setback"),
+            index=models.Index(fields=["setback", "id"], name="outbox_document_setback"),
         ),
         migrations.AddIndex(
             model_name="document",
-            index=models.Index(fields=["title"], name="documents_document_title"),
+            index=models.Index(fields=["title"], name="outbox_document_title"),
         ),
         migrations.AddConstraint(
             model_name="document",
@@ -412,11 +412,11 @@ class Migration(migrations.Migration):
                     ("state__in", ["active", "stalled", "declined", "closed"]),
                     _connector="OR",
                 ),
-                name="documents_document_known_state",
+                name="outbox_document_known_state",
             ),
         ),
         migrations.AddIndex(
             model_name="delivery",
-            index=models.Index(fields=["document", "id"], name="documents_delivery_document"),
+            index=models.Index(fields=["document", "id"], name="outbox_delivery_document"),
         ),
     ]

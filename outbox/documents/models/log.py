@@ -85,15 +85,15 @@ class Document(Owed):
             ("close_document", "Can close document"),
         ]
         indexes = [
-            models.Index(name="documents_document_due", fields=["due_at"], condition=DUE),
-            models.Index(name="documents_document_peer", fields=["peer", "node", "setback"]),
-            models.Index(name="documents_document_state", fields=["state", "id"]),
-            models.Index(name="documents_document_setback", fields=["setback", "id"]),
-            models.Index(name="documents_document_title", fields=["title"]),
+            models.Index(name="outbox_document_due", fields=["due_at"], condition=DUE),
+            models.Index(name="outbox_document_peer", fields=["peer", "node", "setback"]),
+            models.Index(name="outbox_document_state", fields=["state", "id"]),
+            models.Index(name="outbox_document_setback", fields=["setback", "id"]),
+            models.Index(name="outbox_document_title", fields=["title"]),
         ]
         constraints = [
             models.CheckConstraint(
-                name="documents_document_known_state",
+                name="outbox_document_known_state",
                 condition=Q(state="proposed") & DUE | Q(state__in=["active", "stalled", "declined", "closed"]),
             )
         ]
@@ -190,28 +190,26 @@ class Envelope(models.Model):
         default_permissions = ["view"]
         indexes = [
             models.Index(
-                name="documents_envelope_line", fields=["document", "direction", "line", "position"], condition=DUE
+                name="outbox_envelope_line", fields=["document", "direction", "line", "position"], condition=DUE
             ),
-            models.Index(
-                name="documents_envelope_awaiting", fields=["document", "due_at"], condition=Q(line="awaiting")
-            ),
-            models.Index(name="documents_envelope_log", fields=["document", "id"]),
-            models.Index(name="documents_envelope_state", fields=["state", "id"]),
-            models.Index(name="documents_envelope_hash", fields=["hash"]),
+            models.Index(name="outbox_envelope_awaiting", fields=["document", "due_at"], condition=Q(line="awaiting")),
+            models.Index(name="outbox_envelope_log", fields=["document", "id"]),
+            models.Index(name="outbox_envelope_state", fields=["state", "id"]),
+            models.Index(name="outbox_envelope_hash", fields=["hash"]),
         ]
         constraints = [
-            models.UniqueConstraint(name="documents_envelope_chain", fields=["document", "direction", "position"]),
+            models.UniqueConstraint(name="outbox_envelope_chain", fields=["document", "direction", "position"]),
             models.CheckConstraint(
-                name="documents_envelope_linked",
+                name="outbox_envelope_linked",
                 condition=Q(position=1, previous="") | Q(position__gt=1) & ~Q(previous=""),
             ),
             models.CheckConstraint(
-                name="documents_envelope_answer",
+                name="outbox_envelope_answer",
                 condition=Q(state__in=["admitted", "rejected"], answered_at__isnull=False)
                 | Q(state__in=["pending", "undecided", "abandoned"], answered_at__isnull=True),
             ),
             models.CheckConstraint(
-                name="documents_envelope_owed",
+                name="outbox_envelope_owed",
                 condition=DUE & Q(direction="out", state="pending", line__in=["ready", "timed", "awaiting"])
                 | DUE & Q(direction="in", answered_at__isnull=False, line__in=["ready", "timed"])
                 | Q(due_at__isnull=True, line="") & ~Q(state="pending"),

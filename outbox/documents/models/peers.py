@@ -37,7 +37,7 @@ class Presence(models.Model):
 
     class Meta:
         default_permissions = ()
-        constraints = [models.UniqueConstraint(name="documents_presence_one", fields=["peer", "node"])]
+        constraints = [models.UniqueConstraint(name="outbox_presence_one", fields=["peer", "node"])]
 
     def __str__(self) -> str:
         return str(self.peer)
@@ -61,8 +61,8 @@ class Session(models.Model):
         verbose_name = _("session")
         verbose_name_plural = _("sessions")
         default_permissions = ()
-        indexes = [models.Index(name="documents_session_app", fields=["peer", "sealed_at"], condition=Q(opener="app"))]
-        constraints = [models.UniqueConstraint(name="documents_session_one", fields=["peer", "uid", "opener"])]
+        indexes = [models.Index(name="outbox_session_app", fields=["peer", "sealed_at"], condition=Q(opener="app"))]
+        constraints = [models.UniqueConstraint(name="outbox_session_one", fields=["peer", "uid", "opener"])]
 
     def __str__(self) -> str:
         return str(self.uid)
@@ -87,7 +87,7 @@ class Delivery(models.Model):
     class Meta:
         verbose_name_plural = "deliveries"
         default_permissions = ()
-        indexes = [models.Index(name="documents_delivery_document", fields=["document", "id"])]
+        indexes = [models.Index(name="outbox_delivery_document", fields=["document", "id"])]
 
     def __str__(self) -> str:
         return f"{self.kind} in {self.session}"

@@ -11,7 +11,8 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from outbox.errors import UnusableRemote
 from outbox.files.backends.base import Failed, Full, Offline
-from outbox.files.backends.common import Source, is_name, one_line
+from outbox.files.backends.common import Source, is_name
+from outbox.text import one_line
 from outbox.transport import urls
 from outbox.transport.client import POOL_SIZE
 from outbox.transport.endpoint import Endpoint

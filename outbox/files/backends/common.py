@@ -6,13 +6,9 @@ from datetime import datetime
 from typing import IO
 
 from outbox.files.backends.base import UPLOADS, Backend, Failed
-from outbox.text import is_storable, storable
+from outbox.text import is_storable, one_line
 
 BLOCK_SIZE = 256 * 1024
-
-
-def one_line(text: str) -> str:
-    return storable(" ".join(text.split()), 500)
 
 
 def parent_of(path: str) -> str:

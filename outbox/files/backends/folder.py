@@ -23,11 +23,11 @@ from outbox.files.backends.common import (
     delete_uploads,
     is_name,
     name_of,
-    one_line,
     refuse_move_into_itself,
     temporary_path,
 )
 from outbox.files.backends.renaming import Place
+from outbox.text import one_line
 
 MAX_PATH_BYTES = 4095
 

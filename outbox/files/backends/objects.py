@@ -18,10 +18,10 @@ from outbox.files.backends.common import (
     BLOCK_SIZE,
     Source,
     name_of,
-    one_line,
     temporary_path,
     version_of,
 )
+from outbox.text import one_line
 
 MAX_PARTS = 10_000
 PART_SIZE = 8 * 1024 * 1024

@@ -15,11 +15,11 @@ from outbox.files.backends.common import (
     abandoned_uploads,
     is_name,
     name_of,
-    one_line,
     parent_of,
     refuse_move_into_itself,
 )
 from outbox.files.backends.objects import Objects, entry_of, half_done
+from outbox.text import one_line
 from outbox.transport.endpoint import Endpoint
 
 MAX_KEY_BYTES = 1024

@@ -20,11 +20,11 @@ from outbox.files.backends.common import (
     abandoned_uploads,
     delete_uploads,
     name_of,
-    one_line,
     parent_of,
     refuse_move_into_itself,
     temporary_path,
 )
+from outbox.text import one_line
 from outbox.transport import urls
 from outbox.transport.client import NETWORK_ERRORS, NotSent, client_for
 from outbox.transport.endpoint import Endpoint

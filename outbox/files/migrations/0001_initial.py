@@ -245,36 +245,36 @@ class Migration(migrations.Migration):
         migrations.AddIndex(
             model_name="node",
             index=models.Index(
-                condition=models.Q(("removed_at__isnull", False)), fields=["removed_at"], name="files_node_removed"
+                condition=models.Q(("removed_at__isnull", False)), fields=["removed_at"], name="outbox_node_removed"
             ),
         ),
         migrations.AddConstraint(
             model_name="node",
             constraint=models.UniqueConstraint(
-                condition=models.Q(("parent__isnull", True)), fields=("remote",), name="files_node_one_root"
+                condition=models.Q(("parent__isnull", True)), fields=("remote",), name="outbox_node_one_root"
             ),
         ),
         migrations.AddConstraint(
             model_name="node",
             constraint=models.UniqueConstraint(
-                condition=models.Q(("removed_at__isnull", True)), fields=("parent", "name"), name="files_node_one_name"
+                condition=models.Q(("removed_at__isnull", True)), fields=("parent", "name"), name="outbox_node_one_name"
             ),
         ),
         migrations.AddConstraint(
             model_name="node",
             constraint=models.UniqueConstraint(
-                fields=("remote_parent", "remote_name"), name="files_node_one_remote_name"
+                fields=("remote_parent", "remote_name"), name="outbox_node_one_remote_name"
             ),
         ),
         migrations.AddIndex(
             model_name="conflict",
             index=models.Index(
-                condition=models.Q(("settled_at__isnull", True)), fields=["remote"], name="files_conflict_open"
+                condition=models.Q(("settled_at__isnull", True)), fields=["remote"], name="outbox_conflict_open"
             ),
         ),
         migrations.AddIndex(
             model_name="conflict",
-            index=models.Index(fields=["path"], name="files_conflict_path"),
+            index=models.Index(fields=["path"], name="outbox_conflict_path"),
         ),
         migrations.AddConstraint(
             model_name="conflict",
@@ -284,69 +284,69 @@ class Migration(migrations.Migration):
                     models.Q(("settled_at__isnull", False), models.Q(("kept", ""), _negated=True)),
                     _connector="OR",
                 ),
-                name="files_conflict_settled_whole",
+                name="outbox_conflict_settled_whole",
             ),
         ),
         migrations.AddIndex(
             model_name="pendingop",
             index=models.Index(
-                condition=models.Q(("due_at__isnull", False)), fields=["remote", "due_at", "id"], name="files_op_due"
+                condition=models.Q(("due_at__isnull", False)), fields=["remote", "due_at", "id"], name="outbox_op_due"
             ),
         ),
         migrations.AddIndex(
             model_name="pendingop",
             index=models.Index(
-                condition=models.Q(("finished_at__isnull", True)), fields=["remote", "waits_for"], name="files_op_owed"
+                condition=models.Q(("finished_at__isnull", True)), fields=["remote", "waits_for"], name="outbox_op_owed"
             ),
         ),
         migrations.AddIndex(
             model_name="pendingop",
             index=models.Index(
-                condition=models.Q(("started_at__isnull", False)), fields=["remote"], name="files_op_started"
+                condition=models.Q(("started_at__isnull", False)), fields=["remote"], name="outbox_op_started"
             ),
         ),
         migrations.AddIndex(
             model_name="pendingop",
             index=models.Index(
-                condition=models.Q(("blocked_by__isnull", False)), fields=["blocked_by"], name="files_op_blocked"
+                condition=models.Q(("blocked_by__isnull", False)), fields=["blocked_by"], name="outbox_op_blocked"
             ),
         ),
         migrations.AddIndex(
             model_name="pendingop",
             index=models.Index(
-                condition=models.Q(("target_folder__isnull", False)), fields=["target_folder"], name="files_op_target"
+                condition=models.Q(("target_folder__isnull", False)), fields=["target_folder"], name="outbox_op_target"
             ),
         ),
         migrations.AddIndex(
             model_name="pendingop",
             index=models.Index(
-                condition=models.Q(("alarm_at__isnull", False)), fields=["alarm_at"], name="files_op_alarm"
+                condition=models.Q(("alarm_at__isnull", False)), fields=["alarm_at"], name="outbox_op_alarm"
             ),
         ),
         migrations.AddIndex(
             model_name="pendingop",
             index=models.Index(
-                condition=models.Q(("finished_at__isnull", True)), fields=["blob"], name="files_op_blob"
+                condition=models.Q(("finished_at__isnull", True)), fields=["blob"], name="outbox_op_blob"
             ),
         ),
         migrations.AddIndex(
             model_name="pendingop",
             index=models.Index(
-                condition=models.Q(("finished_at__isnull", False)), fields=["finished_at"], name="files_op_finished"
+                condition=models.Q(("finished_at__isnull", False)), fields=["finished_at"], name="outbox_op_finished"
             ),
         ),
         migrations.AddIndex(
             model_name="pendingop",
-            index=models.Index(fields=["state", "id"], name="files_op_state"),
+            index=models.Index(fields=["state", "id"], name="outbox_op_state"),
         ),
         migrations.AddIndex(
             model_name="pendingop",
-            index=models.Index(fields=["path"], name="files_op_path"),
+            index=models.Index(fields=["path"], name="outbox_op_path"),
         ),
         migrations.AddConstraint(
             model_name="pendingop",
             constraint=models.UniqueConstraint(
-                condition=models.Q(("started_at__isnull", False)), fields=("node",), name="files_op_one_started"
+                condition=models.Q(("started_at__isnull", False)), fields=("node",), name="outbox_op_one_started"
             ),
         ),
         migrations.AddConstraint(
@@ -354,7 +354,7 @@ class Migration(migrations.Migration):
             constraint=models.UniqueConstraint(
                 condition=models.Q(("finished_at__isnull", True), ("started_at__isnull", True)),
                 fields=("node", "kind"),
-                name="files_op_one_queued",
+                name="outbox_op_one_queued",
             ),
         ),
         migrations.AddConstraint(
@@ -384,7 +384,7 @@ class Migration(migrations.Migration):
                     ),
                     _connector="OR",
                 ),
-                name="files_op_never_forgotten",
+                name="outbox_op_never_forgotten",
             ),
         ),
         migrations.AddConstraint(
@@ -395,7 +395,7 @@ class Migration(migrations.Migration):
                     models.Q(("blob", ""), ("kind__in", ["mkdir", "rename", "trash"])),
                     _connector="OR",
                 ),
-                name="files_op_uploads_have_bytes",
+                name="outbox_op_uploads_have_bytes",
             ),
         ),
     ]

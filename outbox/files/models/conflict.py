@@ -46,12 +46,12 @@ class Conflict(models.Model):
         default_permissions = ["view"]
         permissions = [("settle_conflict", "Can settle conflict")]
         indexes = [
-            models.Index(name="files_conflict_open", fields=["remote"], condition=Q(settled_at__isnull=True)),
-            models.Index(name="files_conflict_path", fields=["path"]),
+            models.Index(name="outbox_conflict_open", fields=["remote"], condition=Q(settled_at__isnull=True)),
+            models.Index(name="outbox_conflict_path", fields=["path"]),
         ]
         constraints = [
             models.CheckConstraint(
-                name="files_conflict_settled_whole",
+                name="outbox_conflict_settled_whole",
                 condition=Q(settled_at__isnull=True, kept="") | Q(settled_at__isnull=False) & ~Q(kept=""),
             ),
         ]

@@ -4,6 +4,7 @@ from django.db import models
 from django.db.models import Q
 from django.utils.translation import gettext_lazy as _
 
+from outbox.engine.rows import write
 from outbox.models import Remote
 
 
@@ -44,14 +45,14 @@ class Node(models.Model):
         verbose_name_plural = _("drives")
         default_permissions = ["view"]
         indexes = [
-            models.Index(name="files_node_removed", fields=["removed_at"], condition=Q(removed_at__isnull=False)),
+            models.Index(name="outbox_node_removed", fields=["removed_at"], condition=Q(removed_at__isnull=False)),
         ]
         constraints = [
-            models.UniqueConstraint(name="files_node_one_root", fields=["remote"], condition=Q(parent__isnull=True)),
+            models.UniqueConstraint(name="outbox_node_one_root", fields=["remote"], condition=Q(parent__isnull=True)),
             models.UniqueConstraint(
-                name="files_node_one_name", fields=["parent", "name"], condition=Q(removed_at__isnull=True)
+                name="outbox_node_one_name", fields=["parent", "name"], condition=Q(removed_at__isnull=True)
             ),
-            models.UniqueConstraint(name="files_node_one_remote_name", fields=["remote_parent", "remote_name"]),
+            models.UniqueConstraint(name="outbox_node_one_remote_name", fields=["remote_parent", "remote_name"]),
         ]
 
     def __str__(self) -> str:
@@ -76,5 +77,4 @@ class Node(models.Model):
         return self.ops.filter(finished_at=None).exists()
 
     def write(self, **changes: object) -> None:
-        vars(self).update(changes)
-        self.save(update_fields=changes)
+        write(self, **changes)

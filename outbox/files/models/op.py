@@ -6,7 +6,7 @@ from django.db.models import Q
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
-from outbox.engine.rows import Owed, OwedQuerySet
+from outbox.engine.rows import Owed, OwedQuerySet, differing, write
 from outbox.files.models.node import Node
 from outbox.models import Remote
 
@@ -96,25 +96,25 @@ class PendingOp(Owed):
         default_permissions = ["view"]
         permissions = [("retry_pendingop", "Can retry operation"), ("release_pendingop", "Can release held operation")]
         indexes = [
-            models.Index(name="files_op_due", fields=["remote", "due_at", "id"], condition=Q(due_at__isnull=False)),
-            models.Index(name="files_op_owed", fields=["remote", "waits_for"], condition=_OWED),
-            models.Index(name="files_op_started", fields=["remote"], condition=_STARTED),
-            models.Index(name="files_op_blocked", fields=["blocked_by"], condition=Q(blocked_by__isnull=False)),
-            models.Index(name="files_op_target", fields=["target_folder"], condition=Q(target_folder__isnull=False)),
-            models.Index(name="files_op_alarm", fields=["alarm_at"], condition=Q(alarm_at__isnull=False)),
-            models.Index(name="files_op_blob", fields=["blob"], condition=_OWED),
-            models.Index(name="files_op_finished", fields=["finished_at"], condition=Q(finished_at__isnull=False)),
-            models.Index(name="files_op_state", fields=["state", "id"]),
-            models.Index(name="files_op_path", fields=["path"]),
+            models.Index(name="outbox_op_due", fields=["remote", "due_at", "id"], condition=Q(due_at__isnull=False)),
+            models.Index(name="outbox_op_owed", fields=["remote", "waits_for"], condition=_OWED),
+            models.Index(name="outbox_op_started", fields=["remote"], condition=_STARTED),
+            models.Index(name="outbox_op_blocked", fields=["blocked_by"], condition=Q(blocked_by__isnull=False)),
+            models.Index(name="outbox_op_target", fields=["target_folder"], condition=Q(target_folder__isnull=False)),
+            models.Index(name="outbox_op_alarm", fields=["alarm_at"], condition=Q(alarm_at__isnull=False)),
+            models.Index(name="outbox_op_blob", fields=["blob"], condition=_OWED),
+            models.Index(name="outbox_op_finished", fields=["finished_at"], condition=Q(finished_at__isnull=False)),
+            models.Index(name="outbox_op_state", fields=["state", "id"]),
+            models.Index(name="outbox_op_path", fields=["path"]),
         ]
         constraints = [
-            models.UniqueConstraint(name="files_op_one_started", fields=["node"], condition=_STARTED),
+            models.UniqueConstraint(name="outbox_op_one_started", fields=["node"], condition=_STARTED),
             models.UniqueConstraint(
-                name="files_op_one_queued", fields=["node", "kind"], condition=_OWED & Q(started_at__isnull=True)
+                name="outbox_op_one_queued", fields=["node", "kind"], condition=_OWED & Q(started_at__isnull=True)
             ),
             # An owed operation is due some time, or something will wake it.
             models.CheckConstraint(
-                name="files_op_never_forgotten",
+                name="outbox_op_never_forgotten",
                 condition=Q(state="pending", finished_at__isnull=True)
                 & (
                     Q(due_at__isnull=False, waits_for="", blocked_by__isnull=True)
@@ -131,7 +131,7 @@ class PendingOp(Owed):
                 ),
             ),
             models.CheckConstraint(
-                name="files_op_uploads_have_bytes",
+                name="outbox_op_uploads_have_bytes",
                 condition=Q(kind__in=["create", "revision"]) & ~Q(blob="")
                 | Q(kind__in=["mkdir", "rename", "trash"], blob=""),
             ),
@@ -156,5 +156,4 @@ class PendingOp(Owed):
 
     def write(self, **changes: object) -> None:
         """Change this row, with its drive locked."""
-        if changed := {name: value for name, value in changes.items() if getattr(self, name) != value}:
-            PendingOp.objects.write([(self, changed)])
+        write(self, **differing(self, changes))

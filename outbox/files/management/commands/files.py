@@ -124,7 +124,7 @@ def ls(command: Subcommands, *, remote: str, path: str, as_json: bool, **options
         [None if node.is_folder else node.size, owed.get(node.pk, []), node.name + "/" * node.is_folder]
         for node in nodes
     ]
-    command.table(["bytes", "owed", "name"], rows, as_json=as_json)
+    command.table(["size", "owed", "name"], rows, as_json=as_json)
     if failure:
         raise CommandError(f"There may be more. {failure}")
 
