@@ -119,6 +119,9 @@ class Step:
 
     def _about_to_change(self) -> None:
         self.unsettled = True
+        self._hold_on()
+
+    def _hold_on(self) -> None:
         if not self.keep_lease(margin=0):
             raise Offline("Another worker has taken it over", unsettled=True)
 
@@ -157,6 +160,7 @@ class Step:
             # Another thread may have made it just now.
             return self.op.size <= LARGE
         self._make_folders(dirname(path))
+        self._hold_on()
         try:
             self.backend.mkdir(path)
         except Failed:
@@ -184,7 +188,7 @@ class Step:
 
         if self.replay:
             # An earlier try that landed after this one could undo a later write, or bring back what was trashed.
-            self.backend.call_off(op.target, replacing=replacing)
+            self.backend.call_off(op.target, self._hold_on)
         if (self.replay or op.size > LARGE) and (landed := look()):
             return landed
         try:

@@ -6,6 +6,9 @@ import pytest
 
 from outbox.files import api
 from outbox.files.backends import renaming
+from outbox.files.backends.base import UPLOADS, Failed, Offline
+from outbox.files.backends.common import temporary_path
+from outbox.files.backends.folder import Folder
 from tests.files.fixtures import ONCE, gateway  # noqa: F401
 from tests.files.gateway import answer
 from tests.files.support import conflicts, drains, one_pass, synced
@@ -18,6 +21,7 @@ from tests.files.support import conflicts, drains, one_pass, synced
     [
         *((name, {}, {}) for name in ("wsgidav", "rclone", "apache")),
         *((name, {"a.txt": b"first"}, {"a.txt": b"the newest"}) for name in ("wsgidav", "apache")),
+        *((name, {"a.txt": b"first"}, {}) for name in ("wsgidav", "apache")),
         # Nothing can stop a late replacement there, but it must not take the file away.
         ("rclone", {"a.txt": b"first"}, {"a.txt": b"old"}),
     ],
@@ -30,7 +34,7 @@ def test_a_move_that_lands_late_undoes_nothing(db, staging, declare, store, gate
 
     def hold(head):
         # rclone fails every condition, so there it is the plain MOVE which follows that counts.
-        is_vain = type(store).__name__ == "Rclone" and "\nIf:" in head
+        is_vain = type(store).__name__ == "Rclone" and ("\nIf:" in head or head.count(UPLOADS) > 1)
         if head.startswith("MOVE") and not held and not is_vain:
             held.append(head)
             return answer(504)
@@ -68,3 +72,43 @@ def test_a_worker_that_is_frozen_before_its_last_step_undoes_no_later_write(clou
     cloud.write("a.txt", b"old")
     drains()
     assert (remote.tree(), conflicts(), bool(cloud.pending())) == ({"a.txt": b"the newest"}, [], False)
+
+
+def test_a_worker_that_was_called_off_brings_no_trashed_folder_back(cloud, remote, clock, monkeypatch):
+    synced(cloud, folder__b=b"b")
+    put = Folder.put
+
+    def freeze(backend, *arguments):
+        monkeypatch.setattr(Folder, "put", put)
+        clock.shift(60)
+        one_pass()
+        cloud.trash("folder")
+        drains()
+        raise Failed("There is nothing to move")
+
+    monkeypatch.setattr(Folder, "put", freeze)
+    cloud.write("folder/a", b"a")
+    drains()
+    assert (remote.tree(), bool(cloud.pending())) == ({}, False)
+
+
+def test_a_worker_that_has_lost_its_lease_calls_no_later_upload_off(cloud, remote, clock, monkeypatch):
+    call_off, later = Folder.call_off, temporary_path("a")
+
+    def die(*arguments):
+        raise Offline("No reply", unsettled=True)
+
+    def freeze(backend, *arguments):
+        monkeypatch.setattr(Folder, "call_off", call_off)
+        clock.shift(60)
+        one_pass()
+        remote.write(later, b"a later write, on its way")
+        call_off(backend, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(renaming, "rename", die)
+        cloud.write("a", b"a")
+        one_pass()
+    monkeypatch.setattr(Folder, "call_off", freeze)
+    drains()
+    assert (remote.tree(), later in remote.tree(private=True)) == ({"a": b"a"}, True)

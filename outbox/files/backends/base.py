@@ -73,8 +73,11 @@ class Backend(Protocol):
         None if the name must be free, and may raise. The entry is that of our bytes, whatever has come since.
         """
 
-    def call_off(self, path: str, *, replacing: bool) -> None:
-        """Where that can be done, keep an earlier `put` to this path that is still on its way from landing."""
+    def call_off(self, path: str, ready: Ready) -> None:
+        """Where that can be done, keep an earlier `put` to this path that is still on its way from landing.
+
+        `ready` is called once those are known, and may raise, so that a later `put` is never taken for one.
+        """
 
     def mkdir(self, path: str) -> None:
         """Make a folder in one that exists. If it is there already, this may fail or not."""

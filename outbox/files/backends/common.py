@@ -5,7 +5,7 @@ import uuid
 from datetime import datetime
 from typing import IO
 
-from outbox.files.backends.base import UPLOADS, Backend, Failed
+from outbox.files.backends.base import UPLOADS, Backend, Failed, Ready
 from outbox.text import is_storable, one_line
 
 BLOCK_SIZE = 256 * 1024
@@ -35,9 +35,11 @@ def _mark(target: str) -> str:
     return target and hashlib.sha256(target.encode(errors="replace")).hexdigest()[:16] + "-"
 
 
-def delete_uploads(backend: Backend, target: str) -> None:
+def delete_uploads(backend: Backend, target: str, ready: Ready) -> None:
     """Without its temporary file, an upload's last step finds nothing to move."""
-    for entry in backend.listdir(UPLOADS) or []:
+    entries = backend.listdir(UPLOADS) or []
+    ready()
+    for entry in entries:
         if entry.name.startswith(_mark(target)):
             backend.delete(f"{UPLOADS}/{entry.name}")
 

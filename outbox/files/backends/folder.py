@@ -106,8 +106,8 @@ class Folder:
                 renaming.sync(target.folder)
         return _file(target.name, written)
 
-    def call_off(self, path: str, *, replacing: bool) -> None:
-        delete_uploads(self, path)
+    def call_off(self, path: str, ready: Ready) -> None:
+        delete_uploads(self, path, ready)
 
     def mkdir(self, path: str) -> None:
         with _reporting("make", path), self._place(path) as place:

@@ -80,7 +80,7 @@ class S3:
         version = self.objects.put(self._key(path), source, size, replacing)
         return Entry(name=name_of(path), size=size, version=version, modified_at=datetime.now(UTC))
 
-    def call_off(self, path: str, *, replacing: bool) -> None:
+    def call_off(self, path: str, ready: Ready) -> None:
         """A request cannot be called back. Its condition keeps it from replacing anything newer."""
 
     def mkdir(self, path: str) -> None:

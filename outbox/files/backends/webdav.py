@@ -100,10 +100,8 @@ class WebDAV:
             _expect(status, {201, 204}, "MOVE to", path, changes=True)
         return dataclasses.replace(entry, name=name_of(path))
 
-    def call_off(self, path: str, *, replacing: bool) -> None:
-        # A replacement has its condition. Where that fails, as on rclone, a MOVE of nothing would delete its target.
-        if not replacing:
-            delete_uploads(self, path)
+    def call_off(self, path: str, ready: Ready) -> None:
+        delete_uploads(self, path, ready)
 
     def mkdir(self, path: str) -> None:
         status = self._status("MKCOL", f"{path}/", changes=True)
@@ -174,11 +172,10 @@ class WebDAV:
     @contextlib.contextmanager
     def _upload(self, source: Source | bytes, target: str = "") -> Iterator[str]:
         """A temporary file, removed if what follows fails."""
-        path = temporary_path(target)
         # A large body is not worth sending only to be refused.
         if len(source) > 4 * BLOCK_SIZE and not self.stat(UPLOADS):
             self._make_uploads()
-        try:
+        with self._discarding(temporary_path(target)) as path:
             status = self._status("PUT", path, source)
             if status in {403, 404, 409, 500}:
                 self._make_uploads()
@@ -186,6 +183,11 @@ class WebDAV:
                     source.seek(0)
                 status = self._status("PUT", path, source)
             _expect(status, {200, 201, 204}, "PUT in", UPLOADS)
+            yield path
+
+    @contextlib.contextmanager
+    def _discarding(self, path: str) -> Iterator[str]:
+        try:
             yield path
         except Offline:
             # Asking again would only wait as long, and a MOVE may be under way. The sweep takes it.
@@ -215,9 +217,15 @@ class WebDAV:
             status = self._move(upload, destination, {"Overwrite": "T", "If": condition})
             if status not in {400, 412, 501}:
                 return status
-            # rclone fails every condition that names no lock.
-            if (there := self.stat(path)) and not there.is_folder and there.version == old.version:
-                return self._move(upload, destination, {"Overwrite": "T"})
+            # rclone fails every condition that names no lock. And there a MOVE of nothing deletes its target, so the
+            # upload first takes a name under which it is never called off.
+            with self._discarding(temporary_path()) as kept:
+                _expect(self._move(upload, self._url(kept), {"Overwrite": "F"}), {201, 204}, "MOVE in", UPLOADS)
+                if (there := self.stat(path)) and not there.is_folder and there.version == old.version:
+                    status = self._move(kept, destination, {"Overwrite": "T"})
+                    _expect(status, {201, 204}, "MOVE to", path, changes=True)
+                    return status
+                self._discard(kept)
         raise Failed(one_line(f"{path!r} is no longer the file that was to be replaced"))
 
     def _move(self, source: str, destination: str, headers: dict[str, str]) -> int:
