@@ -10,6 +10,7 @@ from tests.support.postgres import Postgres
 
 BUSY, IDLE, CLUSTER = KILLS = "busy workers killed", "idle workers killed", "clusters killed"
 FROZEN, DATABASE = "workers frozen past their lease", "PostgreSQL restarts"
+EXITED = "exited clusters restarted"
 # The longest lease covers two requests.
 FREEZE = 2 * TIMEOUT + LEASE_MARGIN + 1
 # Seconds for which a thawed worker is spared, so that it does go on.
@@ -42,7 +43,7 @@ class Chaos:
         self.deck = []
         # The latest freeze: its cluster, the timer that ends it, and until when that worker is spared.
         self.freezer, self.thaw, self.spared_until = None, None, 0
-        self.ever_frozen = []
+        self.ever_frozen, self.thaws = [], []
 
     @property
     def frozen(self):
@@ -66,7 +67,7 @@ class Chaos:
     def tend(self):
         for cluster in [*self.home.clusters, *self.peer.clusters]:
             if cluster.has_exited or (cluster.hangs and cluster is not self.frozen):
-                self.counts["exited clusters restarted" if cluster.has_exited else "hung clusters restarted"] += 1
+                self.counts[EXITED if cluster.has_exited else "hung clusters restarted"] += 1
                 cluster.restart()
 
     def has_a_target(self):
@@ -119,6 +120,7 @@ class Chaos:
         self.freezer, pid = hit
         self.spared_until = time.monotonic() + FREEZE + GOING_ON
         self.ever_frozen.append(pid)
+        self.thaws.append(time.time() + FREEZE)
         self.thaw = threading.Timer(FREEZE, self.freezer.signal, [pid, signal.SIGCONT])
         self.thaw.start()
         return FROZEN

@@ -111,5 +111,5 @@ class Cluster:
     @property
     def hangs(self):
         """An idle worker may die holding django-q2's queue. Silence with no such excuse is left to be found out."""
-        lost_at = self.lost_a_worker_at
-        return bool(lost_at) and time.time() - max(self.last_pass_at or 0, lost_at) > SILENCE
+        lost_at, passed_at = self.lost_a_worker_at, self.last_pass_at or 0
+        return bool(lost_at) and passed_at < lost_at + SILENCE and time.time() - max(passed_at, lost_at) > SILENCE

@@ -11,7 +11,7 @@ from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.soak.chaos import Chaos, RestartingPostgres
+from tests.soak.chaos import EXITED, Chaos, RestartingPostgres
 from tests.soak.installation import Cluster, Installation
 from tests.soak.project import HOME, PEER, TIMEOUT
 from tests.soak.proxy import FAULTS, Proxy
@@ -45,7 +45,7 @@ class Soak:
             started = time.monotonic()
             self.storm()
             calmed = time.monotonic()
-            self.violations = [*self.settle(), *self.exceptions(), *never_happened(self.counts())]
+            self.violations = [*self.settle(), *self.exceptions(), *self.mishaps(), *never_happened(self.counts())]
             seconds = {"s of faults": round(calmed - started), "s to settle": round(time.monotonic() - calmed)}
             return self.counts() | {"time": seconds}, self.violations
 
@@ -146,6 +146,14 @@ class Soak:
     def exceptions(self):
         logged = Counter(f"{each.path.name}: {line}" for each in (self.home, self.peer) for line in each.exceptions())
         return [Violation("exception", f"{line} ({count} times)") for line, count in logged.items()]
+
+    def mishaps(self):
+        if self.chaos.kills < self.kills:
+            yield Violation("never happened", f"only {self.chaos.kills} kills found a cluster at work")
+        if exited := self.chaos.counts[EXITED]:
+            yield Violation("cluster exited", f"{exited} times, by itself")
+        if deadlocks := self.postgres and (self.postgres.folder / "log").read_text().count("deadlock detected"):
+            yield Violation("deadlock", f"{deadlocks} in PostgreSQL's log")
 
     def counts(self):
         network = Counter(dict.fromkeys(FAULTS, 0))

@@ -11,7 +11,7 @@ from tests.soak.work.files import FOLDER, THEIRS
 
 
 def arrival(name):
-    return {"name": name, "id": f"msg_{name}", "body": name, "signed": True}
+    return {"name": name, "id": f"msg_{name}", "body": name, "signed": True, "sent_at": 1, "at_thaw": False}
 
 
 def snapshot(path, built_at, changes):
@@ -86,6 +86,7 @@ SOUND = {
 DOCTORED = [
     ("messages", "del heard[1]", "message lost"),
     ("messages", "del heard[0]", "stream out of order"),
+    ("messages", "heard[2]['sent_at'] += 1", "stream out of order"),
     ("messages", "heard[1]['name'] = 'c'", "message unasked"),
     ("messages", "heard[2]['id'] = 'msg_other'", "message changed"),
     ("messages", "heard[1]['signed'] = False", "message changed"),

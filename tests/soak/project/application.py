@@ -16,6 +16,7 @@ from django.urls import include, path
 
 from outbox.engine import db
 from tests.soak.project import journal
+from tests.soak.project.watching import is_absence
 from tests.soak.work import installed
 
 ROLLED_BACK = 0.1
@@ -50,10 +51,10 @@ def call(work, name, rng):
             elif sum(rows.count() for rows in work.owed()) < work.backlog:
                 ask(work, rng)
             work.between(rng, quiet=name not in asking)
-        except (*db.UNAVAILABLE, *work.excused):
+        except Exception as error:
+            if not (is_absence(error) or isinstance(error, work.excused)):
+                logging.exception("The caller %s failed", name)
             db.reconnect()
-        except Exception:
-            logging.exception("The caller %s failed", name)
 
 
 def ask(work, rng):

@@ -2,9 +2,11 @@
 
 import logging
 import os
+import threading
 import traceback
 from pathlib import Path
 
+from django.db import connection
 from django_q import signals
 
 from outbox.engine import db
@@ -14,6 +16,8 @@ def watch():
     for signal in (signals.post_spawn, signals.post_execute_in_worker):
         signal.connect(note_idle)
     signals.pre_execute.connect(note_busy)
+    signals.post_execute_in_worker.connect(note_failure)
+    threading.excepthook = lambda ended: logging.error("A thread ended", exc_info=ended.exc_value)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(process)d %(message)s")
     logging.getLogger().addHandler(Exceptions(logging.ERROR))
 
@@ -33,10 +37,26 @@ def note_busy(task, **kwargs):
     (notes() / "pass").touch()
 
 
+def is_absence(error):
+    """Whether the database was away or busy. SQLite raises the same class for a mistaken query."""
+    return isinstance(error, db.UNAVAILABLE) and (connection.vendor != "sqlite" or "locked" in str(error))
+
+
+def write_down(line):
+    with Path("exceptions").open("a") as file:
+        print(line, file=file)
+
+
+def note_failure(task, **kwargs):
+    """django-q2 keeps only the text of what a task raises."""
+    said = "" if task["success"] else str(task["result"]).rstrip()
+    if said and not any(f"django.db.utils.{kind.__name__}" in said for kind in db.UNAVAILABLE):
+        write_down(f"{task['args'][0]} raised {said.splitlines()[-1]:.300}")
+
+
 class Exceptions(logging.Handler):
     def emit(self, record):
         error = record.exc_info and record.exc_info[1]
-        if error and not isinstance(error, db.UNAVAILABLE):
+        if error and not is_absence(error):
             frame = traceback.extract_tb(error.__traceback__)[-1]
-            with Path("exceptions").open("a") as file:
-                print(f"{error!r:.300} in {Path(frame.filename).name}:{frame.lineno}", file=file)
+            write_down(f"{error!r:.300} in {Path(frame.filename).name}:{frame.lineno}")

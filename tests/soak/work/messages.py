@@ -7,7 +7,8 @@ from itertools import pairwise
 from standardwebhooks import Webhook, WebhookVerificationError
 
 from outbox import api
-from outbox.models import Message
+from outbox.messages.rules import LOST
+from outbox.models import Attempt, Message
 from outbox.transport.signing import new_secret
 from tests.soak.project import journal
 from tests.soak.work.base import Violation, Work, digest
@@ -45,10 +46,11 @@ class Messages(Work):
         return [Message.objects.owed()]
 
     def stored(self):
-        return {"states": {row.webhook_id: row.state for row in Message.objects.filter(remote__name="crm")}}
+        states = {row.webhook_id: row.state for row in Message.objects.filter(remote__name="crm")}
+        return {"states": states, "lost": Attempt.objects.filter(remote__name="crm", error=LOST).count()}
 
     def serve(self, soak):
-        secret = new_secret()
+        secret, self.soak = new_secret(), soak
         self.webhook, self.rng = Webhook(secret), random.Random(soak.seed)
         self.receive(soak, "crm", self.answer, SIGNING_SECRETS=[secret])
 
@@ -60,21 +62,27 @@ class Messages(Work):
         except WebhookVerificationError:
             signed = False
         facts = {"id": request.headers["webhook-id"], "body": digest(request.body), "signed": signed}
-        self.arrivals.append({"name": request.json()["name"], **facts})
+        sent_at = int(request.headers["webhook-timestamp"])
+        self.arrivals.append({"name": request.json()["name"], **facts, "sent_at": sent_at})
         return 200
 
     def heard(self):
-        return list(self.arrivals)
+        thaws = self.soak.chaos.thaws
+        return [each | {"at_thaw": any(-1 <= each["sent_at"] - at <= 2 for at in thaws)} for each in self.arrivals]
 
     def check(self, asked, stored, heard):
-        wanted, first = promised(asked), {}
+        wanted, first, last_sent = promised(asked), {}, {}
         for arrival in heard:
-            if first.setdefault(arrival["name"], arrival) != arrival or not arrival["signed"]:
-                yield Violation("message changed", f"{arrival} first came as {first[arrival['name']]}")
+            original = first.setdefault(arrival["name"], arrival)
+            if (original["id"], original["body"]) != (arrival["id"], arrival["body"]) or not arrival["signed"]:
+                yield Violation("message changed", f"{arrival} first came as {original}")
+            # No sender can help being frozen between its last look at its lease and its request.
+            if not arrival["at_thaw"]:
+                last_sent[arrival["name"]] = max(arrival["sent_at"], last_sent.get(arrival["name"], 0))
         yield from (Violation("message lost", str(wanted[name])) for name in wanted if name not in first)
         yield from (Violation("message unasked", str(first[name])) for name in first if name not in wanted)
 
-        # A repeat may land at any time, since the network or a frozen worker may sit on it. A first arrival may not.
+        # The network may sit on a repeat, so that is judged by when it was signed.
         streams, places = defaultdict(list), {name: place for place, name in enumerate(wanted)}
         for name in first:
             if name in wanted and wanted[name]["stream"]:
@@ -83,6 +91,8 @@ class Messages(Work):
             for one, other in pairwise(names):
                 if places[one] > places[other]:
                     yield Violation("stream out of order", f"in {stream}, {one} overtook {other}")
+                elif last_sent.get(one, 0) > first[other]["sent_at"]:
+                    yield Violation("stream out of order", f"in {stream}, {one} was sent again after {other}")
 
         delivered = {each for each, state in stored["states"].items() if state == "delivered"}
         for each in sorted(delivered ^ {arrival["id"] for arrival in heard}):
@@ -98,7 +108,7 @@ class Messages(Work):
             "rollbacks": stored["undone"],
             "arrived": arrived,
             "repeats": len(heard) - arrived,
-        }
+        } | ({"tries lost with their worker": stored["lost"]} if stored["lost"] else {})
 
 
 def promised(asked):

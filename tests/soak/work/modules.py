@@ -6,7 +6,7 @@ from capabilities.practice import Registry
 from tests.soak.project import journal
 from tests.soak.work.base import Violation, Work, differences
 
-SLUGS = [f"module-{number}" for number in range(100)]
+SLUGS = [f"module-{number}" for number in range(500)]
 VERSIONS = ("1.0", "2.0")
 
 
