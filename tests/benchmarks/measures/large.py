@@ -6,8 +6,8 @@ from tests.benchmarks.report import Goal
 from tests.benchmarks.senders.waybill import Sampled
 
 # A run ends at whichever comes first.
-SECONDS = 3
-COUNT = 10_000
+SECONDS = 7
+COUNT = 25_000
 SEED = """
 finish("plain", {finished})
 owe("plain", {finished} + 1, {owed})
@@ -45,7 +45,7 @@ def measure(rig):
     """The drain rate and memory with 1,000,000 finished rows and 100,000 owed, also in 1,000 streams"""
     count, finished, owed, streams = map(rig.scaled, (COUNT, 1_000_000, 100_000, 1_000))
     large = _Large(rig, count, finished=finished, owed=owed, streams=streams)
-    sizes, small = f"{finished:,} finished and {owed:,} owed", f"a table of {count:,}"
+    sizes, small = f"{finished:,} finished and over {owed:,} owed", f"a table of {count:,}"
     trials = {
         sizes: functools.partial(large.drain_some, "plain"),
         small: Sampled(rig, SECONDS).owe(count).drain,

@@ -7,18 +7,12 @@ from outbox.models import Attempt, Message
 from tests.benchmarks import bodies
 from tests.benchmarks.seeds.copies import ID, Copy, insert
 
-# Real ids are random, so a drain touches their indexes all over. The finished ones fill that space in order, which is
-# quick to write, and the owed ones are scattered among them.
-SCATTER = 2_654_435_761
 
-
-def _names(step):
-    spot = f"n * {step} % {2**32}"
-    if connection.vendor == "postgresql":
-        digits = f"lpad(to_hex({spot}), 8, '0') || lpad(to_hex(n), 24, '0')"
-        return {"uid": f"({digits})::uuid", "key": f"'msg_' || {digits}"}
-    digits = f"printf('%08x%024x', {spot}, n)"
-    return {"uid": digits, "key": f"'msg_' || {digits}"}
+def _names():
+    """Like real ids, they grow with time."""
+    is_postgres = connection.vendor == "postgresql"
+    digits = "lpad(to_hex(n), 32, '0')" if is_postgres else "printf('%032x', n)"
+    return {"uid": f"({digits})::uuid" if is_postgres else digits, "key": f"'msg_' || {digits}"}
 
 
 def _hurry():
@@ -37,7 +31,7 @@ def finish(remote, count):
     api.flush()
     _hurry()
     with transaction.atomic():
-        insert(Copy(message, _names(2**32 // (count + 1))), 1, count)
+        insert(Copy(message, _names()), 1, count)
         insert(Copy(Attempt.objects.about(message).get(), {"subject_id": ID}), 1, count)
 
 
@@ -46,7 +40,7 @@ def owe(remote, first, count, *, streams=0):
     text = f"'{bodies.HEAD}' || ({bodies.BASE} + n) || '{bodies.TAIL}'"
     body = f"convert_to({text}, 'UTF8')" if connection.vendor == "postgresql" else f"CAST({text} AS BLOB)"
     # SQLite gives the original the id after the last copy's, so the ids leave a gap.
-    columns = _names(SCATTER) | {"id": f"{ID} + {first}", "body": body}
+    columns = _names() | {"id": f"{ID} + {first}", "body": body}
     columns |= {"stream": f"'stream-' || (n % {streams})"} if streams else {}
     _hurry()
     with transaction.atomic():

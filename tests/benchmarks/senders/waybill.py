@@ -12,7 +12,8 @@ def remote(receiver, **settings):
 
 
 class Waybill(Sender):
-    COUNTS = {0: 7_000, 0.05: 5_000}
+    # Long enough to pay for the hand-over from one pass to the next.
+    COUNTS = {0: 30_000, 0.05: 9_000}
 
     def __init__(self, rig, delay, *, names=("sink",), others=None, **settings):
         """`settings` are those of the remotes in `names`, which share the receiver. `others` are more remotes."""
