@@ -30,9 +30,9 @@ Result = TypeVar("Result")
 # Requests in flight in one process. A lane with none may always start one more.
 MAX_THREADS = 256
 LOOK_EVERY = 0.2
-# A turn costs about as much for one row as for sixteen, so wait this long for the next to finish.
+# A turn costs about as much for one row as for sixteen, so wait about this long for more to finish. Any longer, and
+# a slow remote's places would stand empty.
 GATHER = 0.002
-GATHER_AT_MOST = 1.0
 # Seconds that a lane rests when its database is unavailable (growing to the longest), or its turn raised.
 SHORTEST_REST = 0.05
 LONGEST_REST = 1.0
@@ -171,7 +171,7 @@ class _Pump(Generic[Key, Item, Result]):
             self.listen()
         until = min([self.look_at if self.claiming else now + LOOK_EVERY, *self.turns.values()])
         if self.collect(until - now):
-            until = time.monotonic() + GATHER_AT_MOST
+            until = time.monotonic() + GATHER
             while self.running.total() and time.monotonic() < until and self.collect(GATHER):
                 pass
 
@@ -227,7 +227,7 @@ class _Pump(Generic[Key, Item, Result]):
         return started
 
     def turn(self, key: Key) -> bool:
-        with db.holding_announcements(self.announcements), db.write_transaction():
+        with db.holding_announcements(self.announcements), db.write_transaction(), sql.bundling():
             sql.keep_brief()
             lane = self.work.open(key)
             # Only now, with the lock held: after a long wait for it, leases of ours may have run out.

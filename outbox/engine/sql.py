@@ -3,9 +3,11 @@
 import functools
 import json
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import datetime
+from itertools import chain
 from typing import Any, TypeVar
 
 from django.db import DEFAULT_DB_ALIAS, connections
@@ -17,6 +19,11 @@ M = TypeVar("M", bound=Model)
 # Rows in one statement, which keeps its parameters within every limit.
 _BATCH = 256
 _BRIEF = "100ms"
+_bundle: ContextVar[list[tuple[str, Iterable[object]]] | None] = ContextVar("bundle", default=None)
+
+
+class _Ours(str):
+    """A statement from this module, and not from the ORM."""
 
 
 def _as_text(value: bytes | datetime) -> str:
@@ -42,18 +49,68 @@ def _adapted(connection: Any, values: Iterable[object]) -> list[object]:
 
 def run(statement: str, params: Iterable[object] = ()) -> list[tuple[Any, ...]]:
     """Parameters are text, bytes, numbers, booleans, datetimes or None. Values come back as the driver gives them."""
-    connection = connections[DEFAULT_DB_ALIAS]
-    with connection.cursor() as cursor:
-        cursor.execute(statement, _adapted(connection, params))  # type: ignore[arg-type]
-        return list(cursor.fetchall()) if statement.startswith("SELECT") or " RETURNING " in statement else []
+    if not (statement.startswith("SELECT") or " RETURNING " in statement):
+        do(statement, params)
+        return []
+    with _cursor(statement, params) as cursor:
+        return list(cursor.fetchall())
+
+
+def do(statement: str, params: Iterable[object] = ()) -> None:
+    """Like `run`, where no answer is wanted."""
+    if (bundle := _bundle.get()) is None:
+        change(statement, params)
+    else:
+        bundle.append((statement, params))
 
 
 def change(statement: str, params: Iterable[object]) -> int:
     """Like `run`, for the number of rows that an UPDATE changes."""
-    connection = connections[DEFAULT_DB_ALIAS]
-    with connection.cursor() as cursor:
-        cursor.execute(statement, _adapted(connection, params))  # type: ignore[arg-type]
+    with _cursor(statement, params) as cursor:
         return int(cursor.rowcount)
+
+
+@contextmanager
+def _cursor(statement: str, params: Iterable[object]) -> Iterator[Any]:
+    connection, bundle = connections[DEFAULT_DB_ALIAS], _bundle.get() or []
+    statements, values = zip(*bundle, (statement, params), strict=True)
+    bundle.clear()
+    with connection.cursor() as cursor:
+        cursor.execute(_Ours(";".join(statements)), _adapted(connection, chain(*values)))  # type: ignore[arg-type]
+        for _ in statements[1:]:
+            cursor.nextset()
+        yield cursor
+
+
+@contextmanager
+def bundling() -> Iterator[None]:
+    """In the open transaction, send statements that want no answer along with the next that does.
+
+    A round trip to PostgreSQL costs as much as a small statement. The first query or savepoint of the ORM's sends
+    what waits, and ends the bundling.
+    """
+    connection: Any = connections[DEFAULT_DB_ALIAS]
+    if connection.Database.__name__ != "psycopg" or connection.features.uses_server_side_binding:
+        yield
+        return
+
+    def end() -> None:
+        if bundle := _bundle.get():
+            change(*bundle.pop())
+        _bundle.set(None)
+
+    def end_for_others(execute: Callable[..., Any], statement: str, *rest: Any) -> Any:
+        if not isinstance(statement, _Ours):
+            end()
+        return execute(statement, *rest)
+
+    token = _bundle.set([])
+    try:
+        with connection.execute_wrapper(end_for_others):
+            yield
+            end()
+    finally:
+        _bundle.reset(token)
 
 
 def moment(value: str | datetime | None) -> datetime | None:
@@ -168,7 +225,7 @@ def keep_brief() -> None:
     if connections[DEFAULT_DB_ALIAS].vendor == "postgresql":
         values = dict.fromkeys(("enable_seqscan", "enable_bitmapscan", "enable_sort", "jit"), "off")
         values["lock_timeout"] = _BRIEF
-        run("SELECT " + ", ".join(f"set_config('{name}', '{value}', true)" for name, value in values.items()))
+        do("SELECT " + ", ".join(f"set_config('{name}', '{value}', true)" for name, value in values.items()))
 
 
 @contextmanager

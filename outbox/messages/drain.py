@@ -133,13 +133,13 @@ class _Lane:
     def record(self, finished: Sequence[Finished[_Send, Reply | None]]) -> None:
         seen = twin(self.remote)
         tries = [(each.item.message, *self._judge(each, seen)) for each in finished]
-        # A late answer is logged too, though it no longer changes its message.
-        Attempt.log(self.remote, tries, self.now)
         held = {id(message) for message in Message.objects.still_held([each.item.message for each in finished])}
         self._settle([(message, outcome) for message, outcome, _ in tries if id(message) in held])
         if breaker.save(self.remote, seen):
             # The breaker holds them from here on: any may be the probe, and all are due when it closes.
             lines.cut_backoffs(self.remote, self.now)
+        # A late answer is logged too, though it no longer changes its message.
+        Attempt.log(self.remote, tries, self.now)
 
     def _judge(self, finished: Finished[_Send, Reply | None], seen: Remote) -> tuple[Outcome, Reply | None]:
         message, reply = finished.item.message, finished.result
