@@ -54,23 +54,23 @@ def emit_many(remote: str | Remote, messages: Iterable[Mapping[str, Any]]) -> li
     Returns a row for each, in order; no rows if the remote is off.
     """
     row = get_http_remote(remote)
-    drafts = []
+    drafts, now = [], timezone.now()
     for index, members in enumerate(messages):
         try:
-            drafts.append(draft_from(members))
+            drafts.append(_draft_from(members, now))
         except InvalidMessage as error:
             raise InvalidMessage(f"messages[{index}]: {error}") from None
     return [] if row.mode == Remote.Mode.OFF else store(row, drafts)
 
 
-def draft_from(members: object) -> Message:
+def _draft_from(members: object, now: datetime) -> Message:
     if not isinstance(members, Mapping):
         raise InvalidMessage(f"A message must be a mapping, not {type(members).__name__}.")
     if unknown := [name for name in members if name not in _MEMBERS]:
         raise InvalidMessage(f"{unknown[0]!r} is not one of {', '.join(_MEMBERS)}.")
     if missing := [name for name in _MEMBERS[:2] if name not in members]:
         raise InvalidMessage(f"The {missing[0]} is missing.")
-    return draft(**members)
+    return draft(**members, now=now)
 
 
 def draft(
@@ -81,11 +81,12 @@ def draft(
     stream: Name | None = None,
     priority: int = 0,
     not_before: datetime | None = None,
+    now: datetime | None = None,
 ) -> Message:
     """Check the arguments and freeze them into an unsaved row."""
     if isinstance(priority, bool) or not isinstance(priority, int) or abs(priority) > MAX_PRIORITY:
         raise InvalidMessage(f"The priority must be a whole number within ±{MAX_PRIORITY:,}.")
-    now = timezone.now()
+    now = now or timezone.now()
     due_at = now if not_before is None else max(now, _moment(not_before))
     values = _DEFAULTS | {
         "uid": _new_uid(),

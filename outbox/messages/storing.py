@@ -105,7 +105,10 @@ def _batches(drafts: list[Message]) -> Iterator[list[Message]]:
 
 def _insert(shared: dict[str, Any], batch: list[Message], *, keyed: bool) -> dict[str, int]:
     """Returns the id of each row that is new, by its uid."""
-    columns = _COLUMNS if batch[0].id is None else ("id", *_COLUMNS)
+    first = vars(batch[0])
+    # Most columns are alike throughout, and are then converted and sent once.
+    shared = shared | {name: first[name] for name in _COLUMNS if all(vars(row)[name] is first[name] for row in batch)}
+    columns = [name for name in (*_COLUMNS, *["id"] * (first["id"] is not None)) if name not in shared]
     rows = [{"uid": message.uid.hex} | {name: vars(message)[name] for name in columns} for message in batch]
     then = _UNLESS_REPEATED if keyed else ""
     if transaction.get_connection().vendor == "postgresql":
