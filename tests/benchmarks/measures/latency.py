@@ -14,7 +14,7 @@ LABELS = {"django-q2": "django-q2, at its default poll of 0.2 s", "procrastinate
 # A second idle worker would only be woken to find the job gone.
 SETTINGS = {"procrastinate": {"processes": 1}}
 # Commits in a run, and the least and most seconds between one sender's. At the longer gap our last pass has ended.
-PACES = [(20, 0.1, 0.3), (5, 1.3, 1.5)]
+PACES = [(30, 0.1, 0.3), (12, 1.3, 1.5)]
 
 
 def measure(rig):

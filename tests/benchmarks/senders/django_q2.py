@@ -31,7 +31,7 @@ class Peer(Sender):
     COUNTS = {0: 1_500, 0.05: 1_300}
     # A worker has one request open, so at 50 ms it needs many. Its one pusher locks each task in a commit of
     # its own, whatever `bulk` is, so at 0 ms a few workers keep up with it.
-    BEST = {0: {"workers": 4, "bulk": 50}, 0.05: {"workers": 64, "bulk": 50}}
+    BEST = {0: {"workers": 4, "bulk": 200}, 0.05: {"workers": 64, "bulk": 50}}
     CANDIDATES = {
         0: [{"workers": workers, "bulk": bulk} for workers, bulk in [(1, 50), (2, 50), (4, 10), (4, 50), (4, 200)]],
         0.05: [{"workers": workers, "bulk": bulk} for workers, bulk in [(32, 50), (48, 50), (64, 50), (64, 200)]],

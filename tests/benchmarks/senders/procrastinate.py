@@ -15,9 +15,9 @@ def _setting(processes, in_flight=IN_FLIGHT, pool=4, delete_jobs="successful"):
 
 class Peer(AsyncPeer):
     COUNTS = {0: 2_000, 0.05: 2_000}
-    # A worker fetches one job at a time, so it has a process for each of two cores. Its logging is left
+    # A worker fetches one job at a time, so it does best with several processes. Its logging is left
     # unconfigured, which is off. It may delete a finished job, though Waybill keeps the row and logs the attempt.
-    BEST = {0: _setting(2), 0.05: _setting(2)}
+    BEST = {0: _setting(4), 0.05: _setting(4)}
     CANDIDATES = {
         0: [
             _setting(1),
