@@ -44,6 +44,8 @@ def test_a_conflict_is_found_read_and_settled(demo, site):
     demo.goto("/admin/outbox/attention/")
     with demo.expect_navigation():
         demo.get_by_role("link", name="notes.txt").click()
+    label, value = (demo.locator(f".form-row {each}").first.bounding_box() for each in ("label", ".readonly"))
+    assert label["x"] + label["width"] <= value["x"], "a value stands beside its label"
     with demo.expect_download() as download:
         demo.locator("li", has_text="Ours:").get_by_role("link", name="Download").click()
     assert download.value.path().read_text().startswith("Our notes")
