@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Callable
 from typing import NamedTuple
 
-from capabilities import projector, wire
+from capabilities import drift, projector, wire
 from escrow import crossings, ledger, orders
 from outbox import api, snapshots
 from outbox.documents import protocol, transport, visits
@@ -94,8 +94,9 @@ def break_orders():
 
 @causes("registry differs")
 def break_modules():
-    """A decision counts as applied whatever the registry has answered."""
+    """A decision counts as applied whatever the registry has answered, and drift is never mended."""
     wrap(projector, "_confirmed", lambda real, answer, *rest: wire.Answer(reply=answer.reply))
+    wrap(drift._Lane, "_judge", lambda real, *rest: None)
 
 
 @causes("files differ")
