@@ -15,7 +15,7 @@ Path = Sequence[str]
 
 
 def shown(path: Path) -> str:
-    return repr(names.join(*path))
+    return repr(names.join(*path) or "/")
 
 
 def write(remote_id: int, path: Path, blob: Blob, *, hold: bool) -> Node:

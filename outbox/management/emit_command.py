@@ -10,7 +10,7 @@ from django.db import transaction
 from outbox import cleaning, remotes
 from outbox.errors import InvalidMessage
 from outbox.management import arguments, inputs
-from outbox.management.subcommands import Group, Subcommands, WrongArguments
+from outbox.management.subcommands import Group, Subcommands, misuse
 from outbox.messages import emitting, storing
 from outbox.models import Message, Remote
 from outbox.options import options as outbox_options
@@ -36,7 +36,7 @@ def emit(command: Subcommands, *, remote: str, payload: str, **options: Any) -> 
     row, file = remotes.get_http_remote(remote), inputs.file_named_by(payload)
     by_line = options["lines"] or (file or "").lower().endswith((".jsonl", ".ndjson"))
     if by_line and options["key"] is not None:
-        raise WrongArguments("One --key would make every line a repeat of the first. Use --key-from.")
+        raise misuse("One --key would make every line a repeat of the first. Use --key-from.")
     limit = None if by_line else outbox_options().max_payload_bytes
     text = payload if file is None else inputs.read_text(file, limit=limit)
     if by_line:

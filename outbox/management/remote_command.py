@@ -11,7 +11,7 @@ from django.views.decorators.debug import sensitive_variables
 from outbox import api, cleaning, remotes
 from outbox.errors import InvalidRemote
 from outbox.management import arguments, inputs
-from outbox.management.subcommands import Group, Subcommands, WrongArguments, actor
+from outbox.management.subcommands import Group, Subcommands, actor, misuse
 from outbox.models import Remote
 from outbox.options import options as outbox_options
 from outbox.remote_config import CLEANERS, SECRET_FIELDS
@@ -90,7 +90,7 @@ def change(command: Subcommands, *, remote: str, **options: Any) -> None:
 def _save(command: Subcommands, name: str, options: dict[str, Any]) -> None:
     values = {field: options[field] for field in CLEANERS if options[field] is not None}
     if not values:
-        raise WrongArguments("Give at least one setting. --help lists them.")
+        raise misuse("Give at least one setting. --help lists them.")
     values |= _read_secrets([field for field in SECRET_FIELDS if values.get(field) == inputs.STDIN])
     made, listed = None, cleaning.words(values.get("signing_secrets", ""))
     if "new" in listed:

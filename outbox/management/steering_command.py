@@ -7,7 +7,7 @@ from django.core.management.base import CommandError
 
 from outbox import api, remotes
 from outbox.management import arguments
-from outbox.management.subcommands import Group, Subcommands, WrongArguments, actor
+from outbox.management.subcommands import Group, Subcommands, actor, misuse
 from outbox.models import Message
 from outbox.models.message import MessageQuerySet
 
@@ -40,9 +40,9 @@ def discard(command: Subcommands, **options: Any) -> None:
 def replay(command: Subcommands, *, since: datetime | None, until: datetime | None, **options: Any) -> None:
     """Send delivered messages again, with the same ids."""
     if not (options["keys"] or (since and options["remote"])):
-        raise WrongArguments("Give the keys of messages, or --since and --remote.")
+        raise misuse("Give the keys of messages, or --since and --remote.")
     if since and until and until <= since:
-        raise WrongArguments("--until must be later than --since.")
+        raise misuse("--until must be later than --since.")
     limits = {"created_at__gte": since, "created_at__lt": until}
     rows = Message.objects.replayable().filter(**{name: value for name, value in limits.items() if value})
     _steer(command, api.replay, _chosen(rows, "delivered message with a payload", **options), "owed again", **options)
@@ -50,7 +50,7 @@ def replay(command: Subcommands, *, since: datetime | None, until: datetime | No
 
 def _owed(rows: MessageQuerySet, what: str, *, parked: bool, **options: Any) -> MessageQuerySet:
     if bool(options["keys"]) == parked:
-        raise WrongArguments("Give either the keys of messages, or --parked.")
+        raise misuse("Give either the keys of messages, or --parked.")
     return _chosen(rows.needing_attention() if parked else rows, what, **options)
 
 

@@ -16,11 +16,9 @@ from outbox.apps import is_migrated
 from outbox.management.endings import database_name, ending_quietly, explaining
 
 
-class WrongArguments(CommandError):
-    """A mistake that the parser cannot see, which exits as the parser's own do."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(message, returncode=2)
+def misuse(message: str) -> CommandError:
+    """For a mistake that the parser cannot see. It exits as the parser's own do."""
+    return CommandError(message, returncode=2)
 
 
 def actor() -> str:

@@ -4,6 +4,7 @@ django-environ's own reader passes over a line with stray spaces, so the site wo
 """
 
 import json
+import os
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -37,8 +38,12 @@ def read(path: Path, *, ours: Collection[str]) -> dict[str, str]:
             if assignment := _ASSIGNMENT.fullmatch(line):
                 name, written = assignment.groups()
                 variables[name] = _value(name, written, (line for _, line in lines), is_ours=name in ours)
+                os.fsencode(variables[name])
             elif line and not line.startswith("#"):
                 raise ValueError("expected NAME=value. JSON that takes several lines goes in single quotes")
+        except UnicodeError:
+            cause = "this locale cannot hold one of its characters. Use a UTF-8 one, or set PYTHONUTF8=1"
+            raise ImproperlyConfigured(f"{path}, line {number}: {cause}.") from None
         except ValueError as error:
             raise ImproperlyConfigured(f"{path}, line {number}: {error}.") from None
     return variables

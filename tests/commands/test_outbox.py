@@ -232,3 +232,12 @@ def test_prune_trims_payloads_keeps_keys_longer_and_never_touches_what_is_owed(c
     assert set(Message.objects.all()) == {parked, referenced}
     assert (Attempt.objects.get().subject_id, AuditEntry.objects.count()) == (parked.pk, 1)
     assert (bytes(fresh(parked).body), sorted(numbers(crm))) == (b'{"n":0}', [0, 1, 2])
+
+
+@pytest.mark.parametrize(
+    "arguments", [["retry"], ["replay"], ["remote", "set", "crm"], ["emit", "crm", "/", "{}", "--lines", "--key", "k"]]
+)
+def test_a_mistake_that_the_parser_cannot_see_exits_as_its_own_do(crm, arguments):
+    with pytest.raises(CommandError) as caught:
+        outbox(*arguments)
+    assert caught.value.returncode == 2

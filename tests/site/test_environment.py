@@ -65,6 +65,12 @@ def test_a_file_in_an_old_encoding_or_in_two_is_refused(read, saved):
         read(saved.decode("latin-1"), "latin-1")
 
 
+def test_a_value_that_the_locale_cannot_hold_is_refused_by_cause(read, monkeypatch):
+    monkeypatch.setattr(os, "fsencode", lambda text: text.encode("ascii"))
+    with pytest.raises(ImproperlyConfigured, match=r"line 2: this locale.*PYTHONUTF8"):
+        read("A=1\nWAYBILL_NODE=zoë")
+
+
 @pytest.mark.parametrize(
     "url", ["postgresql://me:p%40ss@db/shop", "postgres://me:p%40ss@db:5432/shop/?sslmode=require"]
 )
