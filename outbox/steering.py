@@ -11,6 +11,7 @@ from outbox.engine import log
 from outbox.engine.db import write_transaction
 from outbox.errors import InvalidRemote, UnusableRemote
 from outbox.models import AuditEntry, Remote
+from outbox.models.logs import name_of
 from outbox.options import options
 from outbox.remote_config import SECRET_FIELDS
 from outbox.remotes import columns_of, get_http_remote, get_remote, get_row, hurry, lock, probe_now
@@ -145,6 +146,8 @@ class RemoteCheck:
 
 def check_remote(remote: str | Remote, *, actor: object) -> RemoteCheck:
     """GET the remote's URL with its credentials, here and now. It sends none of its work, whatever its mode."""
+    # Refused before the request, which could not be taken back.
+    name_of(actor)
     row = get_http_remote(remote)
     reply = client_for(row.endpoint()).request("GET", "", limit=0)
     ok = reply.ok or reply.status in _ALIVE

@@ -143,7 +143,9 @@ def test_changes_are_audited_once_and_the_log_is_append_only(crm):
 def test_a_change_by_nobody_is_refused_and_not_made(crm, actor):
     with pytest.raises(api.InvalidArgument, match="a user or a name"):
         api.set_mode("crm", "paused", actor=actor)
-    assert (remote().mode, AuditEntry.objects.count()) == ("active", 0)
+    with pytest.raises(api.InvalidArgument):
+        api.check_remote("crm", actor=actor)
+    assert (remote().mode, AuditEntry.objects.count(), list(crm.requests)) == ("active", 0, [])
 
 
 def test_a_remotes_retry_may_be_none(crm, declare):

@@ -90,7 +90,9 @@ def bundling() -> Iterator[None]:
     what waits, and ends the bundling.
     """
     connection: Any = connections[DEFAULT_DB_ALIAS]
-    if connection.Database.__name__ != "psycopg" or connection.features.uses_server_side_binding:
+    # It takes psycopg 3, and a cursor that fills the parameters in itself.
+    cursor_class = getattr(connection.connection, "cursor_factory", None) or object
+    if not issubclass(cursor_class, getattr(connection.Database, "ClientCursor", ())):
         yield
         return
 

@@ -61,3 +61,11 @@ def test_a_write_that_fails_fails_the_block_and_leaves_nothing_waiting():
     with pytest.raises(IntegrityError):
         turn()
     assert sql.run(ERROR) == [("",)]
+
+
+@pytest.mark.only_on("postgres")
+def test_nothing_is_bundled_for_a_cursor_that_binds_on_the_server(monkeypatch):
+    monkeypatch.setattr(connection.connection, "cursor_factory", connection.Database.Cursor)
+    with transaction.atomic(), sql.bundling():
+        note("a")
+        assert sql.run(ERROR) == [("a",)]
