@@ -393,7 +393,9 @@ def test_a_value_that_is_hard_to_parse_costs_no_other_row(casino, poison):
 def test_a_decision_keeps_its_place_in_the_queue_for_a_busy_ledger(casino):
     def longest_wait():
         query = "SELECT count(*) FROM pg_locks WHERE NOT granted AND clock_timestamp() - waitstart > '0.3 s'"
-        return connection.cursor().execute(query).fetchone()[0]
+        with connection.cursor() as cursor:
+            cursor.execute(query)
+            return cursor.fetchone()[0]
 
     fund(1)
     casino.offer("cashout", ADA, 5)
