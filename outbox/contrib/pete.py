@@ -55,12 +55,20 @@ Number = int | float | Decimal
 @dataclass(frozen=True)
 class _Value:
     _public: ClassVar[bool] = True
+    # Amounts that Pete reads as integers. Go's decoder refuses `100.0` for one.
+    _whole: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
         for name, kind in _hints(cast(type, type(self))).items():
             value = getattr(self, name)
             if not _fits(value, kind):
                 raise self._invalid(name, f"must be {_described(kind)}")
+            if name in self._whole:
+                if value != int(value):
+                    raise self._invalid(name, f"must be a whole number, not {value}; round it first")
+                object.__setattr__(self, name, value := int(value))
+            if isinstance(value, int) and not -(2**63) <= value < 2**63:
+                raise self._invalid(name, "must fit in 64 bits")
             if isinstance(value, list):
                 # Frozen too, so that nothing can be added once it has been checked.
                 object.__setattr__(self, name, tuple(value))
@@ -140,8 +148,8 @@ class Fact(_Value):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not self.event_type or not re.fullmatch(rf"{re.escape(self.event_type)}:.+:\d+", self.guid):
-            raise self._invalid("guid", f"must be '{self.event_type or '<event_type>'}:<token>:<time>'")
+        if not self.event_type or not re.fullmatch(rf"{re.escape(self.event_type)}:.+", self.guid):
+            raise self._invalid("guid", f"must be '{self.event_type or '<event_type>'}:' followed by an id")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -195,6 +203,8 @@ class Balance(_Value):
 
 @dataclass(frozen=True, kw_only=True)
 class Tier(_Value):
+    _whole = ("fee", "signed_fee")
+
     key: str
     display: str
     fee: Number
@@ -218,6 +228,8 @@ class _Private(_Value):
 
 @dataclass(frozen=True, kw_only=True)
 class Item(_Private):
+    _whole = ("value",)
+
     name: str
     type: str
     tier: int
@@ -239,6 +251,8 @@ class Item(_Private):
 
 @dataclass(frozen=True, kw_only=True)
 class House(_Private):
+    _whole = ("loan_balance",)
+
     tier: int
     loan_balance: Number = 0
     autopay: bool = False

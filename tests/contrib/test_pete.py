@@ -11,6 +11,8 @@ from outbox.models import Message
 FACT = pete.Fact(guid="death:t1:60", event_type="death", tier="priority", actors=["Mira"], occurred_at=60)
 IDLE = pete.Adventurer(token="t1", name="Mira", level=0, status="idle")
 DETAIL = pete.Detail(hp_current=0, hp_max=9, armor_class=12, abilities=[10] * 6, modifiers=[0] * 6)
+TIER = pete.Tier(key="grunt", display="Grunt", fee=40, signed_fee=50)
+RING = pete.Item(name="Ring", type="ring", tier=1, value=0)
 
 
 @pytest.fixture
@@ -57,6 +59,25 @@ def test_a_roster_keeps_required_zeros_and_sends_money_as_numbers(site):
     ]
 
 
+@pytest.mark.parametrize("amount", [100, 100.0, Decimal("100.00"), Decimal("1E+2"), Decimal(2**53 + 1)], ids=repr)
+def test_integer_fields_go_out_as_integers(site, amount):
+    tier, house = replace(TIER, fee=amount, signed_fee=amount), pete.House(tier=1, loan_balance=amount, rate=0.5)
+    player = pete.Player(localpart="mira", token="t1", vault=[replace(RING, value=amount)], house=house)
+    assert pete.push_roster(pete.Roster(snapshot_at=60, adventurers=[], tiers=[tier]))
+    assert pete.push_details(pete.Details(snapshot_at=60, players=[player]))
+    roster, details = (request.body.decode() for request in site.requests)
+    assert f'"fee":{int(amount)},"signed_fee":{int(amount)}}}' in roster
+    assert f'"value":{int(amount)}}}' in details
+    assert f'"loan_balance":{int(amount)},"rate":0.5}}' in details
+
+
+@pytest.mark.parametrize("guid", ["siege_start:7", "departure:t1:crypt:60", "milestone:t1:first-blood"])
+def test_a_guid_needs_only_its_event_type_and_an_id(site, guid):
+    pete.emit_fact(replace(FACT, guid=guid, event_type=guid.partition(":")[0]))
+    api.flush()
+    assert [request.json()["guid"] for request in site.requests] == [guid]
+
+
 def test_details_go_on_their_own_without_internal_skill_sources(site):
     ring = pete.Item(name="Ring", type="ring", tier=1, value=0, skill_source="magic_item:ring")
     player = pete.Player(
@@ -95,7 +116,14 @@ def test_details_go_on_their_own_without_internal_skill_sources(site):
         (IDLE, {"token": "user_@mira:[::1]"}, "Matrix handle"),
         (IDLE, {"name": "Sir@mira:example.org"}, "Matrix handle"),
         (DETAIL, {"room": "@mira:example.org's den"}, "Matrix handle"),
-        (FACT, {"guid": "birth:t1:60"}, "must be 'death:<token>:<time>'"),
+        (FACT, {"guid": "birth:t1:60"}, "must be 'death:' followed by"),
+        (FACT, {"guid": "death:"}, "must be 'death:' followed by"),
+        (TIER, {"fee": Decimal("99.99")}, "Tier.fee must be a whole number, not 99.99"),
+        (TIER, {"signed_fee": 0.5}, "Tier.signed_fee must be a whole number"),
+        (RING, {"value": Decimal("1.0000000000000000000000000000001")}, "Item.value must be a whole number"),
+        (RING, {"value": 1e19}, "Item.value must fit in 64 bits"),
+        (FACT, {"count": 2**63}, "Fact.count must fit in 64 bits"),
+        (pete.House(tier=1), {"loan_balance": -0.01}, "House.loan_balance must be a whole number"),
         (IDLE, {"name": "@mira:10.0.0.1"}, "Matrix handle"),
         (FACT, {"tier": "urgent"}, "'priority' or 'bulletin'"),
         (FACT, {"actors": "Mira"}, "a list of str"),
