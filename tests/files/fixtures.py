@@ -7,7 +7,7 @@ import pytest
 
 from outbox.files.backends import backend_for
 from tests.files.gateway import Gateway
-from tests.files.servers import SERVERS
+from tests.files.servers import FOLDING, SERVERS
 
 
 @pytest.fixture(scope="session")
@@ -17,10 +17,11 @@ def stores():
     with contextlib.ExitStack() as stack:
 
         def fresh(name):
-            if SERVERS[name].missing:
-                pytest.skip(SERVERS[name].missing)
+            kind = (SERVERS | FOLDING)[name]
+            if kind.missing:
+                pytest.skip(kind.missing)
             if name not in started:
-                started[name] = stack.enter_context(SERVERS[name]())
+                started[name] = stack.enter_context(kind())
             started[name].start()
             started[name].clear()
             return started[name]

@@ -11,6 +11,7 @@ import shutil
 import socket
 import sys
 import tempfile
+import unicodedata
 from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
 
@@ -159,11 +160,14 @@ class Server(Store):
 class WsgiDAV(Server):
     prefix = "/dav/"
 
+    def provider(self):
+        return str(self.root)
+
     def command(self):
         config = {
             "host": "127.0.0.1",
             "port": self.port,
-            "provider_mapping": {"/dav": str(self.root)},
+            "provider_mapping": {"/dav": self.provider()},
             "http_authenticator": {"accept_basic": True, "accept_digest": False, "default_to_digest": False},
             "simple_dc": {"user_mapping": {"*": {USERNAME: {"password": PASSWORD}}}},
             "server_args": {"numthreads": 32, "request_queue_size": 128},
@@ -171,6 +175,20 @@ class WsgiDAV(Server):
         }
         (self.home / "wsgidav.json").write_text(json.dumps(config))
         return [sys.executable, "-m", "wsgidav.server.server_cli", "--config", "wsgidav.json"]
+
+
+class Normalising(WsgiDAV):
+    """It stores every name in NFC, and tells letter case apart."""
+
+    def provider(self):
+        shutil.copy(Path(__file__).with_name("normalising.py"), self.home)
+        return {"class": "normalising.Provider", "args": [str(self.root)]}
+
+    def write(self, path, data):
+        super().write(unicodedata.normalize("NFC", path), data)
+
+    def mkdir(self, path):
+        super().mkdir(unicodedata.normalize("NFC", path))
 
 
 class Rclone(Server):
@@ -181,6 +199,13 @@ class Rclone(Server):
         # With no cache it sees at once what was written behind its back.
         options = ["--addr", f"127.0.0.1:{self.port}", "--user", USERNAME, "--pass", PASSWORD, "--dir-cache-time", "0s"]
         return [self.program, "serve", "webdav", self.root, "--config", "", *options]
+
+
+class IgnoringCase(Rclone):
+    """It keeps the letter case that a name was given, and finds it by any other."""
+
+    def command(self):
+        return [*super().command(), "--vfs-case-insensitive"]
 
 
 class Apache(Server):
@@ -344,3 +369,5 @@ class SeaweedFS(Server):
 
 
 SERVERS = {"folder": Folder, "wsgidav": WsgiDAV, "rclone": Rclone, "apache": Apache, "s3": SeaweedFS}
+# These take several spellings for one name. A test runs on them only if it names them.
+FOLDING = {"ignores-case": IgnoringCase, "normalises": Normalising}

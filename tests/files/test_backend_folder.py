@@ -157,15 +157,6 @@ def test_a_move_cut_off_between_link_and_unlink_is_resumed(disk, backend):
     assert disk.tree() == {"A": b"x"}
 
 
-@pytest.mark.parametrize("resume", [True, False])
-def test_letter_case_alone_can_change_on_a_disk_that_ignores_it(disk, backend, monkeypatch, resume):
-    disk.write("name", b"x")
-    look = renaming.Place.status
-    monkeypatch.setattr(renaming.Place, "status", lambda place: look(place._replace(name=place.name.lower())))
-    backend.move("name", "NAME", resume=resume)
-    assert disk.tree() == {"NAME": b"x"}
-
-
 def test_a_file_rewritten_during_a_read_is_not_passed_off_as_whole(disk, backend):
     disk.write("a", bytes(1_000_000))
     with pytest.raises(Failed, match="changed while"):

@@ -2,6 +2,10 @@
 
 A path is names joined by slashes, with none at either end. The drive's root is "", and is never made by us:
 where it is missing, the disk may only be unmounted.
+
+A remote may ignore letter case or normalise Unicode, so that several spellings lead to one file. `listdir` and
+`stored_name` give the spelling that it stores. `stat`, `read` and `put` repeat the one that they were given, since
+to know better would take a listing each time.
 """
 
 from collections.abc import Callable, Mapping
@@ -36,7 +40,7 @@ class Failed(Exception):
 
     def __init__(self, text: str, *, unsettled: bool = False) -> None:
         super().__init__(text)
-        # What was asked may yet take effect, or is half done. False if it was never sent, or was answered.
+        # This call may have taken effect, may yet do so, or is half done. It says nothing about earlier calls.
         self.unsettled = unsettled
 
 
@@ -59,6 +63,12 @@ class Backend(Protocol):
 
     def stat(self, path: str) -> Entry | None:
         """None if nothing is there, also where a file stands in the place of one of its folders."""
+
+    def stored_name(self, path: str) -> str | None:
+        """The remote's own spelling of a path's last name, or None if nothing is there.
+
+        It costs a few `stat` calls, and a listing of the parent where the remote takes other spellings for this name.
+        """
 
     def listdir(self, path: str) -> list[Entry] | None:
         """None if no folder is there."""
@@ -87,6 +97,9 @@ class Backend(Protocol):
 
         Where a move takes several steps, `resume` finishes one of ours that was cut off. `ready` is called
         before each step, and may raise. Returns the versions that the move has changed.
+
+        If the paths are two spellings of one file or folder, it is renamed. That may go by way of
+        `spellings.interim_path`, and until it is resumed neither path then exists.
         """
 
     def delete(self, path: str) -> None:

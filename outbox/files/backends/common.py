@@ -1,7 +1,9 @@
 """What the back ends do alike."""
 
+import contextlib
 import hashlib
 import uuid
+from collections.abc import Iterator
 from datetime import datetime
 from typing import IO
 
@@ -54,9 +56,14 @@ def is_name(name: str) -> bool:
     return name not in {"", ".", ".."} and "/" not in name and is_storable(name)
 
 
-def refuse_move_into_itself(source: str, target: str) -> None:
-    if f"{target}/".startswith(f"{source}/"):
-        raise Failed(one_line(f"{source!r} cannot move into itself"))
+@contextlib.contextmanager
+def half_done() -> Iterator[None]:
+    """Something has been changed already, so any failure in here is unsettled."""
+    try:
+        yield
+    except Failed as failure:
+        failure.unsettled = True
+        raise
 
 
 class Source:

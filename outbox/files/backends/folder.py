@@ -14,7 +14,7 @@ from typing import IO
 from urllib.parse import unquote, urlsplit
 
 from outbox.errors import UnusableRemote
-from outbox.files.backends import renaming
+from outbox.files.backends import renaming, spellings
 from outbox.files.backends.base import Entry, Failed, Full, Offline, Ready, Versions
 from outbox.files.backends.common import (
     BLOCK_SIZE,
@@ -23,7 +23,6 @@ from outbox.files.backends.common import (
     delete_uploads,
     is_name,
     name_of,
-    refuse_move_into_itself,
     temporary_path,
 )
 from outbox.files.backends.renaming import Place
@@ -59,6 +58,9 @@ class Folder:
         with _reporting("look at", path), _unless_absent(), self._place(path) as place:
             return _entry(name_of(path), place.status())
         return None
+
+    def stored_name(self, path: str) -> str | None:
+        return spellings.stored_name(self, path)
 
     def listdir(self, path: str) -> list[Entry] | None:
         with _reporting("list", path), _unless_absent(), self._folder(path) as folder:
@@ -115,7 +117,9 @@ class Folder:
             renaming.sync(place.folder)
 
     def move(self, source: str, target: str, *, resume: bool = False, ready: Ready = bool) -> Versions:
-        refuse_move_into_itself(source, target)
+        return spellings.move(self, self._plain_move, source, target, resume=resume, ready=ready)
+
+    def _plain_move(self, source: str, target: str, *, resume: bool, ready: Ready) -> Versions:
         ready()
         with _reporting(f"move {source!r} to", target), self._place(source) as old, self._place(target) as new:
             renaming.rename(old, new, resume=resume)

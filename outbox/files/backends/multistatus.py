@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import unicodedata
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
@@ -14,6 +13,7 @@ from defusedxml.ElementTree import iterparse
 
 from outbox.files.backends.base import Entry, Failed, Offline
 from outbox.files.backends.common import is_name, version_of
+from outbox.files.backends.spellings import fold
 
 MAX_BYTES = 256 * 1024 * 1024
 MAX_ENTRY_BYTES = 1024 * 1024
@@ -90,7 +90,7 @@ def _names(href: str, url: str) -> list[str]:
 
 
 def _fold(names: list[str]) -> list[str]:
-    return [unicodedata.normalize("NFC", name).casefold() for name in names]
+    return [fold(name) for name in names]
 
 
 def _says(element: Element, status: str) -> bool:

@@ -17,6 +17,7 @@ from outbox.files.backends.bucket import Bucket, Refusal
 from outbox.files.backends.common import (
     BLOCK_SIZE,
     Source,
+    half_done,
     name_of,
     temporary_path,
     version_of,
@@ -242,15 +243,6 @@ class Objects:
         digest = hashlib.sha256()
         self.read(key, digest.update)
         return digest.digest()
-
-
-@contextlib.contextmanager
-def half_done() -> Iterator[None]:
-    try:
-        yield
-    except Failed as failure:
-        failure.unsettled = True
-        raise
 
 
 def _checked(source: Source) -> Reply:

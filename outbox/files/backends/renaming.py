@@ -41,7 +41,7 @@ def rename(source: Place, target: Place, *, resume: bool = False) -> None:
         same = os.path.samestat(moving, there)
         if same and _are_one_name(source, target):
             replace(source, target)
-        elif same and resume:
+        elif same and resume and moving.st_nlink > 1:
             os.unlink(source.name, dir_fd=source.folder)
         else:
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))

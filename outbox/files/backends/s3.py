@@ -9,16 +9,17 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import IO
 
+from outbox.files.backends import spellings
 from outbox.files.backends.base import UPLOADS, Entry, Failed, Ready, Versions
 from outbox.files.backends.bucket import Bucket
 from outbox.files.backends.common import (
     abandoned_uploads,
+    half_done,
     is_name,
     name_of,
     parent_of,
-    refuse_move_into_itself,
 )
-from outbox.files.backends.objects import Objects, entry_of, half_done
+from outbox.files.backends.objects import Objects, entry_of
 from outbox.text import one_line
 from outbox.transport.endpoint import Endpoint
 
@@ -45,6 +46,9 @@ class S3:
         if path and (head := self.objects.head(self._key(path))):
             return entry_of(name_of(path), head)
         return Entry(name=name_of(path), is_folder=True) if self._is_folder(path) else None
+
+    def stored_name(self, path: str) -> str | None:
+        return spellings.stored_name(self, path)
 
     def listdir(self, path: str) -> list[Entry] | None:
         start, there = self._inside(path), False
@@ -90,10 +94,12 @@ class S3:
         self.objects.mark(self._inside(path))
 
     def move(self, source: str, target: str, *, resume: bool = False, ready: Ready = bool) -> Versions:
+        return spellings.move(self, self._plain_move, source, target, resume=resume, ready=ready)
+
+    def _plain_move(self, source: str, target: str, *, resume: bool, ready: Ready) -> Versions:
         moving, there = self.stat(source), self.stat(target)
         if moving is None:
             raise Failed(one_line(f"{source!r} is not there to be moved"))
-        refuse_move_into_itself(source, target)
         # While a folder is being moved, a note says that what has the new name is ours.
         note = self._key(f"{UPLOADS}/move-{hashlib.sha256(repr((source, target)).encode()).hexdigest()}")
         if there and not (resume and there.is_folder == moving.is_folder and self._is_begun(source, target, note)):

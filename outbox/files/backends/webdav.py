@@ -12,7 +12,7 @@ from datetime import datetime
 from typing import IO, Any
 from urllib.parse import quote, urlsplit
 
-from outbox.files.backends import multistatus
+from outbox.files.backends import multistatus, spellings
 from outbox.files.backends.base import PRIVATE, UPLOADS, Entry, Failed, Full, Offline, Ready, Versions
 from outbox.files.backends.common import (
     BLOCK_SIZE,
@@ -21,7 +21,6 @@ from outbox.files.backends.common import (
     delete_uploads,
     name_of,
     parent_of,
-    refuse_move_into_itself,
     temporary_path,
 )
 from outbox.text import one_line
@@ -66,6 +65,9 @@ class WebDAV:
         found = self._propfind(path, inside=False)
         return found and dataclasses.replace(found[0], name=name_of(path))
 
+    def stored_name(self, path: str) -> str | None:
+        return spellings.stored_name(self, path)
+
     def listdir(self, path: str) -> list[Entry] | None:
         found = self._propfind(path, inside=True)
         return found[1] if found and found[0].is_folder else None
@@ -108,7 +110,9 @@ class WebDAV:
         self._confirm(status, {201}, "MKCOL", path)
 
     def move(self, source: str, target: str, *, resume: bool = False, ready: Ready = bool) -> Versions:
-        refuse_move_into_itself(source, target)
+        return spellings.move(self, self._plain_move, source, target, resume=resume, ready=ready)
+
+    def _plain_move(self, source: str, target: str, *, resume: bool, ready: Ready) -> Versions:
         destination = self._destination(target)
         ready()
         status = self._move(source, destination, {"Overwrite": "F"})
