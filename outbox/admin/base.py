@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from django.contrib import admin, messages
@@ -11,10 +12,11 @@ from django.contrib.admin.options import IncorrectLookupParameters
 from django.contrib.admin.utils import get_fields_from_path
 from django.core.exceptions import BadRequest, PermissionDenied, ValidationError
 from django.db import transaction
-from django.db.models import DateTimeField, IntegerField, Model, Q, QuerySet
+from django.db.models import DateTimeField, Model, Q, QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, HttpResponseRedirect
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, path
+from django.utils import timezone
 from django.utils.html import format_html
 from django.utils.text import capfirst
 from django.utils.translation import gettext as _
@@ -22,7 +24,7 @@ from django.utils.translation import gettext_lazy
 from django.views.decorators.debug import sensitive_post_parameters, sensitive_variables
 from django.views.decorators.http import require_safe
 
-from outbox.admin import export
+from outbox.admin import confirmations, export
 from outbox.admin.display import admin_url
 from outbox.admin.figures import FigureFilter
 from outbox.admin.filters import TimeFilter
@@ -30,7 +32,7 @@ from outbox.admin.forms import ReasonForm
 from outbox.admin.lists import List, NearPaginator
 from outbox.engine import log
 from outbox.errors import OutboxError
-from outbox.models import Attempt, AuditEntry, Heartbeat
+from outbox.models import Attempt, AuditEntry, Confirmation, Heartbeat
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]
@@ -54,6 +56,11 @@ def may(request: HttpRequest, codename: str) -> bool:
 def permission(codename: str) -> Callable[["Page", HttpRequest], bool]:
     """A page's `has_<action>_permission`, for a permission of its own app."""
     return lambda page, request: may(request, f"{page.opts.app_label}.{codename}")
+
+
+def _action_name(request: HttpRequest) -> str:
+    # A list can have the menu of actions twice, and one of the two is then empty.
+    return next(filter(None, request.POST.getlist("action")), "")
 
 
 class _BadAddress(BadRequest):
@@ -228,8 +235,11 @@ class Page(ModelAdmin):
             raise PermissionDenied
         for key in request.POST.getlist(helpers.ACTION_CHECKBOX_NAME):
             self._key(key)
-        if "newest" in request.POST:
-            queryset = queryset.filter(pk__lte=self._key(request.POST["newest"]))
+        if confirmations.FIELD in request.POST:
+            if not (confirmation := confirmations.posted(request, self._action_label(request))):
+                return self._already_confirmed(request)
+            vars(request)["confirmation"] = confirmation
+            queryset = confirmations.narrow(queryset, confirmation.keys)
         return super().response_action(request, queryset, *args, **kwargs)
 
     def _key(self, text: Any) -> Any:
@@ -252,40 +262,67 @@ class Page(ModelAdmin):
         rows: QuerySet[Any],
         act: Callable[..., str],
         *,
-        question: str,
+        question: str | Callable[[int], str],
         effect: str,
+        shown: object = None,
         needs_reason: bool = False,
         form_class: type[ReasonForm] = ReasonForm,
-        counted: int | None = None,
     ) -> HttpResponse:
-        """Run an action in two steps: ask, then call `act` with the form's values and show what it says.
+        """Run an action in two steps: ask, then call `act` with the form's values and show what it returns.
 
-        One that cannot be undone passes `counted`, and asks again if that has grown since the question.
+        `rows` are those that the action would change, and `question` may be a function of their number. On the second
+        step the action is given no others. `shown` is whatever else the page shows: if that changes, it asks again.
         """
-        form = form_class(request.POST if "confirmed" in request.POST else None)
+        keys, back = list(rows.order_by().values_list("pk", flat=True)), self.back(request)
+        if not keys:
+            text = _("Nothing was done: this action does not apply to any of the chosen %s as they are now.")
+            self.message_user(request, text % self.opts.verbose_name_plural, messages.WARNING)
+            return HttpResponseRedirect(back)
+        confirmation: Confirmation | None = getattr(request, "confirmation", None)
+        form = form_class(request.POST if confirmation and "confirmed" in request.POST else None)
         form.fields["reason"].required = needs_reason
-        back = self.back(request)
-        if counted and form.is_valid() and counted > self._key(request.POST.get("counted", counted)):
-            form.add_error(None, _("More rows match than when you were asked. Check the number, and confirm again."))
-        if form.is_valid():
+        fingerprint = confirmations.fingerprint(shown)
+        if confirmation and confirmation.shown != fingerprint:
+            confirmation = None
+            if form.is_bound:
+                form.add_error(None, _("This has changed since you were asked. Check it, and confirm again."))
+        if confirmation and form.is_valid():
+            if not confirmations.use(confirmation):
+                return self._already_confirmed(request)
             try:
                 self.message_user(request, act(**form.cleaned_data), messages.SUCCESS)
                 return HttpResponseRedirect(back)
             except OutboxError as error:
+                confirmation = None
                 form.add_error(None, str(error))
-        action = next(filter(None, request.POST.getlist("action")))
-        names = (helpers.ACTION_CHECKBOX_NAME, "select_across", "from_row", "newest")
+        if confirmation:
+            Confirmation.objects.filter(pk=confirmation.pk).update(keys=keys)
+        else:
+            confirmation = Confirmation.objects.create(action=self._action_label(request), keys=keys, shown=fingerprint)
+        action = _action_name(request)
+        names = (helpers.ACTION_CHECKBOX_NAME, "select_across", "from_row")
         kept: list[Any] = [(name, value) for name in names for value in request.POST.getlist(name)]
-        kept += [("action", action), *([("counted", counted)] if counted is not None else [])]
-        if "newest" not in request.POST and isinstance(self.opts.pk, IntegerField):
-            # Rows that arrive after the question were not counted in it.
-            kept.append(("newest", self.model._base_manager.order_by("-pk").values_list("pk", flat=True).first() or 0))
-        context = {"title": question, "effect": effect, "form": form, "back": back, "kept": kept}
+        kept += [("action", action), (confirmations.FIELD, confirmation.pk)]
+        title = question(len(keys)) if callable(question) else question
+        context = {"title": title, "effect": effect, "form": form, "back": back, "kept": kept}
         return self._render(request, "confirm", context | {"button": getattr(self, action).short_description})
+
+    def asked_at(self, request: HttpRequest) -> datetime:
+        """When the question that this request answers was asked; now, if it has yet to be."""
+        confirmation: Confirmation | None = getattr(request, "confirmation", None)
+        return confirmation.asked_at if confirmation else timezone.now()
+
+    def _action_label(self, request: HttpRequest) -> str:
+        return f"{self.opts.label_lower}.{_action_name(request)}"
+
+    def _already_confirmed(self, request: HttpRequest) -> HttpResponse:
+        text = _("That page had already been confirmed, or was over a day old. Nothing more was done.")
+        self.message_user(request, text, messages.WARNING)
+        return HttpResponseRedirect(self.back(request))
 
     def back(self, request: HttpRequest) -> str:
         """The page that an action was started from."""
-        if "from_row" in request.POST:
+        if "from_row" in request.POST and helpers.ACTION_CHECKBOX_NAME in request.POST:
             return self.url(self.model, request.POST[helpers.ACTION_CHECKBOX_NAME])
         return request.get_full_path()
 

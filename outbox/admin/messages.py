@@ -119,7 +119,8 @@ class MessageAdmin(WholeValueSearch):
     def story(self, request: HttpRequest, row: Message) -> dict[str, Any]:
         buttons = {}
         if row.finished_at is None and not row.is_in_flight:
-            buttons = {"retry": _("Retry now")} | ({} if row.namespace else {"discard": _("Discard")})
+            buttons = {} if row.is_scheduled else {"retry": _("Retry now")}
+            buttons |= {} if row.namespace else {"discard": _("Discard")}
         elif Message.objects.filter(pk=row.pk).replayable().exists():
             buttons = {"replay": _("Replay")}
         self.prepare([row])
@@ -140,9 +141,14 @@ class MessageAdmin(WholeValueSearch):
             count = api.retry(rows, actor=request.user, reason=reason)
             return ngettext("%s message is due now.", "%s messages are due now.", count) % grouped(count)
 
-        count = rows.owed().not_in_flight().count()
-        question = ngettext("Retry %s message?", "Retry %s messages?", count) % grouped(count)
-        effect = _("Parked messages get all of their attempts again. Finished ones, and any in flight, are left alone.")
+        def question(count: int) -> str:
+            return ngettext("Retry %s message?", "Retry %s messages?", count) % grouped(count)
+
+        effect = _(
+            "Backoffs end, and parked messages get all of their attempts again. "
+            "Messages that are finished, in flight or scheduled for later are left alone."
+        )
+        rows = rows.retryable().not_in_flight()
         return self.confirmed(request, rows, act, question=question, effect=effect)
 
     @admin.action(description=gettext_lazy("Replay"), permissions=["replay"])
@@ -151,8 +157,11 @@ class MessageAdmin(WholeValueSearch):
             count = api.replay(rows, actor=request.user, reason=reason)
             return ngettext("%s message is owed again.", "%s messages are owed again.", count) % grouped(count)
 
-        count = rows.replayable().count()
-        question = ngettext("Replay %s message?", "Replay %s messages?", count) % grouped(count)
+        def question(count: int) -> str:
+            return ngettext("Replay %s message?", "Replay %s messages?", count) % grouped(count)
+
+        # One that was delivered again after the question has been replayed by someone else.
+        rows = rows.replayable().filter(finished_at__lte=self.asked_at(request))
         effect = _(
             "Each delivered message is sent again with the same id, so a receiver that has it can tell. "
             "Verdicts, and any whose payload retention has removed, are left."
@@ -165,9 +174,9 @@ class MessageAdmin(WholeValueSearch):
             count = api.discard(rows, actor=request.user, reason=reason)
             return ngettext("%s message was discarded.", "%s messages were discarded.", count) % grouped(count)
 
-        count = rows.discardable().not_in_flight().count()
-        question = ngettext("Discard %s message?", "Discard %s messages?", count) % grouped(count)
+        def question(count: int) -> str:
+            return ngettext("Discard %s message?", "Discard %s messages?", count) % grouped(count)
+
         effect = _("A discarded message is never sent, and its stream moves on. Verdicts, and any in flight, are left.")
-        # With those in flight, whose coming and going changes nothing about the choice.
-        counted = rows.discardable().count()
-        return self.confirmed(request, rows, act, question=question, effect=effect, needs_reason=True, counted=counted)
+        rows = rows.discardable().not_in_flight()
+        return self.confirmed(request, rows, act, question=question, effect=effect, needs_reason=True)

@@ -242,7 +242,9 @@ class RemoteAdmin(Page):
         effect = _(
             "Only the newest secret signs from now on. A receiver that still uses an old one will refuse requests."
         )
-        return self.confirmed(request, rows, act, question=_("Retire the old secrets of %s?") % remote, effect=effect)
+        question = _("Retire the old secrets of %s?") % remote
+        # After another rotation, the secret that would be left is not the one that staff had in mind.
+        return self.confirmed(request, rows, act, question=question, effect=effect, shown=remote.sealed_secrets)
 
     def _set_mode(
         self,
@@ -261,5 +263,10 @@ class RemoteAdmin(Page):
             count = sum(api.set_mode(remote, mode, actor=request.user, reason=reason) for remote in rows)
             return ngettext("%d remote was changed.", "%d remotes were changed.", count) % count
 
+        rows = rows.exclude(mode=mode)
         question %= ", ".join(remote.name for remote in rows)
-        return self.confirmed(request, rows, act, question=question, effect=effect, needs_reason=needs_reason)
+        # A stale Resume must not switch on a remote that someone has since switched off.
+        shown = [(remote.pk, remote.mode) for remote in rows]
+        return self.confirmed(
+            request, rows, act, question=question, effect=effect, shown=shown, needs_reason=needs_reason
+        )

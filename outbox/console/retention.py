@@ -16,6 +16,7 @@ from outbox.engine.budget import Budget
 from outbox.engine.db import write_transaction
 from outbox.engine.jobs import Counts
 from outbox.models import Alert, Attempt
+from outbox.models.confirmation import LIFETIME, Confirmation
 from outbox.options import MAX_DAYS, options
 
 PRUNE = "outbox.prune"
@@ -78,7 +79,7 @@ def prune(budget: Budget | None = None, *, days: float | None = None) -> Counts:
     """Drop payloads and attempts after `days`. Rows stay much longer, so that their keys still count."""
     trimmer = Trimmer(budget or Budget(math.inf), options().retention_days if days is None else min(days, MAX_DAYS))
     failure = None
-    for trim in (_trim_watching, *(panel.trim for panel in panels.registry.values() if panel.trim), _trim_attempts):
+    for trim in (_trim_console, *(panel.trim for panel in panels.registry.values() if panel.trim), _trim_attempts):
         try:
             trim(trimmer)
         except Exception as error:
@@ -96,9 +97,10 @@ def next_due() -> datetime | None:
     return timezone.now() if any(UNFINISHED in counts for (counts,) in last) else None
 
 
-def _trim_watching(trimmer: Trimmer) -> None:
+def _trim_console(trimmer: Trimmer) -> None:
     tallies.fold(trimmer.budget)
     trimmer.delete("alerts", Alert.objects.filter(cleared_at__lt=trimmer.old))
+    trimmer.delete("confirmations", Confirmation.objects.filter(asked_at__lt=timezone.now() - LIFETIME))
 
 
 def _trim_attempts(trimmer: Trimmer) -> None:

@@ -4,12 +4,14 @@ from datetime import datetime
 from typing import Any
 
 from django.core.management.base import CommandError
+from django.utils import timezone
 
 from outbox import api, remotes
 from outbox.management import arguments
 from outbox.management.subcommands import Group, Subcommands, actor, misuse
 from outbox.models import Message
 from outbox.models.message import MessageQuerySet
+from outbox.times import moment
 
 
 def add_to(group: Group) -> None:
@@ -27,8 +29,12 @@ def add_to(group: Group) -> None:
 
 
 def retry(command: Subcommands, **options: Any) -> None:
-    """Make owed messages due now. A parked one gets all of its attempts again."""
-    _steer(command, api.retry, _owed(Message.objects.owed(), "owed message", **options), "due now", **options)
+    """End the backoffs of owed messages. A parked one gets all of its attempts again."""
+    rows = _owed(Message.objects.owed(), "owed message", **options)
+    if scheduled := rows.filter(owed_from__gt=timezone.now()).first():
+        problem = f"{scheduled.key!r} is not to be sent before {moment(scheduled.owed_from)}"
+        raise CommandError(f"{problem}, and a retry ends only backoffs. Nothing was changed.")
+    _steer(command, api.retry, rows, "due now", **options)
 
 
 def discard(command: Subcommands, **options: Any) -> None:

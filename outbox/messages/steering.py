@@ -23,21 +23,22 @@ Eligible = Callable[[MessageQuerySet], MessageQuerySet]
 
 
 def retry(messages: Messages, *, actor: object, reason: str = "") -> int:
-    """Make owed messages due now; a parked one gets all of its attempts again. Returns how many."""
+    """End the backoffs of owed messages; a parked one gets all of its attempts again. Returns how many.
+
+    A message whose `not_before` is still to come is left alone.
+    """
 
     def change(remote: Remote, rows: list[Message]) -> None:
-        now = timezone.now()
-        due_at = _soonest(remote, now)
+        due_at = _soonest(remote, timezone.now())
 
         def due(row: Message) -> Changes:
             afresh = {"attempts": 0} if row.state == Message.State.PARKED else {}
-            early = {"owed_from": now} if row.owed_from and row.owed_from > now else {}
-            return _PENDING | {"due_at": due_at(row)} | afresh | early
+            return _PENDING | {"due_at": due_at(row)} | afresh
 
         Message.objects.write((row, due(row)) for row in rows)
         remotes.hurry(remote)
 
-    return _steer(messages, MessageQuerySet.owed, change, "retried", actor, reason)
+    return _steer(messages, MessageQuerySet.retryable, change, "retried", actor, reason)
 
 
 def discard(messages: Messages, *, actor: object, reason: str) -> int:
@@ -140,7 +141,7 @@ def _steer(
         with write_transaction():
             remote = remotes.lock(remote_pk)
             free = eligible(Message.objects.filter(pk__in=pks)).not_in_flight()
-            rows = list(free.only("key", "state", "stream", "owed_from").select_for_update(no_key=True))
+            rows = list(free.only("key", "state", "stream").select_for_update(no_key=True))
             bulk.audit(((row, {"was": row.state}) for row in rows), action, actor=actor, reason=reason)
             if rows:
                 change(remote, rows)

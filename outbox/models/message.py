@@ -29,6 +29,10 @@ class MessageQuerySet(OwedQuerySet["Message"]):
         """Parked."""
         return self.filter(PARKED)
 
+    def retryable(self) -> Self:
+        """Owed, and not waiting for its `not_before`."""
+        return self.filter(OWED).exclude(owed_from__gt=timezone.now())
+
     def discardable(self) -> Self:
         return self.filter(OWED, namespace="")
 
@@ -129,6 +133,11 @@ class Message(Owed):
     def webhook_id(self) -> str:
         """The value of its `webhook-id` and `Idempotency-Key` headers."""
         return f"msg_{self.uid.hex}"
+
+    @property
+    def is_scheduled(self) -> bool:
+        """Whether its `not_before` is still to come."""
+        return self.owed_from is not None and self.owed_from > timezone.now()
 
     def claim_changes(self) -> Changes:
         return super().claim_changes() | {"line": self.Line.TIMED}

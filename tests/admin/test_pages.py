@@ -151,19 +151,3 @@ def test_whoever_may_only_pause_cannot_switch_a_remote_back_on(client, staff, cr
 def test_a_deep_and_wide_payload_is_not_indented_out_of_all_proportion():
     body = b"[" * 60 + b"0," * 40_000 + b"0" + b"]" * 60
     assert formatted(body) == body.decode()
-
-
-def test_a_discard_asks_again_when_more_match_than_were_counted(client, root, crm, parked):
-    def discard(**kept):
-        data = {"action": "discard", "_selected_action": parked.pk, "select_across": 1, **kept}
-        return client.post(f"{MESSAGES}?state__exact=parked", data)
-
-    emit()
-    asked = discard(index=0)
-    crm.script(410)
-    api.flush()
-    again = discard(**dict(asked.context["kept"]), confirmed=1, reason="Stale")
-    assert (asked.context["title"], again.context["title"]) == ("Discard 1 message?", "Discard 2 messages?")
-    assert Message.objects.owed().count() == 2
-    discard(**dict(again.context["kept"]), confirmed=1, reason="Stale")
-    assert Message.objects.owed().count() == 0

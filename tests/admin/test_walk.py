@@ -19,9 +19,10 @@ from outbox.console.panels import registry
 from outbox.engine.budget import Budget
 from outbox.engine.history import AppendOnly
 from outbox.engine.rows import Owed
-from outbox.models import Alert, AuditEntry, Remote
+from outbox.models import Alert, AuditEntry, Confirmation, Remote
 from tests.admin.samples import ACTIONS, ANSWERS, ARGUMENTS, SECRETS, STRUCTURED, VIEWS, our_models, pages
 from tests.support.helpers import shared_out
+from tests.support.pages import kept
 
 pytestmark = pytest.mark.thorough
 
@@ -56,7 +57,7 @@ def text_of(response):
 @contextlib.contextmanager
 def undone():
     """Yields the set of our tables that are written to. All of it is rolled back."""
-    ours, written = {model._meta.db_table for model in our_models()}, set()
+    ours, written = {model._meta.db_table for model in our_models() if model is not Confirmation}, set()
 
     def note(execute, sql, params, many, context):
         result = execute(sql, params, many, context)
@@ -80,7 +81,11 @@ def contents(tables):
 
 
 def post(client, page, action, key, **data):
-    return client.post(list_url(page), {"action": action, "_selected_action": key, **data})
+    chosen = {"action": action, "_selected_action": key, **data}
+    response = client.post(list_url(page), chosen)
+    if "confirmed" in data and "kept" in (response.context or ()):
+        return client.post(list_url(page), kept(response) | chosen)
+    return response
 
 
 def test_the_samples_cover_every_page_and_action(samples):
@@ -143,10 +148,10 @@ def test_no_change_is_made_without_the_csrf_token(samples, member_of):
 
 
 def test_nothing_owed_and_no_history_can_go_by_cascade():
-    kept = [
+    lasting = [
         model for model in our_models() if issubclass(model, Owed | AppendOnly) or model in [p.model for p in pages()]
     ]
-    links = [field for model in kept for field in model._meta.concrete_fields if field.is_relation]
+    links = [field for model in lasting for field in model._meta.concrete_fields if field.is_relation]
     assert links
     assert [str(field) for field in links if field.remote_field.on_delete is models.CASCADE] == []
 

@@ -14,4 +14,22 @@ def row_url(row, site="office"):
 
 
 def act(client, url, action, *rows, **data):
-    return client.post(url, {"action": action, "_selected_action": [row.pk for row in rows], **data}, follow=True)
+    """Take an action. With `confirmed`, also answer its question, if it asks one."""
+    chosen = {"action": action, "_selected_action": [row.pk for row in rows], **data}
+    asked = client.post(url, {name: value for name, value in chosen.items() if name != "confirmed"}, follow=True)
+    if "confirmed" in data and "kept" in (asked.context or ()):
+        return client.post(url, kept(asked) | chosen, follow=True)
+    return asked
+
+
+def kept(asked):
+    """The hidden fields of a page that asks for confirmation."""
+    fields = {}
+    for name, value in asked.context["kept"]:
+        fields.setdefault(name, []).append(value)
+    return fields
+
+
+def confirm(client, asked, **data):
+    """Press the button of a page that asks for confirmation."""
+    return client.post(asked.wsgi_request.get_full_path(), kept(asked) | {"confirmed": 1, **data}, follow=True)

@@ -1,0 +1,48 @@
+"""Making a confirmation act once, and only on what its page showed."""
+
+import json
+from typing import Any
+
+from django.core.exceptions import ValidationError
+from django.db import connection
+from django.db.models import QuerySet
+from django.db.models.expressions import RawSQL
+from django.http import HttpRequest
+from django.utils import timezone
+from django.utils.crypto import salted_hmac
+
+from outbox.models.confirmation import LIFETIME, Confirmation
+
+# The hidden field that carries a confirmation's id.
+FIELD = "confirmation"
+
+
+def posted(request: HttpRequest, action: str) -> Confirmation | None:
+    """The confirmation that a request answers, unless it has been used, has expired or is for another action."""
+    unexpired = Confirmation.objects.filter(action=action, asked_at__gt=timezone.now() - LIFETIME)
+    try:
+        return unexpired.filter(pk=request.POST.get(FIELD)).first()
+    except ValidationError:
+        return None
+
+
+def use(confirmation: Confirmation) -> bool:
+    """Returns True to one caller only, however many try at once."""
+    return Confirmation.objects.filter(pk=confirmation.pk).delete()[0] == 1
+
+
+def fingerprint(shown: object) -> str:
+    # Keyed, because what was shown may be derived from a secret.
+    text = json.dumps(shown, sort_keys=True, default=str)
+    return salted_hmac("waybill confirmation", text, algorithm="sha256").hexdigest()
+
+
+def narrow(rows: QuerySet[Any], keys: list[Any]) -> QuerySet[Any]:
+    """The rows with these primary keys. Numbers go as one parameter, because a statement takes only so many."""
+    if not all(isinstance(key, int) for key in keys):
+        return rows.filter(pk__in=keys)
+    select = {
+        "sqlite": "SELECT value FROM json_each(%s)",
+        "postgresql": "SELECT json_array_elements_text(%s::json)::bigint",
+    }[connection.vendor]
+    return rows.filter(pk__in=RawSQL(select, [json.dumps(keys)]))
