@@ -10,7 +10,7 @@ from django.db import OperationalError, transaction
 from django.db.models import F
 from django.utils import timezone
 
-from outbox.documents import lines, recording, states
+from outbox.documents import identity, lines, recording, states
 from outbox.documents.models import Document, Envelope
 from outbox.documents.models.peers import Setback
 from outbox.documents.options import read
@@ -26,8 +26,8 @@ PASS_SIZE = 100
 # Seconds that a slow peer may keep the next pass from starting.
 GRACE = 1.0
 
-# A peer, and the name by which it knows us.
-Link = tuple[int, str]
+# A peer's key, our node name and its node name.
+Link = tuple[int, str, str]
 
 
 def deliver(budget: Budget) -> Counts:
@@ -72,7 +72,7 @@ class _Pass:
     def due_times(self) -> dict[Link, datetime]:
         if self.plans is not None:
             return {}
-        self.plans = _plan(leaving_out={peer for peer, _node in self.visiting})
+        self.plans = _plan(leaving_out={link[0] for link in self.visiting})
         return dict.fromkeys(self.plans, timezone.now())
 
     def open(self, key: Link) -> "_Lane":
@@ -96,9 +96,12 @@ def _plan(*, leaving_out: set[int]) -> dict[Link, list[Load]]:
     offers = [lines.due_rows(document, PASS_SIZE - len(documents) + 1, now) for document in documents]
     dealt = [index for round_ in zip_longest(*offers) for index, row in enumerate(round_) if row is not None]
     shares = Counter(dealt[:PASS_SIZE])
+    unsent = {document.peer_id for document in documents if document.is_unsent}
+    names = {peer.pk: identity.node_of(peer) for peer in Remote.objects.filter(pk__in=unsent)}
     plans = defaultdict(list)
     for index, document in enumerate(documents):
-        plans[document.peer_id, document.node].append(Load(document, offers[index][: shares[index]]))
+        peer_node = names[document.peer_id] if document.is_unsent else document.peer_node
+        plans[document.peer_id, document.node, peer_node].append(Load(document, offers[index][: shares[index]]))
     return dict(plans)
 
 
@@ -118,18 +121,24 @@ class _Lane:
         if running or not planned:
             return Claimed()
         _queue_for(planned[0].document)
-        peer, now = Remote.objects.get(pk=self.link[0]), timezone.now()
+        peer_id, node, peer_node = self.link
+        peer, now = Remote.objects.get(pk=peer_id), timezone.now()
         shares = {load.document.pk: len(load.rows) for load in planned}
         taken = {each.pk: each for each in Document.objects.filter(pk__in=shares, due_at__lte=now).take()}
         loads = []
         for document in (taken[pk] for pk in shares if pk in taken and peer.mode == Remote.Mode.ACTIVE):
             document.peer = peer
+            if document.is_unsent:
+                write(document, peer_node=peer_node)
+            elif document.peer_node != peer_node:
+                # Another pass has sent its proposal since the plan, to another name.
+                continue
             # Read again under the lock: since the plan, another pass or the peer may have dealt with them.
             if rows := _sift(document, lines.due_rows(document, shares[document.pk], now)):
                 loads.append(Load(document, rows))
         if not loads:
             return Claimed()
-        visit = Visit(peer, self.link[1], loads)
+        visit = Visit(peer, node, peer_node, loads)
         Document.objects.claim([load.document for load in loads], seconds=visit.lease_seconds)
         envelopes = [row.pk for load in loads for row in load.rows if isinstance(row, Envelope)]
         Envelope.objects.filter(pk__in=envelopes).update(attempts=F("attempts") + 1)

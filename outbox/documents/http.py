@@ -27,7 +27,7 @@ def signed(request: Request, *, sender: str, recipient: str, keys: Sequence[str]
 
 class HttpTransport:
     def __init__(self, peer: Remote, node: str) -> None:
-        self.peer, self.node, self.endpoint = peer.name, node, peer.endpoint()
+        self.peer_node, self.node, self.endpoint = peer.name, node, peer.endpoint()
         if not urls.is_http(self.endpoint.url):
             raise UnusableRemote(f"{peer} cannot be a peer: its URL is not http(s).")
         if not self.endpoint.signing_secrets:
@@ -44,7 +44,7 @@ class HttpTransport:
 
     def _post(self, request: Request) -> Receipt:
         keys = self.endpoint.signing_secrets
-        body, headers = signed(request, sender=self.node, recipient=self.peer, keys=keys)
+        body, headers = signed(request, sender=self.node, recipient=self.peer_node, keys=keys)
         client = client_for(self.endpoint)
         reply = client.request("POST", wire.path_of(request), body=body, headers=headers)
         # The id is new each time, so no earlier reply, and no request, can pass for the reply to this one.
@@ -73,7 +73,7 @@ class HttpTransport:
             said = ""
         error = f"HTTP {reply.status}, {said}" if said else reply.error or "The reply is not signed by it"
         if reply.ok or reply.status in {404, 410}:
-            return Receipt(error=f"That is not {self.peer}. {error}", setback=Setback.UNKNOWN, reply=reply)
+            return Receipt(error=f"That is not {self.peer_node}. {error}", setback=Setback.UNKNOWN, reply=reply)
         return Receipt(error=error, reply=reply)
 
     def _quote(self, fields: dict[str, Any]) -> str:

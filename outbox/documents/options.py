@@ -13,7 +13,7 @@ from outbox.options import cleaned, remembered, remote_names
 @dataclass(frozen=True, kw_only=True)
 class Options:
     node: str | None = None
-    # None for every remote that has a signing secret.
+    # None for the remotes that we have proposed to, or whose proposal we have admitted.
     peers: tuple[str, ...] | None = None
     # A Transport class. None for HTTP.
     documents_transport: Any = None

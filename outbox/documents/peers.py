@@ -21,8 +21,10 @@ WAKE_GAP = timedelta(seconds=60)
 HEARD_GAP = timedelta(seconds=5)
 
 
-def transport_to(peer: Remote, node: str) -> Transport:
+def transport_to(peer: Remote, node: str, peer_node: str) -> Transport:
     transport: Transport = (options().documents_transport or HttpTransport)(peer, node)
+    if peer_node != peer.name:
+        transport.peer_node = peer_node
     return transport
 
 

@@ -73,6 +73,8 @@ class Peer:
 
     def __call__(self, request: Request) -> Response:
         headers: Any = request.headers
+        if headers.get(wire.TO, self.name) != self.name:
+            return Response(404, body={"error": "wrong_node"})
         if not signing.is_signed(headers, request.body, [self.secret]):
             return Response(401, body={"error": "unauthorized"})
         try:

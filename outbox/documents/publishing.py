@@ -35,7 +35,7 @@ def propose(peer: str | Remote, *, title: str, ack_timeout: int = ACK_TIMEOUT) -
     if remote.name == node:
         raise InvalidDocument(f"{node!r} is our own OUTBOX['NODE']. A peer is named after the other side's.")
     try:
-        peers.transport_to(remote, node)
+        peers.transport_to(remote, node, remote.name)
     except UnusableRemote as error:
         raise InvalidDocument(str(error)) from None
     document = Document.objects.create(
@@ -43,6 +43,7 @@ def propose(peer: str | Remote, *, title: str, ack_timeout: int = ACK_TIMEOUT) -
         ack_timeout=clean_ack_timeout(ack_timeout),
         peer=remote,
         node=node,
+        peer_node=remote.name,
         proposed_here=True,
         state=Document.State.PROPOSED,
         due_at=timezone.now(),

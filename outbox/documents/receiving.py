@@ -6,7 +6,7 @@ from uuid import UUID
 from django.db import IntegrityError, connection, transaction
 from django.utils import timezone
 
-from outbox.documents import hooks, lines, peers, protocol, states
+from outbox.documents import hooks, identity, lines, peers, protocol, states
 from outbox.documents.errors import AlreadyAnswered
 from outbox.documents.models import Delivery, Document, Envelope, Session
 from outbox.documents.protocol import Admit, Answer, Later, Refusal, Reject, Request
@@ -25,13 +25,18 @@ JUDGING = 0.5
 LOCK_WAIT = 5.0
 
 
-def receive(peer: Remote, node: str, request: Request) -> list[Answer]:
-    """Take a request that is proven to be from `peer` to us as `node`, or raise Refusal. Commit, then reply."""
+def receive(peer: Remote, node: str, request: Request, *, peer_node: str | None = None) -> list[Answer]:
+    """Take a request that is proven to be from `peer` to us as `node`, or raise Refusal. Commit, then reply.
+
+    `peer_node` is the name that the sender gave, which may differ from that of a remote that has been renamed.
+    """
+    if not identity.is_peer(peer):
+        raise Refusal("unauthorized", f"This remote is not a peer of {node}, which must list it in OUTBOX['PEERS'].")
     answers = []
     if not isinstance(request, protocol.Hello):
         with db.write_transaction():
             _limit_waits()
-            answers = _take(peer, node, request)
+            answers = _take(peer, node, peer_node, request)
     try:
         peers.heard_from(peer, node)
     except db.UNAVAILABLE as error:
@@ -46,7 +51,7 @@ def _limit_waits() -> None:
         sql.run("SELECT set_config('lock_timeout', %s, true)", [f"{LOCK_WAIT * 1000:.0f}ms"])
 
 
-def _take(peer: Remote, node: str, request: protocol.Parcel | protocol.Frame) -> list[Answer]:
+def _take(peer: Remote, node: str, peer_node: str | None, request: protocol.Parcel | protocol.Frame) -> list[Answer]:
     theirs = Session.objects.filter(peer=peer, uid=request.session, opener=Session.Opener.PEER)
     if isinstance(request, protocol.Seal):
         theirs.filter(sealed_at=None).update(sealed_at=timezone.now())
@@ -55,7 +60,7 @@ def _take(peer: Remote, node: str, request: protocol.Parcel | protocol.Frame) ->
     if session.sealed_at:
         raise Refusal("sealed", "That session is sealed, and takes nothing more.")
     if isinstance(request, protocol.Proposal):
-        return [_take_proposal(peer, node, request, session)]
+        return [_take_proposal(peer, node, peer_node or identity.node_of(peer), request, session)]
     document = _lock(peer, node, request.document)
     if document is None:
         # The same words for another peer's document, so that none is given away.
@@ -81,7 +86,7 @@ def _note(session: Session, kind: str, document: Document, envelopes: Sequence[E
     )
 
 
-def _take_proposal(peer: Remote, node: str, proposal: protocol.Proposal, session: Session) -> Answer:
+def _take_proposal(peer: Remote, node: str, peer_node: str, proposal: protocol.Proposal, session: Session) -> Answer:
     try:
         # The unique id is what makes two copies of a proposal wait for each other.
         with transaction.atomic():
@@ -90,6 +95,7 @@ def _take_proposal(peer: Remote, node: str, proposal: protocol.Proposal, session
                 title=proposal.title,
                 peer=peer,
                 node=node,
+                peer_node=peer_node,
                 proposed_here=False,
                 state=Document.State.ACTIVE,
             )
@@ -150,7 +156,7 @@ def _check(document: Document, parcel: protocol.Parcel) -> dict[int, Envelope]:
     for each in parcel.envelopes:
         position, known = each.position, held.get(each.position)
         # The sender's name is in the hash, so nobody else's envelope passes.
-        if each.hash != protocol.digest(document.uid, document.peer.name, position, each.previous, each.update):
+        if each.hash != protocol.digest(document.uid, document.peer_node, position, each.previous, each.update):
             raise Refusal("bad_hash", f"The hash at position {position} is not that of an envelope of yours.")
         if position <= before:
             raise Refusal("malformed", "The positions must rise.")
@@ -172,7 +178,7 @@ def _judge(document: Document, update: protocol.Update) -> Envelope:
         document=document,
         direction=Envelope.Direction.IN,
         state=Envelope.State.UNDECIDED,
-        sender=document.peer.name,
+        sender=document.peer_node,
         **vars(update),
     )
     answer = hooks.judge_envelope(envelope)

@@ -14,12 +14,22 @@ from outbox.testing import receiving
 __all__ = ["Peer", "Refusal", "peering"]
 
 
+class _Practised(list[str]):
+    """A PEERS that `peering` has made, which a nested call may add to."""
+
+
 @contextmanager
 def peering(remote: str) -> Iterator[Peer]:
-    """Serve a Peer on loopback, and declare it as `remote`. Where OUTBOX["NODE"] is unset, it is "test"."""
-    peer = Peer(remote, options().node or "test")
+    """Serve a Peer on loopback, and declare it as `remote`.
+
+    Where OUTBOX["NODE"] is unset, it is "test". Where OUTBOX["PEERS"] is unset, it lists `remote`.
+    """
+    peer, current = Peer(remote, options().node or "test"), getattr(settings, "OUTBOX", {})
+    listed = current.get("PEERS")
+    if options().peers is None or isinstance(listed, _Practised):
+        listed = _Practised([*(options().peers or ()), remote])
     with (
-        override_settings(OUTBOX={**getattr(settings, "OUTBOX", {}), "NODE": peer.node}),
+        override_settings(OUTBOX={**current, "NODE": peer.node, "PEERS": listed}),
         receiving(remote, peer, SIGNING_SECRETS=[peer.secret]) as peer.receiver,
     ):
         yield peer

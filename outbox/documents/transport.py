@@ -29,6 +29,9 @@ class Receipt:
 class Transport(Protocol):
     """Made for one peer in one pass, and used on one thread. Each call ends within the remote's timeout."""
 
+    # The name to address. It starts as the remote's, and is set before the first call if the remote has been renamed.
+    peer_node: str
+
     def __init__(self, peer: Remote, node: str) -> None:
         """`node` is our name. Raises UnusableRemote if the remote cannot be a peer. Uses no network."""
 

@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
+from uuid import UUID
 
 from django.contrib.auth.decorators import login_not_required
 from django.db import transaction
@@ -11,8 +13,8 @@ from django.http import HttpRequest, HttpResponse, UnreadablePostError
 from django.views.decorators.csrf import csrf_exempt
 from django.views.decorators.debug import sensitive_variables
 
-from outbox import remote_config, remotes
-from outbox.documents import receiving, wire
+from outbox import remote_config
+from outbox.documents import identity, receiving, wire
 from outbox.documents.models import Document
 from outbox.documents.options import options
 from outbox.documents.protocol import Refusal
@@ -40,6 +42,7 @@ STATUSES = {
 class _Caller:
     peer: Remote
     node: str
+    peer_node: str
     keys: Sequence[str] = field(repr=False)
     fields: dict[str, Any] = field(repr=False)
 
@@ -53,7 +56,8 @@ def endpoint(request: HttpRequest, kind: str) -> HttpResponse:
     try:
         caller = _verify(request)
         asked = wire.load(kind, caller.fields)
-        content = wire.dump_reply(asked, receiving.receive(caller.peer, caller.node, asked))
+        answers = receiving.receive(caller.peer, caller.node, asked, peer_node=caller.peer_node)
+        content = wire.dump_reply(asked, answers)
     except Refusal as refused:
         refusal = refused
         if caller:
@@ -80,17 +84,14 @@ def _verify(request: HttpRequest) -> _Caller:
         raise Refusal("method", "Only POST is allowed.")
     body = _read(request)
     sender, node = _name(request, wire.FROM), _name(request, wire.TO)
-    if node != options().node and not Document.objects.filter(peer__name=sender, node=node).exists():
+    candidates = identity.remotes_known_as(sender)
+    if node != options().node and not Document.objects.filter(peer__in=candidates, node=node).exists():
         raise Refusal("wrong_node", f"This is not the node {node!r}.")
-    allowed = options().peers
-    peer = remotes.find_remote(sender) if sender != node and (allowed is None or sender in allowed) else None
-    try:
-        keys = peer.endpoint().signing_secrets if peer else ()
-    except UnusableRemote:
-        keys = ()
+    keys = {each: _keys_of(each) for each in candidates if sender != node}
+    signers = [each for each in keys if signing.is_signed(request.headers, body, keys[each])]
     request_id = request.headers.get("webhook-id", "")
     is_request = request_id.startswith(wire.REQUEST_ID) and len(request_id) <= 100
-    if not (peer and is_request and signing.is_signed(request.headers, body, keys)):
+    if not (signers and is_request):
         raise Refusal("unauthorized", f"There is no peer named {sender!r} whose secret signed this request.")
     if not signing.is_recent(request.headers):
         raise Refusal("stale", f"The timestamp is over {signing.TOLERANCE} s from our clock.")
@@ -98,7 +99,25 @@ def _verify(request: HttpRequest) -> _Caller:
     # The headers are not signed. Both sides hold the secret, so this is what stops our own request, sent back.
     if (fields.get("from"), fields.get("to")) != (sender, node):
         raise Refusal("unauthorized", "'from' and 'to' must be the same in the body as in the headers.")
-    return _Caller(peer=peer, node=node, keys=keys, fields=fields)
+    peer = _choose(signers, fields.get("document"))
+    return _Caller(peer=peer, node=node, peer_node=sender, keys=keys[peer], fields=fields)
+
+
+@sensitive_variables()
+def _keys_of(remote: Remote) -> Sequence[str]:
+    try:
+        return remote.endpoint().signing_secrets
+    except UnusableRemote:
+        return ()
+
+
+def _choose(signers: list[Remote], uid: object) -> Remote:
+    """A renamed remote and a new one with its old name may share a secret. The document tells them apart."""
+    if len(signers) == 1:
+        return signers[0]
+    with suppress(ValueError, Document.DoesNotExist):
+        return Document.objects.get(uid=UUID(str(uid)), peer__in=signers).peer
+    return next(filter(identity.is_peer, signers), signers[0])
 
 
 def _read(request: HttpRequest) -> bytes:

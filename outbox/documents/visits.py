@@ -56,8 +56,8 @@ def way_of(row: Row) -> str:
 
 
 class Visit:
-    def __init__(self, peer: Remote, node: str, loads: list[Load]) -> None:
-        self.peer, self.node, self.loads = peer, node, loads
+    def __init__(self, peer: Remote, node: str, peer_node: str, loads: list[Load]) -> None:
+        self.peer, self.node, self.peer_node, self.loads = peer, node, peer_node, loads
         self.lease_seconds = peer.config.timeout + LEASE_MARGIN
         self.lookup = Receipt(error="A fault of ours", setback=Setback.LOOKUP_FAILED)
         # Saved with the outcomes, so that a crash leaves none open.
@@ -65,7 +65,7 @@ class Visit:
 
     def make(self) -> None:
         try:
-            transport = peers.transport_to(self.peer, self.node)
+            transport = peers.transport_to(self.peer, self.node, self.peer_node)
         except UnusableRemote as error:
             self.lookup = Receipt(error=str(error), setback=Setback.NO_PEER)
             return

@@ -42,6 +42,9 @@ class Installation(Site):
         (other,) = ports.keys() - {name}
         remote = {"URL": f"http://127.0.0.1:{ports[other]}/documents/", "SIGNING_SECRETS": [secret], "TIMEOUT": 2}
         super().__init__(path / name, WAYBILL_NODE=name, WAYBILL_REMOTES=json.dumps({other: remote}))
+        if name == "paris":
+            # Berlin needs no list, since it proposes.
+            self.env["WAYBILL_PEERS"] = other
         self.name, self.port = name, ports[name]
         if server:
             self.env["DATABASE_URL"] = server.new_database()

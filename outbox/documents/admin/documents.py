@@ -53,7 +53,7 @@ class DocumentAdmin(SearchByDocument):
 
     @admin.display(description=gettext_lazy("proposed by"))
     def proposer(self, document: Document) -> str:
-        return document.node if document.proposed_here else document.peer.name
+        return document.node if document.proposed_here else document.peer_node
 
     @admin.display(description=gettext_lazy("last seen"))
     def last_seen(self, document: Document) -> str:

@@ -59,6 +59,9 @@ class Document(Owed):
     peer = models.ForeignKey(Remote, models.PROTECT, related_name="documents", db_index=False, verbose_name=_("peer"))
     # Our NODE when it began. The peer knows it by that name, so it keeps it when the setting changes.
     node = models.CharField(_("our name"), max_length=MAX_NAME_LENGTH, editable=False)
+    # The peer's NODE for this document, which is signed and hashed and so outlasts a rename of the remote.
+    # It can change until our proposal is first sent.
+    peer_node = models.CharField(_("the peer's name"), max_length=MAX_NAME_LENGTH, editable=False)
     proposed_here = models.BooleanField(_("proposed here"), editable=False)
     ack_timeout = models.PositiveIntegerField(_("seconds to wait for an answer"), default=ACK_TIMEOUT)
     hinted_session = models.ForeignKey(Session, models.SET_NULL, related_name="+", null=True, editable=False)
@@ -87,6 +90,7 @@ class Document(Owed):
         indexes = [
             models.Index(name="outbox_document_due", fields=["due_at"], condition=DUE),
             models.Index(name="outbox_document_peer", fields=["peer", "node", "setback"]),
+            models.Index(name="outbox_document_peer_node", fields=["peer", "peer_node"]),
             models.Index(name="outbox_document_state", fields=["state", "id"]),
             models.Index(name="outbox_document_setback", fields=["setback", "id"]),
             models.Index(name="outbox_document_title", fields=["title"]),
@@ -104,6 +108,11 @@ class Document(Owed):
     @property
     def is_over(self) -> bool:
         return self.state in {self.State.DECLINED, self.State.CLOSED}
+
+    @property
+    def is_unsent(self) -> bool:
+        """Whether the peer cannot have seen its proposal yet."""
+        return self.state == self.State.PROPOSED and not self.attempts
 
     def claim_changes(self) -> Changes:
         return super().claim_changes() if self.state == self.State.PROPOSED else {}

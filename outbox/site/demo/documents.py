@@ -70,6 +70,7 @@ def _running(its_remotes: dict[str, Any]) -> Iterator[None]:
         "DJANGO_SETTINGS_MODULE": SETTINGS,
         "WAYBILL_DATA_DIR": str(folder),
         "WAYBILL_NODE": branch.NODE,
+        "WAYBILL_PEERS": ",".join(its_remotes),
         "WAYBILL_PORT": "0",
         "WAYBILL_REMOTES": json.dumps(its_remotes),
     }

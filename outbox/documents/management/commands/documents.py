@@ -3,7 +3,7 @@ from uuid import UUID
 
 from django.core.management.base import CommandError
 
-from outbox.documents import api, peers, reasons
+from outbox.documents import api, identity, peers, reasons
 from outbox.documents.models import Document
 from outbox.documents.models.peers import Setback
 from outbox.documents.options import our_node
@@ -76,7 +76,7 @@ def show(command: Subcommands, *, document: str, **options: Any) -> None:
 def check(command: Subcommands, *, peer: str, **options: Any) -> None:
     """Look a peer up now, which checks its URL, both names and the secret. Exits 1 unless it is there."""
     remote = get_remote(peer)
-    receipt = peers.transport_to(remote, our_node()).look_up()
+    receipt = peers.transport_to(remote, our_node(), identity.node_of(remote)).look_up()
     if receipt.error:
         raise CommandError(f"{Setback(receipt.setback or Setback.LOOKUP_FAILED).label}: {receipt.error}")
     command.stdout.write(f"{remote} is there.")
