@@ -10,6 +10,7 @@ from capabilities.errors import (
     InvalidConfig,
     InvalidModule,
     NotEnabled,
+    StalePlan,
     UnknownModule,
 )
 from capabilities.reading import Listing, is_enabled, list_modules, module_required
@@ -23,6 +24,7 @@ __all__ = [
     "Listing",
     "NotEnabled",
     "Plan",
+    "StalePlan",
     "UnknownModule",
     "check_drift",
     "disable",

@@ -8,7 +8,7 @@ from django.utils import timezone
 from django.utils.translation import gettext as _
 
 from capabilities import catalogue, registry, signals
-from capabilities.errors import AlreadyEnabled, InvalidArgument, InvalidConfig, NotEnabled
+from capabilities.errors import AlreadyEnabled, InvalidArgument, InvalidConfig, NotEnabled, StalePlan
 from capabilities.models import ModuleDecision
 from capabilities.options import options
 from outbox.engine import db
@@ -70,10 +70,15 @@ def enable(
     config: Mapping[str, Any] | None = None,
     delegate: object = None,
     reason: str | None = None,
+    generation: int | None = None,
 ) -> ModuleDecision:
-    """Switch a module on. `reason` is for the audit log alone."""
+    """Switch a module on. `reason` is for the audit log alone.
+
+    Given a plan's `generation`, it raises StalePlan if another decision has been made since that plan.
+    """
     name, reason = name_of(actor), clean_reason(reason)
     plan = plan_enable(slug, version, config=config, delegate=delegate)
+    _check_generation(slug, generation, plan.generation)
     with db.write_transaction():
         now = timezone.now()
         terms = {"enabled": True, "version": version, "config": plan.config, "enabled_at": now, "enabled_by": name}
@@ -83,17 +88,19 @@ def enable(
         )
         if not first:
             check_can_enable(decision)
+            _check_generation(slug, generation, decision.generation + 1)
             decision.write(**terms, **decision.afresh(), generation=decision.generation + 1)
         _publish(decision, "enabled", actor, reason)
     return decision
 
 
-def disable(slug: str, *, actor: object, reason: str | None = None) -> ModuleDecision:
-    """Switch a module off. `reason` is kept, and is sent to the registry."""
+def disable(slug: str, *, actor: object, reason: str | None = None, generation: int | None = None) -> ModuleDecision:
+    """Switch a module off. `reason` is kept, and is sent to the registry. `generation` is as for `enable`."""
     name, reason = name_of(actor), clean_reason(reason)
     plan_disable(slug)
     with db.write_transaction():
         decision = _enabled(slug, lock(slug))
+        _check_generation(slug, generation, decision.generation + 1)
         terms = {"enabled": False, "disabled_at": timezone.now(), "disabled_by": name, "reason": reason}
         decision.write(**terms, **decision.afresh(), generation=decision.generation + 1)
         _publish(decision, "disabled", actor, reason)
@@ -129,6 +136,17 @@ def check_can_enable(decision: ModuleDecision | None) -> None:
     if decision and decision.enabled:
         text = _("The module %(slug)s is already enabled, at version %(version)s. To change it, disable it first.")
         raise AlreadyEnabled(text % {"slug": decision.slug, "version": decision.version})
+
+
+def _check_generation(slug: str, planned: int | None, actual: int) -> None:
+    if not (planned is None or type(planned) is int):
+        raise InvalidArgument(f"The generation must be a whole number, not {type(planned).__name__}.")
+    if planned not in {None, actual}:
+        text = _(
+            "The module %(slug)s has been decided again since that plan: this would be generation %(actual)d, "
+            "and not %(planned)d. Look at a new plan."
+        )
+        raise StalePlan(text % {"slug": slug, "actual": actual, "planned": planned})
 
 
 def _enabled(slug: str, decision: ModuleDecision | None) -> ModuleDecision:

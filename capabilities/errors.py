@@ -21,6 +21,12 @@ class NotEnabled(CapabilityError):
     code = "notEnabled"
 
 
+class StalePlan(CapabilityError):
+    """Another decision has been made since the plan."""
+
+    code = "stalePlan"
+
+
 class InvalidConfig(CapabilityError, ValueError):
     code = "configInvalid"
 

@@ -1,5 +1,6 @@
 """The page that enables or disables a module: the plan, the password, the commit."""
 
+import hashlib
 import json
 from typing import Any
 
@@ -26,6 +27,11 @@ def shown(value: object) -> str:
     return json.dumps(value, indent=2, ensure_ascii=False, sort_keys=True)
 
 
+def _digest(plan: api.Plan) -> str:
+    """Identifies the decision that a page shows, and the one that it would replace."""
+    return hashlib.sha256(shown([plan.slug, plan.version, plan.config, plan.generation]).encode()).hexdigest()
+
+
 @method_decorator(sensitive_post_parameters(), name="dispatch")
 class Decide(View):
     page: Page = None  # type: ignore[assignment]
@@ -38,6 +44,8 @@ class Decide(View):
         form = ConfirmForm(request, slug, enabling=self.enabling)
         try:
             terms, plan = self.plan_enable(slug) if self.enabling else (None, api.plan_disable(slug))
+            if plan and form.is_bound and request.POST.get("plan") != _digest(plan):
+                form.add_error(None, _("The plan has changed since it was shown. Check it, and confirm again."))
             if plan and form.is_valid():
                 self.commit(plan, form.cleaned_data["reason"])
                 return back
@@ -79,9 +87,11 @@ class Decide(View):
     def commit(self, plan: api.Plan, reason: str) -> None:
         user = self.request.user
         if plan.enabled:
-            api.enable(plan.slug, plan.version, actor=user, config=plan.config, reason=reason)
+            api.enable(
+                plan.slug, plan.version, actor=user, config=plan.config, reason=reason, generation=plan.generation
+            )
         else:
-            api.disable(plan.slug, actor=user, reason=reason)
+            api.disable(plan.slug, actor=user, reason=reason, generation=plan.generation)
         done = _("The module %(slug)s is enabled.") if plan.enabled else _("The module %(slug)s is disabled.")
         said = " ".join([done % {"slug": plan.slug}, plan.hold or _("The registry is being told.")])
         self.page.message_user(self.request, said, messages.WARNING if plan.hold else messages.SUCCESS)
@@ -102,6 +112,7 @@ class Decide(View):
             "schema": module and module.config_schema and shown(module.config_schema),
             "manifest": module and module.manifest,
             "plan": plan,
+            "digest": plan and _digest(plan),
             "config": plan and plan.config and shown(plan.config),
             "registry": options().registry_did,
             "form": form,

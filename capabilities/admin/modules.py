@@ -140,16 +140,17 @@ class ModuleAdmin(Page):
 
     @admin.action(description=gettext_lazy("Retry now"), permissions=["retry"])
     def retry(self, request: HttpRequest, rows: Any) -> HttpResponse:
-        owed: QuerySet[ModuleDecision] = rows.owed()
+        owed: QuerySet[ModuleDecision] = rows.owed().not_in_flight()
 
         def act(reason: str) -> str:
             count = sum(api.retry(row.slug, actor=request.user, reason=reason) for row in owed)
             said = ngettext("%d projection is due now.", "%d projections are due now.", count) % count
             return f"{said} {registry.hold()}".strip()
 
-        count = owed.count()
-        question = ngettext("Retry %d projection?", "Retry %d projections?", count) % count
-        return self.confirmed(request, rows, act, question=question, effect=_("The decision itself does not change."))
+        def question(count: int) -> str:
+            return ngettext("Retry %d projection?", "Retry %d projections?", count) % count
+
+        return self.confirmed(request, owed, act, question=question, effect=_("The decision itself does not change."))
 
     def check_drift(self, request: HttpRequest) -> HttpResponse:
         if not self.has_retry_permission(request):

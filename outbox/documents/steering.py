@@ -1,5 +1,6 @@
 """What people do to documents. Each is audited, and returns whether it changed anything."""
 
+from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.utils import timezone
 
 from outbox.documents import lines, states
@@ -35,6 +36,16 @@ def retry(document: Document, *, actor: object, reason: str = "") -> bool:
         AuditEntry.of(row, "retried", actor=actor, reason=reason).save()
         wake(lines.DELIVER)
     return True
+
+
+def retryable(documents: QuerySet[Document]) -> QuerySet[Document]:
+    """Those that `retry` would change."""
+    now = timezone.now()
+    waiting = Envelope.objects.owed().filter(document=OuterRef("pk"), due_at__gt=now)
+    timed = waiting.filter(direction__in=Envelope.Direction.values, line=Envelope.Line.TIMED)
+    awaiting = waiting.filter(line=Envelope.Line.AWAITING).with_sends_left()
+    proposal = Q(state=Document.State.PROPOSED, lease=None, due_at__gt=now)
+    return documents.filter(proposal | Exists(timed) | Q(Exists(awaiting), state=Document.State.ACTIVE))
 
 
 def close(document: Document, *, actor: object, reason: str) -> bool:

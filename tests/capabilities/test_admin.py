@@ -1,7 +1,10 @@
+import re
+
 import pytest
 from django.contrib.auth.hashers import make_password
 
 from capabilities import api
+from capabilities.admin.deciding import Decide
 from capabilities.models import DriftCheck, ModuleDecision
 from capabilities.testing import assert_converged
 from outbox import api as outbox
@@ -9,7 +12,7 @@ from outbox.console import groups, panels
 from outbox.models import AuditEntry
 from outbox.testing import drain
 from tests.capabilities.helpers import DID, POLLS, audited, decision, disable, enable, error, project
-from tests.support.pages import MARKUP, act, page, row_url
+from tests.support.pages import MARKUP, act, kept, page, row_url
 
 CATALOGUE = "/office/capabilities/moduledecision/"
 ENABLE, DISABLE, CHECK = f"{CATALOGUE}enable/git-trust/", f"{CATALOGUE}disable/git-trust/", f"{CATALOGUE}check-drift/"
@@ -25,9 +28,15 @@ def governor(staff, client):
     return member
 
 
-def confirm(client, url, **data):
-    values = {"confirmed": "1", "version": "0.1", "password": PASSWORD, **data}
-    return client.post(url, values, follow=True).content.decode()
+def plan_in(text):
+    return dict(re.findall(r'name="(plan)" value="([^"]*)"', text))
+
+
+def confirm(client, url, shown=None, **data):
+    """Confirm the plan on the page `shown`, or else the one that these terms get now."""
+    terms = {"version": "0.1"} | data
+    shown = client.post(url, terms).text if shown is None else shown
+    return client.post(url, {"confirmed": "1", "password": PASSWORD} | plan_in(shown) | terms, follow=True).text
 
 
 def test_enabling_and_disabling_show_the_plan_then_need_the_password(client, governor, registry):
@@ -87,6 +96,41 @@ def test_nobody_is_asked_to_confirm_what_would_be_refused(client, governor, iden
     assert audited() == ["enabled", "disabled"]
 
 
+def test_a_stale_disable_plan_leaves_a_newer_decision_on_and_asks_again(client, governor, identity, polls):
+    url = f"{CATALOGUE}disable/polls/"
+    enable("polls", "1.0")
+    stale = page(client, url)
+    disable("polls"), enable("polls", "2.0")
+    for shown in ("", stale):
+        again = confirm(client, url, shown)
+        assert ("The plan has changed" in again, "polls@2.0" in again, api.is_enabled("polls")) == (True, True, True)
+    assert "polls is disabled." in confirm(client, url, again)
+    enable("polls", "2.0")
+    assert "The plan has changed" in confirm(client, url, again)
+    assert api.is_enabled("polls")
+
+
+@pytest.mark.parametrize("change", ["a newer decision", "another authority"])
+def test_a_stale_enable_plan_asks_again(client, governor, identity, settings, change):
+    stale = page(client, ENABLE)
+    if change == "a newer decision":
+        enable(), disable(reason="Keys leaked")
+    else:
+        settings.CAPABILITIES = {"DID": "did:web:renamed.example"}
+    assert "The plan has changed" in confirm(client, ENABLE, stale)
+    assert not api.is_enabled("git-trust")
+
+
+@pytest.mark.parametrize("url", [ENABLE, DISABLE])
+def test_a_decision_that_lands_during_the_confirmation_stands(client, governor, identity, monkeypatch, url):
+    steps, commit = [enable, disable] if url == ENABLE else [disable, enable], Decide.commit
+    if url == DISABLE:
+        enable()
+    monkeypatch.setattr(Decide, "commit", lambda *arguments: [step() for step in steps] and commit(*arguments))
+    assert "has been decided again" in confirm(client, url)
+    assert api.is_enabled("git-trust") == (url == DISABLE)
+
+
 def test_a_module_with_versions_and_settings_is_planned_on_the_terms_that_are_typed(client, governor, identity, polls):
     url = f"{CATALOGUE}enable/polls/"
     first = page(client, url)
@@ -132,6 +176,21 @@ def test_each_action_is_behind_its_own_permission(client, staff, registry, polls
     declared = groups.declared()
     assert [name for name in declared if "capabilities.enable_module" in declared[name]] == ["governor"]
     assert [name for name in declared if "capabilities.retry_module" in declared[name]] == ["operator", "governor"]
+
+
+def test_retry_covers_only_the_projections_that_it_counted_and_acts_once(client, root, registry, polls):
+    enable("polls", "1.0")
+    project()
+    registry.refuse()
+    enable()
+    project()
+    asked = act(client, CATALOGUE, "retry", decision(), decision("polls"))
+    assert asked.context["title"] == "Retry 1 projection?"
+    disable("polls")
+    project()
+    said = [client.post(CATALOGUE, kept(asked) | {"confirmed": 1}, follow=True).text for _ in range(2)]
+    assert ("1 projection is due now." in said[0], "already been confirmed" in said[1]) == (True, True)
+    assert [entry.subject_label for entry in AuditEntry.objects.filter(action="retried")] == ["git-trust"]
 
 
 def test_state_cannot_be_edited_added_or_deleted(client, root, identity):

@@ -39,6 +39,15 @@ def test_a_module_is_planned_enabled_retried_checked_and_disabled(registry):
     assert decision().reason == "Done"
 
 
+def test_a_decision_can_be_held_to_the_plan_that_a_dry_run_showed(identity):
+    for verb, generation in [("enable", 1), ("disable", 2), ("enable", 3)]:
+        assert f"as generation {generation}." in run(verb, "git-trust", "--dry-run")
+        with pytest.raises(CommandError, match="decided again since that plan"):
+            run(verb, "git-trust", "--generation", generation - 2)
+        run(verb, "git-trust", "--generation", generation)
+    assert audited() == ["enabled", "disabled", "enabled"]
+
+
 @pytest.mark.parametrize("source", ["argument", "utf-8-sig", "utf-16", "stdin"])
 def test_a_config_is_read_as_it_was_saved(identity, polls, tmp_path, monkeypatch, source):
     text, path = '{\r\n  "quorum": 3\r\n}\r\n', tmp_path / "a config.json"

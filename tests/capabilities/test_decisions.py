@@ -9,7 +9,7 @@ from django.test.utils import CaptureQueriesContext
 
 from capabilities import api, catalogue, decisions, signals
 from capabilities.models import ModuleDecision
-from outbox.models import AuditEntry
+from outbox.models import AuditEntry, Remote
 from tests.capabilities.helpers import DID, POLLS, audited, decision, disable, enable, project
 from tests.host.models import Member
 from tests.support.helpers import race
@@ -99,6 +99,40 @@ def test_of_racing_decisions_exactly_one_lands_the_very_first_included(identity,
     for generation, (decide, code) in enumerate(rounds, start=1):
         assert sorted(race(*[lambda decide=decide: attempt(decide)] * 4), key=str) == [generation, code, code, code]
     assert audited() == ["enabled", "disabled", "enabled"]
+
+
+@pytest.mark.parametrize(("decide", "undo"), [(enable, disable), (disable, enable)])
+def test_a_plans_generation_is_checked_under_the_lock(identity, monkeypatch, decide, undo):
+    if decide is disable:
+        enable()
+    name, generation = f"plan_{decide.__name__}", 1 + ModuleDecision.objects.count()
+    make_plan = getattr(decisions, name)
+
+    def overtaken(*arguments, **options):
+        plan = make_plan(*arguments, **options)
+        monkeypatch.setattr(decisions, name, make_plan)
+        decide(), undo()
+        return plan
+
+    monkeypatch.setattr(decisions, name, overtaken)
+    with pytest.raises(api.StalePlan):
+        decide(generation=generation)
+    assert (decision().enabled, decision().generation) == (undo is enable, generation + 1)
+    with pytest.raises(api.InvalidArgument, match="whole number, not str"):
+        decide(generation="3")
+
+
+def test_decisions_wait_for_a_renamed_registry_and_then_reach_it(registry, settings):
+    enable()
+    project()
+    Remote.objects.filter(name="registry").update(name="trust")
+    settings.OUTBOX = {"REMOTES": {"trust": settings.OUTBOX["REMOTES"]["registry"]}}
+    disable()
+    project()
+    assert ("no remote named 'registry'" in decision().why, list(registry.enabled)) == (True, ["git-trust"])
+    settings.CAPABILITIES = settings.CAPABILITIES | {"REGISTRY": "trust"}
+    project()
+    assert (decision().state, registry.enabled) == ("applied", {})
 
 
 def test_the_list_has_every_module_with_its_projection(registry, polls):

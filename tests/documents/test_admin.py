@@ -10,12 +10,13 @@ from django.core.management import CommandError
 from outbox import api as outbox
 from outbox.console import groups
 from outbox.documents import api, protocol
+from outbox.documents.admin import documents as document_admin
 from outbox.documents.models import Document
 from outbox.documents.panel import PANELS
 from outbox.models import Attempt, AuditEntry
 from tests.documents.support import one_pass, publish, stall
 from tests.support.helpers import command, fresh
-from tests.support.pages import MARKUP, act, page, row_url
+from tests.support.pages import MARKUP, act, confirm, page, row_url
 
 DOCUMENTS, ENVELOPES = "/office/outbox_documents/document/", "/office/outbox_documents/envelope/"
 
@@ -99,6 +100,61 @@ def test_each_action_has_its_own_permission_and_is_audited(client, staff, docume
     assert (fresh(document).state, one_pass().get("sent")) == (("closed", None) if action == "close" else ("active", 1))
     holders = [name for name, held in groups.declared().items() if f"outbox_documents.{action}_document" in held]
     assert holders == ["operator"]
+
+
+@pytest.mark.parametrize("action", ["resume", "retry", "close"])
+def test_an_action_covers_only_the_documents_that_it_counted_and_acts_once(
+    client, root, document, paris, clock, action
+):
+    other = paris.propose("Other")
+    stall(document, paris, clock)
+    if action == "retry":
+        api.resume(document, actor="ada")
+        one_pass()
+    if action == "close":
+        api.close(other, actor="ada", reason="Done")
+    else:
+        # It is due, so there is no wait to end.
+        publish(other, 1)
+    asked = act(client, DOCUMENTS, action, document, other, select_across=1)
+    assert " 1 " in asked.context["title"]
+    paris.receiver.script(paris, 500)
+    one_pass()
+    late = paris.propose("Late")
+    if action == "resume":
+        api.retry(other, actor="bob")
+        stall(other, paris, clock)
+    assert "1 document was changed." in confirm(client, asked, reason="Why").text
+    assert "already been confirmed" in confirm(client, asked, reason="Why").text
+    acted_on = AuditEntry.objects.filter(actor=root.email).values_list("subject_id", flat=True)
+    assert (list(acted_on), fresh(late).state) == ([document.pk], "active")
+
+
+def test_closing_asks_again_if_the_stalled_document_has_recovered(client, root, document, paris, clock):
+    envelope = stall(document, paris, clock)
+    asked = act(client, DOCUMENTS, "close", document)
+    paris.decide(envelope, api.Admit())
+    again = confirm(client, asked, reason="It is stuck")
+    assert ("This has changed" in again.text, fresh(document).state) == (True, "active")
+    confirm(client, again, reason="Even so")
+    assert fresh(document).state == "closed"
+
+
+def test_resuming_asks_again_about_a_newer_stall(client, root, document, paris, clock):
+    stall(document, paris, clock)
+    asked = act(client, DOCUMENTS, "resume", document)
+    api.resume(document, actor="bob")
+    stall(document, paris, clock)
+    assert ("This has changed" in confirm(client, asked).text, fresh(document).state) == (True, "stalled")
+
+
+def test_a_document_that_recovers_during_the_confirmation_is_left_open(
+    client, root, document, paris, clock, monkeypatch
+):
+    envelope, batches = stall(document, paris, clock), document_admin.batches
+    monkeypatch.setattr(document_admin, "batches", lambda keys: paris.decide(envelope, api.Admit()) or batches(keys))
+    said = act(client, DOCUMENTS, "close", document, confirmed=1, reason="It is stuck").text
+    assert ("0 documents were changed." in said, fresh(document).state) == (True, "active")
 
 
 def test_text_stays_text_and_updates_need_their_permission(client, staff, paris):

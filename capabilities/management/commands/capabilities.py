@@ -27,6 +27,9 @@ class Command(Subcommands):
                 parser.add_argument("--config", metavar="JSON", help="an object; or @FILE, or - for standard input")
             if run is not retry:
                 arguments.add_dry_run(parser)
+                parser.add_argument(
+                    "--generation", type=int, metavar="N", help="as --dry-run showed; refuse if it was decided since"
+                )
             arguments.add_reason(parser)
         arguments.add_reason(group.add("check-drift", check_drift))
         group.add("keygen", keygen)
@@ -53,7 +56,8 @@ def enable(command: Subcommands, *, module: str, config: str | None, dry_run: bo
     if dry_run:
         _show_plan(command, api.plan_enable(slug, version, config=given))
     else:
-        _show(command, api.enable(slug, version, actor=actor(), config=given, reason=options["reason"]))
+        reason, generation = options["reason"], options["generation"]
+        _show(command, api.enable(slug, version, actor=actor(), config=given, reason=reason, generation=generation))
 
 
 def disable(command: Subcommands, *, module: str, reason: str, dry_run: bool, **options: Any) -> None:
@@ -61,7 +65,7 @@ def disable(command: Subcommands, *, module: str, reason: str, dry_run: bool, **
     if dry_run:
         _show_plan(command, api.plan_disable(module))
     else:
-        _show(command, api.disable(module, actor=actor(), reason=reason))
+        _show(command, api.disable(module, actor=actor(), reason=reason, generation=options["generation"]))
 
 
 def retry(command: Subcommands, *, module: str, reason: str, **options: Any) -> None:

@@ -6,15 +6,16 @@ from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext as _
-from django.utils.translation import gettext_lazy, ngettext
+from django.utils.translation import gettext_lazy, ngettext, ngettext_lazy
 
 from outbox.admin.base import TIMELINE, permission
 from outbox.admin.display import badge, standing, time_column
 from outbox.admin.logs import attempts_of
 from outbox.bulk import batches
-from outbox.documents import reasons, steering
+from outbox.documents import reasons, states, steering
 from outbox.documents.admin.envelopes import SearchByDocument, envelope_badge
 from outbox.documents.models import Document, Envelope, Session
+from outbox.engine.db import write_transaction
 from outbox.models import Remote
 
 State = Document.State
@@ -63,7 +64,7 @@ class DocumentAdmin(SearchByDocument):
         buttons = {}
         if row.state == State.STALLED:
             buttons["resume"] = _("Resume")
-        if row.due_at and not row.is_in_flight:
+        if not row.is_in_flight and steering.retryable(Document.objects.filter(pk=row.pk)).exists():
             buttons["retry"] = _("Retry now")
         if not row.is_over:
             buttons["close"] = _("Close")
@@ -94,17 +95,21 @@ class DocumentAdmin(SearchByDocument):
         return self.because(sentence, None if isinstance(blocker, Document) else blocker)
 
     def _each(
-        self, request: HttpRequest, rows: QuerySet[Document], steer: Callable[..., bool], **asking: Any
+        self, request: HttpRequest, rows: QuerySet[Document], steer: Callable[..., bool], question: Any, **asking: Any
     ) -> HttpResponse:
+        """Confirm an action. It applies to a document only in the state in which staff saw it."""
+        shown = {pk: (state, since) for pk, state, since in rows.values_list("pk", "state", "changed_at")}
+
+        def steer_if_unchanged(pk: int, reason: str) -> bool:
+            with write_transaction():
+                row = states.lock(Document(pk=pk))
+                return (row.state, row.changed_at) == shown[pk] and steer(row, actor=request.user, reason=reason)
+
         def act(reason: str) -> str:
-            count = 0
-            for keys in batches(list(rows.values_list("pk", flat=True))):
-                count += sum(
-                    steer(row, actor=request.user, reason=reason) for row in Document.objects.filter(pk__in=keys)
-                )
+            count = sum(steer_if_unchanged(pk, reason) for keys in batches(list(shown)) for pk in keys)
             return ngettext("%d document was changed.", "%d documents were changed.", count) % count
 
-        return self.confirmed(request, rows, act, **asking)
+        return self.confirmed(request, rows, act, question=lambda count: str(question % count), shown=shown, **asking)
 
     has_resume_permission = permission("resume_document")
     has_retry_permission = permission("retry_document")
@@ -112,24 +117,22 @@ class DocumentAdmin(SearchByDocument):
 
     @admin.action(description=gettext_lazy("Resume"), permissions=["resume"])
     def resume(self, request: HttpRequest, rows: QuerySet[Document]) -> HttpResponse:
-        count = rows.filter(state=State.STALLED).count()
-        question = ngettext("Resume %d stalled document?", "Resume %d stalled documents?", count) % count
+        question = ngettext_lazy("Resume %d stalled document?", "Resume %d stalled documents?")
         effect = _("Publishing works again, and each unanswered envelope is sent up to five more times.")
-        return self._each(request, rows, steering.resume, question=question, effect=effect)
+        return self._each(request, rows.filter(state=State.STALLED), steering.resume, question, effect=effect)
 
     @admin.action(description=gettext_lazy("Retry now"), permissions=["retry"])
     def retry(self, request: HttpRequest, rows: QuerySet[Document]) -> HttpResponse:
-        count = rows.filter(due_at__isnull=False).count()
-        question = ngettext("Retry %d document?", "Retry %d documents?", count) % count
+        question = ngettext_lazy("Retry %d document?", "Retry %d documents?")
         effect = _("A backoff ends now. An envelope that awaits an answer is sent again, which is one of its sends.")
-        return self._each(request, rows, steering.retry, question=question, effect=effect)
+        return self._each(request, steering.retryable(rows), steering.retry, question, effect=effect)
 
     @admin.action(description=gettext_lazy("Close"), permissions=["close"])
     def close(self, request: HttpRequest, rows: QuerySet[Document]) -> HttpResponse:
-        count = rows.exclude(state__in=[State.DECLINED, State.CLOSED]).count()
-        question = ngettext("Close %d document?", "Close %d documents?", count) % count
+        rows = rows.exclude(state__in=[State.DECLINED, State.CLOSED])
+        question = ngettext_lazy("Close %d document?", "Close %d documents?")
         effect = _("Envelopes with no answer are abandoned, and neither side can add any more. This cannot be undone.")
-        return self._each(request, rows, steering.close, question=question, effect=effect, needs_reason=True)
+        return self._each(request, rows, steering.close, question, effect=effect, needs_reason=True)
 
 
 def _sessions(document: Document) -> list[tuple[Session, int]]:
