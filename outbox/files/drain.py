@@ -134,7 +134,7 @@ class _Lane:
             item, tried = each.item, each.result
             if isinstance(tried, Exception):
                 fault = Failed(our_fault(tried))
-                tried = _Tried(result=Setback(error=fault, unsettled=True))
+                tried = _Tried(result=Setback(error=fault, unsettled=True, unanswered=True))
             if not tried.denial:
                 self._observe(seen, tried.result, probe=isinstance(item, _Probe))
             if isinstance(item, _Probe):
@@ -228,6 +228,7 @@ class _Lane:
         """Log the try that a dead worker left unrecorded. An operation that keeps killing workers backs off."""
         if op.lease is None:
             return True
+        op.write(unanswered_at=self.now)
         outcome = results.failure(op, LOST)
         Attempt.log(self.remote, [(op, outcome, None)], self.now)
         if op.attempts >= SUSPECT_ATTEMPTS:
@@ -253,6 +254,7 @@ class _Lane:
             backend=backend,
             timeout=self.remote.config.timeout,
             replay=replay,
+            may_land=op.may_land,
             superseded=is_stuck and (bool(node.removed_at) or PendingOp.objects.queued().filter(node=node).exists()),
             contents=contents,
         )

@@ -44,6 +44,8 @@ def record(op: PendingOp, result: Result, outcome: Outcome, now: datetime) -> No
     if isinstance(outcome, Done):
         _done(op, result, now)
     elif isinstance(result, Setback):
+        if result.unanswered:
+            op.write(unanswered_at=now)
         put_back(op, outcome, now, unsettled=result.unsettled)
     else:
         if isinstance(result, Clash):
@@ -69,7 +71,7 @@ def put_back(op: PendingOp, outcome: Outcome, now: datetime, *, unsettled: bool,
 def _requeue(op: PendingOp, changes: dict[str, object], *, moved: bool) -> None:
     newer = list(PendingOp.objects.queued().filter(node=op.node_id, kind=op.kind))
     queue.drop(newer)
-    op.write(**changes, started_at=None, target_folder_id=None)
+    op.write(**changes, started_at=None, unanswered_at=None, target_folder_id=None)
     # What waits for it to be done still does. Waking that on each denial would keep the drain busy.
     queue.unblock(PendingOp.objects.filter(blocked_by=op, waits_for=PendingOp.WaitsFor.FLIGHT))
     blob = Blob.of(newer[0]) if newer and op.blob else None

@@ -31,7 +31,8 @@ def retry(operations: PendingOp | QuerySet[PendingOp], *, actor: object, reason:
 
 
 def retriable(operations: QuerySet[PendingOp]) -> QuerySet[PendingOp]:
-    return operations.filter(due_at__isnull=False) & PendingOp.objects.not_in_flight()
+    """Not a revision that is still settling, whose file may be half saved."""
+    return operations.filter(due_at__isnull=False, ready_at__lte=timezone.now()) & PendingOp.objects.not_in_flight()
 
 
 def release(operations: PendingOp | QuerySet[PendingOp], *, actor: object, reason: str = "") -> int:

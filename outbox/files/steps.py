@@ -5,23 +5,24 @@ look lets a repeat recognise its own work.
 """
 
 import contextlib
-import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import cached_property
+from functools import partial
 from posixpath import dirname
 
 from outbox.engine.rows import LEASE_MARGIN, from_now
 from outbox.files import names, staging
 from outbox.files.backends.base import Backend, Entry, Failed, Full, Offline, Versions
+from outbox.files.contents import LARGE, RemoteFile, Write
 from outbox.files.errors import StagingError
 from outbox.files.models import Conflict, Node, PendingOp
 
 Kind, Cause = PendingOp.Kind, Conflict.Cause
 
-# Above this, it pays to look before uploading, and a rewrite within one tick of a version is not to be feared.
-LARGE = 4 * 1024 * 1024
+# After this many attempts, an operation that is no longer wanted is not sent again, so that the doubt about it can end.
+MAX_UNWANTED_ATTEMPTS = 10
+STILL_IN_DOUBT = "An earlier request got no answer, and the remote may still be carrying it out"
 # Servers tell times to the second, by a clock of their own.
 SKEW = timedelta(seconds=2)
 
@@ -61,6 +62,8 @@ class Setback:
     error: Failed
     # The remote may have done it, or half of it.
     unsettled: bool
+    # A request that changes something got no answer, so the remote may yet carry it out.
+    unanswered: bool = False
 
 
 Settled = Landed | Gone
@@ -82,13 +85,15 @@ class Step:
     timeout: float
     # It has been started before, and what came of that is not known.
     replay: bool
+    # An earlier request got no answer, and may still be running. No refusal of a repeat proves that it is not.
+    may_land: bool
     # Repeating it keeps failing, and callers now want something else.
     superseded: bool
     # For a trash or a repeat, all that we know to be in the folder, by remote path.
     contents: Mapping[str, Node]
 
     def run(self) -> Result:
-        self.unsettled = self.replay
+        self.unsettled, self.unanswered = self.replay, False
         try:
             if self.op.blob:
                 return self._upload()
@@ -98,9 +103,10 @@ class Step:
         except (Clash, Withdrawn) as turned_back:
             return turned_back
         except StagingError as error:
-            return Setback(error=Failed(str(error)), unsettled=False)
+            return Setback(error=Failed(str(error)), unsettled=self.replay)
         except Failed as error:
-            return Setback(error=self._blamed(error), unsettled=self.unsettled)
+            unsettled = self.unsettled or self.may_land
+            return Setback(error=self._blamed(error), unsettled=unsettled, unanswered=self.unanswered)
 
     def _blamed(self, error: Failed) -> Failed:
         """One operation that always times out must not pass for an outage, and hold the drive for ever."""
@@ -129,16 +135,20 @@ class Step:
         """Act. If that is refused, `look` says whether it is done or raises a Clash; or a folder is missing."""
         # The caller has looked, and found it not done.
         if self.superseded and (self.op.blob or not self.backend.stat(target)):
-            raise Withdrawn
+            if not self.may_land:
+                raise Withdrawn
+            if self.op.attempts > MAX_UNWANTED_ATTEMPTS:
+                raise Failed(STILL_IN_DOUBT)
         for is_last in (False, True):
             try:
                 return act()
             except Failed as error:
                 in_doubt = error.unsettled and (self.unsettled or not self.op.blob)
                 if isinstance(error, Offline | Full):
-                    self.unsettled = in_doubt or (self.replay and isinstance(error, Offline))
+                    self.unsettled = in_doubt or self.replay
+                    self.unanswered = in_doubt and isinstance(error, Offline)
                     raise
-                # The remote has answered, so a look settles it, unless a move is half done.
+                # The remote has answered, so a look settles this request, unless a move is half done.
                 if in_doubt and not self.op.blob and self.backend.stat(target):
                     self.unsettled = True
                     raise
@@ -204,11 +214,12 @@ class Step:
         """Landed if our bytes are at the target; otherwise what we may replace there. Raises a Clash."""
         op, entry = self.op, self.backend.stat(self.op.target)
         if entry is None:
-            if op.kind == Kind.CREATE:
+            # An earlier request of ours may have removed the old file, and not yet put the new one in its place.
+            if op.kind == Kind.CREATE or self.may_land:
                 return None
             probe(self.backend)
             raise Clash(Cause.LOST, None)
-        file = _File(self.backend, op.target, entry)
+        file = RemoteFile(self.backend, op.target, entry)
         # On a repeat, ours first: a large file may have kept its version.
         if self.replay and file.holds(op.size, op.sha256):
             return Landed(entry=entry)
@@ -216,7 +227,13 @@ class Step:
             return entry
         if file.holds(op.size, op.sha256):
             return Landed(entry=entry)
+        if self.may_land and file.may_be_start_of(op.size, self._read_blob):
+            raise Failed(STILL_IN_DOUBT)
         raise Clash(Cause.TAKEN if op.kind == Kind.CREATE else Cause.CHANGED, entry)
+
+    def _read_blob(self, write: Write) -> None:
+        with staging.open_blob(staging.Blob.of(self.op)) as file:
+            write(file.read())
 
     def _mkdir(self) -> Settled:
         def look() -> Landed | None:
@@ -240,22 +257,41 @@ class Step:
             if self._is_node(self.backend.stat(source)):
                 return None
             probe(self.backend)
-            return Landed() if self._is_node(self.backend.stat(target)) else Gone()
+            if self._is_node(self.backend.stat(target)):
+                return Landed()
+            if self.may_land:
+                raise Failed(STILL_IN_DOUBT)
+            return Gone()
 
         def look() -> Settled | None:
             if (found := without_source()) or not (entry := self.backend.stat(target)):
                 return found
+            self._wait_if_copying(source, target)
             if self.replay and self._has_arrived(entry):
                 return Landed()
             raise Clash(Cause.TAKEN, entry)
 
         return without_source() or self._change(lambda: self._move(source, target), look, target)
 
+    def _wait_if_copying(self, source: str, target: str) -> None:
+        """Between storages, a server moves by copying and then deleting. Meanwhile both paths exist."""
+        if not self.may_land or not (old := self.backend.stat(source)) or not (new := self.backend.stat(target)):
+            return
+        if old.is_folder and new.is_folder:
+            here, there = ({e.name: e.size for e in self.backend.listdir(path) or ()} for path in (source, target))
+            shared = here.keys() & there.keys()
+            is_copy = all(there[name] <= here[name] for name in shared) if shared else not (here and there)
+        else:
+            read = partial(self.backend.read, source)
+            is_copy = not old.is_folder and RemoteFile(self.backend, target, new).may_be_start_of(old.size, read)
+        if is_copy:
+            raise Failed(STILL_IN_DOUBT)
+
     def _has_arrived(self, entry: Entry) -> bool:
         """Whether what has the new name is ours, and someone has used the old one again."""
         source, target = self.op.source, self.op.target
         if not self.node.is_folder:
-            return _File(self.backend, target, entry).is_baseline_of(self.node)
+            return RemoteFile(self.backend, target, entry).is_baseline_of(self.node)
         ours = {node.remote_name for node in self.contents.values() if node.remote_parent_id == self.node.pk}
         here, there = ({each.name for each in self.backend.listdir(path) or ()} & ours for path in (source, target))
         return len(there) > len(here)
@@ -283,6 +319,7 @@ class Step:
         target = self.op.target + source.removeprefix(self.op.source)
 
         def look() -> Landed | None:
+            self._wait_if_copying(source, target)
             done = not self.backend.stat(source) or (self.replay and self.backend.stat(target))
             return Landed() if done else None
 
@@ -302,7 +339,7 @@ class Step:
             pieces = [piece for each in inside for piece in self._unchanged(*each, spared, listed=listed)]
             return [path] if len(spared) == before else pieces
         elif node:
-            unchanged = _File(self.backend, path, entry).is_baseline_of(node)
+            unchanged = RemoteFile(self.backend, path, entry).is_baseline_of(node)
         else:
             # New to us. In a folder that was never listed, only its time can tell whether it came since.
             asked_at = self.op.created_at.astimezone()
@@ -310,27 +347,3 @@ class Step:
         if not unchanged:
             spared[path] = entry
         return [path] if unchanged else []
-
-
-@dataclass
-class _File:
-    """What is at a path of the remote. It is downloaded only where its size and version cannot tell."""
-
-    backend: Backend
-    path: str
-    entry: Entry
-
-    @cached_property
-    def sha256(self) -> str:
-        digest = hashlib.sha256()
-        return digest.hexdigest() if self.backend.read(self.path, digest.update) else ""
-
-    def holds(self, size: int, sha256: str) -> bool:
-        return not self.entry.is_folder and self.entry.size == size and self.sha256 == sha256
-
-    def is_baseline_of(self, node: Node) -> bool:
-        same = not self.entry.is_folder and self.entry.version == node.base_version
-        doubtful = self.backend.coarse_versions and self.entry.size <= LARGE
-        if node.base_sha256 and (doubtful or not same):
-            return self.holds(node.base_size, node.base_sha256)
-        return same

@@ -4,7 +4,7 @@ from outbox.files import testing
 from outbox.files.backends.base import Failed
 from outbox.files.models import Conflict, Node, PendingOp
 from tests.files.support import conflicts, one_pass, synced, the_op
-from tests.support.pages import act, page, row_url
+from tests.support.pages import act, confirm, page, row_url
 
 OPERATIONS = "/office/outbox_files/pendingop/"
 DOWNLOAD = "/office/outbox_files/node/download/"
@@ -73,6 +73,16 @@ def test_each_operation_says_why_it_waits_and_staff_retry_and_release(cloud, rem
         assert said in act(client, OPERATIONS, action, *rows, confirmed=1).content.decode()
     one_pass()
     assert remote.tree() == {"folder": None, "folder/a": b"1", "b.tmp": b"2"}
+
+
+def test_a_release_asks_again_if_the_file_has_changed_and_acts_once(cloud, client, root):
+    cloud.write("a.part", b"what staff saw")
+    asked = act(client, OPERATIONS, "release", the_op())
+    cloud.write("a.part", b"half of another download")
+    again = confirm(client, asked)
+    assert ("has changed since" in again.text, the_op().is_held) == (True, True)
+    assert "1 hold was lifted" in confirm(client, again).text
+    assert "already been confirmed" in confirm(client, again).text
 
 
 @pytest.mark.parametrize(("permissions", "kept"), [([], b"theirs"), (["settle_conflict"], b"ours")])

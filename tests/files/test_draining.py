@@ -392,7 +392,9 @@ def test_an_upload_that_always_times_out_can_be_trashed_after_one_crash(cloud, r
     tap.before("put", die)
     one_pass()
     cloud.trash("a")
-    drains(8)
+    drains(3)
+    clock.shift(3601)
+    drains(2)
     assert owed() == []
 
 

@@ -90,6 +90,8 @@ class World:
             testing.drain()
             if not self.drive.pending():
                 break
+            # A request that got no answer is in doubt for an hour.
+            self.clock.shift(1000)
         assert list(PendingOp.objects.owed().values_list("kind", "path", "waits_for", "last_error")) == []
 
     def call(self, method, *arguments):

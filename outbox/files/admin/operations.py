@@ -67,7 +67,7 @@ class PendingOpAdmin(WholeValueSearch):
 
     def story(self, request: HttpRequest, row: PendingOp) -> dict[str, Any]:
         buttons = {"release": _("Release")} if row.is_held else {}
-        if row.due_at and not row.is_in_flight:
+        if steering.retriable(PendingOp.objects.filter(pk=row.pk)).exists():
             buttons["retry"] = _("Retry now")
         has_bytes = row.blob and not row.finished_at and not row.node.removed_at and may_download(request)
         return {
@@ -86,9 +86,11 @@ class PendingOpAdmin(WholeValueSearch):
             count = steering.retry(rows, actor=request.user, reason=reason)
             return ngettext("%d operation is due now.", "%d operations are due now.", count) % count
 
-        count = steering.retriable(rows).count()
-        question = ngettext("Retry %d operation?", "Retry %d operations?", count) % count
-        effect = _("A remote that is down or full is tried at once. Any that are held, blocked or in flight are left.")
+        def question(count: int) -> str:
+            return ngettext("Retry %d operation?", "Retry %d operations?", count) % count
+
+        effect = _("Backoffs end, and a remote that is down or full is tried at once. Every other wait goes on.")
+        rows = steering.retriable(rows)
         return self.confirmed(request, rows, act, question=question, effect=effect)
 
     @admin.action(description=gettext_lazy("Release"), permissions=["release"])
@@ -97,7 +99,11 @@ class PendingOpAdmin(WholeValueSearch):
             count = steering.release(rows, actor=request.user, reason=reason)
             return ngettext("%d hold was lifted.", "%d holds were lifted.", count) % count
 
-        count = rows.held().count()
-        question = ngettext("Release %d held operation?", "Release %d held operations?", count) % count
+        def question(count: int) -> str:
+            return ngettext("Release %d held operation?", "Release %d held operations?", count) % count
+
         effect = _("Each goes to the remote under its transient name, though its program may not have finished it.")
-        return self.confirmed(request, rows, act, question=question, effect=effect)
+        rows = rows.held()
+        # A held operation keeps its row when its file is written again or renamed.
+        shown = list(rows.order_by("pk").values_list("pk", "path", "sha256"))
+        return self.confirmed(request, rows, act, question=question, effect=effect, shown=shown)

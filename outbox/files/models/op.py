@@ -1,4 +1,4 @@
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import ClassVar, Self
 
 from django.db import models
@@ -12,6 +12,8 @@ from outbox.models import Remote
 
 _OWED = Q(finished_at__isnull=True)
 _STARTED = Q(started_at__isnull=False)
+# How long a remote may take to carry out a request that it never answered.
+LONGEST_REQUEST = timedelta(hours=1)
 
 
 class PendingOpQuerySet(OwedQuerySet["PendingOp"]):
@@ -83,6 +85,8 @@ class PendingOp(Owed):
 
     # From its claim until its outcome is known, it is fixed to these remote paths, and only repeated as it is.
     started_at = models.DateTimeField(null=True)
+    # When a request for it last went unanswered, or its worker was found dead.
+    unanswered_at = models.DateTimeField(null=True)
     source = models.TextField(_("from"), blank=True)
     target = models.TextField(_("to"), blank=True)
     # The folder that it puts the node in; none for a revision, or for a move into the trash.
@@ -143,6 +147,11 @@ class PendingOp(Owed):
     @property
     def is_held(self) -> bool:
         return self.waits_for == self.WaitsFor.RELEASE
+
+    @property
+    def may_land(self) -> bool:
+        """Whether a request that got no answer may still take effect."""
+        return self.unanswered_at is not None and timezone.now() < self.unanswered_at + LONGEST_REQUEST
 
     @property
     def target_name(self) -> str:
