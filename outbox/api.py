@@ -6,7 +6,15 @@ from outbox.messages.emitting import emit, emit_many
 from outbox.messages.steering import discard, replay, retry, send_test
 from outbox.remotes import is_enabled
 from outbox.snapshots import push_snapshot, snapshot_provider
-from outbox.steering import RemoteCheck, check_remote, retire_secrets, rotate_secret, save_remote, set_mode
+from outbox.steering import (
+    RemoteCheck,
+    check_remote,
+    rename_remote,
+    retire_secrets,
+    rotate_secret,
+    save_remote,
+    set_mode,
+)
 
 __all__ = [
     "InvalidArgument",
@@ -23,6 +31,7 @@ __all__ = [
     "flush",
     "is_enabled",
     "push_snapshot",
+    "rename_remote",
     "replay",
     "retire_secrets",
     "retry",

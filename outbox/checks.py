@@ -8,7 +8,7 @@ from django.conf import settings
 from django.core.checks import CheckMessage, Error, Warning
 from django.db import DEFAULT_DB_ALIAS, connection, router
 
-from outbox import options
+from outbox import loading, options
 from outbox.apps import is_migrated
 from outbox.engine.cluster import BROKER
 from outbox.engine.rows import Leased
@@ -100,6 +100,21 @@ def check_database(**kwargs: Any) -> list[CheckMessage]:
     return []
 
 
+def check_reverse_accessors(**kwargs: Any) -> list[CheckMessage]:
+    """Django reports an accessor that clashes with a field, but lets one replace a method or a property."""
+    return [
+        Error(
+            f"Its reverse accessor replaces {model._meta.label}.{name}, which Waybill needs.",
+            hint="Give the field another related_name, or '+' for no reverse accessor.",
+            obj=relation.field,
+            id="outbox.E007",
+        )
+        for model, attributes in loading.own_attributes.items()
+        for relation in model._meta.related_objects
+        if (name := relation.get_accessor_name()) in attributes and relation.related_model not in loading.own_attributes
+    ]
+
+
 def check_alert_remote(databases: Sequence[str] | None = None, **kwargs: Any) -> list[CheckMessage]:
     text = "OUTBOX['ALERT_REMOTE'] is {!r}, but there is no such remote."
     return missing_remotes([options.read()[0].alert_remote], databases, text, id="outbox.W004")
@@ -116,4 +131,4 @@ def missing_remotes(names: Iterable[str], databases: Sequence[str] | None, text:
     return [Warning(text.format(name), hint=hint, id=id) for name in sorted(missing)]
 
 
-CHECKS = (check_options, check_alert_remote, check_cluster, check_routing, check_database)
+CHECKS = (check_options, check_alert_remote, check_cluster, check_routing, check_database, check_reverse_accessors)

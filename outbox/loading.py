@@ -1,10 +1,13 @@
 """How each app loads. Import this module and not its class, which Django would take for the app's own."""
 
 import inspect
+from typing import Any
 
 from django.apps import AppConfig, apps
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
+from django.db.models import Model
+from django.db.models.signals import class_prepared
 from django.utils.module_loading import import_string
 
 
@@ -29,3 +32,16 @@ class App(AppConfig):
             # From Django 6.1 a check without this tag is given the databases in every command, even `collectstatic`.
             reads_rows = "databases" in inspect.signature(check).parameters
             checks.register(check, "outbox", *([checks.Tags.database] if reads_rows else []))
+
+
+# The attributes of each of our models, before another model's reverse accessor can have replaced one.
+own_attributes: dict[type[Model], frozenset[str]] = {}
+
+
+def _note_attributes(sender: type[Model], **kwargs: Any) -> None:
+    # Migrations build copies of the models in a registry of their own.
+    if sender._meta.apps is apps and isinstance(apps.app_configs.get(sender._meta.app_label), App):
+        own_attributes[sender] = frozenset(dir(sender))
+
+
+class_prepared.connect(_note_attributes)

@@ -72,6 +72,8 @@ def beneath_url(value: Any) -> str:
 def _admin_url(value: Any) -> str:
     if not urls.is_http(url := urls.clean_url(text(value))):
         raise ValueError("must start with https:// or http://")
+    if "?" in url:
+        raise ValueError("must not have a query")
     return url.rstrip("/") + "/"
 
 

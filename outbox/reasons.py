@@ -28,7 +28,7 @@ def of_message(message: Message) -> Reason:
     if stopped := of_remote(remote):
         return stopped, remote
     if message.line == Message.Line.BEHIND:
-        return _("Behind an earlier message of its stream."), getattr(message, "head", None)
+        return _("Behind an earlier message of its stream."), getattr(message, "stream_head", None)
     if message.due_at > timezone.now():
         text = _("Backing off until %(time)s after: %(error)s.") if error else _("Not before %(time)s.")
         return text % {"time": moment(message.due_at), "error": error}, None

@@ -1,10 +1,13 @@
 """What an operator says about a remote, checked alike whether it comes from settings, a command or the admin."""
 
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from django.conf import settings
+from django.utils.crypto import salted_hmac
 from django.views.decorators.debug import sensitive_variables
 
 from outbox.cleaning import BOM, DAY, Cleaner, number, text, trimmed, words
@@ -18,7 +21,7 @@ MAX_NAME_LENGTH = 64
 
 @dataclass(frozen=True, kw_only=True)
 class RemoteConfig:
-    url: str
+    url: str = field(repr=False)
     username: str = ""
     token: str = field(default="", repr=False)
     password: str = field(default="", repr=False)
@@ -112,3 +115,16 @@ def parse(values: Mapping[str, Any]) -> RemoteConfig:
     if config.retry_cap < config.retry_base:
         raise InvalidRemote("retry_cap", f"must be at least the first wait, {config.retry_base:g} s")
     return config
+
+
+@sensitive_variables()
+def fingerprints(config: RemoteConfig) -> list[str]:
+    """Keyed hashes by which a declared remote is recognised under another name. The first is the one to store."""
+    whole = [config.url, config.username, config.token, config.password, config.signing_secrets]
+    keys = (settings.SECRET_KEY, *settings.SECRET_KEY_FALLBACKS)
+    # Migration 0003 knew only the URL of a row, because a declared remote's secrets are never stored.
+    return [fingerprint(values, key) for values in (whole, [config.url]) for key in keys]
+
+
+def fingerprint(values: Sequence[object], secret_key: str) -> str:
+    return salted_hmac("waybill remote", json.dumps(values), secret_key, algorithm="sha256").hexdigest()

@@ -4,7 +4,7 @@ from typing import Any
 
 from django.utils import timezone
 
-from outbox import remote_config
+from outbox import remote_config, renaming
 from outbox.engine import sql
 from outbox.engine.cluster import wake
 from outbox.engine.db import write_transaction
@@ -30,8 +30,8 @@ def find_remote(name: str | Remote) -> Remote | None:
     except IndexError:
         if name not in options().remotes:
             return None
-        declared = Remote(name=name, source=Remote.Source.SETTINGS, **columns_of(options().remotes[name]))
-        Remote.objects.bulk_create([declared], ignore_conflicts=True)
+        renaming.follow_settings(name)
+        Remote.objects.bulk_create([Remote(name=name, **declared_columns(name))], ignore_conflicts=True)
         return Remote.objects.get(name=name)
     return None if remote.is_withdrawn else remote
 
@@ -97,4 +97,23 @@ def probe_now(remote: Remote) -> None:
 
 
 def columns_of(config: RemoteConfig) -> dict[str, Any]:
-    return {name: getattr(config, name) for name in PLAIN_FIELDS}
+    return {name: getattr(config, name) for name in PLAIN_FIELDS} | {"url": urls.public(config.url)}
+
+
+def declared_columns(name: str) -> dict[str, Any]:
+    """The row of a remote that is declared in settings. It holds no secret."""
+    config = options().remotes[name]
+    return columns_of(config) | {
+        "source": Remote.Source.SETTINGS,
+        "sealed_secrets": "",
+        "sealed_url": "",
+        "fingerprint": remote_config.fingerprints(config)[0],
+    }
+
+
+def copy_declared() -> None:
+    """Bring the rows of declared remotes up to date, so that a later rename in settings is recognised."""
+    for name in options().remotes:
+        remote, columns = get_remote(name), declared_columns(name)
+        if remote.source == Remote.Source.SETTINGS and remote.fingerprint != columns["fingerprint"]:
+            Remote.objects.filter(pk=remote.pk, name=name).update(**columns)

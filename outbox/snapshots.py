@@ -21,6 +21,7 @@ from outbox.models import Remote, Snapshot
 from outbox.spelling import dotted_name
 from outbox.text import our_fault
 from outbox.transport.client import client_for
+from outbox.transport.urls import without_query
 
 # The name of a remote, and a path.
 Target = tuple[str, str]
@@ -108,7 +109,7 @@ class _Provided:
             with db.meanwhile(lambda: item.renew(seconds), every=LEASE_MARGIN / 2):
                 body = payloads.freeze(providers[item.remote.name, item.path].build())
         except Exception as error:
-            log.exception("snapshot.provider_failed", remote=item.remote.name, path=item.path)
+            log.exception("snapshot.provider_failed", remote=item.remote.name, path=without_query(item.path))
             # An exception's text may quote the private state; ours never does.
             return _Pushed(
                 str(error) if isinstance(error, OutboxError) else f"The provider raised {type(error).__name__}"
@@ -166,7 +167,7 @@ def _record(snapshot: Snapshot, pushed: _Pushed) -> None:
     remote, now = snapshot.remote, timezone.now()
     provider = providers.get((remote.name, snapshot.path))
     if pushed.error and pushed.error != snapshot.last_error:
-        log.warning("snapshot.dropped", remote=remote.name, path=snapshot.path, error=pushed.error)
+        log.warning("snapshot.dropped", remote=remote.name, path=without_query(snapshot.path), error=pushed.error)
     snapshot.write_if_held(
         lease=None,
         due_at=now + timedelta(seconds=provider.interval) if provider else None,

@@ -1,24 +1,30 @@
 """What people do to remotes, in the admin, by command or in the settings."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
+from django.db import IntegrityError
 from django.utils.translation import gettext as _
 from django.views.decorators.debug import sensitive_variables
 
-from outbox import remote_config, vault
+from outbox import remote_config, renaming, vault
 from outbox.engine import log
 from outbox.engine.db import write_transaction
+from outbox.engine.rows import differing
 from outbox.errors import InvalidRemote, UnusableRemote
 from outbox.models import AuditEntry, Remote
 from outbox.models.logs import name_of
 from outbox.options import options
-from outbox.remote_config import SECRET_FIELDS
-from outbox.remotes import columns_of, get_http_remote, get_remote, get_row, hurry, lock, probe_now
+from outbox.remote_config import PLAIN_FIELDS, SECRET_FIELDS
+from outbox.remotes import columns_of, declared_columns, get_http_remote, get_remote, get_row, hurry, lock, probe_now
 from outbox.transport import guard, signing, urls
 from outbox.transport.client import client_for
 
-CREDENTIALS = ("username", *SECRET_FIELDS)
+# What a request reveals to whoever receives it. A signature reveals nothing of its secret.
+CREDENTIALS = ("username", "token", "password")
+# The least that Standard Webhooks allows.
+MIN_SECRET_BYTES = 24
 # Each lengthens every request.
 MAX_SIGNING_SECRETS = 5
 # What a healthy server that takes only POSTs may say to a GET.
@@ -47,28 +53,51 @@ def save_remote(name: str, *, actor: object, reason: str = "", guarded: bool = F
     """Create a remote, or change the settings that are given. None or "" clears one.
 
     `guarded` is for a URL from someone other than the operator: it may reach only public addresses,
-    and stored credentials do not follow it to another origin.
+    and a stored token or password does not follow it to another origin.
     """
     with write_transaction():
-        remote = Remote.objects.select_for_update(no_key=True).filter(name=name).first() or Remote(name=name)
-        changes = plan_changes(remote, values, guarded=guarded)
-        adding = remote.pk is None
-        if adding:
-            remote = Remote.objects.create(name=name, **changes)
-        elif changes:
+        remote = Remote.objects.select_for_update(no_key=True).filter(name=name).first()
+        if remote is None:
+            return add_remote(name, actor=actor, reason=reason, guarded=guarded, **values)
+        if changes := plan_changes(remote, values, guarded=guarded):
             # A Retry-After binds only the server that sent it, and a pace only the limit that set it.
             lifted = {
                 hold: None for cause, hold in (("url", "held_until"), ("rate_limit", "paced_until")) if cause in changes
             }
             remote.write(**changes, **lifted)
             hurry(remote)
-        else:
-            return remote
-        detail = {"secrets" if key == "sealed_secrets" else key: value for key, value in changes.items()}
-        if "secrets" in detail:
-            detail["secrets"] = sorted(vault.unseal(remote.sealed_secrets))
-        AuditEntry.of(remote, "added" if adding else "changed", actor=actor, reason=reason, **detail).save()
+            _audit_changes(remote, "changed", changes, actor, reason)
     return remote
+
+
+@sensitive_variables()
+def add_remote(name: str, *, actor: object, reason: str = "", guarded: bool = False, **values: Any) -> Remote:
+    """Like `save_remote`, but it never changes a remote that exists."""
+    changes = plan_changes(Remote(name=name), values, guarded=guarded)
+    try:
+        with write_transaction():
+            remote = Remote.objects.create(name=name, **changes)
+            _audit_changes(remote, "added", changes, actor, reason)
+    except IntegrityError:
+        raise InvalidRemote("name", f"{name!r} belongs to another remote") from None
+    return remote
+
+
+def _audit_changes(remote: Remote, action: str, changes: dict[str, Any], actor: object, reason: str) -> None:
+    detail = {name: value for name, value in changes.items() if not name.startswith("sealed_")}
+    if "sealed_secrets" in changes:
+        detail["secrets"] = sorted(vault.unseal(remote.sealed_secrets))
+    AuditEntry.of(remote, action, actor=actor, reason=reason, **detail).save()
+
+
+def rename_remote(remote: str | Remote, name: str, *, actor: object, reason: str = "") -> Remote:
+    """Give a stored or withdrawn remote another name. It keeps its history, its backlog and its money."""
+    pk = remote.pk if isinstance(remote, Remote) else get_row(remote).pk
+    with write_transaction():
+        row = lock(pk)
+        renaming.rename(row, name, actor=actor, reason=reason)
+        hurry(row)
+    return row
 
 
 @sensitive_variables()
@@ -77,27 +106,50 @@ def plan_changes(remote: Remote, given: dict[str, Any], *, guarded: bool) -> dic
     remote_config.check_name(remote.name)
     if remote.is_declared:
         raise InvalidRemote("name", f"{remote.name!r} is declared in OUTBOX['REMOTES']; change it there")
+    changes = _url_changes(remote, given, guarded=guarded)
+    if guarded and "url" in changes and remote.url and urls.origin(changes["url"]) != urls.origin(remote.url):
+        given = dict.fromkeys(CREDENTIALS) | given
+    if "username" in given and not given["username"] and remote.username:
+        given = {"password": None} | given
     try:
         secrets = vault.unseal(remote.sealed_secrets)
     except UnusableRemote:
         # They stay as they are, in case the old key turns up, unless they are replaced or dropped.
         secrets = None
-    url = remote_config.parse({"url": given.get("url", remote.url)}).url
-    if guarded and (url != remote.url or remote.is_withdrawn):
-        _check_reach(url)
-        if remote.url and urls.origin(url) != urls.origin(remote.url):
-            given = dict.fromkeys(CREDENTIALS) | given
-    if "username" in given and not given["username"] and remote.username:
-        given = {"password": None} | given
     config = remote_config.parse(columns_of(remote.config) | (secrets or {}) | given)
-
-    changes = {name: value for name, value in columns_of(config).items() if value != getattr(remote, name)}
-    if "url" in changes or remote.is_withdrawn:
-        changes["source"] = Remote.Source.ADMIN if guarded else Remote.Source.API
+    changes |= differing(remote, {name: getattr(config, name) for name in PLAIN_FIELDS if name != "url"})
     wanted = {name: getattr(config, name) for name in SECRET_FIELDS} | {"signing_secrets": [*config.signing_secrets]}
     if given.keys() & SECRET_FIELDS and {name: value for name, value in wanted.items() if value} != secrets:
+        if secrets is None and "signing_secrets" not in given:
+            problem = "must be given again or removed too, because the stored ones cannot be read with this SECRET_KEY"
+            raise InvalidRemote("signing_secrets", problem)
+        new = set(config.signing_secrets) - set((secrets or {}).get("signing_secrets", ()))
+        if any(len(signing.key_of(secret)) < MIN_SECRET_BYTES for secret in new):
+            raise InvalidRemote("signing_secrets", f"must each hold at least {MIN_SECRET_BYTES} bytes")
         changes["sealed_secrets"] = vault.seal(wanted)
     return changes
+
+
+@sensitive_variables()
+def _url_changes(remote: Remote, given: dict[str, Any], *, guarded: bool) -> dict[str, Any]:
+    if "url" not in given and remote.pk and not remote.is_withdrawn:
+        return {}
+    url = given.get("url", remote.url)
+    if isinstance(url, str) and url.strip().endswith(f"/{urls.HIDDEN}"):
+        raise InvalidRemote("url", f"must be given whole, with the path that {urls.HIDDEN!r} stands for")
+    url = remote_config.parse({"url": url}).url
+    with contextlib.suppress(UnusableRemote):
+        if url == remote.whole_url():
+            return {}
+    if guarded:
+        _check_reach(url)
+    return _url_columns(url) | {"source": Remote.Source.ADMIN if guarded else Remote.Source.API}
+
+
+@sensitive_variables()
+def _url_columns(url: str) -> dict[str, str]:
+    public = urls.public(url)
+    return {"url": public, "sealed_url": "" if public == url else vault.seal({"url": url})}
 
 
 @sensitive_variables()
@@ -107,6 +159,8 @@ def rotate_secret(remote: str | Remote, secret: str | None = None, *, actor: obj
         [new] = remote_config.CLEANERS["signing_secrets"](signing.new_secret() if secret is None else secret)
     except ValueError:
         raise InvalidRemote("secret", f"must be {signing.PREFIX} followed by base64") from None
+    if len(signing.key_of(new)) < MIN_SECRET_BYTES:
+        raise InvalidRemote("secret", f"must hold at least {MIN_SECRET_BYTES} bytes")
     with write_transaction():
         row = lock(get_remote(remote).pk)
         old = [each for each in row.endpoint().signing_secrets if each != new]
@@ -177,15 +231,21 @@ def _check_reach(url: str) -> None:
         raise InvalidRemote("url", f"cannot be used: {guard.BlockedAddress(address)}")
 
 
+@sensitive_variables()
 def sync_remotes() -> None:
-    """Copy declared remotes to their rows, and move stored secrets to the current SECRET_KEY."""
-    for name, config in options().remotes.items():
+    """Copy declared remotes to their rows, and encrypt what is secret in the others with the current SECRET_KEY."""
+    for name in options().remotes:
         with write_transaction():
-            lock(get_remote(name).pk).write(source=Remote.Source.SETTINGS, sealed_secrets="", **columns_of(config))
-    for pk in Remote.objects.exclude(sealed_secrets="").values_list("pk", flat=True):
+            lock(get_remote(name).pk).write(**declared_columns(name))
+    for pk in Remote.objects.exclude(source=Remote.Source.SETTINGS).values_list("pk", flat=True):
         with write_transaction():
             remote = lock(pk)
             try:
+                # The secrets first: if they do not open, this may be the wrong key to encrypt the URL with.
                 remote.write(sealed_secrets=vault.reseal(remote.sealed_secrets))
+                if remote.sealed_url:
+                    remote.write(sealed_url=vault.reseal(remote.sealed_url))
+                else:
+                    remote.write(**_url_columns(remote.url))
             except UnusableRemote as error:
                 log.warning("remote.unusable", remote=remote.name, error=str(error))

@@ -18,9 +18,8 @@ from outbox.engine import jobs, log
 from outbox.engine.budget import Budget
 from outbox.engine.jobs import Counts
 from outbox.models import Message, Remote
-from outbox.options import options
 from outbox.practice import Answer, Receiver, Request, Response
-from outbox.remotes import get_remote, get_row
+from outbox.remotes import copy_declared, get_row
 from outbox.transport.guard import literal_address
 
 __all__ = ["Receiver", "Request", "Response", "assert_emitted", "assert_not_emitted", "drain", "emitted", "receiving"]
@@ -77,8 +76,7 @@ def drain(*, timeout: float = 30.0, housekeeping: bool = False) -> Counts:
 
 @contextmanager
 def _others_paused() -> Iterator[None]:
-    for name in options().remotes:
-        get_remote(name)
+    copy_declared()
     pks = [remote.pk for remote in Remote.objects.filter(mode=Remote.Mode.ACTIVE) if not _is_local(remote.config.url)]
     others = Remote.objects.filter(pk__in=pks)
     others.update(mode=Remote.Mode.PAUSED)

@@ -53,11 +53,11 @@ def unseal(sealed: str) -> dict[str, Any]:
             return secrets
     raise UnusableRemote(
         "The remote's secrets were encrypted under another SECRET_KEY. "
-        "Add that key to SECRET_KEY_FALLBACKS, or enter the secrets again."
+        "Add that key to SECRET_KEY_FALLBACKS, or enter its URL and secrets again."
     )
 
 
 @sensitive_variables()
 def reseal(sealed: str) -> str:
     """The same secrets under the current key."""
-    return sealed if _open(sealed, settings.SECRET_KEY) else seal(unseal(sealed))
+    return sealed if not sealed or _open(sealed, settings.SECRET_KEY) else seal(unseal(sealed))

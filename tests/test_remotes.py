@@ -3,6 +3,7 @@ from django.core import serializers
 from django.core.management import call_command
 from django.db import NotSupportedError
 from django.db.models import ProtectedError
+from standardwebhooks import Webhook
 
 from outbox import api, vault
 from outbox.models import AuditEntry, Message, Remote
@@ -157,3 +158,18 @@ def test_deleting_a_remote_cannot_take_its_messages_along(crm):
     emit()
     with pytest.raises(ProtectedError):
         remote().delete()
+
+
+def test_a_new_signing_secret_must_be_long_but_stored_and_declared_ones_go_on(receiver, declare):
+    short, shortest_allowed = "whsec_" + "A" * 31, "whsec_" + "A" * 32
+    declare("fixed", URL=receiver.url, SIGNING_SECRETS=[short])
+    api.save_remote("crm", actor="ada", url=receiver.url)
+    with pytest.raises(api.InvalidRemote, match="at least 24 bytes"):
+        api.save_remote("crm", actor="ada", signing_secrets=[short])
+    with pytest.raises(api.InvalidRemote, match="at least 24 bytes"):
+        api.rotate_secret("crm", short, actor="ada")
+    Remote.objects.filter(name="crm").update(sealed_secrets=vault.seal({"signing_secrets": [short]}))
+    api.save_remote("crm", actor="ada", token="t")
+    api.rotate_secret("crm", shortest_allowed, actor="ada")
+    emit(), emit(remote="fixed"), api.flush()
+    assert [Webhook(short).verify(each.body, dict(each.headers)) for each in receiver.requests] == [{"n": 0}] * 2

@@ -10,6 +10,7 @@ from django.contrib.admin import helpers
 from django.contrib.admin.exceptions import DisallowedModelAdminLookup, DisallowedModelAdminToField
 from django.contrib.admin.options import IncorrectLookupParameters
 from django.contrib.admin.utils import get_fields_from_path
+from django.core import checks
 from django.core.exceptions import BadRequest, PermissionDenied, ValidationError
 from django.db import transaction
 from django.db.models import DateTimeField, Model, Q, QuerySet
@@ -94,6 +95,20 @@ class Page(ModelAdmin):
         for name, ours in (("change_list", "list"), ("change_form", "row")):
             if not getattr(self, f"{name}_template"):
                 setattr(self, f"{name}_template", [f"{own}/{name}.html", f"admin/outbox/{ours}.html"])
+
+    def check(self, **kwargs: Any) -> list[checks.CheckMessage]:
+        # The admin looks a column's name up among the model's relations before it looks at the page's methods.
+        columns = {name for name in dir(self) if hasattr(getattr(type(self), name, None), "short_description")}
+        return super().check(**kwargs) + [
+            checks.Warning(
+                f"Its reverse name hides the column {relation.name!r} of the admin's {self.opts.verbose_name_plural}.",
+                hint="Give the field another related_name, or '+' for no reverse accessor.",
+                obj=relation.field,
+                id="outbox.W005",
+            )
+            for relation in self.opts.related_objects
+            if relation.one_to_one and relation.name in columns - set(self.actions or ())
+        ]
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False

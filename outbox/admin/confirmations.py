@@ -21,7 +21,7 @@ def posted(request: HttpRequest, action: str) -> Confirmation | None:
     """The confirmation that a request answers, unless it has been used, has expired or is for another action."""
     unexpired = Confirmation.objects.filter(action=action, asked_at__gt=timezone.now() - LIFETIME)
     try:
-        return unexpired.filter(pk=request.POST.get(FIELD)).first()
+        return unexpired.filter(pk=request.POST.get(FIELD, "")).first()
     except ValidationError:
         return None
 

@@ -10,8 +10,10 @@ from django.urls import NoReverseMatch, reverse
 from django.utils import formats
 from django.utils.html import format_html
 from django.utils.translation import gettext as _
+from django.utils.translation import gettext_lazy
 
 from outbox.times import moment, since
+from outbox.transport.urls import without_query
 
 
 def badge(tone: str, text: object) -> str:
@@ -57,3 +59,8 @@ def age(at: datetime | None, *, ago: bool = False) -> str:
         return "-"
     text = _("%s ago") % since(at) if ago else since(at)
     return format_html('<time datetime="{}" title="{}">{}</time>', at.isoformat(), moment(at), text)
+
+
+def path_column() -> Any:
+    """A row's path without its query, which may hold a credential."""
+    return admin.display(description=gettext_lazy("path"))(lambda page, row: without_query(row.path))

@@ -69,9 +69,10 @@ def as_csv(page: Any, rows: QuerySet[Any], columns: list[Any]) -> StreamingHttpR
 
 
 def _heading(page: Any, name: Any) -> str:
-    return (
-        name if name in {*page.csv_fields, *page.csv_payload_fields} else str(label_for_field(name, page.model, page))
-    )
+    if name not in {*page.csv_fields, *page.csv_payload_fields}:
+        return str(label_for_field(name, page.model, page))
+    # A field that is shown without its secret part keeps its own name.
+    return str(name).removeprefix("public_")
 
 
 def _value(page: Any, row: Any, name: Any) -> object:

@@ -5,9 +5,10 @@ from django.utils.translation import gettext_lazy as _
 from django.views.decorators.debug import sensitive_variables
 
 from outbox import steering
-from outbox.errors import InvalidRemote
+from outbox.errors import InvalidRemote, UnusableRemote
 from outbox.models import Remote
 from outbox.remote_config import CLEANERS, PLAIN_FIELDS, SECRET_FIELDS
+from outbox.transport.urls import HIDDEN
 
 if TYPE_CHECKING:
     ModelForm = forms.ModelForm[Remote]
@@ -48,10 +49,20 @@ class RemoteForm(ModelForm):
     class Meta:
         model = Remote
         fields = ["name", *PLAIN_FIELDS]
-        help_texts = {"url": _("Changing its scheme, host or port drops the stored credentials.")}
+        help_texts = {
+            "url": _(
+                "Its path and query are encrypted, and shown only to those who may edit it. "
+                "Changing its scheme, host or port drops the token, the username and the password."
+            )
+        }
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        if self.instance.pk and "url" in self.fields:
+            try:
+                self.initial["url"] = self.instance.whole_url()
+            except UnusableRemote:
+                self.initial["url"] = "" if HIDDEN in self.instance.url else self.instance.url
         # So that a page that was opened earlier changes only what was edited on it.
         for name in self.fields.keys() & PLAIN_FIELDS:
             self.fields[name].show_hidden_initial = f"initial-{name}" in self.data or not self.is_bound
@@ -72,6 +83,8 @@ class RemoteForm(ModelForm):
 
     @sensitive_variables()
     def clean(self) -> None:
+        # This has Django check that the name is free.
+        super().clean()
         if self.errors:
             return
         try:
@@ -83,7 +96,13 @@ class RemoteForm(ModelForm):
 
 
 class TestMessageForm(ReasonForm):
-    path = forms.CharField(label=_("Path"), initial="/", help_text=_("It is added to the remote's URL."))
+    path = forms.CharField(
+        label=_("Path"), required=False, help_text=_("It is added to the remote's URL. Leave it empty to add nothing.")
+    )
+
+
+class RenameForm(ReasonForm):
+    name = forms.CharField(label=_("New name"))
 
 
 class RotationForm(ReasonForm):

@@ -13,7 +13,7 @@ from django.utils.translation import gettext_lazy, ngettext
 
 from outbox import api, reasons
 from outbox.admin.base import WholeValueSearch, may, permission
-from outbox.admin.display import badge, grouped, standing, time_column
+from outbox.admin.display import badge, grouped, path_column, standing, time_column
 from outbox.admin.filters import ChoiceFilter
 from outbox.admin.logs import attempts_of
 from outbox.messages.steering import heads_of
@@ -56,7 +56,7 @@ class StateFilter(ChoiceFilter):
 
 
 class MessageAdmin(WholeValueSearch):
-    list_display = ["key", "standing", "attempts", "remote", "created", "path"]
+    list_display = ["key", "standing", "attempts", "remote", "created", "public_path"]
     list_filter = [StateFilter, "remote", "created_at"]
     list_select_related = ["remote"]
     search_fields = ["key", "correlation_id"]
@@ -65,14 +65,14 @@ class MessageAdmin(WholeValueSearch):
     ordering = ["-created_at", "-pk"]
     actions = ["retry", "replay", "discard"]
     csv_fields = [
-        *("key", "webhook_id", "remote", "path", "stream", "priority"),
+        *("key", "webhook_id", "remote", "public_path", "stream", "priority"),
         *("state", "attempts", "last_error", "created_at", "finished_at"),
     ]
     csv_payload_fields = ["body"]
     fields = [
         "state_badge",
         "remote",
-        "path",
+        "public_path",
         "key",
         "webhook",
         "stream",
@@ -81,20 +81,24 @@ class MessageAdmin(WholeValueSearch):
         "created",
         "finished",
     ]
-    readonly_fields = fields
 
     created = time_column("created_at", gettext_lazy("created"))
     finished = time_column("finished_at", gettext_lazy("finished"))
+    public_path = path_column()
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Message]:
         return Message.objects.defer("body")
+
+    def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
+        # Whoever may edit remotes may also see the query of a path.
+        return ["path" if name == "public_path" and may(request, "change_remote") else name for name in self.fields]
 
     def prepare(self, rows: Iterable[Any]) -> None:
         behind = [row for row in rows if row.line == Message.Line.BEHIND]
         pks = heads_of(behind)
         heads = Message.objects.only("key").in_bulk(pks.values())
         for row in behind:
-            row.head = heads.get(pks.get(row.pk))
+            row.stream_head = heads.get(pks.get(row.pk))
 
     def matches(self, term: str) -> list[QuerySet[Any]]:
         ways = [Q(stream=term, finished_at__isnull=True)]

@@ -11,14 +11,15 @@ from django.utils.html import format_html
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext
 
-from outbox import api
+from outbox import api, steering
 from outbox.admin.base import Page, may, permission
 from outbox.admin.display import badge, grouped, time_column
-from outbox.admin.forms import RemoteForm, RotationForm, TestMessageForm
+from outbox.admin.forms import RemoteForm, RenameForm, RotationForm, TestMessageForm
 from outbox.engine.db import write_transaction
-from outbox.errors import OutboxError, UnusableRemote
+from outbox.errors import InvalidRemote, OutboxError, UnusableRemote
 from outbox.models import Message, Remote
-from outbox.remote_config import PLAIN_FIELDS, RemoteConfig
+from outbox.remote_config import RemoteConfig
+from outbox.remotes import declared_columns, lock
 from outbox.times import moment
 from outbox.transport.urls import is_http, origin
 
@@ -65,7 +66,7 @@ class RemoteAdmin(Page):
     list_filter = ["mode"]
     ordering = ["name"]
     search_fields = ["name"]
-    actions = ["pause", "resume", "switch_off", "test", "send_test", "rotate", "retire"]
+    actions = ["pause", "resume", "switch_off", "test", "send_test", "rotate", "retire", "rename"]
     empty_text = gettext_lazy("No remotes yet. Add one here, or declare it in the settings.")
 
     last_success = time_column("last_success_at", gettext_lazy("last success"))
@@ -85,12 +86,12 @@ class RemoteAdmin(Page):
         for state, pk, count in Message.objects.owed().values_list("state", "remote").annotate(Count("pk")):
             counts[pk][state] = count
         for remote in rows:
-            remote.counts = counts[remote.pk]
+            remote.owed_counts = counts[remote.pk]
 
     def get_object(self, request: HttpRequest, object_id: str, from_field: str | None = None) -> Remote | None:
         remote: Remote | None = super().get_object(request, object_id, from_field)
         if remote and remote.is_declared:
-            vars(remote).update({name: getattr(remote.config, name) for name in PLAIN_FIELDS}, source="settings")
+            vars(remote).update(declared_columns(remote.name))
         self.prepare([remote] if remote else [])
         return remote
 
@@ -102,9 +103,9 @@ class RemoteAdmin(Page):
         access = ["token", "username", "password", "signing_secrets"]
         retries = ["retry_base", "retry_cap", "retry_attempts"]
         if obj:
-            general = ["condition", "pending", "parked", "last_success", "source", "url"]
-            editable = [*access, "remove_token", "remove_signing_secrets"]
-            access = ["secrets", *(editable if self.has_change_permission(request, obj) else ["username"])]
+            may_edit = self.has_change_permission(request, obj)
+            general = ["condition", "pending", "parked", "last_success", "source", "url" if may_edit else "address"]
+            access = ["secrets", *([*access, "remove_token", "remove_signing_secrets"] if may_edit else ["username"])]
             retries = ["policy", *retries]
         return [
             (None, {"fields": general}),
@@ -115,17 +116,23 @@ class RemoteAdmin(Page):
         ]
 
     def changeform_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
-        with write_transaction() if request.method == "POST" else contextlib.nullcontext():
-            return super().changeform_view(request, *args, **kwargs)
+        try:
+            with write_transaction() if request.method == "POST" else contextlib.nullcontext():
+                return super().changeform_view(request, *args, **kwargs)
+        except InvalidRemote as error:
+            # Someone else has saved since the form was checked.
+            self.message_user(request, _("Nothing was saved: the %s") % error, messages.ERROR)
+            return HttpResponseRedirect(request.get_full_path())
 
     def save_model(self, request: HttpRequest, obj: Remote, form: RemoteForm, change: bool) -> None:
-        before = Remote.objects.filter(name=obj.name).first()
-        saved = api.save_remote(
-            obj.name, actor=request.user, reason=form.cleaned_data["reason"], guarded=True, **form.values()
-        )
-        obj.pk = saved.pk
-        if before and before.sealed_secrets and origin(before.url) != origin(saved.url):
-            text = _("Its origin changed, so its earlier credentials were dropped. It now has: %s.")
+        values = form.values() | {"actor": request.user, "reason": form.cleaned_data["reason"], "guarded": True}
+        if not change:
+            obj.pk = steering.add_remote(obj.name, **values).pk
+            return
+        before = lock(obj.pk)
+        saved = api.save_remote(before.name, **values)
+        if before.sealed_secrets != saved.sealed_secrets and origin(before.url) != origin(saved.url):
+            text = _("Its origin changed, so any earlier token or password was dropped. It now has: %s.")
             self.message_user(request, text % self.secrets(saved), messages.WARNING)
 
     def story(self, request: HttpRequest, row: Remote) -> dict[str, Any]:
@@ -137,6 +144,8 @@ class RemoteAdmin(Page):
                     buttons["rotate"] = _("Rotate the signing secret")
                     if len(row.endpoint().signing_secrets) > 1:
                         buttons["retire"] = _("Retire old secrets")
+        if not row.is_declared:
+            buttons["rename"] = _("Rename")
         return {"notice": _condition(row)[2], "buttons": buttons}
 
     @admin.display(description=gettext_lazy("state"))
@@ -145,15 +154,15 @@ class RemoteAdmin(Page):
 
     @admin.display(description=gettext_lazy("URL"))
     def address(self, remote: Remote) -> str:
-        return remote.config.url
+        return remote.public_url
 
     @admin.display(description=gettext_lazy("pending"))
     def pending(self, remote: Any) -> str:
-        return self._messages_link(remote, "pending", remote.counts["pending"])
+        return self._messages_link(remote, "pending", remote.owed_counts["pending"])
 
     @admin.display(description=gettext_lazy("parked"))
     def parked(self, remote: Any) -> str:
-        return self._messages_link(remote, "parked", remote.counts["parked"])
+        return self._messages_link(remote, "parked", remote.owed_counts["parked"])
 
     def _messages_link(self, remote: Remote, state: str, count: int) -> str:
         return self.link(grouped(count), Message, query=f"?remote__id__exact={remote.pk}&state__exact={state}")
@@ -245,6 +254,24 @@ class RemoteAdmin(Page):
         question = _("Retire the old secrets of %s?") % remote
         # After another rotation, the secret that would be left is not the one that staff had in mind.
         return self.confirmed(request, rows, act, question=question, effect=effect, shown=remote.sealed_secrets)
+
+    @admin.action(description=gettext_lazy("Rename"), permissions=["change"])
+    def rename(self, request: HttpRequest, rows: QuerySet[Remote]) -> HttpResponse | None:
+        if not (remote := self.only_one(request, rows)):
+            return None
+
+        def act(name: str, reason: str) -> str:
+            api.rename_remote(remote, name, actor=request.user, reason=reason)
+            return _("The remote %(old)s is now named %(new)s.") % {"old": remote.name, "new": name}
+
+        effect = _(
+            "It keeps its history, its backlog and its money. "
+            "Code and settings that use the old name fail until they use the new one."
+        )
+        question = _("Rename %s?") % remote
+        return self.confirmed(
+            request, rows, act, question=question, effect=effect, shown=remote.name, form_class=RenameForm
+        )
 
     def _set_mode(
         self,

@@ -8,7 +8,7 @@ from django.utils.html import format_html
 from django.utils.translation import gettext_lazy as _
 
 from outbox.admin.base import Page
-from outbox.admin.display import badge, time_column
+from outbox.admin.display import badge, path_column, time_column
 from outbox.engine import jobs
 from outbox.models import Alert, Heartbeat
 
@@ -28,12 +28,13 @@ def alert_badge(alert: Alert) -> str:
 
 
 class SnapshotAdmin(Page):
-    list_display = ["remote", "path", "landed", "pushed", "size", "last_error"]
+    list_display = ["remote", "public_path", "landed", "pushed", "size", "last_error"]
     list_display_links = None
     list_filter = ["remote"]
     list_select_related = ["remote"]
     fields = list_display
     pushed = time_column("pushed_at", _("last pushed"))
+    public_path = path_column()
 
 
 class HeartbeatAdmin(Page):

@@ -15,10 +15,12 @@ from outbox.management.subcommands import Group, Subcommands, actor, misuse
 from outbox.models import Remote
 from outbox.options import options as outbox_options
 from outbox.remote_config import CLEANERS, SECRET_FIELDS
+from outbox.steering import add_remote
 from outbox.transport import signing
 
 # Far more than any secret.
 _MAX_INPUT = 64 * 1024
+_URL_HELP = "https://..., or for a drive also s3://... or file:///...; - reads it from standard input"
 _SETTINGS = {
     "token": ("TOKEN", "the bearer token; - reads it from standard input, which keeps it out of `ps`"),
     "username": ("NAME", "for basic auth"),
@@ -41,6 +43,7 @@ def add_to(parent: Group) -> None:
     runs: dict[str, Callable[..., None]] = {
         "add": add,
         "set": change,
+        "rename": rename,
         "pause": pause,
         "resume": resume,
         "off": switch_off,
@@ -53,9 +56,10 @@ def add_to(parent: Group) -> None:
     for parser in parsers.values():
         arguments.add_remote(parser)
     for name, url in (("add", "url"), ("set", "--url")):
-        parsers[name].add_argument(url, metavar="URL", help="https://..., or for a drive also s3://... or file:///...")
+        parsers[name].add_argument(url, metavar="URL", help=_URL_HELP)
         for field, (metavar, text) in _SETTINGS.items():
             parsers[name].add_argument(_flag(field), metavar=metavar, help=text)
+    parsers["rename"].add_argument("name", metavar="NEW_NAME", help="the name to give it")
     parsers["send-test"].add_argument("path", nargs="?", default="/", metavar="PATH", help="beneath its URL (/)")
     parsers["rotate"].add_argument("--secret", help="whsec_..., if the receiver made it; - reads standard input")
     for name in parsers.keys() - {"test"}:
@@ -70,7 +74,7 @@ def show(command: Subcommands, *, as_json: bool, **options: Any) -> None:
     """List the remotes."""
     for name in outbox_options().remotes:
         remotes.get_remote(name)
-    rows = [[row.name, row.mode, row.source, row.config.url] for row in Remote.objects.order_by("name")]
+    rows = [[row.name, row.mode, row.source, row.public_url] for row in Remote.objects.order_by("name")]
     command.table(["name", "mode", "source", "url"], rows, as_json=as_json)
 
 
@@ -78,30 +82,40 @@ def add(command: Subcommands, *, remote: str, **options: Any) -> None:
     """Add a remote. Its secrets are stored encrypted."""
     if remotes.find_remote(remote):
         raise CommandError(f"There is already a remote named {remote!r}. Change it with `outbox remote set`.")
-    _save(command, remote, options)
+    # A withdrawn remote can be added again.
+    _save(command, api.save_remote if Remote.objects.filter(name=remote).exists() else add_remote, remote, options)
 
 
 def change(command: Subcommands, *, remote: str, **options: Any) -> None:
     """Change the settings that are given. An empty value clears one."""
-    _save(command, remotes.get_row(remote).name, options)
+    _save(command, api.save_remote, remotes.get_row(remote).name, options)
 
 
 @sensitive_variables()
-def _save(command: Subcommands, name: str, options: dict[str, Any]) -> None:
+def _save(command: Subcommands, save: Callable[..., Remote], name: str, options: dict[str, Any]) -> None:
     values = {field: options[field] for field in CLEANERS if options[field] is not None}
     if not values:
         raise misuse("Give at least one setting. --help lists them.")
-    values |= _read_secrets([field for field in SECRET_FIELDS if values.get(field) == inputs.STDIN])
+    values |= _read_secrets([field for field in ("url", *SECRET_FIELDS) if values.get(field) == inputs.STDIN])
     made, listed = None, cleaning.words(values.get("signing_secrets", ""))
     if "new" in listed:
         made = listed[listed.index("new")] = signing.new_secret()
         values["signing_secrets"] = listed
     try:
-        api.save_remote(name, actor=actor(), reason=options["reason"], **values)
+        save(name, actor=actor(), reason=options["reason"], **values)
     except InvalidRemote as error:
         subject = {"name": "The name", "url": "The URL"}.get(error.field) or _flag(error.field)
         raise CommandError(f"{subject} {error.problem}.") from None
     command.stdout.write(f"Saved {name}." + (f" Its signing secret, shown only now: {made}" if made else ""))
+
+
+def rename(command: Subcommands, *, remote: str, name: str, reason: str, **options: Any) -> None:
+    """Give it another name. It keeps its history, its backlog and its money."""
+    try:
+        api.rename_remote(remote, name, actor=actor(), reason=reason)
+    except InvalidRemote as error:
+        raise CommandError(f"The {error}") from None
+    command.stdout.write(f"{remote} is now named {name}.")
 
 
 def pause(command: Subcommands, **options: Any) -> None:

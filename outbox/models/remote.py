@@ -11,8 +11,8 @@ from outbox.engine.rows import differing, write
 from outbox.errors import UnusableRemote
 from outbox.options import options
 from outbox.remote_config import MAX_NAME_LENGTH, PLAIN_FIELDS, RemoteConfig
+from outbox.transport import urls
 from outbox.transport.endpoint import Endpoint
-from outbox.transport.urls import MAX_LENGTH
 
 
 class Remote(models.Model):
@@ -39,7 +39,11 @@ class Remote(models.Model):
     source = models.CharField(_("set in"), max_length=16, choices=Source, default=Source.API, editable=False)
     created_at = models.DateTimeField(_("created"), default=timezone.now, editable=False)
 
-    url = models.CharField(_("URL"), max_length=MAX_LENGTH)
+    # As anyone may see it. Where that leaves a path or a query out, `sealed_url` or the settings have the whole.
+    url = models.CharField(_("URL"), max_length=urls.MAX_LENGTH)
+    sealed_url = models.TextField(blank=True, editable=False)
+    # Of a declared remote's URL and credentials, so that it is recognised if it is declared under another name.
+    fingerprint = models.CharField(max_length=64, blank=True, editable=False)
     username = models.CharField(_("username"), max_length=255, blank=True)
     sealed_secrets = models.TextField(blank=True, editable=False)
     timeout = models.FloatField(_("timeout"), default=RemoteConfig.timeout, help_text=_("Seconds for a whole request."))
@@ -112,19 +116,28 @@ class Remote(models.Model):
 
     @property
     def config(self) -> RemoteConfig:
-        """Its settings as they are now. Stored secrets are left sealed; `endpoint()` opens them."""
+        """Its settings as they are now. A stored remote's secrets and the path of its URL are left encrypted."""
         return options().remotes.get(self.name) or RemoteConfig(**{name: getattr(self, name) for name in PLAIN_FIELDS})
+
+    @property
+    def public_url(self) -> str:
+        return urls.public(self.config.url)
+
+    @sensitive_variables()
+    def whole_url(self) -> str:
+        """The URL with its path and query. Raises UnusableRemote where those cannot be had."""
+        if self.is_withdrawn:
+            raise UnusableRemote(f"{self.name} is no longer in OUTBOX['REMOTES'].")
+        return self.config.url if self.is_declared else str(vault.unseal(self.sealed_url).get("url", self.url))
 
     @sensitive_variables()
     def endpoint(self) -> Endpoint:
-        if self.is_withdrawn:
-            raise UnusableRemote(f"{self.name} is no longer in OUTBOX['REMOTES'].")
-        config, guard = self.config, None
+        url, config, guard = self.whole_url(), self.config, None
         if not self.is_declared:
             config = replace(config, **vault.unseal(self.sealed_secrets))
             guard = options().allowed_networks if self.source == self.Source.ADMIN else None
         return Endpoint(
-            url=config.url,
+            url=url,
             timeout=config.timeout,
             username=config.username,
             token=config.token,

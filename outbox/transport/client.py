@@ -103,7 +103,7 @@ class Client:
             problem, cause = self.describe(error), _cause_of(error)
         text = answer.body[:MAX_EXCERPT_BYTES].decode(errors="replace")
         return Reply(
-            url=url,
+            url=urls.public(self.endpoint.url, path),
             seconds=time.monotonic() - started,
             status=answer.status,
             headers=answer.headers,

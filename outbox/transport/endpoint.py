@@ -2,20 +2,34 @@
 
 import base64
 import json
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
-from urllib.parse import quote
+from urllib.parse import quote, unquote, urlsplit
 
-from outbox.transport import signing
+from outbox.transport import signing, urls
 from outbox.transport.guard import Network
 
 # Fewer characters of a secret than this give nothing away, and would match by chance.
 _TELLING = 4
+# A shorter part of a URL, such as "webhooks", is more likely a word than a secret.
+_SHORTEST_URL_SECRET = 10
+
+
+def _secret_parts(url: str) -> set[str]:
+    """The path and the query of an http(s) URL, and their longer segments and values."""
+    if not urls.is_http(url):
+        return set()
+    path, query = urlsplit(url)[2:4]
+    # "/api" and "/v1" are too common to remove from every reply.
+    parts = {part for part in (path.rstrip("/"), query) if len(part) > _TELLING}
+    parts |= {part for part in re.split("[/&=]", f"{path}/{query}") if len(part) >= _SHORTEST_URL_SECRET}
+    return parts | set(map(unquote, parts))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Endpoint:
-    url: str
+    url: str = field(repr=False)
     timeout: float = 15.0
     username: str = ""
     token: str = field(default="", repr=False)
@@ -35,7 +49,7 @@ class Endpoint:
     @cached_property
     def secret_spellings(self) -> list[str]:
         """Each secret as a remote might echo it, longest first."""
-        plain = {self.authorization.partition(" ")[2], self.password}
+        plain = {self.authorization.partition(" ")[2], self.password, *_secret_parts(self.url)}
         plain |= {secret.removeprefix(signing.PREFIX) for secret in self.signing_secrets}
         escaped = {json.dumps(secret)[1:-1] for secret in plain}
         spellings = plain | escaped | {s.replace("/", "\\/") for s in escaped} | {quote(s, safe="") for s in plain}

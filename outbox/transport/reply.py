@@ -30,6 +30,7 @@ class Cause(Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Reply:
+    # As anyone may see it.
     url: str
     seconds: float = 0.0
     # None where no reply came.

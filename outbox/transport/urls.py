@@ -11,6 +11,7 @@ MAX_LENGTH = 2000
 # Servers commonly take a request line of 8 KiB. Only what is stored must keep to MAX_LENGTH.
 MAX_SENT_LENGTH = 8000
 DEFAULT_PORTS = {"http": 80, "https": 443}
+HIDDEN = "…"
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f\\\ud800-\udfff]")
 _ELSEWHERE = re.compile(r"//|[a-z][a-z0-9+.-]*:/", re.IGNORECASE)
 
@@ -39,15 +40,15 @@ def clean_url(url: str) -> str:
     if "@" in parts.netloc:
         raise ValueError("must not hold credentials; give them as the username and the password")
     if is_http(url):
-        if "?" in url or "#" in url:
-            raise ValueError("must not have a query or a fragment; a query belongs in the message's path")
+        if "#" in url:
+            raise ValueError("must not have a fragment, which is never sent; write '#' as %23")
         request = PreparedRequest()
         try:
             request.prepare_url(url, None)
         except RequestException:
             raise ValueError("has no valid host") from None
         # requests adds a slash to a bare host.
-        url = str(request.url) if parts.path else str(request.url).removesuffix("/")
+        url = str(request.url) if parts.path or parts.query else str(request.url).removesuffix("/")
     if len(url) > MAX_LENGTH:
         raise ValueError(f"is longer than {MAX_LENGTH} characters")
     return url
@@ -72,5 +73,27 @@ def clean_path(path: str, *, limit: int = MAX_LENGTH) -> str:
 
 @functools.lru_cache(maxsize=256)
 def join(url: str, path: str) -> str:
-    path = clean_path(path, limit=MAX_SENT_LENGTH)
-    return (url.rstrip("/") if path.startswith("/") else url) + requote_uri(path)
+    """Add a path to a remote's URL. Where both have a query, the URL's comes first."""
+    base, _, base_query = url.partition("?")
+    path, mark, query = requote_uri(clean_path(path, limit=MAX_SENT_LENGTH)).partition("?")
+    joined = base.rstrip("/") + path if path else base
+    return f"{joined}?{base_query}{'&' if query else ''}{query}" if base_query else joined + mark + query
+
+
+@functools.lru_cache(maxsize=256)
+def public(url: str, path: str = "") -> str:
+    """A remote's URL, with a path added, as anyone may see it.
+
+    The path and the query of an http(s) URL are often its credential, so an ellipsis stands for them.
+    """
+    if not is_http(url):
+        return url
+    parts = urlsplit(url)
+    if parts.path.strip("/") or parts.query:
+        url = f"{parts.scheme}://{parts.netloc}/{HIDDEN}"
+    return url.rstrip("/") + without_query(clean_path(path, limit=MAX_SENT_LENGTH)) if path else url
+
+
+def without_query(path: str) -> str:
+    path, _, query = path.partition("?")
+    return f"{path}?{HIDDEN}" if query else path

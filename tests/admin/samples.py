@@ -93,7 +93,7 @@ SAMPLES = [documents_rows, outbox_rows, escrow_rows, capabilities_rows, files_ro
 ACTIONS = {
     "outbox.message": dict.fromkeys(("retry", "replay", "discard"), "operator"),
     "outbox.remote": dict.fromkeys(("pause", "resume", "test", "send_test", "rotate", "retire"), "operator")
-    | {"switch_off": ""},
+    | {"switch_off": "", "rename": ""},
     "escrow.account": {"correct": "treasurer"},
     "escrow.crossing": dict.fromkeys(("approve", "decline", "retry", "abandon", "dismiss"), "treasurer"),
     "escrow.order": {"retry": "operator treasurer"},
@@ -116,6 +116,7 @@ ARGUMENTS = {"<slug:slug>": "polls"}
 ANSWERS = {
     "reason": "Because",
     "path": "/",
+    "name": "renamed",
     "secret": new_secret(),
     "amount": "1",
     "token": "0" * 32,
@@ -126,6 +127,7 @@ ANSWERS = {
 # Text that only our own code writes, and reads back.
 STRUCTURED = {
     "sealed_secrets",
+    "sealed_url",
     "lease",
     "subject_type",
     "namespace",

@@ -1,9 +1,12 @@
 import pytest
+from standardwebhooks import Webhook
 
 from outbox import api
+from outbox.admin.forms import RemoteForm
 from outbox.models import AuditEntry, Remote
 from outbox.transport.signing import new_secret
 from tests.support.helpers import emit, fresh, remote
+from tests.support.pages import row_url
 
 DEFAULTS = {"timeout": 15, "concurrency": 16, "retry_base": 30, "retry_cap": 3600, "retry_attempts": 8}
 SECRET = new_secret()
@@ -17,7 +20,7 @@ def add(client, **data):
 def change(client, **data):
     row = remote()
     response = client.post(
-        f"/office/outbox/remote/{row.pk}/change/", DEFAULTS | {"url": row.url, "username": row.username} | data
+        f"/office/outbox/remote/{row.pk}/change/", DEFAULTS | {"url": row.whole_url(), "username": row.username} | data
     )
     assert response.status_code == 302, response.context["errors"]
     endpoint = remote().endpoint()
@@ -42,11 +45,11 @@ def test_secrets_can_be_removed_and_the_kind_of_auth_changed(client):
 
 
 @pytest.mark.parametrize("url", ["https://other.example", "http://crm.example", "https://crm.example:8443"])
-def test_changing_the_origin_drops_the_stored_credentials(client, url):
+def test_changing_the_origin_drops_the_credentials_and_keeps_the_signing_secrets(client, url):
     add(client, username="me", password="p", signing_secrets=SECRET)
     assert change(client, url="https://CRM.example:443/v2") == ("", "me", "p", (SECRET,))
-    assert change(client, url=url) == ("", "", "", ())
-    assert "credentials were dropped" in client.get("/office/outbox/remote/").content.decode()
+    assert change(client, url=url) == ("", "", "", (SECRET,))
+    assert "token or password was dropped" in client.get("/office/outbox/remote/").content.decode()
 
 
 def test_credentials_typed_with_a_new_origin_are_kept(client):
@@ -54,10 +57,45 @@ def test_credentials_typed_with_a_new_origin_are_kept(client):
     assert change(client, url="https://other.example", password="q") == ("", "me", "q", ())
 
 
-def test_secrets_that_cannot_be_read_are_dropped_with_the_origin_too(client, settings):
+def test_secrets_that_cannot_be_read_are_replaced_only_with_a_word_on_the_signing_secrets(client):
     add(client, token="t")
     Remote.objects.update(sealed_secrets="v1:unreadable")
-    assert change(client, url="https://other.example") == ("", "", "", ())
+    for typed in ({"url": "https://other.example"}, {"url": "https://crm.example", "token": "u"}):
+        errors = client.post(row_url(remote()), DEFAULTS | typed).context["adminform"].form.errors
+        assert "given again or removed" in errors["signing_secrets"][0]
+    assert change(client, url="https://other.example", remove_signing_secrets="on") == ("", "", "", ())
+
+
+def test_the_backlog_is_still_signed_after_a_change_of_host(client, receiver, settings):
+    settings.OUTBOX = {"ALLOWED_NETWORKS": ["127.0.0.1"]}
+    add(client, token="t", signing_secrets=SECRET)
+    emit()
+    change(client, url=receiver.url)
+    api.flush()
+    [request] = receiver.requests
+    assert (Webhook(SECRET).verify(request.body, dict(request.headers)), request.headers.get("Authorization")) == (
+        {"n": 0},
+        None,
+    )
+
+
+@pytest.mark.parametrize("name", ["crm", " crm "])
+@pytest.mark.parametrize("source", ["api", "settings"])
+def test_adding_a_name_that_is_in_use_changes_nothing(client, staff, name, source):
+    api.save_remote("crm", actor="ada", url="https://crm.example", token="t" if source == "api" else None)
+    Remote.objects.update(source=source)
+    before = list(Remote.objects.values())
+    staff("add_remote")
+    errors = add(client, name=name, url="https://other.example").context["adminform"].form.errors
+    assert ("already exists" in errors["name"][0], list(Remote.objects.values())) == (True, before)
+
+
+def test_a_name_that_is_taken_while_the_form_is_checked_is_not_overwritten(client, monkeypatch):
+    api.save_remote("crm", actor="ada", url="https://crm.example", token="t")
+    monkeypatch.setattr(RemoteForm, "validate_unique", lambda form: None)
+    refused = client.get(add(client, url="https://other.example").url)
+    assert "belongs to another remote" in refused.text
+    assert (remote().url, remote().endpoint().token) == ("https://crm.example", "t")
 
 
 @pytest.mark.parametrize(
@@ -75,6 +113,8 @@ def test_secrets_that_cannot_be_read_are_dropped_with_the_origin_too(client, set
         ("password", "p", "needs a username"),
         ("signing_secrets", "whsec_!!", "base64"),
         ("signing_secrets", "hunter22", "whsec_"),
+        ("signing_secrets", "whsec_" + "A" * 28, "at least 24 bytes"),
+        ("url", "https://crm.example/…", "given whole"),
         ("timeout", 0, "from 0.01 to 300"),
         ("concurrency", 0, "from 1 to 256"),
     ],
@@ -102,7 +142,7 @@ def test_a_url_from_the_admin_is_guarded_and_one_from_a_command_is_not(client, r
 
 def test_a_declared_remote_is_read_only_and_shows_what_settings_say_now(client, crm, declare):
     emit()
-    declare(URL=crm.url + "/moved", TOKEN="the-token")
+    declare(URL="https://moved.example", TOKEN="the-token")
     url = f"/office/outbox/remote/{remote().pk}/change/"
     html = client.get(url).content.decode()
     assert ("/moved" in html, 'name="url"' in html, 'name="token"' in html, "the-token" in html) == (1, 0, 0, 0)

@@ -148,10 +148,11 @@ def test_a_time_with_no_zone_is_in_the_projects(crm):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_secrets_are_read_from_a_pipe_a_line_each(receiver, monkeypatch, encoding):
-    pipe(monkeypatch, " pässword \r\n\r\nwhsec_AAAA\r\nwhsec_BBBB\r\n".encode(encoding))
+    secrets = ("whsec_" + "A" * 32, "whsec_" + "B" * 32)
+    pipe(monkeypatch, " pässword \r\n\r\n{}\r\n{}\r\n".format(*secrets).encode(encoding))
     outbox("remote", "add", "crm", receiver.url, "--username=me", "--password=-", "--signing-secrets=-", "--reason=New")
     endpoint = remote().endpoint()
-    assert (endpoint.password, endpoint.signing_secrets) == (" pässword ", ("whsec_AAAA", "whsec_BBBB"))
+    assert (endpoint.password, endpoint.signing_secrets) == (" pässword ", secrets)
     assert AuditEntry.objects.get().reason == "New"
     for given, cause in (("\r\n", "nothing for --password"), ("half\r\nand half", "more than one line")):
         pipe(monkeypatch, given.encode(encoding))
@@ -204,7 +205,7 @@ def test_a_remote_is_added_changed_and_paused(receiver, monkeypatch):
     outbox("remote", "set", "crm", "--rate-limit", "", "--url", receiver.url + "/v2")
     assert (remote().rate_limit, remote().endpoint().token) == (None, "the-token")
     assert outbox("remote", "pause", "crm") == "crm is now paused.\n"
-    assert outbox("remote").splitlines()[1].split() == ["crm", "paused", "api", receiver.url + "/v2"]
+    assert outbox("remote").splitlines()[1].split() == ["crm", "paused", "api", receiver.url + "/…"]
     for arguments, cause in (
         (["add", "crm", receiver.url], "already"),
         (["set", "crn", "--timeout", "1"], "no remote named"),

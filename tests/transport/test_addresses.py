@@ -80,7 +80,7 @@ def test_no_path_leaves_the_remote(path):
         ("https://a b.example", "no valid host"),
         ("https://a.example:port", "malformed"),
         ("https://me:hunter2@a.example", "credentials"),
-        ("https://a.example/?key=hunter2", "query"),
+        ("https://a.example/#hunter2", "fragment"),
     ],
 )
 def test_a_bad_url_is_refused_by_cause_without_being_repeated(url, cause):
