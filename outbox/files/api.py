@@ -9,6 +9,7 @@ from outbox.files.errors import (
     IsAFolder,
     NotAFolder,
     NotFound,
+    NotSettled,
     StagingError,
     Unavailable,
 )
@@ -22,6 +23,7 @@ __all__ = [
     "IsAFolder",
     "NotAFolder",
     "NotFound",
+    "NotSettled",
     "Pending",
     "StagingError",
     "Unavailable",

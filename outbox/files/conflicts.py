@@ -2,18 +2,15 @@
 
 import itertools
 import time
-from collections.abc import Mapping
 
 from outbox.engine import db, log
-from outbox.files import names, queue, sight, signals, tree
+from outbox.files import names, queue, sides, sight, signals, tree
 from outbox.files.backends.base import Entry
 from outbox.files.models import Conflict, Node, PendingOp
-from outbox.files.steps import Clash
+from outbox.files.steps import Clash, Landed
 from outbox.text import storable
 
 Kind = PendingOp.Kind
-# The most conflicts that one trash of a folder reports.
-MAX_SPARED = 100
 UNREAD = "(unread)"
 
 
@@ -52,7 +49,18 @@ def _rename(node: Node, folder: Node, clash: Clash, new_name: str = "") -> None:
     theirs = _adopt(folder, name, clash.theirs) if clash.theirs else None
     # Its conflict name may be taken as well, which is still the same conflict.
     if not (names.is_in_conflict(name) and Conflict.objects.needing_attention().filter(ours=node).exists()):
-        _report(Conflict(remote_id=node.remote_id, cause=clash.cause, path=path, ours=node, theirs=theirs))
+        conflict = Conflict(remote_id=node.remote_id, cause=clash.cause, path=path, folder=folder)
+        conflict.ours, conflict.theirs, conflict.theirs_shown = node, theirs, sides.dump(clash.side)
+        conflict.ours_shown = sides.dump(sides.Side(is_folder=True) if node.is_folder else sides.known(node))
+        report(conflict)
+
+
+def name_for_copy(node: Node, folder: Node) -> str:
+    """A conflict name for a node, and if possible the one that it still has on the remote."""
+    name = node.remote_name
+    if node.remote_parent_id == folder.pk and names.is_in_conflict(name) and not tree.child(folder, name):
+        return name
+    return _free_name(folder, node.name, is_folder=node.is_folder)
 
 
 def _free_name(folder: Node, name: str, *, is_folder: bool) -> str:
@@ -74,17 +82,21 @@ def _adopt(folder: Node, name: str, entry: Entry) -> Node | None:
     return node
 
 
-def note_spared(op: PendingOp, folder_id: int, spared: Mapping[str, Entry]) -> None:
+def note_spared(op: PendingOp, folder_id: int, result: Landed) -> None:
     """Report what a trash has left. Listings find it again by themselves."""
+    spared = result.spared
     folder = Node.objects.get(pk=folder_id) if spared else None
-    for path, entry in itertools.islice(spared.items(), MAX_SPARED):
-        theirs = _adopt(folder, entry.name, entry) if folder and path == op.source else None
-        _report(Conflict(remote_id=op.remote_id, cause=Conflict.Cause.SPARED, path=storable(path, 2000), theirs=theirs))
+    for path, side in result.spared_sides.items():
+        conflict = Conflict(remote_id=op.remote_id, cause=Conflict.Cause.SPARED, path=storable(path, 2000))
+        conflict.theirs_shown = sides.dump(side)
+        if folder and path == op.source:
+            conflict.folder, conflict.theirs = folder, _adopt(folder, spared[path].name, spared[path])
+        report(conflict)
     if folder and op.source not in spared:
         _adopt(folder, name := op.source.rpartition("/")[2], Entry(name=name, is_folder=True))
 
 
-def _report(conflict: Conflict) -> None:
+def report(conflict: Conflict) -> None:
     conflict.save()
     log.warning("files.conflict_found", id=conflict.pk, cause=str(conflict.cause), path=conflict.path)
     db.announce(signals.conflict_found, Conflict, conflict=conflict)

@@ -18,12 +18,12 @@ from outbox.engine.outcomes import Done, Outcome, Retry, Wait
 from outbox.engine.pump import LOOK_EVERY, Claimed, Finished, pump
 from outbox.engine.rows import LEASE_MARGIN, from_now, twin
 from outbox.errors import UnusableRemote
-from outbox.files import access, results, steps, tree
+from outbox.files import access, results, settling, steps, tree
 from outbox.files.backends import backend_for
 from outbox.files.backends.base import Backend, Failed, Full, Offline
 from outbox.files.models import Node, PendingOp
 from outbox.files.order import Order
-from outbox.files.steps import Clash, Result, Setback, Step
+from outbox.files.steps import Clash, Outdated, Result, Setback, Step
 from outbox.messages.rules import LOST
 from outbox.models import Attempt, Remote
 from outbox.text import our_fault, storable
@@ -236,16 +236,11 @@ class _Lane:
         return op.lease is not None
 
     def _prepared(self, places: tree.Places, op: PendingOp, backend: Backend, *, replay: bool) -> _Claim:
-        node, contents = places.node(op.node_id), {}
+        node = places.node(op.node_id)
         touched = [node]
         if op.kind == Kind.RENAME:
             folders = dict.fromkeys(filter(None, (node.remote_parent_id, op.target_folder_id)))
             touched += map(places.node, folders)
-        if op.kind == Kind.TRASH or replay:
-            paths = {node.pk: op.source}
-            for each in tree.beneath(node, "remote_parent"):
-                paths[each.pk] = f"{paths[each.remote_parent_id or 0]}/{each.remote_name}"
-                contents[paths[each.pk]] = each
         # A repeat is tried first: once that has landed, a request that is still on its way can do no harm.
         is_stuck = replay and op.attempts >= SUSPECT_ATTEMPTS and op.kind != Kind.TRASH
         step = Step(
@@ -256,12 +251,13 @@ class _Lane:
             replay=replay,
             may_land=op.may_land,
             superseded=is_stuck and (bool(node.removed_at) or PendingOp.objects.queued().filter(node=node).exists()),
-            contents=contents,
+            contents=tree.remote_paths(node, op.source) if op.kind == Kind.TRASH or replay else {},
+            choice=settling.choice_of(op.settles, places) if op.settles else None,
         )
         return _Claim(step, touched)
 
 
 def _counted_as(outcome: Outcome, result: Result) -> str:
-    if isinstance(result, Clash):
+    if isinstance(result, Clash | Outdated):
         return "conflicts"
     return {Done: "synced", Retry: "failed", Wait: "deferred"}[type(outcome)]

@@ -1,8 +1,12 @@
-"""What the API raises. When it does, nothing has changed. Most are also what Python raises for a local file."""
+"""What the API raises. Except for `NotSettled`, nothing has then changed. Most are also Python's own file errors."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from outbox.errors import OutboxError
+
+if TYPE_CHECKING:
+    from outbox.files.models import Conflict
 
 
 class FileError(OutboxError):
@@ -27,6 +31,14 @@ class IsAFolder(FileError, IsADirectoryError):
 
 class NotAFolder(FileError, NotADirectoryError):
     pass
+
+
+class NotSettled(FileError):
+    """Some conflicts are still open. The others of the same call have been settled."""
+
+    settled: int
+    # Why each is still open.
+    reasons: "Mapping[Conflict, str]"
 
 
 class StagingError(FileError, OSError):

@@ -39,8 +39,10 @@ class Order:
         folder = self.places.node(node.parent_id or 0) if placing else None
         source = self.places.path(node.pk)
         target = names.join(self.places.path(folder.pk), node.name) if folder and folder.is_on_remote else ""
+        # A trash that settles a conflict also reads the side that was kept.
+        kept = self.places.path(op.settles.kept_id) if op.settles and op.settles.kept_id else ""
 
-        wait = self._in_flight(op, source, target) or self._earlier(op, folder) or self._needed(op, node, folder)
+        wait = self._in_flight(op, source, target, kept) or self._earlier(op, folder) or self._needed(op, node, folder)
         if wait and not (self._closes_circle(op, wait) or self._holds_name_up(op, wait)):
             op.write(due_at=None, waits_for=wait.reason, blocked_by_id=wait.blocker.pk)
             if wait.reason != WaitsFor.FLIGHT:

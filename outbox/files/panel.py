@@ -34,7 +34,7 @@ FILES = Panel(
             title=_("File conflicts"),
             rows=Conflict.objects.needing_attention,
             since="created_at",
-            why=lambda conflict: str(conflict.get_cause_display()),
+            why=lambda conflict: f"{conflict.get_cause_display()} {conflict.change}".strip(),
             advice=_("Both sides have been kept. Choose which should stay."),
         ),
     ],

@@ -15,14 +15,15 @@ from outbox.engine import db, sql
 from outbox.engine.cluster import wake
 from outbox.engine.rows import twin
 from outbox.errors import UnusableRemote
-from outbox.files import queue, sight, staging, tree
+from outbox.files import queue, sides, sight, staging, tree
 from outbox.files.backends import backend_for
 from outbox.files.backends.base import Backend, Entry, Failed, Offline
 from outbox.files.changes import shown
 from outbox.files.errors import IsAFolder, NotAFolder, NotFound, StagingError, Unavailable
-from outbox.files.models import Node, PendingOp
+from outbox.files.models import Node
 from outbox.files.options import staging_dir
-from outbox.files.staging import Blob
+from outbox.files.sides import Side
+from outbox.files.staging import staged_blob
 from outbox.models import Remote
 
 T = TypeVar("T")
@@ -147,6 +148,23 @@ class Reader:
                 asked.add(node.pk)
                 self._refresh(node, None, path, needed=False)
 
+    def side(self, path: Path) -> tuple[Node | None, Side | None]:
+        """The node at a path, and its content as it is now. What was last seen will not do."""
+
+        def read() -> tuple[Node | None, Side | None]:
+            node = self._find(path, fresh=True)
+            if self.offline:
+                raise self._unknown(path)
+            if node is None:
+                return None, None
+            if staged_blob(node) or not node.is_on_remote:
+                return node, sides.known(node)
+            return node, self._ask(
+                lambda backend: sight.ask(node.pk, functools.partial(sides.on_remote, backend))[1], path, needed=True
+            )
+
+        return self._insisting(read)
+
     def open(self, path: Path) -> IO[bytes]:
         return self._insisting(lambda: self._open(path))
 
@@ -199,12 +217,6 @@ def _rebase(before: Node, entry: Entry, sha256: str, size: int) -> None:
         if node.base_version == before.base_version and not node.removed_at and not staged_blob(node):
             base = {"base_version": entry.version, "base_sha256": sha256, "base_size": size}
             node.write(**sight.seen(node, entry, trusting=True) | base)
-
-
-def staged_blob(node: Node) -> Blob | None:
-    """The newest bytes that are waiting to be uploaded."""
-    uploads = PendingOp.objects.owed().filter(node=node, kind__in=queue.UPLOADS)
-    return next((Blob.of(op) for op in sorted(uploads, key=lambda op: -op.pk)), None)
 
 
 def children(folder: Node) -> list[Node]:

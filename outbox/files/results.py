@@ -5,11 +5,11 @@ from datetime import datetime, timedelta
 from outbox.engine import db
 from outbox.engine.backoff import Backoff
 from outbox.engine.outcomes import Done, Outcome, Retry, Wait
-from outbox.files import conflicts, queue, signals, tree
+from outbox.files import conflicts, queue, settling, signals, tree
 from outbox.files.backends.base import Full, Offline, Versions
 from outbox.files.models import Node, PendingOp
 from outbox.files.staging import Blob
-from outbox.files.steps import Clash, Gone, Landed, Result, Setback, Withdrawn
+from outbox.files.steps import Clash, Gone, Landed, Outdated, Result, Setback, Withdrawn
 
 Kind = PendingOp.Kind
 
@@ -23,6 +23,8 @@ FULL_REST = 60
 def outcome_of(op: PendingOp, result: Result) -> Outcome:
     if isinstance(result, Clash):
         return Wait(error="Someone else's file is in the way")
+    if isinstance(result, Outdated):
+        return Wait(error=str(result))
     if isinstance(result, Withdrawn):
         return Wait(error="It had not happened, and a later change takes its place")
     if not isinstance(result, Setback):
@@ -47,6 +49,8 @@ def record(op: PendingOp, result: Result, outcome: Outcome, now: datetime) -> No
         if result.unanswered:
             op.write(unanswered_at=now)
         put_back(op, outcome, now, unsettled=result.unsettled)
+    elif isinstance(result, Outdated):
+        settling.reopen(op, str(result))
     else:
         if isinstance(result, Clash):
             conflicts.give_way(op, result)
@@ -104,7 +108,7 @@ def _done(op: PendingOp, result: Result, now: datetime) -> None:
     if op.kind == Kind.TRASH and isinstance(result, Landed):
         folder_id = node.remote_parent_id
         tree.forget([node, *tree.beneath(node, "remote_parent")])
-        conflicts.note_spared(op, folder_id or 0, result.spared)
+        conflicts.note_spared(op, folder_id or 0, result)
         return
     if isinstance(result, Gone) and not node.is_folder and not _has_bytes(node):
         tree.forget([node])

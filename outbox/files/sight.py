@@ -13,7 +13,6 @@ from django.conf import settings
 from django.db.models import Q
 from django.utils import timezone
 
-from outbox import bulk
 from outbox.files import names, queue, tree
 from outbox.files.backends.base import Backend, Entry, Failed
 from outbox.files.models import Node, PendingOp
@@ -140,7 +139,7 @@ def _compare(before: _Folder, now: _Folder, entries: Mapping[str, Entry], *, who
         if entry and entry.is_folder == node.is_folder:
             if changes := seen(node, entry, trusting=trusting):
                 news.changed.append((node, changes))
-        elif whole and (lost := _at_rest(node)):
+        elif whole and (lost := tree.at_rest(node)):
             news.lost += lost
             news.added += [found(now.node, name, entry, trusting=trusting)] if entry else []
     ours = before.placed.keys() | now.placed.keys() | before.arriving | now.arriving
@@ -155,17 +154,6 @@ def _compare(before: _Folder, now: _Folder, entries: Mapping[str, Entry], *, who
 
 def _has_started(node: Node) -> bool:
     return PendingOp.objects.started().filter(node=node).exists()
-
-
-def _at_rest(top: Node) -> list[Node]:
-    """A node and all beneath it; nothing if work is owed there, since that work will make its folders again."""
-    nodes = list({top, *tree.beneath(top, "parent"), *tree.beneath(top, "remote_parent")})
-    owed = PendingOp.objects.owed()
-    is_owed = any(
-        owed.filter(node__in=some).exists() or owed.filter(target_folder__in=some).exists()
-        for some in bulk.chunks(nodes)
-    )
-    return [] if is_owed else nodes
 
 
 def _apply(news: _News) -> None:

@@ -21,7 +21,7 @@ from outbox import bulk
 from outbox.engine import db, log
 from outbox.files import tree
 from outbox.files.errors import FileError, StagingError
-from outbox.files.models import PendingOp
+from outbox.files.models import Node, PendingOp
 from outbox.files.options import staging_dir
 
 CHUNK = 1024 * 1024
@@ -40,6 +40,12 @@ class Blob:
     @classmethod
     def of(cls, op: PendingOp) -> "Blob":
         return cls(name=op.blob, size=op.size, sha256=op.sha256)
+
+
+def staged_blob(node: Node) -> Blob | None:
+    """The newest bytes that are waiting to be uploaded."""
+    uploads = PendingOp.objects.owed().filter(node=node).exclude(blob="")
+    return next((Blob.of(op) for op in sorted(uploads, key=lambda op: -op.pk)), None)
 
 
 def folder() -> Path:

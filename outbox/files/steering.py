@@ -1,6 +1,7 @@
 """What people do about operations and conflicts. Each change is audited, and none touches one in flight."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from django.db.models import Model, QuerySet
@@ -9,9 +10,11 @@ from django.utils import timezone
 from outbox import bulk, remotes
 from outbox.engine.cluster import wake
 from outbox.errors import InvalidArgument
-from outbox.files import changes, queue, tree
-from outbox.files.errors import AlreadyExists, FileError, NotFound
+from outbox.files import queue, settling, tree
+from outbox.files.errors import NotSettled
 from outbox.files.models import Conflict, Node, PendingOp
+from outbox.files.reading import Reader
+from outbox.models import Remote
 
 M = TypeVar("M", bound=Model)
 Keep = Conflict.Keep
@@ -47,39 +50,44 @@ def release(operations: PendingOp | QuerySet[PendingOp], *, actor: object, reaso
 
 
 def settle(conflicts: Conflict | QuerySet[Conflict], keep: str, *, actor: object, reason: str = "") -> int:
-    """Keep "both", "ours" or "theirs". The side that is not kept goes to the remote's trash. Counts them."""
+    """Keep "both", "ours" or "theirs". The side that is not kept goes to the remote's trash. Counts them.
+
+    A conflict whose sides have changed stays open, and then shows them as they are now. `NotSettled` names those.
+    """
+    rows = Conflict.objects.needing_attention().filter(pk__in=bulk.keys_of(conflicts)).order_by("pk")
+    # An instance holds the versions that its caller has seen.
+    given = [conflicts for _row in rows] if isinstance(conflicts, Conflict) else list(rows)
+    outcomes = settle_each(given, keep, actor=actor, reason=reason)
+    if not (reasons := {conflict: why for conflict, why in outcomes.items() if why}):
+        return len(outcomes)
+    settled = len(outcomes) - len(reasons)
+    told = " ".join(f"{conflict.path!r}: {why}" for conflict, why in reasons.items())
+    error = NotSettled(f"{settled:,} settled, {len(reasons):,} still open. {told}")
+    error.settled, error.reasons = settled, reasons
+    raise error
+
+
+def settle_each(conflicts: Sequence[Conflict], keep: str, *, actor: object, reason: str) -> dict[Conflict, str]:
+    """Returns for each conflict why it was not settled, or "" if it was."""
     if keep not in Keep.values:
         raise InvalidArgument(f"Keep one of {', '.join(Keep.values)}, not {keep!r}.")
+    outcomes = dict.fromkeys(conflicts, settling.ALREADY_SETTLED)
 
-    def act(rows: list[Conflict]) -> None:
-        for conflict in rows:
-            _choose(conflict, keep)
+    def close(rows: list[Conflict]) -> None:
         Conflict.objects.filter(pk__in=[row.pk for row in rows]).update(settled_at=timezone.now(), kept=keep)
+        outcomes.update(dict.fromkeys(rows, ""))
 
-    return _each_batch(conflicts, Conflict.objects.needing_attention(), act, f"kept {keep}", actor, reason)
-
-
-def _choose(conflict: Conflict, keep: str) -> None:
-    ours, theirs = (node if node and not node.removed_at else None for node in (conflict.ours, conflict.theirs))
-    if keep == Keep.THEIRS and ours:
-        if not ours.is_on_remote or ours.is_owed:
-            raise FileError(f"Our copy of {conflict.path!r} is not on the remote yet, so the trash could not keep it.")
-        changes.trash(ours)
-    if keep != Keep.OURS:
-        return
-    if conflict.cause == Conflict.Cause.SPARED:
-        if theirs is None:
-            raise NotFound(f"{conflict.path!r} is no longer as it was found. Use `files rm` to trash it.")
-        changes.trash(theirs)
-        return
-    if ours is None or ours.parent is None:
-        raise NotFound(f"Our copy of {conflict.path!r} has been removed.")
-    name = conflict.path.rpartition("/")[2]
-    if (there := tree.child(ours.parent, name)) and there != ours:
-        if there != theirs or there.is_owed:
-            raise AlreadyExists(f"{conflict.path!r} has been written again since. Keep both, and look at each.")
-        changes.trash(there)
-    changes.move(ours, ours.parent, name)
+    # Where no file moves, the remote need not be asked.
+    harmless = {each.pk for each in conflicts if keep == Keep.BOTH or (keep == Keep.THEIRS and not each.ours_id)}
+    for some in bulk.batches(sorted(harmless)):
+        chosen = Conflict.objects.filter(pk__in=some)
+        _each_batch(chosen, Conflict.objects.needing_attention(), close, f"kept {keep}", actor, reason)
+    # One reader for each remote, so that only the first conflict waits for a remote that hangs.
+    reader = functools.cache(lambda pk: Reader(Remote.objects.get(pk=pk), trusting=False))
+    for each in conflicts:
+        if each.pk not in harmless:
+            outcomes[each] = settling.keep_one(each, keep, reader(each.remote_id), actor=actor, reason=reason)
+    return outcomes
 
 
 def _each_batch(

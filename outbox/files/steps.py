@@ -5,6 +5,7 @@ look lets a repeat recognise its own work.
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -12,17 +13,20 @@ from functools import partial
 from posixpath import dirname
 
 from outbox.engine.rows import LEASE_MARGIN, from_now
-from outbox.files import names, staging
+from outbox.files import names, sides, staging
 from outbox.files.backends.base import Backend, Entry, Failed, Full, Offline, Versions
 from outbox.files.contents import LARGE, RemoteFile, Write
 from outbox.files.errors import StagingError
 from outbox.files.models import Conflict, Node, PendingOp
+from outbox.files.sides import Choice, Side
 
 Kind, Cause = PendingOp.Kind, Conflict.Cause
 
 # After this many attempts, an operation that is no longer wanted is not sent again, so that the doubt about it can end.
 MAX_UNWANTED_ATTEMPTS = 10
 STILL_IN_DOUBT = "An earlier request got no answer, and the remote may still be carrying it out"
+# The most conflicts that one trash of a folder reports.
+MAX_SPARED = 100
 # Servers tell times to the second, by a clock of their own.
 SKEW = timedelta(seconds=2)
 
@@ -37,6 +41,8 @@ class Landed:
     versions: Versions = field(default_factory=dict)
     # What a trash has left, by path.
     spared: Mapping[str, Entry] = field(default_factory=dict)
+    # The content of as many of those as are reported.
+    spared_sides: Mapping[str, Side | None] = field(default_factory=dict)
 
 
 class Gone:
@@ -51,6 +57,11 @@ class Clash(Exception):
     theirs: Entry | None
     # Set where it is a file in the place of one of the target's folders.
     folder: str = ""
+    side: Side | None = None
+
+
+class Outdated(Exception):
+    """A side of a conflict has changed since someone chose between them. The text says how."""
 
 
 class Withdrawn(Exception):
@@ -67,7 +78,7 @@ class Setback:
 
 
 Settled = Landed | Gone
-Result = Settled | Clash | Withdrawn | Setback
+Result = Settled | Clash | Outdated | Withdrawn | Setback
 
 
 def probe(backend: Backend) -> None:
@@ -91,22 +102,32 @@ class Step:
     superseded: bool
     # For a trash or a repeat, all that we know to be in the folder, by remote path.
     contents: Mapping[str, Node]
+    # For a trash that settles a conflict.
+    choice: Choice | None
 
     def run(self) -> Result:
         self.unsettled, self.unanswered = self.replay, False
         try:
-            if self.op.blob:
-                return self._upload()
-            if self.op.kind == Kind.MKDIR:
-                return self._mkdir()
-            return self._rename() if self.op.target_folder_id else self._trash()
-        except (Clash, Withdrawn) as turned_back:
+            return self._carry_out()
+        except (Clash, Outdated, Withdrawn) as turned_back:
             return turned_back
         except StagingError as error:
             return Setback(error=Failed(str(error)), unsettled=self.replay)
         except Failed as error:
             unsettled = self.unsettled or self.may_land
             return Setback(error=self._blamed(error), unsettled=unsettled, unanswered=self.unanswered)
+
+    def _carry_out(self) -> Settled:
+        try:
+            if self.op.blob:
+                return self._upload()
+            if self.op.kind == Kind.MKDIR:
+                return self._mkdir()
+            return self._rename() if self.op.target_folder_id else self._trash()
+        except Clash as clash:
+            if clash.theirs:
+                clash.side = sides.on_remote(self.backend, clash.folder or self.op.target, clash.theirs)
+            raise
 
     def _blamed(self, error: Failed) -> Failed:
         """One operation that always times out must not pass for an outage, and hold the drive for ever."""
@@ -307,13 +328,24 @@ class Step:
         if entry is None:
             probe(self.backend)
             return Landed()
+        if self.choice:
+            return self._trash_side(self.choice)
         spared: dict[str, Entry] = {}
         pieces = self._unchanged(self.op.source, entry, spared, listed=True)
+        reported = itertools.islice(spared.items(), MAX_SPARED)
+        spared_sides = {path: sides.on_remote(self.backend, path, each) for path, each in reported}
         for piece in pieces:
             self._trash_piece(piece)
             # From here on the trash is half done, whatever the next piece comes to.
             self.replay = self.unsettled = True
-        return Landed(spared=spared)
+        return Landed(spared=spared, spared_sides=spared_sides)
+
+    def _trash_side(self, choice: Choice) -> Landed:
+        has_begun = self.replay and self.backend.stat(self.op.target)
+        if not has_begun and (change := choice.change(self.backend, self.op.source)):
+            raise Failed(STILL_IN_DOUBT) if self.may_land else Outdated(change)
+        self._trash_piece(self.op.source)
+        return Landed()
 
     def _trash_piece(self, source: str) -> None:
         target = self.op.target + source.removeprefix(self.op.source)

@@ -10,7 +10,7 @@ from django.utils import timezone
 from outbox import bulk
 from outbox.engine import db, sql
 from outbox.files import names
-from outbox.files.models import Node
+from outbox.files.models import Node, PendingOp
 from outbox.models import Remote
 
 OFF_REMOTE = {"remote_parent_id": None, "remote_name": ""}
@@ -82,6 +82,26 @@ def beneath(folder: Node, tree: Literal["parent", "remote_parent"]) -> list[Node
         nodes += found
         level = [node.pk for node in found if node.is_folder]
     return nodes
+
+
+def remote_paths(top: Node, path: str) -> dict[str, Node]:
+    """All that the remote is known to have in a folder at `path`, by its path."""
+    paths, nodes = {top.pk: path}, {}
+    for node in beneath(top, "remote_parent"):
+        paths[node.pk] = names.join(paths[node.remote_parent_id or 0], node.remote_name)
+        nodes[paths[node.pk]] = node
+    return nodes
+
+
+def at_rest(top: Node) -> list[Node]:
+    """A node and all beneath it; nothing if work is owed there, since that work will make its folders again."""
+    nodes = list({top, *beneath(top, "parent"), *beneath(top, "remote_parent")})
+    owed = PendingOp.objects.owed()
+    is_owed = any(
+        owed.filter(node__in=some).exists() or owed.filter(target_folder__in=some).exists()
+        for some in bulk.chunks(nodes)
+    )
+    return [] if is_owed else nodes
 
 
 def forget(nodes: Sequence[Node]) -> None:

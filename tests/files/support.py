@@ -1,3 +1,5 @@
+import re
+
 from django.test import TestCase
 
 from outbox.engine.budget import Budget
@@ -114,6 +116,11 @@ def view(drive, folder=""):
         path = f"{folder}/{node.name}".lstrip("/")
         found |= {path: None} | view(drive, path) if node.is_folder else {path: read(drive, path)}
     return found
+
+
+def plain(tree):
+    """With the seconds of conflict names left out."""
+    return {re.sub(r"\(sync-conflict \d{10}\)", "(!)", path): data for path, data in tree.items()}
 
 
 def owed():

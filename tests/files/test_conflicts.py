@@ -1,7 +1,6 @@
 """A second writer on the remote."""
 
 import os
-import re
 import time
 
 import pytest
@@ -12,12 +11,7 @@ from outbox.files.models import Conflict, PendingOp
 from outbox.files.reading import Reader
 from outbox.models import AuditEntry
 from outbox.remotes import get_remote
-from tests.files.support import conflicts, drains, lose_the_answer, one_pass, owed, read, synced, trashed, view
-
-
-def plain(tree):
-    """With the seconds of conflict names left out."""
-    return {re.sub(r"\(sync-conflict \d{10}\)", "(!)", path): data for path, data in tree.items()}
+from tests.files.support import conflicts, drains, lose_the_answer, one_pass, owed, plain, read, synced, trashed, view
 
 
 def test_theirs_stays_and_ours_takes_a_conflict_name(cloud, store, heard):

@@ -1,14 +1,16 @@
 """Random changes, drains, outages and crashes, against a plain model."""
 
+import contextlib
 import itertools
 import os
 import random
 
 import pytest
 
-from outbox.files import api, testing
-from outbox.files.backends.base import Failed, Offline
+from outbox.files import api, signals, testing
+from outbox.files.backends.base import TRASH, Failed, Offline
 from outbox.files.models import Conflict, Node, PendingOp
+from outbox.files.reading import Reader
 from tests.files.support import CHANGES, blobs, committing, one_pass, read, view
 from tests.support.helpers import shared_out
 
@@ -205,7 +207,7 @@ class Shared(World):
     def settle(self):
         self.log.append("settle")
         with committing():
-            api.settle(Conflict.objects.all(), self.random.choice(["both", "ours"]), actor="ann")
+            api.settle(Conflict.objects.all(), self.random.choice(["both", "ours", "theirs"]), actor="ann")
 
     def stranger(self):
         before = self.store.tree()
@@ -218,6 +220,93 @@ class Shared(World):
             self.store.write(path, content := self.content("theirs"))
             self.theirs.add(content)
         self.destroyed |= set(before.values()) - set(self.store.tree().values())
+
+
+class Contested(Shared):
+    """Both write to two names, and staff settle. A side goes only as staff saw it, and only while the other exists."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        # By conflict, the bytes of each side when staff last heard of it, and those that they chose to trash.
+        self.shown, self.going = {}, {}
+        self.checked, self.wrongly_trashed = set(), []
+
+    def path(self):
+        return self.random.choice(NAMES[:2])
+
+    def act(self):
+        moves = [self.collide, self.save_again, self.edit_a_side, self.delete_a_side, self.look, *[self.settle] * 4]
+        with contextlib.suppress(api.FileError):
+            self.random.choice(moves)()
+
+    def collide(self):
+        self.call("write", path := self.path(), self.content())
+        self.edit(path)
+
+    def save_again(self):
+        with contextlib.suppress(api.NotFound):
+            read(self.drive, path := self.path())
+        self.call("write", path, self.content())
+
+    def edit(self, path):
+        self.log.append(("stranger writes", path))
+        self.store.write(path, self.content("theirs"))
+
+    def edit_a_side(self):
+        self.edit(self.random.choice([self.path(), *sorted(self.store.tree())]))
+
+    def delete_a_side(self):
+        for path in self.random.sample(sorted(self.store.tree()), min(len(self.store.tree()), 1)):
+            self.log.append(("stranger deletes", path))
+            self.store.remove(path)
+
+    def look(self):
+        self.call("listdir")
+
+    def bytes_of(self, node):
+        """What is staged for a node, or else what the remote has where we last put it."""
+        if node is None:
+            return None
+        node = Node.objects.get(pk=node.pk)
+        if node.is_owed and not node.removed_at:
+            with contextlib.suppress(api.NotFound), Reader(node.remote, trusting=False).open([node.name]) as file:
+                return file.read()
+        return self.store.tree().get(node.remote_name)
+
+    def sides(self, conflict):
+        there = Node.objects.filter(name=conflict.path, removed_at=None).first()
+        theirs = self.bytes_of(there) if there else self.store.tree().get(conflict.path)
+        return {"ours": self.bytes_of(conflict.ours), "theirs": theirs}
+
+    def hear(self, conflict, **signal):
+        self.shown.pop(conflict.pk, None)
+        with contextlib.suppress(api.Unavailable):
+            self.shown[conflict.pk] = self.sides(conflict)
+
+    def settle(self):
+        for conflict in self.random.sample(rows := list(Conflict.objects.needing_attention()), min(len(rows), 1)):
+            keep, now = self.random.choice(["both", *["ours", "theirs"] * 3]), self.sides(conflict)
+            self.log.append(("settle", conflict.pk, keep))
+            try:
+                with committing():
+                    api.settle(conflict, keep, actor="ann")
+            except api.NotSettled:
+                return self.hear(conflict)
+            other = {"ours": "theirs", "theirs": "ours"}.get(keep)
+            self.going[conflict.pk] = now.get(other)
+            assert now.get(other) in {None, self.shown.get(conflict.pk, now).get(other)}
+        return None
+
+    def on_call(self, when, method, paths):
+        if (when, method) == ("before", "move") and paths[1].startswith(TRASH) and not self.down:
+            conflict = PendingOp.objects.get(target=paths[1]).settles
+            if conflict and paths[1] not in self.checked:
+                self.checked.add(paths[1])
+                kept = getattr(conflict, conflict.kept)
+                # The drain would take a failed assertion for a fault of its own, and try again.
+                if self.store.tree()[paths[0]] != self.going[conflict.pk] or (kept and not self.bytes_of(kept)):
+                    self.wrongly_trashed.append(paths[0])
+        super().on_call(when, method, paths)
 
 
 def story(world):
@@ -248,8 +337,21 @@ def check_shared(seed, steps, cloud, remote, staging, tap, clock):
         raise
 
 
+def check_contested(seed, steps, cloud, remote, staging, tap, clock):
+    world = Contested(remote, seed, cloud, tap, clock)
+    signals.conflict_found.connect(world.hear)
+    try:
+        world.run(steps)
+        assert (world.wrongly_trashed, view(cloud), blobs(staging)) == ([], remote.tree(), [])
+    except BaseException:
+        print(story(world))
+        raise
+    finally:
+        signals.conflict_found.disconnect(world.hear)
+
+
 @pytest.mark.parametrize("seed", shared_out(range(SEEDS)))
-@pytest.mark.parametrize("check", [check_alone, check_shared])
+@pytest.mark.parametrize("check", [check_alone, check_shared, check_contested])
 def test_the_remote_ends_as_it_should(cloud, remote, staging, tap, clock, check, seed):
     check(seed, 60, cloud, remote, staging, tap, clock)
 

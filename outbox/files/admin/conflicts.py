@@ -1,19 +1,45 @@
 from typing import Any
 
-from django.contrib import admin
+from django.contrib import admin, messages
 from django.http import HttpRequest, HttpResponse
+from django.template.defaultfilters import filesizeformat
+from django.utils.html import format_html_join
+from django.utils.safestring import mark_safe
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext
 
 from outbox.admin.base import WholeValueSearch, permission
 from outbox.admin.display import badge, standing, time_column
 from outbox.admin.filters import ChoiceFilter
-from outbox.files import steering
+from outbox.files import settling, sides, steering
 from outbox.files.admin.operations import may_download
+from outbox.files.errors import FileError
 from outbox.files.links import download_url
 from outbox.files.models import Conflict, Node
+from outbox.files.reading import Reader
+from outbox.files.sides import Stored
 
 Keep = Conflict.Keep
+# Beyond this many conflicts, only those that have changed or stay open are named one by one.
+LISTED = 50
+
+
+def _what_happened(conflict: Conflict) -> str:
+    return f"{conflict.get_cause_display()} {'' if conflict.kept else conflict.change}".strip()
+
+
+def _content(shown: Stored) -> str:
+    if not (side := sides.load(shown)):
+        return _("no file")
+    if side.is_folder:
+        return _("a folder")
+    facts = [filesizeformat(side.size), side.sha256 and f"SHA-256 {side.sha256[:8]}"]
+    return ", ".join(filter(None, [*facts, _("saved by the application") if side.is_own else ""]))
+
+
+def _both_sides(conflict: Conflict) -> str:
+    values = {"path": conflict.path, "ours": _content(conflict.ours_shown), "theirs": _content(conflict.theirs_shown)}
+    return f"{_('%(path)s. Ours: %(ours)s. Theirs: %(theirs)s.') % values} {conflict.change}"
 
 
 class StateFilter(ChoiceFilter):
@@ -45,24 +71,33 @@ class ConflictAdmin(WholeValueSearch):
 
     @admin.display(description=gettext_lazy("state"))
     def standing(self, conflict: Conflict) -> str:
-        return standing(self.state_badge(conflict), conflict.get_cause_display())
+        return standing(self.state_badge(conflict), _what_happened(conflict))
 
     def story(self, request: HttpRequest, row: Conflict) -> dict[str, Any]:
-        buttons = {"keep_both": _("Keep both"), "keep_ours": _("Keep ours"), "keep_theirs": _("Keep theirs")}
+        stale = ""
+        if not row.kept:
+            try:
+                settling.refresh(row, Reader(row.remote, trusting=False))
+            except FileError as error:
+                stale = _("The sides are shown as they were last seen. %s") % error
+        labels = {Keep.BOTH: _("Keep both"), Keep.OURS: _("Keep ours"), Keep.THEIRS: _("Keep theirs")}
         if row.cause == Conflict.Cause.SPARED:
-            buttons = {"keep_theirs": _("Leave it")} | ({"keep_ours": _("Trash it after all")} if row.theirs else {})
-        sides = [(_("Ours"), row.ours), (_("Theirs"), row.theirs)]
+            labels = {Keep.THEIRS: _("Leave it"), Keep.OURS: _("Trash it after all")}
+        buttons = {f"keep_{keep}": label for keep, label in labels.items() if not settling.missing(row, keep)}
+        nodes = Node.objects.in_bulk([row.ours_id or 0, row.theirs_id or 0])
+        both = [(_("Ours"), row.ours_id, row.ours_shown), (_("Theirs"), row.theirs_id, row.theirs_shown)]
         return {
-            "notice": row.get_cause_display(),
+            "notice": " ".join(filter(None, [_what_happened(row), stale])),
             "buttons": {} if row.kept else buttons,
-            "sides": [self._side(request, row, title, node) for title, node in sides if node],
+            "sides": [self._side(request, row, title, nodes[pk], shown) for title, pk, shown in both if pk],
         }
 
-    def _side(self, request: HttpRequest, conflict: Conflict, title: str, node: Node) -> dict[str, Any]:
+    def _side(self, request: HttpRequest, conflict: Conflict, title: str, node: Node, shown: Stored) -> dict[str, Any]:
         has_bytes = not node.is_folder and not node.removed_at and may_download(request)
         return {
             "title": title,
             "node": node,
+            "content": _content(shown),
             "link": self.link(node.path, Node, node.pk),
             "download": has_bytes and download_url(self.admin_site.name, conflict.remote.name, node.path),
         }
@@ -70,13 +105,32 @@ class ConflictAdmin(WholeValueSearch):
     has_settle_permission = permission("settle_conflict")
 
     def _settle(self, request: HttpRequest, rows: Any, keep: str, effect: str) -> HttpResponse:
-        def act(reason: str) -> str:
-            count = steering.settle(rows, keep, actor=request.user, reason=reason)
-            return ngettext("%d conflict was settled.", "%d conflicts were settled.", count) % count
+        rows = rows.needing_attention()
+        conflicts = list(rows.order_by("pk"))
 
-        count = rows.needing_attention().count()
-        question = ngettext("Settle %d conflict?", "Settle %d conflicts?", count) % count
-        return self.confirmed(request, rows, act, question=question, effect=effect)
+        def act(reason: str) -> str:
+            outcomes = steering.settle_each(conflicts, keep, actor=request.user, reason=reason)
+            settled = [conflict for conflict, why in outcomes.items() if not why]
+            done = {"both": _("%s: kept both."), "ours": _("%s: kept ours."), "theirs": _("%s: kept theirs.")}[keep]
+            for conflict in settled if len(settled) <= LISTED else ():
+                self.message_user(request, done % conflict.path, messages.SUCCESS)
+            for conflict, why in outcomes.items():
+                if why:
+                    text = _("%(path)s was not settled. %(why)s") % {"path": conflict.path, "why": why}
+                    self.message_user(request, text, messages.WARNING)
+            count = len(settled)
+            return ngettext("%d conflict was settled.", "%d conflicts were settled.", count) % count if count else ""
+
+        def question(count: int) -> str:
+            return ngettext("Settle %d conflict?", "Settle %d conflicts?", count) % count
+
+        listed = [each for number, each in enumerate(conflicts) if number < LISTED or each.change]
+        lines = [effect, *map(_both_sides, listed)]
+        if len(listed) < len(conflicts):
+            lines.append(_("And %d more, with no change known since they were found.") % (len(conflicts) - len(listed)))
+        effect = format_html_join(mark_safe("<br>"), "{}", zip(lines))
+        shown = [(each.pk, each.ours_shown, each.theirs_shown) for each in conflicts]
+        return self.confirmed(request, rows, act, question=question, effect=effect, shown=shown)
 
     @admin.action(description=gettext_lazy("Keep both"), permissions=["settle"])
     def keep_both(self, request: HttpRequest, rows: Any) -> HttpResponse:

@@ -34,6 +34,13 @@ class Conflict(models.Model):
     # Ours under its conflict name. There is none where we were to trash it.
     ours = models.ForeignKey(Node, models.PROTECT, null=True, related_name="+", verbose_name=_("ours"))
     theirs = models.ForeignKey(Node, models.PROTECT, null=True, related_name="+", verbose_name=_("theirs"))
+    # The folder that `path` was in, which may have been renamed since.
+    folder = models.ForeignKey(Node, models.PROTECT, null=True, related_name="+")
+    # The content of each side as it was found or last shown (a `Side`), or None for no file.
+    ours_shown = models.JSONField(null=True)
+    theirs_shown = models.JSONField(null=True)
+    # What was last seen to have changed since it was found.
+    change = models.TextField(blank=True)
     created_at = models.DateTimeField(_("created"), default=timezone.now, db_index=True)
     settled_at = models.DateTimeField(_("settled"), null=True)
     kept = models.CharField(_("kept"), max_length=16, choices=Keep, blank=True)
@@ -58,3 +65,12 @@ class Conflict(models.Model):
 
     def __str__(self) -> str:
         return self.path
+
+    @property
+    def kept_id(self) -> int | None:
+        """The node that was kept, where one side was."""
+        return self.ours_id if self.kept == self.Keep.OURS else self.theirs_id
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]

@@ -7,6 +7,7 @@ from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from outbox.engine.rows import Owed, OwedQuerySet, differing, write
+from outbox.files.models.conflict import Conflict
 from outbox.files.models.node import Node
 from outbox.models import Remote
 
@@ -76,6 +77,9 @@ class PendingOp(Owed):
     size = models.BigIntegerField(_("size"), default=0)
     sha256 = models.CharField("SHA-256", max_length=64, blank=True)
 
+    # For a trash, the conflict whose other side was kept.
+    settles = models.ForeignKey(Conflict, models.PROTECT, null=True, related_name="+", db_index=False)
+
     # Its place in the queue, which it gets back after waiting.
     ready_at = models.DateTimeField()
     waits_for = models.CharField(max_length=16, choices=WaitsFor, blank=True)
@@ -105,6 +109,7 @@ class PendingOp(Owed):
             models.Index(name="outbox_op_started", fields=["remote"], condition=_STARTED),
             models.Index(name="outbox_op_blocked", fields=["blocked_by"], condition=Q(blocked_by__isnull=False)),
             models.Index(name="outbox_op_target", fields=["target_folder"], condition=Q(target_folder__isnull=False)),
+            models.Index(name="outbox_op_settles", fields=["settles"], condition=Q(settles__isnull=False)),
             models.Index(name="outbox_op_alarm", fields=["alarm_at"], condition=Q(alarm_at__isnull=False)),
             models.Index(name="outbox_op_blob", fields=["blob"], condition=_OWED),
             models.Index(name="outbox_op_finished", fields=["finished_at"], condition=Q(finished_at__isnull=False)),
@@ -160,7 +165,7 @@ class PendingOp(Owed):
     @classmethod
     def ending(cls, state: str, now: datetime) -> dict[str, object]:
         """The changes that make one done or dropped."""
-        cleared = ("due_at", "lease", "started_at", "blocked_by_id", "alarm_at", "target_folder_id")
+        cleared = ("due_at", "lease", "started_at", "blocked_by_id", "alarm_at", "target_folder_id", "settles_id")
         return dict.fromkeys(cleared) | {"state": state, "finished_at": now, "waits_for": ""}
 
     def write(self, **changes: object) -> None:
