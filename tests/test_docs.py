@@ -1,5 +1,6 @@
 """The manual says what the code does."""
 
+import ast
 import inspect
 import itertools
 import os
@@ -55,6 +56,51 @@ def sections(page, level):
     return {title: text for marks, title, text in zip(*[iter(parts)] * 3, strict=True) if len(marks) == level}
 
 
+class Assertions(ast.NodeTransformer):
+    """Runs an example, and records which of its assertions ran and passed."""
+
+    def __init__(self):
+        self.written, self.passed = set(), set()
+
+    def run(self, code, names):
+        names["record_passed"] = self.passed.add
+        exec(compile(ast.fix_missing_locations(self.visit(ast.parse(code))), "example", "exec"), names)
+
+    def visit_Assert(self, node):
+        return self.recorded(node, [node.test])
+
+    def visit_Expr(self, node):
+        call = node.value
+        if isinstance(call, ast.Call) and ast.unparse(call.func).rpartition(".")[2].startswith("assert"):
+            return self.recorded(node, call.args)
+        return node
+
+    def recorded(self, node, arguments):
+        """An assertion about literals alone checks nothing, so it is not counted."""
+        parts = [part for argument in arguments for part in ast.walk(argument)]
+        is_helper = isinstance(node, ast.Expr) and "assert_" in ast.unparse(node.value.func)
+        if not (is_helper or any(isinstance(part, ast.Name) for part in parts)):
+            return node
+        self.written.add(node.lineno)
+        return [node, *ast.parse(f"record_passed({node.lineno})").body]
+
+
+@pytest.mark.parametrize(
+    ("code", "written", "passed"),
+    [
+        ("# We assert nothing.\nasserted = 'assert'", set(), set()),
+        ("assert True\nassert 1 + 1 == 2", set(), set()),
+        ("def never_called(x):\n    assert x", {2}, set()),
+        ("try:\n    assert len('')\nexcept AssertionError:\n    pass", {2}, set()),
+        ("import unittest\nassert len('a')\nunittest.TestCase().assertTrue(len('a'))", {2, 3}, {2, 3}),
+    ],
+)
+def test_an_assertion_counts_only_if_it_ran_and_could_have_failed(code, written, passed):
+    assertions = Assertions()
+    assertions.run(code, {})
+    assert (assertions.written, assertions.passed) == (written, passed)
+
+
 @each_page
 def test_no_block_escapes_these_tests(page):
     languages = {named for _indent, named, _text in FENCE.findall(page.read_text())}
@@ -76,8 +122,9 @@ def test_an_example_runs_and_proves_something(crm, declare, settings, tmp_path, 
     monkeypatch.setitem(sys.modules, "example", module)
     names = vars(module)
     names.update(order=Invoice(), INSTALLED_APPS=[], DATABASES={"default": {}}, urlpatterns=[], BASE_DIR=tmp_path)
+    assertions = Assertions()
     try:
-        exec(code, names)
+        assertions.run(code, names)
         for name in SETTINGS & names.keys():
             setattr(settings, name, getattr(settings, name) | names[name] if name == "STORAGES" else names[name])
         assert checks.run_checks(tags=["outbox"]) == []
@@ -87,7 +134,8 @@ def test_an_example_runs_and_proves_something(crm, declare, settings, tmp_path, 
             for method in unittest.defaultTestLoader.getTestCaseNames(case):
                 with transaction.atomic():
                     getattr(case(method), method)()
-        assert "assert" in code or SETTINGS & names.keys() or names["urlpatterns"] or names["INSTALLED_APPS"]
+        assert assertions.passed == assertions.written
+        assert assertions.passed or SETTINGS & names.keys() or names["urlpatterns"] or names["INSTALLED_APPS"]
     finally:
         # Signals hold their receivers weakly, so this disconnects the example's.
         names.clear()

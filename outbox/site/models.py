@@ -13,6 +13,7 @@ class LoginCount(models.Model):
     expires_at = models.DateTimeField(db_index=True)
 
     class Meta:
+        app_label = "waybill"
         default_permissions = ()
 
     def __str__(self) -> str:

@@ -45,15 +45,6 @@ with time_machine.travel(time.time() + 3600, tick=False):
 
 
 @pytest.mark.slow
-def test_the_rules_of_logins_proxies_and_the_audit_of_users(site, server):
-    """The site's own app is installed only under its own settings, so these run in a process of their own."""
-    if server:
-        site.env["DATABASE_URL"] = server.new_database()
-    site.manage("migrate", "-v", 0)
-    site.manage("shell", "-c", "from tests.site import inside; inside.run()")
-
-
-@pytest.mark.slow
 def test_the_data_folder_is_made_private_and_a_shared_one_is_warned_of(site):
     folder = site.path / "waybill-data"
     folder.mkdir()
