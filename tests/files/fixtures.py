@@ -7,7 +7,7 @@ import pytest
 
 from outbox.files.backends import backend_for
 from tests.files.gateway import Gateway
-from tests.files.servers import FOLDING, SERVERS
+from tests.files.servers import ALL
 
 
 @pytest.fixture(scope="session")
@@ -17,7 +17,7 @@ def stores():
     with contextlib.ExitStack() as stack:
 
         def fresh(name):
-            kind = (SERVERS | FOLDING)[name]
+            kind = ALL[name]
             if kind.missing:
                 pytest.skip(kind.missing)
             if name not in started:
@@ -33,12 +33,19 @@ def stores():
 ONCE = pytest.mark.only_on("sqlite")
 
 
-@pytest.fixture(
-    params=[name if name == "folder" else pytest.param(name, marks=[ONCE, pytest.mark.slow]) for name in SERVERS]
-)
-def store(request, stores):
-    """Each store in turn. For fewer: `@pytest.mark.parametrize("store", ["folder"], indirect=True)`."""
-    return stores(request.param)
+def store_fixture(names):
+    marked = [name if name == "folder" else pytest.param(name, marks=[ONCE, pytest.mark.slow]) for name in names]
+
+    @pytest.fixture(params=marked)
+    def store(request, stores):
+        """Each store in turn. For others: `@pytest.mark.parametrize("store", ["folder"], indirect=True)`."""
+        return stores(request.param)
+
+    return store
+
+
+# The back ends' contract is tested on all of SERVERS, and the app above it on these.
+store = store_fixture(["folder", "wsgidav", "rclone", "apache", "s3"])
 
 
 @pytest.fixture

@@ -8,9 +8,7 @@ import json
 import os
 import pwd
 import shutil
-import socket
 import sys
-import tempfile
 import unicodedata
 from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
@@ -19,142 +17,9 @@ import boto3
 from botocore.config import Config
 
 from outbox.files.backends.base import PRIVATE
-from outbox.transport.endpoint import Endpoint
 from tests.files.gateway import Gateway
-from tests.support.processes import Child, find_program, free_port, until
-
-USERNAME = "waybill"
-PASSWORD = "correct-horse-battery-staple"
-
-
-def listens(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
-
-
-class Store:
-    """A drive whose files lie in `root`. `stop` and `start` make an outage, which keeps the address and the data."""
-
-    # Why it cannot run on this machine, if it cannot.
-    missing = ""
-
-    def __enter__(self):
-        self.home = Path(tempfile.mkdtemp(prefix="waybill-store-"))
-        self.root = self.home / "the drive"
-        self.root.mkdir()
-        self.running = False
-        try:
-            self.prepare()
-            self.start()
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
-
-    def __exit__(self, *exc_info):
-        self.stop()
-        shutil.rmtree(self.home)
-
-    @property
-    def endpoint(self):
-        return Endpoint(**{name.lower(): value for name, value in self.settings.items()})
-
-    def prepare(self):
-        pass
-
-    def start(self):
-        if not self.running:
-            self.come_up()
-            self.running = True
-
-    def stop(self):
-        if self.running:
-            self.running = False
-            self.go_down()
-
-    def clear(self):
-        for path in list(self.root.iterdir()):
-            self.remove(path.name)
-
-    def write(self, path, data):
-        self.mkdir(path.rpartition("/")[0])
-        (self.root / path).write_bytes(data)
-
-    def mkdir(self, path):
-        (self.root / path).mkdir(parents=True, exist_ok=True)
-
-    def remove(self, path):
-        found = self.root / path
-        if found.is_dir() and not found.is_symlink():
-            shutil.rmtree(found)
-        else:
-            found.unlink()
-
-    def tree(self, private=False):
-        """{path: its bytes, or None for a folder}"""
-        found = {}
-        for folder, folders, files in os.walk(self.root):
-            here = Path(folder).relative_to(self.root)
-            if not private and not here.parts and PRIVATE in folders:
-                folders.remove(PRIVATE)
-            found |= {str(here / name): None for name in folders}
-            for name in files:
-                try:
-                    found[str(here / name)] = Path(folder, name).read_bytes()
-                except FileNotFoundError:
-                    # It was moved while we looked.
-                    continue
-        return found
-
-
-class Folder(Store):
-    def prepare(self):
-        self.settings = {"URL": self.root.as_uri(), "USERNAME": "", "PASSWORD": ""}
-        self.mounted = self.root
-
-    def come_up(self):
-        self.root = self.root.rename(self.mounted)
-
-    def go_down(self):
-        self.root = self.root.rename(self.home / "unmounted")
-
-
-class Server(Store):
-    """A store with a process of its own."""
-
-    prefix = ""
-    child = None
-
-    def __enter__(self):
-        self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}{self.prefix}"
-        self.settings = {"URL": self.url, "USERNAME": USERNAME, "PASSWORD": PASSWORD}
-        return super().__enter__()
-
-    def __exit__(self, *exc_info):
-        self.end()
-        super().__exit__()
-
-    def launch(self):
-        environment = {"PATH": os.environ.get("PATH", os.defpath), "HOME": str(self.home), "LC_ALL": "C.UTF-8"}
-        self.child = Child(self.command(), cwd=self.home, env=environment)
-        until(lambda: self.child.process.poll() is not None or self.answers())
-        assert self.child.process.poll() is None, self.child.output
-
-    def answers(self):
-        return listens(self.port)
-
-    def come_up(self):
-        self.launch()
-
-    def go_down(self):
-        self.end()
-        until(lambda: not listens(self.port))
-
-    def end(self):
-        child, self.child = self.child, None
-        if child:
-            child.kill()
+from tests.files.storage import PASSWORD, USERNAME, Folder, Server, listens
+from tests.support.processes import find_program, free_port
 
 
 class WsgiDAV(Server):
@@ -171,6 +36,7 @@ class WsgiDAV(Server):
             "http_authenticator": {"accept_basic": True, "accept_digest": False, "default_to_digest": False},
             "simple_dc": {"user_mapping": {"*": {USERNAME: {"password": PASSWORD}}}},
             "server_args": {"numthreads": 32, "request_queue_size": 128},
+            "property_manager": True,
             "verbose": 1,
         }
         (self.home / "wsgidav.json").write_text(json.dumps(config))
@@ -210,6 +76,7 @@ class IgnoringCase(Rclone):
 
 class Apache(Server):
     prefix = "/shared%20files/team"
+    own_name = ".DAV"
     program = find_program("apache2", "httpd")
     places = ["/usr/lib/apache2/modules", "/usr/lib64/httpd/modules", "/usr/libexec/apache2"]
     modules = next((place for place in places if Path(place, "mod_dav_fs.so").exists()), None)
@@ -264,6 +131,85 @@ class Apache(Server):
         (self.home / "httpd.conf").write_text("\n".join([*lines, site]))
         (self.home / "httpd.pid").unlink(missing_ok=True)
         return [self.program, "-d", self.home, "-f", "httpd.conf", "-DFOREGROUND"]
+
+
+class Nginx(Server):
+    prefix = "/dav"
+    program = find_program("nginx")
+    module = Path(program or "").resolve().parent.parent / "lib/nginx/modules/ngx_http_dav_ext_module.so"
+    missing = "" if program and module.exists() else "nginx with its dav_ext module is not installed"
+
+    def lists(self, name):
+        return not name.startswith(".")
+
+    def command(self):
+        (self.home / "users").write_text(f"{USERNAME}:{{PLAIN}}{PASSWORD}\n")
+        temporary = [f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")]
+        config = f"""
+            load_module {self.module};
+            daemon off;
+            master_process off;
+            {"user root;" if os.geteuid() == 0 else ""}
+            pid nginx.pid;
+            events {{}}
+            http {{
+                {" ".join(temporary)}
+                access_log off;
+                client_max_body_size 0;
+                server {{
+                    listen 127.0.0.1:{self.port};
+                    location /dav/ {{
+                        alias "{self.root}/";
+                        dav_methods PUT DELETE MKCOL COPY MOVE;
+                        dav_ext_methods PROPFIND OPTIONS;
+                        auth_basic files;
+                        auth_basic_user_file users;
+                    }}
+                }}
+            }}
+        """
+        (self.home / "nginx.conf").write_text(config)
+        return [self.program, "-p", self.home, "-e", "error.log", "-c", self.home / "nginx.conf"]
+
+
+class SabreDAV(Server):
+    prefix = "/dav/"
+    own_name = ".sabredav"
+    program = find_program("php")
+    missing = "" if program and Path("/usr/share/php/Sabre/DAV").exists() else "PHP with SabreDAV is not installed"
+    user_id = "user@17"
+
+    def folders(self):
+        return {self.prefix: str(self.root)}
+
+    def command(self):
+        settings = {"username": USERNAME, "password": PASSWORD, "user_id": self.user_id, "folders": self.folders()}
+        (self.home / "settings.json").write_text(json.dumps(settings))
+        # With no cache of paths it sees at once what was changed behind its back.
+        options = ["-ddisplay_errors=0", "-dlog_errors=0", "-dopcache.enable_cli=1", "-drealpath_cache_size=0"]
+        return [self.program, *options, "-q", "-S", f"127.0.0.1:{self.port}", Path(__file__).with_name("sabredav.php")]
+
+
+class LikeNextcloud(SabreDAV):
+    """SabreDAV with Nextcloud's URLs and an imitation of its chunked uploads. No registry has Nextcloud itself."""
+
+    prefix = "/remote.php/dav/files/user%4017/"
+
+    def prepare(self):
+        self.chunks = self.home / "dav/uploads" / self.user_id
+        (self.home / "dav/files").mkdir(parents=True)
+        (self.home / "dav/files" / self.user_id).symlink_to(self.root)
+
+    def folders(self):
+        return {"/remote.php/dav/": str(self.home / "dav"), "/remote.php/webdav/": str(self.root)}
+
+    def clear(self):
+        super().clear()
+        shutil.rmtree(self.chunks, ignore_errors=True)
+        self.chunks.mkdir(parents=True)
+
+    def uploads(self):
+        return [{"UploadId": path.name} for path in self.chunks.glob("[!.]*")]
 
 
 class SeaweedFS(Server):
@@ -368,6 +314,9 @@ class SeaweedFS(Server):
         return found
 
 
-SERVERS = {"folder": Folder, "wsgidav": WsgiDAV, "rclone": Rclone, "apache": Apache, "s3": SeaweedFS}
-# These take several spellings for one name. A test runs on them only if it names them.
+WEBDAV = {"wsgidav": WsgiDAV, "rclone": Rclone, "apache": Apache, "nginx": Nginx, "sabredav": SabreDAV}
+SERVERS = {"folder": Folder, **WEBDAV, "s3": SeaweedFS}
+# These take several spellings for one name.
 FOLDING = {"ignores-case": IgnoringCase, "normalises": Normalising}
+# A test runs on those that are not in SERVERS only if it names them.
+ALL = {**SERVERS, **FOLDING, "like-nextcloud": LikeNextcloud}

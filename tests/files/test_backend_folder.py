@@ -94,6 +94,38 @@ def test_modes_follow_the_umask_and_a_replacement_keeps_its_own(disk, backend):
     assert modes == [0o750, 0o640, 0o600]
 
 
+@pytest.mark.skipif(not hasattr(os, "setxattr"), reason="Python has extended attributes on Linux alone")
+def test_a_replacement_keeps_extended_attributes_and_the_owner(disk, backend):
+    disk.write("a", b"old")
+    path = disk.root / "a"
+    os.setxattr(path, "user.tag", b"keep me")
+    owner = (1234, 5678) if os.geteuid() == 0 else (os.geteuid(), max([os.getegid(), *os.getgroups()]))
+    os.chown(path, *owner)
+    entry = put(backend, "a", b"new", replacing=backend.stat("a"))
+    assert (os.getxattr(path, "user.tag"), path.stat().st_uid, path.stat().st_gid) == (b"keep me", *owner)
+    assert (disk.tree(), entry) == ({"a": b"new"}, backend.stat("a"))
+
+
+def test_a_failure_after_a_change_is_unsettled(disk, backend, monkeypatch):
+    disk.write("a", b"x")
+    monkeypatch.setattr(os, "fsync", lambda file: stat.S_ISDIR(os.fstat(file).st_mode) and failing(errno.ENOSPC)())
+    for call in (lambda: put(backend, "b", b"y"), lambda: backend.mkdir("c"), lambda: backend.move("a", "d")):
+        with pytest.raises(Full) as caught:
+            call()
+        assert caught.value.unsettled
+    assert disk.tree() == {"b": b"y", "c": None, "d": b"x"}
+
+
+@pytest.mark.parametrize("number", [errno.EIO, errno.ETIMEDOUT, errno.ENOTCONN])
+def test_a_lost_file_server_leaves_only_a_change_in_doubt(backend, monkeypatch, number):
+    monkeypatch.setattr(os, "mkdir", failing(number))
+    monkeypatch.setattr(renaming, "names", failing(number))
+    for call, unsettled in [(lambda: backend.mkdir("a"), True), (lambda: backend.listdir(""), False)]:
+        with pytest.raises(Failed) as caught:
+            call()
+        assert caught.value.unsettled == unsettled
+
+
 def test_a_file_is_synced_before_it_shows_and_its_folder_after(disk, backend, monkeypatch):
     synced = []
     monkeypatch.setattr(os, "fsync", lambda file: synced.append((os.fstat(file).st_ino, list(disk.tree()))))

@@ -62,7 +62,7 @@ def test_only_a_change_can_be_unsettled(store, gateway):
 
 @pytest.mark.parametrize(
     ("status", "kind", "unsettled"),
-    [(507, Full, False), (429, Offline, False), (503, Offline, False), (504, Offline, True), (413, Failed, False)],
+    [(507, Full, False), (429, Offline, False), (503, Offline, True), (504, Offline, True), (413, Failed, False)],
 )
 def test_what_a_status_means(store, gateway, status, kind, unsettled):
     echo = f"<Error><Code>No</Code><Message>Not\nwith {PASSWORD}</Message></Error>".encode()
@@ -73,6 +73,31 @@ def test_what_a_status_means(store, gateway, status, kind, unsettled):
     assert not re.search(f"\n|{PASSWORD}", str(caught.value))
     assert store.tree() == {}
     assert kind is Offline or leftovers(store) == []
+
+
+def test_an_upload_is_left_alone_while_its_last_step_is_in_doubt(store, gateway):
+    gateway.meddle = lambda head: answer(500) if LAST_STEP.match(head) else None
+    with pytest.raises(Failed, match="HTTP 500") as caught:
+        put(gateway.backend, "a", LARGE)
+    assert caught.value.unsettled
+    assert LAST_STEP.match(gateway.heads[-1])
+
+
+def test_an_outage_after_a_servers_error_does_not_settle_the_change(store, gateway):
+    store.write("a", b"x")
+    store.write(f"{TRASH}/e", b"x")
+
+    def fail_from_the_first_change(head):
+        if any(not each.startswith(("PROPFIND", "GET", "HEAD")) for each in gateway.heads):
+            return answer(502 if head.startswith(("PROPFIND", "GET", "HEAD")) else 500)
+        return None
+
+    gateway.meddle = fail_from_the_first_change
+    for call in every_call(gateway.backend)[5:8]:
+        gateway.heads.clear()
+        with pytest.raises(Failed) as caught:
+            call()
+        assert caught.value.unsettled
 
 
 def test_a_download_that_is_cut_off_fails(store, gateway):

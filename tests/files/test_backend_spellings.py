@@ -12,9 +12,10 @@ from outbox.files.backends.spellings import are_one, interim_path
 from tests.files import fixtures
 from tests.files.gateway import Gateway
 from tests.files.handling import put
+from tests.files.servers import SERVERS
 
 pytestmark = [pytest.mark.slow, fixtures.ONCE]
-gateway = fixtures.gateway
+gateway, store = fixtures.gateway, fixtures.store_fixture(SERVERS)
 
 NFC, NFD = "caf\xe9", "cafe\u0301"
 on_folding = pytest.mark.parametrize(

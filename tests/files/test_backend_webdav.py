@@ -12,11 +12,12 @@ from outbox.files.backends.base import UPLOADS, Failed, Full
 from tests.files import fixtures
 from tests.files.gateway import answer
 from tests.files.handling import LARGE, leftovers, put, read
+from tests.files.servers import WEBDAV
 
 pytestmark = pytest.mark.slow
 gateway = fixtures.gateway
 
-on_each = pytest.mark.parametrize("store", ["wsgidav", "rclone", "apache"], indirect=True)
+on_each = pytest.mark.parametrize("store", WEBDAV, indirect=True)
 on_one = pytest.mark.parametrize("store", ["wsgidav"], indirect=True)
 
 FOLDER = "<resourcetype><collection/></resourcetype>"
@@ -56,7 +57,8 @@ def test_the_url_may_end_in_a_slash_or_not_and_name_a_folder(store):
     assert {"é 1/a", "é 1/b"} <= store.tree().keys()
 
 
-@on_each
+# PHP's own web server hangs up on a body that is longer than was announced.
+@pytest.mark.parametrize("store", [name for name in WEBDAV if name != "sabredav"], indirect=True)
 def test_an_upload_that_the_server_shortened_never_shows(store, gateway):
     store.mkdir(UPLOADS)
     gateway.rewrite = lambda head: head.replace("Content-Length: 5\r", "Content-Length: 4\r")
@@ -100,6 +102,15 @@ def test_an_href_may_be_spelled_in_any_way(gateway):
     body = listing(*map(item, [*spellings, *unusable]), item("/dav/f", FOLDER))
     gateway.meddle = lambda head: answer(207, gzip.compress(body), Content_Encoding="gzip")
     assert [entry.name for entry in gateway.backend.listdir("f")] == list(spellings.values())
+
+
+@on_one
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "iso-8859-1"])
+def test_a_listing_may_be_in_any_encoding(gateway, encoding):
+    names = ["é" * 100 + str(number) for number in range(500)]
+    body = listing(*(item(f"/dav/{name}") for name in names)).decode()
+    gateway.meddle = lambda head: answer(207, f'<?xml version="1.0" encoding="{encoding}"?>{body}'.encode(encoding))
+    assert [entry.name for entry in gateway.backend.listdir("")] == names
 
 
 @on_one

@@ -12,10 +12,12 @@ from outbox.errors import UnusableRemote
 from outbox.files.backends import backend_for
 from outbox.files.backends.base import PRIVATE, TRASH, UPLOADS, Failed, Offline
 from outbox.transport.endpoint import Endpoint
+from tests.files.fixtures import store_fixture
 from tests.files.handling import LARGE, every_call, leftovers, put, read
-from tests.files.servers import PASSWORD, SERVERS
+from tests.files.servers import PASSWORD, SERVERS, WEBDAV, Nginx
 
 pytestmark = pytest.mark.slow
+store = store_fixture(SERVERS)
 
 NAMES = [
     " spaces at both ends ",
@@ -32,7 +34,7 @@ NAMES = [
     "archive.tar.gz",
     "index.html",
 ]
-DAV = {"wsgidav", "rclone", "apache"}
+DAV = set(WEBDAV)
 # And who refuses each.
 AWKWARD = {
     "what?.txt": DAV,
@@ -42,6 +44,7 @@ AWKWARD = {
     ".DAV": DAV,
     ".davfs.tmp1": DAV,
     ".htaccess": DAV,
+    ".sabredav": DAV,
     " ": DAV,
     "..;x": DAV,
     "back\\slash": {"s3"},
@@ -81,11 +84,8 @@ def test_a_strangers_files_are_seen(store, backend):
     store.write("a.txt", b"top")
     store.mkdir("a/empty")
     store.mkdir(PRIVATE)
-    assert sorted((entry.name, entry.is_folder) for entry in backend.listdir("")) == [
-        (PRIVATE, True),
-        ("a", True),
-        ("a.txt", False),
-    ]
+    expected = {name: name != "a.txt" for name in (PRIVATE, "a", "a.txt") if store.lists(name)}
+    assert {entry.name: entry.is_folder for entry in backend.listdir("")} == expected
     assert sorted(entry.name for entry in backend.listdir("a")) == ["b", "empty"]
     assert backend.listdir("a/empty") == []
     assert (backend.stat("a/empty").name, backend.stat("a/empty").is_folder) == ("empty", True)
@@ -174,7 +174,8 @@ def test_a_source_of_the_wrong_size_never_shows(store, backend, length, size):
 def test_no_parent_is_made(store, backend):
     store.write("file", b"x")
     store.write("moving", b"y")
-    for parent in ("missing", "file"):
+    # nginx makes the folders that a file is moved into, as our caller would.
+    for parent in ("file",) if isinstance(store, Nginx) else ("missing", "file"):
         for call in (
             lambda path: put(backend, path, b"z"),
             backend.mkdir,
@@ -269,12 +270,12 @@ def test_names_arrive_exactly_or_are_refused(request, store, backend):
         first = put(backend, name, b"first")
         backend.put(name, io.BytesIO(name.encode()), len(name.encode()), lambda first=first: first)
     assert store.tree() == {name: name.encode() for name in names}
-    assert {entry.name for entry in backend.listdir("")} - {PRIVATE} == set(names)
+    assert {entry.name for entry in backend.listdir("")} - {PRIVATE} == set(filter(store.lists, names))
     for name in names:
         backend.mkdir("new")
         backend.move(name, f"new/{name}")
         backend.move("new", name)
-        assert [entry.name for entry in backend.listdir(name)] == [name]
+        assert [entry.name for entry in backend.listdir(name)] == [name] * store.lists(name)
         assert read(backend, f"{name}/{name}")[1] == name.encode()
     assert store.tree() == dict.fromkeys(names) | {f"{name}/{name}": name.encode() for name in names}
     assert leftovers(store) == []
@@ -350,6 +351,7 @@ def test_refused_credentials_are_offline_and_not_repeated(store):
         ("s3://bucket?region=a&region=b", "once each"),
         ("s3://bucket?region=a/b", "region"),
         ("s3://bucket?endpoint=127.0.0.1:9000", "starts with https://"),
+        ("s3://bucket?endpoint=http://127.0.0.1/%3Fkey=hush", "no query"),
         ("s3://bucket?endpoint=http://key:hush@127.0.0.1", "credentials"),
     ],
 )

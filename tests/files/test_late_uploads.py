@@ -11,7 +11,11 @@ from outbox.files.backends.common import temporary_path
 from outbox.files.backends.folder import Folder
 from tests.files.fixtures import ONCE, gateway  # noqa: F401
 from tests.files.gateway import answer
+from tests.files.servers import WEBDAV, Rclone, SabreDAV
 from tests.files.support import conflicts, drains, one_pass, synced
+
+# Where a late replacement can be stopped.
+STOPPING = [*(name for name in WEBDAV if name != "rclone"), "like-nextcloud"]
 
 
 @ONCE
@@ -19,9 +23,9 @@ from tests.files.support import conflicts, drains, one_pass, synced
 @pytest.mark.parametrize(
     ("store", "before", "after"),
     [
-        *((name, {}, {}) for name in ("wsgidav", "rclone", "apache")),
-        *((name, {"a.txt": b"first"}, {"a.txt": b"the newest"}) for name in ("wsgidav", "apache")),
-        *((name, {"a.txt": b"first"}, {}) for name in ("wsgidav", "apache")),
+        *((name, {}, {}) for name in WEBDAV),
+        *((name, {"a.txt": b"first"}, {"a.txt": b"the newest"}) for name in STOPPING),
+        *((name, {"a.txt": b"first"}, {}) for name in STOPPING),
         # Nothing can stop a late replacement there, but it must not take the file away.
         ("rclone", {"a.txt": b"first"}, {"a.txt": b"old"}),
     ],
@@ -34,7 +38,8 @@ def test_a_move_that_lands_late_undoes_nothing(db, staging, declare, store, gate
 
     def hold(head):
         # rclone fails every condition, so there it is the plain MOVE which follows that counts.
-        is_vain = type(store).__name__ == "Rclone" and ("\nIf:" in head or head.count(UPLOADS) > 1)
+        is_vain = isinstance(store, Rclone) and ("\nIf:" in head or head.count(UPLOADS) > 1)
+        is_vain |= isinstance(store, SabreDAV) and "no-lock" in head
         if head.startswith("MOVE") and not held and not is_vain:
             held.append(head)
             return answer(504)

@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from outbox.errors import UnusableRemote
 from outbox.files.backends.base import Failed, Full, Offline
-from outbox.files.backends.common import Source, is_name
+from outbox.files.backends.common import Source, is_in_doubt, is_name
 from outbox.text import one_line
 from outbox.transport import urls
 from outbox.transport.client import POOL_SIZE
@@ -106,15 +106,14 @@ class Bucket:
             if isinstance(error, exceptions.ReadTimeoutError | exceptions.ConnectTimeoutError):
                 text = f"Timed out after {self.endpoint.timeout:g} s"
             else:
-                text = one_line(self.endpoint.redact(str(error) or type(error).__name__))
+                text = self._shown(str(error) or type(error).__name__)
             raise Offline(text, unsettled=changes and not isinstance(error, unsent)) from None
 
     def _judge(self, response: dict[str, Any], what: str, changes: bool) -> Failed:
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         code, message = (str(response.get("Error", {}).get(part) or "") for part in ("Code", "Message"))
-        text = one_line(self.endpoint.redact(f"HTTP {status}: {message or code} ({what})"))
-        # A gateway that gave up cannot know what the server did, and a server that broke may have begun.
-        unsettled = changes and status >= 500 and status not in {501, 503, 507}
+        text = self._shown(f"HTTP {status}: {message or code} ({what})")
+        unsettled = changes and is_in_doubt(status) and code != "SlowDown"
         if status == 507 or code in _FULL:
             return Full(text)
         bad_key = status == 403 and code not in {"AccessDenied", "InvalidObjectState", "403"}
@@ -123,6 +122,12 @@ class Bucket:
         refusal = Refusal(text, unsettled=unsettled)
         refusal.status = status
         return refusal
+
+    def _shown(self, text: str) -> str:
+        """boto3 and servers repeat a request's URL. The endpoint's path is secret, being in the remote's query."""
+        if path := urlsplit(self._server).path:
+            text = text.replace(path, "/[secret]").replace(unquote(path), "/[secret]")
+        return one_line(self.endpoint.redact(text))
 
     def _client(self) -> Any:
         with _making:
@@ -178,6 +183,8 @@ def _parse(url: str) -> tuple[str, str, str, str]:
     if "endpoint" in options:
         if not server.lower().startswith(("http://", "https://")):
             raise ValueError("must have an endpoint that starts with https:// or http://")
+        if "?" in server:
+            raise ValueError("must have an endpoint with no query, since S3's requests have queries of their own")
         try:
             server = urls.clean_url(server).rstrip("/")
         except ValueError as error:

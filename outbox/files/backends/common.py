@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import IO
 
-from outbox.files.backends.base import UPLOADS, Backend, Failed, Ready
+from outbox.files.backends.base import UPLOADS, Backend, Failed, Offline, Ready
 from outbox.text import is_storable, one_line
 
 BLOCK_SIZE = 256 * 1024
@@ -54,6 +54,26 @@ def abandoned_uploads(backend: Backend, before: datetime) -> list[str]:
 def is_name(name: str) -> bool:
     """Whether a name in a stranger's listing is one that a path can hold."""
     return name not in {"", ".", ".."} and "/" not in name and is_storable(name)
+
+
+def not_replaceable(path: str) -> Failed:
+    return Failed(one_line(f"{path!r} is no longer the file that was to be replaced"))
+
+
+def is_in_doubt(status: int) -> bool:
+    """Whether a change that drew this unexpected status may have been made, or may yet be.
+
+    A server that broke may have begun. A gateway that gave up cannot know, and some say so with 503.
+    """
+    return status < 300 or (status >= 500 and status not in {501, 507, 511})
+
+
+def may_clean_up(error: Exception) -> bool:
+    """Whether to remove an upload after this error, or leave it to the sweep.
+
+    A request in doubt may still be using it, and in an outage another request would only wait as long.
+    """
+    return not (isinstance(error, Offline) or (isinstance(error, Failed) and error.unsettled))
 
 
 @contextlib.contextmanager

@@ -23,6 +23,7 @@ from outbox.files.backends.common import (
     delete_uploads,
     is_name,
     name_of,
+    not_replaceable,
     temporary_path,
 )
 from outbox.files.backends.renaming import Place
@@ -33,6 +34,8 @@ MAX_PATH_BYTES = 4095
 _ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP}
 _FULL = {errno.ENOSPC, errno.EDQUOT}
 _OUTAGE = {errno.ESTALE, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ETIMEDOUT, errno.EROFS}
+# A network file system that lost its server may still have been heard.
+_IN_DOUBT = {errno.EIO, *_OUTAGE} - {errno.EROFS}
 
 
 class Folder:
@@ -74,8 +77,7 @@ class Folder:
             with _reporting("read", path), _unless_absent(), self._place(path) as place:
                 # Merely opening a pipe or a device can block, or act.
                 if (status := place.status()) and stat.S_ISREG(status.st_mode):
-                    file = os.open(place.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=place.folder)
-                    stack.callback(os.close, file)
+                    file = stack.enter_context(_opened(place))
                     entry = _entry(place.name, os.fstat(file))
             if entry is None:
                 return None
@@ -97,38 +99,39 @@ class Folder:
             if written.st_size != size:
                 raise Failed(one_line(f"Only {written.st_size:,} of {size:,} bytes of {path!r} were stored"))
             replacing = ready()
-            with _reporting("write", path), self._place(path) as target:
+            with _reporting("write", path, changes=True), self._place(path) as target:
                 if replacing is None:
                     renaming.rename(upload, target)
-                elif (there := _entry(target.name, target.status())) is None or there.version != replacing.version:
-                    raise Failed(one_line(f"{path!r} is no longer the file that was to be replaced"))
                 else:
-                    _keep_mode(target, upload)
+                    _keep_attributes(target, upload)
+                    if (there := _entry(target.name, target.status())) is None or there.version != replacing.version:
+                        raise not_replaceable(path)
                     renaming.replace(upload, target)
-                renaming.sync(target.folder)
+                renaming.sync_after_change(target.folder)
         return _file(target.name, written)
 
     def call_off(self, path: str, ready: Ready) -> None:
         delete_uploads(self, path, ready)
 
     def mkdir(self, path: str) -> None:
-        with _reporting("make", path), self._place(path) as place:
+        with _reporting("make", path, changes=True), self._place(path) as place:
             os.mkdir(place.name, dir_fd=place.folder)
-            renaming.sync(place.folder)
+            renaming.sync_after_change(place.folder)
 
     def move(self, source: str, target: str, *, resume: bool = False, ready: Ready = bool) -> Versions:
         return spellings.move(self, self._plain_move, source, target, resume=resume, ready=ready)
 
     def _plain_move(self, source: str, target: str, *, resume: bool, ready: Ready) -> Versions:
         ready()
-        with _reporting(f"move {source!r} to", target), self._place(source) as old, self._place(target) as new:
+        verb = f"move {source!r} to"
+        with _reporting(verb, target, changes=True), self._place(source) as old, self._place(target) as new:
             renaming.rename(old, new, resume=resume)
-            renaming.sync(new.folder)
-            renaming.sync(old.folder)
+            renaming.sync_after_change(new.folder)
+            renaming.sync_after_change(old.folder)
         return {}
 
     def delete(self, path: str) -> None:
-        with _reporting("delete", path), _unless_absent(), self._place(path) as place:
+        with _reporting("delete", path, changes=True), _unless_absent(), self._place(path) as place:
             if (status := place.status()) and stat.S_ISDIR(status.st_mode):
                 shutil.rmtree(place.name, dir_fd=place.folder)
             else:
@@ -163,13 +166,12 @@ class Folder:
 
 
 @contextlib.contextmanager
-def _reporting(verb: str, path: str) -> Iterator[None]:
+def _reporting(verb: str, path: str, *, changes: bool = False) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         kind = Full if error.errno in _FULL else Offline if error.errno in _OUTAGE else Failed
-        # A network file system that gave up waiting may still have been heard.
-        unsettled = error.errno in {errno.ETIMEDOUT, errno.EIO}
+        unsettled = isinstance(error, renaming.HalfDone) or (changes and error.errno in _IN_DOUBT)
         raise kind(one_line(f"Could not {verb} {path!r}: {error.strerror or error}"), unsettled=unsettled) from None
 
 
@@ -197,11 +199,30 @@ def _discard(place: Place) -> None:
         os.unlink(place.name, dir_fd=place.folder)
 
 
-def _keep_mode(old: Place, new: Place) -> None:
-    """A private file stays private, where the file system has modes."""
-    if (status := old.status()) and stat.S_ISREG(status.st_mode):
-        with contextlib.suppress(OSError):
-            os.chmod(new.name, status.st_mode & 0o777, dir_fd=new.folder)
+def _keep_attributes(old: Place, new: Place) -> None:
+    """Copy the extended attributes (on Linux, with the ACL), the mode, the group and the owner, as far as we may."""
+    if not (status := old.status()) or not stat.S_ISREG(status.st_mode):
+        return
+    with contextlib.suppress(OSError), _opened(old) as source, _opened(new) as target:
+        for name in os.listxattr(source) if hasattr(os, "listxattr") else []:
+            # Those vouch for the old content, or give it privileges.
+            if name not in {"security.capability", "security.evm", "security.ima"}:
+                with contextlib.suppress(OSError):
+                    os.setxattr(target, name, os.getxattr(source, name))
+    with contextlib.suppress(OSError):
+        os.chmod(new.name, status.st_mode & 0o777, dir_fd=new.folder)
+    with contextlib.suppress(OSError):
+        os.chown(new.name, -1, status.st_gid, dir_fd=new.folder, follow_symlinks=False)
+        os.chown(new.name, status.st_uid, -1, dir_fd=new.folder, follow_symlinks=False)
+
+
+@contextlib.contextmanager
+def _opened(place: Place) -> Iterator[int]:
+    file = os.open(place.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=place.folder)
+    try:
+        yield file
+    finally:
+        os.close(file)
 
 
 def _entry(name: str, status: os.stat_result | None) -> Entry | None:

@@ -1,11 +1,12 @@
 """Reading WebDAV's answer to PROPFIND, an entry at a time."""
 
+import codecs
 import contextlib
 import re
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 from xml.etree.ElementTree import Element, ParseError
 
 from defusedxml import DefusedXmlException
@@ -23,21 +24,42 @@ QUESTION = (
     b"<resourcetype/><getcontentlength/><getetag/><getlastmodified/></prop></propfind>"
 )
 _ORIGIN = re.compile(r"https?://[^/]*", re.IGNORECASE)
+_FORBIDDEN = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\udc80-\udcff\ufffe\uffff]")
+_OTHER_ENCODING = re.compile(rb"[\xfe\xff]|<\?xml[^>]*encoding=[\"'](?!utf-8)", re.IGNORECASE)
 
 
 def entries(read: Callable[[int], bytes], url: str) -> Iterator[tuple[bool, Entry]]:
     """What is at the URL and what is in it, each with whether it is in it."""
     here = _names(url, url)
     folded = _fold(here)
-    for response in _responses(_Metered(read)):
+    for response in responses(read):
         names = _names(response.findtext("{DAV:}href") or "", url)
         inside = len(names) == len(here) + 1
         outer = names[:-1] if inside else names
         if outer != here and _fold(outer) != folded:
             raise Failed("The server answers about another path than was asked. Does a proxy rewrite the path?")
-        if _says(response, "404") or (inside and not is_name(names[-1])):
+        if _status(response) == 404 or (inside and not is_name(names[-1])):
             continue
-        yield inside, _entry(names[-1] if inside else "", response)
+        yield inside, entry_of(names[-1] if inside else "", response)
+
+
+def _repaired(read: Callable[[int], bytes]) -> Callable[[int], bytes]:
+    """Percent-encode what XML forbids. nginx and WsgiDAV put any file's name in `displayname` as it is."""
+    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
+    is_utf8: bool | None = None
+
+    def repaired(count: int) -> bytes:
+        nonlocal is_utf8
+        while True:
+            block = read(count)
+            if is_utf8 is None:
+                is_utf8 = not _OTHER_ENCODING.match(block)
+            if not is_utf8:
+                return block
+            if (text := decoder.decode(block, final=not block)) or not block:
+                return _FORBIDDEN.sub(lambda found: quote(found[0], errors="surrogateescape"), text).encode()
+
+    return repaired
 
 
 class _Metered:
@@ -57,7 +79,8 @@ class _Metered:
         return block
 
 
-def _responses(body: _Metered) -> Iterator[Element]:
+def responses(read: Callable[[int], bytes]) -> Iterator[Element]:
+    body = _Metered(_repaired(read))
     try:
         events = iterparse(body, events=("start", "end"), forbid_dtd=True)
         root = next(events)[1]
@@ -93,14 +116,19 @@ def _fold(names: list[str]) -> list[str]:
     return [fold(name) for name in names]
 
 
-def _says(element: Element, status: str) -> bool:
-    return (element.findtext("{DAV:}status") or "").split()[1:2] == [status]
+def _status(element: Element) -> int:
+    found = re.match(r"\s*\S+\s+([0-9]{3})\b", element.findtext("{DAV:}status") or "")
+    return int(found[1]) if found else 0
 
 
-def _entry(name: str, response: Element) -> Entry:
-    given = [part for part in response.findall("{DAV:}propstat") if _says(part, "200")]
-    groups = [group for part in given for group in part.findall("{DAV:}prop")]
-    found = {prop.tag.removeprefix("{DAV:}"): prop for group in groups for prop in group}
+def properties(response: Element) -> list[tuple[int, Element]]:
+    """Each property in a response, after its status."""
+    parts = response.findall("{DAV:}propstat")
+    return [(_status(part), prop) for part in parts for group in part.findall("{DAV:}prop") for prop in group]
+
+
+def entry_of(name: str, response: Element) -> Entry:
+    found = {prop.tag.removeprefix("{DAV:}"): prop for status, prop in properties(response) if status == 200}
     if not found and not name:
         raise Failed("The server will not say what is there")
     texts = {tag: (prop.text or "").strip() for tag, prop in found.items()}

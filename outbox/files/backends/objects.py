@@ -18,6 +18,7 @@ from outbox.files.backends.common import (
     BLOCK_SIZE,
     Source,
     half_done,
+    may_clean_up,
     name_of,
     temporary_path,
     version_of,
@@ -185,13 +186,11 @@ class Objects:
         try:
             self.bucket.call("put_object", Key=note, Body=json.dumps(upload).encode())
             yield upload
-        except Offline:
-            # Asking again would only wait as long. The sweep takes it.
-            raise
-        except Exception:
-            with contextlib.suppress(Failed):
-                self.bucket.call("abort_multipart_upload", **upload)
-                self.delete(note)
+        except Exception as error:
+            if may_clean_up(error):
+                with contextlib.suppress(Failed):
+                    self.bucket.call("abort_multipart_upload", **upload)
+                    self.delete(note)
             raise
         with contextlib.suppress(Failed):
             self.delete(note)

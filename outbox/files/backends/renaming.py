@@ -1,6 +1,5 @@
 """A rename that does not overwrite, by the best means that the system and the file system have."""
 
-import contextlib
 import ctypes
 import errno
 import functools
@@ -11,6 +10,10 @@ from typing import Any, NamedTuple
 # The C function, and its flag for "fail if the name is taken": on Linux, then on macOS.
 _EXCLUSIVE = {"renameat2": 1, "renameatx_np": 4}
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EMLINK}
+
+
+class HalfDone(OSError):
+    """An error that came after a change was made."""
 
 
 class Place(NamedTuple):
@@ -84,16 +87,20 @@ def _link_and_unlink(source: Place, target: Place) -> bool:
         if error.errno in _UNSUPPORTED:
             return False
         raise
-    sync(target.folder)
-    with contextlib.suppress(FileNotFoundError):
+    sync_after_change(target.folder)
+    try:
         os.unlink(source.name, dir_fd=source.folder)
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        raise HalfDone(*error.args) from error
     return True
 
 
-def sync(folder: int) -> None:
+def sync_after_change(folder: int) -> None:
     try:
         os.fsync(folder)
     except OSError as error:
         # Some network file systems cannot sync a folder.
         if error.errno not in _UNSUPPORTED:
-            raise
+            raise HalfDone(*error.args) from error

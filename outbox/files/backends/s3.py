@@ -17,6 +17,7 @@ from outbox.files.backends.common import (
     half_done,
     is_name,
     name_of,
+    not_replaceable,
     parent_of,
 )
 from outbox.files.backends.objects import Objects, entry_of
@@ -77,8 +78,7 @@ class S3:
                 return None
             if old and there and not there.is_folder and there.version == old.version:
                 return old.version
-            problem = "is no longer the file that was to be replaced" if old else "is taken"
-            raise Failed(one_line(f"{path!r} {problem}"))
+            raise not_replaceable(path) if old else Failed(one_line(f"{path!r} is taken"))
 
         self._need_folder(parent_of(path))
         version = self.objects.put(self._key(path), source, size, replacing)

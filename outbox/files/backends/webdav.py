@@ -1,33 +1,35 @@
 """A WebDAV server: https://host/path.
 
-Servers differ on conditions and on a PUT that is cut off. So a file goes up under a temporary name, and is moved.
+A file goes up under a temporary name, and is then moved. No server that we know makes a PUT to the real name safe:
+it destroys the old file if it is cut off, or its condition is ignored, or is checked only before the body is read.
 """
 
 import contextlib
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Generator, Iterator
 from contextvars import ContextVar
 from datetime import datetime
-from typing import IO, Any
-from urllib.parse import quote, urlsplit
+from typing import IO
 
-from outbox.files.backends import multistatus, spellings
-from outbox.files.backends.base import PRIVATE, UPLOADS, Entry, Failed, Full, Offline, Ready, Versions
+from outbox.files.backends import dav, multistatus, nextcloud, properties, spellings
+from outbox.files.backends.base import PRIVATE, UPLOADS, Entry, Failed, Offline, Ready, Versions
 from outbox.files.backends.common import (
     BLOCK_SIZE,
     Source,
     abandoned_uploads,
     delete_uploads,
+    half_done,
     name_of,
+    not_replaceable,
     parent_of,
     temporary_path,
 )
+from outbox.files.backends.dav import OUTAGES, REDIRECTS, expect, failure, quoted
 from outbox.text import one_line
 from outbox.transport import urls
-from outbox.transport.client import NETWORK_ERRORS, NotSent, client_for
 from outbox.transport.endpoint import Endpoint
-from outbox.transport.reply import MAX_EXCERPT_BYTES
 
 # Keeps a request's line within 8 KiB, and the server's own path within 4 KiB.
 MAX_URL_LENGTH = 4000
@@ -36,10 +38,8 @@ MAX_URL_LENGTH = 4000
 _MISREAD = re.compile(r"[?\t\r\n]")
 # rclone turns control characters and their pictures into each other, and doubles its own escape.
 _CHANGED = re.compile(r"[\x00-\x1f\x7f\u2401-\u241f\u2421\u201b]")
-# Apache hides, guards or obeys the first three. WsgiDAV fails on the last.
-_RESERVED = re.compile(r"\.davfs\.tmp.*|\.DAV|\.htaccess|\s+")
-_REDIRECTS = {301, 302, 303, 307, 308}
-_OUTAGES = {401, 407, 408, 429, 502, 503, 504, 511, *range(520, 531)}
+# Apache hides, guards or obeys the first three. SabreDAV keeps properties in the next. WsgiDAV fails on the last.
+_RESERVED = re.compile(r"\.davfs\.tmp.*|\.DAV|\.htaccess|\.sabredav|\s+")
 
 # Set while an upload waits for its last step, which shows that the drive is there.
 _uploaded: ContextVar[bool] = ContextVar("uploaded", default=False)
@@ -50,16 +50,16 @@ class WebDAV:
     coarse_versions = True
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self.endpoint = endpoint
+        self.server = dav.Server(endpoint)
 
     def check(self, path: str) -> None:
         if found := _MISREAD.search(path) or _CHANGED.search(path):
             raise ValueError(f"must not hold {found[0]!r}, which some WebDAV servers drop or change")
         if name := next(filter(_RESERVED.fullmatch, path.split("/")), None):
             raise ValueError(f"must not hold the name {name!r}, which some WebDAV servers cannot keep")
-        if len(self.endpoint.url.rstrip("/") + _quoted(path)) > MAX_URL_LENGTH:
+        if len(self.server.endpoint.url.rstrip("/") + quoted(path)) > MAX_URL_LENGTH:
             raise ValueError(f"must not be longer than {MAX_URL_LENGTH:,} characters as a URL")
-        urls.clean_path(_quoted(path), limit=urls.MAX_SENT_LENGTH)
+        urls.clean_path(quoted(path), limit=urls.MAX_SENT_LENGTH)
 
     def stat(self, path: str) -> Entry | None:
         found = self._propfind(path, inside=False)
@@ -83,31 +83,28 @@ class WebDAV:
         return entry
 
     def put(self, path: str, source: IO[bytes], size: int, ready: Callable[[], Entry | None]) -> Entry:
-        destination = self._destination(path)
-        with self._upload(Source(source, size), path) as upload:
-            entry = self.stat(upload)
-            if entry is None or entry.is_folder or entry.size != size:
-                raise Failed(f"The server kept {entry.size if entry else 0:,} of the upload's {size:,} bytes")
-            token = _uploaded.set(True)
-            try:
-                replacing = ready()
-            finally:
-                _uploaded.reset(token)
-            if replacing is None:
-                status = self._move(upload, destination, {"Overwrite": "F"})
+        destination, content = self._destination(path), Source(source, size)
+        replacing = functools.partial(_file_to_replace, path, ready)
+        is_revision = nextcloud.has_its_url(self.server) and self.stat(path)
+        if is_revision and (entry := nextcloud.revise(self.server, path, content, replacing)):
+            return entry
+        with self._upload(content, path) as upload:
+            entry = self._check_upload(upload, size)
+            if old := replacing():
+                entry = self._keep_properties(upload, entry, path, old)
+                status = self._replace(upload, entry, path, destination, old)
             else:
-                status = self._replace(upload, path, destination, replacing)
-            if status in _REDIRECTS:
+                status = self.server.move(upload, destination).status
+            if status in REDIRECTS:
                 raise Failed(one_line(f"A folder has the name {path!r}"))
-            _expect(status, {201, 204}, "MOVE to", path, changes=True)
+            expect(status, {201, 204}, "MOVE to", path, changes=True)
         return dataclasses.replace(entry, name=name_of(path))
 
     def call_off(self, path: str, ready: Ready) -> None:
         delete_uploads(self, path, ready)
 
     def mkdir(self, path: str) -> None:
-        status = self._status("MKCOL", f"{path}/", changes=True)
-        self._confirm(status, {201}, "MKCOL", path)
+        self._confirm(self.server.send("MKCOL", f"{path}/", changes=True).status, {201}, "MKCOL", path)
 
     def move(self, source: str, target: str, *, resume: bool = False, ready: Ready = bool) -> Versions:
         return spellings.move(self, self._plain_move, source, target, resume=resume, ready=ready)
@@ -115,59 +112,68 @@ class WebDAV:
     def _plain_move(self, source: str, target: str, *, resume: bool, ready: Ready) -> Versions:
         destination = self._destination(target)
         ready()
-        status = self._move(source, destination, {"Overwrite": "F"})
-        if status in _REDIRECTS:
-            status = self._move(f"{source}/", f"{destination.removesuffix('/')}/", {"Overwrite": "F"})
+        status = self.server.move(source, destination).status
+        if self._wants_slash(status, source):
+            ready()
+            status = self.server.move(f"{source}/", f"{destination.removesuffix('/')}/").status
         self._confirm(status, {201, 204}, f"MOVE of {source!r} to", target)
         return {}
 
     def delete(self, path: str) -> None:
-        status = self._status("DELETE", path, changes=True)
-        if status in _REDIRECTS:
-            status = self._status("DELETE", f"{path}/", changes=True)
+        status = self.server.send("DELETE", path, changes=True).status
+        if self._wants_slash(status, path):
+            status = self.server.send("DELETE", f"{path}/", changes=True).status
+        if status == 204:
+            return
+        refusal = failure(status, "DELETE", path, changes=True)
         # Servers differ on what is not there, and a 200 may be a proxy's.
-        if status != 204 and (status in _OUTAGES or self.stat(path)):
-            raise _failure(status, "DELETE", path, changes=True)
+        with _after(refusal):
+            if status in OUTAGES or self.stat(path):
+                raise refusal
 
     def sweep(self, before: datetime) -> None:
         for path in abandoned_uploads(self, before):
             self.delete(path)
 
+    def _wants_slash(self, status: int, path: str) -> bool:
+        """For a folder's path with no slash at its end, Apache redirects, and nginx refuses."""
+        return status in REDIRECTS or (status in {400, 409} and bool((entry := self.stat(path)) and entry.is_folder))
+
     def _propfind(self, path: str, *, inside: bool, slash: bool = False) -> tuple[Entry, list[Entry]] | None:
         asked = f"{path}/" if path and (inside or slash) else path
-        headers = {"Depth": "1" if inside else "0", "Content-Type": "application/xml; charset=utf-8"}
-        with self._request("PROPFIND", asked, multistatus.QUESTION, headers) as response:
+        headers = {"Depth": "1" if inside else "0", **dav.XML}
+        with self.server.request("PROPFIND", asked, multistatus.QUESTION, headers) as response:
             status = response.status_code
             if status == 207:
-                found = list(multistatus.entries(_reader(response, decode=True), self._url(asked)))
+                found = list(multistatus.entries(dav.reader(response), self.server.url(asked)))
                 children = [entry for is_child, entry in found if is_child]
                 itself = next((entry for is_child, entry in found if not is_child), None)
                 if itself or children:
                     return itself or Entry(name="", is_folder=True), children
                 status = 404
-        if status in _REDIRECTS and path and asked == path:
+        if status in REDIRECTS and path and asked == path:
             # Where it points is ignored: our credentials go nowhere else, and WsgiDAV leaves out its own prefix.
             return self._propfind(path, inside=inside, slash=True)
-        failure = _failure(status, "PROPFIND", path)
+        refusal = failure(status, "PROPFIND", path)
         if not path:
-            raise Offline(f"The drive's folder is out of reach: {failure}")
+            raise Offline(f"The drive's folder is out of reach: {refusal}")
         if status == 404:
             if not _uploaded.get():
                 self.stat("")
             return None
-        if not isinstance(failure, Offline):
+        if not isinstance(refusal, Offline):
             # Some servers refuse a path that leads through a file, or a file's name with a slash after it.
             nearer = self.stat(path if inside else parent_of(path))
             if nearer is None or not nearer.is_folder:
                 return None
-        raise failure
+        raise refusal
 
     def _download(self, path: str, size: int) -> Generator[bytes]:
-        with self._request("GET", path, None, {"Accept-Encoding": "identity"}) as response:
-            _expect(response.status_code, {200}, "GET", path)
+        with self.server.request("GET", path, None, {"Accept-Encoding": "identity"}) as response:
+            expect(response.status_code, {200}, "GET", path)
             length = response.headers.get("Content-Length")
             # Apache can label a stored .gz as encoded, and a proxy can compress unasked. The size tells which.
-            read, received = _reader(response, decode=length != str(size)), 0
+            read, received = dav.reader(response, decode=length != str(size)), 0
             while (block := read(BLOCK_SIZE)) and (received := received + len(block)) <= size:
                 yield block
         if received != size:
@@ -179,152 +185,114 @@ class WebDAV:
         # A large body is not worth sending only to be refused.
         if len(source) > 4 * BLOCK_SIZE and not self.stat(UPLOADS):
             self._make_uploads()
-        with self._discarding(temporary_path(target)) as path:
-            status = self._status("PUT", path, source)
+        with self.server.discarding(temporary_path(target)) as path:
+            status = self.server.send("PUT", path, source).status
             if status in {403, 404, 409, 500}:
                 self._make_uploads()
                 if isinstance(source, Source):
                     source.seek(0)
-                status = self._status("PUT", path, source)
-            _expect(status, {200, 201, 204}, "PUT in", UPLOADS)
+                status = self.server.send("PUT", path, source).status
+            expect(status, {200, 201, 204}, "PUT in", UPLOADS)
             yield path
 
-    @contextlib.contextmanager
-    def _discarding(self, path: str) -> Iterator[str]:
-        try:
-            yield path
-        except Offline:
-            # Asking again would only wait as long, and a MOVE may be under way. The sweep takes it.
-            raise
-        except Exception:
-            self._discard(path)
-            raise
+    def _check_upload(self, upload: str, size: int) -> Entry:
+        entry = self.stat(upload)
+        if entry is None or entry.is_folder or entry.size != size:
+            raise Failed(f"The server kept {entry.size if entry else 0:,} of the upload's {size:,} bytes")
+        return entry
 
     def _make_uploads(self) -> None:
         # Some servers would make a missing root too.
         self.stat("")
         for folder in (PRIVATE, UPLOADS):
-            status = self._status("MKCOL", f"{folder}/")
+            status = self.server.send("MKCOL", f"{folder}/").status
             if status != 201 and not self.stat(folder):
-                raise _failure(status, "MKCOL", folder)
+                raise failure(status, "MKCOL", folder)
 
-    def _discard(self, path: str) -> None:
-        with contextlib.suppress(Failed):
-            self._status("DELETE", path)
+    def _keep_properties(self, upload: str, entry: Entry, path: str, old: Entry) -> Entry:
+        """Give the upload the old file's properties, and return its entry. The last request checks the old file."""
+        there, wanted = properties.read(self.server, path)
+        if wanted:
+            properties.write(self.server, upload, wanted, path)
+            # On some servers a property changes the ETag.
+            entry = self._check_upload(upload, entry.size)
+        # nginx ignores conditions, so there this look is all that protects someone else's change.
+        if wanted or not _is_same(there, old):
+            self._check_unchanged(path, old)
+        return entry
 
-    def _replace(self, upload: str, path: str, destination: str, old: Entry) -> int:
+    def _check_unchanged(self, path: str, old: Entry) -> None:
+        if not _is_same(self.stat(path), old):
+            raise not_replaceable(path)
+
+    def _replace(self, upload: str, entry: Entry, path: str, destination: str, old: Entry) -> int:
         """Overwriting destroys whatever has the name, even a folder, so the server is told which file we mean."""
-        if not old.is_folder:
-            # WsgiDAV heeds only a bare path, and knows a folder by its slash. Nothing ever holds "no-lock".
-            tag = urlsplit(self._url(path)).path
-            condition = f'<{tag}> (["{old.version}"]) <{tag}/> (<DAV:no-lock>)'
-            status = self._move(upload, destination, {"Overwrite": "T", "If": condition})
-            if status not in {400, 412, 501}:
-                return status
-            # rclone fails every condition that names no lock. And there a MOVE of nothing deletes its target, so the
-            # upload first takes a name under which it is never called off.
-            with self._discarding(temporary_path()) as kept:
-                _expect(self._move(upload, self._url(kept), {"Overwrite": "F"}), {201, 204}, "MOVE in", UPLOADS)
-                if (there := self.stat(path)) and not there.is_folder and there.version == old.version:
-                    status = self._move(kept, destination, {"Overwrite": "T"})
-                    _expect(status, {201, 204}, "MOVE to", path, changes=True)
-                    return status
-                self._discard(kept)
-        raise Failed(one_line(f"{path!r} is no longer the file that was to be replaced"))
+        tag = self.server.tag
+        unchanged = f'{tag(path)} (["{old.version}"])'
 
-    def _move(self, source: str, destination: str, headers: dict[str, str]) -> int:
-        return self._status("MOVE", source, None, {"Destination": destination, **headers}, changes=True)
+        def move_if(condition: str) -> dav.Answer:
+            return self.server.move(upload, destination, {"Overwrite": "T", "If": f"{unchanged} {condition}"})
+
+        # WsgiDAV passes any ETag for a folder, which it knows by its slash. Nothing ever holds "no-lock".
+        answer = move_if(f"{tag(f'{path}/')} (<DAV:no-lock>)")
+        if answer.status == 412 and b"sabredav.org/ns" in answer.excerpt:
+            # SabreDAV wants every list to hold. It also deletes the target before it finds that the source is gone,
+            # so the condition names the upload too, which may have been called off by the time this arrives.
+            answer = move_if(f'{tag(upload)} (["{entry.version}"])')
+        if answer.status not in {400, 412, 501}:
+            return answer.status
+        # rclone fails every condition that names no lock. And there a MOVE of nothing deletes its target, so the
+        # upload first takes a name under which it is never called off.
+        with self.server.discarding(temporary_path()) as kept:
+            self._move_upload(upload, kept)
+            self._check_unchanged(path, old)
+            status = self.server.move(kept, destination, {"Overwrite": "T"}).status
+            expect(status, {201, 204}, "MOVE to", path, changes=True)
+        return status
+
+    def _move_upload(self, upload: str, other: str) -> None:
+        expect(self.server.move(upload, self.server.url(other), changes=False).status, {201, 204}, "MOVE in", UPLOADS)
 
     def _destination(self, path: str) -> str:
         if _MISREAD.search(path):
             raise Failed(one_line(f"{path!r} holds a character that some WebDAV servers drop"))
         # WsgiDAV cuts a destination off at a ';' unless a slash follows, and Apache takes no slash after a file.
-        return self._url(f"{path}/" if ";" in name_of(path) and self._cuts_at_semicolon() else path)
+        return self.server.url(f"{path}/" if ";" in name_of(path) and self._cuts_at_semicolon() else path)
 
     def _cuts_at_semicolon(self) -> bool:
+        other = temporary_path()
         with self._upload(b"") as probe:
-            other = temporary_path()
-            try:
-                status = self._move(probe, self._url(f"{other};x"), {"Overwrite": "F"})
-            except Offline as error:
-                raise Offline(str(error)) from None
-            _expect(status, {201, 204}, "MOVE in", UPLOADS)
+            self._move_upload(probe, f"{other};x")
         cuts = self.stat(other) is not None
-        self._discard(other if cuts else f"{other};x")
+        self.server.discard(other if cuts else f"{other};x")
         return cuts
 
     def _confirm(self, status: int, good: set[int], what: str, path: str) -> None:
-        if status in {403, 404, 405, 409, 500}:
-            # If the whole drive is gone, it is an outage.
-            self.stat("")
-        _expect(status, good, what, path, changes=True)
-
-    def _url(self, path: str) -> str:
-        return urls.join(self.endpoint.url, _quoted(path))
-
-    def _status(
-        self,
-        method: str,
-        path: str,
-        body: Source | bytes | None = None,
-        headers: dict[str, str] | None = None,
-        *,
-        changes: bool = False,
-    ) -> int:
-        with self._request(method, path, body, headers, changes=changes) as response:
-            return int(response.status_code)
-
-    @contextlib.contextmanager
-    def _request(
-        self,
-        method: str,
-        path: str,
-        body: Source | bytes | None,
-        headers: dict[str, str] | None,
-        *,
-        changes: bool = False,
-    ) -> Iterator[Any]:
-        """`changes` is for a request whose effect others can see."""
-        client = client_for(self.endpoint)
-        try:
-            target = urls.clean_path(_quoted(path), limit=urls.MAX_SENT_LENGTH)
-        except ValueError as error:
-            raise Failed(one_line(f"The path {error}: {path!r}")) from None
-        try:
-            with client.transfer(method, target, body=body, headers=headers, repeatable=method != "MOVE") as response:
-                yield response
-                # Only a connection that has been read to the end is used again.
-                with contextlib.suppress(*NETWORK_ERRORS):
-                    response.raw.read(MAX_EXCERPT_BYTES, decode_content=True)
-        except NETWORK_ERRORS as error:
-            raise Offline(client.describe(error), unsettled=changes and not isinstance(error, NotSent)) from None
+        if status in good:
+            return
+        refusal = failure(status, what, path, changes=True)
+        with _after(refusal):
+            if status in {403, 404, 405, 409, 500}:
+                # If the whole drive is gone, it is an outage.
+                self.stat("")
+        raise refusal
 
 
-def _quoted(path: str) -> str:
-    return "/" + quote(path)
+def _file_to_replace(path: str, ready: Callable[[], Entry | None]) -> Entry | None:
+    token = _uploaded.set(True)
+    try:
+        old = ready()
+    finally:
+        _uploaded.reset(token)
+    if old and old.is_folder:
+        raise not_replaceable(path)
+    return old
 
 
-def _reader(response: Any, *, decode: bool) -> Callable[[int], bytes]:
-    return lambda count: response.raw.read(count, decode_content=decode)
+def _is_same(there: Entry | None, old: Entry) -> bool:
+    return there is not None and not there.is_folder and there.version == old.version
 
 
-def _expect(status: int, good: set[int], what: str, path: str, *, changes: bool = False) -> None:
-    if status not in good:
-        raise _failure(status, what, path, changes=changes)
-
-
-def _failure(status: int, what: str, path: str, *, changes: bool = False) -> Failed:
-    kind, note = Failed, ""
-    if status == 507:
-        kind, note = Full, ": the server is full"
-    elif status in _OUTAGES:
-        kind, note = Offline, ": the credentials were refused" if status == 401 else ""
-    elif status == 207:
-        note = ": some or all of it failed"
-    elif status < 400:
-        kind, note = Offline, ": redirects are not followed" if status >= 300 else ": not a WebDAV server's answer"
-    elif status in {412, 413, 423}:
-        note = {412: ": the name is taken", 413: ": the file is too large", 423: ": it is locked"}[status]
-    # A gateway that gave up cannot know what the server did, and a server that broke may have begun.
-    unsettled = changes and (status < 300 or (status >= 500 and status not in {501, 503, 507, 511}))
-    return kind(one_line(f"HTTP {status}{note} ({what} {path or '/'!r})"), unsettled=unsettled)
+def _after(refusal: Failed) -> contextlib.AbstractContextManager[None]:
+    """A look that fails must not hide that the change before it is in doubt."""
+    return half_done() if refusal.unsettled else contextlib.nullcontext()

@@ -1,0 +1,121 @@
+"""Requests to a WebDAV server, and what their answers mean."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+from urllib.parse import quote, urlsplit
+
+from outbox.files.backends.base import Failed, Full, Offline
+from outbox.files.backends.common import Source, is_in_doubt, may_clean_up
+from outbox.text import one_line
+from outbox.transport import urls
+from outbox.transport.client import NETWORK_ERRORS, NotSent, client_for
+from outbox.transport.endpoint import Endpoint
+from outbox.transport.reply import MAX_EXCERPT_BYTES
+
+REDIRECTS = {301, 302, 303, 307, 308}
+OUTAGES = {401, 407, 408, 429, 502, 503, 504, 511, *range(520, 531)}
+XML = {"Content-Type": "application/xml; charset=utf-8"}
+
+Body = Source | bytes | None
+Headers = Mapping[str, str] | None
+
+
+class Answer(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    # The start of the body. It may repeat our URL, so it never goes into an error.
+    excerpt: bytes
+
+
+class Server:
+    """`changes` marks a request whose effect others can see."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+
+    def url(self, path: str) -> str:
+        """For headers and for comparing. It leaves out the remote's query, which Apache refuses in a Destination."""
+        return urls.join(self.endpoint.url.partition("?")[0], quoted(path))
+
+    def tag(self, path: str) -> str:
+        """How an If header names a path. WsgiDAV ignores a whole URL there."""
+        return f"<{urlsplit(self.url(path)).path}>"
+
+    def move(self, source: str, destination: str, headers: Headers = None, *, changes: bool = True) -> Answer:
+        """It does not overwrite unless the headers say so."""
+        headers = {"Destination": destination, "Overwrite": "F", **(headers or {})}
+        return self.send("MOVE", source, None, headers, changes=changes)
+
+    def discard(self, path: str) -> None:
+        with contextlib.suppress(Failed):
+            self.send("DELETE", path)
+
+    @contextlib.contextmanager
+    def discarding(self, path: str) -> Iterator[str]:
+        """Remove a temporary upload if what follows fails, unless a request may still be using it."""
+        try:
+            yield path
+        except Exception as error:
+            if may_clean_up(error):
+                self.discard(path)
+            raise
+
+    def send(
+        self, method: str, path: str, body: Body = None, headers: Headers = None, *, changes: bool = False
+    ) -> Answer:
+        with self.request(method, path, body, headers, changes=changes) as response:
+            return Answer(response.status_code, response.headers, _finish(response))
+
+    @contextlib.contextmanager
+    def request(
+        self, method: str, path: str, body: Body = None, headers: Headers = None, *, changes: bool = False
+    ) -> Iterator[Any]:
+        client = client_for(self.endpoint)
+        try:
+            target = urls.clean_path(quoted(path), limit=urls.MAX_SENT_LENGTH)
+        except ValueError as error:
+            raise Failed(one_line(f"The path {error}: {path!r}")) from None
+        # The refusal of a repeat would hide that the first request may have been carried out.
+        repeatable = not changes and method != "MOVE"
+        try:
+            with client.transfer(method, target, body=body, headers=headers, repeatable=repeatable) as response:
+                yield response
+                _finish(response)
+        except NETWORK_ERRORS as error:
+            raise Offline(client.describe(error), unsettled=changes and not isinstance(error, NotSent)) from None
+
+
+def _finish(response: Any) -> bytes:
+    """Only a connection that has been read to the end is used again."""
+    with contextlib.suppress(*NETWORK_ERRORS):
+        return bytes(response.raw.read(MAX_EXCERPT_BYTES, decode_content=True))
+    return b""
+
+
+def quoted(path: str) -> str:
+    return "/" + quote(path)
+
+
+def reader(response: Any, *, decode: bool = True) -> Callable[[int], bytes]:
+    return lambda count: response.raw.read(count, decode_content=decode)
+
+
+def expect(status: int, good: set[int], what: str, path: str, *, changes: bool = False) -> None:
+    if status not in good:
+        raise failure(status, what, path, changes=changes)
+
+
+def failure(status: int, what: str, path: str, *, changes: bool = False) -> Failed:
+    kind, note = Failed, ""
+    if status == 507:
+        kind, note = Full, ": the server is full"
+    elif status in OUTAGES:
+        kind, note = Offline, ": the credentials were refused" if status == 401 else ""
+    elif status == 207:
+        note = ": some or all of it failed"
+    elif status < 400:
+        kind, note = Offline, ": redirects are not followed" if status >= 300 else ": not a WebDAV server's answer"
+    elif status in {412, 413, 423}:
+        note = {412: ": the name is taken", 413: ": the file is too large", 423: ": it is locked"}[status]
+    return kind(one_line(f"HTTP {status}{note} ({what} {path or '/'!r})"), unsettled=changes and is_in_doubt(status))

@@ -1,0 +1,77 @@
+"""Revisions on Nextcloud and ownCloud 10, by their chunked upload.
+
+There a plain MOVE onto a file deletes it with its id, shares and versions, and a PUT that is cut off can truncate it.
+The MOVE that ends a chunked upload does neither: the server has all the bytes by then, and writes them into the file.
+"""
+
+import dataclasses
+import re
+import uuid
+from collections.abc import Callable
+from datetime import UTC, datetime
+from urllib.parse import quote, urlsplit
+
+from outbox.files.backends import dav, multistatus
+from outbox.files.backends.base import Entry
+from outbox.files.backends.common import Source, name_of, not_replaceable, version_of
+
+# Known by the URL, since the Server header names only the web server or a proxy.
+_DRIVE = re.compile(r"(?P<site>.*?/remote\.php)/(?:dav/files/(?P<user>[^/]+)|webdav)(?P<folder>/.*)?")
+_PRINCIPAL = b'<?xml version="1.0"?><propfind xmlns="DAV:"><prop><current-user-principal/></prop></propfind>'
+# Other servers use these URLs too, and have no chunked uploads.
+_UNSUPPORTED = {400, 403, 404, 405, 409, 501}
+
+
+def has_its_url(server: dav.Server) -> bool:
+    return bool(_DRIVE.fullmatch(server.url("")))
+
+
+def revise(server: dav.Server, path: str, source: Source, ready: Callable[[], Entry | None]) -> Entry | None:
+    """As `Backend.put`. Returns None, having read nothing, if the server has no chunked uploads."""
+    if not (places := _places(server)):
+        return None
+    uploads, files = places
+    folder = f"waybill-{uuid.uuid4().hex}"
+    status = uploads.send("MKCOL", folder).status
+    if status in _UNSUPPORTED:
+        return None
+    dav.expect(status, {201}, "MKCOL to upload", path)
+    # The server itself removes what is left, after a day.
+    with uploads.discarding(folder):
+        dav.expect(uploads.send("PUT", f"{folder}/00001", source).status, {200, 201, 204}, "PUT to upload", path)
+        headers = {"OC-Total-Length": str(len(source))}
+        if old := ready():
+            headers |= {"Overwrite": "T", "If": f'{files.tag(path)} (["{old.version}"])'}
+        answer = uploads.move(f"{folder}/.file", files.url(path), headers)
+        if old and answer.status == 412:
+            raise not_replaceable(path)
+        dav.expect(answer.status, {201, 204}, "MOVE to", path, changes=True)
+    # A later look could show someone else's write. A version that matches nothing makes the caller compare contents.
+    version = version_of(answer.headers.get("OC-ETag") or answer.headers.get("ETag") or folder)
+    return Entry(name=name_of(path), size=len(source), version=version, modified_at=datetime.now(UTC))
+
+
+def _places(server: dav.Server) -> tuple[dav.Server, dav.Server] | None:
+    """The user's folder for chunks, and the drive as it is called beside that folder."""
+    if not (drive := _DRIVE.fullmatch(server.url(""))):
+        return None
+    query = urlsplit(server.endpoint.url).query
+
+    def at(path: str) -> dav.Server:
+        url = f"{drive['site']}/dav/{path}{query and '?'}{query}"
+        return dav.Server(dataclasses.replace(server.endpoint, url=url))
+
+    user = drive["user"] or _user_id(at(""))
+    return (at(f"uploads/{user}"), at(f"files/{user}{drive['folder']}")) if user else None
+
+
+def _user_id(root: dav.Server) -> str:
+    """The older URL does not hold it, and it need not be the name that we log in with."""
+    with root.request("PROPFIND", "", _PRINCIPAL, {"Depth": "0", **dav.XML}) as response:
+        if response.status_code in _UNSUPPORTED:
+            return ""
+        dav.expect(response.status_code, {207}, "PROPFIND for the user of", "")
+        for each in multistatus.responses(dav.reader(response)):
+            if href := each.findtext(".//{DAV:}current-user-principal/{DAV:}href"):
+                return quote(name_of(href.strip().rstrip("/")), safe="%")
+    return ""
