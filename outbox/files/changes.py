@@ -59,15 +59,15 @@ def rename(remote_id: int, old: Path, new: Path, check: Callable[[Path], object]
     node = existing(remote_id, old)
     if old == new:
         return node
-    if node.is_folder and new[: len(old)] == old:
+    if node.is_folder and node in tree.walk(remote_id, new[:-1]):
         raise InvalidPath(f"The folder {shown(old)} cannot be moved into itself.")
     if len(new) > len(old) or len(names.join(*new).encode()) > len(names.join(*old).encode()):
         _check_contents(node, new, check)
     folder = make_folders(remote_id, new[:-1])
-    if there := tree.child(folder, new[-1]):
+    if (there := tree.child(folder, new[-1])) and there != node:
         if there.is_folder or node.is_folder:
             raise AlreadyExists(f"{shown(new)} exists. Only a file can replace a file.")
-        if _pass_bytes(node, there):
+        if pass_bytes(node, there):
             return there
         remove(there)
     move(node, folder, new[-1])
@@ -87,7 +87,7 @@ def _check_contents(folder: Node, path: Path, check: Callable[[Path], object]) -
         check(paths[node.pk])
 
 
-def _pass_bytes(draft: Node, file: Node) -> bool:
+def pass_bytes(draft: Node, file: Node) -> bool:
     """An editor's save: a draft that the remote never had becomes a revision, so the name is never missing."""
     ops = list(PendingOp.objects.owed().filter(node=draft))
     if draft.is_on_remote or any(op.started_at for op in ops):
@@ -99,8 +99,10 @@ def _pass_bytes(draft: Node, file: Node) -> bool:
 
 
 def move(node: Node, folder: Node, name: str) -> None:
+    # A change of spelling alone leaves the old one leading to the node.
+    alias = node.name if (node.parent_id, node.alias) == (folder.pk, name) else ""
     node.parent = folder
-    node.write(parent_id=folder.pk, name=name, held=names.is_transient(name))
+    node.write(parent_id=folder.pk, name=name, alias=alias, held=names.is_transient(name))
     queue.align(node, moved=True)
 
 

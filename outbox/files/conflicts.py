@@ -7,7 +7,7 @@ from outbox.engine import db, log
 from outbox.files import names, queue, sides, sight, signals, tree
 from outbox.files.backends.base import Entry
 from outbox.files.models import Conflict, Node, PendingOp
-from outbox.files.steps import Clash, Landed
+from outbox.files.step_results import Clash, Landed
 from outbox.text import storable
 
 Kind = PendingOp.Kind
@@ -44,13 +44,28 @@ def _folder_gives_way(op: PendingOp, clash: Clash) -> None:
 
 
 def _rename(node: Node, folder: Node, clash: Clash, new_name: str = "") -> None:
-    path, name = node.path, node.name
+    name, theirs = node.name, None
     node.write(name=new_name or _free_name(folder, name, is_folder=node.is_folder), held=False)
-    theirs = _adopt(folder, name, clash.theirs) if clash.theirs else None
+    if clash.theirs:
+        theirs = _adopt(folder, clash.theirs.name, clash.theirs, alias=name)
+    _note(node, folder, name, clash.cause, theirs, clash.side)
+
+
+def collide(node: Node, folder: Node, twin: Node) -> None:
+    """The remote takes a node's name in this folder for that of another node, which stays."""
+    name = node.name
+    node.write(parent_id=folder.pk, name=_free_name(folder, name, is_folder=node.is_folder), held=False)
+    if name != twin.name:
+        twin.write(alias=name)
+    _note(node, folder, name, Conflict.Cause.TAKEN, twin, sides.known(twin))
+    queue.align(Node.objects.get(pk=node.pk), moved=True)
+
+
+def _note(node: Node, folder: Node, name: str, cause: str, theirs: Node | None, side: sides.Side | None) -> None:
     # Its conflict name may be taken as well, which is still the same conflict.
     if not (names.is_in_conflict(name) and Conflict.objects.needing_attention().filter(ours=node).exists()):
-        conflict = Conflict(remote_id=node.remote_id, cause=clash.cause, path=path, folder=folder)
-        conflict.ours, conflict.theirs, conflict.theirs_shown = node, theirs, sides.dump(clash.side)
+        conflict = Conflict(remote_id=node.remote_id, cause=cause, path=names.join(folder.path, name), folder=folder)
+        conflict.ours, conflict.theirs, conflict.theirs_shown = node, theirs, sides.dump(side)
         conflict.ours_shown = sides.dump(sides.Side(is_folder=True) if node.is_folder else sides.known(node))
         report(conflict)
 
@@ -72,12 +87,13 @@ def _is_free(folder: Node, name: str) -> bool:
     return not tree.child(folder, name) and not tree.occupant(folder.pk, name)
 
 
-def _adopt(folder: Node, name: str, entry: Entry) -> Node | None:
+def _adopt(folder: Node, name: str, entry: Entry, *, alias: str = "") -> Node | None:
     """Theirs gets a baseline that nothing matches, so that a caller who has not opened it cannot overwrite it."""
     if folder.removed_at or not _is_free(folder, name):
         return None
     node = sight.found(folder, name, entry, trusting=False)
     node.base_version = "" if node.is_folder else UNREAD
+    node.alias = "" if alias == name else alias
     node.save()
     return node
 

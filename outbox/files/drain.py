@@ -18,12 +18,13 @@ from outbox.engine.outcomes import Done, Outcome, Retry, Wait
 from outbox.engine.pump import LOOK_EVERY, Claimed, Finished, pump
 from outbox.engine.rows import LEASE_MARGIN, from_now, twin
 from outbox.errors import UnusableRemote
-from outbox.files import access, results, settling, steps, tree
+from outbox.files import access, merging, results, settling, steps, tree
 from outbox.files.backends import backend_for
 from outbox.files.backends.base import Backend, Failed, Full, Offline
 from outbox.files.models import Node, PendingOp
 from outbox.files.order import Order
-from outbox.files.steps import Clash, Outdated, Result, Setback, Step
+from outbox.files.step_results import Clash, Outdated, Result, Setback
+from outbox.files.steps import Step
 from outbox.messages.rules import LOST
 from outbox.models import Attempt, Remote
 from outbox.text import our_fault, storable
@@ -243,6 +244,7 @@ class _Lane:
             touched += map(places.node, folders)
         # A repeat is tried first: once that has landed, a request that is still on its way can do no harm.
         is_stuck = replay and op.attempts >= SUSPECT_ATTEMPTS and op.kind != Kind.TRASH
+        neighbours = places.occupants(op.target_folder_id, op.target_name) if op.target_folder_id else []
         step = Step(
             op=op,
             node=node,
@@ -253,6 +255,8 @@ class _Lane:
             superseded=is_stuck and (bool(node.removed_at) or PendingOp.objects.queued().filter(node=node).exists()),
             contents=tree.remote_paths(node, op.source) if op.kind == Kind.TRASH or replay else {},
             choice=settling.choice_of(op.settles, places) if op.settles else None,
+            like_source=merging.possible_duplicates(op, places),
+            like_target={places.path(each.pk): each for each in neighbours if each != node},
         )
         return _Claim(step, touched)
 

@@ -1,11 +1,13 @@
 """Paths and names: which are allowed, which are transient, and the ones that we make up."""
 
+import hashlib
 import os
 import re
 from collections.abc import Sequence
 from posixpath import splitext
 
 from outbox.files.backends.base import PRIVATE
+from outbox.files.backends.spellings import fold
 from outbox.files.errors import InvalidPath
 from outbox.text import is_storable
 
@@ -55,8 +57,14 @@ def join(*parts: str) -> str:
 
 
 def overlap(one: str, other: str) -> bool:
-    """Whether two paths are the same, or one is beneath the other."""
+    """Whether two paths are the same, or one is beneath the other, on a remote that ignores spelling."""
+    one, other = fold(one), fold(other)
     return f"{one}/".startswith(f"{other}/") or f"{other}/".startswith(f"{one}/")
+
+
+def key(name: str) -> str:
+    """The same short text for all spellings of a name that some remote takes for one."""
+    return hashlib.sha256(fold(name).encode()).hexdigest()[:16]
 
 
 def is_transient(name: str) -> bool:

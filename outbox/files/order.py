@@ -88,8 +88,11 @@ class Order:
         if folder and node.is_folder and node in (above := self.places.chain(folder.pk)):
             # On the remote, its new folder is still inside it.
             return _Wait(WaitsFor.MOVE_OUT, _mover(next(filter(_is_misplaced, reversed(above)))))
-        if folder and (occupant := tree.occupant(folder.pk, node.name)):
-            return _Wait(WaitsFor.NAME, _mover(occupant))
+        occupants = self.places.occupants(folder.pk, node.name) if folder else []
+        for occupant in sorted(occupants, key=lambda each: each.remote_name != node.name):
+            # The remote may take another spelling for the same name, so wait for that to be free too if it will be.
+            if occupant.remote_name == node.name or (occupant != node and _moves().filter(node=occupant).exists()):
+                return _Wait(WaitsFor.NAME, _mover(occupant))
         if op.kind == Kind.TRASH:
             inside = tree.beneath(node, "remote_parent")
             removed = {each.pk for each in [node, *inside] if each.removed_at}

@@ -15,7 +15,7 @@ from outbox.engine import db, sql
 from outbox.engine.cluster import wake
 from outbox.engine.rows import twin
 from outbox.errors import UnusableRemote
-from outbox.files import queue, sides, sight, staging, tree
+from outbox.files import merging, queue, sides, sight, staging, tree
 from outbox.files.backends import backend_for
 from outbox.files.backends.base import Backend, Entry, Failed, Offline
 from outbox.files.changes import shown
@@ -83,7 +83,7 @@ class Reader:
                 wake(queue.DRAIN)
 
     def _refresh(self, folder: Node, only: str | None, path: Path, *, needed: bool) -> bool | None:
-        request = functools.partial(sight.refresh, folder=folder, only=only, trusting=self.trusting)
+        request = functools.partial(merging.refresh, folder=folder, only=only, trusting=self.trusting)
         return self._ask(request, path, needed=needed)
 
     def find(self, path: Path, *, fresh: bool) -> Node | None:
@@ -104,7 +104,9 @@ class Reader:
                 unmade = child is not None and child.is_folder and not child.is_on_remote
                 doubtful = unmade and (fresh or not known or not node.listed)
                 if child is None or doubtful or (fresh and depth == len(path)):
-                    answered = self._refresh(node, name, path, needed=child is None and not node.listed)
+                    answered = self._refresh(
+                        node, child.name if child else name, path, needed=not (child or node.listed)
+                    )
                     child, self._only_here = tree.child(node, name), answered is not None
             elif child is None and not (node.listed or self._only_here):
                 raise self._unknown(path)

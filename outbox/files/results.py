@@ -5,11 +5,11 @@ from datetime import datetime, timedelta
 from outbox.engine import db
 from outbox.engine.backoff import Backoff
 from outbox.engine.outcomes import Done, Outcome, Retry, Wait
-from outbox.files import conflicts, queue, settling, signals, tree
+from outbox.files import conflicts, merging, queue, settling, signals, tree
 from outbox.files.backends.base import Full, Offline, Versions
 from outbox.files.models import Node, PendingOp
 from outbox.files.staging import Blob
-from outbox.files.steps import Clash, Gone, Landed, Outdated, Result, Setback, Withdrawn
+from outbox.files.step_results import Clash, Gone, Landed, Outdated, Result, SameFile, SameName, Setback, Withdrawn
 
 Kind = PendingOp.Kind
 
@@ -25,6 +25,8 @@ def outcome_of(op: PendingOp, result: Result) -> Outcome:
         return Wait(error="Someone else's file is in the way")
     if isinstance(result, Outdated):
         return Wait(error=str(result))
+    if isinstance(result, SameFile | SameName):
+        return Wait(error="The remote takes another spelling for the same name")
     if isinstance(result, Withdrawn):
         return Wait(error="It had not happened, and a later change takes its place")
     if not isinstance(result, Setback):
@@ -49,6 +51,12 @@ def record(op: PendingOp, result: Result, outcome: Outcome, now: datetime) -> No
         if result.unanswered:
             op.write(unanswered_at=now)
         put_back(op, outcome, now, unsettled=result.unsettled)
+    elif isinstance(result, SameFile):
+        put_back(op, outcome, now, unsettled=result.unsettled)
+        merging.drop_duplicate(op, result.node_id, result.entry)
+    elif isinstance(result, SameName):
+        put_back(op, outcome, now, unsettled=False)
+        merging.meet(op, result.node_id)
     elif isinstance(result, Outdated):
         settling.reopen(op, str(result))
     else:
@@ -86,7 +94,8 @@ def _done(op: PendingOp, result: Result, now: datetime) -> None:
     node = Node.objects.get(pk=op.node_id)
     changes: dict[str, object] = {}
     if op.target_folder_id:
-        changes |= {"remote_parent_id": op.target_folder_id, "remote_name": op.target_name}
+        name = result.name if isinstance(result, Landed) else ""
+        changes |= {"remote_parent_id": op.target_folder_id, "remote_name": name or op.target_name}
     if isinstance(result, Landed) and result.entry:
         # This is what rebases the revisions that are queued behind it.
         version = result.entry.version

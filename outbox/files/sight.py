@@ -4,17 +4,19 @@ A request is made with no lock held. Its answer is believed only about nodes tha
 and after it, since for the others it may show either side of a step.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from posixpath import basename
 from typing import TypeVar
 
 from django.conf import settings
 from django.db.models import Q
 from django.utils import timezone
 
-from outbox.files import names, queue, tree
+from outbox.files import matching, names, queue, tree
 from outbox.files.backends.base import Backend, Entry, Failed
+from outbox.files.backends.spellings import fold, interim_path
 from outbox.files.models import Node, PendingOp
 from outbox.files.steps import probe
 
@@ -23,13 +25,22 @@ TRIES = 8
 
 
 def routes(node_id: int) -> list[str]:
-    """Where the remote may have a node: two paths while it or a folder above it is being moved; none if nowhere."""
+    """Where the remote may have a node: several paths while it or a folder above it is being moved; none if nowhere."""
     places = tree.Places()
     if not places.node(node_id).is_on_remote:
         return []
     chain, path = places.chain(node_id), places.path(node_id)
     moves = PendingOp.objects.started().filter(node__in=chain, target_folder__isnull=False)
-    return [path, *(op.target + path.removeprefix(op.source) for op in moves)]
+    # By depth, since a folder above may have been given another spelling since the operation started.
+    return [
+        path,
+        *(names.join(top, *path.split("/")[op.source.count("/") + 1 :]) for op in moves for top in _stops(op)),
+    ]
+
+
+def _stops(op: PendingOp) -> list[str]:
+    """The paths that a started operation may give its node."""
+    return [op.target, interim_path(op.source, op.target)] if fold(op.source) == fold(op.target) else [op.target]
 
 
 def ask(node_id: int, request: Callable[[str], T | None]) -> tuple[list[str], T | None]:
@@ -47,7 +58,7 @@ def found(folder: Node, name: str, entry: Entry, *, trusting: bool) -> Node:
     """An unsaved node for what the remote has. With `trusting`, a caller has seen it, and may replace it."""
     place = {"parent": folder, "name": name, "remote_parent": folder, "remote_name": name}
     node = Node(remote_id=folder.remote_id, is_folder=entry.is_folder, **place)
-    vars(node).update(seen(node, entry, trusting=trusting))
+    vars(node).update(seen(node, entry, trusting=trusting), remote_key=names.key(name))
     return node
 
 
@@ -76,7 +87,9 @@ class _Folder:
         if only is not None:
             placed, wanted = placed & Q(remote_name=only), wanted & Q(name=only)
         self.node = Node.objects.get(pk=folder_id)
-        self.arriving = {op.target_name for op in PendingOp.objects.filter(target_folder=folder_id)}
+        self.arriving = {
+            basename(path) for op in PendingOp.objects.filter(target_folder=folder_id) for path in _stops(op)
+        }
         self.placed = {node.remote_name: node for node in Node.objects.filter(placed)}
         self.wanted = {node.name: node for node in Node.objects.filter(wanted)}
         owed = PendingOp.objects.owed().filter(node__in=Node.objects.filter(placed))
@@ -95,16 +108,56 @@ class _News:
         return any(vars(self).values())
 
 
-def refresh(backend: Backend, folder: Node, only: str | None, *, trusting: bool) -> bool:
-    """Bring the nodes in a folder, or the one of a name, up to date. False if the remote has no such folder."""
+@dataclass
+class Ambiguous(Exception):
+    """The remote has something under a new name, but may store it under another spelling."""
+
+    name: str
+
+
+def refresh(
+    backend: Backend,
+    folder: Node,
+    only: str | None,
+    *,
+    trusting: bool,
+    also: Sequence[str] = (),
+    is_stored: bool = False,
+) -> dict[str, Entry] | None:
+    """Bring the nodes in a folder, or the one of a name, up to date. None if the remote has nothing there.
+
+    Returns the names, of ours or in `also`, that a listing showed under another spelling, each with its entry.
+    """
+    matches: dict[str, Entry] = {}
+
+    def look_up(path: str, name: str) -> dict[str, Entry] | None:
+        if not (entry := backend.stat(names.join(path, name))):
+            return None
+        is_new = not is_stored and name not in before.placed
+        if is_new and (tree.Places().occupants(folder.pk, name) or matching.has_other_spellings(backend, path, name)):
+            raise Ambiguous(name)
+        return {name: entry}
 
     def request(path: str) -> dict[str, Entry] | None:
+        nonlocal matches
         if only is not None:
-            entry = backend.stat(names.join(path, only))
-            return {only: entry} if entry else None
-        entries = backend.listdir(path)
+            return look_up(path, only)
+        if (listed := backend.listdir(path)) is None:
+            return None
+        # nginx leaves names that start with a dot out of its listings, so ask about those that we know.
+        hidden = {name for name in [*before.placed, *also] if name.startswith(".")} - {each.name for each in listed}
         above = path.split("/") if path else []
-        return None if entries is None else {e.name: e for e in entries if not names.problem([*above, e.name])}
+        entries = {each.name: each for each in listed if not names.problem([*above, each.name])}
+        ours = before.placed.keys() | before.arriving
+        unsent = [name for name, node in before.wanted.items() if not node.is_on_remote]
+        matches = matching.stored_as(backend, path, [*ours, *unsent, *also], entries)
+        entries |= {name: each for name in hidden - matches.keys() if (each := backend.stat(names.join(path, name)))}
+        # Our own files are compared under the spellings that their rows have.
+        for name in matches.keys() & ours:
+            entries[name] = matches[name]
+            if matches[name].name not in ours:
+                entries.pop(matches[name].name, None)
+        return entries
 
     before = _Folder(folder.pk, only)
     paths, entries = ask(folder.pk, request)
@@ -124,7 +177,7 @@ def refresh(backend: Backend, folder: Node, only: str | None, *, trusting: bool)
     if news():
         with tree.locked(folder.remote_id):
             _apply(news())
-    return entries is not None
+    return None if entries is None else matches
 
 
 def _compare(before: _Folder, now: _Folder, entries: Mapping[str, Entry], *, whole: bool, trusting: bool) -> _News:

@@ -7,18 +7,31 @@ look lets a repeat recognise its own work.
 import contextlib
 import itertools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from datetime import timedelta
-from functools import partial
-from posixpath import dirname
+from functools import cached_property, partial
+from posixpath import basename, dirname
 
 from outbox.engine.rows import LEASE_MARGIN, from_now
-from outbox.files import names, sides, staging
-from outbox.files.backends.base import Backend, Entry, Failed, Full, Offline, Versions
+from outbox.files import matching, names, sides, staging
+from outbox.files.backends.base import Backend, Entry, Failed, Full, Offline
+from outbox.files.backends.spellings import are_one, fold, interim_path
 from outbox.files.contents import LARGE, RemoteFile, Write
 from outbox.files.errors import StagingError
 from outbox.files.models import Conflict, Node, PendingOp
-from outbox.files.sides import Choice, Side
+from outbox.files.sides import Choice
+from outbox.files.step_results import (
+    Clash,
+    Gone,
+    Landed,
+    Outdated,
+    Result,
+    SameFile,
+    SameName,
+    Setback,
+    Settled,
+    Withdrawn,
+)
 
 Kind, Cause = PendingOp.Kind, Conflict.Cause
 
@@ -29,56 +42,6 @@ STILL_IN_DOUBT = "An earlier request got no answer, and the remote may still be 
 MAX_SPARED = 100
 # Servers tell times to the second, by a clock of their own.
 SKEW = timedelta(seconds=2)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Landed:
-    # Of an upload.
-    entry: Entry | None = None
-    # The folder was someone else's.
-    adopted: bool = False
-    # What a move has changed.
-    versions: Versions = field(default_factory=dict)
-    # What a trash has left, by path.
-    spared: Mapping[str, Entry] = field(default_factory=dict)
-    # The content of as many of those as are reported.
-    spared_sides: Mapping[str, Side | None] = field(default_factory=dict)
-
-
-class Gone:
-    """What was to be moved is no longer on the remote."""
-
-
-@dataclass
-class Clash(Exception):
-    """Someone else's work is in the way."""
-
-    cause: str
-    theirs: Entry | None
-    # Set where it is a file in the place of one of the target's folders.
-    folder: str = ""
-    side: Side | None = None
-
-
-class Outdated(Exception):
-    """A side of a conflict has changed since someone chose between them. The text says how."""
-
-
-class Withdrawn(Exception):
-    """It has not happened, and is no longer wanted as it was."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Setback:
-    error: Failed
-    # The remote may have done it, or half of it.
-    unsettled: bool
-    # A request that changes something got no answer, so the remote may yet carry it out.
-    unanswered: bool = False
-
-
-Settled = Landed | Gone
-Result = Settled | Clash | Outdated | Withdrawn | Setback
 
 
 def probe(backend: Backend) -> None:
@@ -104,12 +67,15 @@ class Step:
     contents: Mapping[str, Node]
     # For a trash that settles a conflict.
     choice: Choice | None
+    # Other nodes whose remote paths are spellings of the source, and of the target, by those paths.
+    like_source: Mapping[str, Node]
+    like_target: Mapping[str, Node]
 
     def run(self) -> Result:
         self.unsettled, self.unanswered = self.replay, False
         try:
             return self._carry_out()
-        except (Clash, Outdated, Withdrawn) as turned_back:
+        except (Clash, Outdated, SameFile, SameName, Withdrawn) as turned_back:
             return turned_back
         except StagingError as error:
             return Setback(error=Failed(str(error)), unsettled=self.replay)
@@ -118,6 +84,7 @@ class Step:
             return Setback(error=self._blamed(error), unsettled=unsettled, unanswered=self.unanswered)
 
     def _carry_out(self) -> Settled:
+        self._check_spellings()
         try:
             if self.op.blob:
                 return self._upload()
@@ -126,8 +93,23 @@ class Step:
             return self._rename() if self.op.target_folder_id else self._trash()
         except Clash as clash:
             if clash.theirs:
-                clash.side = sides.on_remote(self.backend, clash.folder or self.op.target, clash.theirs)
+                path = clash.folder or self.op.target
+                clash.theirs = self._as_stored(path, clash.theirs)
+                clash.side = sides.on_remote(self.backend, path, clash.theirs)
             raise
+
+    def _as_stored(self, path: str, entry: Entry) -> Entry:
+        return replace(entry, name=self.backend.stored_name(path) or basename(path))
+
+    def _check_spellings(self) -> None:
+        """Raise if the remote takes the source or the target for the path of another node."""
+        source, target = self.op.source, self.op.target
+        for path, node in self.like_source.items():
+            if are_one(self.backend, source, path) and (entry := self.backend.stat(source)):
+                raise SameFile(node.pk, self._as_stored(source, entry), self.replay)
+        for path, node in self.like_target.items():
+            if are_one(self.backend, target, path) and not are_one(self.backend, source, path):
+                raise SameName(node.pk)
 
     def _blamed(self, error: Failed) -> Failed:
         """One operation that always times out must not pass for an outage, and hold the drive for ever."""
@@ -155,7 +137,7 @@ class Step:
     def _change(self, act: Callable[[], Landed], look: Callable[[], Settled | None], target: str) -> Settled:
         """Act. If that is refused, `look` says whether it is done or raises a Clash; or a folder is missing."""
         # The caller has looked, and found it not done.
-        if self.superseded and (self.op.blob or not self.backend.stat(target)):
+        if self.superseded and (self.op.blob or not self._has_begun(target)):
             if not self.may_land:
                 raise Withdrawn
             if self.op.attempts > MAX_UNWANTED_ATTEMPTS:
@@ -170,7 +152,7 @@ class Step:
                     self.unanswered = in_doubt and isinstance(error, Offline)
                     raise
                 # The remote has answered, so a look settles this request, unless a move is half done.
-                if in_doubt and not self.op.blob and self.backend.stat(target):
+                if in_doubt and not self.op.blob and self._has_begun(target):
                     self.unsettled = True
                     raise
                 if found := look():
@@ -179,6 +161,19 @@ class Step:
                 if is_last or not self._make_folders(dirname(target)):
                     raise
         raise AssertionError
+
+    def _has_begun(self, target: str) -> bool:
+        """Whether the remote shows signs of a half-done move."""
+        if self._interim():
+            return True
+        return bool(self.backend.stat(target)) and not are_one(self.backend, self.op.source, target)
+
+    def _interim(self) -> str:
+        """The path that a rename between two spellings has left its file at, if it has."""
+        source, target = self.op.source, self.op.target
+        if self.op.kind == Kind.RENAME and fold(source) == fold(target):
+            return path if self.backend.stat(path := interim_path(source, target)) else ""
+        return ""
 
     def _make_folders(self, path: str) -> bool:
         """Make a folder that someone has removed, or one of our own. True if another try may work."""
@@ -275,6 +270,9 @@ class Step:
         source, target = self.op.source, self.op.target
 
         def without_source() -> Settled | None:
+            if interim := self._interim():
+                # If someone has taken the name meanwhile, an ordinary rename from here will find the conflict.
+                return Landed(name=basename(interim)) if self.backend.stat(target) and not self.may_land else None
             if self._is_node(self.backend.stat(source)):
                 return None
             probe(self.backend)
@@ -287,6 +285,9 @@ class Step:
         def look() -> Settled | None:
             if (found := without_source()) or not (entry := self.backend.stat(target)):
                 return found
+            if are_one(self.backend, source, target):
+                # What has the new name is the very file that is being renamed.
+                return Landed() if self.backend.stored_name(target) == basename(target) else None
             self._wait_if_copying(source, target)
             if self.replay and self._has_arrived(entry):
                 return Landed()
@@ -313,8 +314,8 @@ class Step:
         source, target = self.op.source, self.op.target
         if not self.node.is_folder:
             return RemoteFile(self.backend, target, entry).is_baseline_of(self.node)
-        ours = {node.remote_name for node in self.contents.values() if node.remote_parent_id == self.node.pk}
-        here, there = ({each.name for each in self.backend.listdir(path) or ()} & ours for path in (source, target))
+        ours = {fold(node.remote_name) for node in self.contents.values() if node.remote_parent_id == self.node.pk}
+        here, there = ({fold(e.name) for e in self.backend.listdir(path) or ()} & ours for path in (source, target))
         return len(there) > len(here)
 
     def _is_node(self, entry: Entry | None) -> bool:
@@ -360,6 +361,22 @@ class Step:
         except Clash as clash:
             raise Failed(f"There is a file in the place of the folder {clash.folder}") from None
 
+    def _listing(self, path: str, folder: Node | None) -> dict[str, Entry]:
+        """A folder's entries, under the spellings that our nodes have for them."""
+        entries = {each.name: each for each in self.backend.listdir(path) or ()}
+        known = self._names_in.get(folder.pk, set()) if folder else set()
+        for name, entry in matching.stored_as(self.backend, path, known, entries).items():
+            if entry.name not in known and entries.pop(entry.name, None):
+                entries[name] = entry
+        return entries
+
+    @cached_property
+    def _names_in(self) -> dict[int | None, set[str]]:
+        found: dict[int | None, set[str]] = {}
+        for node in self.contents.values():
+            found.setdefault(node.remote_parent_id, set()).add(node.remote_name)
+        return found
+
     def _unchanged(self, path: str, entry: Entry, spared: dict[str, Entry], *, listed: bool) -> list[str]:
         """The largest pieces of this path that nobody has changed since the trash was asked for."""
         node = self.node if path == self.op.source else self.contents.get(path)
@@ -367,7 +384,7 @@ class Step:
             unchanged = False
         elif entry.is_folder:
             before, listed = len(spared), node.listed if node else listed
-            inside = [(names.join(path, each.name), each) for each in self.backend.listdir(path) or ()]
+            inside = [(names.join(path, name), each) for name, each in self._listing(path, node).items()]
             pieces = [piece for each in inside for piece in self._unchanged(*each, spared, listed=listed)]
             return [path] if len(spared) == before else pieces
         elif node:

@@ -45,8 +45,10 @@ def root(remote_id: int) -> Node:
 
 
 def child(folder: Node, name: str) -> Node | None:
-    """The node that callers have put here."""
-    for node in Node.objects.filter(parent=folder, name=name, removed_at=None):
+    """The node that callers have put here, under this name or one that the remote is known to take for it."""
+    inside = Node.objects.filter(parent=folder, removed_at=None)
+    # The second condition on the alias lets SQLite use the partial index.
+    for node in inside.filter(name=name) or inside.filter(alias=name, alias__gt=""):
         node.parent = folder
         return node
     return None
@@ -116,6 +118,7 @@ class Places:
 
     def __init__(self) -> None:
         self._nodes: dict[int, Node] = {}
+        self._alike: dict[tuple[int, str], list[Node]] = {}
 
     def load(self, pks: Sequence[int]) -> None:
         self._nodes |= Node.objects.in_bulk(set(pks) - self._nodes.keys())
@@ -131,6 +134,21 @@ class Places:
             nodes.append(node)
             pk = node.remote_parent_id
         return nodes[::-1]
+
+    def occupants(self, folder_id: int, name: str) -> list[Node]:
+        """The nodes that the remote has in a folder under any spelling of a name."""
+        place = (folder_id, names.key(name))
+        if place not in self._alike:
+            self._alike[place] = list(Node.objects.filter(remote_parent=folder_id, remote_key=place[1]))
+        return self._alike[place]
+
+    def spelled_like(self, pk: int) -> list[Node]:
+        """The other nodes whose whole remote path is a spelling of this one's."""
+        chain = self.chain(pk)
+        level = [self.node(each.remote_parent_id or 0) for each in chain[:1]]
+        for each in chain:
+            level = [node for folder in level for node in self.occupants(folder.pk, each.remote_name)]
+        return [node for node in level if node.pk != pk]
 
     def path(self, pk: int) -> str:
         return names.join(*(node.remote_name for node in self.chain(pk)))

@@ -7,16 +7,17 @@ import random
 
 import pytest
 
-from outbox.files import api, signals, testing
+from outbox.files import api, signals, testing, tree
 from outbox.files.backends.base import TRASH, Failed, Offline
 from outbox.files.models import Conflict, Node, PendingOp
 from outbox.files.reading import Reader
-from tests.files.support import CHANGES, blobs, committing, one_pass, read, view
+from tests.files.support import CHANGES, blobs, committing, one_pass, read, trashed, view
 from tests.support.helpers import shared_out
 
 pytestmark = pytest.mark.thorough
 
-NAMES = ["a", "b", "c.txt"]
+# Two differ only in letter case, and must stay two on these servers.
+NAMES = ["a", "A", "c.txt"]
 # More with, say, FILES_SEEDS=500.
 SEEDS = int(os.environ.get("FILES_SEEDS", 10))
 
@@ -242,6 +243,8 @@ class Contested(Shared):
     def collide(self):
         self.call("write", path := self.path(), self.content())
         self.edit(path)
+        self.clock.shift(3)
+        one_pass()
 
     def save_again(self):
         with contextlib.suppress(api.NotFound):
@@ -294,7 +297,8 @@ class Contested(Shared):
                 return self.hear(conflict)
             other = {"ours": "theirs", "theirs": "ours"}.get(keep)
             self.going[conflict.pk] = now.get(other)
-            assert now.get(other) in {None, self.shown.get(conflict.pk, now).get(other)}
+            if now.get(other) not in {None, self.shown.get(conflict.pk, now).get(other)}:
+                self.wrongly_trashed.append(conflict.path)
         return None
 
     def on_call(self, when, method, paths):
@@ -307,6 +311,37 @@ class Contested(Shared):
                 if self.store.tree()[paths[0]] != self.going[conflict.pk] or (kept and not self.bytes_of(kept)):
                     self.wrongly_trashed.append(paths[0])
         super().on_call(when, method, paths)
+
+
+class Respelling(World):
+    """On a server that ignores letter case, the caller spells each name anew each time, and never trashes."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.newest = {}
+
+    def spelled(self, path):
+        return "".join(self.random.choice([letter, letter.upper()]) for letter in path)
+
+    def act(self):
+        file = self.random.choice(["a", "d/b", "d/c", "d/e/f"])
+        path = self.random.choice([file, file.rpartition("/")[0] or file])
+        with contextlib.suppress(api.NotFound, api.Unavailable, api.AlreadyExists):
+            match self.random.choice(["write", "write", "rename", "rename", "exists", "listdir"]):
+                case "write":
+                    self.call("write", self.spelled(file), content := self.content())
+                    self.newest[file] = content
+                case "rename":
+                    old, new = self.spelled(path), self.spelled(path)
+                    # A rename onto a second node that the caller has made would replace that, as it should.
+                    if not (
+                        there := tree.at(self.drive.stat(old).remote_id, new.split("/"))
+                    ) or there == self.drive.stat(old):
+                        self.call("rename", old, new)
+                case "exists":
+                    self.call("exists", self.spelled(path))
+                case "listdir":
+                    self.call("listdir", self.spelled(file).rpartition("/")[0])
 
 
 def story(world):
@@ -360,3 +395,19 @@ def test_the_remote_ends_as_it_should(cloud, remote, staging, tap, clock, check,
 @pytest.mark.parametrize("check", [check_alone, check_shared])
 def test_it_does_on_every_server(cloud, store, staging, tap, clock, check):
     check(store.__class__.__name__, 50, cloud, store, staging, tap, clock)
+
+
+@pytest.mark.only_on("sqlite")
+@pytest.mark.slow
+@pytest.mark.parametrize("store", ["ignores-case"], indirect=True)
+@pytest.mark.parametrize("seed", range(SEEDS // 3))
+def test_no_spelling_loses_a_file(cloud, store, tap, clock, seed):
+    world = Respelling(seed, cloud, tap, clock)
+    try:
+        world.run(60)
+        assert set(world.newest.values()) <= set(store.tree().values())
+        assert (view(cloud), trashed(store)) == (store.tree(), [])
+        assert Node.objects.filter(removed_at=None).count() == 1 + len(store.tree())
+    except BaseException:
+        print(story(world))
+        raise

@@ -2,9 +2,11 @@ import uuid
 
 from django.db import models
 from django.db.models import Q
+from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from outbox.engine.rows import write
+from outbox.files import names
 from outbox.models import Remote
 
 
@@ -17,10 +19,14 @@ class Node(models.Model):
     remote = models.ForeignKey(Remote, models.PROTECT, related_name="+", verbose_name=_("remote"), db_index=False)
     uid = models.UUIDField(default=uuid.uuid4)
     is_folder = models.BooleanField(_("folder"), default=False)
+    # When we first knew of it.
+    created_at = models.DateTimeField(default=timezone.now)
 
     # Where callers have put it. Only the root has no parent.
     parent = models.ForeignKey("self", models.PROTECT, null=True, related_name="+")
     name = models.CharField(_("name"), max_length=255, blank=True)
+    # Another spelling that the remote has been seen to take for that name.
+    alias = models.CharField(max_length=255, blank=True)
     removed_at = models.DateTimeField(_("removed"), null=True)
     # Its name is a transient one, so it is not to be created on the remote.
     held = models.BooleanField(_("held"), default=False)
@@ -33,6 +39,8 @@ class Node(models.Model):
     # Where the remote has it, if it does.
     remote_parent = models.ForeignKey("self", models.PROTECT, null=True, related_name="+", db_index=False)
     remote_name = models.CharField(max_length=255, blank=True)
+    # `names.key` of that name, to find the rows that may be the same file.
+    remote_key = models.CharField(max_length=16, blank=True)
     # The baseline: the remote's content that callers know of, and so may replace. Empty where they know none.
     base_version = models.TextField(blank=True)
     base_size = models.BigIntegerField(default=0)
@@ -46,6 +54,8 @@ class Node(models.Model):
         default_permissions = ["view"]
         indexes = [
             models.Index(name="outbox_node_removed", fields=["removed_at"], condition=Q(removed_at__isnull=False)),
+            models.Index(name="outbox_node_alias", fields=["parent", "alias"], condition=Q(alias__gt="")),
+            models.Index(name="outbox_node_remote_key", fields=["remote_parent", "remote_key"]),
         ]
         constraints = [
             models.UniqueConstraint(name="outbox_node_one_root", fields=["remote"], condition=Q(parent__isnull=True)),
@@ -68,6 +78,11 @@ class Node(models.Model):
         return self.remote_parent_id is not None or self.parent_id is None
 
     @property
+    def is_in_place(self) -> bool:
+        """The remote has it where callers have put it."""
+        return not self.removed_at and (self.remote_parent_id, self.remote_name) == (self.parent_id, self.name)
+
+    @property
     def public_id(self) -> str:
         """The same through every rename. It is a placeholder, `local~<uuid>`, while the node exists only here."""
         return str(self.uid) if self.is_on_remote else f"local~{self.uid}"
@@ -77,4 +92,8 @@ class Node(models.Model):
         return self.ops.filter(finished_at=None).exists()
 
     def write(self, **changes: object) -> None:
+        if "remote_name" in changes:
+            changes["remote_key"] = names.key(str(changes["remote_name"]))
+        if "name" in changes:
+            changes.setdefault("alias", "")
         write(self, **changes)
