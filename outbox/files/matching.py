@@ -35,6 +35,6 @@ def stored_as(backend: Backend, folder: str, known: Iterable[str], listing: Mapp
         if len(candidates) == 1 and found.version and found.version == candidates[0].version:
             # This spares a listing for each file.
             matches[name] = candidates[0]
-        elif entry := listing.get(backend.stored_name(path) or ""):
-            matches[name] = entry
+        elif (stored := backend.stored_name(path) or "") in listing:
+            matches[name] = listing[stored]
     return matches

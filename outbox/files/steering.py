@@ -58,9 +58,10 @@ def settle(conflicts: Conflict | QuerySet[Conflict], keep: str, *, actor: object
     # An instance holds the versions that its caller has seen.
     given = [conflicts for _row in rows] if isinstance(conflicts, Conflict) else list(rows)
     outcomes = settle_each(given, keep, actor=actor, reason=reason)
-    if not (reasons := {conflict: why for conflict, why in outcomes.items() if why}):
-        return len(outcomes)
-    settled = len(outcomes) - len(reasons)
+    settled = sum(not why for why in outcomes.values())
+    reasons = {conflict: why for conflict, why in outcomes.items() if why not in {"", settling.ALREADY_SETTLED}}
+    if not reasons:
+        return settled
     told = " ".join(f"{conflict.path!r}: {why}" for conflict, why in reasons.items())
     error = NotSettled(f"{settled:,} settled, {len(reasons):,} still open. {told}")
     error.settled, error.reasons = settled, reasons

@@ -366,8 +366,8 @@ class Step:
         entries = {each.name: each for each in self.backend.listdir(path) or ()}
         known = self._names_in.get(folder.pk, set()) if folder else set()
         for name, entry in matching.stored_as(self.backend, path, known, entries).items():
-            if entry.name not in known and entries.pop(entry.name, None):
-                entries[name] = entry
+            if entry.name in entries and entry.name not in known:
+                entries[name] = entries.pop(entry.name)
         return entries
 
     @cached_property

@@ -45,7 +45,7 @@ def store_fixture(names):
 
 
 # The back ends' contract is tested on all of SERVERS, and the app above it on these.
-store = store_fixture(["folder", "wsgidav", "rclone", "apache", "s3"])
+store = store_fixture(["folder", "wsgidav", "rclone", "apache", "nginx", "s3"])
 
 
 @pytest.fixture

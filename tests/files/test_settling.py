@@ -1,9 +1,15 @@
 """Settling a conflict whose sides may have changed since it was found."""
 
-import pytest
+from importlib import import_module
+from types import SimpleNamespace
 
+import pytest
+from django.apps import apps
+from django.db import connection
+
+from outbox.api import rename_remote, save_remote
 from outbox.files import api, testing
-from outbox.files.models import Conflict
+from outbox.files.models import Conflict, PendingOp
 from outbox.models import AuditEntry
 from tests.files.support import drains, lose_the_answer, one_pass, owed, plain, read, synced, trashed, view
 from tests.support.pages import act, confirm, page, row_url
@@ -15,7 +21,8 @@ def make_conflict(cloud, remote, path="a"):
     cloud.write(path, b"ours")
     remote.write(path, b"they")
     testing.drain()
-    return Conflict.objects.get(path=path)
+    # With its copy loaded now, under the name that it has before anything is settled.
+    return Conflict.objects.select_related("ours").get(path=path)
 
 
 @pytest.fixture
@@ -94,6 +101,22 @@ def test_a_change_between_the_choice_and_the_drain_opens_it_again(cloud, remote,
     settle(then)
     drains(2)
     assert remote.tree() == {"a": left}
+
+
+@pytest.mark.parametrize("move", ["ours deleted", "saved again"])
+def test_the_upgrade_protects_a_conflict_that_is_open_or_half_settled(cloud, remote, conflict, move):
+    if move == "ours deleted":
+        settle("ours")
+    MOVES[move][0](cloud, remote, conflict)
+    before = remote.tree()
+    Conflict.objects.update(folder=None, ours_shown=None, theirs_shown=None)
+    PendingOp.objects.update(settles=None)
+    migration = import_module("outbox.files.migrations.0004_record_conflict_sides")
+    migration.record_sides(apps, SimpleNamespace(connection=connection))
+    drains(2)
+    with pytest.raises(api.FileError, match=MOVES[move][1]):
+        settle("ours")
+    assert (remote.tree(), owed()) == (before, [])
 
 
 def test_every_server_shows_an_edit_of_the_same_size(cloud, store):
@@ -203,3 +226,13 @@ def test_the_page_does_not_offer_a_side_that_is_gone(remote, conflict, client, r
     assert [each in text for each in ("Our copy is gone", '"keep_ours"', '"keep_theirs"')] == [True, False, True]
     remote.stop()
     assert "as they were last seen" in page(client, row_url(conflict))
+
+
+def test_staged_files_and_conflicts_survive_a_rename_of_their_remote(db, remote, staging):
+    save_remote("cloud", actor="ann", url=remote.settings["URL"])
+    conflict = make_conflict(api.drive("cloud"), remote)
+    api.drive("cloud").write("staged", b"only copy")
+    rename_remote("cloud", "archive", actor="ann")
+    assert (read(api.drive("archive"), "staged"), api.settle(conflict, "ours", actor="ann")) == (b"only copy", 1)
+    drains(2)
+    assert remote.tree() == {"a": b"ours", "staged": b"only copy"}
