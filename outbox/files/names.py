@@ -63,7 +63,7 @@ def overlap(one: str, other: str) -> bool:
 
 
 def key(name: str) -> str:
-    """The same short text for all spellings of a name that some remote takes for one."""
+    """The same short text for all spellings of a name that some remote takes for one. Rows store it."""
     return hashlib.sha256(fold(name).encode()).hexdigest()[:16]
 
 

@@ -1,8 +1,12 @@
 """Remotes that take two spellings for one name: they ignore letter case, or normalise Unicode."""
 
+from importlib import import_module
+from types import SimpleNamespace
 from unicodedata import normalize
 
 import pytest
+from django.apps import apps
+from django.db import connection
 
 from outbox.files import api, sight
 from outbox.files.backends.base import Entry, Failed
@@ -185,6 +189,8 @@ def duplicate(node, name, folder=None):
     entry = Entry(name=name, is_folder=node.is_folder, size=node.size, version=node.base_version)
     row = sight.found(folder or node.parent, name, entry, trusting=True)
     row.save()
+    Node.objects.update(remote_key="")
+    import_module("outbox.files.migrations.0005_spellings").fill_keys(apps, SimpleNamespace(connection=connection))
     return row
 
 

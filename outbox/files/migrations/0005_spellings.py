@@ -1,9 +1,15 @@
+import hashlib
 from typing import Any
+from unicodedata import normalize
 
 from django.db import migrations, models
 from django.utils import timezone
 
-from outbox.files import names
+
+def _key(name: str) -> str:
+    """The same as `outbox.files.names.key`."""
+    folded = normalize("NFKD", normalize("NFKD", name).upper().casefold())
+    return hashlib.sha256(folded.encode()).hexdigest()[:16]
 
 
 def fill_keys(apps: Any, schema_editor: Any) -> None:
@@ -11,7 +17,7 @@ def fill_keys(apps: Any, schema_editor: Any) -> None:
     last = 0
     while batch := list(nodes.filter(pk__gt=last).order_by("pk").only("remote_name")[:500]):
         for node in batch:
-            node.remote_key = names.key(node.remote_name)
+            node.remote_key = _key(node.remote_name)
         nodes.bulk_update(batch, ["remote_key"])
         last = batch[-1].pk
 
