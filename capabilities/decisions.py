@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from django.db import transaction
 from django.utils import timezone
 from django.utils.translation import gettext as _
 
@@ -11,6 +12,7 @@ from capabilities import catalogue, registry, signals
 from capabilities.errors import AlreadyEnabled, InvalidArgument, InvalidConfig, NotEnabled, StalePlan
 from capabilities.models import ModuleDecision
 from capabilities.options import options
+from outbox import remotes
 from outbox.engine import db
 from outbox.engine.cluster import wake
 from outbox.engine.rows import twin
@@ -120,6 +122,9 @@ def retry(slug: str, *, actor: object, reason: str | None = None) -> bool:
         decision.write(due_at=timezone.now())
         AuditEntry.of(decision, "retried", actor=actor, reason=reason).save()
         wake(registry.PROJECT)
+        if (remote := remotes.find_remote(options().registry)) and remote.is_down:
+            # After the commit, because the remote's lock comes before a decision's.
+            transaction.on_commit(lambda: remotes.probe_now(remote), robust=True)
     return True
 
 

@@ -1,25 +1,22 @@
 """Comparing the registry's list with the decisions that it has confirmed."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
 from django.db.models import Max
-from django.utils import timezone
 
 from capabilities import decisions, registry, wire
 from capabilities.models import MIXED, DriftCheck, ModuleDecision, merged
-from capabilities.wire import Answer
 from outbox.engine import db, log
-from outbox.engine.budget import Budget
 from outbox.engine.cluster import wake
-from outbox.engine.jobs import Counts
-from outbox.engine.outcomes import Done, Outcome
-from outbox.engine.pump import Claimed, Finished, pump
-from outbox.engine.rows import LEASE_MARGIN, from_now, twin
-from outbox.models import Attempt, AuditEntry, Remote
+from outbox.engine.kinds import Try, Turn, register
+from outbox.engine.results import Result
+from outbox.engine.rows import from_now, twin
+from outbox.models import AuditEntry, Remote
+from outbox.transport.client import Client
 
 ACTOR = "drift check"
 # Seconds from an unanswered send to the first check. The gap then doubles, since it may land later still.
@@ -31,7 +28,6 @@ LATEST = timedelta(hours=1)
 @dataclass(frozen=True, kw_only=True)
 class _Question:
     remote: Remote
-    check: DriftCheck
     asked_at: datetime
     # What was applied as it was asked, which is all that the reply may judge: by key, the generation and when.
     applied: dict[int, tuple[int, datetime | None]]
@@ -56,33 +52,6 @@ def check_within(seconds: float) -> DriftCheck:
     return check
 
 
-def compare(budget: Budget) -> Counts:
-    """Make the check, if it is due."""
-    budget.linger = 0
-    return pump(_Registry(), budget)
-
-
-def next_due() -> datetime | None:
-    return registry.next_due(DriftCheck)
-
-
-class _Registry:
-    def due_times(self) -> dict[str, datetime]:
-        due_at = next_due()
-        return {"registry": due_at} if due_at else {}
-
-    def open(self, key: str) -> "_Lane":
-        return _Lane()
-
-    def perform(self, item: _Question) -> Answer:
-        answer = wire.ask(item.remote, "list", {"status": "enabled"})
-        entries = answer.payload.get("capabilities")
-        # Half a list would pass for drift.
-        if answer.error or (isinstance(entries, list) and all(map(_is_entry, entries))):
-            return answer
-        return answer.doubted("The reply is not a list of capabilities")
-
-
 def _is_entry(entry: Any) -> bool:
     match entry:
         case {"manifest": {"capability": str(), "version": str()}, "enabled": bool()}:
@@ -90,64 +59,76 @@ def _is_entry(entry: Any) -> bool:
     return False
 
 
-class _Lane:
-    def __init__(self) -> None:
-        self.counts: Counter[str] = Counter()
+@register
+class DriftChecks(registry.RegistryWork[DriftCheck]):
+    name, model, job = "drift_checks", DriftCheck, registry.DRIFT
 
-    def claim(self, room: int, running: int) -> Claimed[_Question]:
-        remote, now = registry.active_remote() if room and not running else None, timezone.now()
-        taken = DriftCheck.objects.filter(due_at__lte=now).take(1) if remote else []
-        if not (remote and taken):
-            return Claimed()
-        DriftCheck.objects.claim(taken, seconds=remote.config.timeout + LEASE_MARGIN)
-        rows = ModuleDecision.objects.filter(state=ModuleDecision.State.APPLIED)
-        applied = {row.pk: (row.generation, row.applied_at) for row in rows}
-        return Claimed([_Question(remote=remote, check=taken[0], asked_at=now, applied=applied)])
+    def lock(self, remote: int) -> Remote:
+        locked = super().lock(remote)
+        # Before the check's own row, which is the order in which a decision takes them.
+        list(ModuleDecision.objects.select_for_update(no_key=True).order_by("pk").values_list("pk"))
+        return locked
 
-    def record(self, finished: Sequence[Finished[_Question, Answer]]) -> None:
-        for each in finished:
-            self._record(each.item, Answer.of(each.result))
+    def prepare(self, turn: Turn, rows: Sequence[DriftCheck]) -> list[_Question]:
+        decided = ModuleDecision.objects.filter(state=ModuleDecision.State.APPLIED)
+        applied = {row.pk: (row.generation, row.applied_at) for row in decided}
+        return [_Question(remote=turn.remote, asked_at=turn.now, applied=applied) for _check in rows]
 
-    def _record(self, question: _Question, answer: Answer) -> None:
-        rows = ModuleDecision.objects.select_for_update(no_key=True).filter(pk__in=question.applied).order_by("pk")
-        unchanged = [row for row in rows if (row.generation, row.applied_at) == question.applied[row.pk]]
-        # A copy, so that the claim still stands if this transaction fails and is tried again.
-        check, now = twin(question.check), timezone.now()
-        self.counts["drift_checks"] += 1
-        if not DriftCheck.objects.still_held([check]):
-            return
-        outcome: Outcome = registry.retry(answer, check.attempts) if answer.error else Done()
-        # An hourly check that finds nothing new leaves nothing in the logs.
-        if answer.error != check.last_error:
-            Attempt.log(question.remote, [(check, outcome, answer.reply)], now)
-        if answer.error and not check.last_error:
-            log.warning("capabilities.drift_check_failing", error=answer.error)
-        elif check.last_error and not answer.error:
-            log.info("capabilities.drift_check_recovered")
-        changes = check.outcome_changes(outcome, now)
-        if not answer.error:
-            enabled = defaultdict(set)
-            for entry in answer.payload["capabilities"]:
-                if entry["enabled"]:
-                    enabled[entry["manifest"]["capability"]].add(entry["manifest"]["version"])
-            for row in unchanged:
-                self._judge(row, enabled[row.slug], question.asked_at)
-            changes |= {"attempts": 0, "checked_at": now, "due_at": from_now(_gap(now))}
-        check.write_if_held(**changes)
+    def perform(self, question: _Question, client: Client) -> Result:
+        answer = wire.ask(question.remote, "list", {"status": "enabled"})
+        entries = answer.payload.get("capabilities")
+        # An incomplete list would look like drift.
+        if not answer.error and not (isinstance(entries, list) and all(map(_is_entry, entries))):
+            answer = answer.doubted("The reply is not a list of capabilities")
+        return answer.as_result()
 
-    def _judge(self, row: ModuleDecision, versions: set[str], asked_at: datetime) -> None:
-        """`versions` are those that the registry has enabled."""
-        found = _difference(row, versions)
-        if row.unanswered_at and asked_at - row.unanswered_at >= LATEST:
-            if row.enabled and merged(row.stray_terms, row.terms) == MIXED:
-                found = found or "An enable on other terms went unanswered, and the list shows no config"
-            row.write(unanswered_at=None, stray_terms="")
-        if found:
-            row.write(**row.afresh(), held_terms=MIXED if versions else row.held_terms)
-            AuditEntry.of(row, "drifted", actor=ACTOR, reason=found, generation=row.generation).save()
-            log.warning("capabilities.drifted", module=row.slug, generation=row.generation, found=found)
-            self.counts["drifted"] += 1
-            wake(registry.PROJECT)
+    def end_backoffs(self, turn: Turn) -> None:
+        """The check that has just succeeded has set the time of the next."""
+
+    def apply(self, turn: Turn, tries: Sequence[Try[DriftCheck]]) -> None:
+        for each in tries:
+            check, error = twin(each.row), each.result.error
+            each.counted_as = "drift_checks"
+            # An hourly check that finds nothing new leaves nothing in the logs.
+            if each.is_leased and error == check.last_error:
+                each.entries = []
+            if not each.is_leased:
+                continue
+            if error and not check.last_error:
+                log.warning("capabilities.drift_check_failing", error=error)
+            elif check.last_error and not error:
+                log.info("capabilities.drift_check_recovered")
+            changes = check.outcome_changes(each.outcome, turn.now)
+            if not error:
+                turn.counts["drifted"] += _compare(each.task, each.result.data.payload["capabilities"])
+                changes |= {"attempts": 0, "checked_at": turn.now, "due_at": from_now(_gap(turn.now))}
+            check.write_if_held(**changes)
+
+
+def _compare(question: _Question, entries: list[Any]) -> int:
+    """Returns how many modules have drifted."""
+    enabled = defaultdict(set)
+    for entry in entries:
+        if entry["enabled"]:
+            enabled[entry["manifest"]["capability"]].add(entry["manifest"]["version"])
+    rows = ModuleDecision.objects.select_for_update(no_key=True).filter(pk__in=question.applied).order_by("pk")
+    unchanged = [row for row in rows if (row.generation, row.applied_at) == question.applied[row.pk]]
+    return sum(_judge(row, enabled[row.slug], question.asked_at) for row in unchanged)
+
+
+def _judge(row: ModuleDecision, versions: set[str], asked_at: datetime) -> bool:
+    """Project a decision again if it has drifted. `versions` are those that the registry has enabled."""
+    found = _difference(row, versions)
+    if row.unanswered_at and asked_at - row.unanswered_at >= LATEST:
+        if row.enabled and merged(row.stray_terms, row.terms) == MIXED:
+            found = found or "An enable on other terms went unanswered, and the list shows no config"
+        row.write(unanswered_at=None, stray_terms="")
+    if found:
+        row.write(**row.afresh(), held_terms=MIXED if versions else row.held_terms)
+        AuditEntry.of(row, "drifted", actor=ACTOR, reason=found, generation=row.generation).save()
+        log.warning("capabilities.drifted", module=row.slug, generation=row.generation, found=found)
+        wake(registry.PROJECT)
+    return bool(found)
 
 
 def _difference(row: ModuleDecision, versions: set[str]) -> str:

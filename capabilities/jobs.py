@@ -1,18 +1,12 @@
 """This app's jobs."""
 
-from capabilities import drift, projector
-from capabilities.models import ModuleDecision
+from capabilities.drift import DriftChecks
+from capabilities.projector import Projections
 from capabilities.registry import DRIFT, PROJECT
-from outbox.engine.jobs import Job
+from outbox.engine.executor import job_for
 
 JOBS = (
-    Job(
-        name=PROJECT,
-        run=projector.project,
-        every=5,
-        next_due=projector.next_due,
-        owed=lambda: ModuleDecision.objects.owed().count(),
-    ),
+    job_for(PROJECT, [Projections()], every=5),
     # The check's own row says when it is due. These ticks are for a stock broker, which never asks.
-    Job(name=DRIFT, run=drift.compare, every=30, next_due=drift.next_due),
+    job_for(DRIFT, [DriftChecks()], every=30, owed=None),
 )

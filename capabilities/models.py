@@ -8,15 +8,12 @@ from django.utils import timezone
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from capabilities import registry
 from capabilities.catalogue import MAX_SLUG_LENGTH, MAX_VERSION_LENGTH
-from outbox.engine.rows import Changes, Owed, OwedQuerySet
-from outbox.times import moment
+from outbox import reasons
+from outbox.engine.rows import WORRYING_ATTEMPTS, Changes, Owed, OwedQuerySet
 
 __all__ = ["ModuleDecision"]
 
-# A projection that has failed this often needs attention, even if no failure was permanent. It takes 20 minutes.
-WORRYING_ATTEMPTS = 8
 # In place of a digest of terms: more than one, or ones that we do not know.
 MIXED = "*"
 
@@ -97,18 +94,10 @@ class ModuleDecision(Owed):
     @property
     def why(self) -> str:
         """Why the registry does not have this decision yet, in a sentence; empty once it has."""
-        if self.due_at is None:
-            return ""
-        if self.is_in_flight:
-            return gettext("Being sent now.")
-        said = {"error": self.last_error.rstrip("."), "time": moment(self.due_at)}
-        held, waiting = registry.hold(), self.due_at > timezone.now()
-        if self.state == self.State.FAILED:
-            again = gettext("It is tried again at %(time)s.") if waiting else gettext("It is about to be tried again.")
-            return " ".join([gettext("Its last try ended in: %(error)s.") % said, held or again % said])
-        if not held and waiting:
-            return gettext("Backing off until %(time)s after: %(error)s.") % said
-        return held or gettext("Due, and waiting its turn.")
+        sentence, error = reasons.of_row(self)[0], self.last_error.rstrip(".")
+        if self.state == self.State.FAILED and error not in sentence and not self.is_in_flight:
+            return gettext("Its last try ended in: %(error)s. %(why)s") % {"error": error, "why": sentence}
+        return sentence
 
     def afresh(self) -> Changes:
         """What starts its projection again. A request in flight keeps its lease, so no other overtakes it."""

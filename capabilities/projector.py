@@ -1,73 +1,63 @@
-"""Copying decisions to the registry. Each module is a lane, with one request in flight."""
+"""Copying decisions to the registry, with at most one request in flight for each module."""
 
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from django.db import transaction
 from django.utils import timezone
 
 from capabilities import drift, registry, signals, wire
 from capabilities.models import MIXED, ModuleDecision, merged
 from capabilities.wire import Answer
-from outbox import remotes
 from outbox.engine import db, log
-from outbox.engine.budget import Budget
-from outbox.engine.jobs import Counts
-from outbox.engine.outcomes import Done, Outcome, Wait
-from outbox.engine.pump import Claimed, Finished, pump
-from outbox.engine.rows import LEASE_MARGIN, twin
-from outbox.models import Attempt, AuditEntry, Remote
+from outbox.engine.kinds import Try, Turn, register
+from outbox.engine.outcomes import Done, Refused, Retry, Wait
+from outbox.engine.results import Failure, Result
+from outbox.engine.rows import twin
+from outbox.models import AuditEntry, Remote
+from outbox.transport.client import Client
 
 ACTOR = "projector"
 
 
-@dataclass(frozen=True)
-class _Send:
-    remote: Remote
-    # As it was when it was claimed.
-    decision: ModuleDecision
+@register
+class Projections(registry.RegistryWork[ModuleDecision]):
+    name, model, job = "projections", ModuleDecision, registry.PROJECT
+    counted_as = {Done: "projected", Retry: "failed", Wait: "failed", Refused: "failed"}
 
-    @property
-    def disables_first(self) -> bool:
-        """`alreadyEnabled` compares nothing, so other terms must be taken off before ours can go on."""
-        return self.decision.enabled and self.decision.held_terms == MIXED
+    def prepare(self, turn: Turn, rows: Sequence[ModuleDecision]) -> list[tuple[Remote, ModuleDecision]]:
+        for row in rows:
+            if row.enabled and row.attempts == 1 and not row.last_error:
+                # Written before the first request leaves, so that a crash cannot lose it.
+                row.write(held_terms=merged(row.held_terms, row.stray_terms, row.terms))
+            if row.enabled and row.held_terms == MIXED:
+                # It takes two requests.
+                row.renew(turn.remote.config.timeout + self.lease_seconds(turn.remote))
+        return [(turn.remote, row) for row in rows]
+
+    def perform(self, task: tuple[Remote, ModuleDecision], client: Client) -> Result:
+        return _send(*task).as_result()
+
+    def apply(self, turn: Turn, tries: Sequence[Try[ModuleDecision]]) -> None:
+        locked = self.rows.select_for_update(no_key=True).order_by("pk").in_bulk([each.row.pk for each in tries])
+        for each in tries:
+            _record(locked[each.row.pk], each, turn.now)
 
 
-def project(budget: Budget) -> Counts:
-    """Send each decision that is due."""
-    # Decisions are rare, and the next one wakes a pass of its own.
-    budget.linger = 0
-    return pump(_Modules(), budget)
-
-
-def next_due() -> datetime | None:
-    return registry.next_due(ModuleDecision)
-
-
-class _Modules:
-    def due_times(self) -> dict[str, datetime]:
-        owed: Any = ModuleDecision.objects.owed().values_list("slug", "due_at")
-        return dict(owed) if next_due() else {}
-
-    def open(self, key: str) -> "_Lane":
-        return _Lane(key)
-
-    def perform(self, item: _Send) -> Answer:
-        remote, decision = item.remote, item.decision
-        if not decision.enabled:
-            return _disable(remote, decision.slug, decision.reason)
-        if item.disables_first:
-            answer = _disable(remote, decision.slug, "To be enabled again with another version or config.")
-            if answer.error:
-                return replace(answer, error=f"Disabling it first: {answer.error}")
-        payload = {"capability": decision.slug, "version": decision.version}
-        answer = wire.ask(remote, "enable", payload | ({"config": decision.config} if decision.config else {}))
-        if answer.code == "alreadyEnabled" and item.disables_first:
-            return replace(answer, error="Another enable reached the registry just ahead of ours", permanent=False)
-        return replace(_confirmed(answer, "alreadyEnabled", payload | {"enabled": True}), cleared=item.disables_first)
+def _send(remote: Remote, decision: ModuleDecision) -> Answer:
+    if not decision.enabled:
+        return _disable(remote, decision.slug, decision.reason)
+    # The registry answers `alreadyEnabled` without comparing terms, so any others must be disabled first.
+    if disables_first := decision.held_terms == MIXED:
+        answer = _disable(remote, decision.slug, "To be enabled again with another version or config.")
+        if answer.error:
+            return replace(answer, error=f"Disabling it first: {answer.error}")
+    payload = {"capability": decision.slug, "version": decision.version}
+    answer = wire.ask(remote, "enable", payload | ({"config": decision.config} if decision.config else {}))
+    if answer.code == "alreadyEnabled" and disables_first:
+        return replace(answer, error="Another enable reached the registry just ahead of ours", permanent=False)
+    return replace(_confirmed(answer, "alreadyEnabled", payload | {"enabled": True}), cleared=disables_first)
 
 
 def _disable(remote: Remote, slug: str, reason: str) -> Answer:
@@ -86,60 +76,28 @@ def _confirmed(answer: Answer, as_good: str, state: dict[str, Any]) -> Answer:
     return answer.doubted("The reply reports another state than the one that was asked for")
 
 
-class _Lane:
-    def __init__(self, slug: str) -> None:
-        self.rows = ModuleDecision.objects.filter(slug=slug)
-        self.counts: Counter[str] = Counter()
-
-    def claim(self, room: int, running: int) -> Claimed[_Send]:
-        remote = registry.active_remote() if room and not running else None
-        taken = self.rows.filter(due_at__lte=timezone.now()).take(1) if remote else []
-        if not (remote and taken):
-            return Claimed()
-        row = taken[0]
-        if row.lease:
-            # The last worker never came back, and may have sent its request.
-            _note_unanswered(row, row.held_terms)
-        if row.enabled and not row.attempts:
-            # Written before the first request leaves, so that a crash cannot lose it.
-            row.write(held_terms=merged(row.held_terms, row.stray_terms, row.terms))
-        send = _Send(remote, row)
-        self.rows.claim(taken, seconds=remote.config.timeout * (1 + send.disables_first) + LEASE_MARGIN)
-        return Claimed([send])
-
-    def record(self, finished: Sequence[Finished[_Send, Answer]]) -> None:
-        for each in finished:
-            self._record(each.item.remote, each.item.decision, Answer.of(each.result))
-
-    def _record(self, remote: Remote, sent: ModuleDecision, answer: Answer) -> None:
-        row, now = self.rows.select_for_update(no_key=True).get(), timezone.now()
-        held = row.lease == sent.lease
-        # A request that outlived its lease may have landed after a later one.
-        if answer.unsure or not held:
-            _note_unanswered(row, sent.terms if sent.enabled else "")
-        # Disabling again would undo this enable, and a registry that is always slow would never be done.
-        # Should a stray enable get there first instead, the drift check writes ours again.
-        if held and answer.cleared and answer.unsure:
-            row.write(held_terms=sent.terms)
-        outcome: Outcome
-        if not held or row.generation != sent.generation:
-            outcome = Wait(error="The reply was dropped, because a later decision or try has taken its place")
-            self.counts["superseded"] += 1
-            if held:
-                row.write(lease=None, due_at=now)
-        elif answer.error:
-            outcome = registry.retry(answer, row.attempts)
-            row.write(**row.outcome_changes(outcome, now))
-            self.counts["failed"] += 1
-            if answer.permanent and row.state != ModuleDecision.State.FAILED:
-                _fail(row)
-        else:
-            outcome = Done()
-            _apply(row, now)
-            self.counts["projected"] += 1
-        Attempt.log(remote, [(row, outcome, answer.reply)], now)
-        if not answer.error:
-            transaction.on_commit(lambda: remotes.note_success(remote), robust=True)
+def _record(row: ModuleDecision, tried: Try[ModuleDecision], now: datetime) -> None:
+    """`row` is the decision as it is now, and `tried.row` as it was sent."""
+    sent, answer, is_lost = tried.row, Answer.of(tried.result), tried.result.failure is Failure.LOST
+    # A request that outlived its lease may have arrived after a later one.
+    if answer.unsure or not tried.is_leased:
+        _note_unanswered(row, row.held_terms if is_lost else sent.terms if sent.enabled else "")
+    # Disabling again would undo this enable, and a registry that is always slow would never be done.
+    # Should a stray enable get there first instead, the drift check writes ours again.
+    if tried.is_leased and answer.cleared and answer.unsure:
+        row.write(held_terms=sent.terms)
+    # A decision that was made while a worker was lost has not been tried yet.
+    if not tried.is_leased or row.generation != sent.generation or (is_lost and not row.attempts):
+        tried.outcome = Wait(error="The reply was dropped, because a later decision or try has taken its place")
+        tried.counted_as = "superseded"
+        if tried.is_leased:
+            row.write(lease=None, due_at=now)
+    elif answer.error:
+        row.write(**row.outcome_changes(tried.outcome, now))
+        if tried.result.permanent and tried.result.failure is Failure.REJECTED and row.state != row.State.FAILED:
+            _fail(row)
+    else:
+        _apply(row, now)
 
 
 def _note_unanswered(row: ModuleDecision, terms: str) -> None:

@@ -11,10 +11,10 @@ from django.core.exceptions import ImproperlyConfigured
 
 from capabilities.options import options
 from capabilities.transport import Exchange
-from outbox.errors import UnusableRemote
+from outbox.engine.results import Failure, Result
 from outbox.models import Remote
-from outbox.text import one_line, our_fault
-from outbox.transport.reply import MAX_RETRY_AFTER, Reply
+from outbox.text import one_line
+from outbox.transport.reply import MAX_RETRY_AFTER, Cause, Reply
 
 FAMILY = "governance/capability/"
 ERROR_TYPE = "https://trusttasks.org/spec/trust-task-error/"
@@ -35,6 +35,8 @@ class Answer:
     # The registry's code in camel case, however it was spelled.
     code: str = ""
     permanent: bool = False
+    # Whether the error says more about the registry than about this task.
+    is_outage: bool = False
     # Whether the task may have been carried out all the same, or may yet be.
     unsure: bool = False
     # Whether the registry confirmed a disable just before this enable.
@@ -44,12 +46,22 @@ class Answer:
     reply: Reply | None = field(default=None, repr=False)
 
     @classmethod
-    def of(cls, result: "Answer | Exception") -> "Answer":
-        if isinstance(result, Answer):
-            return result
-        if isinstance(result, UnusableRemote):
-            return cls(error=str(result))
-        return cls(error=our_fault(result), unsure=True)
+    def of(cls, result: Result) -> "Answer":
+        if isinstance(result.data, Answer):
+            return result.data
+        return cls(error=result.error, unsure=result.failure in {Failure.INTERNAL, Failure.LOST})
+
+    def as_result(self) -> Result:
+        reply, failure = self.reply, Failure.REJECTED if self.error else None
+        if self.error and reply and reply.cause is Cause.LOCAL:
+            failure = Failure.LOCAL
+        elif self.error and self.is_outage:
+            failure = Failure.OUTAGE
+        permanent = self.permanent and failure is Failure.REJECTED
+        retry_after = None if permanent else self.retry_after or None
+        return Result(
+            failure=failure, error=self.error, permanent=permanent, retry_after=retry_after, reply=reply, data=self
+        )
 
     def doubted(self, why: str) -> "Answer":
         return replace(self, payload={}, error=why, unsure=True)
@@ -97,7 +109,10 @@ def judge(request: dict[str, Any], exchange: Exchange) -> Answer:
     code = payload.get("code")
     failure = isinstance(kind, str) and kind.startswith(ERROR_TYPE) and isinstance(code, str) and code.strip()
     if not failure and exchange.problem:
-        return Answer(error=exchange.problem, permanent=exchange.permanent, unsure=not exchange.permanent)
+        is_outage = exchange.reply.is_outage if exchange.reply else not exchange.permanent
+        return Answer(
+            error=exchange.problem, permanent=exchange.permanent, is_outage=is_outage, unsure=not exchange.permanent
+        )
     if not failure and kind != f"{request['type']}#response":
         return Answer().doubted("The reply is not a Trust Task document of the type that was due")
     answer = _failure(payload) if failure else Answer(payload=payload)
@@ -122,6 +137,7 @@ def _failure(payload: dict[str, Any]) -> Answer:
         error=said,
         code=code,
         permanent=not transient,
+        is_outage=code == "unavailable",
         unsure=code == "internalError",
         retry_after=_seconds_until(payload.get("retryAfter")),
     )

@@ -19,7 +19,7 @@ def _watch(budget: Budget) -> Counts:
 JOBS = (
     Job(name=DRAIN, run=drain.drain, every=15, next_due=drain.next_due, owed=lambda: Message.objects.owed().count()),
     Job(name=drain.ASSIST, run=drain.assist, every=30, next_due=drain.next_assist_due),
-    Job(name="outbox.push", run=snapshots.push_due, every=30, next_due=snapshots.next_due),
+    Job(name=snapshots.PUSH, run=snapshots.push_due, every=30, next_due=snapshots.next_due),
     Job(name=watching.WATCH, run=_watch, every=15, housekeeping=True),
     Job(
         name=retention.PRUNE, run=retention.prune, every=3600, budget=10, next_due=retention.next_due, housekeeping=True

@@ -1,6 +1,7 @@
 """How each app loads. Import this module and not its class, which Django would take for the app's own."""
 
 import inspect
+from importlib import import_module
 from typing import Any
 
 from django.apps import AppConfig, apps
@@ -8,11 +9,11 @@ from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 from django.db.models import Model
 from django.db.models.signals import class_prepared
-from django.utils.module_loading import import_string
+from django.utils.module_loading import module_has_submodule
 
 
 class App(AppConfig):
-    """Registers what the app lists in `jobs.JOBS`, `panel.PANELS` and `checks.CHECKS`."""
+    """Registers the app's kinds of work, and what it lists in `jobs.JOBS`, `panel.PANELS` and `checks.CHECKS`."""
 
     default_auto_field = "django.db.models.BigAutoField"
 
@@ -23,15 +24,22 @@ class App(AppConfig):
 
     def ready(self) -> None:
         from outbox.console import panels
-        from outbox.engine import jobs
+        from outbox.engine import executor, jobs, kinds
 
-        for job in import_string(f"{self.name}.jobs.JOBS"):
+        listed_jobs, listed_panels = self._listed("jobs", "JOBS"), self._listed("panel", "PANELS")
+        # A kind that names no job gets a job and, unless the app has one for it, a panel.
+        plain = [kind for kind in kinds.registry.values() if kind.model._meta.app_config is self and not kind.job]
+        for job in (*listed_jobs, *(executor.job_for(f"{self.label}.{kind.name}", [kind]) for kind in plain)):
             jobs.register(job)
-        panels.register(*import_string(f"{self.name}.panel.PANELS"))
-        for check in import_string(f"{self.name}.checks.CHECKS"):
+        panels.register(*map(panels.default_for, plain), *listed_panels)
+        for check in self._listed("checks", "CHECKS"):
             # From Django 6.1 a check without this tag is given the databases in every command, even `collectstatic`.
             reads_rows = "databases" in inspect.signature(check).parameters
             checks.register(check, "outbox", *([checks.Tags.database] if reads_rows else []))
+
+    def _listed(self, module: str, name: str) -> Any:
+        has_module = module_has_submodule(self.module, module)
+        return getattr(import_module(f"{self.name}.{module}"), name, ()) if has_module else ()
 
 
 # The attributes of each of our models, before another model's reverse accessor can have replaced one.

@@ -49,7 +49,6 @@ SNAPSHOTS = Panel(
     title=_("Snapshots"),
     model=Snapshot,
     owed=None,
-    successes=lambda: Snapshot.objects.filter(landed=True).values_list("remote_id", "pushed_at"),
     troubles=[
         Trouble(
             name="dropped",

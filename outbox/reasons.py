@@ -1,13 +1,14 @@
-"""Why a message is not moving, in a sentence, and the row that it waits for."""
+"""Why a row of any kind is not moving, in a sentence, and the row that it waits for."""
 
-from django.db.models import Model
+from typing import Any
+
 from django.utils import timezone
 from django.utils.translation import gettext as _
 
-from outbox.models import Message, Remote
+from outbox.breaker import breakers_of
+from outbox.engine.kinds import Reason, kind_of
+from outbox.models import Remote
 from outbox.times import moment
-
-Reason = tuple[str, Model | None]
 
 
 def of_remote(remote: Remote) -> str:
@@ -17,25 +18,26 @@ def of_remote(remote: Remote) -> str:
     return _("Its remote is no longer in the settings.") if remote.is_withdrawn else ""
 
 
-def of_message(message: Message) -> Reason:
-    remote, error = message.remote, message.last_error.rstrip(".")
-    if message.finished_at:
-        return "", None
-    if message.due_at is None:
-        return _("Parked after: %(error)s. It waits for a person.") % {"error": error}, None
-    if message.is_in_flight:
-        return _("Being sent now."), None
+def of_row(row: Any) -> Reason:
+    """The sentence is empty for a row that is not waiting for anything."""
+    kind = kind_of(type(row))
+    if row.is_in_flight:
+        return _("In progress now."), None
+    blocked = kind.blocked_by(row)
+    if row.due_at is None:
+        return blocked or ("", None)
+    remote = kind.remote_of(row)
     if stopped := of_remote(remote):
         return stopped, remote
-    if message.line == Message.Line.BEHIND:
-        return _("Behind an earlier message of its stream."), getattr(message, "stream_head", None)
-    if message.due_at > timezone.now():
-        text = _("Backing off until %(time)s after: %(error)s.") if error else _("Not before %(time)s.")
-        return text % {"time": moment(message.due_at), "error": error}, None
+    if blocked:
+        return blocked
     if remote.is_held:
-        return _("Its remote asked for nothing more until %(time)s.") % {"time": moment(remote.held_until)}, remote
-    if remote.is_down:
-        return _("Its remote is down: %(error)s.") % {"error": remote.last_error.rstrip(".")}, remote
-    if remote.config.rate_limit:
-        return _("Due, and waiting its turn under the rate limit."), remote
+        said = {"time": moment(remote.held_until), "error": remote.last_error.rstrip(".")}
+        return _("Its remote is sent nothing until %(time)s, after: %(error)s.") % said, remote
+    if (breaker := breakers_of(remote.breakers).get(kind.name)) and breaker.is_open:
+        return _("Its remote is down: %(error)s.") % {"error": breaker.error.rstrip(".")}, remote
+    if row.due_at > timezone.now():
+        error = row.last_error.rstrip(".")
+        text = _("Backing off until %(time)s after: %(error)s.") if error else _("Not before %(time)s.")
+        return text % {"time": moment(row.due_at), "error": error}, None
     return _("Due, and waiting its turn."), None

@@ -11,7 +11,7 @@ from django.utils.crypto import salted_hmac
 from django.views.decorators.debug import sensitive_variables
 
 from outbox.cleaning import BOM, DAY, Cleaner, number, text, trimmed, words
-from outbox.engine.backoff import Backoff
+from outbox.engine.backoff import RetryPolicy
 from outbox.errors import InvalidRemote
 from outbox.transport import signing, urls
 
@@ -34,8 +34,8 @@ class RemoteConfig:
     retry_attempts: int = 8
 
     @property
-    def backoff(self) -> Backoff:
-        return Backoff(base=self.retry_base, cap=self.retry_cap, jitter=0.1)
+    def retry_policy(self) -> RetryPolicy:
+        return RetryPolicy(base=self.retry_base, cap=self.retry_cap, jitter=0.1, attempts=self.retry_attempts)
 
 
 def _token(value: Any) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 from django.utils import timezone
 
 from outbox import remote_config, renaming
+from outbox.breaker import Health
 from outbox.engine import sql
 from outbox.engine.cluster import wake
 from outbox.engine.db import write_transaction
@@ -86,8 +87,10 @@ def note_success(remote: Remote) -> None:
 
 def hurry(remote: Remote) -> None:
     """A person has asked for work to go: have an open breaker probe now. The remote is locked."""
-    if remote.is_down and not remote.messages.in_flight().exists():
-        remote.write(probe_at=timezone.now())
+    if remote.is_down:
+        health = Health(remote, "")
+        health.probe_now()
+        health.save()
     wake(DRAIN)
 
 

@@ -17,7 +17,17 @@ from outbox.models import AuditEntry, Remote
 from outbox.models.logs import name_of
 from outbox.options import options
 from outbox.remote_config import PLAIN_FIELDS, SECRET_FIELDS
-from outbox.remotes import columns_of, declared_columns, get_http_remote, get_remote, get_row, hurry, lock, probe_now
+from outbox.remotes import (
+    columns_of,
+    declared_columns,
+    get_http_remote,
+    get_remote,
+    get_row,
+    hurry,
+    lock,
+    note_success,
+    probe_now,
+)
 from outbox.transport import guard, signing, urls
 from outbox.transport.client import client_for
 
@@ -218,6 +228,7 @@ def check_remote(remote: str | Remote, *, actor: object) -> RemoteCheck:
     text %= {"name": row.name, "error": reply.error.rstrip("."), "status": reply.status, "ms": reply.seconds * 1000}
     AuditEntry.of(row, "tested", actor=actor, found=text).save()
     if ok:
+        note_success(row)
         probe_now(row)
     return RemoteCheck(ok=ok, status=reply.status, text=text)
 

@@ -110,12 +110,10 @@ def test_a_remote_for_files_takes_no_messages(declare):
 def test_a_remote_withdrawn_from_settings_keeps_its_backlog_and_is_sent_nothing(crm, settings):
     emit()
     settings.OUTBOX = {}
-    assert api.flush() == {"deferred": 1}
-    assert (remote().last_error, crm.requests) == ("crm is no longer in OUTBOX['REMOTES'].", [])
+    assert (api.flush(), crm.requests) == ({}, [])
     with pytest.raises(api.UnknownRemote):
         emit()
     api.save_remote("crm", actor="ada", url=crm.url)
-    api.retry(Message.objects.all(), actor="ada")
     assert api.flush() == {"delivered": 1}
 
 

@@ -133,7 +133,7 @@ class CrossingAdmin(_OfferedAdmin):
             return _("Waiting for staff to approve or decline it.")
         if row.message and not row.message.finished_at:
             moved = _("Money has moved, and the remote has not heard.") if row.transfer_id else _("Not heard yet.")
-            sentence, blocker = reasons.of_message(row.message)
+            sentence, blocker = reasons.of_row(row.message)
             return self.because(f"{moved} {sentence}", blocker or row.message)
         if row.message and row.message.state == Message.State.DISCARDED:
             return _("Its verdict was abandoned, so the remote has not heard it.")

@@ -114,7 +114,7 @@ class MessageAdmin(WholeValueSearch):
 
     @admin.display(description=gettext_lazy("state"))
     def standing(self, message: Message) -> str:
-        return standing(self.state_badge(message), self.because(*reasons.of_message(message)))
+        return standing(self.state_badge(message), self.because(*reasons.of_row(message)))
 
     @admin.display(description=gettext_lazy("webhook id"))
     def webhook(self, message: Message) -> str:
@@ -129,7 +129,7 @@ class MessageAdmin(WholeValueSearch):
             buttons = {"replay": _("Replay")}
         self.prepare([row])
         return {
-            "notice": self.because(*reasons.of_message(row)),
+            "notice": self.because(*reasons.of_row(row)),
             "buttons": buttons,
             "payload": formatted(bytes(row.body or b"")) if may(request, "view_payload") else "",
             "attempts": attempts_of(request, row),

@@ -28,7 +28,7 @@ def retry_summary(config: RemoteConfig) -> str:
     attempts = config.retry_attempts
     if attempts == 1:
         return _("1 attempt")
-    seconds = sum(config.backoff.floor(failures) for failures in range(1, attempts))
+    seconds = sum(config.retry_policy.floor(failures) for failures in range(1, attempts))
     for unit, text in (
         (86_400, _("%(attempts)d attempts over about %(span)d days")),
         (3600, _("%(attempts)d attempts over about %(span)d hours")),

@@ -17,6 +17,8 @@ from typing import TYPE_CHECKING, Any
 
 from django.db.models import Expression, Model, Q, QuerySet
 from django.utils import timezone
+from django.utils.text import capfirst, format_lazy
+from django.utils.translation import gettext_lazy as _
 
 from outbox.engine.rows import Leased
 
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from django_stubs_ext import StrOrPromise
 
     from outbox.console.retention import Trimmer
+    from outbox.engine.kinds import Kind
 
 Rows = Callable[[], QuerySet[Any]]
 
@@ -78,7 +81,7 @@ class Panel:
     leased: str = ""
     # Other models whose attempts belong to this work.
     also_tried: Sequence[type[Model]] = ()
-    # For work that logs no attempts: pairs of a remote's primary key and a time at which it succeeded.
+    # For work that does not log every success: pairs of a remote's primary key and a time at which it succeeded.
     successes: Callable[[], Iterable[tuple[int, datetime | None]]] | None = None
     troubles: Sequence[Trouble] = ()
     figures: Sequence[Figure] = ()
@@ -104,3 +107,16 @@ registry: dict[str, Panel] = {}
 
 def register(*panels: Panel) -> None:
     registry.update((panel.name, panel) for panel in panels)
+
+
+def default_for(kind: "Kind[Any]") -> Panel:
+    """The panel of a kind that declares none. Its model needs a `created_at`."""
+    failing = Trouble(
+        name="failing",
+        title=format_lazy(_("Failing {rows}"), rows=kind.title),
+        rows=kind.rows.needing_attention,
+        since="created_at",
+        advice=_("Each row has its last error. Mend the cause, and retry them."),
+        among_owed=True,
+    )
+    return Panel(name=kind.name, title=capfirst(kind.title), model=kind.model, owed=kind.rows.owed, troubles=[failing])

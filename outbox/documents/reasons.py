@@ -5,8 +5,8 @@ from django.utils.translation import gettext as _
 from outbox.documents import lines
 from outbox.documents.models import Document, Envelope, Presence
 from outbox.documents.models.peers import Setback
+from outbox.engine.kinds import Reason
 from outbox.models import Remote
-from outbox.reasons import Reason
 from outbox.times import moment
 
 State, Line = Document.State, Envelope.Line

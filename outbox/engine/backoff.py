@@ -20,6 +20,19 @@ class Backoff:
         return self.floor(failures) * (1 + random.random() * self.jitter)
 
 
+@dataclass(frozen=True, kw_only=True)
+class RetryPolicy(Backoff):
+    """A backoff, and the number of attempts after which a row waits for a person. With none, it is never given up."""
+
+    attempts: int | None = None
+
+    def is_exhausted(self, attempts: int) -> bool:
+        return self.attempts is not None and attempts >= self.attempts
+
+    def longest(self) -> float:
+        return self.cap * (1 + random.random() * self.jitter)
+
+
 @dataclass(frozen=True)
 class Steps:
     """The seconds to wait after each failure in a row. The last is kept for ever."""

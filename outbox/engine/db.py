@@ -1,14 +1,15 @@
 """Transactions, and what may happen only once they commit."""
 
 import functools
+import queue
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from django.db import InterfaceError, OperationalError, connections, transaction
+from django.db import DEFAULT_DB_ALIAS, Error, InterfaceError, OperationalError, connections, transaction
 from django.dispatch import Signal
 
 from outbox.engine import log
@@ -50,6 +51,44 @@ def write_transaction() -> Iterator[None]:
             yield
     finally:
         connection.transaction_mode = usual
+
+
+class ConnectionPool:
+    """The few connections that a run's threads share, so that their number does not grow with the remotes'."""
+
+    def __init__(self, size: int) -> None:
+        self._all: list[Any] = [connections.create_connection(DEFAULT_DB_ALIAS) for _ in range(size)]
+        # The one that was used last goes first, so that no more are opened than are needed at once.
+        self.free: queue.LifoQueue[Any] = queue.LifoQueue()
+        for each in self._all:
+            each.inc_thread_sharing()
+            self.free.put(each)
+
+    def serve_this_thread(self) -> None:
+        _thread.pool = self
+
+    def close(self) -> None:
+        for each in self._all:
+            with suppress(Error):
+                each.close()
+
+
+@contextmanager
+def borrow() -> Iterator[None]:
+    """On a thread of the dispatcher's, use one of its shared connections. Make no request while holding it."""
+    if (pool := getattr(_thread, "pool", None)) is None:
+        yield
+        return
+    own, borrowed = connections[DEFAULT_DB_ALIAS], pool.free.get()
+    connections[DEFAULT_DB_ALIAS], _thread.pool = borrowed, None
+    try:
+        yield
+    finally:
+        if borrowed.errors_occurred:
+            borrowed.errors_occurred = False
+            reconnect()
+        connections[DEFAULT_DB_ALIAS], _thread.pool = own, pool
+        pool.free.put(borrowed)
 
 
 def reconnect() -> None:

@@ -49,4 +49,5 @@ registry: dict[str, Job] = {}
 
 
 def register(job: Job) -> None:
-    registry[job.name] = job
+    if registry.setdefault(job.name, job) is not job:
+        raise ValueError(f"There is already a job named {job.name!r}.")

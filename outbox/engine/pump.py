@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Generic, Protocol, TypeVar
 
+from django.db import connection
 from django.utils import timezone
 
 from outbox.engine import db, log, sql
@@ -36,6 +37,8 @@ GATHER = 0.002
 # Seconds that a lane rests when its database is unavailable (growing to the longest), or its turn raised.
 SHORTEST_REST = 0.05
 LONGEST_REST = 1.0
+# The most turns that wait for a lock at once, each on a thread with a shared connection.
+MAX_WAITING = 2
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,12 @@ class Claimed(Generic[Item]):
     items: Sequence[Item] = ()
     # Set where a limit, and not a lack of work, stopped the claim: seconds until it is worth another.
     again_in: float | None = None
+
+
+@dataclass(frozen=True)
+class _Ended(Generic[Item]):
+    counts: Counter[str]
+    claimed: Claimed[Item]
 
 
 class Lane(Protocol[Item, Result]):
@@ -91,8 +100,11 @@ class _Pump(Generic[Key, Item, Result]):
         self.threads = Threads()
         self.cleanup = ExitStack()
         self.listening = False
-        # Results from the threads, and None from the listener.
+        # Results from the threads. None only ends a wait: something has been committed, or a turn has ended.
         self.inbox: queue.SimpleQueue[tuple[Key, Finished[Item, Result]] | None] = queue.SimpleQueue()
+        # The lanes whose turn is on another thread, and those turns once they have ended.
+        self.waiting: set[Key] = set()
+        self.ended: deque[tuple[Key, int, _Ended[Item] | Exception]] = deque()
         self.running: Counter[Key] = Counter()
         self.unrecorded: defaultdict[Key, list[Finished[Item, Result]]] = defaultdict(list)
         # When each lane's next turn is, by the monotonic clock.
@@ -128,7 +140,7 @@ class _Pump(Generic[Key, Item, Result]):
             self.wait()
 
     def in_flight(self) -> bool:
-        return self.running.total() > 0 or any(self.unrecorded.values())
+        return self.running.total() > 0 or bool(self.waiting) or any(self.unrecorded.values())
 
     def should_stop(self) -> bool:
         return self.budget.spent and (not self.in_flight() or self.budget.hand_over())
@@ -169,8 +181,8 @@ class _Pump(Generic[Key, Item, Result]):
             return
         if self.claiming and self.budget.linger and not self.listening:
             self.listen()
-        until = min([self.look_at if self.claiming else now + LOOK_EVERY, *self.turns.values()])
-        if self.collect(until - now):
+        until = min([self.look_at if self.claiming else now + LOOK_EVERY, *self.next_turns().values()])
+        if not self.ended and self.collect(until - now):
             until = time.monotonic() + GATHER
             while self.running.total() and time.monotonic() < until and self.collect(GATHER):
                 pass
@@ -209,40 +221,89 @@ class _Pump(Generic[Key, Item, Result]):
         self.cleanup.callback(thread.join)
         self.cleanup.callback(over.set)
 
+    def next_turns(self) -> dict[Key, float]:
+        return {key: at for key, at in self.turns.items() if key not in self.waiting}
+
     def take_turns(self) -> bool:
         """Give a turn to each lane whose time has come. True if any started something."""
         started = False
-        for key in [key for key, at in self.turns.items() if at <= time.monotonic()]:
+        while self.ended:
+            started |= self.end_turn(*self.ended.popleft())
+        for key in [key for key, at in self.next_turns().items() if at <= time.monotonic()]:
             if not self.claiming and not self.unrecorded[key]:
-                del self.turns[key]
-                continue
-            try:
-                started |= self.turn(key)
-            except db.UNAVAILABLE as error:
-                self.put_off(key, error)
-            except Exception:
-                log.exception("lane.failed", lane=str(key))
-                self.salvage(key)
+                self.turns.pop(key, None)
+            elif key in self.stuck_since and self.may_wait():
+                self.wait_for_turn(key)
+            else:
+                started |= self.end_turn(key, *self.turn_here(key))
             self.linger_until = time.monotonic() + self.budget.linger
         return started
 
-    def turn(self, key: Key) -> bool:
-        with db.holding_announcements(self.announcements), db.write_transaction(), sql.bundling():
-            sql.keep_brief()
-            lane = self.work.open(key)
+    def may_wait(self) -> bool:
+        # On SQLite every lane needs the same lock, so there is nothing to gain.
+        return not self.inline and connection.vendor == "postgresql" and len(self.waiting) < MAX_WAITING
+
+    def turn_here(self, key: Key) -> tuple[int, _Ended[Item] | Exception]:
+        def current() -> tuple[Sequence[Finished[Item, Result]], int, int]:
             # Only now, with the lock held: after a long wait for it, leases of ours may have run out.
             self.collect()
-            if self.unrecorded[key]:
-                lane.record(self.unrecorded[key])
-            claimed = lane.claim(self.room(key), self.running[key]) if self.claiming else Claimed[Item]()
-        for finished_with in (self.unrecorded, self.stuck_since, self.turns):
-            finished_with.pop(key, None)
-        self.counts.update(lane.counts)
-        if claimed.again_in is not None:
-            self.turns[key] = time.monotonic() + claimed.again_in
-        for item in claimed.items:
+            return self.unrecorded[key], self.room(key), self.running[key]
+
+        token = sql.impatient.set(not self.inline)
+        try:
+            ended = self.turn(key, current)
+        finally:
+            sql.impatient.reset(token)
+        return len(self.unrecorded[key]), ended
+
+    def wait_for_turn(self, key: Key) -> None:
+        """Take a turn on another thread, where it can wait for a lock without holding up the other lanes."""
+        state = list(self.unrecorded[key]), self.room(key), self.running[key]
+
+        def take() -> None:
+            with db.borrow():
+                ended = self.turn(key, lambda: state)
+            self.ended.append((key, len(state[0]), ended))
+            self.inbox.put(None)
+
+        self.waiting.add(key)
+        self.turns.pop(key)
+        self.submit(take)
+
+    def turn(
+        self, key: Key, state: Callable[[], tuple[Sequence[Finished[Item, Result]], int, int]]
+    ) -> _Ended[Item] | Exception:
+        try:
+            with db.holding_announcements(self.announcements), db.write_transaction(), sql.bundling():
+                sql.keep_brief()
+                lane = self.work.open(key)
+                finished, room, running = state()
+                if finished:
+                    lane.record(finished)
+                return _Ended(lane.counts, lane.claim(room, running) if self.claiming else Claimed[Item]())
+        except Exception as error:
+            if not isinstance(error, db.UNAVAILABLE):
+                log.exception("lane.failed", lane=str(key))
+            return error
+
+    def end_turn(self, key: Key, recorded: int, ended: _Ended[Item] | Exception) -> bool:
+        self.waiting.discard(key)
+        if isinstance(ended, db.UNAVAILABLE):
+            self.put_off(key, ended)
+        elif isinstance(ended, Exception):
+            self.salvage(key)
+        if isinstance(ended, Exception):
+            return False
+        self.stuck_since.pop(key, None)
+        self.turns.pop(key, None)
+        if rest := self.unrecorded.pop(key, [])[recorded:]:
+            self.unrecorded[key], self.turns[key] = rest, 0.0
+        elif ended.claimed.again_in is not None:
+            self.turns[key] = time.monotonic() + ended.claimed.again_in
+        self.counts.update(ended.counts)
+        for item in ended.claimed.items:
             self.start(key, item)
-        return bool(claimed.items)
+        return bool(ended.claimed.items)
 
     def room(self, key: Key) -> int:
         """The lane's fair share of the threads, less what it has."""
@@ -254,9 +315,12 @@ class _Pump(Generic[Key, Item, Result]):
         if self.inline:
             self.perform(key, item)
         else:
-            self.threads.grow_to(self.running.total() + 1)
-            self.threads.submit(functools.partial(self.perform, key, item))
+            self.submit(functools.partial(self.perform, key, item))
         self.running[key] += 1
+
+    def submit(self, task: Callable[[], None]) -> None:
+        self.threads.grow_to(self.running.total() + len(self.waiting) + 1)
+        self.threads.submit(task)
 
     def perform(self, key: Key, item: Item) -> None:
         result: Result | Exception

@@ -8,7 +8,7 @@ import secrets
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from django.db import models
 from django.utils import timezone
@@ -19,6 +19,8 @@ from outbox.engine.outcomes import Outcome, Retry, Wait
 
 # A lease lasts as long as the work may take, and this many seconds more in which to record it.
 LEASE_MARGIN = 10
+# A row that has failed this often needs a person's attention, even if it is still being tried.
+WORRYING_ATTEMPTS = 8
 
 Changes = dict[str, Any]
 M = TypeVar("M", bound=models.Model)
@@ -113,10 +115,12 @@ class Leased(models.Model):
 
 class OwedQuerySet(LeasedQuerySet[W]):
     def owed(self) -> Self:
-        raise NotImplementedError
+        """By default, rows that are due at some time or have been given up."""
+        return self.filter(models.Q(due_at__isnull=False) | ~models.Q(last_error=""))
 
     def needing_attention(self) -> Self:
-        raise NotImplementedError
+        """By default, rows that keep failing or have been given up."""
+        return self.exclude(last_error="").filter(models.Q(due_at=None) | models.Q(attempts__gte=WORRYING_ATTEMPTS))
 
     def record(self, outcomes: Sequence[tuple[W, Outcome]], now: datetime) -> list[W]:
         """Write the outcomes of rows that are still held, and return the rows as they then are."""
@@ -132,6 +136,8 @@ class Owed(Leased):
     attempts = models.PositiveIntegerField(_("attempts"), default=0, editable=False)
     tried_at = models.DateTimeField(_("last tried"), null=True, editable=False)
     last_error = models.TextField(_("last error"), blank=True, editable=False)
+
+    objects: ClassVar[OwedQuerySet[Any]] = OwedQuerySet.as_manager()  # type: ignore[assignment]
 
     class Meta:
         abstract = True

@@ -44,11 +44,14 @@ def quoted(columns: Iterable[str]) -> str:
 
 def _adapted(connection: Any, values: Iterable[object]) -> list[object]:
     adapt = connection.ops.adapt_datetimefield_value
-    return [adapt(value) if isinstance(value, datetime) else value for value in values]
+    return [
+        adapt(value) if isinstance(value, datetime) else json.dumps(value) if isinstance(value, dict) else value
+        for value in values
+    ]
 
 
 def run(statement: str, params: Iterable[object] = ()) -> list[tuple[Any, ...]]:
-    """Parameters are text, bytes, numbers, booleans, datetimes or None. Values come back as the driver gives them."""
+    """Parameters are text, bytes, numbers, booleans, datetimes, dicts or None. Values come as the driver gives them."""
     if not (statement.startswith("SELECT") or " RETURNING " in statement):
         do(statement, params)
         return []
@@ -230,10 +233,20 @@ def keep_brief() -> None:
         do("SELECT " + ", ".join(f"set_config('{name}', '{value}', true)" for name, value in values.items()))
 
 
+# Set on the dispatcher's own thread, where waiting for one remote's lock would hold up every other remote.
+impatient: ContextVar[bool] = ContextVar("impatient", default=False)
+
+
 @contextmanager
 def waiting(seconds: int) -> Iterator[None]:
-    """In a turn, wait this long for a lock that others queue for. Each brief wait would lose its place."""
-    brief = connections[DEFAULT_DB_ALIAS].vendor == "postgresql" and run(
+    """In a turn, wait this long for a lock that others queue for, since each brief wait would lose its place.
+
+    On the dispatcher's thread the wait stays brief. If that fails, the turn is repeated on another thread.
+    """
+    if impatient.get() or connections[DEFAULT_DB_ALIAS].vendor != "postgresql":
+        yield
+        return
+    brief = run(
         "SELECT set_config('lock_timeout', %s, true) WHERE current_setting('lock_timeout') = %s",
         [f"{seconds}s", _BRIEF],
     )

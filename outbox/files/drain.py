@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import datetime
 
 from django.db import transaction
 from django.utils import timezone
@@ -13,6 +13,7 @@ from django.utils import timezone
 from outbox import breaker, remotes
 from outbox.engine import db, log, sql
 from outbox.engine.budget import Budget
+from outbox.engine.executor import LOST
 from outbox.engine.jobs import Counts
 from outbox.engine.outcomes import Done, Outcome, Retry, Wait
 from outbox.engine.pump import LOOK_EVERY, Claimed, Finished, pump
@@ -25,7 +26,6 @@ from outbox.files.models import Node, PendingOp
 from outbox.files.order import Order
 from outbox.files.step_results import Clash, Outdated, Result, Setback
 from outbox.files.steps import Step
-from outbox.messages.rules import LOST
 from outbox.models import Attempt, Remote
 from outbox.text import our_fault, storable
 from outbox.transport.reply import Reply
@@ -128,7 +128,7 @@ class _Lane:
         self.counts: Counter[str] = Counter()
 
     def record(self, finished: Sequence[Finished[_Claim | _Probe, _Tried]]) -> None:
-        seen, tries = twin(self.remote), []
+        seen, tries = breaker.Health(self.remote, "files"), []
         ops = [each.item.step.op for each in finished if isinstance(each.item, _Claim)]
         held = {id(op) for op in PendingOp.objects.still_held(ops)} if ops else set()
         for each in finished:
@@ -156,16 +156,16 @@ class _Lane:
                 self._warn(op, outcome)
         if tries:
             Attempt.log(self.remote, tries, self.now)
-        breaker.save(self.remote, seen)
+        seen.save()
 
-    def _observe(self, seen: Remote, result: Result | None, *, probe: bool) -> None:
+    def _observe(self, seen: breaker.Health, result: Result | None, *, probe: bool) -> None:
         error = result.error if isinstance(result, Setback) else None
         if error is None:
-            breaker.succeeded(seen, self.now)
-        elif probe or (isinstance(error, Offline) and not seen.is_down):
-            breaker.failed(seen, str(error), self.now, sure=True)
+            seen.succeeded(self.now)
+        elif probe or isinstance(error, Offline):
+            seen.failed(str(error), None, probe=probe, to_open=1)
         elif isinstance(error, Full):
-            seen.last_error, seen.held_until = str(error), self.now + timedelta(seconds=results.FULL_REST)
+            seen.hold(str(error), results.FULL_REST)
 
     def _warn(self, op: PendingOp, outcome: Outcome) -> None:
         if isinstance(outcome, Retry) and op.attempts in {1, results.FAILURES_TO_ALARM}:
@@ -181,9 +181,9 @@ class _Lane:
             backend = backend_for(remote.endpoint())
         except UnusableRemote as error:
             # No fault of the operations: it counts as an outage, and they wait for the fix.
-            seen = twin(remote)
-            breaker.failed(seen, str(error), self.now, sure=True)
-            breaker.save(remote, seen)
+            seen = breaker.Health(remote, "files")
+            seen.failed(str(error), None, probe=True, to_open=1)
+            seen.save()
             return Claimed()
         if remote.is_down:
             remote.write(probe_at=from_now(remote.config.timeout + LEASE_MARGIN))

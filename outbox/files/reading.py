@@ -13,7 +13,6 @@ from django.utils import timezone
 from outbox import breaker
 from outbox.engine import db, sql
 from outbox.engine.cluster import wake
-from outbox.engine.rows import twin
 from outbox.errors import UnusableRemote
 from outbox.files import merging, queue, sides, sight, staging, tree
 from outbox.files.backends import backend_for
@@ -76,10 +75,10 @@ class Reader:
             return
         with db.write_transaction():
             for remote in sql.take(Remote, "WHERE id = %s AND down_since IS NULL", [self.remote.pk]):
-                seen = twin(remote)
-                breaker.failed(seen, self.offline, timezone.now(), sure=True)
-                seen.probe_at = timezone.now()
-                breaker.save(remote, seen)
+                health = breaker.Health(remote, "files")
+                health.failed(self.offline, None, probe=False, to_open=1)
+                health.probe_now()
+                health.save()
                 wake(queue.DRAIN)
 
     def _refresh(self, folder: Node, only: str | None, path: Path, *, needed: bool) -> bool | None:

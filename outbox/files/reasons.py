@@ -3,8 +3,9 @@
 from django.utils import timezone
 from django.utils.translation import gettext as _
 
+from outbox.engine.kinds import Reason
 from outbox.files.models import PendingOp
-from outbox.reasons import Reason, of_remote
+from outbox.reasons import of_remote
 from outbox.times import moment
 
 

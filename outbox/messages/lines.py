@@ -26,18 +26,17 @@ SORTED_AT_ONCE = 2000
 
 
 def due_times() -> dict[int, datetime]:
-    """For each active remote with a message that is ready or timed: when one can next go."""
+    """For each remote with a message that is ready or timed: when one can next go."""
     rows = sql.run(
-        f"""SELECT id, held_until, probe_at, paced_until,
+        f"""SELECT id, paced_until,
             (SELECT id FROM outbox_message WHERE remote_id = r.id AND line = 'ready' {_IN_TURN} LIMIT 1),
             (SELECT due_at FROM outbox_message WHERE remote_id = r.id AND line = 'timed' ORDER BY due_at LIMIT 1)
         FROM outbox_remote r WHERE mode = 'active'"""
     )
     now, due = timezone.now(), {}
-    for pk, *holds, ready, timed in rows:
-        held_until, probe_at, paced_until = map(sql.moment, holds)
+    for pk, paced, ready, timed in rows:
         if first := now if ready else sql.moment(timed):
-            due[pk] = max(filter(None, (first, held_until, probe_at, paced_until and paced_until - SOON)))
+            due[pk] = max(first, paced_until - SOON) if (paced_until := sql.moment(paced)) else first
     return due
 
 

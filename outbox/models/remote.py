@@ -63,8 +63,8 @@ class Remote(models.Model):
 
     last_success_at = models.DateTimeField(_("last success"), null=True, editable=False)
     last_error = models.TextField(_("last error"), blank=True, editable=False)
-    # The breaker: failures in a row that look like an outage and, while it is open, its next probe.
-    outage_failures = models.PositiveIntegerField(default=0, editable=False)
+    # The breaker of each kind of work. While any is open, the next two fields are set.
+    breakers = models.JSONField(default=dict, editable=False)
     down_since = models.DateTimeField(_("down since"), null=True, editable=False)
     probe_at = models.DateTimeField(_("next probe"), null=True, editable=False)
     # What its Retry-After asked for.

@@ -38,6 +38,7 @@ MAX_IDLE = 60.0
 # All that the network, or a remote's bytes, can raise.
 NETWORK_ERRORS = (OSError, ValueError, http.client.HTTPException, urllib3.exceptions.HTTPError, BlockedAddress)
 _NO_ROUTE = {errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH, errno.ENETDOWN}
+_EXHAUSTED = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EAGAIN}
 
 
 class NotSent(OSError):
@@ -70,13 +71,13 @@ class Client:
     def call(self, path: str, body: bytes | None = None) -> Reply:
         """GET a JSON answer, or POST a signed JSON body for one."""
         if body is None:
-            return self.request("GET", path)
+            return self.request("GET", path, repeatable=True)
         return self._post(path, body, f"call_{uuid.uuid4().hex}", limit=MAX_JSON_BYTES)
 
     def _post(self, path: str, body: bytes, webhook_id: str, *, limit: int) -> Reply:
         headers = signing.webhook_headers(webhook_id, body, self.endpoint.signing_secrets)
         headers["Content-Type"] = "application/json"
-        return self.request("POST", path, body=body, headers=headers, limit=limit)
+        return self.request("POST", path, body=body, headers=headers, limit=limit, repeatable=True)
 
     def request(
         self,
@@ -86,8 +87,12 @@ class Client:
         body: bytes | None = None,
         headers: Mapping[str, str] | None = None,
         limit: int = MAX_JSON_BYTES,
+        repeatable: bool = False,
     ) -> Reply:
-        """Make a request within the timeout, and read up to `limit` bytes. A failure is a Reply too."""
+        """Make a request within the timeout, and read up to `limit` bytes. A failure is a Reply too.
+
+        What is `repeatable` is sent once more, on a new connection, if the server had closed a pooled one.
+        """
         url = urls.join(self.endpoint.url, path)
         wanted = max(limit, MAX_EXCERPT_BYTES)
         answer, problem, cause = Answer(), "", None
@@ -96,11 +101,11 @@ class Client:
             with sockets.limited(self._limits(started + self.endpoint.timeout)):
                 self._guard_proxy(url)
                 fields = {**self._headers, **(headers or {})}
-                exchange(self._adapter.pool, method, url, fields, body, answer, limit=wanted + 1)
+                exchange(self._adapter.pool, method, url, fields, body, answer, limit=wanted + 1, repeatable=repeatable)
             if len(answer.body) > wanted:
                 problem = f"The reply is longer than {wanted:,} bytes"
         except NETWORK_ERRORS as error:
-            problem, cause = self.describe(error), _cause_of(error)
+            problem, cause = self.describe(error), cause_of(error)
         text = answer.body[:MAX_EXCERPT_BYTES].decode(errors="replace")
         return Reply(
             url=urls.public(self.endpoint.url, path),
@@ -199,10 +204,12 @@ def _root_of(error: BaseException) -> BaseException:
     return error
 
 
-def _cause_of(error: BaseException) -> Cause:
+def cause_of(error: BaseException) -> Cause:
     error = _root_of(error)
     if isinstance(error, socket.gaierror):
         return Cause.UNRESOLVED
+    if getattr(error, "errno", None) in _EXHAUSTED and not isinstance(error, ssl.SSLError):
+        return Cause.LOCAL
     if isinstance(error, TimeoutError | ConnectionError) or getattr(error, "errno", None) in _NO_ROUTE:
         return Cause.UNREACHABLE
     return Cause.OTHER

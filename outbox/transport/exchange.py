@@ -7,7 +7,9 @@ tunnel and verify, and read every other answer.
 
 import functools
 import re
+import ssl
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +19,7 @@ from urllib3.util import parse_url
 from outbox.transport import sockets, urls
 
 _FIRST_READ = 8192
+_CLOSED = (ConnectionError, ssl.SSLEOFError)
 _PLAIN_HEAD = re.compile(rb"HTTP/1\.1 ([2-5][0-9][0-9]) [ -~]*\r\n((?:[A-Za-z0-9-]+:[ -~]*\r\n){0,50})\r\n")
 _UNSENDABLE = re.compile(r"[\0\r\n]")
 
@@ -31,7 +34,15 @@ class Answer:
 
 
 def exchange(
-    pool: Any, method: str, url: str, headers: Mapping[str, str], body: bytes | None, answer: Answer, *, limit: int
+    pool: Any,
+    method: str,
+    url: str,
+    headers: Mapping[str, str],
+    body: bytes | None,
+    answer: Answer,
+    *,
+    limit: int,
+    repeatable: bool = False,
 ) -> None:
     """Send the request, and read up to `limit` bytes of the decoded body into `answer`."""
     # A proxy is handed a plain request, and tunnels a secure one.
@@ -40,9 +51,14 @@ def exchange(
     request = _head(method, url, fields, body, forwarded=forwarded) + (body or b"")
     connection, reusable = pool.lend(), False
     try:
-        pool.connect(connection, tunnel=pool.proxy is not None and not forwarded)
-        sent_whole = connection.put(request)
-        start = connection.get(_FIRST_READ)
+        for may_repeat in (repeatable and not connection.is_closed, False):
+            pool.connect(connection, tunnel=pool.proxy is not None and not forwarded)
+            with suppress(*_CLOSED if may_repeat else ()):
+                sent_whole = connection.put(request)
+                if (start := connection.get(_FIRST_READ)) or not may_repeat:
+                    break
+            # The server had closed this pooled connection, which says nothing of its health or of the request.
+            connection.close()
         reusable = (_take_plain(start, answer, limit) or _read(connection, method, start, answer, limit)) and sent_whole
     finally:
         if not reusable:

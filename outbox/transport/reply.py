@@ -12,6 +12,16 @@ from typing import Any
 MAX_EXCERPT_BYTES = 4096
 MAX_JSON_BYTES = 1024 * 1024
 MAX_RETRY_AFTER = 3600.0
+# How servers and gateways say "down" or "slow down". These say more about the remote than about one request.
+OUTAGE_STATUSES = frozenset(
+    {
+        *(401, 407, 511),  # the credentials are refused, by the server, a proxy or a captive portal
+        *(408, 429, 502, 503, 504),
+        *(420, 509),  # older ways to say that a rate or bandwidth limit is exceeded
+        *range(520, 531),  # Cloudflare cannot reach the origin; 529 is also "overloaded"
+        *(598, 599),  # a proxy's own timeouts
+    }
+)
 
 
 class BadReply(Exception):
@@ -25,7 +35,25 @@ class Cause(Enum):
     UNREACHABLE = auto()
     # The name has no address.
     UNRESOLVED = auto()
+    # This machine has run out of file descriptors, ports, memory or threads.
+    LOCAL = auto()
     OTHER = auto()
+
+
+def retry_after(status: int | None, headers: Mapping[str, str]) -> float | None:
+    """The seconds for which a reply asks us to stay away, within one second and one hour."""
+    # GitHub, among others, reports a rate limit as a 403 with this header.
+    if (status not in OUTAGE_STATUSES and status != 403) or not (value := headers.get("Retry-After", "").strip()):
+        return None
+    try:
+        if value.isascii() and value.replace(".", "", 1).isdigit():
+            seconds = float(value)
+        else:
+            moment = parsedate_to_datetime(value)
+            seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - time.time()
+    except (ValueError, OverflowError):
+        return None
+    return min(max(seconds, 1.0), MAX_RETRY_AFTER)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,20 +86,12 @@ class Reply:
         return "" if self.ok else f"HTTP {self.status}"
 
     @property
+    def is_outage(self) -> bool:
+        return self.status is None or self.status in OUTAGE_STATUSES
+
+    @property
     def retry_after(self) -> float | None:
-        """The seconds that a 429 or a 503 asks us to stay away, within one second and one hour."""
-        value = self.headers.get("Retry-After", "").strip()
-        if self.status not in {429, 503} or not value:
-            return None
-        try:
-            if value.isascii() and value.replace(".", "", 1).isdigit():
-                seconds = float(value)
-            else:
-                moment = parsedate_to_datetime(value)
-                seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - time.time()
-        except (ValueError, OverflowError):
-            return None
-        return min(max(seconds, 1.0), MAX_RETRY_AFTER)
+        return retry_after(self.status, self.headers)
 
     def json(self, **options: Any) -> Any:
         if self.problem:

@@ -4,6 +4,7 @@ A socket timeout bounds each read, so a reply that trickles never meets it. Here
 connect, write and read is given only the time that is left.
 """
 
+import errno
 import http.client
 import io
 import queue
@@ -81,12 +82,17 @@ def resolve(host: str, port: int | None) -> list[str]:
         except (OSError, UnicodeError) as error:
             answer.put(error)
 
-    threading.Thread(target=look_up, name="waybill-resolver", daemon=True).start()
+    try:
+        threading.Thread(target=look_up, name="waybill-resolver", daemon=True).start()
+    except RuntimeError:
+        raise OSError(errno.EAGAIN, "No thread can be started") from None
     try:
         addresses = answer.get(timeout=_time_left(_limits.get()))
     except queue.Empty:
         raise TimeoutError from None
     if isinstance(addresses, Exception):
+        # A resolver with no file descriptor reports an unknown name. This raises the true cause.
+        socket.socket().close()
         raise addresses
     return addresses
 

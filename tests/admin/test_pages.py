@@ -7,7 +7,7 @@ from outbox import api
 from outbox.admin.messages import formatted
 from outbox.models import Attempt, AuditEntry, Message, Remote
 from outbox.testing import Response
-from tests.support.helpers import emit, fresh, remote
+from tests.support.helpers import emit, emit_numbers, fresh, remote
 from tests.support.pages import MARKUP, act, page, row_url
 
 LISTS = ["remote", "message", "attempt", "auditentry", "snapshot", "heartbeat"]
@@ -30,7 +30,7 @@ def test_every_page_opens_on_its_own_site_with_text_as_text(client, settings, us
     api.set_mode("crm", "paused", actor=MARKUP, reason=MARKUP)
     api.retry(parked, actor=root, reason=MARKUP)
     urls = [f"/{site}/outbox/{name}/" for name in LISTS] + [f"/{site}/outbox/remote/add/"]
-    urls += [row_url(row, site) for row in (parked, remote(), Attempt.objects.get(), *AuditEntry.objects.all())]
+    urls += [row_url(row, site) for row in (parked, remote(), *Attempt.objects.all(), *AuditEntry.objects.all())]
     other = {"admin": "office", "office": "admin"}[site]
     for url in urls:
         html = page(client, url)
@@ -122,7 +122,8 @@ def test_every_owed_message_says_why_it_waits(client, root, crm, parked):
     assert row_url(parked) in page(client, row_url(behind))
     assert says(scheduled, "Not before")
     assert says(due, "waiting its turn")
-    Remote.objects.update(down_since=timezone.now(), probe_at=timezone.now(), last_error="HTTP 503")
+    crm.default = 503
+    emit_numbers(3), api.flush()
     assert says(due, f'Its remote is down: HTTP 503. <a href="{row_url(remote())}">')
     api.set_mode("crm", "paused", actor="ada")
     assert says(due, f'Its remote is paused. <a href="{row_url(remote())}">')

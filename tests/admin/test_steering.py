@@ -113,10 +113,10 @@ def test_testing_a_remote_says_what_it_answered_and_sends_none_of_its_work(store
     finding = api.check_remote("crm", actor="ada")
     [request] = stored.requests
     assert (finding.ok, said in finding.text) == (ok, True)
-    assert (request.method, request.headers["Authorization"], remote().outage_failures) == (
+    assert (request.method, request.headers["Authorization"], remote().breakers) == (
         "GET",
         "Bearer the-token",
-        0,
+        {},
     )
 
 

@@ -1,10 +1,12 @@
-from capabilities import api, drift, projector
+from capabilities import api
+from capabilities.jobs import JOBS
 from capabilities.models import ModuleDecision
 from outbox.engine.budget import Budget
 from outbox.models import AuditEntry
 from outbox.testing import Response
 from tests.support.helpers import in_background
 
+PROJECT, DRIFT = JOBS
 DID = "did:web:club.example"
 POLLS = {"capability": "polls", "version": "1.0", "title": "Member Polls", "specs": ["polls/*"]}
 QUORUM = {"properties": {"quorum": {"type": "integer", "minimum": 1}}}
@@ -23,11 +25,11 @@ def decision(slug="git-trust"):
 
 
 def project():
-    return projector.project(Budget(30))
+    return PROJECT.run(Budget(30))
 
 
 def compare():
-    return drift.compare(Budget(30))
+    return DRIFT.run(Budget(30))
 
 
 def audited():

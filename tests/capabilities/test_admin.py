@@ -205,9 +205,7 @@ def test_a_failure_is_explained_retried_and_drift_is_checked_on_demand(client, r
     enable()
     project()
     for url in (CATALOGUE, f"{CATALOGUE}?state__exact=failed", row_url(decision())):
-        assert (
-            "Its last try ended in: permissionDenied: Not an operator. It is tried again at 2" in client.get(url).text
-        )
+        assert "after: permissionDenied: Not an operator." in client.get(url).text
     failed, unchecked = panels.registry["modules"].troubles
     assert list(failed.rows()) == list(panels.registry["modules"].owed()) == [decision()]
 

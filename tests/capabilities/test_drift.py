@@ -1,9 +1,10 @@
 import pytest
 from django.db import OperationalError
 
-from capabilities import api, drift, projector
+from capabilities import api
 from capabilities.models import DriftCheck
 from capabilities.testing import assert_converged
+from outbox.engine import executor
 from outbox.models import Attempt, AuditEntry
 from outbox.testing import Response, drain
 from tests.capabilities.helpers import (
@@ -95,7 +96,7 @@ def test_checks_follow_an_unanswered_send_at_doubling_gaps_and_then_are_hourly(r
     enable()
     with monkeypatch.context() as patch:
         if cause == "a crash":
-            patch.setattr(projector._Lane, "record", lambda *args: None)
+            patch.setattr(executor._Lane, "record", lambda *args: None)
         project()
     disable()
     clock.shift(26 if cause == "a crash" else 0)
@@ -158,7 +159,7 @@ def test_a_check_that_is_asked_for_during_one_is_made_afresh(registry, door):
 
 
 def test_a_list_is_still_judged_when_its_turn_has_to_be_taken_again(registry, monkeypatch):
-    record, faults = drift._Lane.record, [OperationalError("database is locked")]
+    record, faults = executor._Lane.record, [OperationalError("database is locked")]
 
     def record_and_fail_once(lane, finished):
         record(lane, finished)
@@ -168,7 +169,7 @@ def test_a_list_is_still_judged_when_its_turn_has_to_be_taken_again(registry, mo
     enable()
     project()
     registry.forget()
-    monkeypatch.setattr(drift._Lane, "record", record_and_fail_once)
+    monkeypatch.setattr(executor._Lane, "record", record_and_fail_once)
     assert (check_now(), faults, audited()[2:]) == ({"drift_checks": 1, "drifted": 1}, [], ["drifted"])
     assert DriftCheck.objects.get().lease is None
 

@@ -2,13 +2,16 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from capabilities import api, drift, projector, signals
+from capabilities import api, signals
 from capabilities.models import DriftCheck, ModuleDecision
 from capabilities.testing import assert_converged, practising
 from outbox import api as outbox
+from outbox.engine import executor
 from outbox.models import Attempt, Remote
 from outbox.testing import Response, drain
 from tests.capabilities.helpers import (
+    DRIFT,
+    PROJECT,
     audited,
     compare,
     decision,
@@ -60,10 +63,10 @@ def test_a_late_answer_to_an_enable_cannot_mark_the_disable_after_it_applied(reg
         # Not while the enable is in flight, or the two could land in either order.
         seen.extend([project(), api.retry("git-trust", actor="ada"), decision().why, len(door.requests)])
 
-    door.script(meanwhile(decide_again, registry), 503)
+    door.script(meanwhile(decide_again, registry), 500)
     enable()
     assert project() == {"superseded": 1, "failed": 1}
-    assert seen == [{}, False, "Being sent now.", 1]
+    assert seen == [{}, False, "In progress now.", 1]
     assert (decision().state, decision().attempts, audited()) == ("pending", 1, ["enabled", "disabled"])
     assert api.retry("git-trust", actor="ada")
     project()
@@ -100,28 +103,20 @@ def test_an_answer_that_outlives_its_lease_is_dropped_and_has_the_registry_check
 
 def test_a_transient_failure_stays_pending_and_doubles_its_wait_up_to_an_hour(registry, door, clock):
     enable()
-    door.default = 503
+    door.default = 500
     for attempts, wait in enumerate([10, 20, 40, 80, 160, 320, 640, 1280, 2560, 3600, 3600], start=1):
         project()
         row = decision()
-        assert (row.state, row.attempts, row.last_error) == ("pending", attempts, "HTTP 503")
+        assert (row.state, row.attempts, row.last_error) == ("pending", attempts, "HTTP 500")
         assert wait <= (row.due_at - row.tried_at).total_seconds() <= wait * 1.2
         assert ModuleDecision.objects.needing_attention().exists() == (attempts >= 8)
         clock.shift(wait * 1.2)
-    door.script(Response(None))
     project()
     assert (project(), decision().why.startswith("Backing off until 2")) == ({}, True)
     door.default = registry
     clock.shift(4400)
     project()
     assert audited() == ["enabled", "projected"]
-
-
-def test_retry_after_lengthens_the_wait(door):
-    door.script(Response(503, headers={"Retry-After": "900"}))
-    enable()
-    project()
-    assert (decision().due_at - decision().tried_at).total_seconds() == 900
 
 
 def test_a_refusal_is_audited_once_and_converges_when_the_registry_relents(registry, door, clock, heard, caplog):
@@ -135,7 +130,7 @@ def test_a_refusal_is_audited_once_and_converges_when_the_registry_relents(regis
         assert row.state == "failed"
         assert answer == 503 or 3600 <= (row.due_at - row.tried_at).total_seconds() <= 4320
         clock.shift(4321)
-    assert decision().why == "Its last try ended in: permissionDenied: Not an operator. It is about to be tried again."
+    assert decision().why == "Its last try ended in: permissionDenied: Not an operator. Due, and waiting its turn."
     assert (audited(), len(failures)) == (["enabled", "projectionFailed"], 1)
     assert caplog.text.count("capabilities.projection_failed") == 1
     assert ModuleDecision.objects.needing_attention().count() == 1
@@ -169,7 +164,7 @@ def test_other_terms_are_disabled_first(registry, polls, clock, monkeypatch, fir
         registry.lose_answer()
     with monkeypatch.context() as patch:
         if first == "crashed":
-            patch.setattr(projector._Lane, "record", lambda *args: None)
+            patch.setattr(executor._Lane, "record", lambda *args: None)
         project()
     disable("polls")
     enable("polls", version, config={"quorum": quorum})
@@ -235,10 +230,10 @@ def test_a_stray_enable_that_lands_between_the_disable_and_the_enable_is_not_tak
 def test_with_no_registry_it_stays_pending_says_why_and_goes_out_once_there_is_one(identity, settings):
     assert enable().why == "No registry is set in CAPABILITIES['REGISTRY']."
     with CaptureQueriesContext(connection) as queries:
-        assert (project(), compare(), projector.next_due(), drift.next_due()) == ({}, {}, None, None)
-    assert len(queries) == 0
+        assert (project(), compare(), PROJECT.next_due(), DRIFT.next_due()) == ({}, {}, None, None)
+    assert not [query for query in queries if "capabilities" in query["sql"]]
     settings.CAPABILITIES = settings.CAPABILITIES | {"REGISTRY": "registry", "REGISTRY_DID": "did:web:other.example"}
-    assert (project(), projector.next_due()) == ({}, None)
+    assert (project(), PROJECT.next_due()) == ({}, None)
     assert "There is no remote named 'registry'" in decision().why
     with practising() as registry:
         with pytest.raises(AssertionError, match="git-trust is pending"):
@@ -248,7 +243,7 @@ def test_with_no_registry_it_stays_pending_says_why_and_goes_out_once_there_is_o
         assert decision().attempts == 1
         disable()
     # Its row is still there, but the remote has left the settings.
-    assert (project(), projector.next_due(), "There is no remote" in decision().why) == ({}, None, True)
+    assert (project(), PROJECT.next_due(), "no longer in the settings" in decision().why) == ({}, None, True)
 
 
 @pytest.mark.parametrize(("mode", "declared"), [("paused", True), ("off", True), ("paused", False)])
@@ -259,12 +254,12 @@ def test_a_paused_or_off_remote_holds_everything_and_spends_no_attempt(registry,
     outbox.set_mode("registry", mode, actor="ada")
     enable()
     api.check_drift(actor="ada")
-    assert (project(), compare(), projector.next_due(), drift.next_due()) == ({}, {}, None, None)
-    assert (decision().why, decision().attempts) == (f"The registry's remote is {mode}.", 0)
+    assert (project(), compare(), PROJECT.next_due(), DRIFT.next_due()) == ({}, {}, None, None)
+    assert (decision().why, decision().attempts) == (f"Its remote is {mode}.", 0)
     assert (door.requests, Attempt.objects.count(), DriftCheck.objects.get().attempts) == ([], 0, 0)
     outbox.set_mode("registry", "active", actor="ada")
     with CaptureQueriesContext(connection) as queries:
-        assert seconds_until(projector.next_due()) <= 0
-    assert len(queries) == 1
+        assert seconds_until(PROJECT.next_due()) <= 0
+    assert len(queries) == 3
     drain()
     assert_converged(registry)

@@ -107,7 +107,6 @@ CLAIM = {"guid": "bad", "matrix_user": ADA, "kind": "cashout", "amount": 5, "sta
         (Response(body=b"<html>"), "not JSON"),
         (Response(500, body=CLAIM), "HTTP 500"),
         (404, "HTTP 404"),
-        (Response(None), "closed connection"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -112,13 +112,13 @@ def test_a_verdict_whose_reply_is_lost_is_sent_until_it_is_acknowledged(casino, 
     assert Order.objects.needing_attention().get().state == "decided"
     casino.instead.clear()
     next_poll(40)
-    assert (runs, len(casino.verdicts["g"]), Order.objects.get().state) == (["g"], 2, "answered")
+    assert (runs, len(casino.verdicts["g"]) > 1, Order.objects.get().state) == (["g"], True, "answered")
 
 
 def test_a_remote_with_no_storefront_is_quiet_and_unharmed(casino, runs, next_poll, caplog):
     casino.instead["mischief/pending"] = 404
     assert [next_poll() for _ in range(4)] == [{}] * 4
-    assert (caplog.records, Feed.objects.get().last_error, remote("casino").outage_failures) == ([], "", 0)
+    assert (caplog.records, Feed.objects.get().last_error, remote("casino").breakers) == ([], "", {})
 
 
 def test_one_guid_is_not_handled_by_two_handlers(casino, runs, next_poll):

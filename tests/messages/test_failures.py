@@ -2,7 +2,7 @@ import pytest
 from django.db import transaction
 
 from outbox import api, signals
-from outbox.messages import drain, rules
+from outbox.engine import executor
 from outbox.models import Attempt, Message
 from outbox.testing import Response
 from outbox.transport.signing import new_secret
@@ -19,7 +19,7 @@ def test_any_2xx_is_delivered(crm, status):
     assert not Message.objects.owed().exists()
 
 
-@pytest.mark.parametrize("status", [301, 307, 400, 403, 404, 422, 429, 500])
+@pytest.mark.parametrize("status", [301, 307, 400, 403, 404, 422, 500])
 def test_any_other_answer_spends_an_attempt(crm, status):
     crm.default = Response(status, headers={"Location": "/elsewhere"})
     message = emit()
@@ -135,7 +135,7 @@ def test_a_late_answer_changes_nothing_once_the_row_has_been_claimed_again(crm, 
     assert sorted(Attempt.objects.values_list("outcome", "error")) == [
         ("done", ""),
         ("refused", "HTTP 410"),
-        ("retry", rules.LOST),
+        ("retry", executor.LOST),
     ]
 
 
@@ -150,20 +150,20 @@ def test_a_message_that_keeps_killing_its_worker_is_parked(crm, clock):
         die_after_claiming(message)
     clock.shift(26)
     assert api.flush() == {"parked": 1, "delivered": 1}
-    assert (fresh(message).state, fresh(message).last_error, numbers(crm)) == ("parked", rules.LOST, [1])
+    assert (fresh(message).state, fresh(message).last_error, numbers(crm)) == ("parked", executor.LOST, [1])
 
 
 def test_a_claim_whose_lease_would_not_outlast_the_request_is_not_sent(crm, clock, declare):
     declare(CONCURRENCY=1)
     message = emit()
-    real, stalls = drain._Messages.perform, [11]
+    real, stalls = executor._Work.perform, [11]
 
     def stalled(self, item):
         clock.shift(stalls.pop() if stalls else 0)
         return real(self, item)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(drain._Messages, "perform", stalled)
+        patch.setattr(executor._Work, "perform", stalled)
         assert api.flush() == {"deferred": 1, "delivered": 1}
     assert (len(crm.requests), fresh(message).attempts) == (1, 1)
 

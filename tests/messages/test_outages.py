@@ -25,7 +25,9 @@ def pass_time(clock, *steps):
         api.flush()
 
 
-@pytest.mark.parametrize("answer", [401, 502, 503, 504, Response(None), Response(delay=30), "refused"], ids=repr)
+@pytest.mark.parametrize(
+    "answer", [401, 408, 429, 502, 503, 504, 521, 524, 530, Response(None), Response(delay=30), "refused"], ids=repr
+)
 def test_an_outage_parks_nothing_and_spends_nothing(crm, declare, clock, answer):
     declare(RETRY={"ATTEMPTS": 1}, TIMEOUT=0.05)
     crm.default = answer
@@ -107,26 +109,99 @@ def test_a_message_that_fails_while_others_succeed_spends_attempts_and_is_parked
     declare(RETRY={"ATTEMPTS": 3}, CONCURRENCY=1)
     crm.default = lambda request: 503 if request.path == "/poison" else 200
     poison, spent = emit(path="/poison"), []
-    for _ in range(4):
+    for _ in range(5):
         pass_time(clock, 100)
         spent.append(fresh(poison).attempts)
         emit()
         pass_time(clock, 0.1)
-    assert (spent, fresh(poison).state) == ([0, 1, 2, 3], "parked")
+    assert (spent, fresh(poison).state) == ([0, 1, 2, 2, 3], "parked")
 
 
-def test_a_snapshot_that_lands_counts_as_another_request_succeeding(crm, clock):
-    crm.script(503, 200, 503)
+def test_another_kinds_success_neither_spends_attempts_nor_closes_the_breaker(crm, clock):
+    crm.default = lambda request: 200 if request.path == "/state" else 503
+    emit_numbers(2)
+    for _ in range(6):
+        pass_time(clock, 60)
+        assert api.push_snapshot("crm", "/state", {})
+    assert (list(Message.objects.values_list("attempts", flat=True)), remote().is_down) == ([0, 0], True)
+
+
+@pytest.mark.parametrize("earlier", [500, 503])
+def test_the_first_failures_of_an_outage_do_not_park_a_message_on_its_last_attempt(crm, declare, clock, earlier):
+    declare(RETRY={"ATTEMPTS": 2}, CONCURRENCY=1)
+    crm.default = lambda request: earlier if request.path == "/last" else 200
+    message = emit(path="/last")
+    while not fresh(message).attempts:
+        pass_time(clock, 2)
+        emit()
+        pass_time(clock, 0.1)
+    crm.default = 503
+    pass_time(clock, *[60] * 5)
+    assert (fresh(message).state, fresh(message).attempts) == ("pending", 1)
+
+
+def test_one_message_that_draws_a_503_holds_no_other_up(crm, clock):
+    crm.default = lambda request: 503 if request.path == "/poison" else 200
+    emit(path="/poison")
+    pass_time(clock, *[60] * 10)
+    healthy = emit()
+    api.flush()
+    assert (fresh(healthy).state, remote().is_down) == ("delivered", False)
+
+
+def test_a_lone_message_is_probed_at_the_breakers_pace(crm, clock):
+    crm.default = 503
+    emit()
+    pass_time(clock, *[60] * 10)
+    before = len(crm.requests)
+    pass_time(clock, *[5] * 11)
+    assert len(crm.requests) == before
+    api.check_remote("crm", actor="ada"), api.set_mode("crm", "paused", actor="ada")
+    crm.default = 200
+    api.set_mode("crm", "active", actor="ada")
+    assert api.flush() == {"delivered": 1}
+
+
+def test_a_breaker_closes_once_its_backlog_is_discarded(crm, clock, heard):
+    closed, crm.default = heard(signals.breaker_closed), 503
+    emit_numbers(3)
+    pass_time(clock, 0, 60)
+    api.discard(Message.objects.all(), actor="ada", reason="Stale")
+    api.flush()
+    assert (remote().is_down, len(closed)) == (False, 1)
+
+
+def test_with_only_scheduled_messages_left_a_passed_test_closes_the_breaker(crm, clock):
+    crm.default = 503
+    failing = emit_numbers(3)
+    emit(not_before=timezone.now() + timedelta(days=30))
+    pass_time(clock, 0, 60)
+    api.discard(Message.objects.filter(pk__lte=failing[-1].pk), actor="ada", reason="Stale")
+    pass_time(clock, 60)
+    assert remote().is_down
+    crm.default = 200
+    api.check_remote("crm", actor="ada"), api.flush()
+    assert not remote().is_down
+
+
+def test_a_remote_that_is_back_and_rejects_its_only_message_parks_it(crm, declare, clock):
+    declare(RETRY={"ATTEMPTS": 2})
+    crm.default, message = 503, emit()
+    pass_time(clock, *[60] * 4)
+    crm.default = 422
+    pass_time(clock, *[60] * 5)
+    assert (fresh(message).state, remote().is_down) == ("parked", False)
+
+
+def test_a_pooled_connection_that_the_remote_has_dropped_costs_nothing(crm):
+    emit(), api.flush()
+    crm.script(Response(None))
     message = emit()
-    api.flush()
-    clock.shift(2)
-    assert api.push_snapshot("crm", "/state", {})
-    api.flush()
-    assert fresh(message).attempts == 1
+    assert (api.flush(), fresh(message).attempts, remote().breakers) == ({"delivered": 1}, 1, {})
 
 
 @pytest.mark.parametrize("status", [400, 500])
-def test_only_a_success_closes_the_breaker_so_a_flapping_remote_parks_nothing(crm, clock, status):
+def test_a_remote_that_flaps_between_errors_stays_down_and_parks_nothing(crm, clock, status):
     crm.default = 503
     emit_numbers(3)
     api.flush()
@@ -145,7 +220,7 @@ def test_a_message_that_always_draws_a_retry_after_starves_no_other(crm, declare
     assert numbers(crm) == [0, 0, 1, 2, 3]
 
 
-@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("status", [403, 429, 503, 529])
 @pytest.mark.parametrize(
     ("header", "seconds"),
     [
@@ -169,10 +244,10 @@ def test_retry_after_holds_the_remote_and_spends_nothing(crm, clock, status, hea
 
 
 @pytest.mark.parametrize(("status", "header"), [(429, "soon"), (429, "-5"), (429, "nan"), (500, "120")])
-def test_a_retry_after_that_does_not_count_is_an_ordinary_failure(crm, status, header):
+def test_a_retry_after_that_does_not_count_holds_nothing(crm, status, header):
     crm.script(Response(status, headers={"Retry-After": header}))
     emit()
-    assert api.flush() == {"failed": 1}
+    assert api.flush() == {"failed" if status == 500 else "deferred": 1}
     assert not remote().is_held
 
 

@@ -1,0 +1,25 @@
+"""What staff can do to the rows of any kind."""
+
+from typing import Any
+
+from django.db.models import Model, Q, QuerySet
+from django.utils import timezone
+
+from outbox import bulk, remotes
+from outbox.engine.db import write_transaction
+from outbox.engine.kinds import kind_of
+
+
+def retry(rows: Model | QuerySet[Any], *, actor: object, reason: str = "") -> int:
+    """End the backoffs of rows that have failed. One that was given up gets its attempts again. Returns how many."""
+    kind, count = kind_of(type(rows) if isinstance(rows, Model) else rows.model), 0
+    failed = kind.rows.owed().not_in_flight().filter(~Q(last_error=""))
+    for remote_pk, pks in bulk.by_remote(failed.filter(pk__in=bulk.keys_of(rows))):
+        with write_transaction():
+            remote, now = kind.lock(remote_pk), timezone.now()
+            taken = failed.filter(pk__in=pks).take()
+            bulk.audit(((row, {}) for row in taken), "retried", actor=actor, reason=reason)
+            kind.rows.write((row, {"due_at": now, **({} if row.due_at else {"attempts": 0})}) for row in taken)
+            remotes.hurry(remote)
+            count += len(taken)
+    return count

@@ -1,0 +1,167 @@
+"""A kind of work says what is particular to it. The executor does the rest."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+
+from django.db.models import Min, Model
+
+from outbox import breaker, remotes
+from outbox.engine.backoff import Backoff, RetryPolicy
+from outbox.engine.outcomes import Done, Outcome, Refused, Retry, Wait
+from outbox.engine.results import Result
+from outbox.engine.rows import LEASE_MARGIN, Leased
+from outbox.models import Remote
+from outbox.transport.client import Client
+from outbox.transport.reply import Reply
+
+if TYPE_CHECKING:
+    from django_stubs_ext import StrOrPromise
+
+Row = TypeVar("Row", bound=Leased)
+# A sentence on why a row is not moving, and the row that it waits for.
+Reason = tuple[str, Model | None]
+
+
+@dataclass
+class Turn:
+    """One short transaction for one kind and one remote, whose lock it holds. It records results, and then claims."""
+
+    remote: Remote
+    now: datetime
+    # How many of the remote's rows this process has in flight.
+    running: int = 0
+    # Whether the breaker is open, so that the one row that is selected will be its probe.
+    is_probe: bool = False
+    # `select` sets this where a limit, and not a lack of work, stopped it: seconds until another turn is worthwhile.
+    again_in: float | None = None
+    counts: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass(kw_only=True)
+class Try(Generic[Row]):
+    """A finished try, for `apply` to record. It may change `outcome`, `counted_as` and `entries`."""
+
+    # As it was when it was claimed. A failed transaction is tried again with it, so it must not be changed.
+    row: Row
+    # What `prepare` made of the row. None if the result is that of a worker that was lost.
+    task: Any
+    started_at: datetime | None
+    result: Result
+    outcome: Outcome
+    # False for a late answer: the lease has gone to someone else, and the row must not be written.
+    is_leased: bool
+    # The name to count it under: None for that of its outcome, and empty for none.
+    counted_as: str | None = None
+    # What goes in the attempt log: None for one entry on this row.
+    entries: Sequence[tuple[Model, Outcome, Reply | None]] | None = None
+
+
+class Kind(Generic[Row]):
+    """Only `name`, `model`, `retry` and `perform` are required. The defaults expect an `Owed` row with a `remote`."""
+
+    # Lower case with underscores. Breakers, metrics and alerts are stored under it, so it never changes.
+    name: ClassVar[str]
+    model: type[Row]
+    retry: RetryPolicy
+    # The job that runs it. With none, it gets a job of its own, named after its app and itself.
+    job: ClassVar[str] = ""
+    counted_as: ClassVar[Mapping[type[Outcome], str]] = {
+        Done: "done",
+        Retry: "failed",
+        Wait: "deferred",
+        Refused: "refused",
+    }
+    # Work that is done again on a schedule of its own, whatever its outcome. A breaker never brings it forward.
+    is_periodic: ClassVar[bool] = False
+    # Whether a run that has nothing left to do waits a second for more, which suits work that comes in bursts.
+    lingers: ClassVar[bool] = True
+    failures_to_open: ClassVar[int] = breaker.FAILURES_TO_OPEN
+    probes: ClassVar[Backoff] = breaker.PROBES
+    # A request that shows whether the remote is back. Without one, the probe is a row.
+    probe: Callable[[Client], Result] | None = None
+    # Whether `perform` can take longer than a lease. `renew` is then called every few seconds while it runs.
+    renews_leases: ClassVar[bool] = False
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def perform(self, task: Any, client: Client, /) -> Result:
+        """Make the request. It runs on a thread with no transaction open, and queries only within `db.borrow()`."""
+        raise NotImplementedError
+
+    @property
+    def title(self) -> "StrOrPromise":
+        return self.model._meta.verbose_name_plural or self.name
+
+    @property
+    def rows(self) -> Any:
+        return self.model._default_manager
+
+    def of_remote(self, remote: Remote) -> Any:
+        return self.rows.filter(remote=remote)
+
+    def remote_of(self, row: Any, /) -> Remote:
+        remote: Remote = row.remote
+        return remote
+
+    def due_times(self) -> Mapping[int, datetime]:
+        """When each remote's next row is due, by its primary key. The executor allows for the remote's state."""
+        return dict(self.rows.filter(due_at__isnull=False).values_list("remote_id").annotate(Min("due_at")))
+
+    def lock(self, remote: int) -> Remote:
+        """Take the locks that begin a turn. A kind that needs others before the remote's states their order here."""
+        return remotes.lock(remote)
+
+    def room(self, turn: Turn) -> int:
+        """How many more rows may be in flight, counting those of every process."""
+        return int(turn.remote.config.concurrency - self.of_remote(turn.remote).in_flight().count())
+
+    def select(self, turn: Turn, limit: int) -> Sequence[Row]:
+        """Lock up to `limit` rows that are due. A lost worker's rows are due too, and still have their lease."""
+        due = self.of_remote(turn.remote).filter(due_at__lte=turn.now)
+        return list(due.order_by("due_at", "pk").take(limit))
+
+    def lease_seconds(self, remote: Remote) -> float:
+        return remote.config.timeout + LEASE_MARGIN
+
+    def prepare(self, turn: Turn, rows: Sequence[Row]) -> Sequence[Any]:
+        """What `perform` is given for each row that has just been claimed."""
+        return rows
+
+    def renew(self, task: Any, remote: Remote) -> None:
+        task.renew(self.lease_seconds(remote))
+
+    def retry_policy(self, remote: Remote) -> RetryPolicy:
+        return self.retry
+
+    def apply(self, turn: Turn, tries: Sequence[Try[Row]]) -> None:
+        """Write the outcomes, and end the leases."""
+        self.rows.record([(each.row, each.outcome) for each in tries if each.is_leased], turn.now)
+
+    def end_backoffs(self, turn: Turn) -> None:
+        """The remote is back after an outage: make due what is waiting after a failure."""
+        waiting = self.of_remote(turn.remote).filter(due_at__gt=turn.now, lease=None, tried_at__isnull=False)
+        waiting.update(due_at=turn.now)
+
+    def blocked_by(self, row: Row, /) -> Reason | None:
+        """What a row waits for that the executor does not know of, such as an earlier row."""
+        return None
+
+
+registry: dict[str, Kind[Any]] = {}
+K = TypeVar("K", bound=type[Kind[Any]])
+
+
+def register(kind: K) -> K:
+    """A class decorator. Import the module from the app's `jobs.py`, or put the class there."""
+    if kind.name in registry:
+        raise ValueError(f"There is already a kind of work named {kind.name!r}.")
+    registry[kind.name] = kind()
+    return kind
+
+
+def kind_of(model: type[Model]) -> Kind[Any]:
+    return next(kind for kind in registry.values() if issubclass(model, kind.model))

@@ -1,0 +1,47 @@
+"""What a try reports. The executor turns a result into an outcome for the row, and into the remote's health."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+from outbox.transport.reply import Cause, Reply
+
+
+class Failure(Enum):
+    # The remote is up, and did not accept this row.
+    REJECTED = auto()
+    # The remote is down, overloaded, or refuses our credentials.
+    OUTAGE = auto()
+    # Our code or the host's raised an exception over this row.
+    INTERNAL = auto()
+    # This machine could not make the request, for a reason that has nothing to do with the row or the remote.
+    LOCAL = auto()
+    # The worker stopped before it recorded anything.
+    LOST = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """With no `failure`, it is a success."""
+
+    failure: Failure | None = None
+    # One line that names the cause, holds no secret, and can be stored.
+    error: str = ""
+    # Whether the same request would fail again.
+    permanent: bool = False
+    # Seconds for which the remote has asked to be left alone.
+    retry_after: float | None = None
+    # For the attempt log.
+    reply: Reply | None = field(default=None, repr=False)
+    # Whatever else the kind's `apply` needs.
+    data: Any = field(default=None, repr=False)
+
+
+def result_of(reply: Reply, *, permanent: bool = False, data: Any = None) -> Result:
+    """The usual reading of an HTTP reply."""
+    if reply.ok:
+        return Result(reply=reply, data=data)
+    failure = Failure.LOCAL if reply.cause is Cause.LOCAL else Failure.OUTAGE if reply.is_outage else Failure.REJECTED
+    return Result(
+        failure=failure, error=reply.error, permanent=permanent, retry_after=reply.retry_after, reply=reply, data=data
+    )
