@@ -12,12 +12,14 @@ from capabilities import catalogue, registry, signals
 from capabilities.errors import AlreadyEnabled, InvalidArgument, InvalidConfig, NotEnabled, StalePlan
 from capabilities.models import ModuleDecision
 from capabilities.options import options
-from outbox import remotes
-from outbox.engine import db
+from outbox.core import db
+from outbox.core.announcements import announce
+from outbox.core.leases import twin
+from outbox.core.text import is_storable
+from outbox.engine.actions import probe_now
 from outbox.engine.cluster import wake
-from outbox.engine.rows import twin
 from outbox.models import AuditEntry, logs
-from outbox.text import is_storable
+from outbox.remotes import lookup
 
 MAX_REASON_LENGTH = 1000
 
@@ -122,9 +124,9 @@ def retry(slug: str, *, actor: object, reason: str | None = None) -> bool:
         decision.write(due_at=timezone.now())
         AuditEntry.of(decision, "retried", actor=actor, reason=reason).save()
         wake(registry.PROJECT)
-        if (remote := remotes.find_remote(options().registry)) and remote.is_down:
+        if (remote := lookup.find_remote(options().registry)) and remote.is_down:
             # After the commit, because the remote's lock comes before a decision's.
-            transaction.on_commit(lambda: remotes.probe_now(remote), robust=True)
+            transaction.on_commit(lambda: probe_now(remote), robust=True)
     return True
 
 
@@ -167,7 +169,7 @@ def _publish(decision: ModuleDecision, action: str, actor: object, reason: str) 
     detail = {"version": decision.version, "config": decision.config, "generation": decision.generation}
     AuditEntry.of(decision, action, actor=actor, reason=reason, **detail).save()
     wake(registry.PROJECT)
-    db.announce(signals.module_changed, ModuleDecision, decision=twin(decision))
+    announce(signals.module_changed, ModuleDecision, decision=twin(decision))
 
 
 def name_of(actor: object) -> str:

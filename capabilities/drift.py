@@ -10,11 +10,11 @@ from django.db.models import Max
 
 from capabilities import decisions, registry, wire
 from capabilities.models import MIXED, DriftCheck, ModuleDecision, merged
-from outbox.engine import db, log
+from outbox.core import db, log
+from outbox.core.leases import from_now, twin
 from outbox.engine.cluster import wake
 from outbox.engine.kinds import Try, Turn, register
 from outbox.engine.results import Result
-from outbox.engine.rows import from_now, twin
 from outbox.models import AuditEntry, Remote
 from outbox.transport.client import Client
 

@@ -9,8 +9,8 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from capabilities.catalogue import MAX_SLUG_LENGTH, MAX_VERSION_LENGTH
-from outbox import reasons
-from outbox.engine.rows import WORRYING_ATTEMPTS, Changes, Owed, OwedQuerySet
+from outbox.core.leases import WORRYING_ATTEMPTS, Changes, Owed, OwedQuerySet
+from outbox.engine import reasons
 
 __all__ = ["ModuleDecision"]
 

@@ -5,7 +5,7 @@ from django.utils.translation import gettext_lazy as _
 
 from capabilities import registry
 from capabilities.models import DriftCheck, ModuleDecision
-from outbox.console.panels import Panel, Trouble
+from outbox.monitoring.panels import Panel, Trouble
 
 
 def _failing_checks() -> QuerySet[DriftCheck]:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from capabilities import catalogue, proofs, wire
 from capabilities.transport import PATH
-from outbox.practice import Request, Response
+from outbox.transport.fakes import Request, Response
 
 DID = "did:web:registry.example"
 

@@ -10,11 +10,12 @@ from django.utils import timezone
 from capabilities import drift, registry, signals, wire
 from capabilities.models import MIXED, ModuleDecision, merged
 from capabilities.wire import Answer
-from outbox.engine import db, log
+from outbox.core import log
+from outbox.core.announcements import announce
+from outbox.core.leases import twin
+from outbox.core.outcomes import Done, Refused, Retry, Wait
 from outbox.engine.kinds import Try, Turn, register
-from outbox.engine.outcomes import Done, Refused, Retry, Wait
 from outbox.engine.results import Failure, Result
-from outbox.engine.rows import twin
 from outbox.models import AuditEntry, Remote
 from outbox.transport.client import Client
 
@@ -33,7 +34,7 @@ class Projections(registry.RegistryWork[ModuleDecision]):
                 row.write(held_terms=merged(row.held_terms, row.stray_terms, row.terms))
             if row.enabled and row.held_terms == MIXED:
                 # It takes two requests.
-                row.renew(turn.remote.config.timeout + self.lease_seconds(turn.remote))
+                row.renew(turn.remote.current_config.timeout + self.lease_seconds(turn.remote))
         return [(turn.remote, row) for row in rows]
 
     def perform(self, task: tuple[Remote, ModuleDecision], client: Client) -> Result:
@@ -116,11 +117,11 @@ def _apply(row: ModuleDecision, now: datetime) -> None:
     drift.check_within(registry.HOUR)
     AuditEntry.of(row, "projected", actor=ACTOR, enabled=row.enabled, generation=row.generation).save()
     log.info("capabilities.projected", module=row.slug, enabled=row.enabled, generation=row.generation)
-    db.announce(signals.module_projected, ModuleDecision, decision=twin(row))
+    announce(signals.module_projected, ModuleDecision, decision=twin(row))
 
 
 def _fail(row: ModuleDecision) -> None:
     row.write(state=ModuleDecision.State.FAILED)
     AuditEntry.of(row, "projectionFailed", actor=ACTOR, reason=row.last_error, generation=row.generation).save()
     log.warning("capabilities.projection_failed", module=row.slug, generation=row.generation, error=row.last_error)
-    db.announce(signals.projection_failed, ModuleDecision, decision=twin(row))
+    announce(signals.projection_failed, ModuleDecision, decision=twin(row))

@@ -8,12 +8,13 @@ from django.utils.translation import gettext as _
 
 from capabilities.options import options
 from outbox import options as outbox_options
-from outbox import reasons, remotes
-from outbox.engine import sql
-from outbox.engine.backoff import RetryPolicy
+from outbox.core import sql
+from outbox.core.backoff import RetryPolicy
+from outbox.core.leases import Owed
+from outbox.engine import reasons
 from outbox.engine.kinds import Kind
-from outbox.engine.rows import Owed
 from outbox.models import Remote
+from outbox.remotes import lookup
 
 Row = TypeVar("Row", bound=Owed)
 
@@ -30,7 +31,7 @@ def missing() -> str:
     name = options().registry
     if not name:
         return _("No registry is set in CAPABILITIES['REGISTRY'].")
-    if name not in outbox_options.options().remotes and not remotes.find_remote(name):
+    if name not in outbox_options.options().remotes and not lookup.find_remote(name):
         return _("There is no remote named %(name)r, which CAPABILITIES['REGISTRY'] names.") % {"name": name}
     return ""
 
@@ -54,7 +55,7 @@ class RegistryWork(Kind[Row]):
             return {}
         [(first,)] = sql.run(f"SELECT min(due_at) FROM {self.model._meta.db_table} WHERE due_at IS NOT NULL")
         due_at = sql.moment(first)
-        return {remote.pk: due_at} if due_at and (remote := remotes.find_remote(options().registry)) else {}
+        return {remote.pk: due_at} if due_at and (remote := lookup.find_remote(options().registry)) else {}
 
     def of_remote(self, remote: Remote) -> Any:
         return self.rows.all() if remote.name == options().registry else self.rows.none()

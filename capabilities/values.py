@@ -6,7 +6,7 @@ from typing import Any
 
 import rfc8785
 
-from outbox.text import is_storable
+from outbox.core.text import is_storable
 
 MAX_BYTES = 16 * 1024
 # Before its white space is taken out.

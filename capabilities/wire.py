@@ -11,9 +11,9 @@ from django.core.exceptions import ImproperlyConfigured
 
 from capabilities.options import options
 from capabilities.transport import Exchange
+from outbox.core.text import one_line
 from outbox.engine.results import Failure, Result
 from outbox.models import Remote
-from outbox.text import one_line
 from outbox.transport.reply import MAX_RETRY_AFTER, Cause, Reply
 
 FAMILY = "governance/capability/"
@@ -91,7 +91,7 @@ def document_for(task: str, payload: dict[str, Any]) -> dict[str, Any]:
 
 
 def ask(remote: Remote, task: str, payload: dict[str, Any]) -> Answer:
-    endpoint, request = remote.endpoint(), document_for(task, payload)
+    endpoint, request = remote.get_endpoint(), document_for(task, payload)
     exchange = options().transport().exchange(remote, request)
     answer = judge(request, exchange)
     return replace(

@@ -17,15 +17,16 @@ from escrow.models.offers import SUSPECT_ATTEMPTS, VERDICTS, CrossingQuerySet
 from escrow.options import options
 from escrow.polling import Offer, Source
 from escrow.values import MAX_NAME_LENGTH, name_problem, positive_cents, to_units
-from outbox import remotes
-from outbox.engine import db, log, sql
-from outbox.engine.backoff import Backoff
-from outbox.engine.budget import Budget
-from outbox.engine.jobs import Counts
-from outbox.engine.outcomes import Done, Outcome, Refused, Retry
-from outbox.engine.rows import Changes, from_now
-from outbox.messages import emitting, steering, storing
-from outbox.text import storable
+from outbox.core import log, sql
+from outbox.core.announcements import announce
+from outbox.core.backoff import Backoff
+from outbox.core.budget import Budget
+from outbox.core.jobs import Counts
+from outbox.core.leases import Changes, from_now
+from outbox.core.outcomes import Done, Outcome, Refused, Retry
+from outbox.core.text import storable
+from outbox.engine.actions import probe_now
+from outbox.messages import actions, emitting, storing
 from outbox.transport.reply import BadReply, Reply
 
 POLL = "escrow.poll"
@@ -196,7 +197,7 @@ def _act(crossing: Crossing, terms: Terms, claim: str) -> str:
         _rest(crossing)
         return "flagged"
     if crossing.message is not None and crossing.verdict is not None:
-        steering.send_again(crossing.message, bytes(crossing.verdict))
+        actions.send_again(crossing.message, bytes(crossing.verdict))
         _rest(crossing)
         return "repeated"
 
@@ -252,5 +253,5 @@ def decide(crossing: Crossing, *, refusal: str = "") -> None:
     )
     if remote.is_down:
         # It has just answered a claim, so the verdict need not wait for the breaker's next probe.
-        transaction.on_commit(lambda: remotes.probe_now(remote), robust=True)
-    db.announce(signals.crossing_decided, Crossing, crossing=crossing)
+        transaction.on_commit(lambda: probe_now(remote), robust=True)
+    announce(signals.crossing_decided, Crossing, crossing=crossing)

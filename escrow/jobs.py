@@ -2,7 +2,7 @@
 
 from escrow import crossings, orders
 from escrow.models import Crossing, Order
-from outbox.engine.jobs import Job
+from outbox.core.jobs import Job
 
 JOBS = (
     Job(

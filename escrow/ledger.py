@@ -11,9 +11,10 @@ from escrow import signals
 from escrow.errors import InsufficientFunds, InvalidTransfer, TransferConflict
 from escrow.models import Account, Entry, Order, Transfer
 from escrow.values import MAX_BALANCE_CENTS, Amount, checked_name, positive_cents, to_cents, to_units
-from outbox.engine import db
+from outbox.core import db
+from outbox.core.announcements import announce
+from outbox.core.text import storable
 from outbox.models import AuditEntry
-from outbox.text import storable
 
 # The other side of `credit` and `debit`.
 OUTSIDE = "outside"
@@ -67,7 +68,7 @@ class Book:
             for side, cents in ((account, change), (other, -change)):
                 Entry.objects.create(transfer=transfer, account=side, cents=cents, cents_after=side.cents)
                 side.save(update_fields=["cents"])
-            db.announce(signals.transfer_posted, Transfer, transfer=transfer)
+            announce(signals.transfer_posted, Transfer, transfer=transfer)
         return transfer
 
 

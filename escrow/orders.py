@@ -17,16 +17,17 @@ from escrow.models import Feed, Order, Transfer
 from escrow.models.offers import OrderQuerySet
 from escrow.polling import Offer, Source
 from escrow.values import Amount, name_problem
-from outbox.engine import db
-from outbox.engine.backoff import Backoff
-from outbox.engine.budget import Budget
-from outbox.engine.jobs import Counts
-from outbox.engine.outcomes import Done, Outcome, Refused, Retry
-from outbox.engine.rows import LEASE_MARGIN, Changes, from_now
+from outbox.core import db
+from outbox.core.announcements import announce
+from outbox.core.backoff import Backoff
+from outbox.core.budget import Budget
+from outbox.core.jobs import Counts
+from outbox.core.leases import LEASE_MARGIN, Changes, from_now
+from outbox.core.outcomes import Done, Outcome, Refused, Retry
+from outbox.core.spelling import dotted_name
+from outbox.core.text import storable
 from outbox.errors import InvalidMessage
-from outbox.payloads import clean_path
-from outbox.spelling import dotted_name
-from outbox.text import storable
+from outbox.messages.payloads import clean_path
 from outbox.transport.reply import BadReply, Reply
 
 ORDERS = "escrow.orders"
@@ -105,7 +106,7 @@ class _Orders(Source[Order]):
             if row.verdict is None:
                 self._decide(row)
             # The row's lock has stood in for its lease, however long the handler took.
-            row.renew(row.remote.config.timeout + LEASE_MARGIN)
+            row.renew(row.remote.current_config.timeout + LEASE_MARGIN)
         return wire.ask(row.remote, self.claim_path, bytes(row.verdict or b""))
 
     def _decide(self, order: Order) -> None:
@@ -123,7 +124,7 @@ class _Orders(Source[Order]):
         order.write_if_held(
             state=State.DECIDED, accepted=accepted, status=verdict.status, verdict=body, decided_at=timezone.now()
         )
-        db.announce(signals.order_decided, Order, order=order)
+        announce(signals.order_decided, Order, order=order)
 
     def settle(self, row: Order, reply: Reply | None, counts: Counter[str]) -> Outcome:
         if reply is None or not reply.ok:

@@ -6,7 +6,7 @@ from django.utils.translation import gettext_lazy as _
 
 from escrow.crossings import Terms
 from escrow.models import BadRow, Crossing, Feed, Order
-from outbox.console.panels import Panel, Trouble
+from outbox.monitoring.panels import Panel, Trouble
 
 _REVIEW = Q(state=Crossing.State.REVIEW)
 

@@ -20,15 +20,15 @@ from escrow import wire
 from escrow.models import BadRow, Feed
 from escrow.models.offers import Offered
 from escrow.values import name_problem
-from outbox import bulk, remotes
-from outbox.engine import db, log
-from outbox.engine.budget import Budget
-from outbox.engine.jobs import Counts
-from outbox.engine.outcomes import Outcome, Refused
-from outbox.engine.pump import Claimed, Finished, pump
-from outbox.engine.rows import LEASE_MARGIN, Changes, OwedQuerySet, twin
+from outbox.core import bulk, db, log
+from outbox.core.budget import Budget
+from outbox.core.jobs import Counts
+from outbox.core.leases import LEASE_MARGIN, Changes, OwedQuerySet, twin
+from outbox.core.outcomes import Outcome, Refused
+from outbox.core.text import internal_error, storable
+from outbox.engine.dispatcher import Claimed, Finished, dispatch
 from outbox.models import Attempt, Remote
-from outbox.text import our_fault, storable
+from outbox.remotes import lookup
 from outbox.transport.reply import BadReply, Reply
 
 R = TypeVar("R", bound=Offered)
@@ -92,15 +92,15 @@ class Source(ABC, Generic[R]):
 
     def fail(self, row: R, error: Exception) -> Outcome:
         """A fault of ours gives no verdict, and the next offer tries again."""
-        return Refused(error=our_fault(error))
+        return Refused(error=internal_error(error))
 
 
 def poll(sources: Iterable[Source[Any]], budget: Budget, *, at_once: bool) -> Counts:
     """Poll the feeds that are due, or `at_once` all of them, and work their rows off."""
     # Nothing that an application commits is waited for here.
     budget.linger = 0
-    known = [source for source in sources if remotes.find_remote(source.remote)]
-    return pump(_Feeds(known, unpolled=set(known if at_once else ())), budget)
+    known = [source for source in sources if lookup.find_remote(source.remote)]
+    return dispatch(_Feeds(known, unpolled=set(known if at_once else ())), budget)
 
 
 def next_due(sources: Iterable[Source[Any]], *, polls: bool) -> datetime | None:
@@ -164,12 +164,12 @@ class _Lane:
     def claim(self, room: int, running: int) -> Claimed[_Request]:
         if self.remote.mode != Remote.Mode.ACTIVE or not room:
             return Claimed()
-        feed, now, seconds = self.feed, timezone.now(), self.remote.config.timeout + LEASE_MARGIN
+        feed, now, seconds = self.feed, timezone.now(), self.remote.current_config.timeout + LEASE_MARGIN
         subjects: list[Feed | Offered] = []
         if (self.early and not feed.is_in_flight) or feed.due_at is None or feed.due_at <= now:
             Feed.objects.claim([feed], seconds=seconds)
             subjects.append(feed)
-        room = max(min(room, self.remote.config.concurrency - running, self.source.at_a_time), 0)
+        room = max(min(room, self.remote.current_config.concurrency - running, self.source.at_a_time), 0)
         rows, again_in = [], None
         for row in self.source.unblocked().filter(due_at__lte=now).order_by("due_at", "pk").take(room):
             row.remote = self.remote
@@ -190,7 +190,7 @@ class _Lane:
             elif subject.lease == self.feed.lease:
                 self._record_poll(each.item.started_at, each.result)
         if any(isinstance(each.result, Reply) and each.result.ok for each in finished):
-            transaction.on_commit(lambda: remotes.note_success(self.remote), robust=True)
+            transaction.on_commit(lambda: lookup.note_success(self.remote), robust=True)
 
     def _record_row(self, claimed: Offered, result: Reply | Exception | None) -> None:
         rows = self.source.rows()
@@ -235,7 +235,7 @@ class _Lane:
 
     def _listed(self, result: Reply | Exception | None) -> list[Any]:
         if not isinstance(result, Reply):
-            raise BadReply(our_fault(result))
+            raise BadReply(internal_error(result))
         if result.status == 404 and self.source.optional:
             return []
         listed = wire.read(result)
@@ -285,7 +285,7 @@ class _Lane:
             if digest not in seen and room > 0:
                 seen.add(digest)
                 room -= 1
-                text = storable(self.remote.endpoint().redact(text))
+                text = storable(self.remote.get_endpoint().redact(text))
                 BadRow.objects.create(feed=self.feed, digest=digest, text=text, problem=problem)
                 log.warning("escrow.bad_row", remote=self.remote.name, path=self.feed.path, problem=problem)
                 self.counts["bad_rows"] += 1

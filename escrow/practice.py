@@ -8,7 +8,7 @@ from typing import Any
 
 from escrow import orders
 from escrow.options import options
-from outbox.practice import Request, Response
+from outbox.transport.fakes import Request, Response
 
 ORDERS_PENDING_PATH = "/api/mischief/pending"
 ORDERS_CLAIM_PATH = "/api/mischief/claim"

@@ -11,11 +11,13 @@ from escrow.errors import InvalidTransfer, TransferConflict
 from escrow.models import BadRow, Crossing, Feed, Order
 from escrow.orders import ORDERS
 from escrow.values import MAX_BALANCE_CENTS, Amount, checked_name, positive_cents
-from outbox import bulk, remotes
+from outbox.core import bulk
+from outbox.core.db import write_transaction
 from outbox.engine.cluster import wake
-from outbox.engine.db import write_transaction
-from outbox.messages import steering
+from outbox.messages import actions
 from outbox.models import AuditEntry, Message, Remote
+from outbox.models.logs import audit
+from outbox.remotes import lookup
 
 ABANDONED = "abandoned its verdict"
 
@@ -57,7 +59,7 @@ def recover(
         raise InvalidTransfer(f"The kind must be buyin or cashout, not {kind!r}.")
     if cents % 100 or not reason.strip():
         raise InvalidTransfer("A recovered crossing needs an amount in whole units, and a reason.")
-    source = remotes.get_remote(remote)
+    source = lookup.get_remote(remote)
     offer = wire.dumps({"guid": checked_name(guid, "guid"), "matrix_user": account, "kind": kind, "amount": amount})
     with write_transaction():
         rows = Crossing.objects.select_for_update(no_key=True)
@@ -87,7 +89,7 @@ def _batches(chosen: Model | QuerySet[Any]) -> Iterator[Any]:
 def retry_verdicts(crossings: Crossing | QuerySet[Crossing], *, actor: object, reason: str = "") -> int:
     """Make verdicts that the remote has not heard due now. Returns how many."""
     verdicts = (Message.objects.filter(pk__in=rows.values("message")) for rows in _batches(crossings))
-    return sum(steering.retry(messages, actor=actor, reason=reason) for messages in verdicts)
+    return sum(actions.retry(messages, actor=actor, reason=reason) for messages in verdicts)
 
 
 def abandon_verdict(crossing: Crossing, *, actor: object, reason: str) -> bool:
@@ -97,7 +99,7 @@ def abandon_verdict(crossing: Crossing, *, actor: object, reason: str) -> bool:
     """
     with write_transaction():
         verdict = Crossing.objects.filter(pk=crossing.pk).values("message")
-        if done := steering.discard_parked(Message.objects.filter(pk__in=verdict), actor=actor, reason=reason):
+        if done := actions.discard_parked(Message.objects.filter(pk__in=verdict), actor=actor, reason=reason):
             AuditEntry.of(crossing, ABANDONED, actor=actor, reason=reason).save()
     return bool(done)
 
@@ -112,7 +114,7 @@ def dismiss(rows: Crossing | BadRow | QuerySet[Any], *, actor: object, reason: s
         with write_transaction():
             locked = list(unseen.order_by("pk").select_for_update(no_key=True))
             count += batch.filter(pk__in=[row.pk for row in locked]).update(**seen)
-            bulk.audit(((row, {"said": getattr(row, said)}) for row in locked), "dismissed", actor=actor, reason=reason)
+            audit(((row, {"said": getattr(row, said)}) for row in locked), "dismissed", actor=actor, reason=reason)
     return count
 
 
@@ -128,7 +130,7 @@ def retry_orders(orders: Order | QuerySet[Order], *, actor: object, reason: str 
             rows = list(batch.owed().not_in_flight().only("guid", "state").select_for_update(no_key=True))
             due = {Order.State.DECIDED.value: {"due_at": now}}
             Order.objects.write((row, {"rest_until": None, **due.get(row.state, {})}) for row in rows)
-            bulk.audit(((row, {}) for row in rows), "retried", actor=actor, reason=reason)
+            audit(((row, {}) for row in rows), "retried", actor=actor, reason=reason)
             count += len(rows)
             wake(ORDERS)
     return count

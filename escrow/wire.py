@@ -36,7 +36,7 @@ _EXACT: dict[str, Any] = {"parse_float": _Number.parse, "parse_int": _whole, "pa
 def ask(remote: Remote, path: str, body: bytes | None = None) -> Reply:
     """GET the path, or POST a body to it."""
     try:
-        client = client_for(remote.endpoint())
+        client = client_for(remote.get_endpoint())
     except UnusableRemote as error:
         return Reply(url="", problem=str(error))
     return client.call(path, body)

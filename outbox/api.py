@@ -1,12 +1,10 @@
 """Everything that an application calls. See docs/api.md."""
 
 from outbox.errors import InvalidArgument, InvalidMessage, InvalidRemote, OutboxError, UnknownRemote, UnusableRemote
-from outbox.messages.drain import flush
+from outbox.messages.actions import discard, replay, retry, send_test
 from outbox.messages.emitting import emit, emit_many
-from outbox.messages.steering import discard, replay, retry, send_test
-from outbox.remotes import is_enabled
-from outbox.snapshots import push_snapshot, snapshot_provider
-from outbox.steering import (
+from outbox.messages.kinds import flush
+from outbox.remotes.actions import (
     RemoteCheck,
     check_remote,
     rename_remote,
@@ -15,6 +13,8 @@ from outbox.steering import (
     save_remote,
     set_mode,
 )
+from outbox.remotes.lookup import is_enabled
+from outbox.snapshots.kinds import push_snapshot, snapshot_provider
 
 __all__ = [
     "InvalidArgument",

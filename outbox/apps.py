@@ -26,10 +26,10 @@ class OutboxConfig(loading.App):
 
 def _keep_in_step(using: str, **kwargs: Any) -> None:
     """After `migrate`, bring schedules, remotes and groups into step with the code and the settings."""
-    from outbox.console.groups import sync_groups
     from outbox.engine.cluster import sync_schedules
     from outbox.engine.executor import close_orphaned_breakers
-    from outbox.steering import sync_remotes
+    from outbox.monitoring.groups import sync_groups
+    from outbox.remotes.actions import sync_remotes
 
     if using == DEFAULT_DB_ALIAS and is_migrated():
         sync_schedules()

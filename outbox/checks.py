@@ -10,8 +10,8 @@ from django.db import DEFAULT_DB_ALIAS, connection, router
 
 from outbox import loading, options
 from outbox.apps import is_migrated
+from outbox.core.leases import Leased
 from outbox.engine.cluster import BROKER
-from outbox.engine.rows import Leased
 from outbox.models import Remote
 
 _USE_OURS = "Start from ours: `from outbox.conf import Q_CLUSTER`, or merge it: {**Q_CLUSTER, ...}."

@@ -23,8 +23,9 @@ class App(AppConfig):
         super().import_models()
 
     def ready(self) -> None:
-        from outbox.console import panels
-        from outbox.engine import executor, jobs, kinds
+        from outbox.core import jobs
+        from outbox.engine import executor, kinds
+        from outbox.monitoring import panels
 
         listed_jobs, listed_panels = self._listed("jobs", "JOBS"), self._listed("panel", "PANELS")
         # A kind that names no job gets a job and, unless the app has one for it, a panel.

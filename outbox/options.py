@@ -12,11 +12,10 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.signals import setting_changed
 from django.views.decorators.debug import sensitive_variables
 
-from outbox import remote_config
 from outbox.cleaning import DAY, Cleaner, number, text, trimmed, words
+from outbox.core.spelling import unknown_key
 from outbox.errors import InvalidRemote
-from outbox.remote_config import RemoteConfig
-from outbox.spelling import unknown_key
+from outbox.remotes.config import CLEANERS, RemoteConfig, check_name, parse
 from outbox.transport import urls
 from outbox.transport.guard import Network
 
@@ -51,7 +50,7 @@ def _networks(value: Any) -> tuple[Network, ...]:
 def remote_name(value: Any) -> str:
     name = trimmed(value) if isinstance(value, str) else ""
     try:
-        remote_config.check_name(name)
+        check_name(name)
     except InvalidRemote:
         # It is not repeated: a webhook's URL may hold its secret.
         raise ValueError("must be the name of a remote; its URL and token belong in OUTBOX['REMOTES']") from None
@@ -82,7 +81,7 @@ _CLEANERS: dict[str, Cleaner] = {
     "MAX_PAYLOAD_BYTES": number(int, 1, 256 * 1024 * 1024),
     "RETENTION_DAYS": number(int, 1, MAX_DAYS),
     "KEY_RETENTION_DAYS": number(int, 1, MAX_DAYS),
-    "METRICS_TOKEN": remote_config.CLEANERS["token"],
+    "METRICS_TOKEN": CLEANERS["token"],
     "ALERT_DELAY": number(float, 0, DAY),
     "ALERT_AGE": number(float, 1, MAX_DAYS * DAY),
     "ALERT_REMOTE": remote_name,
@@ -92,7 +91,7 @@ _CLEANERS: dict[str, Cleaner] = {
 # These belong to outbox.files and outbox.documents, and are accepted whether or not those are installed.
 _KEYS_OF_OTHER_APPS = ("STAGING_DIR", "NODE", "PEERS", "DOCUMENTS_TRANSPORT")
 _RETRY_KEYS = ("BASE", "CAP", "ATTEMPTS")
-_REMOTE_KEYS = ("RETRY", *(name.upper() for name in remote_config.CLEANERS if not name.startswith("retry_")))
+_REMOTE_KEYS = ("RETRY", *(name.upper() for name in CLEANERS if not name.startswith("retry_")))
 
 
 def _section(where: str, value: Any, known: Collection[str] | None, problems: list[str]) -> dict[str, Any]:
@@ -155,8 +154,8 @@ def _remote(name: str, declared: Any, problems: list[str]) -> RemoteConfig | Non
     retry = _section(f"{where}['RETRY']", values.pop("RETRY", None) or {}, _RETRY_KEYS, problems)
     values |= {f"RETRY_{key}": value for key, value in retry.items()}
     try:
-        remote_config.check_name(name)
-        return remote_config.parse({key.lower(): value for key, value in values.items()})
+        check_name(name)
+        return parse({key.lower(): value for key, value in values.items()})
     except InvalidRemote as error:
         key = error.field.upper().replace("RETRY_", "RETRY']['")
         subject = "A name in OUTBOX['REMOTES']" if error.field == "name" else f"{where}['{key}']"

@@ -4,11 +4,11 @@ from django.db.models import QuerySet
 from django.db.models.functions import Coalesce
 from django.utils.translation import gettext_lazy as _
 
-from outbox.console.panels import Panel, Trouble
-from outbox.console.retention import Trimmer
-from outbox.engine.rows import from_now
+from outbox.core.leases import from_now
 from outbox.models import Message, Snapshot, StreamLock
 from outbox.models.message import PARKED
+from outbox.monitoring.panels import Panel, Trouble
+from outbox.monitoring.retention import Trimmer
 
 
 def _trim(trimmer: Trimmer) -> None:

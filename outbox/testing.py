@@ -13,13 +13,13 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from django.conf import settings
 from django.test import TestCase, override_settings
 
-from outbox import payloads
-from outbox.engine import jobs, log
-from outbox.engine.budget import Budget
-from outbox.engine.jobs import Counts
+from outbox.core import jobs, log
+from outbox.core.budget import Budget
+from outbox.core.jobs import Counts
+from outbox.messages import payloads
 from outbox.models import Message, Remote
-from outbox.practice import Answer, Receiver, Request, Response
-from outbox.remotes import copy_declared, get_row
+from outbox.remotes.lookup import copy_declared, get_row
+from outbox.transport.fakes import Answer, Receiver, Request, Response
 from outbox.transport.guard import literal_address
 
 __all__ = ["Receiver", "Request", "Response", "assert_emitted", "assert_not_emitted", "drain", "emitted", "receiving"]
@@ -77,7 +77,11 @@ def drain(*, timeout: float = 30.0, housekeeping: bool = False) -> Counts:
 @contextmanager
 def _others_paused() -> Iterator[None]:
     copy_declared()
-    pks = [remote.pk for remote in Remote.objects.filter(mode=Remote.Mode.ACTIVE) if not _is_local(remote.config.url)]
+    pks = [
+        remote.pk
+        for remote in Remote.objects.filter(mode=Remote.Mode.ACTIVE)
+        if not _is_local(remote.current_config.url)
+    ]
     others = Remote.objects.filter(pk__in=pks)
     others.update(mode=Remote.Mode.PAUSED)
     try:

@@ -1,6 +1,6 @@
 from django.urls import path
 
-from outbox import views
+from outbox.monitoring import views
 
 app_name = "outbox"
 urlpatterns = [

@@ -13,9 +13,9 @@ from django.test import TransactionTestCase
 
 from capabilities import catalogue
 from escrow import orders
-from outbox import snapshots
 from outbox.documents import hooks
 from outbox.files import access
+from outbox.snapshots import kinds as snapshot_kinds
 from outbox.testing import Receiver
 from tests.host.models import Member
 from tests.support import postgres
@@ -166,7 +166,7 @@ def heard():
 
 @pytest.fixture(autouse=True)
 def own_registries(monkeypatch):
-    monkeypatch.setattr(snapshots, "providers", {})
+    monkeypatch.setattr(snapshot_kinds, "providers", {})
     monkeypatch.setattr(orders, "handlers", {})
     monkeypatch.setattr(hooks, "registry", {})
     monkeypatch.setattr(access, "hooks", {})

@@ -22,12 +22,12 @@ from django.db import transaction
 
 from capabilities.models import ModuleDecision
 from escrow.models import Crossing, Order
-from outbox.console import panels
-from outbox.console.alerts import findings
+from outbox.core import jobs
 from outbox.documents.models import Document, Envelope
-from outbox.engine import jobs
 from outbox.files.models import PendingOp
 from outbox.models import Message
+from outbox.monitoring import panels
+from outbox.monitoring.alerts import findings
 from tests.host.models import Invoice
 from tests.support.processes import ROOT
 

@@ -5,8 +5,9 @@ from django.db import NotSupportedError
 from django.db.models import ProtectedError
 from standardwebhooks import Webhook
 
-from outbox import api, vault
+from outbox import api
 from outbox.models import AuditEntry, Message, Remote
+from outbox.remotes import vault
 from outbox.transport.signing import new_secret
 from tests.support.helpers import emit, emit_numbers, fresh, remote
 
@@ -22,7 +23,7 @@ def test_a_declared_remotes_secrets_never_reach_the_database(crm, declare):
     declare(TOKEN="the-token", SIGNING_SECRETS=secret, TIMEOUT="7")
     call_command("migrate", verbosity=0)
     assert (remote().url, remote().timeout, remote().sealed_secrets) == (crm.url, 7, "")
-    assert "the-token" not in everything_stored() + repr(remote().config) + repr(remote().endpoint())
+    assert "the-token" not in everything_stored() + repr(remote().current_config) + repr(remote().get_endpoint())
     assert secret[6:] not in everything_stored()
     with pytest.raises(api.InvalidRemote, match="change it there"):
         api.save_remote("crm", actor="ada", timeout=1)
@@ -47,10 +48,10 @@ def test_the_stored_form_of_secrets_keeps_opening():
 def test_secrets_survive_a_rotation_of_the_secret_key(receiver, settings):
     api.save_remote("crm", actor="ada", url=receiver.url, token="the-token")
     settings.SECRET_KEY, settings.SECRET_KEY_FALLBACKS = "new", [settings.SECRET_KEY]
-    assert remote().endpoint().token == "the-token"
+    assert remote().get_endpoint().token == "the-token"
     call_command("migrate", verbosity=0)
     settings.SECRET_KEY_FALLBACKS = []
-    assert remote().endpoint().token == "the-token"
+    assert remote().get_endpoint().token == "the-token"
 
 
 def test_a_lost_key_holds_the_backlog_says_why_and_destroys_nothing(receiver, settings):

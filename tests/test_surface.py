@@ -144,9 +144,9 @@ def routes(urls):
 
 
 def surface():
-    from outbox.console import groups, panels
+    from outbox.core import jobs
     from outbox.documents.recording import EVENTS
-    from outbox.engine import jobs
+    from outbox.monitoring import groups, panels
 
     announcements, granted = calls("db.announce"), groups.declared()
     models = [model._meta for app in apps.get_app_configs() if app.name in APPS for model in app.get_models()]

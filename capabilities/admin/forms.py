@@ -12,7 +12,7 @@ from django.views.decorators.debug import sensitive_variables
 from capabilities import values
 from capabilities.catalogue import Module
 from capabilities.decisions import MAX_REASON_LENGTH
-from outbox.engine import log
+from outbox.core import log
 
 # After this many wrong passwords in a row the session ends, so that a borrowed one cannot guess.
 MAX_GUESSES = 5

@@ -16,8 +16,8 @@ from capabilities.options import options
 from outbox.admin.base import Page, may, permission
 from outbox.admin.display import badge, standing, time_column
 from outbox.admin.logs import attempts_of
+from outbox.core.times import moment
 from outbox.models import AuditEntry, Remote
-from outbox.times import moment
 
 _TONES = {"pending": "warn", "applied": "good", "failed": "bad"}
 # Audit entries that the catalogue shows for each module. Its own page has more.

@@ -11,14 +11,14 @@ from django.utils.translation import gettext_lazy, ngettext
 from escrow import api
 from escrow.crossings import Terms, ahead_of
 from escrow.models import Account, BadRow, Crossing, Feed, Order, Transfer
-from outbox import reasons
 from outbox.admin.base import Page, WholeValueSearch, may, permission
 from outbox.admin.display import badge, grouped, standing, time_column
 from outbox.admin.filters import ChoiceFilter
 from outbox.admin.logs import attempts_of
+from outbox.core.times import moment
+from outbox.engine import reasons
 from outbox.errors import OutboxError
 from outbox.models import Message
-from outbox.times import moment
 
 _TONES = {"settled": "good", "answered": "good", "review": "bad", "refused": "quiet", "closed": "quiet"}
 

@@ -6,7 +6,7 @@ from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from escrow.values import MAX_NAME_LENGTH, to_units
-from outbox.engine.history import AppendOnly
+from outbox.core.append_only import AppendOnly
 
 
 class Account(models.Model):

@@ -10,7 +10,7 @@ from django.utils.translation import gettext_lazy as _
 
 from escrow.models.ledger import Transfer
 from escrow.values import MAX_NAME_LENGTH, to_units
-from outbox.engine.rows import Leased, LeasedQuerySet, Owed, OwedQuerySet
+from outbox.core.leases import Leased, LeasedQuerySet, Owed, OwedQuerySet
 from outbox.models import Message, Remote
 from outbox.transport.urls import MAX_LENGTH
 

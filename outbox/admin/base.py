@@ -31,7 +31,7 @@ from outbox.admin.figures import FigureFilter
 from outbox.admin.filters import TimeFilter
 from outbox.admin.forms import ReasonForm
 from outbox.admin.lists import List, NearPaginator
-from outbox.engine import log
+from outbox.core import log
 from outbox.errors import OutboxError
 from outbox.models import Attempt, AuditEntry, Confirmation, Heartbeat
 

@@ -16,12 +16,12 @@ from outbox.admin.figures import rows_of
 from outbox.admin.remotes import remote_badge
 from outbox.admin.running import alert_badge, job_badge
 from outbox.admin.viewer import Viewer
-from outbox.console import status
-from outbox.console.panels import Panel, Trouble
-from outbox.console.status import Standing
 from outbox.models import Alert, Attempt, Attention, Heartbeat, Overview, Remote
+from outbox.monitoring import status
+from outbox.monitoring.panels import Panel, Trouble
+from outbox.monitoring.status import Standing
 from outbox.options import options
-from outbox.remotes import DRAIN
+from outbox.remotes.lookup import DRAIN
 
 # The most that are shown: of remotes, of remotes that are down in the headline, of alerts, and of a trouble's rows.
 REMOTES = 25

@@ -13,10 +13,10 @@ from django.utils.translation import gettext as _
 
 from outbox.admin.display import grouped, linked
 from outbox.admin.viewer import Viewer
-from outbox.console import tallies
-from outbox.console.tallies import Period
+from outbox.core.times import local
 from outbox.models import Attempt, Remote
-from outbox.times import local
+from outbox.monitoring import tallies
+from outbox.monitoring.tallies import Period
 
 # So that one failure among thousands still shows.
 THINNEST = 2.0

@@ -12,7 +12,7 @@ from django.utils.html import format_html
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
-from outbox.times import moment, since
+from outbox.core.times import moment, since
 from outbox.transport.urls import without_query
 
 

@@ -19,7 +19,7 @@ from django.utils import timezone, translation
 from django.utils.html import strip_tags
 from django.utils.safestring import SafeData
 
-from outbox.times import local
+from outbox.core.times import local
 
 # Rows held at once. Each may carry a payload.
 CHUNK = 100

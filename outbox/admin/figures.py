@@ -9,10 +9,10 @@ from django.db.models import QuerySet
 from django.http import HttpRequest
 from django.utils.translation import gettext_lazy as _
 
-from outbox.console import panels
-from outbox.console.panels import Figure, Panel
-from outbox.console.status import with_remote
 from outbox.models import Remote
+from outbox.monitoring import panels
+from outbox.monitoring.panels import Figure, Panel
+from outbox.monitoring.status import with_remote
 
 
 def _figures(panel: Panel) -> Iterator[Figure]:

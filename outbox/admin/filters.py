@@ -11,7 +11,7 @@ from django.http import HttpRequest
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
-from outbox.times import read_time
+from outbox.core.times import read_time
 
 _SPANS = {
     "hour": (_("Last hour"), timedelta(hours=1)),

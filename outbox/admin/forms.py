@@ -4,10 +4,10 @@ from django import forms
 from django.utils.translation import gettext_lazy as _
 from django.views.decorators.debug import sensitive_variables
 
-from outbox import steering
 from outbox.errors import InvalidRemote, UnusableRemote
 from outbox.models import Remote
-from outbox.remote_config import CLEANERS, PLAIN_FIELDS, SECRET_FIELDS
+from outbox.remotes import actions
+from outbox.remotes.config import CLEANERS, PLAIN_FIELDS, SECRET_FIELDS
 from outbox.transport.urls import HIDDEN
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ class RemoteForm(ModelForm):
             return
         try:
             remote = self.instance if self.instance.pk else Remote(name=self.cleaned_data["name"])
-            steering.plan_changes(remote, self.values(), guarded=True)
+            actions.plan_changes(remote, self.values(), guarded=True)
         except InvalidRemote as error:
             field = error.field if error.field in self.fields else None
             self.add_error(field, f"{self.fields[field].label} {error.problem}." if field else str(error))

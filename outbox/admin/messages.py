@@ -11,12 +11,13 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext
 
-from outbox import api, reasons
+from outbox import api
 from outbox.admin.base import WholeValueSearch, may, permission
 from outbox.admin.display import badge, grouped, path_column, standing, time_column
 from outbox.admin.filters import ChoiceFilter
 from outbox.admin.logs import attempts_of
-from outbox.messages.steering import heads_of
+from outbox.engine import reasons
+from outbox.messages.actions import heads_of
 from outbox.models import Message
 
 _TONES = {"pending": "warn", "delivered": "good", "parked": "bad", "discarded": "quiet"}

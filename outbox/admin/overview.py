@@ -15,8 +15,8 @@ from outbox.admin.base import Page
 from outbox.admin.board import Board
 from outbox.admin.figures import remote_named
 from outbox.admin.viewer import Viewer
-from outbox.console import panels
 from outbox.models import Alert, Attempt, Attention, Heartbeat, Overview, Remote
+from outbox.monitoring import panels
 
 
 class _BoardAdmin(Page):

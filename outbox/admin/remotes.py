@@ -11,16 +11,17 @@ from django.utils.html import format_html
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext
 
-from outbox import api, steering
+from outbox import api
 from outbox.admin.base import Page, may, permission
 from outbox.admin.display import badge, grouped, time_column
 from outbox.admin.forms import RemoteForm, RenameForm, RotationForm, TestMessageForm
-from outbox.engine.db import write_transaction
+from outbox.core.db import write_transaction
+from outbox.core.times import moment
 from outbox.errors import InvalidRemote, OutboxError, UnusableRemote
 from outbox.models import Message, Remote
-from outbox.remote_config import RemoteConfig
-from outbox.remotes import declared_columns, lock
-from outbox.times import moment
+from outbox.remotes.actions import add_remote
+from outbox.remotes.config import RemoteConfig
+from outbox.remotes.lookup import declared_columns, lock
 from outbox.transport.urls import is_http, origin
 
 
@@ -127,7 +128,7 @@ class RemoteAdmin(Page):
     def save_model(self, request: HttpRequest, obj: Remote, form: RemoteForm, change: bool) -> None:
         values = form.values() | {"actor": request.user, "reason": form.cleaned_data["reason"], "guarded": True}
         if not change:
-            obj.pk = steering.add_remote(obj.name, **values).pk
+            obj.pk = add_remote(obj.name, **values).pk
             return
         before = lock(obj.pk)
         saved = api.save_remote(before.name, **values)
@@ -137,12 +138,12 @@ class RemoteAdmin(Page):
 
     def story(self, request: HttpRequest, row: Remote) -> dict[str, Any]:
         buttons = {"pause": _("Pause")} if row.mode == Remote.Mode.ACTIVE else {"resume": _("Resume")}
-        if is_http(row.config.url) and not row.is_withdrawn:
+        if is_http(row.current_config.url) and not row.is_withdrawn:
             buttons |= {"test": _("Test"), "send_test": _("Send a test message")}
             with contextlib.suppress(UnusableRemote):
                 if not row.is_declared:
                     buttons["rotate"] = _("Rotate the signing secret")
-                    if len(row.endpoint().signing_secrets) > 1:
+                    if len(row.get_endpoint().signing_secrets) > 1:
                         buttons["retire"] = _("Retire old secrets")
         if not row.is_declared:
             buttons["rename"] = _("Rename")
@@ -169,12 +170,12 @@ class RemoteAdmin(Page):
 
     @admin.display(description=gettext_lazy("policy"))
     def policy(self, remote: Remote) -> str:
-        return retry_summary(remote.config)
+        return retry_summary(remote.current_config)
 
     @admin.display(description=gettext_lazy("secrets"))
     def secrets(self, remote: Remote) -> str:
         try:
-            endpoint = remote.endpoint()
+            endpoint = remote.get_endpoint()
         except UnusableRemote as error:
             return str(error)
         count = len(endpoint.signing_secrets)

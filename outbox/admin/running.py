@@ -9,7 +9,7 @@ from django.utils.translation import gettext_lazy as _
 
 from outbox.admin.base import Page
 from outbox.admin.display import badge, path_column, time_column
-from outbox.engine import jobs
+from outbox.core import jobs
 from outbox.models import Alert, Heartbeat
 
 

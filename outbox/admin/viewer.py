@@ -10,9 +10,9 @@ from django.db.models import Model
 from django.http import HttpRequest
 
 from outbox.admin.display import admin_url
-from outbox.console import panels
-from outbox.console.panels import Panel
 from outbox.models import Remote
+from outbox.monitoring import panels
+from outbox.monitoring.panels import Panel
 
 
 class Viewer:

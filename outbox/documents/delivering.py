@@ -10,16 +10,16 @@ from django.db import OperationalError, transaction
 from django.db.models import F
 from django.utils import timezone
 
+from outbox.core import log, sql
+from outbox.core.budget import Budget
+from outbox.core.jobs import Counts
+from outbox.core.leases import write
 from outbox.documents import identity, lines, recording, states
 from outbox.documents.models import Document, Envelope
 from outbox.documents.models.peers import Setback
 from outbox.documents.options import read
 from outbox.documents.visits import Load, Row, Visit
-from outbox.engine import log, sql
-from outbox.engine.budget import Budget
-from outbox.engine.jobs import Counts
-from outbox.engine.pump import Claimed, Finished, pump
-from outbox.engine.rows import write
+from outbox.engine.dispatcher import Claimed, Finished, dispatch
 from outbox.models import Remote
 
 PASS_SIZE = 100
@@ -32,7 +32,7 @@ Link = tuple[int, str, str]
 
 def deliver(budget: Budget) -> Counts:
     work = _Pass()
-    return pump(work, _Grace(budget, work))
+    return dispatch(work, _Grace(budget, work))
 
 
 def next_due() -> datetime | None:

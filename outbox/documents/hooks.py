@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from outbox.core.spelling import dotted_name
 from outbox.documents.errors import InvalidDocument
 from outbox.documents.models import Document, Envelope
 from outbox.documents.protocol import Admit, Answer, Final
-from outbox.spelling import dotted_name
 
 G = TypeVar("G", bound=Callable[[Envelope], Answer])
 P = TypeVar("P", bound=Callable[[Document], Final])

@@ -27,7 +27,7 @@ def signed(request: Request, *, sender: str, recipient: str, keys: Sequence[str]
 
 class HttpTransport:
     def __init__(self, peer: Remote, node: str) -> None:
-        self.peer_node, self.node, self.endpoint = peer.name, node, peer.endpoint()
+        self.peer_node, self.node, self.endpoint = peer.name, node, peer.get_endpoint()
         if not urls.is_http(self.endpoint.url):
             raise UnusableRemote(f"{peer} cannot be a peer: its URL is not http(s).")
         if not self.endpoint.signing_secrets:

@@ -2,10 +2,10 @@
 
 from django.db.models import Exists, OuterRef, Q
 
-from outbox import remotes
 from outbox.documents.models import Document, Envelope
 from outbox.documents.options import options
 from outbox.models import Remote
+from outbox.remotes import lookup
 
 State = Document.State
 
@@ -28,4 +28,4 @@ def remotes_known_as(node: str) -> list[Remote]:
     """The remote of that name, followed by any that had it when one of their documents began."""
     began = Document.objects.filter(peer=OuterRef("pk"), peer_node=node)
     renamed = [each for each in Remote.objects.filter(Exists(began)).exclude(name=node) if not each.is_withdrawn]
-    return [named, *renamed] if (named := remotes.find_remote(node)) else renamed
+    return [named, *renamed] if (named := lookup.find_remote(node)) else renamed

@@ -1,9 +1,9 @@
 """This app's job."""
 
+from outbox.core.jobs import Job
 from outbox.documents import delivering
 from outbox.documents.lines import DELIVER
 from outbox.documents.models import Document, Envelope
-from outbox.engine.jobs import Job
 
 
 def _owed() -> int:

@@ -10,9 +10,9 @@ from typing import Any
 
 from django.utils import timezone
 
+from outbox.core.leases import write
 from outbox.documents.models import Document, Envelope
 from outbox.documents.models.log import EnvelopeQuerySet
-from outbox.engine.rows import write
 
 DELIVER = "documents.deliver"
 NO_SETBACK: dict[str, Any] = {"setback": "", "setback_at": None, "failures": 0, "last_error": ""}

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from outbox import remote_config
 from outbox.cleaning import Cleaner, class_with
 from outbox.documents.errors import InvalidDocument
 from outbox.errors import InvalidRemote
 from outbox.options import cleaned, remembered, remote_names
+from outbox.remotes import config
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +22,7 @@ class Options:
 def _node(name: Any) -> str:
     try:
         # The other side names a remote after it.
-        remote_config.check_name(name)
+        config.check_name(name)
     except InvalidRemote as error:
         raise ValueError(error.problem) from None
     return str(name)

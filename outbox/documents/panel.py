@@ -3,10 +3,10 @@
 from django.db.models import Q
 from django.utils.translation import gettext_lazy as _
 
-from outbox.console.panels import Figure, Panel, Trouble
-from outbox.console.retention import Trimmer
 from outbox.documents.models import Delivery, Document, Envelope, Session
 from outbox.documents.models.log import FAILING, STALLED
+from outbox.monitoring.panels import Figure, Panel, Trouble
+from outbox.monitoring.retention import Trimmer
 
 
 def _trim(trimmer: Trimmer) -> None:

@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 
 from django.utils import timezone
 
-from outbox import remotes
+from outbox.core.db import write_transaction
 from outbox.documents import lines
 from outbox.documents.http import HttpTransport
 from outbox.documents.models import Document, Presence
@@ -13,8 +13,8 @@ from outbox.documents.models.peers import Setback
 from outbox.documents.options import options
 from outbox.documents.transport import Receipt, Transport
 from outbox.engine.cluster import wake
-from outbox.engine.db import write_transaction
 from outbox.models import Remote
+from outbox.remotes import lookup
 
 # Our retry is a request that the peer hears, which makes it retry. Two that both keep failing must not spin.
 WAKE_GAP = timedelta(seconds=60)
@@ -38,7 +38,7 @@ def looked_up(peer: Remote, node: str, receipt: Receipt) -> None:
     changes = {"woken_at": None} if receipt.setback != before.setback else {}
     Presence.objects.filter(pk=before.pk).update(looked_at=now, setback=receipt.setback, error=receipt.error, **changes)
     if not receipt.error:
-        remotes.note_success(peer)
+        lookup.note_success(peer)
         if before.setback:
             for document in _held_past(now, peer, node).exclude(setback=Setback.SEND_FAILED).take():
                 lines.cut_backoff(document, now)

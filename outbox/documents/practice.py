@@ -11,8 +11,8 @@ from django.test import RequestFactory, TestCase
 from outbox.documents import http, protocol, views, wire
 from outbox.documents.models import Document, Envelope
 from outbox.documents.protocol import Admit, Answer, Final, Refusal
-from outbox.practice import Receiver, Request, Response
 from outbox.transport import signing
+from outbox.transport.fakes import Receiver, Request, Response
 
 
 class Peer:

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from django.db.models import Q
 from django.utils import timezone
 
-from outbox import cleaning, remotes
+from outbox import cleaning
+from outbox.core.db import write_transaction
+from outbox.core.leases import write
 from outbox.documents import lines, peers, protocol, states
 from outbox.documents.errors import DocumentClosed, DocumentStalled, InvalidDocument
 from outbox.documents.models import Document, Envelope
@@ -13,10 +15,9 @@ from outbox.documents.models.log import ACK_TIMEOUT
 from outbox.documents.options import our_node
 from outbox.documents.protocol import MAX_UPDATE_BYTES, Final
 from outbox.engine.cluster import wake
-from outbox.engine.db import write_transaction
-from outbox.engine.rows import write
 from outbox.errors import UnusableRemote
 from outbox.models import Remote
+from outbox.remotes import lookup
 
 # Updates that are read at once, each of up to 1 MiB.
 CHUNK = 50
@@ -31,7 +32,7 @@ def clean_ack_timeout(seconds: object) -> int:
 
 def propose(peer: str | Remote, *, title: str, ack_timeout: int = ACK_TIMEOUT) -> Document:
     """Start a document with a peer. It can be published to at once."""
-    node, remote = our_node(), remotes.get_remote(peer)
+    node, remote = our_node(), lookup.get_remote(peer)
     if remote.name == node:
         raise InvalidDocument(f"{node!r} is our own OUTBOX['NODE']. A peer is named after the other side's.")
     try:

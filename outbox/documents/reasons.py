@@ -2,12 +2,12 @@
 
 from django.utils.translation import gettext as _
 
+from outbox.core.times import moment
 from outbox.documents import lines
 from outbox.documents.models import Document, Envelope, Presence
 from outbox.documents.models.peers import Setback
 from outbox.engine.kinds import Reason
 from outbox.models import Remote
-from outbox.times import moment
 
 State, Line = Document.State, Envelope.Line
 

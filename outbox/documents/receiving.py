@@ -6,15 +6,15 @@ from uuid import UUID
 from django.db import IntegrityError, connection, transaction
 from django.utils import timezone
 
+from outbox.core import db, log, sql
+from outbox.core.budget import Budget
+from outbox.core.leases import write
 from outbox.documents import hooks, identity, lines, peers, protocol, states
 from outbox.documents.errors import AlreadyAnswered
 from outbox.documents.models import Delivery, Document, Envelope, Session
 from outbox.documents.protocol import Admit, Answer, Later, Refusal, Reject, Request
 from outbox.documents.publishing import clean_ack_timeout
-from outbox.engine import db, log, sql
-from outbox.engine.budget import Budget
 from outbox.engine.cluster import wake
-from outbox.engine.rows import write
 from outbox.models import Remote
 
 __all__ = ["receive"]

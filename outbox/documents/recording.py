@@ -9,6 +9,9 @@ from functools import partial
 from django.db.models import F
 from django.utils import timezone
 
+from outbox.core import db, log, sql
+from outbox.core.leases import from_now, write
+from outbox.core.outcomes import Done, Outcome, Refused, Retry, Wait
 from outbox.documents import lines, peers, states, wire
 from outbox.documents.errors import AlreadyAnswered
 from outbox.documents.models import Delivery, Document, Envelope, Session
@@ -17,9 +20,6 @@ from outbox.documents.models.peers import Setback
 from outbox.documents.protocol import Admit, Final, Reject
 from outbox.documents.transport import Receipt
 from outbox.documents.visits import Load, Row, Try, Visit, way_of
-from outbox.engine import db, log, sql
-from outbox.engine.outcomes import Done, Outcome, Refused, Retry, Wait
-from outbox.engine.rows import from_now, write
 from outbox.models import Attempt
 from outbox.transport.reply import Reply
 

@@ -2,18 +2,18 @@
 
 from django.utils import timezone
 
-from outbox import remotes
+from outbox.core.db import write_transaction
+from outbox.core.leases import write
 from outbox.documents import states
 from outbox.documents.errors import InvalidDocument
 from outbox.documents.models import Document, Session
-from outbox.engine.db import write_transaction
-from outbox.engine.rows import write
 from outbox.models import Remote
+from outbox.remotes import lookup
 
 
 def open_session(peer: str | Remote) -> Session:
     """Deliveries to the peer reuse it, and leave it open, until `seal_session`. This uses no network."""
-    return Session.objects.create(peer=remotes.get_remote(peer), opener=Session.Opener.APP)
+    return Session.objects.create(peer=lookup.get_remote(peer), opener=Session.Opener.APP)
 
 
 def seal_session(session: Session) -> bool:

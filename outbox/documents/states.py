@@ -3,13 +3,14 @@
 from django.db.models import F
 from django.utils import timezone
 
+from outbox.core import log, sql
+from outbox.core.announcements import announce
+from outbox.core.leases import write
 from outbox.documents import lines, signals
 from outbox.documents.errors import AlreadyAnswered, InvalidDocument
 from outbox.documents.models import Document, Envelope
 from outbox.documents.models.log import SENDS
 from outbox.documents.protocol import Admit, Final, Reject
-from outbox.engine import db, log, sql
-from outbox.engine.rows import write
 
 State = Document.State
 
@@ -39,7 +40,7 @@ def answer_proposal(document: Document, answer: Final) -> None:
         return
     _become(document, State.ACTIVE)
     write(document, **lines.NO_SETBACK)
-    db.announce(signals.document_admitted, Document, document=document)
+    announce(signals.document_admitted, Document, document=document)
 
 
 def answer_envelope(document: Document, envelope: Envelope, answer: Final) -> bool:
@@ -61,11 +62,11 @@ def answer_envelope(document: Document, envelope: Envelope, answer: Final) -> bo
     if envelope.is_ours:
         if isinstance(answer, Reject):
             log.warning("documents.rejected", document=document.pk, position=envelope.position, reason=answer.reason)
-        db.announce(signals.envelope_answered, Envelope, envelope=envelope)
+        announce(signals.envelope_answered, Envelope, envelope=envelope)
         if document.state == State.STALLED:
             resume(document)
     elif isinstance(answer, Admit):
-        db.announce(signals.envelope_admitted, Envelope, envelope=envelope)
+        announce(signals.envelope_admitted, Envelope, envelope=envelope)
     return True
 
 
@@ -76,7 +77,7 @@ def stall(document: Document, envelope: Envelope) -> None:
     )
     _become(document, State.STALLED, seen)
     log.warning("documents.stalled", document=document.pk, peer=document.peer.name, position=envelope.position)
-    db.announce(signals.document_stalled, Document, document=document)
+    announce(signals.document_stalled, Document, document=document)
 
 
 def resume(document: Document) -> None:
@@ -91,5 +92,5 @@ def close(document: Document, reason: str, *, state: str = State.CLOSED) -> int:
     _become(document, state, reason)
     unanswered = Envelope.objects.filter(document=document, answered_at=None)
     abandoned = unanswered.update(state=Envelope.State.ABANDONED, line="", due_at=None)
-    db.announce(signals.document_closed, Document, document=document)
+    announce(signals.document_closed, Document, document=document)
     return abandoned

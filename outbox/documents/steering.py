@@ -3,13 +3,13 @@
 from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.utils import timezone
 
+from outbox.core.db import write_transaction
+from outbox.core.text import storable
 from outbox.documents import lines, states
 from outbox.documents.errors import InvalidDocument
 from outbox.documents.models import Document, Envelope
 from outbox.engine.cluster import wake
-from outbox.engine.db import write_transaction
 from outbox.models import AuditEntry
-from outbox.text import storable
 
 
 def resume(document: Document, *, actor: object, reason: str = "") -> bool:

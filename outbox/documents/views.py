@@ -13,14 +13,14 @@ from django.http import HttpRequest, HttpResponse, UnreadablePostError
 from django.views.decorators.csrf import csrf_exempt
 from django.views.decorators.debug import sensitive_variables
 
-from outbox import remote_config
+from outbox.core import db, log
 from outbox.documents import identity, receiving, wire
 from outbox.documents.models import Document
 from outbox.documents.options import options
 from outbox.documents.protocol import Refusal
-from outbox.engine import db, log
 from outbox.errors import InvalidRemote, UnusableRemote
 from outbox.models import Remote
+from outbox.remotes import config
 from outbox.transport import signing
 
 # Any other refusal is a 409: the request is sound, and does not fit what we hold.
@@ -106,7 +106,7 @@ def _verify(request: HttpRequest) -> _Caller:
 @sensitive_variables()
 def _keys_of(remote: Remote) -> Sequence[str]:
     try:
-        return remote.endpoint().signing_secrets
+        return remote.get_endpoint().signing_secrets
     except UnusableRemote:
         return ()
 
@@ -137,7 +137,7 @@ def _read(request: HttpRequest) -> bytes:
 def _name(request: HttpRequest, header: str) -> str:
     name = request.headers.get(header, "")
     try:
-        remote_config.check_name(name)
+        config.check_name(name)
     except InvalidRemote:
         raise Refusal("malformed", f"The header {header} must name a node.") from None
     return name

@@ -8,17 +8,17 @@ from itertools import accumulate, groupby
 
 from django.db.models.functions import Length
 
+from outbox.core import db, log
+from outbox.core.budget import Budget
+from outbox.core.leases import LEASE_MARGIN, from_now
+from outbox.core.text import internal_error, storable
 from outbox.documents import peers, protocol, sessions, states
 from outbox.documents.models import Document, Envelope, Session
 from outbox.documents.models.peers import Setback
 from outbox.documents.protocol import Admit, Answer, Final
 from outbox.documents.transport import Receipt, Transport
-from outbox.engine import db, log
-from outbox.engine.budget import Budget
-from outbox.engine.rows import LEASE_MARGIN, from_now
 from outbox.errors import UnusableRemote
 from outbox.models import Remote
-from outbox.text import our_fault, storable
 
 # Seconds after the look-up in which sends may start. What is left stays due, and goes first in the next pass.
 SENDING = 5.0
@@ -58,7 +58,7 @@ def way_of(row: Row) -> str:
 class Visit:
     def __init__(self, peer: Remote, node: str, peer_node: str, loads: list[Load]) -> None:
         self.peer, self.node, self.peer_node, self.loads = peer, node, peer_node, loads
-        self.lease_seconds = peer.config.timeout + LEASE_MARGIN
+        self.lease_seconds = peer.current_config.timeout + LEASE_MARGIN
         self.lookup = Receipt(error="A fault of ours", setback=Setback.LOOKUP_FAILED)
         # Saved with the outcomes, so that a crash leaves none open.
         self.opened: Session | None = None
@@ -132,7 +132,7 @@ class Visit:
             return replace(receipt, error=storable(receipt.error))
         except Exception as error:
             log.exception("documents.transport_failed", peer=self.peer.name)
-            return Receipt(error=our_fault(error))
+            return Receipt(error=internal_error(error))
 
 
 def _parcel_of(rows: list[Row]) -> list[Row]:

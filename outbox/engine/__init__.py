@@ -1,1 +1,1 @@
-"""What every kind of owed work shares. It knows nothing of remotes, messages or HTTP."""
+"""Carrying work out: kinds, the executor, the dispatcher, job runs, the scheduler and the django-q2 broker."""

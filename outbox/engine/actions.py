@@ -1,13 +1,19 @@
-"""What staff can do to the rows of any kind."""
+"""What staff can do to the work of any kind."""
 
 from typing import Any
 
 from django.db.models import Model, Q, QuerySet
 from django.utils import timezone
 
-from outbox import bulk, remotes
-from outbox.engine.db import write_transaction
+from outbox.core import bulk
+from outbox.core.db import write_transaction
+from outbox.engine.cluster import wake
 from outbox.engine.kinds import kind_of
+from outbox.models import Remote
+from outbox.models.logs import audit
+from outbox.remotes import lookup
+from outbox.remotes.health import Health
+from outbox.remotes.lookup import DRAIN
 
 
 def retry(rows: Model | QuerySet[Any], *, actor: object, reason: str = "") -> int:
@@ -18,8 +24,22 @@ def retry(rows: Model | QuerySet[Any], *, actor: object, reason: str = "") -> in
         with write_transaction():
             remote, now = kind.lock(remote_pk), timezone.now()
             taken = failed.filter(pk__in=pks).take()
-            bulk.audit(((row, {}) for row in taken), "retried", actor=actor, reason=reason)
+            audit(((row, {}) for row in taken), "retried", actor=actor, reason=reason)
             kind.rows.write((row, {"due_at": now, **({} if row.due_at else {"attempts": 0})}) for row in taken)
-            remotes.hurry(remote)
+            hurry(remote)
             count += len(taken)
     return count
+
+
+def hurry(remote: Remote) -> None:
+    """A person has asked for a locked remote's work to go, so have its open breakers probe now."""
+    if remote.is_down:
+        health = Health(remote, "")
+        health.probe_now()
+        health.save()
+    wake(DRAIN)
+
+
+def probe_now(remote: Remote) -> None:
+    with write_transaction():
+        hurry(lookup.lock(remote.pk))

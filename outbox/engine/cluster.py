@@ -20,12 +20,12 @@ from django_q.models import OrmQ, Schedule
 from django_q.signing import SignedPackage
 from django_q.tasks import async_task
 
-from outbox.engine import db, jobs, log, sql
-from outbox.engine.agenda import HAND_OUT_GAP, Agenda
-from outbox.engine.heartbeats import Heartbeat
-from outbox.engine.jobs import Counts, Job
+from outbox.core import db, jobs, log, sql
+from outbox.core.jobs import Counts, Job
 from outbox.engine.listener import Listener, notify
-from outbox.engine.passes import run_pass
+from outbox.engine.runs import run_once
+from outbox.engine.scheduler import HAND_OUT_GAP, Scheduler
+from outbox.models.heartbeat import Heartbeat
 
 TASK = "outbox.engine.cluster.run_job"
 BROKER = "outbox.engine.cluster.Broker"
@@ -40,7 +40,7 @@ def run_job(name: str) -> Counts | None:
     job = jobs.registry.get(name)
     if job is None:
         return None
-    counts = run_pass(job, _Wake(name))
+    counts = run_once(job, _Wake(name))
     if counts is not None and Conf.BROKER_CLASS != BROKER and job.is_due():
         _enqueue(job)
     return counts
@@ -134,7 +134,7 @@ class Broker(ORM):  # type: ignore[misc]
             return super().dequeue()
         if self._listener is None:
             self._listener = Listener()
-            self._agenda = Agenda(Conf.WORKERS)
+            self._agenda = Scheduler(Conf.WORKERS)
             self._look_at = self._ask_at = self._poll_at = self._tick_at = 0.0
         try:
             tasks = self._passes(self._listener) + self._host_tasks()

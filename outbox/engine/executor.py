@@ -11,20 +11,21 @@ from typing import Any
 
 from django.db import transaction
 
-from outbox import remotes
-from outbox.breaker import Breaker, Health, breakers_of
-from outbox.engine import db, sql
-from outbox.engine.budget import Budget
-from outbox.engine.jobs import Counts, Job
+from outbox.core import db, sql
+from outbox.core.budget import Budget
+from outbox.core.connections import meanwhile
+from outbox.core.jobs import Counts, Job
+from outbox.core.leases import LEASE_MARGIN, Leased, from_now
+from outbox.core.outcomes import Done, Outcome, Refused, Retry, Wait
+from outbox.core.text import internal_error
+from outbox.engine.dispatcher import LOOK_EVERY, Claimed, Finished, dispatch
 from outbox.engine.kinds import Kind, Try, Turn, registry
-from outbox.engine.outcomes import Done, Outcome, Refused, Retry, Wait
-from outbox.engine.pump import LOOK_EVERY, Claimed, Finished, pump
 from outbox.engine.results import Failure, Result
-from outbox.engine.rows import LEASE_MARGIN, Leased, from_now
 from outbox.errors import UnusableRemote
 from outbox.models import Attempt, Remote
 from outbox.options import options
-from outbox.text import our_fault
+from outbox.remotes import lookup
+from outbox.remotes.health import Breaker, Health, breakers_of
 from outbox.transport.client import client_for
 from outbox.transport.endpoint import Endpoint
 
@@ -45,8 +46,8 @@ def run(kinds: Sequence[Kind[Any]], budget: Budget, *, only: Callable[[], set[in
     if not any(kind.lingers for kind in kinds):
         budget.linger = 0
     renewing = any(kind.renews_leases for kind in kinds) and not db.is_private()
-    with db.meanwhile(work.renew_leases, every=RENEW_EVERY) if renewing else nullcontext():
-        return pump(work, budget)
+    with meanwhile(work.renew_leases, every=RENEW_EVERY) if renewing else nullcontext():
+        return dispatch(work, budget)
 
 
 def run_now(kind: Kind[Any], remote: Remote, select: Callable[[Turn], Sequence[Leased]]) -> list[Result]:
@@ -183,7 +184,7 @@ class _Lane:
         for each in finished:
             item, result, was_open = each.item, each.result, self.breaker.is_open
             if isinstance(result, Exception):
-                result = Result(failure=Failure.INTERNAL, error=our_fault(result), data=result)
+                result = Result(failure=Failure.INTERNAL, error=internal_error(result), data=result)
             self.observe(item, result)
             is_back |= was_open and not result.failure
             if row := item.row:
@@ -310,7 +311,7 @@ class _Lane:
                 kind.rows.filter(pk=breaker.suspect, lease=None, due_at__gt=turn.now).update(due_at=turn.now)
             items = self._lease(kind.select(turn, 1)) if kind.room(turn) > 0 else []
         if items:
-            health.probe_in(self.remote.config.timeout + LEASE_MARGIN, probing=True)
+            health.probe_in(self.remote.current_config.timeout + LEASE_MARGIN, probing=True)
         elif is_due and turn.again_in is None:
             self._rest_or_close()
         health.save()
@@ -343,7 +344,7 @@ class _Lane:
 
     def _endpoint(self) -> Endpoint | str:
         try:
-            return self.remote.endpoint()
+            return self.remote.get_endpoint()
         except UnusableRemote as error:
             return str(error)
 
@@ -356,6 +357,6 @@ def close_orphaned_breakers() -> None:
     """Nothing would ever probe for a kind whose app has been uninstalled."""
     for pk in Remote.objects.filter(down_since__isnull=False).values_list("pk", flat=True):
         with db.write_transaction():
-            health = Health(remotes.lock(pk), "")
+            health = Health(lookup.lock(pk), "")
             health.close_all_but(registry)
             health.save()

@@ -5,9 +5,9 @@ from collections import Counter
 
 from django.utils import timezone
 
-from outbox.engine import jobs, log
-from outbox.engine.budget import Budget
-from outbox.engine.jobs import Counts, Job
+from outbox.core import jobs, log
+from outbox.core.budget import Budget
+from outbox.core.jobs import Counts, Job
 
 PAUSE = 0.2
 

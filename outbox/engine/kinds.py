@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from django.db.models import Min, Model
 
-from outbox import breaker, remotes
-from outbox.engine.backoff import Backoff, RetryPolicy
-from outbox.engine.outcomes import Done, Outcome, Refused, Retry, Wait
+from outbox.core.backoff import Backoff, RetryPolicy
+from outbox.core.leases import LEASE_MARGIN, Leased
+from outbox.core.outcomes import Done, Outcome, Refused, Retry, Wait
 from outbox.engine.results import Result
-from outbox.engine.rows import LEASE_MARGIN, Leased
 from outbox.models import Remote
+from outbox.remotes import health, lookup
 from outbox.transport.client import Client
 from outbox.transport.reply import Reply
 
@@ -78,8 +78,8 @@ class Kind(Generic[Row]):
     is_periodic: ClassVar[bool] = False
     # Whether a run that has nothing left to do waits a second for more, which suits work that comes in bursts.
     lingers: ClassVar[bool] = True
-    failures_to_open: ClassVar[int] = breaker.FAILURES_TO_OPEN
-    probes: ClassVar[Backoff] = breaker.PROBES
+    failures_to_open: ClassVar[int] = health.FAILURES_TO_OPEN
+    probes: ClassVar[Backoff] = health.PROBES
     # A request that shows whether the remote is back. Without one, the probe is a row.
     probe: Callable[[Client], Result] | None = None
     # Whether `perform` can take longer than a lease. `renew` is then called every few seconds while it runs.
@@ -113,11 +113,11 @@ class Kind(Generic[Row]):
 
     def lock(self, remote: int) -> Remote:
         """Take the locks that begin a turn. A kind that needs others before the remote's states their order here."""
-        return remotes.lock(remote)
+        return lookup.lock(remote)
 
     def room(self, turn: Turn) -> int:
         """How many more rows may be in flight, counting those of every process."""
-        return int(turn.remote.config.concurrency - self.of_remote(turn.remote).in_flight().count())
+        return int(turn.remote.current_config.concurrency - self.of_remote(turn.remote).in_flight().count())
 
     def select(self, turn: Turn, limit: int) -> Sequence[Row]:
         """Lock up to `limit` rows that are due. A lost worker's rows are due too, and still have their lease."""
@@ -125,7 +125,7 @@ class Kind(Generic[Row]):
         return list(due.order_by("due_at", "pk").take(limit))
 
     def lease_seconds(self, remote: Remote) -> float:
-        return remote.config.timeout + LEASE_MARGIN
+        return remote.current_config.timeout + LEASE_MARGIN
 
     def prepare(self, turn: Turn, rows: Sequence[Row]) -> Sequence[Any]:
         """What `perform` is given for each row that has just been claimed."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from django.db import connections
 
-from outbox.engine.db import ConnectionPool
+from outbox.core.connections import ConnectionPool
 
 # The most database connections that the threads of one run hold between them.
 CONNECTIONS = 4

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from outbox.engine import log
+from outbox.core import log
+from outbox.core.spelling import dotted_name
 from outbox.files.models import Node, PendingOp
-from outbox.spelling import dotted_name
 
 Hook = Callable[[PendingOp, Node], object]
 H = TypeVar("H", bound=Hook)

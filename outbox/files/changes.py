@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from django.db.models import F
 from django.utils import timezone
 
-from outbox import bulk
+from outbox.core import bulk
 from outbox.files import names, queue, staging, tree
 from outbox.files.errors import AlreadyExists, InvalidPath, IsAFolder, NotAFolder, NotFound
 from outbox.files.models import Node, PendingOp

@@ -3,12 +3,13 @@
 import itertools
 import time
 
-from outbox.engine import db, log
+from outbox.core import log
+from outbox.core.announcements import announce
+from outbox.core.text import storable
 from outbox.files import names, queue, sides, sight, signals, tree
 from outbox.files.backends.base import Entry
 from outbox.files.models import Conflict, Node, PendingOp
 from outbox.files.step_results import Clash, Landed
-from outbox.text import storable
 
 Kind = PendingOp.Kind
 UNREAD = "(unread)"
@@ -115,4 +116,4 @@ def note_spared(op: PendingOp, folder_id: int, result: Landed) -> None:
 def report(conflict: Conflict) -> None:
     conflict.save()
     log.warning("files.conflict_found", id=conflict.pk, cause=str(conflict.cause), path=conflict.path)
-    db.announce(signals.conflict_found, Conflict, conflict=conflict)
+    announce(signals.conflict_found, Conflict, conflict=conflict)

@@ -1,4 +1,4 @@
-"""Working the queue off: the engine's pump, with a lane for each drive."""
+"""Working the queue off: the engine's dispatch, with a lane for each drive."""
 
 import time
 from collections import Counter
@@ -10,14 +10,15 @@ from datetime import datetime
 from django.db import transaction
 from django.utils import timezone
 
-from outbox import breaker, remotes
-from outbox.engine import db, log, sql
-from outbox.engine.budget import Budget
+from outbox.core import db, log, sql
+from outbox.core.budget import Budget
+from outbox.core.connections import meanwhile
+from outbox.core.jobs import Counts
+from outbox.core.leases import LEASE_MARGIN, from_now, twin
+from outbox.core.outcomes import Done, Outcome, Retry, Wait
+from outbox.core.text import internal_error, storable
+from outbox.engine.dispatcher import LOOK_EVERY, Claimed, Finished, dispatch
 from outbox.engine.executor import LOST
-from outbox.engine.jobs import Counts
-from outbox.engine.outcomes import Done, Outcome, Retry, Wait
-from outbox.engine.pump import LOOK_EVERY, Claimed, Finished, pump
-from outbox.engine.rows import LEASE_MARGIN, from_now, twin
 from outbox.errors import UnusableRemote
 from outbox.files import access, merging, results, settling, steps, tree
 from outbox.files.backends import backend_for
@@ -27,7 +28,7 @@ from outbox.files.order import Order
 from outbox.files.step_results import Clash, Outdated, Result, Setback
 from outbox.files.steps import Step
 from outbox.models import Attempt, Remote
-from outbox.text import our_fault, storable
+from outbox.remotes import health, lookup
 from outbox.transport.reply import Reply
 
 Kind = PendingOp.Kind
@@ -49,8 +50,8 @@ WHERE mode = 'active' AND EXISTS (SELECT 1 FROM {Node._meta.db_table} WHERE remo
 
 def drain(budget: Budget) -> Counts:
     work = _Drives()
-    with nullcontext() if db.is_private() else db.meanwhile(work.keep_leases, every=RENEW_EVERY):
-        return pump(work, budget)
+    with nullcontext() if db.is_private() else meanwhile(work.keep_leases, every=RENEW_EVERY):
+        return dispatch(work, budget)
 
 
 def next_due() -> datetime | None:
@@ -95,7 +96,7 @@ class _Drives:
         # Callers queue for this lock, and a brief wait would lose its place each time.
         with sql.waiting(2):
             tree.lock(key)
-        return _Lane(remotes.lock(key))
+        return _Lane(lookup.lock(key))
 
     def perform(self, item: _Claim | _Probe) -> _Tried:
         if isinstance(item, _Probe):
@@ -128,13 +129,13 @@ class _Lane:
         self.counts: Counter[str] = Counter()
 
     def record(self, finished: Sequence[Finished[_Claim | _Probe, _Tried]]) -> None:
-        seen, tries = breaker.Health(self.remote, "files"), []
+        seen, tries = health.Health(self.remote, "files"), []
         ops = [each.item.step.op for each in finished if isinstance(each.item, _Claim)]
         held = {id(op) for op in PendingOp.objects.still_held(ops)} if ops else set()
         for each in finished:
             item, tried = each.item, each.result
             if isinstance(tried, Exception):
-                fault = Failed(our_fault(tried))
+                fault = Failed(internal_error(tried))
                 tried = _Tried(result=Setback(error=fault, unsettled=True, unanswered=True))
             if not tried.denial:
                 self._observe(seen, tried.result, probe=isinstance(item, _Probe))
@@ -158,7 +159,7 @@ class _Lane:
             Attempt.log(self.remote, tries, self.now)
         seen.save()
 
-    def _observe(self, seen: breaker.Health, result: Result | None, *, probe: bool) -> None:
+    def _observe(self, seen: health.Health, result: Result | None, *, probe: bool) -> None:
         error = result.error if isinstance(result, Setback) else None
         if error is None:
             seen.succeeded(self.now)
@@ -178,23 +179,23 @@ class _Lane:
         if remote.mode != Remote.Mode.ACTIVE or remote.is_held or (remote.probe_at and remote.probe_at > self.now):
             return Claimed()
         try:
-            backend = backend_for(remote.endpoint())
+            backend = backend_for(remote.get_endpoint())
         except UnusableRemote as error:
             # No fault of the operations: it counts as an outage, and they wait for the fix.
-            seen = breaker.Health(remote, "files")
+            seen = health.Health(remote, "files")
             seen.failed(str(error), None, probe=True, to_open=1)
             seen.save()
             return Claimed()
         if remote.is_down:
-            remote.write(probe_at=from_now(remote.config.timeout + LEASE_MARGIN))
+            remote.write(probe_at=from_now(remote.current_config.timeout + LEASE_MARGIN))
             return Claimed([_Probe(backend)])
         order = Order(remote.pk, self.now)
-        room = min(room, remote.config.concurrency - sum(op.is_in_flight for op in order.started))
+        room = min(room, remote.current_config.concurrency - sum(op.is_in_flight for op in order.started))
         return self._claim(order, backend, room) if room > 0 else Claimed(again_in=LOOK_EVERY)
 
     def _claim(self, order: Order, backend: Backend, room: int) -> Claimed[_Claim | _Probe]:
         claims: list[_Claim] = []
-        timeout, passed = self.remote.config.timeout, 0
+        timeout, passed = self.remote.current_config.timeout, 0
         while len(claims) < room and passed < MAX_BLOCKED:
             clauses = "WHERE remote_id = %s AND due_at <= %s ORDER BY due_at, id LIMIT %s"
             due = sql.take(PendingOp, clauses, [self.remote.pk, self.now, room - len(claims)])
@@ -222,7 +223,7 @@ class _Lane:
         except Exception as error:
             log.exception("work.failed", lane=str(self.remote.pk), id=op.pk)
             rest = {"lease": None, "due_at": from_now(results.BACKOFF.cap), "alarm_at": self.now}
-            PendingOp.objects.filter(pk=op.pk).update(last_error=our_fault(error), **rest)
+            PendingOp.objects.filter(pk=op.pk).update(last_error=internal_error(error), **rest)
             return None
 
     def _may_repeat(self, op: PendingOp) -> bool:
@@ -249,7 +250,7 @@ class _Lane:
             op=op,
             node=node,
             backend=backend,
-            timeout=self.remote.config.timeout,
+            timeout=self.remote.current_config.timeout,
             replay=replay,
             may_land=op.may_land,
             superseded=is_stuck and (bool(node.removed_at) or PendingOp.objects.queued().filter(node=node).exists()),

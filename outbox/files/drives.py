@@ -6,7 +6,7 @@ from typing import IO
 
 from django.db.models import Count, Q, Sum
 
-from outbox import bulk
+from outbox.core import bulk
 from outbox.errors import UnusableRemote
 from outbox.files import changes, names, queue, staging, tree
 from outbox.files.backends import backend_for
@@ -15,7 +15,7 @@ from outbox.files.models import Node, PendingOp
 from outbox.files.names import PathLike
 from outbox.files.reading import Reader
 from outbox.models import Remote
-from outbox.remotes import get_remote
+from outbox.remotes.lookup import get_remote
 from outbox.transport.endpoint import Endpoint
 
 
@@ -143,7 +143,7 @@ def _not_root(path: Sequence[str]) -> Sequence[str]:
 def writable(remote: Remote, path: Sequence[str]) -> Sequence[str]:
     try:
         # With no credentials, which a name does not depend on: work is accepted even if they cannot be read.
-        backend = backend_for(Endpoint(url=remote.config.url))
+        backend = backend_for(Endpoint(url=remote.current_config.url))
         if problem := names.problem(_not_root(path), names.MAX_PATH_BYTES):
             raise ValueError(problem)
         backend.check(names.join(*path))

@@ -1,6 +1,6 @@
 """This app's jobs."""
 
-from outbox.engine.jobs import Job
+from outbox.core.jobs import Job
 from outbox.files import drain, queue, tidying
 from outbox.files.models import PendingOp
 

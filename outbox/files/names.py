@@ -6,10 +6,10 @@ import re
 from collections.abc import Sequence
 from posixpath import splitext
 
+from outbox.core.text import is_storable
 from outbox.files.backends.base import PRIVATE
 from outbox.files.backends.spellings import fold
 from outbox.files.errors import InvalidPath
-from outbox.text import is_storable
 
 MAX_NAME_BYTES = 255
 MAX_PATH_BYTES = 1024

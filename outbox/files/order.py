@@ -10,7 +10,7 @@ from datetime import datetime
 
 from django.db.models import QuerySet
 
-from outbox import bulk
+from outbox.core import bulk
 from outbox.files import names, queue, tree
 from outbox.files.backends.base import TRASH
 from outbox.files.models import Node, PendingOp

@@ -3,9 +3,9 @@
 from django.db.models import Q
 from django.utils.translation import gettext_lazy as _
 
-from outbox.console.panels import Figure, Panel, Trouble
-from outbox.console.retention import Trimmer
 from outbox.files.models import Conflict, Node, PendingOp
+from outbox.monitoring.panels import Figure, Panel, Trouble
+from outbox.monitoring.retention import Trimmer
 
 
 def _trim(trimmer: Trimmer) -> None:

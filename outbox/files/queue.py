@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 from django.db.models import F, QuerySet
 from django.utils import timezone
 
-from outbox import bulk
+from outbox.core import bulk
 from outbox.engine.cluster import wake
 from outbox.files import staging
 from outbox.files.models import Node, PendingOp

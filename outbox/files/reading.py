@@ -10,8 +10,7 @@ from typing import IO, TypeVar
 from django.db import transaction
 from django.utils import timezone
 
-from outbox import breaker
-from outbox.engine import db, sql
+from outbox.core import db, sql
 from outbox.engine.cluster import wake
 from outbox.errors import UnusableRemote
 from outbox.files import merging, queue, sides, sight, staging, tree
@@ -24,6 +23,7 @@ from outbox.files.options import staging_dir
 from outbox.files.sides import Side
 from outbox.files.staging import staged_blob
 from outbox.models import Remote
+from outbox.remotes.health import Health
 
 T = TypeVar("T")
 Path = Sequence[str]
@@ -56,7 +56,7 @@ class Reader:
         """None if the remote is offline, and what we know will do."""
         if not self.offline:
             try:
-                return request(backend_for(self.remote.endpoint()))
+                return request(backend_for(self.remote.get_endpoint()))
             except (Offline, UnusableRemote) as error:
                 self.offline = str(error)
                 transaction.on_commit(self._note_outage, robust=True)
@@ -75,7 +75,7 @@ class Reader:
             return
         with db.write_transaction():
             for remote in sql.take(Remote, "WHERE id = %s AND down_since IS NULL", [self.remote.pk]):
-                health = breaker.Health(remote, "files")
+                health = Health(remote, "files")
                 health.failed(self.offline, None, probe=False, to_open=1)
                 health.probe_now()
                 health.save()

@@ -3,10 +3,10 @@
 from django.utils import timezone
 from django.utils.translation import gettext as _
 
+from outbox.core.times import moment
 from outbox.engine.kinds import Reason
+from outbox.engine.reasons import of_remote
 from outbox.files.models import PendingOp
-from outbox.reasons import of_remote
-from outbox.times import moment
 
 
 def of_operation(op: PendingOp) -> Reason:

@@ -2,9 +2,9 @@
 
 from datetime import datetime, timedelta
 
-from outbox.engine import db
-from outbox.engine.backoff import Backoff
-from outbox.engine.outcomes import Done, Outcome, Retry, Wait
+from outbox.core.announcements import announce
+from outbox.core.backoff import Backoff
+from outbox.core.outcomes import Done, Outcome, Retry, Wait
 from outbox.files import conflicts, merging, queue, settling, signals, tree
 from outbox.files.backends.base import Full, Offline, Versions
 from outbox.files.models import Node, PendingOp
@@ -113,7 +113,7 @@ def _done(op: PendingOp, result: Result, now: datetime) -> None:
 
     op.write(tried_at=now, last_error="")
     queue.end([op], PendingOp.State.DONE)
-    db.announce(signals.operation_done, PendingOp, operation=op)
+    announce(signals.operation_done, PendingOp, operation=op)
     if op.kind == Kind.TRASH and isinstance(result, Landed):
         folder_id = node.remote_parent_id
         tree.forget([node, *tree.beneath(node, "remote_parent")])

@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 
 from django.utils import timezone
 
-from outbox import bulk
+from outbox.core import bulk
 from outbox.files import changes, conflicts, names, queue, sides, staging, tree
 from outbox.files.errors import FileError
 from outbox.files.models import Conflict, Node, PendingOp
 from outbox.files.reading import Reader
 from outbox.files.sides import Choice, Side
+from outbox.models.logs import audit
 
 Keep, Cause = Conflict.Keep, Conflict.Cause
 OURS, THEIRS = "Our copy", "Theirs"
@@ -122,7 +123,7 @@ def keep_one(conflict: Conflict, keep: str, reader: Reader, *, actor: object, re
         if copy and keep == Keep.OURS and folder:
             changes.move(copy, folder, path[-1])
         _record(conflict, ours, theirs, settled_at=timezone.now(), kept=keep)
-        bulk.audit([(conflict, {})], f"kept {keep}", actor=actor, reason=reason)
+        audit([(conflict, {})], f"kept {keep}", actor=actor, reason=reason)
     return ""
 
 
@@ -151,7 +152,7 @@ def reopen(op: PendingOp, change: str) -> None:
         changes.move(ours, ours.parent, conflicts.name_for_copy(ours, ours.parent))
     _restore(going)
     conflict.settled_at, conflict.kept, conflict.change = None, "", f"Nothing was moved to the trash. {change}"
-    bulk.audit([(conflict, {})], "reopened", actor=queue.DRAIN, reason=change)
+    audit([(conflict, {})], "reopened", actor=queue.DRAIN, reason=change)
     conflicts.report(conflict)
 
 

@@ -17,8 +17,7 @@ from typing import IO, Any
 from django.db import connection, transaction
 from django.utils.crypto import salted_hmac
 
-from outbox import bulk
-from outbox.engine import db, log
+from outbox.core import bulk, db, log
 from outbox.files import tree
 from outbox.files.errors import FileError, StagingError
 from outbox.files.models import Node, PendingOp

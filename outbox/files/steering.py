@@ -7,7 +7,8 @@ from typing import TypeVar
 from django.db.models import Model, QuerySet
 from django.utils import timezone
 
-from outbox import bulk, remotes
+from outbox.core import bulk
+from outbox.engine.actions import hurry
 from outbox.engine.cluster import wake
 from outbox.errors import InvalidArgument
 from outbox.files import queue, settling, tree
@@ -15,6 +16,8 @@ from outbox.files.errors import NotSettled
 from outbox.files.models import Conflict, Node, PendingOp
 from outbox.files.reading import Reader
 from outbox.models import Remote
+from outbox.models.logs import audit
+from outbox.remotes import lookup
 
 M = TypeVar("M", bound=Model)
 Keep = Conflict.Keep
@@ -25,9 +28,9 @@ def retry(operations: PendingOp | QuerySet[PendingOp], *, actor: object, reason:
 
     def act(ops: list[PendingOp]) -> None:
         PendingOp.objects.filter(pk__in=[op.pk for op in ops]).update(due_at=timezone.now())
-        remote = remotes.lock(ops[0].remote_id)
+        remote = lookup.lock(ops[0].remote_id)
         remote.write(held_until=None)
-        remotes.hurry(remote)
+        hurry(remote)
         wake(queue.DRAIN)
 
     return _each_batch(operations, retriable(PendingOp.objects.all()), act, "retried", actor, reason)
@@ -100,6 +103,6 @@ def _each_batch(
         with tree.locked(remote_id):
             if batch := list(fit.filter(pk__in=pks)):
                 act(batch)
-                bulk.audit(((row, {}) for row in batch), action, actor=actor, reason=reason)
+                audit(((row, {}) for row in batch), action, actor=actor, reason=reason)
         count += len(batch)
     return count

@@ -12,7 +12,7 @@ from datetime import timedelta
 from functools import cached_property, partial
 from posixpath import basename, dirname
 
-from outbox.engine.rows import LEASE_MARGIN, from_now
+from outbox.core.leases import LEASE_MARGIN, from_now
 from outbox.files import matching, names, sides, staging
 from outbox.files.backends.base import Backend, Entry, Failed, Full, Offline
 from outbox.files.backends.spellings import are_one, fold, interim_path

@@ -10,7 +10,7 @@ from django.test import override_settings
 from django.utils import timezone
 
 from outbox import testing
-from outbox.engine.jobs import Counts
+from outbox.core.jobs import Counts
 from outbox.files import tree
 from outbox.files.models import PendingOp
 

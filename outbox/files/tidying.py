@@ -4,9 +4,9 @@ import contextlib
 from collections import Counter
 from datetime import UTC, datetime, timedelta
 
-from outbox.engine import db, log
-from outbox.engine.budget import Budget
-from outbox.engine.jobs import Counts
+from outbox.core import db, log
+from outbox.core.budget import Budget
+from outbox.core.jobs import Counts
 from outbox.errors import UnusableRemote
 from outbox.files import queue, staging, tree
 from outbox.files.backends import backend_for
@@ -35,7 +35,7 @@ def tidy(budget: Budget) -> Counts:
 
 
 def _empty(remote: Remote, budget: Budget) -> int:
-    backend, now, emptied = backend_for(remote.endpoint()), datetime.now(UTC), 0
+    backend, now, emptied = backend_for(remote.get_endpoint()), datetime.now(UTC), 0
     unfinished = {op.target: op.started_at or now for op in PendingOp.objects.started().filter(remote=remote)}
     # A move that is half done has a note among the uploads.
     backend.sweep(min([now, *(at.astimezone(UTC) for at in unfinished.values())]) - UPLOADS_ABANDONED_AFTER)

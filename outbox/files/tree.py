@@ -7,8 +7,7 @@ from typing import Literal
 from django.db.models import QuerySet
 from django.utils import timezone
 
-from outbox import bulk
-from outbox.engine import db, sql
+from outbox.core import bulk, db, sql
 from outbox.files import names
 from outbox.files.models import Node, PendingOp
 from outbox.models import Remote

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from datetime import datetime
 
 from outbox import cleaning
-from outbox.times import read_time
+from outbox.core.times import read_time
 
 
 def add_remote(parser: ArgumentParser, name: str = "remote", *, help: str = "the remote's name") -> None:

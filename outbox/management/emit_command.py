@@ -7,13 +7,14 @@ from typing import Any, NoReturn
 from django.core.management.base import CommandError
 from django.db import transaction
 
-from outbox import cleaning, remotes
+from outbox import cleaning
 from outbox.errors import InvalidMessage
 from outbox.management import arguments, inputs
 from outbox.management.subcommands import Group, Subcommands, misuse
 from outbox.messages import emitting, storing
 from outbox.models import Message, Remote
 from outbox.options import options as outbox_options
+from outbox.remotes import lookup
 
 
 def add_to(group: Group) -> None:
@@ -33,7 +34,7 @@ def add_to(group: Group) -> None:
 
 def emit(command: Subcommands, *, remote: str, payload: str, **options: Any) -> None:
     """Queue a message, or one for each line of a file: all of them or none."""
-    row, file = remotes.get_http_remote(remote), inputs.file_named_by(payload)
+    row, file = lookup.get_http_remote(remote), inputs.file_named_by(payload)
     by_line = options["lines"] or (file or "").lower().endswith((".jsonl", ".ndjson"))
     if by_line and options["key"] is not None:
         raise misuse("One --key would make every line a repeat of the first. Use --key-from.")

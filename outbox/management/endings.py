@@ -10,8 +10,8 @@ from django import db
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import CommandError
 
+from outbox.core.spelling import as_typed
 from outbox.errors import OutboxError
-from outbox.spelling import as_typed
 
 
 def database_name() -> str:

@@ -8,14 +8,15 @@ from typing import Any
 from django.core.management.base import CommandError
 from django.views.decorators.debug import sensitive_variables
 
-from outbox import api, cleaning, remotes
+from outbox import api, cleaning
 from outbox.errors import InvalidRemote
 from outbox.management import arguments, inputs
 from outbox.management.subcommands import Group, Subcommands, actor, misuse
 from outbox.models import Remote
 from outbox.options import options as outbox_options
-from outbox.remote_config import CLEANERS, SECRET_FIELDS
-from outbox.steering import add_remote
+from outbox.remotes import lookup
+from outbox.remotes.actions import add_remote
+from outbox.remotes.config import CLEANERS, SECRET_FIELDS
 from outbox.transport import signing
 
 # Far more than any secret.
@@ -73,14 +74,14 @@ def _flag(field: str) -> str:
 def show(command: Subcommands, *, as_json: bool, **options: Any) -> None:
     """List the remotes."""
     for name in outbox_options().remotes:
-        remotes.get_remote(name)
+        lookup.get_remote(name)
     rows = [[row.name, row.mode, row.source, row.public_url] for row in Remote.objects.order_by("name")]
     command.table(["name", "mode", "source", "url"], rows, as_json=as_json)
 
 
 def add(command: Subcommands, *, remote: str, **options: Any) -> None:
     """Add a remote. Its secrets are stored encrypted."""
-    if remotes.find_remote(remote):
+    if lookup.find_remote(remote):
         raise CommandError(f"There is already a remote named {remote!r}. Change it with `outbox remote set`.")
     # A withdrawn remote can be added again.
     _save(command, api.save_remote if Remote.objects.filter(name=remote).exists() else add_remote, remote, options)
@@ -88,7 +89,7 @@ def add(command: Subcommands, *, remote: str, **options: Any) -> None:
 
 def change(command: Subcommands, *, remote: str, **options: Any) -> None:
     """Change the settings that are given. An empty value clears one."""
-    _save(command, api.save_remote, remotes.get_row(remote).name, options)
+    _save(command, api.save_remote, lookup.get_row(remote).name, options)
 
 
 @sensitive_variables()

@@ -7,10 +7,10 @@ from typing import Any
 
 from django.core.management.base import CommandError
 
-from outbox import times
-from outbox.console import status
+from outbox.core import times
 from outbox.management import arguments
 from outbox.management.subcommands import Group, Subcommands
+from outbox.monitoring import status
 
 _FIGURES = ["waiting", "in_flight", "attention", "oldest", "last_success"]
 

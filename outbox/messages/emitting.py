@@ -10,14 +10,14 @@ from typing import Any
 from django.conf import settings
 from django.utils import timezone
 
-from outbox import payloads
-from outbox.engine import sql
+from outbox.core import sql
+from outbox.core.text import is_storable
 from outbox.errors import InvalidMessage
+from outbox.messages import payloads
 from outbox.messages.storing import store, store_directly
 from outbox.models import Message, Remote
 from outbox.models.message import MAX_KEY_LENGTH
-from outbox.remotes import get_http_remote
-from outbox.text import is_storable
+from outbox.remotes.lookup import get_http_remote
 
 MAX_PRIORITY = 1_000_000
 _MEMBERS = ("path", "payload", "key", "stream", "priority", "not_before")

@@ -6,10 +6,10 @@ from typing import Any
 from django.db import DEFAULT_DB_ALIAS, transaction
 from django.utils import timezone
 
-from outbox.engine import db, log, sql
+from outbox.core import db, log, sql
 from outbox.engine.cluster import wake
 from outbox.models import Message, Remote, StreamLock
-from outbox.remotes import DRAIN, accepting
+from outbox.remotes.lookup import DRAIN, accepting
 
 # The most for one statement.
 BATCH = 500

@@ -10,8 +10,8 @@ from django.db import migrations, models
 from django.db.models import Q, Value
 from django.db.models.functions import Concat, Left, Replace, StrIndex, Substr
 
-from outbox import vault
-from outbox.remote_config import fingerprint
+from outbox.remotes import vault
+from outbox.remotes.config import fingerprint
 from outbox.transport import urls
 from outbox.transport.endpoint import Endpoint
 

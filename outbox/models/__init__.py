@@ -1,9 +1,9 @@
-from outbox.engine.heartbeats import Heartbeat as Heartbeat
 from outbox.models.alert import Alert
 from outbox.models.alert import Attention as Attention
 from outbox.models.alert import Overview as Overview
 from outbox.models.confirmation import Confirmation as Confirmation
 from outbox.models.groups import ReadyGroup as ReadyGroup
+from outbox.models.heartbeat import Heartbeat as Heartbeat
 from outbox.models.logs import Attempt, AuditEntry
 from outbox.models.message import Message
 from outbox.models.message import StreamLock as StreamLock

@@ -5,7 +5,7 @@ from django.db import models
 from django.db.models import Q
 from django.utils.translation import gettext_lazy as _
 
-from outbox.engine.rows import Leased, LeasedQuerySet
+from outbox.core.leases import Leased, LeasedQuerySet
 
 _UNCLEARED = Q(cleared_at__isnull=True)
 

@@ -3,7 +3,9 @@
 Both name their subject by model label and primary key, so they need neither contenttypes nor a user model.
 """
 
-from collections.abc import Iterable
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -12,14 +14,14 @@ from django.db import models
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
-from outbox.engine import sql
-from outbox.engine.history import AppendOnly, refuse
-from outbox.engine.log import correlation_id
-from outbox.engine.outcomes import Outcome
+from outbox.core import sql
+from outbox.core.append_only import AppendOnly, refuse
+from outbox.core.log import correlation_id
+from outbox.core.outcomes import Outcome
+from outbox.core.text import storable
 from outbox.errors import InvalidArgument
 from outbox.models.remote import Remote
 from outbox.models.tally import Tally
-from outbox.text import storable
 from outbox.transport.reply import Reply
 
 E = TypeVar("E", bound="Entry")
@@ -149,3 +151,19 @@ class AuditEntry(Entry, AppendOnly):
             reason=storable(reason.strip()),
             detail=detail,
         )
+
+
+def audit(
+    changed: Iterable[tuple[models.Model, Mapping[str, str]]], action: str, *, actor: object, reason: str
+) -> None:
+    """Add an audit entry for each row of one model, with its detail. Several times quicker than `bulk_create`."""
+    alike = defaultdict(list)
+    for row, detail in changed:
+        alike[json.dumps(detail)].append(row)
+    for text, rows in alike.items():
+        first = AuditEntry.of(rows[0], action, actor=actor, reason=reason)
+        shared = {
+            name: getattr(first, name) for name in ("at", "subject_type", "actor", "actor_id", "action", "reason")
+        }
+        subjects = [{"subject_id": row.pk, "subject_label": storable(str(row), 255)} for row in rows]
+        sql.insert(AuditEntry, shared | {"detail": text}, subjects)

@@ -7,8 +7,8 @@ from django.db.models import Q
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
-from outbox.engine.outcomes import Done, Outcome, Refused
-from outbox.engine.rows import Changes, Owed, OwedQuerySet
+from outbox.core.leases import Changes, Owed, OwedQuerySet
+from outbox.core.outcomes import Done, Outcome, Refused
 from outbox.models.remote import Remote
 from outbox.transport.urls import MAX_LENGTH
 
@@ -45,7 +45,7 @@ class Message(Owed):
 
     A pending message stands in one of three lines, so that a claim never reads past rows that cannot go:
     *timed* (waiting for `due_at`, or in flight until then), *behind* an earlier message of its stream,
-    or *ready*. outbox.messages.lines moves it between them.
+    or *ready*. outbox.messages.queue moves it between them.
     """
 
     class State(models.TextChoices):
@@ -93,7 +93,7 @@ class Message(Owed):
             ("discard_message", "Can discard message"),
             ("replay_message", "Can replay message"),
         ]
-        # outbox.messages.lines repeats these conditions. None is a boolean, which versions of Django spell
+        # outbox.messages.queue repeats these conditions. None is a boolean, which versions of Django spell
         # differently: SQLite uses a partial index only for a query that spells its condition alike.
         indexes = [
             models.Index(name="outbox_message_ready", fields=["remote", "-priority", "id"], condition=Q(line="ready")),

@@ -3,7 +3,7 @@ from typing import ClassVar
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from outbox.engine.rows import Leased, LeasedQuerySet
+from outbox.core.leases import Leased, LeasedQuerySet
 from outbox.models.remote import Remote
 from outbox.transport.urls import MAX_LENGTH
 

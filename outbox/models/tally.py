@@ -8,7 +8,7 @@ from typing import Any
 
 from django.db import models
 
-from outbox.engine import sql
+from outbox.core import sql
 from outbox.models.remote import Remote
 
 OUTCOMES = ("done", "retry", "wait", "refused")

@@ -7,7 +7,7 @@ from django.conf import settings
 from django.core import checks
 from django.core.checks.registry import registry
 
-from outbox import spelling
+from outbox.core import spelling
 from outbox.site.environment import in_variables
 
 

@@ -17,8 +17,8 @@ from django.core.exceptions import ImproperlyConfigured, ValidationError
 from django.core.validators import validate_email
 
 from outbox import cleaning
+from outbox.core.spelling import unknown_key
 from outbox.site import dotenv
-from outbox.spelling import unknown_key
 
 # The keys of OUTBOX that a variable sets, which is the key with WAYBILL_ before it.
 OUTBOX_KEYS = (

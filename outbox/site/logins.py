@@ -14,9 +14,9 @@ from django.utils.crypto import salted_hmac
 from django.utils.translation import gettext as _
 from django.views.decorators.debug import sensitive_variables
 
-from outbox.engine import log
-from outbox.engine.backoff import Backoff
-from outbox.engine.db import write_transaction
+from outbox.core import log
+from outbox.core.backoff import Backoff
+from outbox.core.db import write_transaction
 from outbox.site.models import LoginCount
 
 # Failures that cost nothing: for one name from one address, from one address, and for one name.

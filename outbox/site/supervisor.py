@@ -9,10 +9,11 @@ from datetime import timedelta
 from django.db.models import Max
 from django.utils import timezone
 
-from outbox.console import status
-from outbox.console.alerts import watching
-from outbox.engine import db, log
+from outbox.core import db, log
+from outbox.core.connections import meanwhile
 from outbox.models import Heartbeat, Remote
+from outbox.monitoring import status
+from outbox.monitoring.alerts import watcher
 from outbox.site import child
 
 # Three missed ticks of the drain. django-q2 cannot see this itself: when an idle worker is killed,
@@ -28,11 +29,11 @@ def alert_if_dead() -> None:
     """A dead cluster cannot say so itself."""
     try:
         if not status.is_healthy():
-            watching.watch_from_outside()
+            watcher.watch_from_outside()
     except db.UNAVAILABLE:
         raise
     except Exception:
-        log.exception("job.failed", job=watching.WATCH)
+        log.exception("job.failed", job=watcher.WATCH)
 
 
 class Supervisor:
@@ -40,7 +41,7 @@ class Supervisor:
         self.start()
         self._watching = contextlib.ExitStack()
         # On a thread, since a mail server may be slow.
-        self._watching.enter_context(db.meanwhile(alert_if_dead, every=WATCH_EVERY))
+        self._watching.enter_context(meanwhile(alert_if_dead, every=WATCH_EVERY))
 
     def start(self) -> None:
         self.process = child.start(child.__name__, environment=os.environ)
@@ -79,7 +80,7 @@ class Supervisor:
         self._watching.close()
         timeouts = [0.0]
         with contextlib.suppress(*db.UNAVAILABLE):
-            timeouts += [remote.config.timeout for remote in Remote.objects.all()]
+            timeouts += [remote.current_config.timeout for remote in Remote.objects.all()]
         try:
             # A pass may wait out its predecessor's slowest request, and then its own.
             self.process.wait(2 * max(timeouts) + STOP_MARGIN)

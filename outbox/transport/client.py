@@ -24,7 +24,7 @@ from requests.adapters import HTTPAdapter
 from requests.structures import CaseInsensitiveDict
 from requests.utils import get_environ_proxies, select_proxy
 
-from outbox.text import storable
+from outbox.core.text import storable
 from outbox.transport import signing, sockets, urls
 from outbox.transport.endpoint import Endpoint
 from outbox.transport.exchange import Answer, exchange

@@ -1,7 +1,7 @@
 import pytest
 from django.contrib.auth.models import Group
 
-from outbox.console.groups import sync_groups
+from outbox.monitoring.groups import sync_groups
 from tests.admin.samples import SAMPLES
 from tests.capabilities.conftest import _own_catalogue, door, identity, polls  # noqa: F401
 from tests.documents.conftest import paris  # noqa: F401

@@ -9,8 +9,8 @@ from capabilities import api as modules
 from escrow import api as escrow
 from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from outbox import api
+from outbox.core.leases import from_now
 from outbox.documents import api as documents
-from outbox.engine.rows import from_now
 from outbox.files.api import drive
 from outbox.files.models import PendingOp
 from outbox.testing import Response, drain

@@ -9,9 +9,9 @@ from django.utils import timezone
 
 from outbox import api
 from outbox.admin.confirmations import narrow
-from outbox.console import retention
 from outbox.models import AuditEntry, Confirmation, Message
-from outbox.remotes import get_remote
+from outbox.monitoring import retention
+from outbox.remotes.lookup import get_remote
 from tests.support.helpers import command, emit, emit_numbers, fresh, numbers, race, remote
 from tests.support.pages import act, confirm, kept, page, row_url
 

@@ -4,8 +4,8 @@ from django.contrib.auth.models import Group, Permission
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import call_command
 
-from outbox.console import groups
 from outbox.models import ReadyGroup
+from outbox.monitoring import groups
 
 
 def held(name):

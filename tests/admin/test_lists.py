@@ -8,9 +8,10 @@ from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
-from outbox import api, bulk
+from outbox import api
 from outbox.admin.base import Page
 from outbox.admin.export import cell
+from outbox.core import bulk
 from outbox.models import Attempt, AuditEntry, Message
 from tests.admin import history
 from tests.admin.samples import escrow_rows, outbox_rows

@@ -23,7 +23,7 @@ def change(client, **data):
         f"/office/outbox/remote/{row.pk}/change/", DEFAULTS | {"url": row.whole_url(), "username": row.username} | data
     )
     assert response.status_code == 302, response.context["errors"]
-    endpoint = remote().endpoint()
+    endpoint = remote().get_endpoint()
     return endpoint.token, endpoint.username, endpoint.password, endpoint.signing_secrets
 
 
@@ -95,7 +95,7 @@ def test_a_name_that_is_taken_while_the_form_is_checked_is_not_overwritten(clien
     monkeypatch.setattr(RemoteForm, "validate_unique", lambda form: None)
     refused = client.get(add(client, url="https://other.example").url)
     assert "belongs to another remote" in refused.text
-    assert (remote().url, remote().endpoint().token) == ("https://crm.example", "t")
+    assert (remote().url, remote().get_endpoint().token) == ("https://crm.example", "t")
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,9 @@ from django.core.management import CommandError
 from django.views.debug import ExceptionReporter
 from standardwebhooks import Webhook, WebhookVerificationError
 
-from outbox import api, vault
+from outbox import api
 from outbox.models import Attempt, AuditEntry, Message
+from outbox.remotes import vault
 from outbox.testing import Receiver, Response
 from outbox.transport.signing import new_secret
 from tests.admin.test_remote_form import DEFAULTS
@@ -152,7 +153,7 @@ def test_a_rotation_never_breaks_a_receiver_and_never_shows_a_secret(client, roo
     responses.append(act(client, REMOTES, "rotate", remote(), confirmed=1, secret=f"{NEW}!"))
     assert "followed by base64" in responses[-1].content.decode()
     responses.append(act(client, REMOTES, "retire", remote(), confirmed=1))
-    assert (accepted(stored, OLD, NEW), remote().endpoint().token) == ([False, True], "the-token")
+    assert (accepted(stored, OLD, NEW), remote().get_endpoint().token) == ([False, True], "the-token")
     entries = list(AuditEntry.objects.order_by("pk").values_list("action", "detail"))
     assert [action for action, _ in entries] == ["added", "rotated its secret", "retired its old secrets"]
     text = "".join(each.content.decode() for each in responses) + str(entries) + caplog.text

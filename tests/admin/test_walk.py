@@ -12,14 +12,14 @@ from django.db.models import QuerySet
 from django.test import Client
 
 from outbox.admin.base import Page
-from outbox.console import retention
-from outbox.console.alerts import watching
-from outbox.console.groups import GROUPS
-from outbox.console.panels import registry
-from outbox.engine.budget import Budget
-from outbox.engine.history import AppendOnly
-from outbox.engine.rows import Owed
+from outbox.core.append_only import AppendOnly
+from outbox.core.budget import Budget
+from outbox.core.leases import Owed
 from outbox.models import Alert, AuditEntry, Confirmation, Remote
+from outbox.monitoring import retention
+from outbox.monitoring.alerts import watcher
+from outbox.monitoring.groups import GROUPS
+from outbox.monitoring.panels import registry
 from tests.admin.samples import ACTIONS, ANSWERS, ARGUMENTS, SECRETS, STRUCTURED, VIEWS, our_models, pages
 from tests.support.helpers import shared_out
 from tests.support.pages import kept
@@ -227,7 +227,7 @@ def test_every_kind_of_work_can_be_overdue_and_its_alert_links_to_it(client, sam
     Remote.objects.update(mode="paused")
     for seconds in (86_400, 600):
         clock.shift(seconds)
-        watching.watch(Budget(5))
+        watcher.watch(Budget(5))
     member_of("administrator")
     overdue = Alert.objects.open().filter(key__contains=".overdue")
     assert {alert.key.split(".")[0] for alert in overdue} == {name for name, each in registry.items() if each.owed}

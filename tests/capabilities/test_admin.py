@@ -8,8 +8,8 @@ from capabilities.admin.deciding import Decide
 from capabilities.models import DriftCheck, ModuleDecision
 from capabilities.testing import assert_converged
 from outbox import api as outbox
-from outbox.console import groups, panels
 from outbox.models import AuditEntry
+from outbox.monitoring import groups, panels
 from outbox.testing import drain
 from tests.capabilities.helpers import DID, POLLS, audited, decision, disable, enable, error, project
 from tests.support.pages import MARKUP, act, kept, page, row_url

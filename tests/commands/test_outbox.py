@@ -9,8 +9,8 @@ import pytest
 from django.core.management import CommandError
 
 from outbox import api
-from outbox.engine import jobs
-from outbox.engine.passes import run_pass
+from outbox.core import jobs
+from outbox.engine.runs import run_once
 from outbox.models import Attempt, AuditEntry, Message, StreamLock
 from tests.host.models import Invoice
 from tests.support.helpers import Gate, command, emit, emit_numbers, fresh, in_background, numbers, remote
@@ -40,7 +40,7 @@ def test_status_and_health_fail_while_a_heartbeat_is_missing_or_stale(crm, clien
     assert [reported[name] for name in ("name", "waiting", "in_flight", "needing_attention")] == ["crm", 2, 0, 1]
     assert health() == (503, {"ok": False})
     for job in jobs.registry.values():
-        run_pass(job)
+        run_once(job)
     assert health() == (200, {"ok": True})
     assert outbox("status").splitlines()[-1].split()[:5] == ["crm", "active", "0", "0", "1"]
     work = {each["name"]: each for each in json.loads(outbox("status", "--json"))["work"]}
@@ -151,7 +151,7 @@ def test_secrets_are_read_from_a_pipe_a_line_each(receiver, monkeypatch, encodin
     secrets = ("whsec_" + "A" * 32, "whsec_" + "B" * 32)
     pipe(monkeypatch, " pässword \r\n\r\n{}\r\n{}\r\n".format(*secrets).encode(encoding))
     outbox("remote", "add", "crm", receiver.url, "--username=me", "--password=-", "--signing-secrets=-", "--reason=New")
-    endpoint = remote().endpoint()
+    endpoint = remote().get_endpoint()
     assert (endpoint.password, endpoint.signing_secrets) == (" pässword ", secrets)
     assert AuditEntry.objects.get().reason == "New"
     for given, cause in (("\r\n", "nothing for --password"), ("half\r\nand half", "more than one line")):
@@ -198,12 +198,15 @@ def test_retry_and_discard_take_keys_or_all_that_is_parked(crm, declare):
 def test_a_remote_is_added_changed_and_paused(receiver, monkeypatch):
     pipe(monkeypatch, b"the-token\r\n")
     said = outbox("remote", "add", "crm", receiver.url, "--token", "-", "--signing-secrets", "new", "--rate-limit", 5)
-    assert (remote().endpoint().token, remote().endpoint().signing_secrets) == ("the-token", (said.split()[-1],))
+    assert (remote().get_endpoint().token, remote().get_endpoint().signing_secrets) == (
+        "the-token",
+        (said.split()[-1],),
+    )
     old = said.split()[-1]
     new = outbox("remote", "set", "crm", "--signing-secrets", f"new,{old}").split()[-1]
-    assert remote().endpoint().signing_secrets == (new, old)
+    assert remote().get_endpoint().signing_secrets == (new, old)
     outbox("remote", "set", "crm", "--rate-limit", "", "--url", receiver.url + "/v2")
-    assert (remote().rate_limit, remote().endpoint().token) == (None, "the-token")
+    assert (remote().rate_limit, remote().get_endpoint().token) == (None, "the-token")
     assert outbox("remote", "pause", "crm") == "crm is now paused.\n"
     assert outbox("remote").splitlines()[1].split() == ["crm", "paused", "api", receiver.url + "/…"]
     for arguments, cause in (

@@ -8,7 +8,7 @@ from django.core import checks
 
 from escrow import options as escrow
 from outbox import options as outbox
-from outbox.remote_config import RemoteConfig
+from outbox.remotes.config import RemoteConfig
 from outbox.site.environment import VARIABLES
 from tests.support.processes import ROOT
 

@@ -5,7 +5,7 @@ from importlib import import_module
 import pytest
 import time_machine
 
-from outbox.remotes import get_remote
+from outbox.remotes.lookup import get_remote
 from tests.capabilities.conftest import _own_catalogue, door, identity  # noqa: F401
 from tests.contract import cases
 from tests.documents.conftest import paris  # noqa: F401

@@ -5,9 +5,9 @@ import socket
 
 import pytest
 
-from outbox import api, reasons, signals
-from outbox.console import metrics
-from outbox.engine import executor, kinds
+from outbox import api, signals
+from outbox.engine import executor, kinds, reasons
+from outbox.monitoring import metrics
 from outbox.testing import Response
 from tests.contract.cases import CASES
 from tests.support.helpers import Gate, in_background

@@ -16,7 +16,7 @@ import os, time, time_machine
 from django.db.models.signals import post_save
 from escrow import api, crossings, orders, polling, signals
 from escrow.models import Entry
-from outbox.engine.budget import Budget
+from outbox.core.budget import Budget
 from outbox.messages import drain as messages
 from outbox.testing import drain
 

@@ -26,7 +26,7 @@ print(json.dumps({path: data and data.decode() for path, data in view(cloud).ite
 # The worker dies once the server has the file under its real name, and before we know.
 DYING = """
 import os
-from outbox.engine.budget import Budget
+from outbox.core.budget import Budget
 from outbox.files import drain, results
 cloud.write("last.txt", "the only copy")
 results.record = lambda *arguments: os.kill(os.getpid(), 9)

@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 from django.apps import apps
 from standardwebhooks import Webhook
 
+from outbox.core import log
+from outbox.core.budget import Budget
 from outbox.documents import api, delivering, protocol
-from outbox.engine import log
-from outbox.engine.budget import Budget
 from tests.support.helpers import fresh, seconds_until
 
 

@@ -8,12 +8,12 @@ import pytest
 from django.core.management import CommandError
 
 from outbox import api as outbox
-from outbox.console import groups
 from outbox.documents import api, protocol
 from outbox.documents.admin import documents as document_admin
 from outbox.documents.models import Document
 from outbox.documents.panel import PANELS
 from outbox.models import Attempt, AuditEntry
+from outbox.monitoring import groups
 from tests.documents.support import one_pass, publish, stall
 from tests.support.helpers import command, fresh
 from tests.support.pages import MARKUP, act, confirm, page, row_url

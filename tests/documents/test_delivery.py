@@ -13,7 +13,7 @@ from outbox.documents.http import HttpTransport
 from outbox.documents.jobs import JOBS
 from outbox.documents.models import Document, Envelope
 from outbox.documents.transport import Receipt
-from outbox.engine.passes import run_pass
+from outbox.engine.runs import run_once
 from outbox.models import Attempt
 from outbox.testing import Response
 from outbox.transport import signing
@@ -96,12 +96,12 @@ def test_a_hanging_peer_holds_up_no_other(document, paris, rome, monkeypatch):
         paris.receiver.default = gate
         publish(document, 1)
         handed_over = threading.Event()
-        with in_background(lambda: run_pass(JOBS[0], handed_over.set)):
+        with in_background(lambda: run_once(JOBS[0], handed_over.set)):
             assert handed_over.wait(30)
             # This pass hangs too, and cannot hand over while the first is closing.
             publish(second, 1)
             before = len(paris.receiver.requests)
-            with in_background(lambda: run_pass(JOBS[0])):
+            with in_background(lambda: run_once(JOBS[0])):
                 paris.receiver.wait_for(before + 1)
                 publish(third, 1)
                 until(lambda: rome.updates(third))

@@ -6,9 +6,9 @@ from contextlib import ExitStack, contextmanager
 import pytest
 from django.db import transaction
 
+from outbox.core import sql
 from outbox.documents import api, receiving
 from outbox.documents.testing import Refusal
-from outbox.engine import sql
 from tests.documents.support import one_pass, publish
 from tests.support.helpers import Gate, fresh, in_background
 from tests.support.processes import until

@@ -5,11 +5,11 @@ from django.core import checks
 from django.db import IntegrityError, connection, transaction
 from django.test.utils import CaptureQueriesContext
 
-from outbox.console.retention import prune
 from outbox.documents import api, delivering, protocol, signals
 from outbox.documents.models import Delivery, Document, Envelope, Session
 from outbox.documents.testing import peering
 from outbox.errors import UnknownRemote
+from outbox.monitoring.retention import prune
 from outbox.testing import drain
 from tests.documents.support import one_pass, publish, seen, skip_to, wait_of
 from tests.support.helpers import fresh, race, sqlite_steps

@@ -1,6 +1,7 @@
 import pytest
 
-from outbox.engine import cluster, jobs
+from outbox.core import jobs
+from outbox.engine import cluster
 
 
 @pytest.fixture

@@ -20,7 +20,8 @@ from django_q.signing import SignedPackage
 from django_q.tasks import async_task
 from django_q.worker import worker
 
-from outbox.engine import cluster, jobs
+from outbox.core import jobs
+from outbox.engine import cluster
 from outbox.engine.listener import Listener
 from outbox.models import Heartbeat
 from tests.support.helpers import emit, race

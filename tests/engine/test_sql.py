@@ -6,16 +6,16 @@ import pytest
 from django.db import IntegrityError, connection, transaction
 from django.test.utils import CaptureQueriesContext
 
-from outbox import remotes
-from outbox.engine import sql
+from outbox.core import sql
 from outbox.models import Remote
+from outbox.remotes import lookup
 
 ERROR = "SELECT last_error FROM outbox_remote"
 
 
 @pytest.fixture(autouse=True)
 def row(crm):
-    return remotes.get_remote("crm")
+    return lookup.get_remote("crm")
 
 
 def note(text):

@@ -12,7 +12,7 @@ from django.test.utils import CaptureQueriesContext
 from escrow import api, crossings, polling, signals, steering
 from escrow.models import Account, BadRow, Crossing, Feed, Transfer
 from outbox import api as outbox
-from outbox.engine.budget import Budget
+from outbox.core.budget import Budget
 from outbox.messages import emitting, storing
 from outbox.models import Attempt, AuditEntry, Message, Remote
 from outbox.testing import Response, drain

@@ -10,7 +10,7 @@ from escrow import api, polling
 from escrow.models import Account, Crossing, Entry, Order
 from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from outbox import api as outbox
-from outbox.messages import drain as messages
+from outbox.messages import kinds as messages
 from outbox.models import Message
 from outbox.testing import Response, drain
 from tests.support.helpers import shared_out

@@ -2,7 +2,7 @@ import re
 
 from django.test import TestCase
 
-from outbox.engine.budget import Budget
+from outbox.core.budget import Budget
 from outbox.files import drain as draining
 from outbox.files import testing
 from outbox.files.backends.base import Offline

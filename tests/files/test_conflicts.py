@@ -10,7 +10,7 @@ from outbox.files import api, signals, testing
 from outbox.files.models import Conflict, PendingOp
 from outbox.files.reading import Reader
 from outbox.models import AuditEntry
-from outbox.remotes import get_remote
+from outbox.remotes.lookup import get_remote
 from tests.files.support import conflicts, drains, lose_the_answer, one_pass, owed, plain, read, synced, trashed, view
 
 

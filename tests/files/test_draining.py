@@ -7,12 +7,12 @@ import pytest
 from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 
-from outbox.console import retention
-from outbox.engine.budget import Budget
+from outbox.core.budget import Budget
 from outbox.files import api, drain, signals, testing, tidying
 from outbox.files.backends.base import Failed, Full, Offline
 from outbox.files.models import Node, PendingOp
 from outbox.models import Attempt, AuditEntry, Remote
+from outbox.monitoring import retention
 from tests.files.support import (
     blobs,
     committing,
@@ -462,7 +462,7 @@ def test_a_fault_over_one_operation_stops_no_other(cloud, remote):
     # No code leaves a folder without its mkdir.
     the_op(kind="mkdir").delete()
     assert one_pass() == {"synced": 1}
-    assert PendingOp.objects.needing_attention().get().last_error == "A fault of ours: ValueError"
+    assert PendingOp.objects.needing_attention().get().last_error == "Internal error (ValueError); see the log."
 
 
 @pytest.mark.only_on("sqlite")

@@ -117,7 +117,7 @@ def test_a_fault_in_sending_one_message_stops_no_other(crm):
     bad, *_ = emit_numbers(3)
     Message.objects.filter(pk=bad.pk).update(path="//elsewhere")
     assert api.flush() == {"delivered": 2, "failed": 1}
-    assert fresh(bad).last_error == "A fault of ours: ValueError"
+    assert fresh(bad).last_error == "Internal error (ValueError); see the log."
 
 
 def test_a_late_answer_changes_nothing_once_the_row_has_been_claimed_again(crm, clock):

@@ -6,8 +6,8 @@ from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from outbox import api
-from outbox.engine import sql
-from outbox.messages import lines
+from outbox.core import sql
+from outbox.messages import queue
 from outbox.models import Message
 from tests.support.helpers import Gate, Meter, emit, emit_numbers, fresh, in_background, numbers, race
 
@@ -122,13 +122,13 @@ def test_a_long_streams_head_is_found_without_reading_its_history(crm):
     with transaction.atomic():
         sql.keep_brief()
         before = rows_read()
-        lines.sort_due(first.remote, timezone.now())
+        queue.sort_due(first.remote, timezone.now())
         assert rows_read() - before < 20_000
     assert Message.objects.filter(line="behind").count() == 1999
 
 
 def test_a_backlog_is_sorted_in_batches_and_all_of_it_before_any_is_sent(crm, declare, monkeypatch):
-    monkeypatch.setattr(lines, "SORTED_AT_ONCE", 3)
+    monkeypatch.setattr(queue, "SORTED_AT_ONCE", 3)
     declare(CONCURRENCY=1)
     api.emit_many("crm", [{"path": "/", "payload": {"n": n}, "stream": n % 2} for n in range(10)])
     api.emit("crm", "/", {"n": 10}, stream="urgent", priority=1)

@@ -5,10 +5,11 @@ import threading
 import pytest
 from django.db import connection, transaction
 
-from outbox import api, remotes
-from outbox.engine.budget import Budget
-from outbox.messages.drain import drain
+from outbox import api
+from outbox.core.budget import Budget
+from outbox.messages.kinds import drain
 from outbox.models import Message
+from outbox.remotes import lookup
 from tests.support.helpers import Gate, Meter, emit, emit_numbers, fresh, in_background, numbers, race, seconds_until
 from tests.support.processes import until
 
@@ -108,7 +109,7 @@ def test_a_remote_that_someone_has_locked_delays_no_other(crm, receiver, declare
 
     def hold():
         with transaction.atomic():
-            remotes.lock(message.remote_id)
+            lookup.lock(message.remote_id)
             locked.set()
             release.wait(60)
 

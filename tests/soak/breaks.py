@@ -6,11 +6,14 @@ from typing import NamedTuple
 
 from capabilities import drift, projector, wire
 from escrow import crossings, ledger, orders
-from outbox import api, snapshots
+from outbox import api
 from outbox.documents import protocol, transport, visits
-from outbox.engine.outcomes import Done
+from outbox.engine.results import Result
 from outbox.files import staging, steps
-from outbox.messages import lines, rules
+from outbox.messages import queue
+from outbox.messages.kinds import Messages
+from outbox.snapshots.kinds import providers
+from outbox.transport.client import Client
 from tests.soak.project.haste import change
 
 
@@ -39,25 +42,32 @@ def wrap(owner, name, wrapper):
 @causes("message lost")
 def break_messages():
     """A message that got no reply counts as delivered."""
-    wrap(rules, "judge", lambda real, message, reply, *rest: real(message, reply, *rest) if reply.status else Done())
+
+    def perform(real, *arguments):
+        result = real(*arguments)
+        return result if result.reply.status else Result(reply=result.reply)
+
+    wrap(Messages, "perform", perform)
 
 
 @causes("stream out of order")
 def break_streams():
     """Every message passes for the head of its stream."""
-    change(lines, ITS_HEAD="m.id")
+    change(queue, ITS_HEAD="m.id")
 
 
 @causes("snapshot stale")
 def break_snapshots():
     """A snapshot that fails is sent again later, and not dropped."""
 
-    def send(real, snapshot, body):
-        if (pushed := real(snapshot, body)).error:
-            api.emit(snapshot.remote.name, snapshot.path, body)
-        return pushed
+    def post(real, client, path, body, *, webhook_id):
+        reply = real(client, path, body, webhook_id=webhook_id)
+        if webhook_id.startswith("snap_") and reply.error:
+            [name] = {name for name, provided in providers if provided == path}
+            api.emit(name, path, body)
+        return reply
 
-    wrap(snapshots, "_send", send)
+    wrap(Client, "post", post)
 
 
 def _forget_transfers(scope):
@@ -96,7 +106,7 @@ def break_orders():
 def break_modules():
     """A decision counts as applied whatever the registry has answered, and drift is never mended."""
     wrap(projector, "_confirmed", lambda real, answer, *rest: wire.Answer(reply=answer.reply))
-    wrap(drift._Lane, "_judge", lambda real, *rest: None)
+    wrap(drift, "_judge", lambda real, *rest: False)
 
 
 @causes("files differ")

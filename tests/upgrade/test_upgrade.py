@@ -21,10 +21,10 @@ from escrow import api as escrow
 from escrow.models import Crossing, Order, Transfer
 from escrow.testing import assert_reconciles
 from outbox import api
+from outbox.core import jobs
+from outbox.core.budget import Budget
 from outbox.documents import api as documents
 from outbox.documents.models import Document, Envelope
-from outbox.engine import jobs
-from outbox.engine.budget import Budget
 from outbox.files import api as files
 from outbox.files.models import Conflict, PendingOp
 from outbox.models import Message, Remote

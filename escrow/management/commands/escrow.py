@@ -11,7 +11,7 @@ from escrow.reconcile import mismatches
 from outbox.cleaning import trimmed
 from outbox.management import arguments
 from outbox.management.subcommands import Group, Subcommands, actor, shown
-from outbox.remotes import get_row
+from outbox.remotes.lookup import get_row
 
 
 class Command(Subcommands):

@@ -11,11 +11,11 @@ from django.utils.translation import gettext_lazy, ngettext, ngettext_lazy
 from outbox.admin.base import TIMELINE, permission
 from outbox.admin.display import badge, standing, time_column
 from outbox.admin.logs import attempts_of
-from outbox.bulk import batches
+from outbox.core.bulk import batches
+from outbox.core.db import write_transaction
 from outbox.documents import reasons, states, steering
 from outbox.documents.admin.envelopes import SearchByDocument, envelope_badge
 from outbox.documents.models import Document, Envelope, Session
-from outbox.engine.db import write_transaction
 from outbox.models import Remote
 
 State = Document.State

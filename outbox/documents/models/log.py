@@ -8,12 +8,12 @@ from django.db.models import F, Q
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
+from outbox.core.backoff import Steps
+from outbox.core.leases import Changes, Owed, OwedQuerySet
 from outbox.documents.models.peers import Session, Setback
 from outbox.documents.protocol import MAX_CHARACTERS, Admit, Answer, Later, Reject
-from outbox.engine.backoff import Steps
-from outbox.engine.rows import Changes, Owed, OwedQuerySet
 from outbox.models import Remote
-from outbox.remote_config import MAX_NAME_LENGTH
+from outbox.remotes.config import MAX_NAME_LENGTH
 
 BACKOFF = Steps((1, 5, 30, 120, 600))
 ACK_TIMEOUT = 600

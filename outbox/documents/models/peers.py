@@ -8,7 +8,7 @@ from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from outbox.models import Remote
-from outbox.remote_config import MAX_NAME_LENGTH
+from outbox.remotes.config import MAX_NAME_LENGTH
 
 
 class Setback(models.TextChoices):

@@ -25,7 +25,7 @@ from outbox.files.links import DOWNLOAD, download_url
 from outbox.files.models import Node, PendingOp
 from outbox.files.reading import Reader, children
 from outbox.models import Remote
-from outbox.remotes import get_remote
+from outbox.remotes.lookup import get_remote
 
 PER_PAGE = 200
 

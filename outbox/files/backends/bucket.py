@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from outbox.core.text import one_line
 from outbox.errors import UnusableRemote
 from outbox.files.backends.base import Failed, Full, Offline
 from outbox.files.backends.common import Source, is_in_doubt, is_name
-from outbox.text import one_line
 from outbox.transport import urls
 from outbox.transport.client import POOL_SIZE
 from outbox.transport.endpoint import Endpoint

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import IO
 
+from outbox.core.text import is_storable, one_line
 from outbox.files.backends.base import UPLOADS, Backend, Failed, Offline, Ready
-from outbox.text import is_storable, one_line
 
 BLOCK_SIZE = 256 * 1024
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
+from outbox.core.text import one_line
 from outbox.files.backends.base import Failed, Full, Offline
 from outbox.files.backends.common import Source, is_in_doubt, may_clean_up
-from outbox.text import one_line
 from outbox.transport import urls
 from outbox.transport.client import NETWORK_ERRORS, NotSent, client_for
 from outbox.transport.endpoint import Endpoint

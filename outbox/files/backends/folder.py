@@ -13,6 +13,7 @@ from datetime import UTC, datetime
 from typing import IO
 from urllib.parse import unquote, urlsplit
 
+from outbox.core.text import one_line
 from outbox.errors import UnusableRemote
 from outbox.files.backends import renaming, spellings
 from outbox.files.backends.base import Entry, Failed, Full, Offline, Ready, Versions
@@ -27,7 +28,6 @@ from outbox.files.backends.common import (
     temporary_path,
 )
 from outbox.files.backends.renaming import Place
-from outbox.text import one_line
 
 MAX_PATH_BYTES = 4095
 

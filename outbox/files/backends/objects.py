@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from datetime import datetime
 from typing import IO, Any
 
+from outbox.core.text import one_line
 from outbox.files.backends.base import Entry, Failed, Offline, Ready, Versions
 from outbox.files.backends.bucket import Bucket, Refusal
 from outbox.files.backends.common import (
@@ -23,7 +24,6 @@ from outbox.files.backends.common import (
     temporary_path,
     version_of,
 )
-from outbox.text import one_line
 
 MAX_PARTS = 10_000
 PART_SIZE = 8 * 1024 * 1024

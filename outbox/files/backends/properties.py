@@ -6,11 +6,11 @@ A MOVE onto a file deletes its properties with it, so they are first set on the 
 from urllib.parse import unquote
 from xml.etree.ElementTree import Element, SubElement, tostring
 
+from outbox.core.text import one_line
 from outbox.files.backends import dav, multistatus
 from outbox.files.backends.base import Entry, Failed
 from outbox.files.backends.common import name_of
 from outbox.files.backends.spellings import fold
-from outbox.text import one_line
 
 _ALL = b'<?xml version="1.0" encoding="utf-8"?><propfind xmlns="DAV:"><allprop/></propfind>'
 # How a server says that it has no such request, or that a property is its own to compute.

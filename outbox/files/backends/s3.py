@@ -9,6 +9,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import IO
 
+from outbox.core.text import one_line
 from outbox.files.backends import spellings
 from outbox.files.backends.base import UPLOADS, Entry, Failed, Ready, Versions
 from outbox.files.backends.bucket import Bucket
@@ -21,7 +22,6 @@ from outbox.files.backends.common import (
     parent_of,
 )
 from outbox.files.backends.objects import Objects, entry_of
-from outbox.text import one_line
 from outbox.transport.endpoint import Endpoint
 
 MAX_KEY_BYTES = 1024

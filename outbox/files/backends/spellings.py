@@ -9,9 +9,9 @@ import unicodedata
 from collections.abc import Callable
 from typing import Protocol
 
+from outbox.core.text import one_line
 from outbox.files.backends.base import Backend, Failed, Offline, Ready, Versions
 from outbox.files.backends.common import half_done, name_of, parent_of
-from outbox.text import one_line
 
 
 class Move(Protocol):

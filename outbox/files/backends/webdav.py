@@ -13,6 +13,7 @@ from contextvars import ContextVar
 from datetime import datetime
 from typing import IO
 
+from outbox.core.text import one_line
 from outbox.files.backends import dav, multistatus, nextcloud, properties, spellings
 from outbox.files.backends.base import PRIVATE, UPLOADS, Entry, Failed, Offline, Ready, Versions
 from outbox.files.backends.common import (
@@ -27,7 +28,6 @@ from outbox.files.backends.common import (
     temporary_path,
 )
 from outbox.files.backends.dav import OUTAGES, REDIRECTS, expect, failure, quoted
-from outbox.text import one_line
 from outbox.transport import urls
 from outbox.transport.endpoint import Endpoint
 

@@ -5,7 +5,7 @@ from django.db.models import Q
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
-from outbox.engine.rows import write
+from outbox.core.leases import write
 from outbox.files import names
 from outbox.models import Remote
 

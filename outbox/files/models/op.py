@@ -6,7 +6,7 @@ from django.db.models import Q
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
-from outbox.engine.rows import Owed, OwedQuerySet, differing, write
+from outbox.core.leases import Owed, OwedQuerySet, differing, write
 from outbox.files.models.conflict import Conflict
 from outbox.files.models.node import Node
 from outbox.models import Remote

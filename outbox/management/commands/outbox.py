@@ -9,14 +9,14 @@ from django.core.management.base import CommandError
 from tqdm import tqdm
 
 from outbox.cleaning import DAY
-from outbox.console import retention
-from outbox.console.alerts import watching
+from outbox.core.budget import Budget
+from outbox.core.connections import meanwhile
 from outbox.engine import foreground
-from outbox.engine.budget import Budget
-from outbox.engine.db import meanwhile
-from outbox.management import arguments, emit_command, remote_command, status_command, steering_command
+from outbox.management import arguments, emit_command, message_commands, remote_command, status_command
 from outbox.management.status_command import listed
 from outbox.management.subcommands import Group, Subcommands
+from outbox.monitoring import retention
+from outbox.monitoring.alerts import watcher
 from outbox.options import MAX_DAYS
 
 
@@ -24,7 +24,7 @@ class Command(Subcommands):
     help = "See and steer what is owed to remotes."
 
     def add_subcommands(self, group: Group) -> None:
-        for part in (status_command, remote_command, emit_command, steering_command):
+        for part in (status_command, remote_command, emit_command, message_commands):
             part.add_to(group)
         seconds, days = arguments.number(float, 0.001, 365 * DAY), arguments.number(float, 0.001, MAX_DAYS)
         group.add("drain", drain).add_argument(
@@ -38,7 +38,7 @@ class Command(Subcommands):
 
 def watch(command: Subcommands, **options: Any) -> None:
     """Look for trouble once, and send the alerts. From cron, it tells of a dead cluster."""
-    watching.watch_from_outside()
+    watcher.watch_from_outside()
 
 
 def drain(command: Subcommands, *, timeout: float, **options: Any) -> None:

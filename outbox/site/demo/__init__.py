@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
-from outbox.engine.db import meanwhile
+from outbox.core.connections import meanwhile
 from outbox.site.demo import casino, documents, files, messages, modules
 from outbox.site.demo.practice import remote
 

@@ -15,11 +15,11 @@ from typing import Any
 from django.conf import settings
 
 from outbox import api as remotes
+from outbox.core import log
 from outbox.documents import api
 from outbox.documents.models import Document
 from outbox.documents.models.log import SENDS
 from outbox.documents.options import our_node
-from outbox.engine import log
 from outbox.models import Remote
 from outbox.site import branch, child
 from outbox.site.cli import SETTINGS

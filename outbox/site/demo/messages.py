@@ -9,9 +9,9 @@ from collections import Counter
 from django.db import transaction
 
 from outbox import api
-from outbox.practice import Request, Response
 from outbox.site.demo.practice import remote
 from outbox.transport import signing
+from outbox.transport.fakes import Request, Response
 
 REMOTE = "practice"
 ATTEMPTS = 4

@@ -8,7 +8,7 @@ from dataclasses import replace
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from outbox.practice import Receiver, Request, Response
+from outbox.transport.fakes import Receiver, Request, Response
 
 
 class Mood(models.TextChoices):

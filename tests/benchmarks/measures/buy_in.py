@@ -3,7 +3,7 @@
 import random
 import time
 
-from outbox.practice import Receiver, Response
+from outbox.transport.fakes import Receiver, Response
 from tests.support.processes import until
 
 SETTINGS = 'ESCROW = {"REMOTES": ["casino"], "BUYIN_FLOOR": -1000}\n'

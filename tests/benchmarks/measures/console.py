@@ -21,7 +21,7 @@ def addresses(searches):
     from django.contrib import admin
     from django.urls import reverse
 
-    from outbox.console import panels
+    from outbox.monitoring import panels
 
     def list_of(model):
         return reverse(f"admin:{model._meta.app_label}_{model._meta.model_name}_changelist")

@@ -14,7 +14,7 @@ from tests.support.processes import find_program, until
 
 PRELUDE = """
 import hashlib, os, resource, time
-from outbox.engine.budget import Budget
+from outbox.core.budget import Budget
 from outbox.files.api import drive
 from outbox.files.drain import drain
 cloud = drive("cloud")

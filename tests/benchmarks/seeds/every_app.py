@@ -10,8 +10,8 @@ from outbox import api
 from outbox.documents.api import propose, publish
 from outbox.documents.testing import Peer
 from outbox.files.api import drive
-from outbox.practice import Receiver
 from outbox.testing import drain
+from outbox.transport.fakes import Receiver
 
 
 def serve(node, did):

@@ -1,7 +1,8 @@
 """How the contract suite drives each kind of work. Each module here defines the cases of one app."""
 
-from outbox.engine import executor, kinds, log
-from outbox.engine.budget import Budget
+from outbox.core import log
+from outbox.core.budget import Budget
+from outbox.engine import executor, kinds
 from outbox.models import Attempt, Remote
 
 CASES = {}

@@ -14,7 +14,7 @@ from django.db import transaction
 from django.http import JsonResponse
 from django.urls import include, path
 
-from outbox.engine import db
+from outbox.core import db
 from tests.soak.project import journal
 from tests.soak.project.watching import is_absence
 from tests.soak.work import installed

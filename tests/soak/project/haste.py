@@ -5,9 +5,9 @@ from datetime import timedelta
 
 from capabilities import drift, registry
 from escrow import crossings, orders
-from outbox import breaker
 from outbox.documents.models import log
 from outbox.files import results, staging, tidying
+from outbox.remotes import health
 from tests.soak.project import LEASE_MARGIN
 
 
@@ -22,7 +22,7 @@ def shorten_waits():
     for name, module in list(sys.modules.items()):
         if name.startswith(("outbox.", "escrow.", "capabilities.")) and hasattr(module, "LEASE_MARGIN"):
             change(module, LEASE_MARGIN=LEASE_MARGIN)
-    for backoff in (breaker.PROBES, crossings.REPEATS, orders.BACKOFF, registry.RETRY, results.BACKOFF):
+    for backoff in (health.PROBES, crossings.REPEATS, orders.BACKOFF, registry.RETRY, results.BACKOFF):
         change(backoff, base=0.5, cap=2)
     change(log.BACKOFF, seconds=(0.5, 0.5, 1, 1, 2))
     change(drift, SOON=2, LATEST=timedelta(seconds=10))

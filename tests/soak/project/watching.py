@@ -9,7 +9,7 @@ from pathlib import Path
 from django.db import connection
 from django_q import signals
 
-from outbox.engine import db
+from outbox.core import db
 
 
 def watch():

@@ -2,7 +2,7 @@ import hashlib
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from outbox.practice import Receiver
+from outbox.transport.fakes import Receiver
 
 
 class Violation(NamedTuple):

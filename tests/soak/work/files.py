@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from posixpath import dirname
 
-from outbox.engine.budget import Budget
+from outbox.core.budget import Budget
 from outbox.files import api, staging, tidying
 from outbox.files.backends.base import PRIVATE, UPLOADS
 from outbox.files.models import PendingOp

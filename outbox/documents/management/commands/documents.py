@@ -10,7 +10,7 @@ from outbox.documents.options import our_node
 from outbox.documents.protocol import MAX_UPDATE_BYTES
 from outbox.management import arguments, inputs
 from outbox.management.subcommands import Group, Subcommands, actor, shown
-from outbox.remotes import get_remote, get_row
+from outbox.remotes.lookup import get_remote, get_row
 
 SHOWN = 50
 

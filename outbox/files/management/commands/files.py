@@ -16,7 +16,7 @@ from outbox.files.drives import writable
 from outbox.files.models import Conflict, Node, PendingOp
 from outbox.management import arguments, inputs
 from outbox.management.subcommands import Group, Subcommands
-from outbox.remotes import get_remote
+from outbox.remotes.lookup import get_remote
 
 
 class Command(Subcommands):

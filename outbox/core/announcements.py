@@ -1,0 +1,46 @@
+"""Sending signals once their transaction has committed."""
+
+import functools
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from django.db import transaction
+from django.dispatch import Signal
+
+from outbox.core import log
+
+_thread = threading.local()
+
+
+def announce(signal: Signal, sender: type, **arguments: Any) -> None:
+    """Send a signal after the commit. A receiver that raises is logged, and breaks nothing."""
+    if signal.has_listeners(sender):
+        transaction.on_commit(lambda: _send(functools.partial(_signal, signal, sender, arguments)))
+
+
+def _signal(signal: Signal, sender: type, arguments: dict[str, Any]) -> None:
+    try:
+        signal.send_robust(sender, **arguments)
+    except Exception:
+        # Django mails a receiver's error to ADMINS, and under MAILERS that raises if the mail server is down.
+        log.exception("signal.failed")
+
+
+def _send(announcement: Callable[[], object]) -> None:
+    if (held := getattr(_thread, "announcements", None)) is None:
+        announcement()
+    else:
+        held.append(announcement)
+
+
+@contextmanager
+def holding_announcements(held: deque[Callable[[], object]]) -> Iterator[None]:
+    """Collect what this thread announces, for the caller to send when it has the time."""
+    outer, _thread.announcements = getattr(_thread, "announcements", None), held
+    try:
+        yield
+    finally:
+        _thread.announcements = outer

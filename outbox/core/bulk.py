@@ -1,0 +1,44 @@
+"""Changing very many rows without keeping workers waiting."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+from django.db import connection
+from django.db.models import Model, QuerySet
+
+from outbox.core.db import in_transaction
+
+T = TypeVar("T")
+
+# Rows in one transaction: a worker waits no longer than this takes.
+BATCH = 500
+
+
+def chunks(items: Sequence[T]) -> Iterator[Sequence[T]]:
+    """The items, few enough at a time for one statement."""
+    return (items[start : start + BATCH] for start in range(0, len(items), BATCH))
+
+
+def batches(keys: Sequence[T]) -> Iterator[Sequence[T]]:
+    """The same, where each is a transaction of its own."""
+    for number, some in enumerate(chunks(keys), start=1):
+        began = time.monotonic()
+        yield some
+        if number * BATCH < len(keys) and connection.vendor == "sqlite" and not in_transaction():
+            # SQLite's writers poll for the lock and do not queue, so they get it only if we stand back.
+            time.sleep(min((time.monotonic() - began) / 2, 0.1))
+
+
+def keys_of(given: Model | QuerySet[Any]) -> Any:
+    """For `pk__in`, from a row or a queryset."""
+    return [given.pk] if isinstance(given, Model) else given.values("pk")
+
+
+def by_remote(rows: QuerySet[Any]) -> Iterator[tuple[int, Sequence[int]]]:
+    """Batches of the rows' keys, each with its remote's. They are chosen once, so that none is acted on twice."""
+    keys = defaultdict(list)
+    for pk, remote_pk in sorted(rows.values_list("pk", "remote_id")):
+        keys[remote_pk].append(pk)
+    return ((remote_pk, some) for remote_pk in sorted(keys) for some in batches(keys[remote_pk]))

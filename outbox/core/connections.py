@@ -1,0 +1,77 @@
+"""Database connections for threads."""
+
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from django.db import DEFAULT_DB_ALIAS, Error, connections
+
+from outbox.core import log
+from outbox.core.db import UNAVAILABLE, reconnect
+
+_thread = threading.local()
+
+
+class ConnectionPool:
+    """The few connections that a run's threads share, so that their number does not grow with the remotes'."""
+
+    def __init__(self, size: int) -> None:
+        self._all: list[Any] = [connections.create_connection(DEFAULT_DB_ALIAS) for _ in range(size)]
+        # The one that was used last goes first, so that no more are opened than are needed at once.
+        self.free: queue.LifoQueue[Any] = queue.LifoQueue()
+        for each in self._all:
+            each.inc_thread_sharing()
+            self.free.put(each)
+
+    def serve_this_thread(self) -> None:
+        _thread.pool = self
+
+    def close(self) -> None:
+        for each in self._all:
+            with suppress(Error):
+                each.close()
+
+
+@contextmanager
+def borrow() -> Iterator[None]:
+    """On a thread of the dispatcher's, use one of its shared connections. Make no request while holding it."""
+    if (pool := getattr(_thread, "pool", None)) is None:
+        yield
+        return
+    own, borrowed = connections[DEFAULT_DB_ALIAS], pool.free.get()
+    connections[DEFAULT_DB_ALIAS], _thread.pool = borrowed, None
+    try:
+        yield
+    finally:
+        if borrowed.errors_occurred:
+            borrowed.errors_occurred = False
+            reconnect()
+        connections[DEFAULT_DB_ALIAS], _thread.pool = own, pool
+        pool.free.put(borrowed)
+
+
+@contextmanager
+def meanwhile(action: Callable[[], object], *, every: float) -> Iterator[None]:
+    """Repeat `action` on a thread and a connection of its own for as long as the block runs."""
+    over = threading.Event()
+
+    def repeat() -> None:
+        try:
+            while not over.wait(every):
+                try:
+                    action()
+                except UNAVAILABLE as error:
+                    log.warning("database.unavailable", error=str(error))
+                    reconnect()
+        finally:
+            connections.close_all()
+
+    thread = threading.Thread(target=repeat, name="waybill-meanwhile", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()

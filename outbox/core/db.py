@@ -1,0 +1,66 @@
+"""Transactions, and waiting out a database that is unavailable."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from django.db import InterfaceError, OperationalError, transaction
+
+# The database is locked, restarting or out of reach: the same statement may work in a moment.
+UNAVAILABLE = (OperationalError, InterfaceError)
+# Seconds that an outcome waits for the database. After that its lease runs out, as after a crash.
+PATIENCE = 120.0
+
+
+def in_transaction() -> bool:
+    return bool(transaction.get_connection().in_atomic_block)
+
+
+def is_private() -> bool:
+    """Whether other threads cannot share what this one sees: in a transaction, or a test's in-memory SQLite."""
+    connection: Any = transaction.get_connection()
+    return in_transaction() or (connection.vendor == "sqlite" and connection.is_in_memory_db())
+
+
+@contextmanager
+def write_transaction() -> Iterator[None]:
+    """A transaction that reads and then writes.
+
+    On SQLite it takes the write lock at once, whatever the host's settings: a deferred transaction
+    that has read fails, without waiting, if someone else writes first.
+    """
+    connection: Any = transaction.get_connection()
+    if connection.vendor != "sqlite":
+        with transaction.atomic():
+            yield
+        return
+    connection.ensure_connection()
+    usual, connection.transaction_mode = connection.transaction_mode, "IMMEDIATE"
+    try:
+        with transaction.atomic():
+            yield
+    finally:
+        connection.transaction_mode = usual
+
+
+def reconnect() -> None:
+    """Drop a connection that has broken, so that the next query opens a new one."""
+    connection = transaction.get_connection()
+    if connection.connection is not None and not connection.in_atomic_block and not connection.is_usable():
+        connection.close()
+
+
+def patiently(record: Callable[[], object]) -> None:
+    """Record an outcome, trying again while the database is unavailable."""
+    deadline = time.monotonic() + PATIENCE
+    while True:
+        try:
+            record()
+        except UNAVAILABLE:
+            if in_transaction() or time.monotonic() > deadline:
+                raise
+            reconnect()
+            time.sleep(0.2)
+        else:
+            return

@@ -1,0 +1,105 @@
+"""One pass of a job in a django-q2 worker, under the job's lease."""
+
+import threading
+from collections.abc import Callable
+
+from django.db.models import Q
+from django.utils import timezone
+
+from outbox.core import db, log, sql
+from outbox.core.budget import Budget
+from outbox.core.connections import meanwhile
+from outbox.core.jobs import Counts, Job
+from outbox.core.leases import from_now
+from outbox.models.heartbeat import Heartbeat
+
+# The lease is short and renewed, so a killed worker's job starts again within seconds.
+LEASE = 3.0
+RENEW_EVERY = 1.0
+REST_AFTER_FAILURE = 5.0
+
+
+class _ClusterBudget(Budget):
+    """Lets the next pass start while this one waits for a slow remote.
+
+    Only one pass of a job may be closing at a time. The next stays open until then, so the job
+    always has a pass that serves healthy remotes, and never takes more than two workers.
+    """
+
+    linger = 1.0
+
+    def __init__(self, job: Job, heartbeat: Heartbeat, call_successor: Callable[[], None]) -> None:
+        super().__init__(job.budget)
+        self._heartbeat = heartbeat
+        self._row = Heartbeat.objects.filter(job=job.name)
+        self._call_successor = call_successor
+        self._closing = False
+        self._lock = threading.Lock()
+
+    def hand_over(self) -> bool:
+        try:
+            if self._close():
+                return True
+        except db.UNAVAILABLE:
+            db.reconnect()
+        self.extend(RENEW_EVERY)
+        return False
+
+    def _close(self) -> bool:
+        with self._lock:
+            mine = self._row.filter(lease=self._heartbeat.lease)
+            vacant = Q(closing_until__isnull=True) | Q(closing_until__lte=timezone.now())
+            self._closing = bool(mine.filter(vacant).update(lease=None, due_at=None, closing_until=from_now(LEASE)))
+        if self._closing:
+            self._call_successor()
+        return self._closing or not mine.exists()
+
+    def beat(self) -> None:
+        with self._lock:
+            if self._closing:
+                self._row.update(closing_until=from_now(LEASE), beat_at=timezone.now())
+            elif not self._heartbeat.write_if_held(due_at=from_now(LEASE), beat_at=timezone.now()):
+                self.end()
+
+    def release(self, counts: Counts, error: str) -> None:
+        report = {"beat_at": timezone.now(), "counts": dict(counts), "last_error": error}
+        if self._closing:
+            self._row.update(closing_until=None, **report)
+        else:
+            due_at = from_now(REST_AFTER_FAILURE) if error else None
+            self._heartbeat.write_if_held(lease=None, due_at=due_at, **report)
+
+
+def run_once(job: Job, call_successor: Callable[[], None] = lambda: None) -> Counts | None:
+    """Run the job once and return its counts; None if it failed or another pass has it."""
+    heartbeat = _claim(job)
+    if heartbeat is None:
+        return None
+    budget = _ClusterBudget(job, heartbeat, call_successor)
+    counts: Counts | None = None
+    # Stands if django-q2's timeout, a SystemExit, ends the pass.
+    error = "The pass was cut off."
+    with log.correlated():
+        try:
+            with meanwhile(budget.beat, every=RENEW_EVERY):
+                counts = job.run(budget)
+            error = ""
+        except Exception as failure:
+            log.exception("job.failed", job=job.name)
+            error = ascii(failure)[:500]
+        finally:
+            budget.release(counts or {}, error)
+    return counts
+
+
+def _claim(job: Job) -> Heartbeat | None:
+    with db.write_transaction():
+        found = sql.take(Heartbeat, "WHERE job = %s", [job.name], wait=True)
+        row = found[0] if found else Heartbeat.objects.select_for_update().get_or_create(job=job.name)[0]
+        if not row.is_free:
+            # The request is answered either way, so that the next one is not taken for a repeat.
+            Heartbeat.objects.write([(row, {"requested": False})])
+            return None
+        now = timezone.now()
+        Heartbeat.objects.claim([row], seconds=LEASE, requested=False, started_at=now, beat_at=now)
+        return row

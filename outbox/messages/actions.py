@@ -1,0 +1,151 @@
+"""What people do to messages. A message in flight is left to its worker."""
+
+from collections.abc import Callable, Iterable
+from datetime import datetime
+
+from django.db.models import QuerySet
+from django.utils import timezone
+
+from outbox.core import bulk, sql
+from outbox.core.db import write_transaction
+from outbox.core.leases import Changes
+from outbox.engine.actions import hurry
+from outbox.errors import InvalidMessage
+from outbox.messages import emitting, queue
+from outbox.models import AuditEntry, Message, Remote
+from outbox.models.logs import audit
+from outbox.models.message import MessageQuerySet
+from outbox.remotes import lookup
+
+_PENDING = {"state": Message.State.PENDING, "line": Message.Line.TIMED, "lease": None}
+_DISCARDED = {"state": Message.State.DISCARDED, "line": "", "lease": None, "due_at": None}
+
+Messages = Message | QuerySet[Message]
+Eligible = Callable[[MessageQuerySet], MessageQuerySet]
+
+
+def retry(messages: Messages, *, actor: object, reason: str = "") -> int:
+    """End the backoffs of owed messages; a parked one gets all of its attempts again. Returns how many.
+
+    A message whose `not_before` is still to come is left alone.
+    """
+
+    def change(remote: Remote, rows: list[Message]) -> None:
+        due_at = _soonest(remote, timezone.now())
+
+        def due(row: Message) -> Changes:
+            afresh = {"attempts": 0} if row.state == Message.State.PARKED else {}
+            return _PENDING | {"due_at": due_at(row)} | afresh
+
+        Message.objects.write((row, due(row)) for row in rows)
+        hurry(remote)
+
+    return _steer(messages, MessageQuerySet.retryable, change, "retried", actor, reason)
+
+
+def discard(messages: Messages, *, actor: object, reason: str) -> int:
+    """Give owed messages up for good, which frees their streams. Returns how many.
+
+    Those of Waybill's other apps, such as verdicts, are left: their rows depend on the remote hearing them.
+    """
+    return _discard(messages, MessageQuerySet.discardable, actor, reason)
+
+
+def discard_parked(messages: Messages, *, actor: object, reason: str) -> int:
+    """For one of Waybill's other apps to give its own messages up."""
+    return _discard(messages, MessageQuerySet.needing_attention, actor, reason)
+
+
+def _discard(messages: Messages, eligible: Eligible, actor: object, reason: str) -> int:
+    if not reason.strip():
+        raise InvalidMessage("A discard needs a reason.")
+
+    def change(remote: Remote, rows: list[Message]) -> None:
+        over = _DISCARDED | {"finished_at": timezone.now()}
+        Message.objects.write((row, over) for row in rows)
+        queue.call_forward(rows)
+        hurry(remote)
+
+    return _steer(messages, eligible, change, "discarded", actor, reason)
+
+
+def replay(messages: Messages, *, actor: object, reason: str = "") -> int:
+    """Owe delivered messages once more, with the same bytes and the same id. Returns how many.
+
+    Each takes its old place in its stream. One whose payload retention has removed is left.
+    """
+
+    def change(remote: Remote, rows: list[Message]) -> None:
+        now = timezone.now()
+        # A stream's head gives way: one that is ready is sorted again, and a later one in flight is waited for.
+        Message.objects.filter(pk__in=heads_of(rows).values(), line=Message.Line.READY).update(line=Message.Line.TIMED)
+        due_at = _soonest(remote, now)
+        anew = _PENDING | {"attempts": 0, "tried_at": None, "finished_at": None, "owed_from": now}
+        Message.objects.write((row, anew | {"due_at": due_at(row)}) for row in rows)
+        hurry(remote)
+
+    return _steer(messages, MessageQuerySet.replayable, change, "replayed", actor, reason)
+
+
+def _soonest(remote: Remote, now: datetime) -> Callable[[Message], datetime | None]:
+    """When a message may go: now, unless a later one of its stream is in flight, as can be after a replay."""
+    flying = {each.stream: each for each in remote.messages.in_flight().only("stream", "due_at") if each.stream}
+
+    def due_at(row: Message) -> datetime | None:
+        other = flying.get(row.stream or "")
+        return other.due_at if other and other.pk > row.pk else now
+
+    return due_at
+
+
+def send_test(remote: str | Remote, path: str = "/", *, actor: object, reason: str = "") -> Message:
+    """Queue a message of the type `waybill.test`, ahead of the backlog."""
+    payload = {"type": "waybill.test", "timestamp": timezone.now(), "data": {}}
+    with write_transaction():
+        row = lookup.lock(lookup.get_http_remote(remote).pk)
+        message = emitting.emit(row, path, payload, priority=emitting.MAX_PRIORITY)
+        if message is None:
+            raise InvalidMessage(f"The remote {row.name!r} is off, so nothing is queued for it.")
+        AuditEntry.of(row, "sent a test message", actor=actor, reason=reason, key=message.key).save()
+        hurry(row)
+    return message
+
+
+def heads_of(messages: Iterable[Message]) -> dict[int, int]:
+    """For each of these messages whose stream has any that is owed: the first of those."""
+    if not (pks := [message.pk for message in messages if message.stream is not None]):
+        return {}
+    found = sql.run(f"SELECT m.id, {queue.ITS_HEAD} FROM outbox_message m WHERE m.id IN {sql.marks(len(pks))}", pks)
+    return {pk: head for pk, head in found if head}
+
+
+def send_again(message: Message, body: bytes) -> None:
+    """Owe a message that has no stream once more, whatever has become of it. Retention may have taken its body."""
+    with write_transaction():
+        remote = lookup.lock(message.remote_id)
+        row = Message.objects.filter(pk=message.pk).not_in_flight()
+        row.exclude(state=Message.State.PENDING).update(attempts=0)
+        row.exclude(finished_at=None).update(owed_from=timezone.now())
+        row.update(**_PENDING, due_at=timezone.now(), finished_at=None, body=body)
+        hurry(remote)
+
+
+def _steer(
+    messages: Messages,
+    eligible: Eligible,
+    change: Callable[[Remote, list[Message]], None],
+    action: str,
+    actor: object,
+    reason: str,
+) -> int:
+    changed = 0
+    for remote_pk, pks in bulk.by_remote(eligible(Message.objects.filter(pk__in=bulk.keys_of(messages)))):
+        with write_transaction():
+            remote = lookup.lock(remote_pk)
+            free = eligible(Message.objects.filter(pk__in=pks)).not_in_flight()
+            rows = list(free.only("key", "state", "stream").select_for_update(no_key=True))
+            audit(((row, {"was": row.state}) for row in rows), action, actor=actor, reason=reason)
+            if rows:
+                change(remote, rows)
+            changed += len(rows)
+    return changed

@@ -1,0 +1,176 @@
+"""What is wrong at this moment."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from django.db.models import Count, Min, Model, Q, QuerySet
+from django.utils import timezone
+from django.utils.timesince import timesince
+from django.utils.translation import gettext as _
+
+from outbox.core import db, jobs
+from outbox.core.leases import from_now
+from outbox.models import Heartbeat, Message, Remote
+from outbox.monitoring import panels
+from outbox.monitoring.alerts.notifications import KEY_PREFIX
+from outbox.monitoring.panels import Panel, Trouble
+from outbox.monitoring.status import with_remote
+from outbox.options import options
+
+WORKERS = "workers.stale"
+FAILING = "job.failing."
+# Seconds. A cluster that has just started has not run every job yet.
+WORKERS_PATIENCE = 30
+# Seconds for old work to go, once an outage has ended or a person has retried it.
+BACKLOG_PATIENCE = 600
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    key: str
+    # It holds nothing that a user or a remote wrote, so it is safe as a subject or in a chat.
+    title: str
+    detail: str
+    path: str
+    # It alerts once `since` is this many seconds old, or once it has been found for so long with one `witness`.
+    patience: float = 0
+    since: datetime | None = None
+    witness: str = ""
+
+    @property
+    def is_ripe(self) -> bool:
+        age = (timezone.now() - self.since).total_seconds() if self.since else 0
+        return not self.patience or age >= self.patience
+
+
+def _list_of(model: type[Model]) -> str:
+    return f"{model._meta.app_label}/{model._meta.model_name}/"
+
+
+def of_jobs(heartbeats: list[Heartbeat]) -> Iterator[Finding]:
+    if stale := [heartbeat for heartbeat in heartbeats if heartbeat.is_stale]:
+        detail = _("No worker has run %(jobs)s lately, so that work is not moving. Start or restart qcluster.")
+        yield Finding(
+            key=WORKERS,
+            title=_("Workers are not running"),
+            detail=detail % {"jobs": ", ".join(heartbeat.job for heartbeat in stale)},
+            path=_list_of(Heartbeat),
+            patience=WORKERS_PATIENCE,
+            # The job that ticks fastest goes stale first.
+            witness=str(min(stale, key=lambda heartbeat: jobs.registry[heartbeat.job].every).beat_at),
+        )
+    for heartbeat in heartbeats:
+        if heartbeat.last_error:
+            yield Finding(
+                key=FAILING + heartbeat.job,
+                title=_("The job %(job)s is failing") % {"job": heartbeat.job},
+                detail=heartbeat.last_error,
+                path=_list_of(Heartbeat),
+                patience=options().alert_delay,
+            )
+
+
+def of_remotes() -> Iterator[Finding]:
+    for remote in Remote.objects.filter(mode=Remote.Mode.ACTIVE, down_since__isnull=False):
+        if remote.name != options().alert_remote or _is_owed_more_than_alerts(remote):
+            detail = _("%(error)s. Its work is kept, spends no attempts, and goes out when it returns.")
+            yield Finding(
+                key=f"remote.down.{remote.name}",
+                title=_("%(remote)s is down") % {"remote": remote.name},
+                detail=detail % {"error": remote.last_error.rstrip(".")},
+                path=f"{_list_of(Remote)}{remote.pk}/change/",
+                patience=options().alert_delay,
+                since=remote.down_since,
+            )
+
+
+def _but_alerts(rows: QuerySet[Any]) -> QuerySet[Any]:
+    """An alert that cannot be delivered raises no alert."""
+    return rows.exclude(key__startswith=KEY_PREFIX) if rows.model is Message else rows
+
+
+def _is_owed_more_than_alerts(remote: Remote) -> bool:
+    return any(
+        with_remote(_but_alerts(panel.owed()), panel.remote).filter(remote_pk=remote.pk).exists()
+        for panel in panels.registry.values()
+        if panel.owed
+    )
+
+
+def of_work() -> list[Finding]:
+    found: list[Finding] = []
+    for panel in panels.registry.values():
+        is_idle = False
+        with _reporting_faults(found, f"{panel.name}.overdue", panel.title):
+            # Building a query costs more than running it, so an idle system is asked only the plainest.
+            # Not exists(): hoping for an early match, PostgreSQL would read through finished rows.
+            if panel.owed and (owed := panel.owed()).count():
+                found += _of_backlog(panel, owed)
+            else:
+                is_idle = True
+        for trouble in panel.troubles:
+            with _reporting_faults(found, f"{panel.name}.{trouble.name}", trouble.title):
+                if not (is_idle and trouble.among_owed) and (rows := trouble.rows()).count():
+                    found += _of_trouble(panel, trouble, _but_alerts(rows))
+    return found
+
+
+@contextmanager
+def _reporting_faults(found: list[Finding], key: str, rows: object) -> Iterator[None]:
+    """Under the trouble's own key: what cannot be read has not cleared, and silences nothing else."""
+    try:
+        yield
+    except db.UNAVAILABLE:
+        raise
+    except Exception as error:
+        title = _("%(rows)s cannot be counted") % {"rows": rows}
+        found.append(Finding(key=key, title=title, detail=ascii(error), path=""))
+
+
+def _of_backlog(panel: Panel, owed: QuerySet[Any]) -> Iterator[Finding]:
+    """Work that is neither done nor in trouble: paused, throttled, blocked, or arriving faster than it goes."""
+    rows = with_remote(_but_alerts(owed).exclude(panel.stopped or Q()), panel.remote)
+    for pk, since in rows.values_list("remote_pk").annotate(oldest_since=Min(panel.since)):
+        if not since or since > from_now(-options().alert_age):
+            continue
+        remote = Remote.objects.get(pk=pk) if pk else None
+        title = _("%(work)s for %(remote)s are overdue") if remote else _("%(work)s are overdue")
+        detail = _("The oldest has been owed for %(age)s. Each row says why it waits.")
+        suffix = f".{remote.name}" if remote else ""
+        # An outage has an alert of its own. It neither starts this one nor clears it.
+        is_down = bool(remote and remote.is_down and remote.mode == Remote.Mode.ACTIVE)
+        yield Finding(
+            key=f"{panel.name}.overdue{suffix}",
+            title=title % {"work": panel.title, "remote": remote},
+            detail=detail % {"age": timesince(since, timezone.now())},
+            path=f"{_list_of(panel.model)}?figure={panel.name}.owed{suffix}",
+            patience=math.inf if is_down else BACKLOG_PATIENCE,
+            witness="down" if is_down else "",
+        )
+
+
+def _of_trouble(panel: Panel, trouble: Trouble, rows: QuerySet[Any]) -> Iterator[Finding]:
+    key = f"{panel.name}.{trouble.name}"
+    by_remote = with_remote(rows, trouble.remote).values_list("remote_pk")
+    groups = [each for each in by_remote.annotate(Count("pk"), Min(trouble.since), Min("pk")) if each[1]]
+    if not groups:
+        return
+    remotes, counts, times, firsts = zip(*groups, strict=True)
+    first = min(firsts)
+    names = Remote.objects.filter(pk__in=remotes[:10]).values_list("name", flat=True)
+    lines = [_("Remotes: %(names)s") % {"names": ", ".join(sorted(names)) + "…" * (len(groups) > 10)}] if names else []
+    for row in rows.filter(pk=first):
+        lines.append(_("The first: %(row)s. %(why)s") % {"row": str(row)[:200], "why": trouble.why(row)[:500]})
+    yield Finding(
+        key=key,
+        title=f"{trouble.title}: {sum(counts):,}",
+        detail="\n".join([*(" ".join(line.split()) for line in lines), str(trouble.advice)]),
+        path=f"{_list_of(rows.model)}?figure={key}",
+        patience=trouble.patience,
+        since=min(filter(None, times), default=None),
+        witness=str(first),
+    )

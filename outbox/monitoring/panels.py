@@ -1,0 +1,122 @@
+"""What an app tells the console about its work.
+
+An app registers a `Panel` for each kind of work when it loads. From panels alone come the overview, the
+needs-attention list, `outbox status`, the metrics, the alerts and retention. Charts and counters come
+from `Attempt.log`. See outbox/panel.py and escrow/panel.py.
+
+Every queryset here is counted every few seconds, so it must use an index and never read finished rows.
+A figure links to the admin list of its queryset's model, which needs no filter for that, and only staff
+who may view that list see the figure.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+from django.db.models import Expression, Model, Q, QuerySet
+from django.utils import timezone
+from django.utils.text import capfirst, format_lazy
+from django.utils.translation import gettext_lazy as _
+
+from outbox.core.leases import Leased
+
+if TYPE_CHECKING:
+    from django_stubs_ext import StrOrPromise
+
+    from outbox.engine.kinds import Kind
+    from outbox.monitoring.retention import Trimmer
+
+Rows = Callable[[], QuerySet[Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figure:
+    """Rows that are worth counting and are no cause for alarm, such as held files."""
+
+    # Lower case with underscores, and unique in its panel. Metrics, alerts and links use it, so it never changes.
+    name: str
+    # A plural that stands alone: "Parked messages".
+    title: "StrOrPromise"
+    rows: Rows
+    # The lookup from a row to its remote, such as "document__peer". None where rows have no remote.
+    remote: str | None = "remote"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trouble(Figure):
+    """Rows that need a person. However many they are, they are one alert. No row is in two troubles."""
+
+    # The lookup of the time from which a row has needed one, or the nearest that it has.
+    since: str
+    # What to do about it, in a sentence.
+    advice: "StrOrPromise"
+    # What is wrong with one row. It is shown with `str(row)`, so have `rows` select what those two read.
+    why: Callable[[Any], str] = attrgetter("last_error")
+    # No alert goes out until a row has been in trouble for this many seconds. For what often mends itself.
+    patience: int = 0
+    # There are such rows only while the panel has owed ones, so that alerts need not look otherwise.
+    among_owed: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Panel:
+    """One kind of work."""
+
+    # Lower case with underscores, and unique. It never changes.
+    name: str
+    title: "StrOrPromise"
+    # The rows of this work. Their attempts are its charts and counters, and are kept while they are owed.
+    model: type[Model]
+    # None for work that is never owed, like snapshots.
+    owed: Rows | None
+    # As a figure's.
+    remote: str | None = "remote"
+    # The time from which a row has been owed: a lookup or an expression.
+    since: str | Expression = "created_at"
+    # The owed rows that will not move until a person acts. They are not counted as waiting.
+    stopped: Q | None = None
+    # The lookup from a row to the `Leased` row that a worker holds for it, if that is not itself.
+    leased: str = ""
+    # Other models whose attempts belong to this work.
+    also_tried: Sequence[type[Model]] = ()
+    # For work that does not log every success: pairs of a remote's primary key and a time at which it succeeded.
+    successes: Callable[[], Iterable[tuple[int, datetime | None]]] | None = None
+    troubles: Sequence[Trouble] = ()
+    figures: Sequence[Figure] = ()
+    # Removes what is finished and old, within the trimmer's budget. Never owed work, money or audit rows.
+    trim: "Callable[[Trimmer], object] | None" = None
+
+    def in_flight(self) -> Q:
+        if not self.leased and not issubclass(self.model, Leased):
+            return Q(pk__isnull=True)
+        held = f"{self.leased}__" if self.leased else ""
+        return Q(**{f"{held}lease__isnull": False, f"{held}due_at__gt": timezone.now()})
+
+    def waiting(self) -> Q:
+        return ~self.in_flight() & ~(self.stopped or Q())
+
+    def subject_types(self) -> list[str]:
+        """As the attempt log names them."""
+        return [model._meta.label_lower for model in (self.model, *self.also_tried)]
+
+
+registry: dict[str, Panel] = {}
+
+
+def register(*panels: Panel) -> None:
+    registry.update((panel.name, panel) for panel in panels)
+
+
+def default_for(kind: "Kind[Any]") -> Panel:
+    """The panel of a kind that declares none. Its model needs a `created_at`."""
+    failing = Trouble(
+        name="failing",
+        title=format_lazy(_("Failing {rows}"), rows=kind.title),
+        rows=kind.rows.needing_attention,
+        since="created_at",
+        advice=_("Each row has its last error. Mend the cause, and retry them."),
+        among_owed=True,
+    )
+    return Panel(name=kind.name, title=capfirst(kind.title), model=kind.model, owed=kind.rows.owed, troubles=[failing])

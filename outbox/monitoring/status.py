@@ -1,0 +1,129 @@
+"""How things stand: heartbeats, and what each remote is owed of each kind of work. It needs no cluster."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from django.db.models import Count, F, IntegerField, Min, QuerySet, Value
+
+from outbox.models import Alert, Heartbeat, Remote
+from outbox.monitoring import panels, tallies
+from outbox.monitoring.panels import Panel
+
+
+@dataclass(kw_only=True)
+class Standing:
+    """Some work: one kind's for one remote, or several of those together."""
+
+    waiting: int = 0
+    in_flight: int = 0
+    # Counts of rows, by the name of a panel's trouble or figure.
+    troubles: Counter[str] = field(default_factory=Counter)
+    figures: Counter[str] = field(default_factory=Counter)
+    oldest_at: datetime | None = None
+    last_success_at: datetime | None = None
+
+    @property
+    def needing_attention(self) -> int:
+        return self.troubles.total()
+
+    def summary(self) -> dict[str, Any]:
+        names = ("waiting", "in_flight", "needing_attention", "oldest_at", "last_success_at")
+        return {name: getattr(self, name) for name in names}
+
+
+# By the primary key of a remote, or None for work that names no remote.
+Standings = dict[int | None, Standing]
+
+
+def combined(standings: Iterable[Standing]) -> Standing:
+    whole = Standing()
+    for part in standings:
+        whole.waiting += part.waiting
+        whole.in_flight += part.in_flight
+        whole.troubles += part.troubles
+        whole.figures += part.figures
+        whole.oldest_at = min(filter(None, (whole.oldest_at, part.oldest_at)), default=None)
+        whole.last_success_at = max(filter(None, (whole.last_success_at, part.last_success_at)), default=None)
+    return whole
+
+
+def with_remote(rows: QuerySet[Any], lookup: str | None) -> Any:
+    """The rows, with `remote_pk`. The sum keeps the database off the remote's index, which holds finished rows."""
+    return rows.annotate(remote_pk=F(lookup) + 0 if lookup else Value(None, IntegerField())).order_by()
+
+
+def standings(kinds: Iterable[Panel] | None = None) -> dict[str, Standings]:
+    """For each kind of work, the remotes that have or have had some."""
+    tried = tallies.last_successes()
+    return {panel.name: _standings(panel, tried) for panel in (panels.registry.values() if kinds is None else kinds)}
+
+
+def _standings(panel: Panel, tried: dict[tuple[str, int], datetime | None]) -> Standings:
+    found: Standings = defaultdict(Standing)
+    if panel.owed:
+        counted = (
+            with_remote(panel.owed(), panel.remote)
+            .values_list("remote_pk")
+            .annotate(
+                waiting_count=Count("pk", filter=panel.waiting()),
+                in_flight_count=Count("pk", filter=panel.in_flight()),
+                oldest_since=Min(panel.since),
+            )
+        )
+        for pk, waiting, in_flight, oldest_at in counted:
+            if oldest_at or waiting or in_flight:
+                found[pk] = Standing(waiting=waiting, in_flight=in_flight, oldest_at=oldest_at)
+    for figure in (*panel.troubles, *panel.figures):
+        for pk, count in with_remote(figure.rows(), figure.remote).values_list("remote_pk").annotate(Count("pk")):
+            if count:
+                (found[pk].troubles if figure in panel.troubles else found[pk].figures)[figure.name] = count
+    subject_types = panel.subject_types()
+    successes = [(pk, at) for (subject_type, pk), at in tried.items() if subject_type in subject_types]
+    for pk, at in (*successes, *(panel.successes() if panel.successes else ())):
+        key = pk if panel.remote else None
+        found[key] = combined([found[key], Standing(last_success_at=at)])
+    return dict(found)
+
+
+def is_healthy(heartbeats: Sequence[Heartbeat] = ()) -> bool:
+    return not any(heartbeat.is_stale for heartbeat in heartbeats or Heartbeat.of_every_job())
+
+
+def report() -> dict[str, Any]:
+    heartbeats, work = Heartbeat.of_every_job(), standings()
+    return {
+        "healthy": is_healthy(heartbeats),
+        "jobs": [
+            {"name": beat.job, "stale": beat.is_stale, "beat_at": beat.beat_at, "last_error": beat.last_error}
+            for beat in heartbeats
+        ],
+        "alerts": list(Alert.objects.open().order_by("pk").values("key", "title", "started_at")),
+        "work": [_kind(panels.registry[name], combined(found.values())) for name, found in work.items()],
+        "remotes": [
+            _remote(remote, {name: found[remote.pk] for name, found in work.items() if remote.pk in found})
+            for remote in Remote.objects.order_by("name")
+        ],
+    }
+
+
+def _kind(panel: Panel, standing: Standing) -> dict[str, Any]:
+    return {
+        "name": panel.name,
+        **standing.summary(),
+        "troubles": {each.name: standing.troubles[each.name] for each in panel.troubles},
+        "figures": {each.name: standing.figures[each.name] for each in panel.figures},
+    }
+
+
+def _remote(remote: Remote, work: dict[str, Standing]) -> dict[str, Any]:
+    return {
+        "name": remote.name,
+        "mode": remote.mode,
+        "down_since": remote.down_since,
+        "last_error": remote.last_error,
+        **combined([*work.values(), Standing(last_success_at=remote.last_success_at)]).summary(),
+        "work": [_kind(panels.registry[name], standing) for name, standing in work.items()],
+    }

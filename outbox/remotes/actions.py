@@ -1,0 +1,253 @@
+"""What people do to remotes, in the admin, by command or in the settings."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+from django.db import IntegrityError
+from django.utils.translation import gettext as _
+from django.views.decorators.debug import sensitive_variables
+
+from outbox.core import log
+from outbox.core.db import write_transaction
+from outbox.core.leases import differing
+from outbox.engine.actions import hurry, probe_now
+from outbox.errors import InvalidRemote, UnusableRemote
+from outbox.models import AuditEntry, Remote
+from outbox.models.logs import name_of
+from outbox.options import options
+from outbox.remotes import renaming, vault
+from outbox.remotes.config import CLEANERS, PLAIN_FIELDS, SECRET_FIELDS, check_name, parse
+from outbox.remotes.lookup import columns_of, declared_columns, get_http_remote, get_remote, get_row, lock, note_success
+from outbox.transport import guard, signing, urls
+from outbox.transport.client import client_for
+
+# What a request reveals to whoever receives it. A signature reveals nothing of its secret.
+CREDENTIALS = ("username", "token", "password")
+# The least that Standard Webhooks allows.
+MIN_SECRET_BYTES = 24
+# Each lengthens every request.
+MAX_SIGNING_SECRETS = 5
+# What a healthy server that takes only POSTs may say to a GET.
+_ALIVE = {400, 404, 405, 406, 415, 422, 501}
+
+
+def set_mode(remote: str | Remote, mode: str, *, actor: object, reason: str = "") -> bool:
+    """Make a remote active, paused or off. Returns whether that changed it."""
+    if mode not in Remote.Mode.values:
+        raise InvalidRemote("mode", f"must be one of {', '.join(Remote.Mode.values)}, not {mode!r}")
+    pk = remote.pk if isinstance(remote, Remote) else get_row(remote).pk
+    with write_transaction():
+        row = lock(pk)
+        if row.mode == mode:
+            return False
+        action = {"active": "resumed", "paused": "paused", "off": "switched off"}[mode]
+        AuditEntry.of(row, action, actor=actor, reason=reason, was=row.mode).save()
+        row.write(mode=mode)
+        if mode == Remote.Mode.ACTIVE:
+            hurry(row)
+    return True
+
+
+@sensitive_variables()
+def save_remote(name: str, *, actor: object, reason: str = "", guarded: bool = False, **values: Any) -> Remote:
+    """Create a remote, or change the settings that are given. None or "" clears one.
+
+    `guarded` is for a URL from someone other than the operator: it may reach only public addresses,
+    and a stored token or password does not follow it to another origin.
+    """
+    with write_transaction():
+        remote = Remote.objects.select_for_update(no_key=True).filter(name=name).first()
+        if remote is None:
+            return add_remote(name, actor=actor, reason=reason, guarded=guarded, **values)
+        if changes := plan_changes(remote, values, guarded=guarded):
+            # A Retry-After binds only the server that sent it, and a pace only the limit that set it.
+            lifted = {
+                hold: None for cause, hold in (("url", "held_until"), ("rate_limit", "paced_until")) if cause in changes
+            }
+            remote.write(**changes, **lifted)
+            hurry(remote)
+            _audit_changes(remote, "changed", changes, actor, reason)
+    return remote
+
+
+@sensitive_variables()
+def add_remote(name: str, *, actor: object, reason: str = "", guarded: bool = False, **values: Any) -> Remote:
+    """Like `save_remote`, but it never changes a remote that exists."""
+    changes = plan_changes(Remote(name=name), values, guarded=guarded)
+    try:
+        with write_transaction():
+            remote = Remote.objects.create(name=name, **changes)
+            _audit_changes(remote, "added", changes, actor, reason)
+    except IntegrityError:
+        raise InvalidRemote("name", f"{name!r} belongs to another remote") from None
+    return remote
+
+
+def _audit_changes(remote: Remote, action: str, changes: dict[str, Any], actor: object, reason: str) -> None:
+    detail = {name: value for name, value in changes.items() if not name.startswith("sealed_")}
+    if "sealed_secrets" in changes:
+        detail["secrets"] = sorted(vault.unseal(remote.sealed_secrets))
+    AuditEntry.of(remote, action, actor=actor, reason=reason, **detail).save()
+
+
+def rename_remote(remote: str | Remote, name: str, *, actor: object, reason: str = "") -> Remote:
+    """Give a stored or withdrawn remote another name. It keeps its history, its backlog and its money."""
+    pk = remote.pk if isinstance(remote, Remote) else get_row(remote).pk
+    with write_transaction():
+        row = lock(pk)
+        renaming.rename(row, name, actor=actor, reason=reason)
+        hurry(row)
+    return row
+
+
+@sensitive_variables()
+def plan_changes(remote: Remote, given: dict[str, Any], *, guarded: bool) -> dict[str, Any]:
+    """The columns that saving these values would change. Raises InvalidRemote, and writes nothing."""
+    check_name(remote.name)
+    if remote.is_declared:
+        raise InvalidRemote("name", f"{remote.name!r} is declared in OUTBOX['REMOTES']; change it there")
+    changes = _url_changes(remote, given, guarded=guarded)
+    if guarded and "url" in changes and remote.url and urls.origin(changes["url"]) != urls.origin(remote.url):
+        given = dict.fromkeys(CREDENTIALS) | given
+    if "username" in given and not given["username"] and remote.username:
+        given = {"password": None} | given
+    try:
+        secrets = vault.unseal(remote.sealed_secrets)
+    except UnusableRemote:
+        # They stay as they are, in case the old key turns up, unless they are replaced or dropped.
+        secrets = None
+    config = parse(columns_of(remote.current_config) | (secrets or {}) | given)
+    changes |= differing(remote, {name: getattr(config, name) for name in PLAIN_FIELDS if name != "url"})
+    wanted = {name: getattr(config, name) for name in SECRET_FIELDS} | {"signing_secrets": [*config.signing_secrets]}
+    if given.keys() & SECRET_FIELDS and {name: value for name, value in wanted.items() if value} != secrets:
+        if secrets is None and "signing_secrets" not in given:
+            problem = "must be given again or removed too, because the stored ones cannot be read with this SECRET_KEY"
+            raise InvalidRemote("signing_secrets", problem)
+        new = set(config.signing_secrets) - set((secrets or {}).get("signing_secrets", ()))
+        if any(len(signing.key_of(secret)) < MIN_SECRET_BYTES for secret in new):
+            raise InvalidRemote("signing_secrets", f"must each hold at least {MIN_SECRET_BYTES} bytes")
+        changes["sealed_secrets"] = vault.seal(wanted)
+    return changes
+
+
+@sensitive_variables()
+def _url_changes(remote: Remote, given: dict[str, Any], *, guarded: bool) -> dict[str, Any]:
+    if "url" not in given and remote.pk and not remote.is_withdrawn:
+        return {}
+    url = given.get("url", remote.url)
+    if isinstance(url, str) and url.strip().endswith(f"/{urls.HIDDEN}"):
+        raise InvalidRemote("url", f"must be given whole, with the path that {urls.HIDDEN!r} stands for")
+    url = parse({"url": url}).url
+    with contextlib.suppress(UnusableRemote):
+        if url == remote.whole_url():
+            return {}
+    if guarded:
+        _check_reach(url)
+    return _url_columns(url) | {"source": Remote.Source.ADMIN if guarded else Remote.Source.API}
+
+
+@sensitive_variables()
+def _url_columns(url: str) -> dict[str, str]:
+    public = urls.public(url)
+    return {"url": public, "sealed_url": "" if public == url else vault.seal({"url": url})}
+
+
+@sensitive_variables()
+def rotate_secret(remote: str | Remote, secret: str | None = None, *, actor: object, reason: str = "") -> str:
+    """Add a signing secret, or a new random one, and return it. The old ones sign too, until they are retired."""
+    try:
+        [new] = CLEANERS["signing_secrets"](signing.new_secret() if secret is None else secret)
+    except ValueError:
+        raise InvalidRemote("secret", f"must be {signing.PREFIX} followed by base64") from None
+    if len(signing.key_of(new)) < MIN_SECRET_BYTES:
+        raise InvalidRemote("secret", f"must hold at least {MIN_SECRET_BYTES} bytes")
+    with write_transaction():
+        row = lock(get_remote(remote).pk)
+        old = [each for each in row.get_endpoint().signing_secrets if each != new]
+        if len(old) >= MAX_SIGNING_SECRETS:
+            raise InvalidRemote("secret", f"cannot join {len(old)} others; retire the old ones first")
+        _sign_with(row, [new, *old], "rotated its secret", actor, reason)
+    return str(new)
+
+
+@sensitive_variables()
+def retire_secrets(remote: str | Remote, *, actor: object, reason: str = "") -> int:
+    """End a rotation: sign with the newest secret alone. Returns how many were dropped."""
+    with write_transaction():
+        row = lock(get_remote(remote).pk)
+        secrets = row.get_endpoint().signing_secrets
+        _sign_with(row, list(secrets[:1]), "retired its old secrets", actor, reason)
+    return len(secrets[1:])
+
+
+@sensitive_variables()
+def _sign_with(remote: Remote, secrets: list[str], action: str, actor: object, reason: str) -> None:
+    if changes := plan_changes(remote, {"signing_secrets": secrets}, guarded=False):
+        remote.write(**changes)
+        AuditEntry.of(remote, action, actor=actor, reason=reason, signing=len(secrets)).save()
+        hurry(remote)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RemoteCheck:
+    """What came of testing a remote."""
+
+    ok: bool
+    # None where no reply came.
+    status: int | None
+    text: str
+
+
+def check_remote(remote: str | Remote, *, actor: object) -> RemoteCheck:
+    """GET the remote's URL with its credentials, here and now. It sends none of its work, whatever its mode."""
+    # Refused before the request, which could not be taken back.
+    name_of(actor)
+    row = get_http_remote(remote)
+    reply = client_for(row.get_endpoint()).request("GET", "", limit=0)
+    ok = reply.ok or reply.status in _ALIVE
+    if reply.status is None:
+        text = _("The remote %(name)s did not answer: %(error)s.")
+    elif reply.status in {401, 403, 407}:
+        text = _("The remote %(name)s answered %(error)s in %(ms)d ms. Check its credentials.")
+    elif reply.ok:
+        text = _("The remote %(name)s answered HTTP %(status)d in %(ms)d ms.")
+    elif ok:
+        text = _("The remote %(name)s is reachable: it answered a plain GET with %(error)s in %(ms)d ms.")
+    else:
+        text = _("The remote %(name)s answered in %(ms)d ms, with %(error)s.")
+    text %= {"name": row.name, "error": reply.error.rstrip("."), "status": reply.status, "ms": reply.seconds * 1000}
+    AuditEntry.of(row, "tested", actor=actor, found=text).save()
+    if ok:
+        note_success(row)
+        probe_now(row)
+    return RemoteCheck(ok=ok, status=reply.status, text=text)
+
+
+def _check_reach(url: str) -> None:
+    """Refuse at once what could never be reached. A name is judged when it is dialled."""
+    if not urls.is_http(url):
+        raise InvalidRemote("url", "must start with https:// or http://")
+    address = guard.literal_address(urls.origin(url)[1] or "")
+    if address and not guard.is_allowed(address, options().allowed_networks):
+        raise InvalidRemote("url", f"cannot be used: {guard.BlockedAddress(address)}")
+
+
+@sensitive_variables()
+def sync_remotes() -> None:
+    """Copy declared remotes to their rows, and encrypt what is secret in the others with the current SECRET_KEY."""
+    for name in options().remotes:
+        with write_transaction():
+            lock(get_remote(name).pk).write(**declared_columns(name))
+    for pk in Remote.objects.exclude(source=Remote.Source.SETTINGS).values_list("pk", flat=True):
+        with write_transaction():
+            remote = lock(pk)
+            try:
+                # The secrets first: if they do not open, this may be the wrong key to encrypt the URL with.
+                remote.write(sealed_secrets=vault.reseal(remote.sealed_secrets))
+                if remote.sealed_url:
+                    remote.write(sealed_url=vault.reseal(remote.sealed_url))
+                else:
+                    remote.write(**_url_columns(remote.url))
+            except UnusableRemote as error:
+                log.warning("remote.unusable", remote=remote.name, error=str(error))

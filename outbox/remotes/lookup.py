@@ -1,0 +1,106 @@
+"""Finding and locking remotes, for every kind of work."""
+
+from typing import Any
+
+from django.utils import timezone
+
+from outbox.core import sql
+from outbox.core.db import write_transaction
+from outbox.core.text import is_storable
+from outbox.errors import InvalidMessage, InvalidRemote, UnknownRemote
+from outbox.models import Remote
+from outbox.options import options
+from outbox.remotes import renaming
+from outbox.remotes.config import PLAIN_FIELDS, RemoteConfig, check_name, fingerprints
+from outbox.transport import urls
+
+# The job that sends messages.
+DRAIN = "outbox.drain"
+
+
+def find_remote(name: str | Remote) -> Remote | None:
+    """The remote as it is now. One that is declared in settings gets its row on first use."""
+    name = name.name if isinstance(name, Remote) else name
+    try:
+        check_name(name)
+        remote = sql.select(Remote, "WHERE name = %s", [name])[0]
+    except InvalidRemote:
+        return None
+    except IndexError:
+        if name not in options().remotes:
+            return None
+        renaming.follow_settings(name)
+        Remote.objects.bulk_create([Remote(name=name, **declared_columns(name))], ignore_conflicts=True)
+        return Remote.objects.get(name=name)
+    return None if remote.is_withdrawn else remote
+
+
+def get_remote(name: str | Remote) -> Remote:
+    if remote := find_remote(name):
+        return remote
+    raise UnknownRemote(
+        f"There is no remote named {str(name)!r}. "
+        "Declare it in OUTBOX['REMOTES'], or add it with `outbox remote add` or in the admin."
+    )
+
+
+def get_row(name: str) -> Remote:
+    """Like `get_remote`, but also finds one that has been withdrawn from settings and may still be owed."""
+    return Remote.objects.filter(name=name).first() or get_remote(name)
+
+
+def get_http_remote(name: str | Remote) -> Remote:
+    remote = get_remote(name)
+    if not urls.is_http(remote.current_config.url):
+        raise InvalidMessage(f"The remote {remote.name!r} holds files: its URL is not http(s).")
+    return remote
+
+
+def accepting(name: object) -> str:
+    """As SQL on its row, with its name to fill in: that `get_http_remote` finds it, and it is not off."""
+    if not isinstance(name, str) or not is_storable(name):
+        return ""
+    if declared := options().remotes.get(name):
+        return "name = %s AND mode <> 'off'" if urls.is_http(declared.url) else ""
+    return "name = %s AND mode <> 'off' AND source <> 'settings' AND substr(url, 1, 4) = 'http'"
+
+
+def is_enabled(remote: str | Remote) -> bool:
+    """Whether the remote is known, and not off."""
+    found = find_remote(remote)
+    return found is not None and found.mode != Remote.Mode.OFF
+
+
+def lock(pk: int) -> Remote:
+    return sql.take(Remote, "WHERE id = %s", [pk], wait=True)[0]
+
+
+def note_success(remote: Remote) -> None:
+    """Record that a request other than a message has succeeded: the remote is not in an outage."""
+    with write_transaction():
+        # Not waited for: whoever holds the lock is most likely hearing from the remote too.
+        for locked in sql.take(Remote, "WHERE id = %s", [remote.pk]):
+            locked.write(last_success_at=timezone.now())
+
+
+def columns_of(config: RemoteConfig) -> dict[str, Any]:
+    return {name: getattr(config, name) for name in PLAIN_FIELDS} | {"url": urls.public(config.url)}
+
+
+def declared_columns(name: str) -> dict[str, Any]:
+    """The row of a remote that is declared in settings. It holds no secret."""
+    config = options().remotes[name]
+    return columns_of(config) | {
+        "source": Remote.Source.SETTINGS,
+        "sealed_secrets": "",
+        "sealed_url": "",
+        "fingerprint": fingerprints(config)[0],
+    }
+
+
+def copy_declared() -> None:
+    """Bring the rows of declared remotes up to date, so that a later rename in settings is recognised."""
+    for name in options().remotes:
+        remote, columns = get_remote(name), declared_columns(name)
+        if remote.source == Remote.Source.SETTINGS and remote.fingerprint != columns["fingerprint"]:
+            Remote.objects.filter(pk=remote.pk, name=name).update(**columns)

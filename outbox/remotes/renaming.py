@@ -1,0 +1,54 @@
+"""Giving a remote another name. Its row stays the same, so it keeps its backlog, its keys and its money."""
+
+from django.db import IntegrityError
+from django.db.models import ManyToOneRel, QuerySet
+
+from outbox.core.db import write_transaction
+from outbox.errors import InvalidRemote
+from outbox.models import AuditEntry, Remote
+from outbox.options import options
+from outbox.remotes import config
+from outbox.remotes.config import fingerprints
+
+
+def rename(remote: Remote, name: str, *, actor: object, reason: str) -> None:
+    """Rename a locked row. A row that settings have made under the new name gives way if nothing has used it."""
+    config.check_name(name)
+    if remote.is_declared:
+        problem = f"{remote.name!r} is declared in OUTBOX['REMOTES']; rename it there first"
+        raise InvalidRemote("name", problem)
+    if name == remote.name:
+        raise InvalidRemote("name", f"must differ from {name!r}, which it has now")
+    if other := Remote.objects.select_for_update().filter(name=name).first():
+        if other.source != Remote.Source.SETTINGS or _is_used(other):
+            raise InvalidRemote("name", f"{name!r} belongs to another remote, and two histories cannot be merged")
+        other.delete()
+    was = remote.name
+    try:
+        with write_transaction():
+            remote.write(name=name)
+    except IntegrityError:
+        raise InvalidRemote("name", f"{name!r} belongs to another remote") from None
+    AuditEntry.of(remote, "renamed", actor=actor, reason=reason, was=was).save()
+
+
+def follow_settings(name: str) -> None:
+    """If a name that is new in the settings is a withdrawn remote under another name, rename that remote.
+
+    It is if the URL and the credentials are the same. The same URL alone may be another account of one service.
+    """
+    declared = options().remotes
+    same = fingerprints(declared[name])
+    withdrawn = Remote.objects.filter(source=Remote.Source.SETTINGS, fingerprint__in=same).exclude(name__in=declared)
+    # With more than one on either side, nothing says which became which.
+    if not withdrawn.exists() or any(fingerprints(declared[other]) == same for other in declared.keys() - {name}):
+        return
+    with write_transaction():
+        rows = list(withdrawn.order_by("pk").select_for_update())
+        if len(rows) == 1 and not Remote.objects.filter(name=name).exists():
+            rename(rows[0], name, actor="settings", reason="The same URL and credentials have a new name.")
+
+
+def _is_used(remote: Remote) -> bool:
+    relations = [each for each in Remote._meta.get_fields(include_hidden=True) if isinstance(each, ManyToOneRel)]
+    return any(QuerySet(each.field.model).filter(**{each.field.name: remote}).exists() for each in relations)

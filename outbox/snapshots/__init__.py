@@ -1,0 +1,1 @@
+"""Snapshots: whole and fresh, or not sent at all."""

@@ -1,0 +1,139 @@
+"""The dispatch, on a kind of work of its own."""
+
+import threading
+import time
+from collections import Counter
+
+import pytest
+from django.db import OperationalError, transaction
+from django.dispatch import Signal
+from django.utils import timezone
+
+from outbox.core import db
+from outbox.core.announcements import announce
+from outbox.core.budget import Budget
+from outbox.engine.dispatcher import Claimed, dispatch
+
+pytestmark = pytest.mark.usefixtures("transactional_db")
+
+
+class Chores:
+    def __init__(self, **lanes):
+        self.lanes, self.recorded, self.key = lanes, {}, None
+
+    def due_times(self):
+        return {key: timezone.now() for key, items in self.lanes.items() if items}
+
+    def open(self, key):
+        self.key, self.counts = key, Counter()
+        return self
+
+    def claim(self, room, running):
+        items, self.lanes[self.key] = self.lanes[self.key], []
+        return Claimed(items)
+
+    def perform(self, item):
+        return db.in_transaction()
+
+    def record(self, finished):
+        transaction.on_commit(lambda: self.recorded.update((each.item, each.result) for each in finished))
+        self.counts["done"] += len(finished)
+
+
+def test_work_is_performed_with_no_transaction_open():
+    chores = Chores(a=[1, 2], b=[3])
+    assert dispatch(chores, Budget(30)) == {"done": 3}
+    assert chores.recorded == {1: False, 2: False, 3: False}
+
+
+def test_a_lane_that_raises_stops_no_other():
+    class Broken(Chores):
+        def open(self, key):
+            return super().open(key) if key == "b" else 1 / 0
+
+    chores = Broken(a=[1], b=[2])
+    assert dispatch(chores, Budget(0.5))["errors"] >= 1
+    assert list(chores.recorded) == [2]
+
+
+def test_a_result_that_cannot_be_recorded_takes_no_other_with_it():
+    class Poisoned(Chores):
+        def record(self, finished):
+            assert all(each.item != 2 for each in finished)
+            super().record(finished)
+
+    chores = Poisoned(a=[1, 2, 3])
+    dispatch(chores, Budget(30))
+    assert sorted(chores.recorded) == [1, 3]
+
+
+def test_whatever_the_work_raises_is_its_result():
+    class Raising(Chores):
+        def perform(self, item):
+            raise item
+
+    chores = Raising(a=[KeyError, SystemExit])
+    assert dispatch(chores, Budget(30)) == {"done": 2}
+    assert [type(chores.recorded[item]) for item in (KeyError, SystemExit)] == [KeyError, RuntimeError]
+
+
+@pytest.mark.parametrize("fault", [OperationalError, SystemExit, KeyboardInterrupt])
+def test_results_are_recorded_through_a_lost_database_a_timeout_or_ctrl_c(fault):
+    faults = [fault]
+
+    class Interrupted(Chores):
+        def record(self, finished):
+            if faults:
+                raise faults.pop()
+            super().record(finished)
+
+    chores, raised = Interrupted(a=[1, 2]), OperationalError
+    try:
+        dispatch(chores, Budget(30))
+    except (SystemExit, KeyboardInterrupt) as error:
+        raised = type(error)
+    assert (sorted(chores.recorded), raised) == ([1, 2], fault)
+
+
+def test_results_are_recorded_between_slow_receivers(monkeypatch):
+    monkeypatch.setattr("outbox.engine.dispatcher.LONGEST_REST", 0.01)
+    signal, release, seen = Signal(), threading.Event(), []
+
+    class Announced(Chores):
+        def perform(self, item):
+            return item == "quick" or release.wait(30)
+
+        def record(self, finished):
+            super().record(finished)
+            for _ in range(200 if finished[0].item == "quick" else 0):
+                announce(signal, Chores)
+
+    def slow(**kwargs):
+        release.set()
+        seen.append("slow" in chores.recorded or time.sleep(0.02))
+
+    signal.connect(slow)
+    chores = Announced(a=["quick", "slow"])
+    dispatch(chores, Budget(60))
+    assert (len(seen), seen[-1]) == (200, True)
+
+
+def test_a_look_that_fails_does_not_stop_a_pass_with_work_in_flight():
+    release = threading.Event()
+
+    class Unsteady(Chores):
+        looks = 0
+
+        def due_times(self):
+            self.looks += 1
+            if self.looks == 2:
+                self.lanes["b"] = ["late"]
+                raise OperationalError
+            return super().due_times()
+
+        def perform(self, item):
+            return release.set() if item == "late" else release.wait(20)
+
+    chores = Unsteady(a=["hanging"])
+    dispatch(chores, Budget(60))
+    assert chores.recorded == {"hanging": True, "late": None}
