@@ -14,7 +14,7 @@ from capabilities.models import ModuleDecision
 from capabilities.options import options
 from outbox.core import db
 from outbox.core.announcements import announce
-from outbox.core.leases import twin
+from outbox.core.leases import copy_of_row
 from outbox.core.text import is_storable
 from outbox.engine.actions import probe_now
 from outbox.engine.cluster import wake
@@ -169,7 +169,7 @@ def _publish(decision: ModuleDecision, action: str, actor: object, reason: str) 
     detail = {"version": decision.version, "config": decision.config, "generation": decision.generation}
     AuditEntry.of(decision, action, actor=actor, reason=reason, **detail).save()
     wake(registry.PROJECT)
-    announce(signals.module_changed, ModuleDecision, decision=twin(decision))
+    announce(signals.module_changed, ModuleDecision, decision=copy_of_row(decision))
 
 
 def name_of(actor: object) -> str:

@@ -11,7 +11,7 @@ from django.db.models import Max
 from capabilities import decisions, registry, wire
 from capabilities.models import MIXED, DriftCheck, ModuleDecision, merged
 from outbox.core import db, log
-from outbox.core.leases import from_now, twin
+from outbox.core.leases import copy_of_row, from_now
 from outbox.engine.cluster import wake
 from outbox.engine.kinds import Try, Turn, register
 from outbox.engine.results import Result
@@ -87,7 +87,7 @@ class DriftChecks(registry.RegistryWork[DriftCheck]):
 
     def apply(self, turn: Turn, tries: Sequence[Try[DriftCheck]]) -> None:
         for each in tries:
-            check, error = twin(each.row), each.result.error
+            check, error = copy_of_row(each.row), each.result.error
             each.counted_as = "drift_checks"
             # An hourly check that finds nothing new leaves nothing in the logs.
             if each.is_leased and error == check.last_error:
@@ -102,7 +102,7 @@ class DriftChecks(registry.RegistryWork[DriftCheck]):
             if not error:
                 turn.counts["drifted"] += _compare(each.task, each.result.data.payload["capabilities"])
                 changes |= {"attempts": 0, "checked_at": turn.now, "due_at": from_now(_gap(turn.now))}
-            check.write_if_held(**changes)
+            check.write_if_leased(**changes)
 
 
 def _compare(question: _Question, entries: list[Any]) -> int:

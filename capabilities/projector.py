@@ -12,7 +12,7 @@ from capabilities.models import MIXED, ModuleDecision, merged
 from capabilities.wire import Answer
 from outbox.core import log
 from outbox.core.announcements import announce
-from outbox.core.leases import twin
+from outbox.core.leases import copy_of_row
 from outbox.core.outcomes import Done, Refused, Retry, Wait
 from outbox.engine.kinds import Try, Turn, register
 from outbox.engine.results import Failure, Result
@@ -117,11 +117,11 @@ def _apply(row: ModuleDecision, now: datetime) -> None:
     drift.check_within(registry.HOUR)
     AuditEntry.of(row, "projected", actor=ACTOR, enabled=row.enabled, generation=row.generation).save()
     log.info("capabilities.projected", module=row.slug, enabled=row.enabled, generation=row.generation)
-    announce(signals.module_projected, ModuleDecision, decision=twin(row))
+    announce(signals.module_projected, ModuleDecision, decision=copy_of_row(row))
 
 
 def _fail(row: ModuleDecision) -> None:
     row.write(state=ModuleDecision.State.FAILED)
     AuditEntry.of(row, "projectionFailed", actor=ACTOR, reason=row.last_error, generation=row.generation).save()
     log.warning("capabilities.projection_failed", module=row.slug, generation=row.generation, error=row.last_error)
-    announce(signals.projection_failed, ModuleDecision, decision=twin(row))
+    announce(signals.projection_failed, ModuleDecision, decision=copy_of_row(row))

@@ -101,7 +101,7 @@ class _Orders(Source[Order]):
 
     def perform(self, row: Order) -> Reply | None:
         with db.write_transaction():
-            if not Order.objects.still_held([row]):
+            if not Order.objects.still_leased([row]):
                 return None
             if row.verdict is None:
                 self._decide(row)
@@ -121,7 +121,7 @@ class _Orders(Source[Order]):
                 raise InvalidHandler("It accepted the order after a database error.")
             transaction.set_rollback(not accepted)
         body = wire.dumps({"guid": order.guid, "status": verdict.status, "detail": str(verdict.detail)}).encode()
-        order.write_if_held(
+        order.write_if_leased(
             state=State.DECIDED, accepted=accepted, status=verdict.status, verdict=body, decided_at=timezone.now()
         )
         announce(signals.order_decided, Order, order=order)

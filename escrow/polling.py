@@ -23,7 +23,7 @@ from escrow.values import name_problem
 from outbox.core import bulk, db, log
 from outbox.core.budget import Budget
 from outbox.core.jobs import Counts
-from outbox.core.leases import LEASE_MARGIN, Changes, OwedQuerySet, twin
+from outbox.core.leases import LEASE_MARGIN, Changes, OwedQuerySet, copy_of_row
 from outbox.core.outcomes import Outcome, Refused
 from outbox.core.text import internal_error, storable
 from outbox.engine.dispatcher import Claimed, Finished, dispatch
@@ -194,7 +194,7 @@ class _Lane:
 
     def _record_row(self, claimed: Offered, result: Reply | Exception | None) -> None:
         rows = self.source.rows()
-        if not rows.still_held([claimed]):
+        if not rows.still_leased([claimed]):
             return
         row = rows.get(pk=claimed.pk)
         row.remote, before = self.remote, (row.state, row.last_error)
@@ -203,7 +203,7 @@ class _Lane:
                 outcome = self.source.fail(row, result)
             else:
                 with transaction.atomic():
-                    outcome = self.source.settle(twin(row), result, self.counts)
+                    outcome = self.source.settle(copy_of_row(row), result, self.counts)
         except db.UNAVAILABLE:
             raise
         except Exception as error:

@@ -81,6 +81,9 @@ def check_database(**kwargs: Any) -> list[CheckMessage]:
     if connection.vendor not in {"sqlite", "postgresql"}:
         message = f"The default database is {connection.display_name}, which outbox does not support."
         return [Error(message, hint="Use PostgreSQL or SQLite.", id="outbox.E006")]
+    if getattr(connection, "Database").__name__ == "psycopg2":  # noqa: B009
+        hint = "Install Waybill with its `postgres` extra. Django then prefers psycopg 3."
+        return [Error("Waybill needs psycopg 3, and Django is using psycopg2.", hint=hint, id="outbox.E006")]
     given = connection.settings_dict["OPTIONS"]
     pragmas = "".join(given.get("init_command", "").lower().split())
     unsafe = (

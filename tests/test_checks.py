@@ -114,3 +114,9 @@ def test_only_a_command_that_names_a_database_looks_for_remotes_in_it(settings, 
     settings.ESCROW = {"REMOTES": ["casino"]}
     assert [message.id for message in checks.run_checks()] == []
     assert {message.id for message in checks.run_checks(databases=["default"])} == {"outbox.W004", "escrow.W001"}
+
+
+@pytest.mark.only_on("postgres")
+def test_psycopg_2_is_refused_with_the_fix(db, monkeypatch):
+    monkeypatch.setattr(connection.Database, "__name__", "psycopg2")
+    assert [problem[:36] for problem in problems()] == ["outbox.E006 Waybill needs psycopg 3,"]

@@ -30,16 +30,16 @@ def _signal(signal: Signal, sender: type, arguments: dict[str, Any]) -> None:
 
 
 def _send(announcement: Callable[[], object]) -> None:
-    if (held := getattr(_thread, "announcements", None)) is None:
+    if (pending := getattr(_thread, "announcements", None)) is None:
         announcement()
     else:
-        held.append(announcement)
+        pending.append(announcement)
 
 
 @contextmanager
-def holding_announcements(held: deque[Callable[[], object]]) -> Iterator[None]:
+def deferring_announcements(pending: deque[Callable[[], object]]) -> Iterator[None]:
     """Collect what this thread announces, for the caller to send when it has the time."""
-    outer, _thread.announcements = getattr(_thread, "announcements", None), held
+    outer, _thread.announcements = getattr(_thread, "announcements", None), pending
     try:
         yield
     finally:

@@ -1,4 +1,4 @@
-"""The time that one pass of a job may spend starting work."""
+"""The time that one run of a job may spend starting work."""
 
 import time
 
@@ -6,7 +6,7 @@ import time
 class Budget:
     """Work in flight is always finished, because cutting it short would mean doing it twice."""
 
-    # How long a pass that has run out of work waits for more.
+    # How long a run that has no work left waits for more.
     linger = 0.0
 
     def __init__(self, seconds: float) -> None:

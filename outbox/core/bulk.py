@@ -1,4 +1,4 @@
-"""Changing very many rows without keeping workers waiting."""
+"""Changing very many rows in batches, so that workers do not wait for long."""
 
 import time
 from collections import defaultdict
@@ -22,12 +22,12 @@ def chunks(items: Sequence[T]) -> Iterator[Sequence[T]]:
 
 
 def batches(keys: Sequence[T]) -> Iterator[Sequence[T]]:
-    """The same, where each is a transaction of its own."""
+    """Like `chunks`, for a caller that makes each a transaction of its own."""
     for number, some in enumerate(chunks(keys), start=1):
         began = time.monotonic()
         yield some
         if number * BATCH < len(keys) and connection.vendor == "sqlite" and not in_transaction():
-            # SQLite's writers poll for the lock and do not queue, so they get it only if we stand back.
+            # SQLite's writers poll for the lock and do not queue, so they get it only if we pause.
             time.sleep(min((time.monotonic() - began) / 2, 0.1))
 
 

@@ -20,12 +20,12 @@ class Job:
     # Seconds between ticks: a divisor of a minute, of an hour in minutes, or of a day in hours.
     every: int
     budget: float = 5.0
-    # When django-q2 gives a pass up for hung; None for never. The default outlasts the slowest
-    # request twice, since a pass may wait out its predecessor's before its own.
+    # Seconds after which django-q2 ends a run as hung; None for never. The default is over twice the longest
+    # request, because a run may wait for the previous run's requests before its own.
     timeout: int | None = 900
     # When there is next something to do. A job that can tell is also run between ticks.
     next_due: Callable[[], datetime | None] | None = None
-    # How many rows are owed, for a job that works a backlog off.
+    # How many rows are owed, for a job that has a backlog.
     owed: Callable[[], int] | None = None
     # It delivers nothing, so an application's tests do not run it.
     housekeeping: bool = False

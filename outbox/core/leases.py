@@ -32,7 +32,7 @@ def from_now(seconds: float) -> datetime:
     return timezone.now() + timedelta(seconds=seconds)
 
 
-def twin(row: M) -> M:
+def copy_of_row(row: M) -> M:
     """A shallow copy, many times quicker than copy.copy() makes of a model."""
     other = type(row).__new__(type(row))
     vars(other).update(vars(row))
@@ -58,8 +58,8 @@ class LeasedQuerySet(models.QuerySet[L]):
         return self.filter(models.Q(lease__isnull=True) | models.Q(due_at__lte=timezone.now()))
 
     def take(self, limit: int | None = None) -> list[L]:
-        """Lock up to `limit` of these rows for the open transaction, passing over locked ones."""
-        # Without no_key, a row would be passed over because a foreign key to it is being written.
+        """Lock up to `limit` of these rows for the open transaction, skipping locked ones."""
+        # Without no_key, a row would be skipped because a foreign key to it is being written.
         return list(self.select_for_update(skip_locked=True, no_key=True, of=["self"])[:limit])
 
     def claim(self, rows: Sequence[L], *, seconds: float, **changes: Any) -> None:
@@ -67,7 +67,7 @@ class LeasedQuerySet(models.QuerySet[L]):
         changes.update(lease=secrets.token_hex(8), due_at=from_now(seconds))
         self.write((row, changes | row.claim_changes()) for row in rows)
 
-    def still_held(self, rows: Sequence[L]) -> list[L]:
+    def still_leased(self, rows: Sequence[L]) -> list[L]:
         """Lock those of the claimed rows that nobody has claimed or changed since."""
         meta, (listed, pks) = self.model._meta, sql.among([row.pk for row in rows])
         where = f"{meta.pk.column} IN {listed}"
@@ -85,7 +85,7 @@ class LeasedQuerySet(models.QuerySet[L]):
 
 
 class Leased(models.Model):
-    """A row that one worker at a time may hold."""
+    """A row that one worker at a time may lease."""
 
     due_at = models.DateTimeField(_("due"), null=True, editable=False)
     lease = models.CharField(max_length=16, null=True, editable=False)  # noqa: DJ001
@@ -100,17 +100,17 @@ class Leased(models.Model):
     def claim_changes(self) -> Changes:
         return {}
 
-    def write_if_held(self, **changes: Any) -> bool:
+    def write_if_leased(self, **changes: Any) -> bool:
         """Change this claimed row, unless its lease has gone to someone else."""
         if self.lease is None:
             return False
-        held = bool(type(self)._base_manager.filter(pk=self.pk, lease=self.lease).update(**changes))
-        if held:
+        is_leased = bool(type(self)._base_manager.filter(pk=self.pk, lease=self.lease).update(**changes))
+        if is_leased:
             vars(self).update(changes)
-        return held
+        return is_leased
 
     def renew(self, seconds: float) -> bool:
-        return self.write_if_held(due_at=from_now(seconds))
+        return self.write_if_leased(due_at=from_now(seconds))
 
 
 class OwedQuerySet(LeasedQuerySet[W]):
@@ -123,9 +123,9 @@ class OwedQuerySet(LeasedQuerySet[W]):
         return self.exclude(last_error="").filter(models.Q(due_at=None) | models.Q(attempts__gte=WORRYING_ATTEMPTS))
 
     def record(self, outcomes: Sequence[tuple[W, Outcome]], now: datetime) -> list[W]:
-        """Write the outcomes of rows that are still held, and return the rows as they then are."""
+        """Write the outcomes of rows that are still leased, and return the rows as they then are."""
         # Copies, so that the claims still stand if this transaction fails and is tried again.
-        changed = [(twin(row), row.outcome_changes(outcome, now)) for row, outcome in outcomes]
+        changed = [(copy_of_row(row), row.outcome_changes(outcome, now)) for row, outcome in outcomes]
         self.write(changed)
         return [row for row, _changes in changed]
 
@@ -143,7 +143,7 @@ class Owed(Leased):
         abstract = True
 
     def claim_changes(self) -> Changes:
-        # Counted now, so that a row that kills its worker runs out of attempts.
+        # The attempt is counted now, so that a row that kills its worker runs out of attempts.
         return {"attempts": self.attempts + 1}
 
     def outcome_changes(self, outcome: Outcome, now: datetime) -> Changes:

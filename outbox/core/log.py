@@ -1,4 +1,4 @@
-"""Log events: a stable name, structured fields, and the correlation id of the pass they belong to."""
+"""Log events: a stable name, structured fields, and the correlation id of the run they belong to."""
 
 import logging
 import secrets

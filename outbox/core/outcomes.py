@@ -1,4 +1,4 @@
-"""What one try came to. Delays are seconds from when the outcome is recorded."""
+"""What a try means for its row. Delays are seconds from when the outcome is recorded."""
 
 from dataclasses import dataclass
 from typing import ClassVar

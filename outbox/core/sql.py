@@ -30,7 +30,7 @@ def _as_text(value: bytes | datetime) -> str:
     return f"\\x{value.hex()}" if isinstance(value, bytes) else value.isoformat()
 
 
-# Not ASCII: a SQL_ASCII database takes any bytes, and no escape for them.
+# A SQL_ASCII database accepts any bytes, but refuses JSON escapes for them.
 _JSON = json.JSONEncoder(ensure_ascii=False, default=_as_text)
 
 
@@ -51,12 +51,12 @@ def _adapted(connection: Any, values: Iterable[object]) -> list[object]:
 
 
 def run(statement: str, params: Iterable[object] = ()) -> list[tuple[Any, ...]]:
-    """Parameters are text, bytes, numbers, booleans, datetimes, dicts or None. Values come as the driver gives them."""
-    if not (statement.startswith("SELECT") or " RETURNING " in statement):
-        do(statement, params)
-        return []
+    """The rows that a statement returns, as the driver gives them.
+
+    Parameters are text, bytes, numbers, booleans, datetimes, dicts or None.
+    """
     with _cursor(statement, params) as cursor:
-        return list(cursor.fetchall())
+        return list(cursor.fetchall()) if cursor.description else []
 
 
 def do(statement: str, params: Iterable[object] = ()) -> None:
@@ -134,8 +134,8 @@ def locking(*, skip_locked: bool = False) -> str:
     return " FOR NO KEY UPDATE" + " SKIP LOCKED" * skip_locked
 
 
-def hold(kind: str, number: int) -> None:
-    """Take a lock that needs no row, until the open write transaction ends. On SQLite, that has it already."""
+def advisory_lock(kind: str, number: int) -> None:
+    """Take a lock that needs no row, until the open write transaction ends. SQLite needs none."""
     if connections[DEFAULT_DB_ALIAS].vendor == "postgresql":
         run("SELECT pg_advisory_xact_lock(%s::int, %s::int)", [zlib.crc32(kind.encode()) >> 1, number % 2**31])
 
@@ -154,7 +154,7 @@ def select(model: type[M], clauses: str, params: Sequence[Any]) -> list[M]:
 
 
 def take(model: type[M], clauses: str, params: Sequence[Any], *, wait: bool = False) -> list[M]:
-    """Like `select`, and lock the rows. Locked ones are passed over, or waited for."""
+    """Like `select`, and lock the rows. Rows that are already locked are skipped, unless `wait` is set."""
     return select(model, clauses + locking(skip_locked=not wait), params)
 
 
@@ -196,9 +196,7 @@ def update(model: type[Model], pks: Sequence[object], changes: Mapping[str, obje
     meta, assignments = model._meta, ", ".join(f'"{column}" = %s' for column in changes)
     for start in range(0, len(pks), _BATCH):
         listed, params = among(pks[start : start + _BATCH])
-        run(
-            f"UPDATE {meta.db_table} SET {assignments} WHERE {meta.pk.column} IN {listed}", [*changes.values(), *params]
-        )
+        do(f"UPDATE {meta.db_table} SET {assignments} WHERE {meta.pk.column} IN {listed}", [*changes.values(), *params])
 
 
 def insert(
@@ -213,7 +211,9 @@ def insert(
     if connection.vendor == "postgresql":
         # One parameter for all: the driver parses a statement with many anew each time.
         source = f"SELECT {'%s, ' * len(shared)}{quoted(rows[0])} FROM json_populate_recordset(NULL::{table}, %s)"
-        return run(f"{into} {source} {then}", [*shared.values(), _JSON.encode(rows)])
+        return (run if "RETURNING" in then else do)(
+            f"{into} {source} {then}", [*shared.values(), _JSON.encode(rows)]
+        ) or []
     common = _adapted(connection, shared.values())
     with connection.cursor() as cursor:
         values: Any = [common + _adapted(connection, row.values()) for row in rows]
@@ -221,11 +221,11 @@ def insert(
     return []
 
 
-def keep_brief() -> None:
+def limit_waits() -> None:
     """Keep PostgreSQL to ordered index scans and short waits, for the rest of the transaction.
 
     A backlog arrives while the statistics still say that the queue is empty. The planner would then
-    read and sort the whole of it for each claim. A lock that is held for long raises OperationalError.
+    read and sort the whole of it for each claim. A long wait for a lock raises OperationalError.
     """
     if connections[DEFAULT_DB_ALIAS].vendor == "postgresql":
         values = dict.fromkeys(("enable_seqscan", "enable_bitmapscan", "enable_sort", "jit"), "off")

@@ -11,7 +11,7 @@ def is_storable(text: str) -> bool:
 
 
 def storable(text: str, limit: int = 4096) -> str:
-    """At most `limit` bytes of the text, with those replaced."""
+    """At most `limit` bytes of the text, with NULs and lone surrogates replaced."""
     return text.replace("\0", "\ufffd").encode(errors="replace")[:limit].decode(errors="ignore")
 
 
@@ -21,6 +21,6 @@ def internal_error(error: object) -> str:
 
 
 def one_line(text: str, limit: int = 500) -> str:
-    """A remote's words, safe for a database, a log and a terminal."""
+    """A remote's text on one line, safe for a database, a log and a terminal."""
     words = " ".join(text.split())[:limit]
     return "".join(character if character.isprintable() else "\ufffd" for character in words)

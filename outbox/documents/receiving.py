@@ -46,7 +46,7 @@ def receive(peer: Remote, node: str, request: Request, *, peer_node: str | None 
 
 
 def _limit_waits() -> None:
-    """Not `sql.keep_brief`, which would change how a hook's queries are planned. SQLite has a limit of its own."""
+    """Not `sql.limit_waits`, which would change how a hook's queries are planned. SQLite has a limit of its own."""
     if connection.vendor == "postgresql":
         sql.run("SELECT set_config('lock_timeout', %s, true)", [f"{LOCK_WAIT * 1000:.0f}ms"])
 

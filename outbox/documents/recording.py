@@ -46,7 +46,7 @@ def record(visit: Visit) -> Counter[str]:
 
 def _record_free(visit: Visit) -> None:
     with db.write_transaction():
-        sql.keep_brief()
+        sql.limit_waits()
         # A late outcome is logged too, though it no longer changes its rows.
         _log_attempts(visit, [each for load in visit.loads for each in load.tries])
         _log_deliveries(visit)
@@ -60,7 +60,7 @@ def _record_free(visit: Visit) -> None:
 def _record_locked(visit: Visit, load: Load) -> None:
     # It holds no other lock while it waits, so it cannot deadlock with a caller that publishes to several.
     with db.write_transaction():
-        sql.keep_brief()
+        sql.limit_waits()
         with sql.waiting(int(db.PATIENCE)):
             document = states.lock(load.document)
         load.counts = _settle(document, load, visit)

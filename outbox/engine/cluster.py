@@ -1,6 +1,6 @@
 """All that we know of django-q2: our schedules, our task, and our broker.
 
-This leans on internals, which tests/engine/test_cluster.py pins and pyproject.toml bounds:
+This depends on its internals, which tests/engine/test_cluster.py pins and pyproject.toml bounds:
 
 - `dequeue()` is called in a loop by one supervised process, which never looks at a signal.
 - A task is a signed dict. One with no ack id is not acknowledged, and `save=False` stores no result.
@@ -29,10 +29,10 @@ from outbox.models.heartbeat import Heartbeat
 
 TASK = "outbox.engine.cluster.run_job"
 BROKER = "outbox.engine.cluster.Broker"
-# Seconds between asking the jobs for work, while every commit is heard of and none has been.
+# Seconds between asking the jobs for work, while notifications work and none has arrived.
 ASK_ANYWAY = 1.0
 # The most seconds before a change to a schedule is noticed.
-LONGEST_NAP = 3.0
+LONGEST_SLEEP = 3.0
 
 
 def run_job(name: str) -> Counts | None:
@@ -69,7 +69,7 @@ class _Wake:
 
 
 def _enqueue(job: Job) -> None:
-    """Queue a pass on a stock broker, unless one is queued or running; that one looks again as it ends."""
+    """Queue a run on a stock broker, unless one is queued or in progress. That one checks for work as it ends."""
     idle = Heartbeat.objects.filter(job=job.name, requested=False).not_in_flight()
     if Conf.SYNC or not idle.exists():
         return
@@ -89,11 +89,11 @@ def sync_schedules() -> None:
         ours = Schedule.objects.filter(func=TASK)
         kept = []
         for job in jobs.registry.values():
-            # Made first and changed after, because a new cron schedule would put its first run off.
+            # It is created first and changed afterwards, because a new cron schedule would delay its first run.
             schedule = ours.filter(name=job.name).first() or ours.create(func=TASK, name=job.name)
             if schedule.cron != job.cron() or schedule.next_run is None:
                 schedule.next_run = timezone.now()
-            # The next run of a cron schedule is reckoned from now, so missed ticks are not made up.
+            # The next run of a cron schedule is counted from now, so missed ticks are skipped.
             schedule.schedule_type = Schedule.CRON
             schedule.cron = job.cron()
             schedule.repeats = -1
@@ -109,7 +109,7 @@ def sync_schedules() -> None:
 class Broker(ORM):  # type: ignore[misc]
     """The ORM broker, which also ticks by the second and wakes on commit.
 
-    Our passes are never stored in the queue, so they go ahead of the host's tasks that are still in it.
+    Our runs are never stored in the queue, so they go ahead of the host's tasks that are still in it.
     """
 
     _listener: Listener | None = None
@@ -130,16 +130,16 @@ class Broker(ORM):  # type: ignore[misc]
 
     def dequeue(self) -> Any:
         if self.list_key != Conf.PREFIX:
-            # Like our schedules, our passes belong to the default cluster.
+            # Like our schedules, our runs belong to the default cluster.
             return super().dequeue()
         if self._listener is None:
             self._listener = Listener()
-            self._agenda = Scheduler(Conf.WORKERS)
+            self._scheduler = Scheduler(Conf.WORKERS)
             self._look_at = self._ask_at = self._poll_at = self._tick_at = 0.0
         try:
-            tasks = self._passes(self._listener) + self._host_tasks()
+            tasks = self._runs(self._listener) + self._host_tasks()
             if tasks or self._tick():
-                # Nobody is listening meanwhile.
+                # Notifications are not read while there is work, so ask the jobs again.
                 self._ask_at = 0.0
             elif self._listener.wait(Conf.POLL):
                 self._look_at = self._ask_at = 0.0
@@ -154,20 +154,20 @@ class Broker(ORM):  # type: ignore[misc]
             return []
         return tasks
 
-    def _passes(self, listener: Listener) -> list[tuple[None, str]]:
+    def _runs(self, listener: Listener) -> list[tuple[None, str]]:
         now = time.monotonic()
         if now < self._look_at:
             return []
         self._look_at = now + HAND_OUT_GAP
         if now >= self._ask_at or not listener.is_proven:
-            self._agenda.forget()
+            self._scheduler.forget()
             self._ask_at = now + ASK_ANYWAY
-        return [(None, _package(job)) for job in self._agenda.hand_out()]
+        return [(None, _package(job)) for job in self._scheduler.hand_out()]
 
     def _host_tasks(self) -> list[Any]:
         if time.monotonic() < self._poll_at:
             return []
-        # The stock method sleeps when it finds nothing, deaf to commits.
+        # The stock method sleeps when it finds nothing, and would miss a commit meanwhile.
         if self._has_tasks():
             self._tick()
             return list(super().dequeue() or [])
@@ -179,9 +179,9 @@ class Broker(ORM):  # type: ignore[misc]
         return bool(sql.run(free, [self.list_key, timezone.now()]))
 
     def _tick(self) -> bool:
-        """Request a pass for each of our schedules that is due.
+        """Request a run for each of our schedules that is due.
 
-        Not through django-q2's scheduler: one broken schedule of the host's stops all of that.
+        This does not rely on django-q2's scheduler, which one broken schedule of the host's can stop.
         """
         if not Conf.SCHEDULER or time.monotonic() < self._tick_at:
             return False
@@ -195,8 +195,8 @@ class Broker(ORM):  # type: ignore[misc]
                     if not Heartbeat.objects.filter(job=schedule.name).update(requested=True):
                         Heartbeat.objects.get_or_create(job=schedule.name, defaults={"requested": True})
                     ticked, self._look_at = True, 0.0
-        ahead = (first - timezone.now()).total_seconds() if first else LONGEST_NAP
-        self._tick_at = time.monotonic() + min(max(ahead, 0 if ticked else HAND_OUT_GAP), LONGEST_NAP)
+        ahead = (first - timezone.now()).total_seconds() if first else LONGEST_SLEEP
+        self._tick_at = time.monotonic() + min(max(ahead, 0 if ticked else HAND_OUT_GAP), LONGEST_SLEEP)
         return ticked
 
 

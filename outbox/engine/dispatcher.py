@@ -1,7 +1,7 @@
-"""The loop of a pass: claim what can start now, perform it on threads, record it, refill.
+"""The loop of a run: claim what can start now, perform it on threads, record it, and claim more.
 
-Work is divided into lanes, usually one for each remote. Each lane takes its turns in short
-transactions of its own, so a slow, locked or broken lane holds up no other.
+Work is divided into lanes, one for each kind and remote. A lane's turn is one short transaction of its own,
+so a slow, locked or broken lane delays no other. The executor says what a turn does.
 """
 
 import functools
@@ -19,7 +19,7 @@ from django.db import connection
 from django.utils import timezone
 
 from outbox.core import db, log, sql
-from outbox.core.announcements import holding_announcements
+from outbox.core.announcements import deferring_announcements
 from outbox.core.budget import Budget
 from outbox.core.connections import borrow
 from outbox.core.jobs import Counts
@@ -33,12 +33,12 @@ Result = TypeVar("Result")
 # Requests in flight in one process. A lane with none may always start one more.
 MAX_THREADS = 256
 LOOK_EVERY = 0.2
-# A turn costs about as much for one row as for sixteen, so wait about this long for more to finish. Any longer, and
-# a slow remote's places would stand empty.
+# A turn costs about as much for one row as for sixteen, so wait about this long for more to finish. A longer wait
+# would leave a slow remote below its concurrency.
 GATHER = 0.002
-# Seconds that a lane rests when its database is unavailable (growing to the longest), or its turn raised.
-SHORTEST_REST = 0.05
-LONGEST_REST = 1.0
+# Seconds before a lane's next turn if the database was unavailable (growing to the longest), or the turn raised.
+SHORTEST_PAUSE = 0.05
+LONGEST_PAUSE = 1.0
 # The most turns that wait for a lock at once, each on a thread with a shared connection.
 MAX_WAITING = 2
 
@@ -71,7 +71,7 @@ class Lane(Protocol[Item, Result]):
     def record(self, finished: Sequence[Finished[Item, Result]]) -> None: ...
 
     def claim(self, room: int, running: int) -> Claimed[Item]:
-        """Lease up to `room` items, beside the `running` that this pass has in flight."""
+        """Lease up to `room` items, beside the `running` that this run has in flight."""
 
 
 class Work(Protocol[Key, Item, Result]):
@@ -87,16 +87,16 @@ class Work(Protocol[Key, Item, Result]):
 
 def dispatch(work: Work[Key, Item, Result], budget: Budget) -> Counts:
     """Serve every lane until nothing is due or the budget is spent, and count the outcomes."""
-    return _Pump(work, budget).run()
+    return _Dispatcher(work, budget).run()
 
 
-class _Pump(Generic[Key, Item, Result]):
+class _Dispatcher(Generic[Key, Item, Result]):
     def __init__(self, work: Work[Key, Item, Result], budget: Budget) -> None:
         self.work = work
         self.budget = budget
         self.counts: Counter[str] = Counter()
         self.claiming = True
-        # Only in tests.
+        # Work is performed on this thread where others could not see its rows, which happens only in tests.
         self.inline = db.is_private()
         self.announcements: deque[Callable[[], object]] = deque()
         self.threads = Threads()
@@ -150,7 +150,7 @@ class _Pump(Generic[Key, Item, Result]):
     def announce(self) -> None:
         """Send the signals of the last turns. While receivers are slow, answers are still recorded in time."""
         while self.announcements:
-            until = time.monotonic() + LONGEST_REST
+            until = time.monotonic() + LONGEST_PAUSE
             while self.announcements and time.monotonic() < until:
                 self.announcements.popleft()()
             if self.announcements:
@@ -247,7 +247,7 @@ class _Pump(Generic[Key, Item, Result]):
 
     def turn_here(self, key: Key) -> tuple[int, _Ended[Item] | Exception]:
         def current() -> tuple[Sequence[Finished[Item, Result]], int, int]:
-            # Only now, with the lock held: after a long wait for it, leases of ours may have run out.
+            # Results are collected once the lock is taken, or a long wait could make our own rows look lost.
             self.collect()
             return self.unrecorded[key], self.room(key), self.running[key]
 
@@ -276,8 +276,8 @@ class _Pump(Generic[Key, Item, Result]):
         self, key: Key, state: Callable[[], tuple[Sequence[Finished[Item, Result]], int, int]]
     ) -> _Ended[Item] | Exception:
         try:
-            with holding_announcements(self.announcements), db.write_transaction(), sql.bundling():
-                sql.keep_brief()
+            with deferring_announcements(self.announcements), db.write_transaction(), sql.bundling():
+                sql.limit_waits()
                 lane = self.work.open(key)
                 finished, room, running = state()
                 if finished:
@@ -291,9 +291,9 @@ class _Pump(Generic[Key, Item, Result]):
     def end_turn(self, key: Key, recorded: int, ended: _Ended[Item] | Exception) -> bool:
         self.waiting.discard(key)
         if isinstance(ended, db.UNAVAILABLE):
-            self.put_off(key, ended)
+            self.postpone(key, ended)
         elif isinstance(ended, Exception):
-            self.salvage(key)
+            self.record_singly(key)
         if isinstance(ended, Exception):
             return False
         self.stuck_since.pop(key, None)
@@ -330,21 +330,21 @@ class _Pump(Generic[Key, Item, Result]):
             result = self.work.perform(item)
         except BaseException as error:
             log.exception("work.failed", lane=str(key))
-            # Even a SystemExit must not end the thread, or the pump would wait for ever.
+            # Even a SystemExit must not end the thread, or the dispatcher would wait for ever.
             result = error if isinstance(error, Exception) else RuntimeError(repr(error))
         self.inbox.put((key, Finished(item, result)))
 
-    def put_off(self, key: Key, error: Exception) -> None:
+    def postpone(self, key: Key, error: Exception) -> None:
         db.reconnect()
         now = time.monotonic()
         stuck_for = now - self.stuck_since.setdefault(key, now)
-        self.turns[key] = now + min(max(stuck_for, SHORTEST_REST), LONGEST_REST)
-        if stuck_for > LONGEST_REST:
+        self.turns[key] = now + min(max(stuck_for, SHORTEST_PAUSE), LONGEST_PAUSE)
+        if stuck_for > LONGEST_PAUSE:
             log.warning("database.unavailable", lane=str(key), error=str(error))
         if stuck_for > db.PATIENCE and self.unrecorded[key]:
             log.warning("result.abandoned", lane=str(key), count=len(self.unrecorded.pop(key)))
 
-    def salvage(self, key: Key) -> None:
+    def record_singly(self, key: Key) -> None:
         """After a turn that raised, record its results one by one: the fault may be a single row's."""
         self.counts["errors"] += 1
         for finished in self.unrecorded.pop(key, []):
@@ -357,4 +357,4 @@ class _Pump(Generic[Key, Item, Result]):
                 self.unrecorded[key].append(finished)
             except Exception:
                 log.exception("result.lost", lane=str(key))
-        self.turns[key] = time.monotonic() + LONGEST_REST
+        self.turns[key] = time.monotonic() + LONGEST_PAUSE

@@ -179,7 +179,7 @@ class _Lane:
 
     def record(self, finished: Sequence[Finished[_Item, Result]], *, is_locked: bool = True) -> None:
         rows = [each.item.row for each in finished if each.item.row is not None]
-        leased = set(map(id, self.kind.rows.still_held(rows))) if rows else set()
+        leased = set(map(id, self.kind.rows.still_leased(rows))) if rows else set()
         tries, is_back = [], False
         for each in finished:
             item, result, was_open = each.item, each.result, self.breaker.is_open

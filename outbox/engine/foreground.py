@@ -13,7 +13,7 @@ PAUSE = 0.2
 
 
 class _Slice(Budget):
-    """A job's share of a longer budget. No other pass takes over, so it ends only at a quiet moment."""
+    """A job's share of a longer budget. No other run takes over from it, so it ends only when nothing is in flight."""
 
     def __init__(self, seconds: float, whole: Budget) -> None:
         super().__init__(seconds)
@@ -31,7 +31,7 @@ def owed() -> int:
     return sum(job.owed() for job in jobs.registry.values() if job.owed)
 
 
-def work_off(budget: Budget) -> Counts:
+def run_all(budget: Budget) -> Counts:
     """Run each job, then go on while something that is owed falls due within the budget."""
     counts: Counter[str] = Counter()
     for job in jobs.registry.values():

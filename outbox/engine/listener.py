@@ -1,6 +1,6 @@
 """Learning of a commit in another process: LISTEN on PostgreSQL, `data_version` on SQLite.
 
-This only saves time. Whoever listens also looks by the clock, so a lost word loses nothing.
+This only saves time. Every listener also polls, so a lost notification only delays work.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ from typing import Any
 from django.db import DEFAULT_DB_ALIAS, Error, connections, transaction
 
 CHANNEL = "waybill"
-# Seconds between looks at a quiet database, and at one that never stops changing.
+# Seconds between polls of a quiet database, and of one that never stops changing.
 QUICKEST = 0.008
 SLOWEST = 0.064
 
@@ -30,7 +30,7 @@ class Listener:
         self._database: Any = connections.create_connection(DEFAULT_DB_ALIAS)
         self._version: int | None = None
         self._pause = 0.0
-        # Whether word is known to reach this connection. Behind a pooler, LISTEN succeeds and nothing is heard.
+        # Whether a notification has reached this connection. Behind a pooler, LISTEN succeeds but none arrives.
         self.is_proven = False
 
     def wait(self, seconds: float) -> bool:
@@ -42,7 +42,7 @@ class Listener:
                     return True
                 time.sleep(self._pause)
                 heard = self._heard(0)
-                # Word that is always waiting already means a busy database: do not chase every commit.
+                # If a notification is always waiting, the database is busy, so wake less often than it commits.
                 self._pause = min(self._pause * 2 or QUICKEST, SLOWEST) if heard else 0.0
                 return heard or self._heard(seconds)
         except Error:
@@ -64,27 +64,20 @@ class Listener:
             if self._database.vendor == "sqlite":
                 self._version_changed()
                 self.is_proven = True
-            elif self._can_listen():
+            else:
                 cursor.execute(f"LISTEN {CHANNEL}")
 
-    def _can_listen(self) -> bool:
-        # In psycopg 2, `notifies` is a list.
-        return callable(getattr(self._database.connection, "notifies", None))
-
     def _heard(self, seconds: float) -> bool:
-        if self._can_listen():
+        if self._database.vendor == "postgresql":
             heard = bool(list(self._database.connection.notifies(timeout=seconds, stop_after=1)))
             self.is_proven |= heard
             return heard
-        if self._database.vendor != "sqlite":
-            time.sleep(seconds)
-            return False
         deadline = time.monotonic() + seconds
         while not self._version_changed():
             if time.monotonic() >= deadline:
                 return False
             time.sleep(QUICKEST)
-        # Let the next change be a new one, however soon the caller is back.
+        # Pause before the next poll, however soon the caller returns.
         self._pause = self._pause or QUICKEST
         return True
 

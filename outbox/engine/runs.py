@@ -1,4 +1,4 @@
-"""One pass of a job in a django-q2 worker, under the job's lease."""
+"""One run of a job in a django-q2 worker, under the job's lease."""
 
 import threading
 from collections.abc import Callable
@@ -16,14 +16,14 @@ from outbox.models.heartbeat import Heartbeat
 # The lease is short and renewed, so a killed worker's job starts again within seconds.
 LEASE = 3.0
 RENEW_EVERY = 1.0
-REST_AFTER_FAILURE = 5.0
+WAIT_AFTER_FAILURE = 5.0
 
 
 class _ClusterBudget(Budget):
-    """Lets the next pass start while this one waits for a slow remote.
+    """Lets the next run start while this one waits for a slow remote.
 
-    Only one pass of a job may be closing at a time. The next stays open until then, so the job
-    always has a pass that serves healthy remotes, and never takes more than two workers.
+    Only one run of a job may be finishing at a time. The next goes on starting work until then, so the job
+    always has a run that serves healthy remotes, and never takes more than two workers.
     """
 
     linger = 1.0
@@ -58,7 +58,7 @@ class _ClusterBudget(Budget):
         with self._lock:
             if self._closing:
                 self._row.update(closing_until=from_now(LEASE), beat_at=timezone.now())
-            elif not self._heartbeat.write_if_held(due_at=from_now(LEASE), beat_at=timezone.now()):
+            elif not self._heartbeat.write_if_leased(due_at=from_now(LEASE), beat_at=timezone.now()):
                 self.end()
 
     def release(self, counts: Counts, error: str) -> None:
@@ -66,19 +66,19 @@ class _ClusterBudget(Budget):
         if self._closing:
             self._row.update(closing_until=None, **report)
         else:
-            due_at = from_now(REST_AFTER_FAILURE) if error else None
-            self._heartbeat.write_if_held(lease=None, due_at=due_at, **report)
+            due_at = from_now(WAIT_AFTER_FAILURE) if error else None
+            self._heartbeat.write_if_leased(lease=None, due_at=due_at, **report)
 
 
 def run_once(job: Job, call_successor: Callable[[], None] = lambda: None) -> Counts | None:
-    """Run the job once and return its counts; None if it failed or another pass has it."""
+    """Run the job once and return its counts; None if it failed or another run has the lease."""
     heartbeat = _claim(job)
     if heartbeat is None:
         return None
     budget = _ClusterBudget(job, heartbeat, call_successor)
     counts: Counts | None = None
-    # Stands if django-q2's timeout, a SystemExit, ends the pass.
-    error = "The pass was cut off."
+    # This stays if django-q2's timeout, which is a SystemExit, ends the run.
+    error = "The run was cut off."
     with log.correlated():
         try:
             with meanwhile(budget.beat, every=RENEW_EVERY):
@@ -97,7 +97,7 @@ def _claim(job: Job) -> Heartbeat | None:
         found = sql.take(Heartbeat, "WHERE job = %s", [job.name], wait=True)
         row = found[0] if found else Heartbeat.objects.select_for_update().get_or_create(job=job.name)[0]
         if not row.is_free:
-            # The request is answered either way, so that the next one is not taken for a repeat.
+            # The flag is cleared either way, so that the next request is not mistaken for this one.
             Heartbeat.objects.write([(row, {"requested": False})])
             return None
         now = timezone.now()

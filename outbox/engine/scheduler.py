@@ -1,4 +1,4 @@
-"""Which jobs need a pass now. The broker asks several times a second, so the answer must cost next to nothing."""
+"""Which jobs need a run now. The broker asks several times a second, so the answer must be very cheap."""
 
 import time
 from datetime import datetime
@@ -9,7 +9,7 @@ from outbox.core import db, jobs
 from outbox.core.jobs import Job
 from outbox.models.heartbeat import Heartbeat
 
-# Seconds before a job is handed out again: at the least, and if the last pass never started.
+# Seconds before a job is handed out again: normally, and if its last run never started.
 HAND_OUT_GAP = 0.1
 HAND_OUT_LOST = 10.0
 
@@ -17,9 +17,9 @@ HAND_OUT_LOST = 10.0
 class Scheduler:
     def __init__(self, workers: int) -> None:
         self._workers = workers
-        # When each job was last handed out, and when its pass before that had started.
+        # When each job was last handed out, and when its run before that had started.
         self._handed_out: dict[str, tuple[float, datetime | None]] = {}
-        # What the jobs said of their next work, and the heartbeats as they were then.
+        # A cache of when each job is next due, and the heartbeats as they were when it was filled.
         self._due_at: dict[str, datetime | None] = {}
         self._beats: list[datetime | None] = []
 
@@ -32,7 +32,7 @@ class Scheduler:
         running = sum(heartbeat.is_in_flight for heartbeat in heartbeats)
         before, self._beats = self._beats, [heartbeat.beat_at for heartbeat in heartbeats]
         if running or before != self._beats:
-            # A pass makes work for itself and for others without a word.
+            # Running jobs create rows without NOTIFY, so clear the cache.
             self.forget()
         # Work that can wait for a tick leaves one worker free for ticks.
         spare = max(self._workers - 1, 1) - running
@@ -42,7 +42,7 @@ class Scheduler:
             if self._may_hand_out(heartbeat) and (heartbeat.requested or (spare > 0 and self._is_due(job))):
                 chosen.append(heartbeat)
                 spare -= 1
-        # Only now: had the database failed half way, nothing would have been handed out.
+        # This is recorded last, because nothing is handed out if a query above fails.
         self._handed_out |= {heartbeat.job: (time.monotonic(), heartbeat.started_at) for heartbeat in chosen}
         return [jobs.registry[heartbeat.job] for heartbeat in chosen]
 
@@ -60,7 +60,7 @@ class Scheduler:
             except db.UNAVAILABLE:
                 raise
             except Exception:
-                # The pass will meet the same fault, report it, and rest.
+                # The run will meet the same error, report it, and wait before the next.
                 return True
         due_at = self._due_at[job.name]
         return due_at is not None and due_at <= timezone.now()

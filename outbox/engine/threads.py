@@ -1,4 +1,4 @@
-"""Threads for one pass."""
+"""Threads for one run of a job."""
 
 import contextvars
 import queue

@@ -14,7 +14,7 @@ from outbox.core import db, log, sql
 from outbox.core.budget import Budget
 from outbox.core.connections import meanwhile
 from outbox.core.jobs import Counts
-from outbox.core.leases import LEASE_MARGIN, from_now, twin
+from outbox.core.leases import LEASE_MARGIN, copy_of_row, from_now
 from outbox.core.outcomes import Done, Outcome, Retry, Wait
 from outbox.core.text import internal_error, storable
 from outbox.engine.dispatcher import LOOK_EVERY, Claimed, Finished, dispatch
@@ -131,7 +131,7 @@ class _Lane:
     def record(self, finished: Sequence[Finished[_Claim | _Probe, _Tried]]) -> None:
         seen, tries = health.Health(self.remote, "files"), []
         ops = [each.item.step.op for each in finished if isinstance(each.item, _Claim)]
-        held = {id(op) for op in PendingOp.objects.still_held(ops)} if ops else set()
+        held = {id(op) for op in PendingOp.objects.still_leased(ops)} if ops else set()
         for each in finished:
             item, tried = each.item, each.result
             if isinstance(tried, Exception):
@@ -142,7 +142,7 @@ class _Lane:
             if isinstance(item, _Probe):
                 continue
             # A copy, so that the claim still stands if this transaction fails and is tried again.
-            op, is_held = twin(item.step.op), id(item.step.op) in held
+            op, is_held = copy_of_row(item.step.op), id(item.step.op) in held
             if tried.result is None:
                 if is_held:
                     denied = Wait(error=storable(tried.denial), delay=DENIED_WAIT)

@@ -23,14 +23,14 @@ def drives() -> QuerySet[Remote]:
 
 def lock(remote_id: int) -> None:
     """Lock a drive until the open transaction ends. Every change to its rows is made under this lock."""
-    sql.hold("outbox.files", remote_id)
+    sql.advisory_lock("outbox.files", remote_id)
 
 
 @contextmanager
 def locked(remote_id: int, *, briefly: bool = False) -> Iterator[None]:
     with db.write_transaction():
         if briefly:
-            sql.keep_brief()
+            sql.limit_waits()
         lock(remote_id)
         yield
 

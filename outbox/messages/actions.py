@@ -1,4 +1,4 @@
-"""What people do to messages. A message in flight is left to its worker."""
+"""What staff do to messages. A message in flight is left to its worker."""
 
 from collections.abc import Callable, Iterable
 from datetime import datetime
@@ -34,13 +34,13 @@ def retry(messages: Messages, *, actor: object, reason: str = "") -> int:
         due_at = _soonest(remote, timezone.now())
 
         def due(row: Message) -> Changes:
-            afresh = {"attempts": 0} if row.state == Message.State.PARKED else {}
-            return _PENDING | {"due_at": due_at(row)} | afresh
+            attempts = {"attempts": 0} if row.state == Message.State.PARKED else {}
+            return _PENDING | {"due_at": due_at(row)} | attempts
 
         Message.objects.write((row, due(row)) for row in rows)
         hurry(remote)
 
-    return _steer(messages, MessageQuerySet.retryable, change, "retried", actor, reason)
+    return _act(messages, MessageQuerySet.retryable, change, "retried", actor, reason)
 
 
 def discard(messages: Messages, *, actor: object, reason: str) -> int:
@@ -63,10 +63,10 @@ def _discard(messages: Messages, eligible: Eligible, actor: object, reason: str)
     def change(remote: Remote, rows: list[Message]) -> None:
         over = _DISCARDED | {"finished_at": timezone.now()}
         Message.objects.write((row, over) for row in rows)
-        queue.call_forward(rows)
+        queue.advance_streams(rows)
         hurry(remote)
 
-    return _steer(messages, eligible, change, "discarded", actor, reason)
+    return _act(messages, eligible, change, "discarded", actor, reason)
 
 
 def replay(messages: Messages, *, actor: object, reason: str = "") -> int:
@@ -77,22 +77,22 @@ def replay(messages: Messages, *, actor: object, reason: str = "") -> int:
 
     def change(remote: Remote, rows: list[Message]) -> None:
         now = timezone.now()
-        # A stream's head gives way: one that is ready is sorted again, and a later one in flight is waited for.
+        # The replayed message becomes the head of its stream, so a head that was ready is sorted again.
         Message.objects.filter(pk__in=heads_of(rows).values(), line=Message.Line.READY).update(line=Message.Line.TIMED)
         due_at = _soonest(remote, now)
-        anew = _PENDING | {"attempts": 0, "tried_at": None, "finished_at": None, "owed_from": now}
-        Message.objects.write((row, anew | {"due_at": due_at(row)}) for row in rows)
+        reset = _PENDING | {"attempts": 0, "tried_at": None, "finished_at": None, "owed_from": now}
+        Message.objects.write((row, reset | {"due_at": due_at(row)}) for row in rows)
         hurry(remote)
 
-    return _steer(messages, MessageQuerySet.replayable, change, "replayed", actor, reason)
+    return _act(messages, MessageQuerySet.replayable, change, "replayed", actor, reason)
 
 
 def _soonest(remote: Remote, now: datetime) -> Callable[[Message], datetime | None]:
     """When a message may go: now, unless a later one of its stream is in flight, as can be after a replay."""
-    flying = {each.stream: each for each in remote.messages.in_flight().only("stream", "due_at") if each.stream}
+    in_flight = {each.stream: each for each in remote.messages.in_flight().only("stream", "due_at") if each.stream}
 
     def due_at(row: Message) -> datetime | None:
-        other = flying.get(row.stream or "")
+        other = in_flight.get(row.stream or "")
         return other.due_at if other and other.pk > row.pk else now
 
     return due_at
@@ -130,7 +130,7 @@ def send_again(message: Message, body: bytes) -> None:
         hurry(remote)
 
 
-def _steer(
+def _act(
     messages: Messages,
     eligible: Eligible,
     change: Callable[[Remote, list[Message]], None],

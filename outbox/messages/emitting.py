@@ -97,7 +97,7 @@ def draft(
         "created_at": now,
         "due_at": due_at,
         "owed_from": due_at if due_at > now else None,
-        # Only the drain, holding the remote's lock, can tell whether it is a stream's turn.
+        # Only a worker that has the remote's lock can tell whether it is the head of its stream.
         "line": Message.Line.READY if stream is None and due_at == now else Message.Line.TIMED,
     }
     message = sql.instance(Message, values)

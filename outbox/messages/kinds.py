@@ -65,7 +65,7 @@ class Messages(Kind[Message]):
     def is_shared(self, remote: Remote) -> bool:
         """Whether the assisting job is sending this remote's messages too."""
         if time.monotonic() > self._shared_until:
-            self._shared = queue.clearing() if Heartbeat.is_running(ASSIST) else set()
+            self._shared = queue.busy_remotes() if Heartbeat.is_running(ASSIST) else set()
             self._shared_until = time.monotonic() + LOOK_EVERY / 2
         return remote.pk in self._shared
 
@@ -91,10 +91,10 @@ class Messages(Kind[Message]):
                 announce(signals.message_parked, Message, message=message)
             elif message.finished_at:
                 announce(signals.message_delivered, Message, message=message)
-        queue.call_forward(message for message in written if message.finished_at)
+        queue.advance_streams(message for message in written if message.finished_at)
 
     def end_backoffs(self, turn: Turn) -> None:
-        queue.cut_backoffs(turn.remote, turn.now)
+        queue.end_backoffs(turn.remote, turn.now)
 
     def blocked_by(self, message: Message) -> Reason | None:
         if message.state == Message.State.PARKED:
@@ -122,7 +122,7 @@ def drain(budget: Budget) -> Counts:
 
 def assist(budget: Budget) -> Counts:
     """Take half of each large backlog, in a second worker, because one process can use only one core."""
-    return executor.run([_Assisting()], budget, only=queue.clearing)
+    return executor.run([_Assisting()], budget, only=queue.busy_remotes)
 
 
 def flush(*, timeout: float = 10.0) -> Counts | None:
@@ -148,4 +148,4 @@ def flush_remote(remote: Remote, *, timeout: float) -> Counts:
 
 
 def next_assist_due() -> datetime | None:
-    return timezone.now() if queue.clearing() else None
+    return timezone.now() if queue.busy_remotes() else None

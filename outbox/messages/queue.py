@@ -1,7 +1,7 @@
-"""A remote's pending messages in their lines: timed, behind and ready.
+"""A remote's three queues of pending messages: timed, behind and ready. The column `line` says which.
 
-Every change here needs the remote's lock. Only these functions put a message behind or call it forward,
-so none can be left behind a head that has just finished. Each condition is that of a partial index.
+Every change here needs the remote's lock. Only these functions move a message into or out of "behind", so none
+can be left waiting for a message that has just finished. Each condition is that of a partial index.
 """
 
 from collections.abc import Iterable
@@ -14,14 +14,14 @@ from outbox.core.leases import from_now
 from outbox.models import Message, Remote
 
 _IN_TURN = "ORDER BY priority DESC, id"
-# The first that is owed in the stream of the message `m`. Equality is spelled as a range so that only the
+# The first owed message in the stream of the message `m`. Equality is written as a range so that only the
 # stream's index gives the order: PostgreSQL would otherwise walk the primary key through all of history.
 ITS_HEAD = """(SELECT head.id FROM outbox_message head
     WHERE head.remote_id = m.remote_id AND head.stream >= m.stream AND head.stream <= m.stream
     AND head.stream IS NOT NULL AND head.state IN ('pending', 'parked') ORDER BY head.stream, head.id LIMIT 1)"""
 # A message that the rate limit will let go within this time counts as due, and is waited for.
 SOON = timedelta(seconds=1)
-# A backlog of any size is sorted in transactions of this many, so that none holds its lock for long.
+# A backlog of any size is sorted in transactions of this many, so that none keeps the lock for long.
 SORTED_AT_ONCE = 2000
 
 
@@ -40,7 +40,7 @@ def due_times() -> dict[int, datetime]:
     return due
 
 
-def clearing() -> set[int]:
+def busy_remotes() -> set[int]:
     """The remotes that are taking messages as fast as we send them, and still have a queue."""
     rows = sql.run(
         f"""SELECT id FROM outbox_remote r
@@ -77,19 +77,19 @@ def sort_due(remote: Remote, now: datetime) -> bool:
     return moved < SORTED_AT_ONCE
 
 
-def call_forward(finished: Iterable[Message]) -> None:
+def advance_streams(finished: Iterable[Message]) -> None:
     """Make ready the new head of each stream in which a message has finished."""
     if pks := [message.pk for message in finished if message.stream is not None]:
-        sql.run(
+        sql.do(
             f"""UPDATE outbox_message SET line = 'ready' WHERE line = 'behind' AND id IN (
                 SELECT {ITS_HEAD} FROM outbox_message m WHERE m.id IN {sql.marks(len(pks))})""",
             pks,
         )
 
 
-def cut_backoffs(remote: Remote, now: datetime) -> None:
-    """Make due all that is waiting after a failure. What waits for its `not_before` goes on waiting."""
-    sql.run(
+def end_backoffs(remote: Remote, now: datetime) -> None:
+    """Make due every message that is waiting after a failure, but none that waits for its `not_before`."""
+    sql.do(
         """UPDATE outbox_message SET due_at = %s
         WHERE remote_id = %s AND line = 'timed' AND due_at > %s AND lease IS NULL AND tried_at IS NOT NULL""",
         [now, remote.pk, now],
@@ -101,7 +101,7 @@ def take_next(remote: Remote, limit: int) -> list[Message]:
 
 
 def take_probe(remote: Remote) -> list[Message]:
-    """The message that has gone longest untried, so that a poisonous one cannot hold the breaker open."""
+    """The message that has gone longest untried, so that one that always fails cannot keep the breaker open."""
     untried = sql.take(
         Message, f"WHERE remote_id = %s AND line = 'ready' AND tried_at IS NULL {_IN_TURN} LIMIT 1", [remote.pk]
     )

@@ -16,12 +16,12 @@ BATCH = 500
 BATCH_BYTES = 4 * 1024 * 1024
 _COLUMNS = ("path", "body", "key", "stream", "priority", "line", "created_at", "due_at", "owed_from")
 _FRESH = {"state": "pending", "attempts": 0, "last_error": ""}
-# A repeat is passed over and not raised, which would break the caller's transaction.
+# A repeat is skipped, because an error would break the caller's transaction.
 _UNLESS_REPEATED = 'ON CONFLICT ("key", remote_id, namespace) DO NOTHING'
 
 
 def store_directly(remote: str | Remote, message: Message) -> bool:
-    """The usual emit, in one statement that also finds the remote. Wherever that writes nothing, `store` must."""
+    """The usual emit, in one statement that also finds the remote. If this returns False, call `store()`."""
     name = remote.name if isinstance(remote, Remote) else remote
     connection = transaction.get_connection()
     # On its own, it would wait for SQLite's write lock even to queue nothing.
@@ -43,7 +43,7 @@ def store_directly(remote: str | Remote, message: Message) -> bool:
 
 
 def store(remote: Remote, drafts: list[Message], *, namespace: str = "") -> list[Message]:
-    """Write drafts whatever the remote's mode, and return the row that stands for each.
+    """Write drafts whatever the remote's mode, and return the row of each, which for a repeated key is the first.
 
     Waybill's other apps call this with a namespace of their own, which no application can reach.
     """

@@ -17,11 +17,11 @@ class Heartbeat(Leased):
     """Only workers write `beat_at`, so it stops when a cluster hangs while looking alive."""
 
     job = models.CharField(_("job"), max_length=100, primary_key=True)
-    # A pass has been asked for and has not started. Asking again changes nothing, so ticks never pile up.
+    # A run has been requested and has not started. Asking again changes nothing, so ticks never pile up.
     requested = models.BooleanField(default=False)
     started_at = models.DateTimeField(_("last started"), null=True)
     beat_at = models.DateTimeField(_("last heartbeat"), null=True)
-    # The short lease of a pass that has handed the job over and is waiting for its last requests.
+    # The short lease of a run that has handed the job over and is waiting for its last requests.
     closing_until = models.DateTimeField(null=True)
     counts = models.JSONField(_("last counts"), default=dict)
     last_error = models.TextField(_("last error"), blank=True)
@@ -54,6 +54,6 @@ class Heartbeat(Leased):
 
     @property
     def is_free(self) -> bool:
-        """Whether a pass may start: none is running, and none has just failed."""
+        """Whether a run may start: none is in progress, and none has just failed."""
         # A wait that is longer than any we set means that the clock has been put back.
         return self.due_at is None or not 0 < (self.due_at - timezone.now()).total_seconds() < GRACE

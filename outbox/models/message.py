@@ -43,7 +43,7 @@ class MessageQuerySet(OwedQuerySet["Message"]):
 class Message(Owed):
     """One POST that is owed to a remote.
 
-    A pending message stands in one of three lines, so that a claim never reads past rows that cannot go:
+    A pending message is in one of three queues, named by `line`, so that a claim reads only rows that can go:
     *timed* (waiting for `due_at`, or in flight until then), *behind* an earlier message of its stream,
     or *ready*. outbox.messages.queue moves it between them.
     """

@@ -1,4 +1,4 @@
-"""What people do to remotes, in the admin, by command or in the settings."""
+"""What staff do to remotes, in the admin, by command or in the settings."""
 
 import contextlib
 from dataclasses import dataclass
@@ -61,7 +61,7 @@ def save_remote(name: str, *, actor: object, reason: str = "", guarded: bool = F
         if remote is None:
             return add_remote(name, actor=actor, reason=reason, guarded=guarded, **values)
         if changes := plan_changes(remote, values, guarded=guarded):
-            # A Retry-After binds only the server that sent it, and a pace only the limit that set it.
+            # A Retry-After applies only to the URL that sent it, and a rate limit's wait only to that limit.
             lifted = {
                 hold: None for cause, hold in (("url", "held_until"), ("rate_limit", "paced_until")) if cause in changes
             }
@@ -225,7 +225,7 @@ def check_remote(remote: str | Remote, *, actor: object) -> RemoteCheck:
 
 
 def _check_reach(url: str) -> None:
-    """Refuse at once what could never be reached. A name is judged when it is dialled."""
+    """Refuse at once what could never be reached. A host name is checked when it is dialled."""
     if not urls.is_http(url):
         raise InvalidRemote("url", "must start with https:// or http://")
     address = guard.literal_address(urls.origin(url)[1] or "")

@@ -48,7 +48,7 @@ def verdicts(receiver):
 CUTS = {
     "crossing after the claim": "crossings._act = die",
     "order after its lease": "orders._Orders._decide = die",
-    "order inside the transaction": "orders.Order.write_if_held = die",
+    "order inside the transaction": "orders.Order.write_if_leased = die",
     "crossing inside the transaction": "post_save.connect(die, Entry)",
     "crossing after the commit": "signals.crossing_decided.connect(die)",
     "order after the commit": "signals.order_decided.connect(die)",

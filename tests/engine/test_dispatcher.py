@@ -1,4 +1,4 @@
-"""The dispatch, on a kind of work of its own."""
+"""The dispatcher, on a kind of work of its own."""
 
 import threading
 import time
@@ -96,7 +96,7 @@ def test_results_are_recorded_through_a_lost_database_a_timeout_or_ctrl_c(fault)
 
 
 def test_results_are_recorded_between_slow_receivers(monkeypatch):
-    monkeypatch.setattr("outbox.engine.dispatcher.LONGEST_REST", 0.01)
+    monkeypatch.setattr("outbox.engine.dispatcher.LONGEST_PAUSE", 0.01)
     signal, release, seen = Signal(), threading.Event(), []
 
     class Announced(Chores):

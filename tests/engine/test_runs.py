@@ -51,7 +51,7 @@ def test_a_timeout_releases_the_lease(register):
 
     with pytest.raises(SystemExit):
         run_once(register(times_out))
-    assert list(Heartbeat.objects.values_list("lease", "last_error")) == [(None, "The pass was cut off.")]
+    assert list(Heartbeat.objects.values_list("lease", "last_error")) == [(None, "The run was cut off.")]
 
 
 def test_a_pass_hands_over_while_it_waits_but_only_one_at_a_time(register):
@@ -83,7 +83,7 @@ def test_a_pass_that_has_lost_its_lease_stops_and_leaves_the_new_one_alone(regis
 def test_in_the_foreground_a_job_that_raises_stops_no_other(register):
     register(lambda budget: 1 / 0, name="broken")
     register(lambda budget: {"sent": 1})
-    assert foreground.work_off(Budget(5)) == {"errors": 1, "sent": 1}
+    assert foreground.run_all(Budget(5)) == {"errors": 1, "sent": 1}
 
 
 def test_a_clock_that_is_put_back_does_not_hold_a_job(register, clock):

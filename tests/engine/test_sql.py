@@ -19,7 +19,7 @@ def row(crm):
 
 
 def note(text):
-    sql.run("UPDATE outbox_remote SET last_error = last_error || %s", [text])
+    sql.do("UPDATE outbox_remote SET last_error = last_error || %s", [text])
 
 
 def test_writes_go_with_the_next_query_in_order():
@@ -56,7 +56,7 @@ def test_a_write_that_fails_fails_the_block_and_leaves_nothing_waiting():
     def turn():
         with transaction.atomic(), sql.bundling():
             note("a")
-            sql.run("UPDATE outbox_remote SET mode = 'no such'")
+            sql.do("UPDATE outbox_remote SET mode = 'no such'")
 
     with pytest.raises(IntegrityError):
         turn()
@@ -69,3 +69,8 @@ def test_nothing_is_bundled_for_a_cursor_that_binds_on_the_server(monkeypatch):
     with transaction.atomic(), sql.bundling():
         note("a")
         assert sql.run(ERROR) == [("a",)]
+
+
+@pytest.mark.parametrize("query", [" SELECT 1", "\nselect 1", "WITH one AS (SELECT 1) SELECT * FROM one"])
+def test_a_query_returns_its_rows_however_it_starts(query):
+    assert sql.run(query) == [(1,)]

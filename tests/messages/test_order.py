@@ -120,7 +120,7 @@ def test_a_long_streams_head_is_found_without_reading_its_history(crm):
 
     sql.run("ANALYZE outbox_message")
     with transaction.atomic():
-        sql.keep_brief()
+        sql.limit_waits()
         before = rows_read()
         queue.sort_due(first.remote, timezone.now())
         assert rows_read() - before < 20_000

@@ -45,7 +45,7 @@ def drain(command: Subcommands, *, timeout: float, **options: Any) -> None:
     """Run every job here, with no cluster. Exits 0 once nothing is owed, otherwise 1."""
     budget = Budget(timeout)
     with _ended_by_signals(budget), _progress_bar():
-        counts = foreground.work_off(budget)
+        counts = foreground.run_all(budget)
     command.stdout.write(listed(counts) or "Nothing was due.")
     if owed := foreground.owed():
         raise CommandError(f"{owed} still owed. `outbox status` says where.")

@@ -98,7 +98,7 @@ def _mail_admins(subject: str, body: str) -> None:
 def _record(alerts: Sequence[Alert], error: str) -> None:
     with db.write_transaction():
         for alert in alerts:
-            held = alert.write_if_held(lease=None, due_at=from_now(MAIL_REST) if error else None, mail_error=error)
+            held = alert.write_if_leased(lease=None, due_at=from_now(MAIL_REST) if error else None, mail_error=error)
             if held and not error:
                 # One that has cleared meanwhile is owed another.
                 Alert.objects.filter(pk=alert.pk, cleared_at=alert.cleared_at).update(mail_owed=False)
