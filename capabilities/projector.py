@@ -34,7 +34,7 @@ class Projections(registry.RegistryWork[ModuleDecision]):
                 row.write(held_terms=merged(row.held_terms, row.stray_terms, row.terms))
             if row.enabled and row.held_terms == MIXED:
                 # It takes two requests.
-                row.renew(turn.remote.current_config.timeout + self.lease_seconds(turn.remote))
+                row.renew(turn.remote.config.timeout + self.lease_seconds(turn.remote))
         return [(turn.remote, row) for row in rows]
 
     def perform(self, task: tuple[Remote, ModuleDecision], client: Client) -> Result:

@@ -30,14 +30,14 @@ class Exchange:
 
 class Transport(Protocol):
     def exchange(self, remote: Remote, document: dict[str, Any]) -> Exchange:
-        """Send one document and return within `remote.current_config.timeout` seconds. It runs on a thread."""
+        """Send one document and return within `remote.config.timeout` seconds. It runs on a thread."""
 
 
 class HttpsTransport:
     """The HTTPS binding: one POST, and the reply in its response."""
 
     def exchange(self, remote: Remote, document: dict[str, Any]) -> Exchange:
-        if not urls.is_http(remote.current_config.url):
+        if not urls.is_http(remote.config.url):
             return Exchange(problem=f"The URL of the remote {remote.name!r} is not http(s)", permanent=True)
         headers = {"Content-Type": "application/json", "Accept": "application/json"}
         reply = client_for(remote.get_endpoint()).request(

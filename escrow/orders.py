@@ -106,7 +106,7 @@ class _Orders(Source[Order]):
             if row.verdict is None:
                 self._decide(row)
             # The row's lock has stood in for its lease, however long the handler took.
-            row.renew(row.remote.current_config.timeout + LEASE_MARGIN)
+            row.renew(row.remote.config.timeout + LEASE_MARGIN)
         return wire.ask(row.remote, self.claim_path, bytes(row.verdict or b""))
 
     def _decide(self, order: Order) -> None:

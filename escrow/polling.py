@@ -164,12 +164,12 @@ class _Lane:
     def claim(self, room: int, running: int) -> Claimed[_Request]:
         if self.remote.mode != Remote.Mode.ACTIVE or not room:
             return Claimed()
-        feed, now, seconds = self.feed, timezone.now(), self.remote.current_config.timeout + LEASE_MARGIN
+        feed, now, seconds = self.feed, timezone.now(), self.remote.config.timeout + LEASE_MARGIN
         subjects: list[Feed | Offered] = []
         if (self.early and not feed.is_in_flight) or feed.due_at is None or feed.due_at <= now:
             Feed.objects.claim([feed], seconds=seconds)
             subjects.append(feed)
-        room = max(min(room, self.remote.current_config.concurrency - running, self.source.at_a_time), 0)
+        room = max(min(room, self.remote.config.concurrency - running, self.source.at_a_time), 0)
         rows, again_in = [], None
         for row in self.source.unblocked().filter(due_at__lte=now).order_by("due_at", "pk").take(room):
             row.remote = self.remote

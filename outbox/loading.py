@@ -13,7 +13,7 @@ from django.utils.module_loading import module_has_submodule
 
 
 class App(AppConfig):
-    """Registers the app's kinds of work, and what it lists in `jobs.JOBS`, `panel.PANELS` and `checks.CHECKS`."""
+    """Registers the app's `kinds`, and what it lists in `jobs.JOBS`, `panel.PANELS` and `checks.CHECKS`."""
 
     default_auto_field = "django.db.models.BigAutoField"
 
@@ -27,10 +27,12 @@ class App(AppConfig):
         from outbox.engine import executor, kinds
         from outbox.monitoring import panels
 
+        if module_has_submodule(self.module, "kinds"):
+            import_module(f"{self.name}.kinds")
         listed_jobs, listed_panels = self._listed("jobs", "JOBS"), self._listed("panel", "PANELS")
         # A kind that names no job gets a job and, unless the app has one for it, a panel.
         plain = [kind for kind in kinds.registry.values() if kind.model._meta.app_config is self and not kind.job]
-        for job in (*listed_jobs, *(executor.job_for(f"{self.label}.{kind.name}", [kind]) for kind in plain)):
+        for job in (*listed_jobs, *(executor.job_for(kind.job_name, [kind]) for kind in plain)):
             jobs.register(job)
         panels.register(*map(panels.default_for, plain), *listed_panels)
         for check in self._listed("checks", "CHECKS"):

@@ -77,11 +77,7 @@ def drain(*, timeout: float = 30.0, housekeeping: bool = False) -> Counts:
 @contextmanager
 def _others_paused() -> Iterator[None]:
     copy_declared()
-    pks = [
-        remote.pk
-        for remote in Remote.objects.filter(mode=Remote.Mode.ACTIVE)
-        if not _is_local(remote.current_config.url)
-    ]
+    pks = [remote.pk for remote in Remote.objects.filter(mode=Remote.Mode.ACTIVE) if not _is_local(remote.config.url)]
     others = Remote.objects.filter(pk__in=pks)
     others.update(mode=Remote.Mode.PAUSED)
     try:

@@ -23,7 +23,7 @@ def test_a_declared_remotes_secrets_never_reach_the_database(crm, declare):
     declare(TOKEN="the-token", SIGNING_SECRETS=secret, TIMEOUT="7")
     call_command("migrate", verbosity=0)
     assert (remote().url, remote().timeout, remote().sealed_secrets) == (crm.url, 7, "")
-    assert "the-token" not in everything_stored() + repr(remote().current_config) + repr(remote().get_endpoint())
+    assert "the-token" not in everything_stored() + repr(remote().config) + repr(remote().get_endpoint())
     assert secret[6:] not in everything_stored()
     with pytest.raises(api.InvalidRemote, match="change it there"):
         api.save_remote("crm", actor="ada", timeout=1)

@@ -26,16 +26,21 @@ def with_models(project, remotes, targets, settings=""):
 
 
 def test_the_likeliest_names_leave_delivery_alone(project, receiver):
-    targets = {"Endpoint": "outbox.Remote", "Config": "outbox.Remote", "Head": "outbox.Message"}
+    targets = {"Endpoint": "outbox.Remote", "Head": "outbox.Message"}
     with_models(project, {"crm": {"URL": receiver.url}}, targets)
     project.manage("check")
     assert project.run("emit('crm', '/', {}); print(json.dumps(flush()))") == {"delivered": 1}
 
 
 def test_any_other_clash_is_reported_with_its_cure(project):
-    targets = {"Balance": "escrow.Account", "Save": "outbox.Message", "Address": "outbox.Remote"}
+    targets = {
+        "Balance": "escrow.Account",
+        "Config": "outbox.Remote",
+        "Save": "outbox.Message",
+        "Address": "outbox.Remote",
+    }
     with_models(project, {}, targets, ADMIN)
     said = project.manage("check", check=False).stderr
     assert "shop.Balance.ours: (outbox.E007) Its reverse accessor replaces escrow.Account.balance" in said
-    assert "shop.Save.ours: (outbox.E007)" in said
+    assert ("shop.Config.ours: (outbox.E007)" in said, "shop.Save.ours: (outbox.E007)" in said) == (True, True)
     assert "shop.Address.ours: (outbox.W005)" in said

@@ -64,7 +64,7 @@ def test_nothing_that_is_stored_logged_or_shown_holds_them(hook, client, staff, 
         clock.shift(120)
     assert Attempt.objects.latest("pk").url == f"{hook.url}/…/hook"
     stored = serializers.serialize("json", [row for model in our_models() for row in model._base_manager.all()])
-    printed = command("outbox", "remote", "list") + repr(remote().current_config) + repr(remote().get_endpoint())
+    printed = command("outbox", "remote", "list") + repr(remote().config) + repr(remote().get_endpoint())
     assert (leaks(stored), leaks(caplog.text), leaks(printed)) == ([], [], [])
     assert "Cannot POST [secret]/hook?[secret]" in stored
     staff(

@@ -148,7 +148,7 @@ def surface():
     from outbox.documents.recording import EVENTS
     from outbox.monitoring import groups, panels
 
-    announcements, granted = calls("db.announce"), groups.declared()
+    announcements, granted = calls("announce"), groups.declared()
     models = [model._meta for app in apps.get_app_configs() if app.name in APPS for model in app.get_models()]
     permissions = [f"{model.app_label}.{codename}" for model in models for codename in codenames(model)]
     events = [ast.literal_eval(call.args[0]) for call in calls("log.info", "log.warning", "log.exception")]

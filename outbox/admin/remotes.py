@@ -138,7 +138,7 @@ class RemoteAdmin(Page):
 
     def story(self, request: HttpRequest, row: Remote) -> dict[str, Any]:
         buttons = {"pause": _("Pause")} if row.mode == Remote.Mode.ACTIVE else {"resume": _("Resume")}
-        if is_http(row.current_config.url) and not row.is_withdrawn:
+        if is_http(row.config.url) and not row.is_withdrawn:
             buttons |= {"test": _("Test"), "send_test": _("Send a test message")}
             with contextlib.suppress(UnusableRemote):
                 if not row.is_declared:
@@ -170,7 +170,7 @@ class RemoteAdmin(Page):
 
     @admin.display(description=gettext_lazy("policy"))
     def policy(self, remote: Remote) -> str:
-        return retry_summary(remote.current_config)
+        return retry_summary(remote.config)
 
     @admin.display(description=gettext_lazy("secrets"))
     def secrets(self, remote: Remote) -> str:

@@ -58,7 +58,7 @@ def way_of(row: Row) -> str:
 class Visit:
     def __init__(self, peer: Remote, node: str, peer_node: str, loads: list[Load]) -> None:
         self.peer, self.node, self.peer_node, self.loads = peer, node, peer_node, loads
-        self.lease_seconds = peer.current_config.timeout + LEASE_MARGIN
+        self.lease_seconds = peer.config.timeout + LEASE_MARGIN
         self.lookup = Receipt(error="A fault of ours", setback=Setback.LOOKUP_FAILED)
         # Saved with the outcomes, so that a crash leaves none open.
         self.opened: Session | None = None

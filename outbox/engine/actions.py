@@ -1,4 +1,4 @@
-"""What staff can do to the work of any kind."""
+"""What applications and staff do to the work of any kind."""
 
 from typing import Any
 
@@ -8,12 +8,19 @@ from django.utils import timezone
 from outbox.core import bulk
 from outbox.core.db import write_transaction
 from outbox.engine.cluster import wake
-from outbox.engine.kinds import kind_of
+from outbox.engine.kinds import Row, kind_of
 from outbox.models import Remote
 from outbox.models.logs import audit
 from outbox.remotes import lookup
 from outbox.remotes.health import Health
 from outbox.remotes.lookup import DRAIN
+
+
+def enqueue(model: type[Row], remote: str | Remote, **fields: Any) -> Row:
+    """Write a row that is due now, in the caller's transaction, and have the commit wake its job."""
+    row = model._default_manager.create(remote=lookup.get_remote(remote), due_at=timezone.now(), **fields)
+    wake(kind_of(model).job_name)
+    return row
 
 
 def retry(rows: Model | QuerySet[Any], *, actor: object, reason: str = "") -> int:
@@ -27,6 +34,7 @@ def retry(rows: Model | QuerySet[Any], *, actor: object, reason: str = "") -> in
             audit(((row, {}) for row in taken), "retried", actor=actor, reason=reason)
             kind.rows.write((row, {"due_at": now, **({} if row.due_at else {"attempts": 0})}) for row in taken)
             hurry(remote)
+            wake(kind.job_name)
             count += len(taken)
     return count
 

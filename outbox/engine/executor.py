@@ -311,7 +311,7 @@ class _Lane:
                 kind.rows.filter(pk=breaker.suspect, lease=None, due_at__gt=turn.now).update(due_at=turn.now)
             items = self._lease(kind.select(turn, 1)) if kind.room(turn) > 0 else []
         if items:
-            health.probe_in(self.remote.current_config.timeout + LEASE_MARGIN, probing=True)
+            health.probe_in(self.remote.config.timeout + LEASE_MARGIN, probing=True)
         elif is_due and turn.again_in is None:
             self._rest_or_close()
         health.save()

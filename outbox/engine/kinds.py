@@ -89,12 +89,16 @@ class Kind(Generic[Row]):
         return self.name
 
     def perform(self, task: Any, client: Client, /) -> Result:
-        """Make the request. It runs on a thread with no transaction open, and queries only within `db.borrow()`."""
+        """Make the request. It runs on a thread with no transaction open, and queries only within `borrow()`."""
         raise NotImplementedError
 
     @property
     def title(self) -> "StrOrPromise":
         return self.model._meta.verbose_name_plural or self.name
+
+    @property
+    def job_name(self) -> str:
+        return self.job or f"{self.model._meta.app_label}.{self.name}"
 
     @property
     def rows(self) -> Any:
@@ -117,7 +121,7 @@ class Kind(Generic[Row]):
 
     def room(self, turn: Turn) -> int:
         """How many more rows may be in flight, counting those of every process."""
-        return int(turn.remote.current_config.concurrency - self.of_remote(turn.remote).in_flight().count())
+        return int(turn.remote.config.concurrency - self.of_remote(turn.remote).in_flight().count())
 
     def select(self, turn: Turn, limit: int) -> Sequence[Row]:
         """Lock up to `limit` rows that are due. A lost worker's rows are due too, and still have their lease."""
@@ -125,7 +129,7 @@ class Kind(Generic[Row]):
         return list(due.order_by("due_at", "pk").take(limit))
 
     def lease_seconds(self, remote: Remote) -> float:
-        return remote.current_config.timeout + LEASE_MARGIN
+        return remote.config.timeout + LEASE_MARGIN
 
     def prepare(self, turn: Turn, rows: Sequence[Row]) -> Sequence[Any]:
         """What `perform` is given for each row that has just been claimed."""
@@ -156,7 +160,7 @@ K = TypeVar("K", bound=type[Kind[Any]])
 
 
 def register(kind: K) -> K:
-    """A class decorator. Import the module from the app's `jobs.py`, or put the class there."""
+    """A class decorator, for an app's `kinds` module."""
     if kind.name in registry:
         raise ValueError(f"There is already a kind of work named {kind.name!r}.")
     registry[kind.name] = kind()

@@ -187,15 +187,15 @@ class _Lane:
             seen.save()
             return Claimed()
         if remote.is_down:
-            remote.write(probe_at=from_now(remote.current_config.timeout + LEASE_MARGIN))
+            remote.write(probe_at=from_now(remote.config.timeout + LEASE_MARGIN))
             return Claimed([_Probe(backend)])
         order = Order(remote.pk, self.now)
-        room = min(room, remote.current_config.concurrency - sum(op.is_in_flight for op in order.started))
+        room = min(room, remote.config.concurrency - sum(op.is_in_flight for op in order.started))
         return self._claim(order, backend, room) if room > 0 else Claimed(again_in=LOOK_EVERY)
 
     def _claim(self, order: Order, backend: Backend, room: int) -> Claimed[_Claim | _Probe]:
         claims: list[_Claim] = []
-        timeout, passed = self.remote.current_config.timeout, 0
+        timeout, passed = self.remote.config.timeout, 0
         while len(claims) < room and passed < MAX_BLOCKED:
             clauses = "WHERE remote_id = %s AND due_at <= %s ORDER BY due_at, id LIMIT %s"
             due = sql.take(PendingOp, clauses, [self.remote.pk, self.now, room - len(claims)])
@@ -250,7 +250,7 @@ class _Lane:
             op=op,
             node=node,
             backend=backend,
-            timeout=self.remote.current_config.timeout,
+            timeout=self.remote.config.timeout,
             replay=replay,
             may_land=op.may_land,
             superseded=is_stuck and (bool(node.removed_at) or PendingOp.objects.queued().filter(node=node).exists()),

@@ -143,7 +143,7 @@ def _not_root(path: Sequence[str]) -> Sequence[str]:
 def writable(remote: Remote, path: Sequence[str]) -> Sequence[str]:
     try:
         # With no credentials, which a name does not depend on: work is accepted even if they cannot be read.
-        backend = backend_for(Endpoint(url=remote.current_config.url))
+        backend = backend_for(Endpoint(url=remote.config.url))
         if problem := names.problem(_not_root(path), names.MAX_PATH_BYTES):
             raise ValueError(problem)
         backend.check(names.join(*path))

@@ -47,13 +47,13 @@ class Messages(Kind[Message]):
         return result_of(reply, permanent=reply.status == GONE)
 
     def retry_policy(self, remote: Remote) -> RetryPolicy:
-        return remote.current_config.retry_policy
+        return remote.config.retry_policy
 
     def due_times(self) -> dict[int, datetime]:
         return queue.due_times()
 
     def room(self, turn: Turn) -> int:
-        concurrency = turn.remote.current_config.concurrency
+        concurrency = turn.remote.config.concurrency
         in_flight, some_fell_due = queue.count(turn.remote, turn.now)
         if some_fell_due and not queue.sort_due(turn.remote, turn.now):
             # The most urgent message may be among those that are not sorted yet.
@@ -71,9 +71,9 @@ class Messages(Kind[Message]):
 
     def select(self, turn: Turn, limit: int) -> list[Message]:
         remote, now = turn.remote, turn.now
-        if not remote.current_config.rate_limit:
+        if not remote.config.rate_limit:
             return queue.take_probe(remote) if turn.is_probe else queue.take_next(remote, limit)
-        gap = timedelta(seconds=1 / remote.current_config.rate_limit)
+        gap = timedelta(seconds=1 / remote.config.rate_limit)
         start = max(remote.paced_until or now, now - BURST)
         allowed = min(limit, max(math.floor((now - start) / gap) + 1, 0))
         # One more than is allowed, to learn whether any is left.
@@ -102,11 +102,7 @@ class Messages(Kind[Message]):
         if message.line == Message.Line.BEHIND:
             return _("Behind an earlier message of its stream."), getattr(message, "stream_head", None)
         remote = message.remote
-        if (
-            message.line == Message.Line.READY
-            and remote.current_config.rate_limit
-            and not (remote.is_down or remote.is_held)
-        ):
+        if message.line == Message.Line.READY and remote.config.rate_limit and not (remote.is_down or remote.is_held):
             return _("Due, and waiting its turn under the rate limit."), remote
         return None
 

@@ -18,8 +18,7 @@ from outbox.transport.endpoint import Endpoint
 class Remote(models.Model):
     """A system that work is owed to.
 
-    Read `current_config` for its settings: the columns of a declared remote are only a copy, made by `migrate`.
-    Its attributes have two words, so that the reverse accessor of a host's model is unlikely to replace one.
+    Read `config` for its settings: the columns of a declared remote are only a copy, made by `migrate`.
     Whoever changes the row, or the state of its messages, holds its lock.
     """
 
@@ -116,24 +115,24 @@ class Remote(models.Model):
         return self.held_until is not None and self.held_until > timezone.now()
 
     @property
-    def current_config(self) -> RemoteConfig:
+    def config(self) -> RemoteConfig:
         """Its settings as they are now. A stored remote's secrets and the path of its URL are left encrypted."""
         return options().remotes.get(self.name) or RemoteConfig(**{name: getattr(self, name) for name in PLAIN_FIELDS})
 
     @property
     def public_url(self) -> str:
-        return urls.public(self.current_config.url)
+        return urls.public(self.config.url)
 
     @sensitive_variables()
     def whole_url(self) -> str:
         """The URL with its path and query. Raises UnusableRemote where those cannot be had."""
         if self.is_withdrawn:
             raise UnusableRemote(f"{self.name} is no longer in OUTBOX['REMOTES'].")
-        return self.current_config.url if self.is_declared else str(vault.unseal(self.sealed_url).get("url", self.url))
+        return self.config.url if self.is_declared else str(vault.unseal(self.sealed_url).get("url", self.url))
 
     @sensitive_variables()
     def get_endpoint(self) -> Endpoint:
-        url, config, guard = self.whole_url(), self.current_config, None
+        url, config, guard = self.whole_url(), self.config, None
         if not self.is_declared:
             config = replace(config, **vault.unseal(self.sealed_secrets))
             guard = options().allowed_networks if self.source == self.Source.ADMIN else None

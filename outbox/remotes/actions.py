@@ -4,6 +4,7 @@ import contextlib
 from dataclasses import dataclass
 from typing import Any
 
+from django.conf import settings
 from django.db import IntegrityError
 from django.utils.translation import gettext as _
 from django.views.decorators.debug import sensitive_variables
@@ -17,7 +18,7 @@ from outbox.models import AuditEntry, Remote
 from outbox.models.logs import name_of
 from outbox.options import options
 from outbox.remotes import renaming, vault
-from outbox.remotes.config import CLEANERS, PLAIN_FIELDS, SECRET_FIELDS, check_name, parse
+from outbox.remotes.config import CLEANERS, PLAIN_FIELDS, SECRET_FIELDS, check_name, fingerprint, parse
 from outbox.remotes.lookup import columns_of, declared_columns, get_http_remote, get_remote, get_row, lock, note_success
 from outbox.transport import guard, signing, urls
 from outbox.transport.client import client_for
@@ -117,7 +118,7 @@ def plan_changes(remote: Remote, given: dict[str, Any], *, guarded: bool) -> dic
     except UnusableRemote:
         # They stay as they are, in case the old key turns up, unless they are replaced or dropped.
         secrets = None
-    config = parse(columns_of(remote.current_config) | (secrets or {}) | given)
+    config = parse(columns_of(remote.config) | (secrets or {}) | given)
     changes |= differing(remote, {name: getattr(config, name) for name in PLAIN_FIELDS if name != "url"})
     wanted = {name: getattr(config, name) for name in SECRET_FIELDS} | {"signing_secrets": [*config.signing_secrets]}
     if given.keys() & SECRET_FIELDS and {name: value for name, value in wanted.items() if value} != secrets:
@@ -236,6 +237,9 @@ def _check_reach(url: str) -> None:
 @sensitive_variables()
 def sync_remotes() -> None:
     """Copy declared remotes to their rows, and encrypt what is secret in the others with the current SECRET_KEY."""
+    # Rows that an older release wrote still have the whole URL of a declared remote, and no fingerprint.
+    for pk, url in Remote.objects.filter(source=Remote.Source.SETTINGS, fingerprint="").values_list("pk", "url"):
+        Remote.objects.filter(pk=pk).update(url=urls.public(url), fingerprint=fingerprint([url], settings.SECRET_KEY))
     for name in options().remotes:
         with write_transaction():
             lock(get_remote(name).pk).write(**declared_columns(name))

@@ -122,7 +122,7 @@ def fingerprints(config: RemoteConfig) -> list[str]:
     """Keyed hashes by which a declared remote is recognised under another name. The first is the one to store."""
     whole = [config.url, config.username, config.token, config.password, config.signing_secrets]
     keys = (settings.SECRET_KEY, *settings.SECRET_KEY_FALLBACKS)
-    # Migration 0003 knew only the URL of a row, because a declared remote's secrets are never stored.
+    # A row that an older release wrote is known by its URL alone, because its secrets were never stored.
     return [fingerprint(values, key) for values in (whole, [config.url]) for key in keys]
 
 

@@ -51,7 +51,7 @@ def get_row(name: str) -> Remote:
 
 def get_http_remote(name: str | Remote) -> Remote:
     remote = get_remote(name)
-    if not urls.is_http(remote.current_config.url):
+    if not urls.is_http(remote.config.url):
         raise InvalidMessage(f"The remote {remote.name!r} holds files: its URL is not http(s).")
     return remote
 

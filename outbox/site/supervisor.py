@@ -80,7 +80,7 @@ class Supervisor:
         self._watching.close()
         timeouts = [0.0]
         with contextlib.suppress(*db.UNAVAILABLE):
-            timeouts += [remote.current_config.timeout for remote in Remote.objects.all()]
+            timeouts += [remote.config.timeout for remote in Remote.objects.all()]
         try:
             # A pass may wait out its predecessor's slowest request, and then its own.
             self.process.wait(2 * max(timeouts) + STOP_MARGIN)
