@@ -2,42 +2,47 @@
 
 import contextlib
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, ClassVar
 
 from django.db import transaction
-from django.db.models import Exists, OuterRef, Q
+from django.db.models import Q
 from django.utils import timezone
 
-from escrow import ledger, polling, signals, wire
+from escrow import duplicates, ledger, polling, queues, signals, wire
 from escrow.errors import InsufficientFunds, InvalidTransfer
-from escrow.models import Crossing, Feed
-from escrow.models.offers import SUSPECT_ATTEMPTS, VERDICTS, CrossingQuerySet
+from escrow.models import Account, Crossing, Feed
+from escrow.models.offers import BUYIN, CASHOUT, VERDICTS
 from escrow.options import options
-from escrow.polling import Offer, Source
-from escrow.values import MAX_NAME_LENGTH, name_problem, positive_cents, to_units
+from escrow.sources import Offer, Source
+from escrow.values import MAX_NAME_LENGTH, name_problem, positive_cents, to_cents, to_units
 from outbox.core import log, sql
 from outbox.core.announcements import announce
 from outbox.core.backoff import Backoff
 from outbox.core.budget import Budget
 from outbox.core.jobs import Counts
-from outbox.core.leases import Changes, from_now
+from outbox.core.leases import Changes, OwedQuerySet, from_now, write
 from outbox.core.outcomes import Done, Outcome, Refused, Retry
 from outbox.core.text import storable
 from outbox.engine.actions import probe_now
 from outbox.messages import actions, emitting, storing
+from outbox.models import Message, Remote
 from outbox.transport.reply import BadReply, Reply
 
 POLL = "escrow.poll"
 POLL_EVERY = 3
-BUYIN, CASHOUT = "buyin", "cashout"
 # Between the times that a verdict is sent again, and between the claims of an approved crossing.
 REPEATS = Backoff(base=3, cap=300)
 # Seconds that a decision keeps its place in the queue for the ledger.
 LEDGER_WAIT = 5
 
-State = Crossing.State
+# An approved crossing that no poll lists is closed once this many claims have failed, the last with a 404.
+DROPPED_ATTEMPTS = 8
+UNPAID = "It was approved, but the remote no longer holds it, so no money has moved. The approval stands if it returns."
+
+State, Hold = Crossing.State, Crossing.Hold
 
 
 def poll(budget: Budget) -> Counts:
@@ -84,8 +89,7 @@ class Terms:
 
 
 class _Crossings(Source[Crossing]):
-    def rows(self) -> CrossingQuerySet:
-        return Crossing.objects.filter(remote__name=self.remote)
+    model: ClassVar[Any] = Crossing
 
     def new(self, feed: Feed, offer: Offer) -> Crossing:
         name = offer.members.get("matrix_user")
@@ -95,28 +99,43 @@ class _Crossings(Source[Crossing]):
             offer=offer.text,
             account_name="" if name_problem(name) else str(name),
             kind=next((kind for kind in (BUYIN, CASHOUT) if kind == offer.members.get("kind")), ""),
-            due_at=timezone.now(),
+            queued=True,
         )
 
-    def offered_again(self, feed: Feed, row: Crossing, offer: Offer) -> Changes | None:
-        return None if row.due_at else {}
+    def awaiting_offer(self, polled_at: datetime) -> Q:
+        # The remote lists a crossing until it hears the verdict. That is no new offer, unless the verdict has failed.
+        unsent = Q(message__state=Message.State.PENDING, message__last_error="")
+        unheard = unsent | Q(message__finished_at__gt=polled_at)
+        return Q(due_at=None, queued=False) & ~Q(state=State.REVIEW) & ~unheard & queues.may_rejoin()
 
-    def unblocked(self) -> CrossingQuerySet:
-        moving, paying = _earlier(OuterRef("remote"), OuterRef("account_name"), OuterRef("pk"))
-        return self.rows().exclude(Q(Exists(moving)) | Q(Exists(paying), kind=BUYIN), state=State.OFFERED)
+    def offered_again(self, feed: Feed, row: Crossing, offer: Offer) -> Changes:
+        return {"queued": row.state == State.OFFERED}
 
-    def withdrawable(self) -> CrossingQuerySet:
-        return self.rows().filter(state=State.OFFERED, due_at__isnull=True)
+    def withdrawable(self) -> Q:
+        failed = Q(state=State.OFFERED, due_at=None, queued=False)
+        dropped = Q(state=State.APPROVED, attempts__gte=DROPPED_ATTEMPTS, last_error="HTTP 404", lease=None)
+        # The first term lets the query use an index.
+        undecided = Q(state__in=[State.OFFERED, State.APPROVED, State.REVIEW])
+        return undecided & (failed | dropped | Q(state=State.REVIEW, held_for=Hold.DUPLICATE))
+
+    def close(self, rows: OwedQuerySet[Crossing]) -> None:
+        rows.filter(approved=True).update(flag=UNPAID)
+        super().close(rows)
+
+    def polled(self) -> None:
+        queues.advance_all(self.remote_id)
+
+    def take(self, limit: int, now: datetime) -> tuple[list[Crossing], bool]:
+        return queues.take(self.remote_id, limit, now)
+
+    def recorded(self, rows: Sequence[Crossing]) -> None:
+        queues.advance(self.remote_id, (row.account_name for row in rows if row.queued))
 
     def perform(self, row: Crossing) -> Reply:
         return wire.ask(row.remote, options().claim_path, wire.dumps({"guid": row.guid}).encode())
 
     def settle(self, row: Crossing, reply: Reply | None, counts: Counter[str]) -> Outcome:
         assert reply is not None
-        # Any other row stays in view while it is offered: the claim's path may simply be wrong.
-        if reply.status == 404 and row.state == State.APPROVED:
-            _close(row, "")
-            return Done()
         try:
             members = _claim_of(row, reply)
             if members["state"] != "claimed":
@@ -133,27 +152,11 @@ class _Crossings(Source[Crossing]):
         return self._again(row, super().fail(row, error).error)
 
     def _again(self, row: Crossing, error: str) -> Outcome:
+        if row.state == State.CLOSED:
+            write(row, state=State.APPROVED if row.approved else State.OFFERED, flag="")
         if row.state == State.APPROVED:
             return Retry(error=error, delay=REPEATS.delay(row.attempts))
-        if row.state == State.CLOSED:
-            write(row, state=State.OFFERED)
         return Refused(error=error)
-
-
-def _earlier(remote: Any, account: Any, pk: Any) -> tuple[CrossingQuerySet, CrossingQuerySet]:
-    """The crossings that any later one of their account waits for, and those that only a buy-in does."""
-    # An account's crossings go in the order offered, since a buy-in may be paid from the cash-out before it.
-    # Only for that is one that has failed waited for, and only for a few polls.
-    earlier = Crossing.objects.filter(state=State.OFFERED, remote=remote, account_name=account, pk__lt=pk)
-    return earlier.filter(due_at__isnull=False), earlier.filter(kind=CASHOUT, attempts__lt=SUSPECT_ATTEMPTS)
-
-
-def ahead_of(crossing: Crossing) -> Crossing | None:
-    """The crossing that this one waits for."""
-    if crossing.state != State.OFFERED:
-        return None
-    moving, paying = _earlier(crossing.remote_id, crossing.account_name, crossing.pk)
-    return moving.first() or (paying.first() if crossing.kind == BUYIN else None)
 
 
 def _claim_of(crossing: Crossing, reply: Reply) -> dict[str, Any]:
@@ -167,18 +170,14 @@ def _claim_of(crossing: Crossing, reply: Reply) -> dict[str, Any]:
     return members
 
 
-def write(crossing: Crossing, **changes: Any) -> None:
-    Crossing.objects.filter(pk=crossing.pk).update(**changes)
-    vars(crossing).update(changes)
-
-
 def _close(crossing: Crossing, claim: str) -> bool:
     """The remote wants no answer. Returns whether that is news."""
     if crossing.decided_at:
         _rest(crossing)
     if crossing.decided_at or crossing.state == State.CLOSED:
         return False
-    write(crossing, state=State.CLOSED, claim=claim, claimed_at=timezone.now())
+    flag = UNPAID if crossing.approved else ""
+    write(crossing, state=State.CLOSED, claim=claim, claimed_at=timezone.now(), flag=flag)
     return True
 
 
@@ -186,14 +185,18 @@ def _rest(crossing: Crossing) -> None:
     write(crossing, repeats=crossing.repeats + 1, rest_until=from_now(REPEATS.delay(crossing.repeats + 1)))
 
 
+def _flag(crossing: Crossing, flag: str) -> None:
+    if flag != crossing.flag:
+        log.warning("escrow.crossing_flagged", remote=crossing.remote.name, guid=crossing.guid)
+        write(crossing, flag=flag)
+
+
 def _act(crossing: Crossing, terms: Terms, claim: str) -> str:
     """What happens to a crossing that the remote holds as claimed. Returns a word to count it under."""
-    if (crossing.decided_at or crossing.state == State.APPROVED) and terms != Terms.of(crossing):
+    before = Terms.of(crossing)
+    if crossing.decided_at and terms != before:
         # Our "ok" for one amount must not be taken for another, so this gets no verdict either.
-        flag = f"Offered again on other terms: {terms}."
-        if flag != crossing.flag:
-            log.warning("escrow.crossing_flagged", remote=crossing.remote.name, guid=crossing.guid)
-        write(crossing, flag=flag, state=crossing.state if crossing.decided_at else State.REVIEW)
+        _flag(crossing, f"Offered again on other terms: {terms}.")
         _rest(crossing)
         return "flagged"
     if crossing.message is not None and crossing.verdict is not None:
@@ -201,13 +204,16 @@ def _act(crossing: Crossing, terms: Terms, claim: str) -> str:
         _rest(crossing)
         return "repeated"
 
-    write(crossing, **vars(terms), claim=claim, claimed_at=timezone.now())
-    limit = options().review_above
+    write(crossing, **vars(terms), claim=claim, claimed_at=timezone.now(), flag="")
+    if crossing.approved and terms != before:
+        write(crossing, approved=False, held_for=Hold.TERMS)
+        _flag(crossing, f"Approved as a {before}, and then claimed as a {terms}.")
+    lock_ledger()
     if terms.kind not in {BUYIN, CASHOUT}:
         decide(crossing, refusal="unknown_kind")
     elif terms.cents is None:
         decide(crossing, refusal="invalid_amount")
-    elif limit is not None and terms.cents > limit and crossing.state != State.APPROVED:
+    elif notice_original(crossing) or _hold(crossing, terms.cents):
         write(crossing, state=State.REVIEW)
         log.warning("escrow.crossing_to_review", remote=crossing.remote.name, guid=crossing.guid)
     else:
@@ -215,21 +221,59 @@ def _act(crossing: Crossing, terms: Terms, claim: str) -> str:
     return str(crossing.state)
 
 
-def book_of(remote: str) -> ledger.Book:
-    return ledger.Book(scope=f"crossing:{remote}", counterpart=f"chips:{remote}")
+def lock_ledger() -> None:
+    """Decisions are made one at a time, so each sees the balances, the exposure and the guids of all before it."""
+    with sql.waiting(LEDGER_WAIT):
+        ledger.lock()
+
+
+def original_of(crossing: Crossing, *, paused_is_polled: bool = False) -> Crossing | None:
+    """The crossing of another remote that this one most likely duplicates."""
+    found = duplicates.originals(crossing, options().remotes, paused_is_polled=paused_is_polled)
+    terms = Terms.of(crossing)
+    return max(found, key=lambda other: (Terms.of(other) == terms, other.state == State.SETTLED), default=None)
+
+
+def notice_original(crossing: Crossing) -> bool:
+    """Record an original that staff have not been shown, which ends any approval. Returns whether there is one."""
+    original = original_of(crossing)
+    if original is None or original.pk == crossing.original_id:
+        return False
+    write(crossing, original_id=original.pk, approved=False, held_for=Hold.DUPLICATE)
+    return True
+
+
+def _hold(crossing: Crossing, cents: int) -> bool:
+    """Record why it needs an approval, if it does. Returns whether it needs one."""
+    if crossing.approved or crossing.held_for:
+        return not crossing.approved
+    above, limit = options().review_above, options().max_exposure
+    if above is not None and to_units(cents) > above:
+        write(crossing, held_for=Hold.AMOUNT)
+    elif crossing.kind == CASHOUT and limit is not None and to_units(ledger.exposure(crossing.remote) + cents) > limit:
+        write(crossing, held_for=Hold.EXPOSURE)
+    return bool(crossing.held_for)
+
+
+def same_original(crossing: Crossing) -> Crossing | None:
+    """Its original, if that has the same terms. Declining the crossing then repeats the original's verdict."""
+    original = crossing.original
+    return original if original and Terms.of(original) == Terms.of(crossing) else None
+
+
+def book_of(remote: Remote) -> ledger.Book:
+    return ledger.Book(remote=remote, purpose=Account.Purpose.CHIPS)
 
 
 def decide(crossing: Crossing, *, refusal: str = "") -> None:
-    """Move the money unless it is refused, and store and queue the verdict: all in the open transaction."""
-    remote, transfer = crossing.remote, None
-    # Even for a refusal, so that the balance that it reports is the true one.
-    with sql.waiting(LEDGER_WAIT):
-        ledger.lock()
+    """Move the money unless it is refused, and store and queue the verdict. The ledger is locked."""
+    transfer = None
     if not refusal:
         change = (crossing.cents or 0) * (-1 if crossing.kind == BUYIN else 1)
+        floor = to_cents(options().buyin_floor)
         try:
-            transfer = book_of(remote.name).post(
-                crossing.account_name, change, crossing.guid, reason=crossing.kind, floor=options().buyin_floor
+            transfer = book_of(crossing.remote).post(
+                crossing.account_name, change, crossing.guid, reason=crossing.kind, floor=floor
             )
         except InsufficientFunds:
             refusal = "insufficient_funds"
@@ -239,19 +283,18 @@ def decide(crossing: Crossing, *, refusal: str = "") -> None:
     cents = ledger.cents_of(crossing.account_name)
     members: dict[str, Any] = {"guid": crossing.guid, "ok": not refusal} | ({"reason": refusal} if refusal else {})
     verdict = wire.dumps(members | {"balance_after": to_units(cents) if cents % 100 else cents // 100}).encode()
+    state = State.REFUSED if refusal else State.SETTLED
+    answer(crossing, verdict, state=state, reason=refusal, transfer_id=transfer and transfer.pk)
+    announce(signals.crossing_decided, Crossing, crossing=crossing)
+
+
+def answer(crossing: Crossing, verdict: bytes, **decision: Any) -> None:
+    """Store a decision, and owe the remote its verdict."""
+    remote = crossing.remote
     draft = emitting.draft(options().settled_path, verdict, key=crossing.guid)
     draft.priority = emitting.MAX_PRIORITY + 1
     [message] = storing.store(remote, [draft], namespace=VERDICTS)
-    write(
-        crossing,
-        state=State.REFUSED if refusal else State.SETTLED,
-        reason=refusal,
-        transfer_id=transfer and transfer.pk,
-        verdict=verdict,
-        message_id=message.pk,
-        decided_at=timezone.now(),
-    )
+    write(crossing, **decision, verdict=verdict, message_id=message.pk, decided_at=timezone.now())
     if remote.is_down:
         # It has just answered a claim, so the verdict need not wait for the breaker's next probe.
         transaction.on_commit(lambda: probe_now(remote), robust=True)
-    announce(signals.crossing_decided, Crossing, crossing=crossing)

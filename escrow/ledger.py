@@ -11,22 +11,24 @@ from escrow import signals
 from escrow.errors import InsufficientFunds, InvalidTransfer, TransferConflict
 from escrow.models import Account, Entry, Order, Transfer
 from escrow.values import MAX_BALANCE_CENTS, Amount, checked_name, positive_cents, to_cents, to_units
-from outbox.core import db
+from outbox.core import db, sql
 from outbox.core.announcements import announce
 from outbox.core.text import storable
-from outbox.models import AuditEntry
+from outbox.models import AuditEntry, Remote
 
 # The other side of `credit` and `debit`.
 OUTSIDE = "outside"
 CORRECTIONS = "correction"
+_SCOPES = {Account.Purpose.CHIPS.value: "crossing", Account.Purpose.ORDERS.value: "order"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Book:
-    """A kind of transfer: the scope of its ids, and the system account on its other side."""
+    """A kind of transfer. Its other side is OUTSIDE, or a remote's account, which then sets the scope of its ids."""
 
-    scope: str
-    counterpart: str = OUTSIDE
+    scope: str = ""
+    remote: Remote | None = None
+    purpose: str = ""
     order: Order | None = None
 
     def credit(self, account: str, amount: Amount, external_id: str, reason: str) -> Transfer:
@@ -43,11 +45,12 @@ class Book:
         with db.write_transaction():
             outside = lock()
             account = Account.objects.get_or_create(name=name, system=False)[0]
-            other = outside if self.counterpart == OUTSIDE else _system_account(self.counterpart)
+            other = _account_of(self.remote, self.purpose) if self.remote else outside
+            scope = scope_of(other) if self.remote else self.scope
             payer, payee = (other, account) if change > 0 else (account, other)
             terms = {"payer_id": payer.pk, "payee_id": payee.pk, "cents": abs(change)}
 
-            if first := Transfer.objects.filter(scope=self.scope, external_id=external_id).first():
+            if first := Transfer.objects.filter(scope=scope, external_id=external_id).first():
                 if any(getattr(first, field) != value for field, value in terms.items()):
                     raise TransferConflict(
                         f"{external_id!r} already moved {first.amount} from {first.payer} to {first.payee}."
@@ -63,7 +66,7 @@ class Book:
                 raise InvalidTransfer("The amount is too large: a balance would pass its limit.")
 
             transfer = Transfer.objects.create(
-                scope=self.scope, external_id=external_id, reason=storable(reason), order=self.order, **terms
+                scope=scope, external_id=external_id, reason=storable(reason), order=self.order, **terms
             )
             for side, cents in ((account, change), (other, -change)):
                 Entry.objects.create(transfer=transfer, account=side, cents=cents, cents_after=side.cents)
@@ -74,21 +77,46 @@ class Book:
 
 def lock() -> Account:
     """Hold the whole ledger still until the open transaction ends."""
-    return Account.objects.select_for_update(no_key=True).get_or_create(name=OUTSIDE, system=True)[0]
+    found = sql.take(Account, 'WHERE name = %s AND "system"', [OUTSIDE], wait=True)
+    rows = Account.objects.select_for_update(no_key=True)
+    return found[0] if found else rows.get_or_create(name=OUTSIDE, system=True)[0]
 
 
-def _system_account(name: str) -> Account:
-    return Account.objects.get_or_create(name=name, system=True)[0]
+def _find_account(remote: Remote, purpose: str) -> Account | None:
+    found = sql.select(Account, "WHERE remote_id = %s AND purpose = %s", [remote.pk, str(purpose)])
+    return found[0] if found else None
+
+
+def _account_of(remote: Remote, purpose: str) -> Account:
+    """The ledger is locked."""
+    if account := _find_account(remote, purpose):
+        return account
+    name = f"{purpose}:{remote.name}"
+    if Account.objects.filter(name=name, system=True).exists():
+        # It belongs to a remote that once had this name. No remote's name has a "#", and a scope is short.
+        name = f"{name[:50]}#{remote.pk}"
+    return Account.objects.create(name=name, system=True, remote=remote, purpose=purpose)
+
+
+def scope_of(account: Account) -> str:
+    """The scope of the transfers of a remote's account."""
+    return _SCOPES[account.purpose] + account.name.removeprefix(account.purpose)
+
+
+def exposure(remote: Remote) -> int:
+    """The cents by which a remote's settled cash-outs exceed its settled buy-ins."""
+    chips = _find_account(remote, Account.Purpose.CHIPS)
+    return -chips.cents if chips else 0
 
 
 def credit(account: str, amount: Amount, *, external_id: str, reason: str = "") -> Transfer:
     """Add to an account, once for `external_id`. A repeat returns the first transfer."""
-    return Book(scope="").credit(account, amount, checked_name(external_id, "external_id"), reason)
+    return Book().credit(account, amount, checked_name(external_id, "external_id"), reason)
 
 
 def debit(account: str, amount: Amount, *, external_id: str, reason: str = "", floor: Amount = 0) -> Transfer:
     """Take from an account, once for `external_id`. Raises InsufficientFunds if that would leave it below `floor`."""
-    return Book(scope="").debit(account, amount, checked_name(external_id, "external_id"), reason, floor)
+    return Book().debit(account, amount, checked_name(external_id, "external_id"), reason, floor)
 
 
 def balance(account: str) -> Decimal:

@@ -1,6 +1,7 @@
 """Orders: a handler decides each once, and one request both claims it and answers it."""
 
 import itertools
+import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -8,21 +9,20 @@ from datetime import datetime
 from typing import Any, ClassVar, TypeVar
 
 from django.db import transaction
-from django.db.models import Exists, Q
+from django.db.models import Exists, F, Q
 from django.utils import timezone
 
-from escrow import ledger, polling, signals, wire
+from escrow import duplicates, ledger, polling, signals, wire
 from escrow.errors import InvalidHandler
-from escrow.models import Feed, Order, Transfer
-from escrow.models.offers import OrderQuerySet
-from escrow.polling import Offer, Source
+from escrow.models import Account, Feed, Order, Transfer
+from escrow.sources import Offer, Source
 from escrow.values import Amount, name_problem
-from outbox.core import db
+from outbox.core import db, log, sql
 from outbox.core.announcements import announce
 from outbox.core.backoff import Backoff
 from outbox.core.budget import Budget
 from outbox.core.jobs import Counts
-from outbox.core.leases import LEASE_MARGIN, Changes, from_now
+from outbox.core.leases import LEASE_MARGIN, Changes, OwedQuerySet, from_now
 from outbox.core.outcomes import Done, Outcome, Refused, Retry
 from outbox.core.spelling import dotted_name
 from outbox.core.text import storable
@@ -49,7 +49,7 @@ class Ticket:
         self.order = order
         self.guid = order.guid
         self.data: dict[str, Any] = wire.loads(order.offer)
-        self._book = book_of(order.remote.name, order)
+        self._book = ledger.Book(remote=order.remote, purpose=Account.Purpose.ORDERS, order=order)
         self._numbers = itertools.count(1)
 
     def debit(self, account: str, amount: Amount, *, reason: str = "", floor: Amount = 0) -> Transfer:
@@ -59,30 +59,23 @@ class Ticket:
         return self._book.credit(account, amount, f"{self.guid}:{next(self._numbers)}", reason)
 
 
-def book_of(remote: str, order: Order | None = None) -> ledger.Book:
-    return ledger.Book(scope=f"order:{remote}", counterpart=f"orders:{remote}", order=order)
-
-
-F = TypeVar("F", bound=Callable[[Ticket], Verdict])
+H = TypeVar("H", bound=Callable[[Ticket], Verdict])
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Orders(Source[Order]):
+    model: ClassVar[Any] = Order
     optional: ClassVar[bool] = True
-    at_a_time: ClassVar[int] = 1
     handle: Callable[[Ticket], Verdict] = field(compare=False, repr=False)
     claim_path: str
     accepts: tuple[str, ...]
     refusals: tuple[str, ...]
 
-    def rows(self) -> OrderQuerySet:
-        return Order.objects.filter(remote__name=self.remote)
-
-    def own_rows(self) -> OrderQuerySet:
-        return self.rows().filter(feed__path=self.path)
-
     def new(self, feed: Feed, offer: Offer) -> Order:
         return Order(remote=feed.remote, feed=feed, guid=offer.members["guid"], offer=offer.text, due_at=timezone.now())
+
+    def awaiting_offer(self, polled_at: datetime) -> Q:
+        return _not_in_flight() & ~Q(state=State.REVIEW)
 
     def offered_again(self, feed: Feed, row: Order, offer: Offer) -> Changes:
         if row.feed_id != feed.pk and (self.remote, row.feed.path) in handlers:
@@ -90,20 +83,25 @@ class _Orders(Source[Order]):
         # An order follows its handler to a new path. Until it is decided, the remote may still change it.
         return {"feed_id": feed.pk} | ({} if row.decided_at else {"state": State.OFFERED, "offer": offer.text})
 
-    def unblocked(self) -> OrderQuerySet:
-        # One at a time, so that the first to order is the first served; and none on the word of an old poll.
-        fresh = Q(feed__due_at__gt=timezone.now(), feed__lease__isnull=True, feed__last_error="")
-        waiting = self.own_rows().filter(fresh | ~Q(state=State.OFFERED))
-        return waiting.exclude(Exists(self.own_rows().in_flight()), lease__isnull=True)
+    def withdrawable(self) -> Q:
+        return Q(state__in=[State.OFFERED, State.REVIEW], feed__path=self.path) & _not_in_flight()
 
-    def withdrawable(self) -> OrderQuerySet:
-        return self.own_rows().filter(state=State.OFFERED).not_in_flight()
+    def startable(self) -> OwedQuerySet[Order]:
+        # One at a time, so that the first to order is the first served; and none on the word of an old poll.
+        own = self.rows().filter(feed__path=self.path)
+        fresh = Q(feed__due_at__gt=timezone.now(), feed__lease__isnull=True, listed_at=F("feed__polled_at"))
+        return own.filter(fresh | ~Q(state=State.OFFERED)).exclude(Exists(own.in_flight()), lease__isnull=True)
+
+    def take(self, limit: int, now: datetime) -> tuple[list[Order], bool]:
+        return self.startable().filter(due_at__lte=now).order_by("due_at", "pk").take(1), False
 
     def perform(self, row: Order) -> Reply | None:
         with db.write_transaction():
             if not Order.objects.still_leased([row]):
                 return None
             if row.verdict is None:
+                if _needs_review(row):
+                    return None
                 self._decide(row)
             # The row's lock has stood in for its lease, however long the handler took.
             row.renew(row.remote.config.timeout + LEASE_MARGIN)
@@ -146,6 +144,25 @@ class _Orders(Source[Order]):
         return Retry(error=error, delay=BACKOFF.delay(row.attempts))
 
 
+def _not_in_flight() -> Q:
+    return Q(lease=None) | Q(due_at__lte=timezone.now())
+
+
+def _needs_review(order: Order) -> bool:
+    """Hold a locked order for staff if it may duplicate another remote's, unless they have approved it as a new one."""
+    # Two remotes that are one service would otherwise run the handler side by side.
+    sql.advisory_lock("escrow order", zlib.crc32(order.guid.encode()))
+    found = duplicates.originals(order, {remote for remote, _path in handlers})
+    original_id = max(found, key=lambda other: bool(other.accepted)).pk if found else order.original_id
+    if original_id is None or (order.approved and original_id == order.original_id):
+        return False
+    # This ends our lease too, so no outcome is recorded over it.
+    released = {"lease": None, "due_at": None, "attempts": 0, "last_error": ""}
+    Order.objects.filter(pk=order.pk).update(state=State.REVIEW, original=original_id, approved=False, **released)
+    log.warning("escrow.order_to_review", remote=order.remote.name, guid=order.guid)
+    return True
+
+
 handlers: dict[tuple[str, str], _Orders] = {}
 
 
@@ -157,7 +174,7 @@ def order_handler(
     accepts: Sequence[str],
     refusals: Sequence[str] = (),
     interval: float = 30,
-) -> Callable[[F], F]:
+) -> Callable[[H], H]:
     """Decorate a function that takes a Ticket and returns a Verdict, to have it decide a remote's orders.
 
     A status among `refusals` undoes all that the handler did.
@@ -174,9 +191,9 @@ def order_handler(
         raise InvalidHandler("A status cannot be among both accepts and refusals.")
     if not 1 <= interval <= 86_400:
         raise InvalidHandler(f"The interval must be from one second to one day, not {interval!r}.")
-    statuses = {"accepts": tuple(accepts), "refusals": tuple(refusals)}
+    statuses: dict[str, Any] = {"accepts": tuple(accepts), "refusals": tuple(refusals)}
 
-    def register(handle: F) -> F:
+    def register(handle: H) -> H:
         if (other := handlers.get((remote, path))) and dotted_name(other.handle) != dotted_name(handle):
             raise InvalidHandler(f"{dotted_name(other.handle)} already handles {path!r} for {remote!r}.")
         handlers[remote, path] = _Orders(

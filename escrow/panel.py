@@ -39,7 +39,7 @@ CROSSINGS = Panel(
             title=_("Crossings to review"),
             rows=lambda: Crossing.objects.filter(_REVIEW),
             since="offered_at",
-            why=lambda crossing: str(Terms.of(crossing)),
+            why=lambda crossing: f"{Terms.of(crossing)}. {crossing.get_held_for_display()}".strip(),
             advice=_("No money moves until each is approved or declined."),
         ),
         Trouble(
@@ -95,16 +95,25 @@ ORDERS = Panel(
     model=Order,
     owed=Order.objects.owed,
     since="offered_at",
+    stopped=_REVIEW,
     troubles=[
+        Trouble(
+            name="review",
+            title=_("Orders to review"),
+            rows=lambda: Order.objects.filter(_REVIEW),
+            since="offered_at",
+            why=lambda order: gettext("Its guid was decided under another remote."),
+            advice=_("Its handler does not run unless it is approved."),
+        ),
         Trouble(
             name="failing",
             title=_("Failing orders"),
-            rows=Order.objects.needing_attention,
+            rows=lambda: Order.objects.needing_attention().exclude(_REVIEW),
             since="offered_at",
             advice=_("The handler is raising, or the verdict is not getting through. They are tried again."),
             patience=60,
             among_owed=True,
-        )
+        ),
     ],
 )
 

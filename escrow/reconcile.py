@@ -6,8 +6,9 @@ from typing import Any
 from django.db.models import Count, F, OuterRef, Q, Subquery, Sum, Window
 from django.db.models.functions import Coalesce
 
-from escrow import crossings, orders, steering, wire
+from escrow import ledger, steering, wire
 from escrow.models import Account, Crossing, Entry, Order, Transfer
+from escrow.models.offers import BUYIN
 from escrow.values import to_units
 from outbox.models import AuditEntry
 
@@ -53,6 +54,12 @@ def _is_abandoned(crossing: Crossing) -> bool:
     return AuditEntry.objects.about(crossing).filter(action=steering.ABANDONED).exists()
 
 
+def _is_booked(transfer: Transfer, account: Account, row: Crossing | Order, purpose: str) -> bool:
+    """Whether this side of the transfer is the remote's account for such rows, and the scope is that account's."""
+    is_right = (account.remote_id, account.purpose) == (row.remote_id, purpose)
+    return is_right and transfer.scope == ledger.scope_of(account)
+
+
 def _crossings() -> Iterator[str]:
     held = Entry.objects.filter(account__system=False, transfer=OuterRef("transfer")).values("cents_after")[:1]
     decided = Crossing.objects.filter(decided_at__isnull=False).annotate(cents_after=Subquery(held))
@@ -60,17 +67,14 @@ def _crossings() -> Iterator[str]:
         name, transfer, message = f"Crossing {crossing} of {crossing.remote}", crossing.transfer, crossing.message
         told = _told(crossing.verdict)
         done = {"guid": crossing.guid, "ok": transfer is not None, "reason": crossing.reason or None}
+        if crossing.is_duplicate and crossing.original:
+            done = _told(crossing.original.verdict)
         if transfer:
-            book = crossings.book_of(crossing.remote.name)
-            sides = [(crossing.account_name, False), (book.counterpart, True)]
-            wanted = (
-                book.scope,
-                crossing.guid,
-                crossing.cents,
-                *sides[:: 1 if crossing.kind == crossings.BUYIN else -1],
-            )
-            accounts = ((account.name, account.system) for account in (transfer.payer, transfer.payee))
-            if (transfer.scope, transfer.external_id, transfer.cents, *accounts) != wanted:
+            sides = (transfer.payer, transfer.payee)
+            player, chips = sides if crossing.kind == BUYIN else sides[::-1]
+            moved = (transfer.external_id, transfer.cents, player.name, player.system)
+            wanted = (crossing.guid, crossing.cents, crossing.account_name, False)
+            if moved != wanted or not _is_booked(transfer, chips, crossing, Account.Purpose.CHIPS):
                 yield f"{name} does not match its transfer."
             done["balance_after"] = to_units(vars(crossing)["cents_after"] or 0)
         if any(told.get(member) != value for member, value in done.items()):
@@ -82,15 +86,16 @@ def _crossings() -> Iterator[str]:
 
 
 def _orders() -> Iterator[str]:
-    for transfer in Transfer.objects.filter(order__isnull=False).select_related("order__remote").iterator():
+    for transfer in (
+        Transfer.objects.filter(order__isnull=False).select_related("order__remote", "payer", "payee").iterator()
+    ):
         order = transfer.order
         assert order is not None
         if not order.accepted:
             yield f"Order {order} of {order.remote} was not accepted, but moved {transfer.amount}."
-        if (transfer.scope, transfer.external_id.rpartition(":")[0]) != (
-            orders.book_of(order.remote.name).scope,
-            order.guid,
-        ):
+        system = transfer.payer if transfer.payer.system else transfer.payee
+        is_its_own = transfer.external_id.rpartition(":")[0] == order.guid
+        if not (is_its_own and _is_booked(transfer, system, order, Account.Purpose.ORDERS)):
             yield f"Order {order} of {order.remote} does not match its transfer {transfer}."
     for order in Order.objects.filter(decided_at__isnull=False).select_related("remote").iterator():
         told = _told(order.verdict)

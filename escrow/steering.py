@@ -1,18 +1,21 @@
 """What people do to crossings, orders and bad rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from django.db import transaction
 from django.db.models import Model, QuerySet
 from django.utils import timezone
 
 from escrow import crossings, wire
 from escrow.errors import InvalidTransfer, TransferConflict
 from escrow.models import BadRow, Crossing, Feed, Order
+from escrow.models.offers import BUYIN, CASHOUT
 from escrow.orders import ORDERS
 from escrow.values import MAX_BALANCE_CENTS, Amount, checked_name, positive_cents
 from outbox.core import bulk
 from outbox.core.db import write_transaction
+from outbox.core.leases import write
 from outbox.engine.cluster import wake
 from outbox.messages import actions
 from outbox.models import AuditEntry, Message, Remote
@@ -22,29 +25,64 @@ from outbox.remotes import lookup
 ABANDONED = "abandoned its verdict"
 
 
-def _in_review(crossing: Crossing) -> Crossing | None:
-    rows = Crossing.objects.filter(pk=crossing.pk, state=Crossing.State.REVIEW)
-    return rows.select_for_update(no_key=True).first()
+def under_review(row: Crossing | Order) -> list[object]:
+    """What an approval or a refusal is given for."""
+    return [row.pk, row.original_id, str(crossings.Terms.of(row)) if isinstance(row, Crossing) else row.offer]
 
 
-def approve(crossing: Crossing, *, actor: object, reason: str = "") -> bool:
-    """Have a crossing in review claimed again, and settled if the remote still holds it on the same terms."""
+def _in_review(seen: Crossing | Order) -> Crossing | Order | None:
+    """Lock the row, if it still waits for review as it was seen."""
+    row = type(seen).objects.filter(pk=seen.pk, state="review").select_for_update(no_key=True).first()
+    if isinstance(row, Crossing):
+        crossings.lock_ledger()
+        crossings.notice_original(row)
+    return row if row and under_review(row) == under_review(seen) else None
+
+
+def _audit(row: Crossing | Order, action: str, actor: object, reason: str) -> None:
+    detail = {"terms": str(crossings.Terms.of(row))} if isinstance(row, Crossing) else {}
+    detail |= {"decided_under": row.original.remote.name} if row.original else {}
+    AuditEntry.of(row, action, actor=actor, reason=reason, **detail).save()
+
+
+def approve(crossing: Crossing | Order, *, actor: object, reason: str = "") -> bool:
+    """Let a crossing or an order in review go ahead. False unless it is in review, as this instance has it.
+
+    A crossing is claimed again, and settled if the remote still holds it on the same terms. An order is handled.
+    """
     with write_transaction():
-        if row := _in_review(crossing):
-            crossings.write(row, state=Crossing.State.APPROVED, due_at=timezone.now(), flag="")
-            AuditEntry.of(row, "approved", actor=actor, reason=reason, terms=str(crossings.Terms.of(row))).save()
-            wake(crossings.POLL)
-    return row is not None
+        if (row := _in_review(crossing)) is None:
+            return False
+        if isinstance(row, Crossing):
+            write(row, state=Crossing.State.APPROVED, approved=True, due_at=timezone.now(), flag="")
+        else:
+            write(row, state=Order.State.OFFERED, approved=True, due_at=timezone.now())
+        _audit(row, "approved", actor, reason)
+        wake(crossings.POLL if isinstance(row, Crossing) else ORDERS)
+    return True
 
 
-def decline(crossing: Crossing, *, actor: object, reason: str = "") -> bool:
-    """Refuse a crossing in review, as `declined`."""
+def decline(crossing: Crossing | Order, *, actor: object, reason: str = "") -> bool:
+    """Answer a crossing or an order in review, and move nothing. False unless it is in review, as this instance has it.
+
+    A crossing is refused as `declined`. But a duplicate gets its original's verdict, which we must not contradict.
+    """
     with write_transaction():
-        if row := _in_review(crossing):
-            crossings.write(row, flag="")
+        if (row := _in_review(crossing)) is None:
+            return False
+        if isinstance(row, Order):
+            assert row.original is not None
+            repeated = {"status": row.original.status, "verdict": bytes(row.original.verdict or b"")}
+            now = timezone.now()
+            write(row, state=Order.State.DECIDED, accepted=False, decided_at=now, due_at=now, **repeated)
+            wake(ORDERS)
+        elif original := crossings.same_original(row):
+            crossings.answer(row, bytes(original.verdict or b""), state=Crossing.State.DUPLICATE, flag="")
+        else:
+            write(row, flag="")
             crossings.decide(row, refusal="declined")
-            AuditEntry.of(row, "declined", actor=actor, reason=reason, terms=str(crossings.Terms.of(row))).save()
-    return row is not None
+        _audit(row, "declined", actor, reason)
+    return True
 
 
 def recover(
@@ -55,7 +93,7 @@ def recover(
     Unlike a correction it is known by its guid, so an offer of it, before or after, moves nothing more.
     """
     terms = crossings.Terms(checked_name(account, "account"), kind, cents := positive_cents(amount))
-    if kind not in {crossings.BUYIN, crossings.CASHOUT}:
+    if kind not in {BUYIN, CASHOUT}:
         raise InvalidTransfer(f"The kind must be buyin or cashout, not {kind!r}.")
     if cents % 100 or not reason.strip():
         raise InvalidTransfer("A recovered crossing needs an amount in whole units, and a reason.")
@@ -64,14 +102,21 @@ def recover(
     with write_transaction():
         rows = Crossing.objects.select_for_update(no_key=True)
         crossing = rows.get_or_create(remote=source, guid=guid, defaults={"offer": offer})[0]
+        crossings.lock_ledger()
         if crossing.decided_at:
-            if crossing.state == Crossing.State.SETTLED and crossings.Terms.of(crossing) == terms:
+            decided = crossing.original if crossing.is_duplicate and crossing.original else crossing
+            if decided.state == Crossing.State.SETTLED and crossings.Terms.of(decided) == terms:
                 return False
-            raise TransferConflict(f"{guid!r} is already {crossing.state}, as a {crossings.Terms.of(crossing)}.")
-        crossings.write(crossing, **vars(terms), flag="", last_error="")
+            raise TransferConflict(f"{guid!r} is already {decided.state}, as a {crossings.Terms.of(decided)}.")
+        write(crossing, **vars(terms), flag="", last_error="", queued=False)
+        # A restore pauses every remote, so a pause does not suggest that this one has replaced another.
+        original = crossings.original_of(crossing, paused_is_polled=True)
+        if original and original.state == Crossing.State.SETTLED and crossings.Terms.of(original) == terms:
+            transaction.set_rollback(True)
+            return False
         # The chips have changed hands, so no floor applies. The decision then finds this transfer made.
-        change = -cents if kind == crossings.BUYIN else cents
-        crossings.book_of(source.name).post(account, change, guid, reason=kind, floor=-MAX_BALANCE_CENTS)
+        change = -cents if kind == BUYIN else cents
+        crossings.book_of(source).post(account, change, guid, reason=kind, floor=-MAX_BALANCE_CENTS)
         crossings.decide(crossing)
         AuditEntry.of(crossing, "recovered", actor=actor, reason=reason, terms=str(terms)).save()
     return True
@@ -106,13 +151,18 @@ def abandon_verdict(crossing: Crossing, *, actor: object, reason: str) -> bool:
 
 def dismiss(rows: Crossing | BadRow | QuerySet[Any], *, actor: object, reason: str = "") -> int:
     """Mark crossings' flags, or bad rows, as seen. Returns how many."""
+    flags = {rows.pk: rows.flag} if isinstance(rows, Crossing) else {}
+    return dismiss_shown(rows, flags=flags, actor=actor, reason=reason)
+
+
+def dismiss_shown(rows: Model | QuerySet[Any], *, flags: Mapping[int, str], actor: object, reason: str) -> int:
+    """Like `dismiss`, but leaves a crossing whose flag is no longer the one that `flags` has for it."""
     count = 0
     for batch in _batches(rows):
         said, seen = ("flag", {"flag": ""}) if batch.model is Crossing else ("problem", {"dismissed": True})
-        # A flag that has changed since this instance was read has not been seen.
-        unseen = batch.exclude(**seen).filter(**({"flag": rows.flag} if isinstance(rows, Crossing) else {}))
         with write_transaction():
-            locked = list(unseen.order_by("pk").select_for_update(no_key=True))
+            unseen = batch.exclude(**seen).order_by("pk").select_for_update(no_key=True)
+            locked = [row for row in unseen if row.pk not in flags or row.flag == flags[row.pk]]
             count += batch.filter(pk__in=[row.pk for row in locked]).update(**seen)
             audit(((row, {"said": getattr(row, said)}) for row in locked), "dismissed", actor=actor, reason=reason)
     return count
@@ -125,9 +175,13 @@ def retry_orders(orders: Order | QuerySet[Order], *, actor: object, reason: str 
         with write_transaction():
             now = timezone.now()
             # The feeds first, as a turn takes them.
-            feeds = Feed.objects.filter(pk__in=batch.values("feed")).order_by("pk").select_for_update(no_key=True)
+            feeds = (
+                Feed.objects.filter(pk__in=batch.retryable().values("feed"))
+                .order_by("pk")
+                .select_for_update(no_key=True)
+            )
             Feed.objects.filter(pk__in=[feed.pk for feed in feeds]).not_in_flight().update(due_at=now)
-            rows = list(batch.owed().not_in_flight().only("guid", "state").select_for_update(no_key=True))
+            rows = list(batch.retryable().only("guid", "state").select_for_update(no_key=True))
             due = {Order.State.DECIDED.value: {"due_at": now}}
             Order.objects.write((row, {"rest_until": None, **due.get(row.state, {})}) for row in rows)
             audit(((row, {}) for row in rows), "retried", actor=actor, reason=reason)

@@ -1,8 +1,10 @@
 """Amounts and names, as callers and remotes give them. Money is stored in whole cents."""
 
+import re
 from decimal import Decimal
 
 from escrow.errors import InvalidTransfer
+from outbox.cleaning import trimmed
 
 MAX_UNITS = 10**12
 # Far inside a 64-bit column, so that no sum of balances can overflow either.
@@ -34,6 +36,16 @@ def positive_cents(amount: object) -> int:
     if cents <= 0:
         raise InvalidTransfer("The amount must be above zero.")
     return cents
+
+
+def read_amount(text: str) -> Decimal:
+    """An amount as a person types it. A comma or a third decimal is refused: "1,250" and "1.250" have two readings."""
+    plain = trimmed(text).replace("\N{MINUS SIGN}", "-")
+    if not re.fullmatch(r"[+-]?([0-9]+|[0-9]*\.[0-9]{1,2})", plain):
+        raise InvalidTransfer(
+            f"Write the amount as 1234.50 or -1234.50, with no commas or spaces and two decimals at most, not {text!r}."
+        )
+    return to_units(to_cents(Decimal(plain)))
 
 
 def to_units(cents: int) -> Decimal:

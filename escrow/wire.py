@@ -11,6 +11,8 @@ from outbox.transport.reply import BadReply, Reply
 
 MAX_ROW_BYTES = 16 * 1024
 MAX_DEPTH = 32
+TOO_LONG = f"It is longer than {MAX_ROW_BYTES:,} bytes"
+TOO_DEEP = f"It is nested more than {MAX_DEPTH} deep"
 
 
 class _Number(Decimal):
@@ -31,10 +33,11 @@ def _whole(text: str) -> int | Decimal:
 
 
 _EXACT: dict[str, Any] = {"parse_float": _Number.parse, "parse_int": _whole, "parse_constant": _Number}
+DECODER = json.JSONDecoder(**_EXACT)
 
 
-def ask(remote: Remote, path: str, body: bytes | None = None) -> Reply:
-    """GET the path, or POST a body to it."""
+def ask(remote: Remote, path: str, body: bytes) -> Reply:
+    """POST a body to the path."""
     try:
         client = client_for(remote.get_endpoint())
     except UnusableRemote as error:
@@ -50,13 +53,13 @@ def read(reply: Reply) -> Any:
 
 
 def loads(text: str) -> Any:
-    return json.loads(text, **_EXACT)
+    return DECODER.decode(text)
 
 
 def dumps(value: Any, depth: int = 0) -> str:
     """Compact ASCII JSON, in which a Decimal is a number. Raises BadReply if it is nested too deeply."""
     if depth > MAX_DEPTH:
-        raise BadReply(f"It is nested more than {MAX_DEPTH} deep")
+        raise BadReply(TOO_DEEP)
     if isinstance(value, dict):
         return "{" + ",".join(f"{json.dumps(key)}:{dumps(each, depth + 1)}" for key, each in value.items()) + "}"
     if isinstance(value, list):
@@ -68,5 +71,5 @@ def copy_of(row: Any) -> str:
     """A row as it is stored. Raises BadReply if it is past our limits."""
     text = dumps(row)
     if len(text) > MAX_ROW_BYTES:
-        raise BadReply(f"It is longer than {MAX_ROW_BYTES:,} bytes")
+        raise BadReply(TOO_LONG)
     return text

@@ -1,34 +1,56 @@
 import uuid
+from decimal import Decimal
 from typing import Any
 
 from django import forms
 from django.contrib import admin, messages
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
+from django.template.response import TemplateResponse
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
-from escrow import api
+from escrow import api, ledger
+from escrow.admin.review import Changed
+from escrow.errors import InvalidTransfer
 from escrow.models import Account, Crossing, Transfer
+from escrow.values import read_amount, to_cents, to_units
 from outbox.admin.base import TIMELINE, Page, WholeValueSearch, permission
 from outbox.admin.display import time_column
-from outbox.admin.forms import ReasonForm
 from outbox.admin.lists import NearPaginator
+from outbox.core.db import write_transaction
 
 
-class CorrectionForm(ReasonForm):
-    amount = forms.DecimalField(
-        label=gettext_lazy("Amount"), decimal_places=2, help_text=gettext_lazy("With a minus sign to take it away.")
+class CorrectionForm(forms.Form):
+    # Plain text: a browser's number field drops a comma or a typographic minus sign without a word.
+    amount = forms.CharField(
+        label=gettext_lazy("Amount"), help_text=gettext_lazy("Such as 12.50, or -12.50 to take it away.")
     )
     debt = forms.BooleanField(label=gettext_lazy("It may leave the account below zero"), required=False)
-    # Made with the page, so that posting the page twice posts one transfer.
-    token = forms.UUIDField(widget=forms.HiddenInput, initial=uuid.uuid4)
-    field_order = ["amount", "debt", "reason"]
+
+    def __init__(self, data: Any, account: Account) -> None:
+        super().__init__(data)
+        self.account = account
+
+    def clean_amount(self) -> Decimal:
+        try:
+            amount = read_amount(self.cleaned_data["amount"])
+        except InvalidTransfer as error:
+            raise forms.ValidationError(str(error)) from None
+        if not amount:
+            raise forms.ValidationError(_("The amount must not be zero."))
+        return amount
+
+    def clean(self) -> None:
+        cents = to_cents(self.cleaned_data.get("amount", 0))
+        if cents < 0 and self.account.cents + cents < 0 and not self.cleaned_data["debt"]:
+            self.add_error("amount", _("That would take it below zero. Tick the box to allow it."))
 
 
 class AccountAdmin(Page):
     list_display = ["name", "holds", "kind", "opened"]
     list_filter = ["system"]
+    list_select_related = ["remote"]
     search_fields = ["name"]
     ordering = ["-system", "name"]
     sortable_by = ["name", "holds"]
@@ -51,6 +73,8 @@ class AccountAdmin(Page):
 
     @admin.display(description=gettext_lazy("kind"))
     def kind(self, account: Account) -> str:
+        if account.remote:
+            return _("System, for the remote %s") % account.remote
         return _("System") if account.system else _("Ordinary")
 
     def story(self, request: HttpRequest, account: Account) -> dict[str, Any]:
@@ -72,15 +96,50 @@ class AccountAdmin(Page):
             self.message_user(request, _("Choose an account that is not a system account."), messages.ERROR)
             return None
 
-        def act(token: uuid.UUID, **values: Any) -> str:
-            transfer = api.correct(account.name, external_id=str(token), actor=request.user, **values)
-            return _("The correction is posted. The balance after it was %s.") % transfer.balance_after
+        form = CorrectionForm(request.POST if "amount" in request.POST else None, account)
+        if form.is_valid():
+            try:
+                return self._read_back(request, rows, account, **form.cleaned_data)
+            except Changed:
+                return self.correct(request, rows)
+        title = _("Correct %(name)s, which holds %(balance)s") % {"name": account, "balance": self.holds(account)}
+        context = {"title": title, "form": form, "account": account, "from_row": "from_row" in request.POST}
+        request.current_app = self.admin_site.name
+        context |= self.admin_site.each_context(request) | {"opts": self.opts, "media": self.media}
+        return TemplateResponse(request, "admin/escrow/account/correction.html", context | {"back": self.back(request)})
 
-        question = _("Correct %(name)s, which holds %(balance)s?") % {"name": account, "balance": account.balance}
-        effect = _("A correction is a new transfer. It cannot be edited or deleted, only corrected in turn.")
-        return self.confirmed(
-            request, rows, act, question=question, effect=effect, needs_reason=True, form_class=CorrectionForm
+    def _read_back(
+        self, request: HttpRequest, rows: QuerySet[Account], account: Account, amount: Decimal, debt: bool
+    ) -> HttpResponse:
+        def act(reason: str) -> str:
+            with write_transaction():
+                ledger.lock()
+                if ledger.cents_of(account.name) != account.cents:
+                    raise Changed
+                api.correct(
+                    account.name, amount, external_id=str(uuid.uuid4()), actor=request.user, reason=reason, debt=debt
+                )
+            return _("The correction is posted. The balance after it was %(after)s.") % figures
+
+        after = to_units(account.cents + to_cents(amount))
+        figures = {
+            "name": account,
+            "amount": f"{amount.copy_abs():,}",
+            "before": self.holds(account),
+            "after": f"{after:,}",
+        }
+        question = _("Add %(amount)s to %(name)s?") if amount > 0 else _("Take %(amount)s from %(name)s?")
+        effect = _(
+            "Its balance goes from %(before)s to %(after)s. "
+            "A correction is a new transfer. It cannot be edited or deleted, only corrected in turn."
         )
+        shown = [amount, debt, account.cents]
+        response = self.confirmed(
+            request, rows, act, question=question % figures, effect=effect % figures, shown=shown, needs_reason=True
+        )
+        if isinstance(response, TemplateResponse) and response.context_data:
+            response.context_data["kept"] += [("amount", str(amount)), *[("debt", "on")] * debt]
+        return response
 
 
 class TransferAdmin(WholeValueSearch):

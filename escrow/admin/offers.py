@@ -1,18 +1,21 @@
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from django.contrib import admin, messages
+from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.utils import timezone
 from django.utils.translation import gettext as _
-from django.utils.translation import gettext_lazy, ngettext
+from django.utils.translation import gettext_lazy
 
-from escrow import api
-from escrow.crossings import Terms, ahead_of
+from escrow import api, steering
+from escrow.admin.review import Counted, Reviewed, why_held, why_unpolled
+from escrow.crossings import Terms
 from escrow.models import Account, BadRow, Crossing, Feed, Order, Transfer
+from escrow.queues import ahead_of
 from outbox.admin.base import Page, WholeValueSearch, may, permission
-from outbox.admin.display import badge, grouped, standing, time_column
+from outbox.admin.display import badge, standing, time_column
 from outbox.admin.filters import ChoiceFilter
 from outbox.admin.logs import attempts_of
 from outbox.core.times import moment
@@ -20,7 +23,10 @@ from outbox.engine import reasons
 from outbox.errors import OutboxError
 from outbox.models import Message
 
-_TONES = {"settled": "good", "answered": "good", "review": "bad", "refused": "quiet", "closed": "quiet"}
+_TONES = {"settled": "good", "answered": "good", "review": "bad"}
+_TONES |= dict.fromkeys(["refused", "duplicate", "closed"], "quiet")
+# Flags that a confirmation spells out.
+_FLAGS_SHOWN = 20
 
 
 class AttentionFilter(ChoiceFilter):
@@ -33,24 +39,25 @@ class AttentionFilter(ChoiceFilter):
         return rows.filter(pk__in=(every.needing_attention() if choice == "needed" else every.owed()).values("pk"))
 
 
-class _Steered(Page):
+class _Steered(Counted):
     def steer(
-        self, request: HttpRequest, rows: QuerySet[Any], change: Callable[..., int], question: str, effect: str
+        self,
+        request: HttpRequest,
+        rows: QuerySet[Any],
+        change: Callable[..., int],
+        question: str,
+        effect: str,
+        shown: object = None,
     ) -> HttpResponse:
         """`question` has a place for the number of rows, and `change` returns how many it changed."""
 
         def act(reason: str) -> str:
-            count = change(rows, actor=request.user, reason=reason)
-            return ngettext("%s was changed.", "%s were changed.", count) % grouped(count)
+            return self.changed(change(rows, actor=request.user, reason=reason))
 
-        count = rows.count()
-        name = self.opts.verbose_name if count == 1 else self.opts.verbose_name_plural
-        return self.confirmed(request, rows, act, question=question % f"{grouped(count)} {name}", effect=effect)
-
-    has_review_permission = permission("review_crossing")
+        return self.confirmed(request, rows, act, question=self.question(question), effect=effect, shown=shown)
 
 
-class _OfferedAdmin(WholeValueSearch, _Steered):
+class _OfferedAdmin(WholeValueSearch, Reviewed, _Steered):
     list_filter = [AttentionFilter, "state", "remote", "offered_at"]
     search_fields = ["guid", "correlation_id"]
     ordering = ["-offered_at", "-pk"]
@@ -66,12 +73,15 @@ class _OfferedAdmin(WholeValueSearch, _Steered):
         error = row.last_error.rstrip(".")
         if row.due_at and row.due_at > timezone.now() and error:
             return _("Backing off until %(time)s after: %(error)s.") % {"time": moment(row.due_at), "error": error}
+        if earlier := self.earlier(row):
+            return self.because(_("Behind an earlier crossing of its account."), earlier)
         if not row.due_at:
             text = _("Waiting to be offered again after: %(error)s.") if error else _("Waiting to be offered again.")
             return self.because(text % {"error": error}, row.remote)
-        if earlier := self.earlier(row):
-            return self.because(_("Behind an earlier crossing of its account."), earlier)
         return _("Due, and waiting its turn.")
+
+    def waits_for_staff(self, row: Crossing | Order) -> str:
+        return self.because(f"{why_held(row)} {_('Waiting for staff to approve or decline it.')}", row.original)
 
     def earlier(self, row: Any) -> Crossing | None:
         return None
@@ -94,7 +104,7 @@ class _OfferedAdmin(WholeValueSearch, _Steered):
 
 class CrossingAdmin(_OfferedAdmin):
     list_display = ["guid", "standing", "sum", "kind", "account_name", "offered"]
-    list_select_related = ["remote", "message__remote"]
+    list_select_related = ["remote", "message__remote", "original__remote"]
     search_fields = ["guid", "account_name", "correlation_id"]
     search_help_text = gettext_lazy("A whole guid, account or correlation id.")
     empty_text = gettext_lazy("No remote has offered a crossing yet.")
@@ -127,17 +137,21 @@ class CrossingAdmin(_OfferedAdmin):
         return "-" if crossing.amount is None else f"{crossing.amount:,}"
 
     def why(self, row: Crossing) -> str:
+        if row.state == Crossing.State.REVIEW:
+            return self.waits_for_staff(row)
         if row.flag:
             return row.flag
-        if row.state == Crossing.State.REVIEW:
-            return _("Waiting for staff to approve or decline it.")
         if row.message and not row.message.finished_at:
             moved = _("Money has moved, and the remote has not heard.") if row.transfer_id else _("Not heard yet.")
             sentence, blocker = reasons.of_row(row.message)
             return self.because(f"{moved} {sentence}", blocker or row.message)
         if row.message and row.message.state == Message.State.DISCARDED:
             return _("Its verdict was abandoned, so the remote has not heard it.")
-        return "" if row.decided_at or row.state == Crossing.State.CLOSED else super().why(row)
+        if row.is_duplicate:
+            return self.because(_("It moved nothing, and got the verdict of another remote's crossing."), row.original)
+        if row.decided_at or row.state == Crossing.State.CLOSED:
+            return ""
+        return self.because(why_unpolled(row), row.remote) or super().why(row)
 
     def story(self, request: HttpRequest, row: Crossing) -> dict[str, Any]:
         buttons = {"approve": _("Approve"), "decline": _("Decline")} if row.state == Crossing.State.REVIEW else {}
@@ -152,39 +166,18 @@ class CrossingAdmin(_OfferedAdmin):
             "verdict_attempts": row.message and attempts_of(request, row.message),
         }
 
-    def _review(
-        self, request: HttpRequest, rows: QuerySet[Crossing], decide: Callable[..., bool], question: str, effect: str
-    ) -> HttpResponse | None:
-        # Over a whole filter, a crossing that arrived after the question would be decided unseen.
-        if request.POST.get("select_across") == "1":
-            self.message_user(request, _("Choose each crossing that you have reviewed."), messages.ERROR)
-            return None
-        waiting = rows.filter(state=Crossing.State.REVIEW)
-        terms = "; ".join(str(Terms.of(row)) for row in waiting) or _("None is waiting for review")
-
-        def each(rows: Iterable[Crossing], **who: Any) -> int:
-            return sum(decide(row, **who) for row in rows)
-
-        return self.steer(request, waiting, each, question, f"{terms}. {effect}")
-
-    @admin.action(description=gettext_lazy("Approve"), permissions=["review"])
-    def approve(self, request: HttpRequest, rows: QuerySet[Crossing]) -> HttpResponse | None:
-        effect = _("Each is claimed again, and money moves only if the remote still holds it on these terms.")
-        return self._review(request, rows, api.approve, _("Approve %s?"), effect)
-
-    @admin.action(description=gettext_lazy("Decline"), permissions=["review"])
-    def decline(self, request: HttpRequest, rows: QuerySet[Crossing]) -> HttpResponse | None:
-        effect = _("No money moves, and the remote is told so. This cannot be undone.")
-        return self._review(request, rows, api.decline, _("Decline %s?"), effect)
-
     @admin.action(description=gettext_lazy("Dismiss the flag"), permissions=["review"])
     def dismiss(self, request: HttpRequest, rows: QuerySet[Crossing]) -> HttpResponse:
-        effect = _("A flag returns if such an offer does.")
-        return self.steer(request, rows.exclude(flag=""), api.dismiss, _("Dismiss the flag of %s?"), effect)
+        flags = dict(rows.exclude(flag="").order_by("pk").values_list("pk", "flag"))
+        said = list(dict.fromkeys(flags.values()))
+        more = [_("There are %s more.") % (len(said) - _FLAGS_SHOWN)] if len(said) > _FLAGS_SHOWN else []
+        effect = " ".join([*said[:_FLAGS_SHOWN], *more, _("A flag returns if such an offer does.")])
+        change = partial(steering.dismiss_shown, flags=flags)
+        return self.steer(request, rows.exclude(flag=""), change, _("Dismiss the flag of %s?"), effect, shown=flags)
 
     @admin.action(description=gettext_lazy("Send the verdict now"), permissions=["review"])
     def retry(self, request: HttpRequest, rows: QuerySet[Crossing]) -> HttpResponse:
-        unheard = rows.filter(message__in=Message.objects.owed().not_in_flight())
+        unheard = rows.filter(message__in=Message.objects.retryable().not_in_flight())
         effect = _("No money moves. A parked verdict gets all of its attempts again.")
         return self.steer(request, unheard, api.retry_verdicts, _("Send the verdict of %s now?"), effect)
 
@@ -192,6 +185,7 @@ class CrossingAdmin(_OfferedAdmin):
     def abandon(self, request: HttpRequest, rows: QuerySet[Crossing]) -> HttpResponse | None:
         if not (row := self.only_one(request, rows)):
             return None
+        parked = rows.filter(message__state=Message.State.PARKED)
 
         def act(reason: str) -> str:
             if not api.abandon_verdict(row, actor=request.user, reason=reason):
@@ -201,25 +195,33 @@ class CrossingAdmin(_OfferedAdmin):
         moved = _("The money has moved, and stays moved.") if row.transfer_id else _("No money has moved.")
         effect = _("Do this once the remote has dropped the crossing. It is told again only if it offers it again.")
         question = _("Abandon the verdict on the %s?") % Terms.of(row)
-        return self.confirmed(request, rows, act, question=question, effect=f"{moved} {effect}", needs_reason=True)
+        return self.confirmed(request, parked, act, question=question, effect=f"{moved} {effect}", needs_reason=True)
 
 
 class OrderAdmin(_OfferedAdmin):
     list_display = ["guid", "standing", "status", "remote", "offered"]
-    list_select_related = ["remote"]
+    list_select_related = ["remote", "original__remote"]
     search_help_text = gettext_lazy("A whole guid or correlation id.")
     empty_text = gettext_lazy("No remote has offered an order yet.")
     csv_fields = ["guid", "remote", "state", "status", "accepted", "last_error", "offered_at", "decided_at"]
-    actions = ["retry"]
+    actions = ["approve", "decline", "retry"]
     fields = ["state_badge", "remote", "guid", "status", "accepted"]
 
     def why(self, row: Order) -> str:
-        return super().why(row) if row.state in {Order.State.OFFERED, Order.State.DECIDED} else ""
+        if row.state == Order.State.REVIEW:
+            return self.waits_for_staff(row)
+        if row.state in {Order.State.OFFERED, Order.State.DECIDED}:
+            return super().why(row)
+        repeated = _("Its handler did not run. It got the verdict of another remote's order.")
+        return self.because(repeated, row.original) if row.is_duplicate else ""
 
     def story(self, request: HttpRequest, row: Order) -> dict[str, Any]:
         transfers = row.transfers.select_related("payer", "payee").order_by("pk")
+        buttons = {"approve": _("Approve"), "decline": _("Decline")} if row.state == Order.State.REVIEW else {}
+        if Order.objects.retryable().filter(pk=row.pk).exists():
+            buttons["retry"] = _("Retry now")
         return super().story(request, row) | {
-            "buttons": {"retry": _("Retry now")} if self.why(row) else {},
+            "buttons": buttons,
             "transfers": [(transfer, self.link(transfer, Transfer, transfer.pk)) for transfer in transfers],
         }
 
@@ -228,7 +230,7 @@ class OrderAdmin(_OfferedAdmin):
     @admin.action(description=gettext_lazy("Retry now"), permissions=["retry"])
     def retry(self, request: HttpRequest, rows: Any) -> HttpResponse:
         effect = _("A handler runs again only if the remote still offers the order. A verdict is sent again.")
-        return self.steer(request, rows.owed().not_in_flight(), api.retry_orders, _("Retry %s?"), effect)
+        return self.steer(request, rows.retryable(), api.retry_orders, _("Retry %s?"), effect)
 
 
 class FeedAdmin(Page):

@@ -7,14 +7,24 @@ from django.utils.translation import gettext_lazy as _
 
 from escrow.values import MAX_NAME_LENGTH, to_units
 from outbox.core.append_only import AppendOnly
+from outbox.models import Remote
 
 
 class Account(models.Model):
+    class Purpose(models.TextChoices):
+        CHIPS = "chips", _("Chips")
+        ORDERS = "orders", _("Orders")
+
     name = models.CharField(_("name"), max_length=MAX_NAME_LENGTH)
     # System accounts have names of their own, so no caller's or remote's name can reach one.
     system = models.BooleanField(_("system account"), default=False, editable=False)
     cents = models.BigIntegerField(default=0, editable=False)
     created_at = models.DateTimeField(_("opened"), default=timezone.now, editable=False)
+    # A remote's system accounts are found by these two. Their names stay as they are when it is renamed.
+    remote = models.ForeignKey(
+        Remote, models.PROTECT, null=True, related_name="+", verbose_name=_("remote"), db_index=False, editable=False
+    )
+    purpose = models.CharField(max_length=16, choices=Purpose, blank=True, editable=False)
 
     class Meta:
         verbose_name = _("account")
@@ -22,7 +32,12 @@ class Account(models.Model):
         default_permissions = ["view"]
         permissions = [("correct_account", "Can post a correction")]
         indexes = [models.Index(name="escrow_account_listed", fields=["-system", "name"])]
-        constraints = [models.UniqueConstraint(name="escrow_account_name", fields=["name", "system"])]
+        constraints = [
+            models.UniqueConstraint(name="escrow_account_name", fields=["name", "system"]),
+            models.UniqueConstraint(
+                name="escrow_account_of_remote", fields=["remote", "purpose"], condition=Q(remote__isnull=False)
+            ),
+        ]
 
     def __str__(self) -> str:
         return f"[{self.name}]" if self.system else self.name
@@ -35,7 +50,7 @@ class Account(models.Model):
 class Transfer(AppendOnly):
     """Money moved from one account to another, once for its scope and id."""
 
-    # Empty for an application's ids; else "correction", or the kind and the remote, as in "crossing:casino".
+    # Empty for an application's ids; else "correction", or as in "crossing:casino" for the account "chips:casino".
     scope = models.CharField(_("scope"), max_length=80, blank=True)
     external_id = models.CharField(_("external id"), max_length=MAX_NAME_LENGTH + 20)
     payer = models.ForeignKey(Account, models.PROTECT, related_name="+", verbose_name=_("from"), db_index=False)

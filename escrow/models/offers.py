@@ -1,5 +1,6 @@
 """What remotes offer us, and where we poll for it."""
 
+from datetime import datetime
 from decimal import Decimal
 from typing import ClassVar, Self
 
@@ -10,11 +11,13 @@ from django.utils.translation import gettext_lazy as _
 
 from escrow.models.ledger import Transfer
 from escrow.values import MAX_NAME_LENGTH, to_units
-from outbox.core.leases import Leased, LeasedQuerySet, Owed, OwedQuerySet
+from outbox.core.leases import Changes, Leased, LeasedQuerySet, Owed, OwedQuerySet
+from outbox.core.outcomes import Outcome
 from outbox.models import Message, Remote
 from outbox.transport.urls import MAX_LENGTH
 
 VERDICTS = "escrow"
+BUYIN, CASHOUT = "buyin", "cashout"
 # Tries that were cut off leave no error, so a row that kills its worker is known by their number.
 SUSPECT_ATTEMPTS = 3
 _FAILING = ~Q(last_error="") | Q(attempts__gte=SUSPECT_ATTEMPTS)
@@ -71,11 +74,15 @@ class Offered(Owed):
     # The polled copy, as JSON.
     offer = models.TextField(_("offer"))
     offered_at = models.DateTimeField(_("first offered"), default=timezone.now)
+    # The start of the last poll that listed it. It is kept up only while the row could be withdrawn.
+    listed_at = models.DateTimeField(null=True)
     # Offers are passed over until then, which bounds how often they make us act.
     rest_until = models.DateTimeField(null=True)
     decided_at = models.DateTimeField(_("decided"), null=True)
     # The bytes that the remote is told, however often it asks.
     verdict = models.BinaryField(_("verdict"), null=True)
+    # Staff have approved it, as it now stands.
+    approved = models.BooleanField(_("approved"), default=False)
 
     class Meta:
         abstract = True
@@ -121,10 +128,24 @@ class Crossing(Offered):
         APPROVED = "approved", _("Approved")
         SETTLED = "settled", _("Settled")
         REFUSED = "refused", _("Refused")
+        # Another remote's crossing had decided it. We moved nothing more, and repeated that verdict.
+        DUPLICATE = "duplicate", _("Duplicate")
         # The remote had decided it already, or no longer has it. We moved nothing.
         CLOSED = "closed", _("Closed by the remote")
 
+    class Hold(models.TextChoices):
+        AMOUNT = "amount", _("It is above REVIEW_ABOVE.")
+        EXPOSURE = "exposure", _("It would take the remote's cash-outs more than MAX_EXPOSURE above its buy-ins.")
+        TERMS = "terms", _("Its terms changed after it was approved.")
+        DUPLICATE = "duplicate", _("Its guid was decided under another remote.")
+
     state = models.CharField(_("state"), max_length=16, choices=State, default=State.OFFERED)
+    # Why it went to review. From then on, only staff can let it move money.
+    held_for = models.CharField(max_length=16, choices=Hold, blank=True)
+    # A crossing with the same guid that was decided under another remote, which may be the same service.
+    original = models.ForeignKey("self", models.PROTECT, null=True, related_name="+", db_index=False)
+    # It is offered, and waits for its claim in its account's order. See escrow/queues.py.
+    queued = models.BooleanField(default=False)
     # Its terms. Until a claim has been answered there are only the polled account and kind, which order our claims.
     account_name = models.CharField(_("account"), max_length=MAX_NAME_LENGTH, blank=True)
     kind = models.CharField(_("kind"), max_length=MAX_NAME_LENGTH, blank=True)
@@ -155,6 +176,9 @@ class Crossing(Offered):
         indexes = [
             models.Index(name="escrow_crossing_due", fields=["remote", "due_at"], condition=Q(due_at__isnull=False)),
             models.Index(name="escrow_crossing_state", fields=["state", "remote", "account_name", "id"]),
+            models.Index(
+                name="escrow_crossing_queued", fields=["remote", "account_name", "id"], condition=Q(queued=True)
+            ),
             models.Index(name="escrow_crossing_flagged", fields=["id"], condition=_FLAGGED),
             models.Index(name="escrow_crossing_account", fields=["account_name"]),
             *_list_indexes("escrow_crossing"),
@@ -171,7 +195,11 @@ class Crossing(Offered):
                     transfer__isnull=True,
                 )
                 | Q(decided_at__isnull=False, verdict__isnull=False, message__isnull=False)
-                & (Q(state="settled", transfer__isnull=False) | Q(state="refused", transfer__isnull=True)),
+                & (
+                    Q(state="settled", transfer__isnull=False)
+                    | Q(state="refused", transfer__isnull=True)
+                    | Q(state="duplicate", transfer__isnull=True, original__isnull=False)
+                ),
             ),
         ]
 
@@ -182,15 +210,26 @@ class Crossing(Offered):
     def amount(self) -> Decimal | None:
         return None if self.cents is None else to_units(self.cents)
 
+    @property
+    def is_duplicate(self) -> bool:
+        return self.state == self.State.DUPLICATE
+
+    def outcome_changes(self, outcome: Outcome, now: datetime) -> Changes:
+        return super().outcome_changes(outcome, now) | {"queued": False}
+
 
 class OrderQuerySet(OwedQuerySet["Order"]):
     def owed(self) -> Self:
         """Undecided, or decided and not yet heard by the remote."""
-        return self.filter(state__in=["offered", "decided"])
+        return self.filter(state__in=["offered", "review", "decided"])
 
     def needing_attention(self) -> Self:
-        """Its handler is raising, or its verdict is not getting through."""
-        return self.owed().filter(_FAILING)
+        """It waits for review, its handler is raising, or its verdict is not getting through."""
+        return self.owed().filter(_FAILING | Q(state="review"))
+
+    def retryable(self) -> Self:
+        """Backing off after its handler raised, or after its verdict did not get through."""
+        return self.filter(_FAILING, state__in=["offered", "decided"]).not_in_flight()
 
 
 class Order(Offered):
@@ -198,6 +237,7 @@ class Order(Offered):
 
     class State(models.TextChoices):
         OFFERED = "offered", _("Offered")
+        REVIEW = "review", _("To review")
         DECIDED = "decided", _("Decided")
         ANSWERED = "answered", _("Answered")
         # The remote stopped offering it before it was decided.
@@ -205,6 +245,8 @@ class Order(Offered):
 
     feed = models.ForeignKey(Feed, models.PROTECT, related_name="orders", verbose_name=_("poll"), db_index=False)
     state = models.CharField(_("state"), max_length=16, choices=State, default=State.OFFERED)
+    # An order with the same guid that was decided under another remote, which may be the same service.
+    original = models.ForeignKey("self", models.PROTECT, null=True, related_name="+", db_index=False)
     # The handler's verdict.
     accepted = models.BooleanField(_("accepted"), null=True)
     status = models.CharField(_("status"), max_length=MAX_NAME_LENGTH, blank=True)
@@ -225,7 +267,7 @@ class Order(Offered):
             models.CheckConstraint(
                 name="escrow_order_decided_whole",
                 condition=Q(
-                    state__in=["offered", "closed"],
+                    state__in=["offered", "review", "closed"],
                     decided_at__isnull=True,
                     verdict__isnull=True,
                     accepted__isnull=True,
@@ -241,3 +283,8 @@ class Order(Offered):
 
     def __str__(self) -> str:
         return self.guid
+
+    @property
+    def is_duplicate(self) -> bool:
+        """Staff declined it, so its verdict is that of its original and its handler never ran."""
+        return bool(self.decided_at and self.original_id and not self.approved)

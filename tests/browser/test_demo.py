@@ -58,7 +58,7 @@ def test_a_conflict_is_found_read_and_settled(demo, site):
     assert next(archive.glob(trashed)).read_text().startswith("Their notes")
 
 
-def test_a_large_crossing_is_approved_and_traced_and_an_account_is_corrected(demo):
+def test_a_large_crossing_is_approved_and_traced(demo):
     watch(demo, "/admin/escrow/crossing/?attention=needed", "Waiting for staff")
     demo.goto(demo.locator("tr", has_text="Waiting for staff").get_by_role("link").first.get_attribute("href"))
     press(demo, "Approve")
@@ -74,13 +74,25 @@ def test_a_large_crossing_is_approved_and_traced_and_an_account_is_corrected(dem
     expect(demo.get_by_role("link", name=f"crossing {guid}")).to_be_visible()
     watch(demo, "/admin/escrow/order/?state__exact=answered", "Answered")
 
+
+def test_a_correction_is_taken_as_typed_and_read_back(demo, site):
+    site.manage("escrow", "correct", "@grey:demo.example", "100", "--external-id", "grey", "--reason", "To begin")
     demo.goto("/admin/escrow/account/")
-    demo.goto(demo.get_by_role("link", name="@red:demo.example").get_attribute("href"))
+    demo.goto(demo.get_by_role("link", name="@grey:demo.example").get_attribute("href"))
     press(demo, "Post a correction")
-    demo.get_by_label("Amount").fill("12.34")
-    demo.get_by_label("Reason").fill("Found under the table")
+    # Key by key, since that is when a number field drops characters.
+    demo.get_by_label("Amount").press_sequentially("12,50")
+    press(demo, "Continue")
+    expect(demo.get_by_text("with no commas or spaces")).to_be_visible()
+    expect(demo.get_by_label("Amount")).to_have_value("12,50")
+    demo.get_by_label("Amount").clear()
+    demo.get_by_label("Amount").press_sequentially("\N{MINUS SIGN}5")
+    press(demo, "Continue")
+    expect(demo.get_by_role("heading", name="Take 5.00 from @grey:demo.example?")).to_be_visible()
+    expect(demo.get_by_text("from 100.00 to 95.00")).to_be_visible()
+    demo.get_by_label("Reason").fill("Paid twice")
     press(demo, "Post a correction")
-    expect(demo.locator("tr", has_text="Found under the table")).to_contain_text("12.34")
+    expect(demo.locator("tr", has_text="Paid twice")).to_contain_text(re.compile(r"-5\.00\s+95\.00"))
 
 
 def test_a_module_is_enabled_its_gated_page_opens_and_a_refusal_and_drift_are_put_right(demo, up):

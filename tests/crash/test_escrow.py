@@ -17,7 +17,7 @@ from django.db.models.signals import post_save
 from escrow import api, crossings, orders, polling, signals
 from escrow.models import Entry
 from outbox.core.budget import Budget
-from outbox.messages import drain as messages
+from outbox.engine import executor
 from outbox.testing import drain
 
 def die(*args, **kwargs):
@@ -53,7 +53,7 @@ CUTS = {
     "crossing after the commit": "signals.crossing_decided.connect(die)",
     "order after the commit": "signals.order_decided.connect(die)",
     "order after the verdict is sent": "orders._Orders.settle = die",
-    "crossing after the verdict is sent": "messages._Lane.record = die",
+    "crossing after the verdict is sent": "executor._Lane.record = die",
 }
 
 
@@ -98,6 +98,16 @@ for turn in range(5):
         "cy": 100,
     }
     assert (casino.verdicts.keys(), len(verdicts(receiver))) == ({crossing, order}, 2)
+
+
+def test_workers_that_race_pay_no_more_than_the_exposure_limit(project, receiver, casino):
+    project.run(PRELUDE)
+    for number in range(24):
+        casino.offer("cashout", f"player {number}", 3000)
+    racers = [project.spawn(PRELUDE + "drain()\ndrain()") for _ in range(3)]
+    assert [racer.wait() for racer in racers] == [0] * 3
+    states = project.query("SELECT state, count(*) FROM escrow_crossing GROUP BY state")
+    assert dict(states) == {"settled": 3, "review": 21}
 
 
 def test_under_qcluster_a_buy_in_is_answered_ahead_of_ten_thousand_messages(project, receiver, casino):

@@ -1,5 +1,4 @@
 import pytest
-from django.utils import timezone
 
 from escrow import api
 from escrow.models import Account, BadRow, Crossing, Order, Transfer
@@ -8,9 +7,9 @@ from escrow.testing import assert_reconciles
 from outbox.api import set_mode
 from outbox.models import Attempt, AuditEntry, Message
 from outbox.testing import Response, drain
-from tests.support.pages import MARKUP, act, page, row_url
+from tests.support.pages import MARKUP, act, confirm, page, row_url
 
-ACCOUNTS, CROSSINGS = "/office/escrow/account/", "/office/escrow/crossing/"
+CROSSINGS = "/office/escrow/crossing/"
 LISTS = ["account", "transfer", "crossing", "order", "feed", "badrow"]
 
 
@@ -116,25 +115,6 @@ def test_an_approval_names_its_terms_and_never_covers_a_whole_filter(client, roo
     assert Crossing.objects.get(guid="large").state == "review"
 
 
-def test_a_correction_needs_its_permission_and_a_reason_and_a_double_click_posts_it_once(client, staff):
-    account = api.credit("ada", 10, external_id="a").payee
-    member = staff("view_account", "correct_account")
-    token = act(client, ACCOUNTS, "correct", account).context["form"]["token"].value()
-
-    def post(row=account, **data):
-        data = {"confirmed": 1, "token": token, "amount": "-2.50", "reason": "Charged twice"} | data
-        return act(client, ACCOUNTS, "correct", row, **data).content.decode()
-
-    assert "required" in post(reason="")
-    assert "would take it below" in post(amount="-11")
-    assert "not a system account" in post(Account.objects.get(system=True))
-    assert ["balance after it was 7.50" in post() for _ in range(2)] == [True, True]
-    assert list(AuditEntry.objects.values_list("actor", "reason")) == [(member.email, "Charged twice")]
-    staff("view_account", "review_crossing")
-    post(token="0" * 32)
-    assert str(api.balance("ada")) == "7.50"
-
-
 def test_orders_transfers_and_attempts_are_searched_by_a_whole_value(client, root, busy):
     correlation_id = Attempt.objects.first().correlation_id
     for url, term in (("escrow/order", "failing"), ("escrow/transfer", "flagged"), ("outbox/attempt", correlation_id)):
@@ -149,7 +129,9 @@ def test_the_verdict_on_a_crossing_that_the_remote_dropped_can_be_abandoned(clie
     drain()
     crossing, offer = Crossing.objects.get(), casino.crossings.pop("large")
     api.decline(crossing, actor="ada")
-    assert "Only a parked" in act(client, CROSSINGS, "abandon", crossing, confirmed=1, reason="Soon").content.decode()
+    assert (
+        "Nothing was done" in act(client, CROSSINGS, "abandon", crossing, confirmed=1, reason="Soon").content.decode()
+    )
     casino.instead["settled"] = 404
     drain()
     assert f'It waits for a person. <a href="{row_url(Message.objects.get())}">' in page(client, CROSSINGS)
@@ -174,7 +156,7 @@ def test_an_owed_crossing_links_to_what_blocks_it(client, root, casino):
     drain()
     first, second = Crossing.objects.order_by("pk")
     Crossing.objects.filter(pk=first.pk).update(attempts=1)
-    Crossing.objects.filter(pk=second.pk).update(due_at=timezone.now())
+    Crossing.objects.filter(pk=second.pk).update(queued=True)
     html = page(client, CROSSINGS)
     assert f'earlier crossing of its account. <a href="{row_url(first)}">' in html
     assert f'offered again after: HTTP 500. <a href="{row_url(first.remote)}">' in html
@@ -188,7 +170,7 @@ def test_a_bulk_action_takes_a_few_queries_for_each_batch(
     client, root, busy, django_assert_max_num_queries, model, action
 ):
     feed = Order.objects.first().feed
-    own = {"feed": feed} if model is Order else {"flag": "Odd"}
+    own = {"feed": feed, "last_error": "Odd"} if model is Order else {"flag": "Odd"}
     rows = model.objects.bulk_create(model(remote=feed.remote, guid=number, **own) for number in range(1100))
     url = f"/office/escrow/{model._meta.model_name}/"
     assert (
@@ -198,3 +180,23 @@ def test_a_bulk_action_takes_a_few_queries_for_each_batch(
     with django_assert_max_num_queries(100):
         act(client, url, action, rows[0], select_across=1, confirmed=1)
     assert AuditEntry.objects.count() == 1101
+
+
+def test_a_flag_that_changes_after_the_question_is_shown_before_it_is_dismissed(client, root, casino, busy, clock):
+    flagged = Crossing.objects.get(guid="flagged")
+    asked = act(client, CROSSINGS, "dismiss", flagged)
+    casino.offer("cashout", "ada", 77, guid="flagged")
+    clock.shift(60)
+    drain()
+    asked = confirm(client, asked)
+    assert ("cashout of 77.00" in asked.content.decode(), AuditEntry.objects.count()) == (True, 0)
+    confirm(client, asked)
+    assert Crossing.objects.get(guid="flagged").flag == ""
+
+
+def test_a_retry_counts_and_changes_only_orders_that_are_backing_off(client, root, busy):
+    failing = Order.objects.get(guid="failing")
+    Order.objects.create(remote=failing.remote, feed=failing.feed, guid="waiting its turn")
+    asked = act(client, "/office/escrow/order/", "retry", *Order.objects.all())
+    assert "Retry 1 order?" in asked.content.decode()
+    assert api.retry_orders(Order.objects.all(), actor="ada") == 1

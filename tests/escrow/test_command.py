@@ -56,9 +56,8 @@ def test_reconcile_names_each_mismatch_and_fails(casino, damage, said):
 def test_a_correction_is_posted_once_and_balances_are_shown(casino):
     for _ in range(2):
         assert escrow("correct", "ada", "12.50", "--external-id", "c1", "--reason", "r") == "ada held 12.50 after it.\n"
-    for amount, cause in (("1,50", "write it as"), ("-20", "below 0.00"), ("1.000", "two decimals at most")):
-        with pytest.raises(CommandError, match=cause):
-            escrow("correct", "ada", amount, "--external-id", "c2", "--reason", "r")
+    with pytest.raises(CommandError, match="below 0"):
+        escrow("correct", "ada", "-20", "--external-id", "c2", "--reason", "r")
     escrow("correct", "ada", "-20", "--external-id", "c2", "--reason", "r", "--debt")
     assert escrow("balance", " ada ") == "-7.50\n"
     assert escrow("balance").split() == ["ACCOUNT", "BALANCE", "[outside]", "7.50", "ada", "-7.50"]
@@ -93,6 +92,7 @@ def test_crossings_are_reviewed_and_drained_by_command(casino, settings):
         ({"REMOTES": "casino"}, "must be a list"),
         ({"BUYIN_FLOOR": -0.5}, "ESCROW['BUYIN_FLOOR']: The amount must be a Decimal or an int"),
         ({"REVIEW_ABOVE": "1,000"}, "an amount such as"),
+        ({"MAX_EXPOSURE": -1}, "None lifts the limit"),
         ({"CLAIM_PATH": "https://elsewhere.example/"}, "not a URL"),
         ({"REMOTES": ["casnio"]}, "poll 'casnio', but there is no such remote"),
     ],

@@ -9,14 +9,15 @@ from django.core.management import call_command
 from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 
-from escrow import api, crossings, polling, signals, steering
+from escrow import api, crossings, intake, signals, steering
 from escrow.models import Account, BadRow, Crossing, Feed, Transfer
+from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from outbox import api as outbox
 from outbox.core.budget import Budget
 from outbox.messages import emitting, storing
-from outbox.models import Attempt, AuditEntry, Message, Remote
+from outbox.models import Attempt, Message, Remote
 from outbox.testing import Response, drain
-from tests.support.helpers import Gate, emit_numbers, in_background
+from tests.support.helpers import Gate, command, emit_numbers, in_background
 from tests.support.processes import until
 
 ADA = "@ada:example.org"
@@ -64,14 +65,26 @@ def test_the_paths_are_settings(casino, settings):
     assert [request.path for request in casino.server.requests] == ["/p", "/c", "/s"]
 
 
-def test_ids_are_scoped_by_remote_and_cannot_collide_with_a_callers(casino, declare, settings):
-    declare("other", URL=casino.server.url)
-    settings.ESCROW = {"REMOTES": ["casino", "other"]}
+def test_guids_cannot_collide_with_a_callers_ids(casino):
     api.credit(ADA, 1, external_id="g")
     outbox.emit("casino", "/hook", {}, key="g")
     casino.offer("cashout", ADA, 10, guid="g")
     poll()
-    assert (api.balance(ADA), Message.objects.count()) == (21, 3)
+    assert (api.balance(ADA), Message.objects.count()) == (11, 2)
+
+
+@pytest.mark.parametrize("guid", ["siege_start:7", "7", "a/b?c=%20 d", "ü" * 255], ids=len)
+def test_a_guid_is_any_printable_text(casino, clock, guid):
+    paths = {"pending_path": ORDERS_PENDING_PATH, "claim_path": ORDERS_CLAIM_PATH}
+    api.order_handler("casino", **paths, accepts=["ok"])(lambda ticket: ticket.debit(ADA, 1) and api.Verdict("ok"))
+    fund(1)
+    for offer in [lambda: casino.offer("cashout", ADA, 10, guid=guid)] * 2 + [lambda: casino.order(guid=guid)] * 2:
+        offer()
+        clock.shift(31)
+        drain()
+        casino.crossings.clear()
+    assert (api.balance(ADA), [verdict["guid"] for verdict in casino.verdicts[guid]]) == (10, [guid] * 4)
+    assert "settled already" in command("escrow", "recover", "casino", guid, "cashout", ADA, 10, "--reason", "r")
 
 
 def test_it_acts_on_the_claims_reply_and_never_on_the_polled_copy(casino):
@@ -229,7 +242,7 @@ def test_a_flood_of_bad_rows_is_capped(casino):
     casino.instead["pending"] = Response(body=list(range(5000)))
     drain()
     drain()
-    assert BadRow.objects.count() == polling.MAX_BAD_ROWS
+    assert BadRow.objects.count() == intake.MAX_BAD_ROWS
 
 
 @pytest.mark.parametrize("fate", ["parked", "delivered", "pruned"])
@@ -304,50 +317,6 @@ def test_a_hanging_claim_stops_no_other_account(casino):
         assert api.balance("@bob:x") == 0
 
 
-@pytest.fixture
-def large(casino, settings):
-    settings.ESCROW |= {"REVIEW_ABOVE": 100}
-    casino.offer("cashout", ADA, 100)
-    casino.offer("cashout", ADA, 101, guid="g")
-    drain()
-    drain()
-    assert (api.balance(ADA), len(casino.sent_to("claim")), "g" in casino.verdicts) == (100, 2, False)
-    return Crossing.objects.needing_attention().get()
-
-
-def test_approval_claims_again_and_then_moves_the_money(casino, large):
-    assert [api.approve(large, actor="ada") for _ in range(2)] == [True, False]
-    assert api.balance(ADA) == 100
-    drain()
-    assert (api.balance(ADA), len(casino.sent_to("claim")), casino.verdicts["g"][0]["ok"]) == (201, 3, True)
-    assert (api.decline(large, actor="ada"), AuditEntry.objects.about(large).get().action) == (False, "approved")
-
-
-def test_a_declined_crossing_is_told_so(casino, large):
-    assert api.decline(large, actor="ada", reason="too much")
-    drain()
-    assert casino.verdicts["g"] == [{"guid": "g", "ok": False, "reason": "declined", "balance_after": 100}]
-
-
-@pytest.mark.parametrize(("change", "state"), [({"amount": 5000}, "review"), ({"state": "refunded"}, "closed")])
-def test_approval_moves_nothing_once_the_row_has_changed(casino, large, change, state):
-    api.approve(large, actor="ada")
-    casino.crossings["g"] |= change
-    drain()
-    large.refresh_from_db()
-    assert (api.balance(ADA), large.state, large.amount, "g" in casino.verdicts) == (100, state, 101, False)
-
-
-def test_an_approval_outlasts_an_outage_even_if_polls_no_longer_list_it(casino, large, clock):
-    api.approve(large, actor="ada")
-    casino.instead = {"pending": Response(body=None), "claim": 503}
-    drain()
-    del casino.instead["claim"]
-    clock.shift(10)
-    drain()
-    assert api.balance(ADA) == 201
-
-
 @pytest.mark.parametrize("answer", [500, 404, Response(body={"rows": []}), Response(body=b"{"), Response(None)])
 def test_a_failing_poll_is_logged_when_it_starts_and_when_it_clears(casino, caplog, answer):
     caplog.set_level(logging.INFO, "waybill")
@@ -411,9 +380,11 @@ def test_a_poll_finds_its_rows_through_an_index_that_passes_over_history(casino)
     casino.offer("buyin", ADA, 5)
     with CaptureQueriesContext(connection) as queries:
         drain()
-    selects = [each["sql"] for each in queries if re.match(r"SELECT.*escrow_(crossing|order)", each["sql"])]
+    selects = [each["sql"] for each in queries if re.match(r"(SELECT|UPDATE).*escrow_(crossing|order)", each["sql"])]
     steps = {row[-1] for sql in selects for row in connection.cursor().execute(f"EXPLAIN QUERY PLAN {sql}").fetchall()}
     assert selects
     # That index holds only the rows that have a due time.
     steps = [step for step in steps if not step.endswith("COVERING INDEX escrow_crossing_due")]
+    # These two read a list of values that the query itself gives.
+    steps = [step for step in steps if step not in {"SCAN CONSTANT ROW", "SCAN v"}]
     assert [step for step in steps if step.startswith("SCAN") or step.endswith("(remote_id=?)")] == []

@@ -10,7 +10,7 @@ from escrow import api, polling
 from escrow.models import Account, Crossing, Entry, Order
 from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from outbox import api as outbox
-from outbox.messages import kinds as messages
+from outbox.engine import executor
 from outbox.models import Message
 from outbox.testing import Response, drain
 from tests.support.helpers import shared_out
@@ -56,7 +56,7 @@ def test_what_the_remote_was_told_is_what_the_ledger_did(casino, settings, clock
     def crash():
         # The requests are made, and their answers are never recorded.
         with monkeypatch.context() as patch:
-            patch.setattr(chance.choice([polling._Lane, messages._Lane]), "record", lambda self, finished: None)
+            patch.setattr(chance.choice([polling._Lane, executor._Lane]), "record", lambda *args, **options: None)
             drain()
 
     moves = [

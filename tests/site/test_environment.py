@@ -165,5 +165,5 @@ def test_the_demo_has_its_own_folder_and_none_of_the_real_remotes(site):
 @pytest.mark.slow
 def test_petes_escrow_is_polled_beside_any_other(site):
     site.env |= {"FEATURE_PETE_NEWS": "true", "PETE_INGEST_URL": "https://pete.example", "PETE_INGEST_TOKEN": "t"}
-    site.env["WAYBILL_ESCROW"] = '{"REMOTES": ["casino"], "BUYIN_FLOOR": -5}'
-    assert site.setting("ESCROW") == {"REMOTES": ["casino", "pete"], "BUYIN_FLOOR": -5}
+    site.env["WAYBILL_ESCROW"] = '{"REMOTES": ["casino"], "MAX_EXPOSURE": null}'
+    assert site.setting("ESCROW") == {"REMOTES": ["casino", "pete"], "MAX_EXPOSURE": None}

@@ -70,9 +70,9 @@ def break_snapshots():
     wrap(Client, "post", post)
 
 
-def _forget_transfers(scope):
+def _forget_transfers(purpose):
     def post(real, book, name, change, external_id, **options):
-        suffix = uuid.uuid4().hex if book.scope.startswith(scope) else ""
+        suffix = uuid.uuid4().hex if book.purpose == purpose else ""
         return real(book, name, change, external_id + suffix, **options)
 
     wrap(ledger.Book, "post", post)
@@ -87,7 +87,7 @@ def break_crossings():
         return real(crossing, *rest)
 
     wrap(crossings, "_act", act)
-    _forget_transfers("crossing")
+    _forget_transfers("chips")
 
 
 @causes("money moved twice")
@@ -99,7 +99,7 @@ def break_orders():
         return real(source, order)
 
     wrap(orders._Orders, "perform", perform)
-    _forget_transfers("order")
+    _forget_transfers("orders")
 
 
 @causes("registry differs")

@@ -1,4 +1,3 @@
-import re
 from argparse import ArgumentParser, ArgumentTypeError
 from decimal import Decimal
 from typing import Any
@@ -6,8 +5,10 @@ from typing import Any
 from django.core.management.base import CommandError
 
 from escrow import api
+from escrow.crossings import Terms
 from escrow.models import Account, Crossing
 from escrow.reconcile import mismatches
+from escrow.values import read_amount
 from outbox.cleaning import trimmed
 from outbox.management import arguments
 from outbox.management.subcommands import Group, Subcommands, actor, shown
@@ -36,6 +37,9 @@ class Command(Subcommands):
             parser = group.add(run.__name__, run)
             arguments.add_remote(parser)
             parser.add_argument("guid", type=trimmed, metavar="GUID", help="the crossing's id at the remote")
+            if run is approve:
+                text = "even if its terms have changed, or its guid was decided under another remote"
+                parser.add_argument("--anyway", action="store_true", help=text)
             if run is recover:
                 kinds = ["buyin", "cashout"]
                 parser.add_argument("kind", type=arguments.word, choices=kinds, help="as the remote has it")
@@ -49,10 +53,10 @@ def _add_account(parser: ArgumentParser, **options: Any) -> None:
 
 
 def _amount(text: str) -> Decimal:
-    # To many people 1.000 is a thousand.
-    if not re.fullmatch(r"[+-]?([0-9]+|[0-9]*\.[0-9]{1,2})", trimmed(text)):
-        raise ArgumentTypeError(f"write it as 1234.50, with two decimals at most, not {text!r}")
-    return Decimal(trimmed(text))
+    try:
+        return read_amount(text)
+    except api.InvalidTransfer as error:
+        raise ArgumentTypeError(str(error)) from None
 
 
 def reconcile(command: Subcommands, **options: Any) -> None:
@@ -92,16 +96,26 @@ def recover(command: Subcommands, *, remote: str, guid: str, **options: Any) -> 
     command.stdout.write("Recovered." if done else "It was settled already. Nothing moved.")
 
 
-def approve(command: Subcommands, *, reason: str, **options: Any) -> None:
+def approve(command: Subcommands, *, anyway: bool, **options: Any) -> None:
     """Approve a crossing that is waiting for review."""
-    _review(api.approve, reason=reason, **options)
-    command.stdout.write("Approved. It is settled once the remote has confirmed it.")
+    crossing = _crossing(**options)
+    # These two can follow an approval, so whoever runs the command again may not know of them.
+    if crossing.state == Crossing.State.REVIEW and not anyway:
+        if original := crossing.original:
+            said = f"Its guid is already {original.state} under {original.remote}, as a {Terms.of(original)}."
+            raise CommandError(shown(f"{said} If this {Terms.of(crossing)} is another crossing, add --anyway."))
+        if crossing.held_for == Crossing.Hold.TERMS:
+            raise CommandError(shown(f"It is now a {Terms.of(crossing)}. To approve that, add --anyway."))
+    _review(api.approve, crossing, options["reason"])
+    command.stdout.write(shown(f"Approved a {Terms.of(crossing)}. It is settled once the remote has confirmed it."))
 
 
-def decline(command: Subcommands, *, reason: str, **options: Any) -> None:
+def decline(command: Subcommands, **options: Any) -> None:
     """Decline a crossing that is waiting for review."""
-    _review(api.decline, reason=reason, **options)
-    command.stdout.write("Declined.")
+    crossing = _crossing(**options)
+    _review(api.decline, crossing, options["reason"])
+    repeated = " It is a duplicate, so the remote is told the first verdict again." if crossing.is_duplicate else ""
+    command.stdout.write(f"Declined.{repeated}")
 
 
 def abandon(command: Subcommands, *, reason: str, **options: Any) -> None:
@@ -111,9 +125,12 @@ def abandon(command: Subcommands, *, reason: str, **options: Any) -> None:
     command.stdout.write("Abandoned. The decision stands.")
 
 
-def _review(decide: Any, *, reason: str, **options: Any) -> None:
-    crossing = _crossing(**options)
-    if not decide(crossing, actor=actor(), reason=reason):
+def _review(decide: Any, crossing: Crossing, reason: str) -> None:
+    done = decide(crossing, actor=actor(), reason=reason)
+    crossing.refresh_from_db(fields=["state"])
+    if not done and crossing.state == Crossing.State.REVIEW:
+        raise CommandError("Its terms have changed, or its guid was decided under another remote. Review it again.")
+    if not done:
         raise CommandError(f"It is not waiting for review: it is {crossing.state}.")
 
 

@@ -18,7 +18,8 @@ DATABASES = {"default": environ.Env.db_url_config(SOAK["database"]) if SOAK["dat
 Q_CLUSTER = {**Q_CLUSTER}
 OUTBOX = {"NODE": SOAK["node"], "REMOTES": SOAK["remotes"], "STAGING_DIR": str(Path("staging").resolve())}
 if SOAK["node"] == HOME:
-    ESCROW = {"REMOTES": ["casino"]}
+    # Nobody reviews crossings here, and in a long run the cash-outs may outgrow any limit.
+    ESCROW = {"REMOTES": ["casino"], "MAX_EXPOSURE": None}
     CAPABILITIES = {
         "SIGNING_KEY": "z3u2VVVVVVVVVVVVVVVVVVVVVVVVVVVVVVVVVVVVVVVVVVVV",
         "REGISTRY": "registry",

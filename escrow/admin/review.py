@@ -1,0 +1,127 @@
+"""Approving and declining crossings and orders, on exactly what staff were shown."""
+
+from collections.abc import Callable
+from typing import Any
+
+from django.contrib import admin, messages
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.utils.html import format_html, format_html_join
+from django.utils.translation import gettext as _
+from django.utils.translation import gettext_lazy, ngettext
+
+from escrow import api, ledger, steering
+from escrow.crossings import Terms, same_original
+from escrow.models import Crossing, Order
+from escrow.options import options
+from escrow.values import to_units
+from outbox.admin.base import Page, permission
+from outbox.admin.display import grouped
+from outbox.engine import reasons
+
+
+class Changed(Exception):
+    """Raised by an action that finds, under its lock, that what it showed no longer holds. It then asks again."""
+
+
+class Counted(Page):
+    def question(self, text: str) -> Callable[[int], str]:
+        """`text` has a place for the number of rows and their name."""
+        names = self.opts.verbose_name, self.opts.verbose_name_plural
+        return lambda count: text % f"{grouped(count)} {names[count != 1]}"
+
+    def changed(self, count: int) -> str:
+        return ngettext("%s was changed.", "%s were changed.", count) % grouped(count)
+
+    has_review_permission = permission("review_crossing")
+
+
+def why_held(row: Crossing | Order) -> str:
+    """Why a row is in review."""
+    if row.original is None:
+        assert isinstance(row, Crossing)
+        return row.flag or row.get_held_for_display()
+    if isinstance(row.original, Crossing):
+        outcome = f"{row.original.get_state_display().lower()}, {Terms.of(row.original)}"
+    else:
+        same = _("with the same offer") if row.original.offer == row.offer else _("with a different offer")
+        outcome = f"{row.original.status}, {same}"
+    text = _("Its guid was decided under %(remote)s (%(outcome)s), which may be the same service by another name.")
+    return text % {"remote": row.original.remote, "outcome": outcome}
+
+
+def why_unpolled(crossing: Crossing) -> str:
+    unlisted = crossing.remote.name not in options().remotes
+    return reasons.of_remote(crossing.remote) or (_("Its remote is not in ESCROW['REMOTES'].") if unlisted else "")
+
+
+def _if_approved(row: Crossing | Order) -> list[str]:
+    if isinstance(row, Order):
+        return [_("Approve it only if it is a different order: its handler will run, and may charge, a second time.")]
+    said = [_("Approve it only if it is a different crossing: its money moves as well.")] if row.original else []
+    if row.held_for == Crossing.Hold.EXPOSURE:
+        said.append(_("They are %s above them without it.") % f"{to_units(ledger.exposure(row.remote)):,}")
+    if stopped := why_unpolled(row):
+        said += [stopped, _("It cannot settle until that changes.")]
+    return said
+
+
+def _if_declined(row: Crossing | Order) -> list[str]:
+    if isinstance(row, Order) or same_original(row):
+        return [_("Decline it if it is the same one: the remote is told that first verdict again.")]
+    return [_("The remote is told that it is declined.")]
+
+
+class Reviewed(Counted):
+    def _review(
+        self,
+        request: HttpRequest,
+        rows: QuerySet[Any],
+        decide: Callable[..., bool],
+        question: str,
+        outcome: Callable[[Any], list[str]],
+        effect: str,
+    ) -> HttpResponse | None:
+        if request.POST.get("select_across") == "1":
+            text = _("Choose each %s that you have reviewed.") % self.opts.verbose_name
+            self.message_user(request, text, messages.ERROR)
+            return None
+        waiting = rows.filter(state="review")
+        seen = list(waiting.select_related("remote", "original__remote").order_by("pk"))
+
+        def act(reason: str) -> str:
+            count = sum(decide(row, actor=request.user, reason=reason) for row in seen)
+            if count == len(seen):
+                return self.changed(count)
+            if count:
+                self.message_user(request, self.changed(count), messages.SUCCESS)
+            raise Changed
+
+        def line(row: Crossing | Order) -> tuple[object, ...]:
+            name = Terms.of(row) if isinstance(row, Crossing) else row.guid
+            return name, row.remote, " ".join([why_held(row), *outcome(row)])
+
+        lines = format_html_join("", "<strong>{}</strong> ({})<br>{}<br><br>", map(line, seen))
+        try:
+            return self.confirmed(
+                request,
+                waiting.filter(pk__in=[row.pk for row in seen]),
+                act,
+                question=self.question(question),
+                effect=format_html("{}{}", lines, effect),
+                shown=[steering.under_review(row) for row in seen],
+            )
+        except Changed:
+            return self._review(request, rows, decide, question, outcome, effect)
+
+    @admin.action(description=gettext_lazy("Approve"), permissions=["review"])
+    def approve(self, request: HttpRequest, rows: QuerySet[Any]) -> HttpResponse | None:
+        effect = _("Each is claimed again, and money moves only if the remote still holds it on these terms.")
+        if self.model is Order:
+            effect = _("A handler runs only if the remote still offers the order.")
+        return self._review(request, rows, api.approve, _("Approve %s?"), _if_approved, effect)
+
+    @admin.action(description=gettext_lazy("Decline"), permissions=["review"])
+    def decline(self, request: HttpRequest, rows: QuerySet[Any]) -> HttpResponse | None:
+        effect = _("No money moves. This cannot be undone.")
+        return self._review(request, rows, api.decline, _("Decline %s?"), _if_declined, effect)

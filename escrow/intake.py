@@ -1,0 +1,163 @@
+"""Recording what a poll lists, a batch at a time: new rows are stored, and known ones are made due or noted."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any
+
+from django.db.models import Q
+from django.utils import timezone
+
+from escrow import listing, wire
+from escrow.listing import Unreadable
+from escrow.models import BadRow, Feed
+from escrow.sources import Offer, Source
+from escrow.values import name_problem
+from outbox.core import bulk, db, log, sql
+from outbox.core.leases import LEASE_MARGIN, differing, from_now
+from outbox.core.text import storable
+from outbox.transport.reply import BadReply
+
+# Bad rows kept for each feed until staff dismiss some, so that a broken remote cannot fill the table.
+MAX_BAD_ROWS = 100
+
+
+class Intake:
+    """One poll of one feed, whose lease we hold."""
+
+    def __init__(self, source: Source[Any], feed: Feed, started_at: datetime) -> None:
+        self.source, self.feed, self.started_at = source, feed, started_at
+        # How many rows were listed, and why that was not the whole list.
+        self.listed, self.error = 0, ""
+        self.counts: Counter[str] = Counter()
+        self._batch: list[Any] = []
+
+    def read(self) -> "Intake":
+        """Poll, on a thread. The last batch is left for `finish`, so a short list needs no database connection here."""
+        try:
+            for members in listing.rows(self.feed.remote, self.feed.path, optional=self.source.optional):
+                if len(self._batch) == bulk.BATCH:
+                    db.patiently(self._store)
+                    self._batch = []
+                self._batch.append(members)
+                self.listed += 1
+        except BadReply as problem:
+            self.error = storable(str(problem), 300)
+        return self
+
+    def _store(self) -> None:
+        batch, seconds = _Batch(self, self._batch), self.feed.remote.config.timeout + LEASE_MARGIN
+        if batch.is_empty and self.feed.due_at and self.feed.due_at > from_now(seconds / 2):
+            return
+        with db.write_transaction():
+            # This also locks the feed, as a turn does.
+            if not self.feed.renew(seconds):
+                raise BadReply("Another worker has taken the poll over")
+            sql.limit_waits()
+            bad_rows = batch.write()
+        self.counts["bad_rows"] += bad_rows
+
+    def finish(self) -> Counter[str]:
+        """Record the last batch, and close what is no longer offered, with the feed locked. Returns the counts."""
+        bad_rows = _Batch(self, self._batch).write() if self._batch else 0
+        if not self.error:
+            rows = self.source.rows().filter(self.source.withdrawable(), self.untried())
+            if (gone := rows.exclude(listed_at=self.started_at)).exists():
+                unlocked = gone.select_for_update(skip_locked=True, no_key=True, of=["self"])
+                self.source.close(self.source.model.objects.filter(pk__in=unlocked.values("pk")))
+            self.source.polled()
+        return self.counts + Counter(bad_rows=bad_rows)
+
+    def untried(self) -> Q:
+        """The list may predate our last request about any other row, and so says nothing about it."""
+        return Q(tried_at=None) | Q(tried_at__lte=self.started_at)
+
+
+class _Batch:
+    """What some listed rows call for. That is worked out without a lock, because mostly it is nothing."""
+
+    def __init__(self, intake: Intake, listed: Iterable[Any]) -> None:
+        self.source, self.feed, self.started_at = intake.source, intake.feed, intake.started_at
+        self.members: dict[str, dict[str, Any]] = {}
+        self.bad: list[Unreadable] = []
+        for members in listed:
+            if isinstance(members, Unreadable):
+                self.bad.append(members)
+            elif not isinstance(members, dict):
+                self.bad.append(_unreadable(members, "It is not an object"))
+            elif problem := name_problem(members.get("guid")):
+                self.bad.append(_unreadable(members, f"Its guid {problem}"))
+            else:
+                self.members.setdefault(members["guid"], members)
+
+        rested = Q(rest_until=None) | Q(rest_until__lte=timezone.now())
+        self.awaiting = self.source.awaiting_offer(self.started_at) & rested & intake.untried()
+        # By guid alone, so that no planner can prefer an index that holds all of the remote's rows.
+        found = self.source.model.objects.filter(guid__in=list(self.members))
+        found = found.annotate(awaiting=self.awaiting, withdrawable=self.source.withdrawable())
+        columns = ("guid", "pk", "remote_id", "awaiting", "withdrawable")
+        known = {
+            row.guid: row for row in found.values_list(*columns, named=True) if row.remote_id == self.feed.remote_id
+        }
+        self.again = [row.pk for row in known.values() if row.awaiting]
+        self.still_listed = [row.pk for row in known.values() if row.withdrawable]
+        self.new = [offer for guid in self.members if guid not in known and (offer := self._offer(guid))]
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.new or self.again or self.still_listed or self._bad_to_keep())
+
+    def _offer(self, guid: str) -> Offer | None:
+        try:
+            return Offer(self.members[guid], wire.copy_of(self.members[guid]))
+        except BadReply as problem:
+            self.bad.append(_unreadable(self.members[guid], str(problem)))
+            return None
+
+    def write(self) -> int:
+        """Returns how many bad rows were kept."""
+        rows, listed = self.source.model.objects, {"listed_at": self.started_at}
+        if self.still_listed:
+            rows.write((row, listed) for row in rows.filter(pk__in=self.still_listed).only("pk").take())
+        if self.again:
+            self._make_due(rows.filter(self.awaiting, pk__in=self.again).take())
+        fresh = [self.source.new(self.feed, offer) for offer in self.new]
+        for row in fresh:
+            row.listed_at = self.started_at
+        rows.bulk_create(fresh, ignore_conflicts=True)
+        self.source.recorded(fresh)
+
+        kept = self._bad_to_keep()
+        for digest, bad in kept.items():
+            text = storable(self.feed.remote.get_endpoint().redact(bad.text))
+            BadRow.objects.create(feed=self.feed, digest=digest, text=text, problem=bad.problem)
+            log.warning("escrow.bad_row", remote=self.feed.remote.name, path=self.feed.path, problem=bad.problem)
+        return len(kept)
+
+    def _make_due(self, rows: list[Any]) -> None:
+        now, changed = timezone.now(), []
+        for row in rows:
+            try:
+                if offer := self._offer(row.guid):
+                    # One that is due already keeps its place.
+                    due = {"due_at": min(row.due_at or now, now), "listed_at": self.started_at}
+                    changed.append((row, differing(row, self.source.offered_again(self.feed, row, offer) | due)))
+            except BadReply as problem:
+                self.bad.append(_unreadable(self.members[row.guid], str(problem)))
+        self.source.model.objects.write((row, changes) for row, changes in changed if changes)
+
+    def _bad_to_keep(self) -> dict[str, Unreadable]:
+        """Those that we have not seen before and have room for, by digest."""
+        if not self.bad or (room := MAX_BAD_ROWS - self.feed.bad_rows.filter(dismissed=False).count()) <= 0:
+            return {}
+        bad = {hashlib.sha256(each.text.encode(errors="replace")).hexdigest(): each for each in self.bad}
+        seen = set(self.feed.bad_rows.filter(digest__in=list(bad)).values_list("digest", flat=True))
+        return dict([(digest, each) for digest, each in bad.items() if digest not in seen][:room])
+
+
+def _unreadable(members: Any, problem: str) -> Unreadable:
+    try:
+        return Unreadable(wire.dumps(members), problem)
+    except BadReply:
+        return Unreadable("", problem)
