@@ -48,7 +48,7 @@ class Store:
         shutil.rmtree(self.home)
 
     @property
-    def get_endpoint(self):
+    def endpoint(self):
         return Endpoint(**{name.lower(): value for name, value in self.settings.items()})
 
     def prepare(self):
