@@ -38,6 +38,8 @@ class Turn:
     # `select` sets this where a limit, and not a lack of work, stopped it: seconds until another turn is worthwhile.
     again_in: float | None = None
     counts: Counter[str] = field(default_factory=Counter)
+    # Whatever `select` has worked out that `prepare` needs.
+    data: Any = None
 
 
 @dataclass(kw_only=True)

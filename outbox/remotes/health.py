@@ -77,11 +77,12 @@ class Health:
         breaker.close()
         if breaker.failed_at and not (breaker.succeeded_at and breaker.succeeded_at > breaker.failed_at):
             breaker.succeeded_at = max(started_at, breaker.succeeded_at or started_at)
-        self._changes |= {"last_error": "", "last_success_at": self.now}
+        self._changes["last_success_at"] = self.now
+        self._note_error("")
 
     def answered(self, error: str, *, probe: bool) -> None:
         """The remote has rejected a request in a way that shows it to be up."""
-        self._changes["last_error"] = error
+        self._note_error(error)
         self.breaker.answers += probe
         if not self.breaker.is_open or self.breaker.answers >= ANSWERS_TO_CLOSE:
             self.breaker.close()
@@ -106,6 +107,11 @@ class Health:
         """Send the remote nothing, of any kind, for this long."""
         until = self._changes.get("held_until") or self.remote.held_until or self.now
         self._changes |= {"last_error": error, "held_until": max(until, self.now + timedelta(seconds=seconds))}
+
+    def _note_error(self, error: str) -> None:
+        """While the remote is sent nothing, its error says why, whatever the requests that were in flight come to."""
+        if not (self.remote.is_held or "held_until" in self._changes):
+            self._changes["last_error"] = error
 
     def probe_in(self, seconds: float, *, probing: bool = False) -> None:
         self.breaker.probe_at, self.breaker.probing = self.now + timedelta(seconds=seconds), probing

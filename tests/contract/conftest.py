@@ -10,6 +10,7 @@ from tests.capabilities.conftest import _own_catalogue, door, identity  # noqa: 
 from tests.contract import cases
 from tests.documents.conftest import paris  # noqa: F401
 from tests.escrow.conftest import casino  # noqa: F401
+from tests.files.conftest import staging, stores  # noqa: F401
 
 for module in pkgutil.iter_modules(cases.__path__):
     import_module(f"{cases.__name__}.{module.name}")

@@ -259,3 +259,11 @@ def test_a_retry_by_staff_probes_at_once(crm, clock):
     api.retry(message, actor="ada")
     assert api.flush() == {"delivered": 3}
     assert Attempt.objects.filter(outcome="wait").count() == 5
+
+
+@pytest.mark.parametrize("other", [200, 422])
+def test_the_cause_of_a_retry_after_outlasts_the_answers_that_were_on_their_way(crm, clock, other):
+    crm.script(Response(429, headers={"Retry-After": "120"}), other)
+    emit_numbers(2)
+    api.flush()
+    assert (len(crm.requests), remote().is_held, remote().last_error) == (2, True, "HTTP 429")
