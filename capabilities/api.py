@@ -1,8 +1,7 @@
 """Everything that an application calls. See docs/capabilities.md."""
 
+from capabilities.actions import Plan, check_drift, disable, enable, plan_disable, plan_enable, retry
 from capabilities.catalogue import register_module
-from capabilities.decisions import Plan, disable, enable, plan_disable, plan_enable, retry
-from capabilities.drift import check_drift
 from capabilities.errors import (
     AlreadyEnabled,
     CapabilityError,

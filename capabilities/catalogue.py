@@ -25,7 +25,7 @@ def _object(*required: str, **members: Any) -> dict[str, Any]:
     return {"type": "object", "required": list(required), "properties": members, "additionalProperties": False}
 
 
-def _word(pattern: str, length: int) -> dict[str, Any]:
+def _matching(pattern: str, length: int) -> dict[str, Any]:
     # Python's `$` would let a line ending through.
     return _TEXT | {"pattern": f"^{pattern}$", "maxLength": length, "not": _TEXT | {"pattern": "\n"}}
 
@@ -34,8 +34,8 @@ MANIFEST = _object(
     "capability",
     "version",
     "specs",
-    capability=_word("[a-z0-9][a-z0-9-]*", MAX_SLUG_LENGTH),
-    version=_word(r"[0-9]+\.[0-9]+", MAX_VERSION_LENGTH),
+    capability=_matching("[a-z0-9][a-z0-9-]*", MAX_SLUG_LENGTH),
+    version=_matching(r"[0-9]+\.[0-9]+", MAX_VERSION_LENGTH),
     specs=_TEXTS | {"minItems": 1},
     title=_TEXT,
     description=_TEXT | {"maxLength": 1024},

@@ -1,7 +1,7 @@
 """This app's jobs."""
 
-from capabilities.drift import DriftChecks
-from capabilities.projector import Projections
+from capabilities.kinds.drift import DriftChecks
+from capabilities.kinds.projections import Projections
 from capabilities.registry import DRIFT, PROJECT
 from outbox.engine.executor import job_for
 

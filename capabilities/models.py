@@ -99,7 +99,7 @@ class ModuleDecision(Owed):
             return gettext("Its last try ended in: %(error)s. %(why)s") % {"error": error, "why": sentence}
         return sentence
 
-    def afresh(self) -> Changes:
+    def restart_changes(self) -> Changes:
         """What starts its projection again. A request in flight keeps its lease, so no other overtakes it."""
         now = timezone.now()
         return {

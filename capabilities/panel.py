@@ -9,7 +9,7 @@ from outbox.monitoring.panels import Panel, Trouble
 
 
 def _failing_checks() -> QuerySet[DriftCheck]:
-    return DriftCheck.objects.none() if registry.hold() else DriftCheck.objects.exclude(last_error="")
+    return DriftCheck.objects.none() if registry.why_blocked() else DriftCheck.objects.exclude(last_error="")
 
 
 MODULES = Panel(

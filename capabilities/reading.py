@@ -8,9 +8,10 @@ from typing import Any, TypeVar, cast
 from asgiref.sync import iscoroutinefunction, sync_to_async
 from django.http import Http404
 
-from capabilities import catalogue, decisions
+from capabilities import catalogue
 from capabilities.errors import InvalidArgument
 from capabilities.models import ModuleDecision
+from outbox.core.text import is_storable
 
 View = TypeVar("View", bound=Callable[..., Any])
 
@@ -63,9 +64,14 @@ def list_modules(status: str = "all") -> list[Listing]:
     return listings
 
 
+def find_decision(slug: object) -> ModuleDecision | None:
+    usable = isinstance(slug, str) and is_storable(slug)
+    return ModuleDecision.objects.filter(slug=slug).first() if usable else None
+
+
 def is_enabled(slug: str) -> bool:
     """Our own decision, whether or not the registry has heard of it."""
-    decision = decisions.find(slug)
+    decision = find_decision(slug)
     return decision is not None and decision.enabled
 
 

@@ -7,9 +7,9 @@ from typing import Any
 from django.conf import settings
 from django.test import override_settings
 
+from capabilities.fakes import DID, Registry
 from capabilities.models import ModuleDecision
 from capabilities.options import options
-from capabilities.practice import DID, Registry
 from capabilities.proofs import new_secret_key
 from outbox.testing import receiving
 

@@ -27,7 +27,7 @@ OWN_CODES = {"alreadyEnabled", "notEnabled", "unknownCapability", "configInvalid
 
 
 @dataclass(frozen=True, kw_only=True)
-class Answer:
+class TaskResult:
     """A success has a payload and no error."""
 
     payload: dict[str, Any] = field(default_factory=dict)
@@ -46,8 +46,8 @@ class Answer:
     reply: Reply | None = field(default=None, repr=False)
 
     @classmethod
-    def of(cls, result: Result) -> "Answer":
-        if isinstance(result.data, Answer):
+    def of(cls, result: Result) -> "TaskResult":
+        if isinstance(result.data, TaskResult):
             return result.data
         return cls(error=result.error, unsure=result.failure in {Failure.INTERNAL, Failure.LOST})
 
@@ -63,7 +63,7 @@ class Answer:
             failure=failure, error=self.error, permanent=permanent, retry_after=retry_after, reply=reply, data=self
         )
 
-    def doubted(self, why: str) -> "Answer":
+    def as_unsure(self, why: str) -> "TaskResult":
         return replace(self, payload={}, error=why, unsure=True)
 
 
@@ -90,7 +90,7 @@ def document_for(task: str, payload: dict[str, Any]) -> dict[str, Any]:
     return ours.signing_key.sign(document, key_id=ours.key_id, created=now)
 
 
-def ask(remote: Remote, task: str, payload: dict[str, Any]) -> Answer:
+def ask(remote: Remote, task: str, payload: dict[str, Any]) -> TaskResult:
     endpoint, request = remote.get_endpoint(), document_for(task, payload)
     exchange = options().transport().exchange(remote, request)
     answer = judge(request, exchange)
@@ -102,7 +102,7 @@ def ask(remote: Remote, task: str, payload: dict[str, Any]) -> Answer:
     )
 
 
-def judge(request: dict[str, Any], exchange: Exchange) -> Answer:
+def judge(request: dict[str, Any], exchange: Exchange) -> TaskResult:
     document = exchange.document if isinstance(exchange.document, dict) else {}
     kind, thread, payload = document.get("type"), document.get("threadId"), document.get("payload")
     payload = payload if isinstance(payload, dict) else {}
@@ -110,18 +110,20 @@ def judge(request: dict[str, Any], exchange: Exchange) -> Answer:
     failure = isinstance(kind, str) and kind.startswith(ERROR_TYPE) and isinstance(code, str) and code.strip()
     if not failure and exchange.problem:
         is_outage = exchange.reply.is_outage if exchange.reply else not exchange.permanent
-        return Answer(
+        return TaskResult(
             error=exchange.problem, permanent=exchange.permanent, is_outage=is_outage, unsure=not exchange.permanent
         )
     if not failure and kind != f"{request['type']}#response":
-        return Answer().doubted("The reply is not a Trust Task document of the type that was due")
-    answer = _failure(payload) if failure else Answer(payload=payload)
+        return TaskResult().as_unsure("The reply is not a Trust Task document of the type that was due")
+    answer = _failure(payload) if failure else TaskResult(payload=payload)
     # A registry that could not read the request has no thread to name, but nor can it speak of the module.
     unread = failure and thread is None and answer.code not in OWN_CODES
-    return answer if unread or thread == request["id"] else Answer().doubted("The reply belongs to another request")
+    return (
+        answer if unread or thread == request["id"] else TaskResult().as_unsure("The reply belongs to another request")
+    )
 
 
-def _failure(payload: dict[str, Any]) -> Answer:
+def _failure(payload: dict[str, Any]) -> TaskResult:
     message = payload["message"].strip() if isinstance(payload.get("message"), str) else ""
     known = re.fullmatch(rf"(?:{FAMILY}\w+:)?(\w+)", payload["code"])
     code = _camel(known[1]) if known else payload["code"]
@@ -133,7 +135,7 @@ def _failure(payload: dict[str, Any]) -> Answer:
     if code in _UNSUPPORTED:
         said = f"The registry is too old, or does not take this task over HTTPS. It said {said}"
     transient = code in _TRANSIENT or payload.get("retryable") is True
-    return Answer(
+    return TaskResult(
         error=said,
         code=code,
         permanent=not transient,

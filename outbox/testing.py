@@ -19,7 +19,7 @@ from outbox.core.jobs import Counts
 from outbox.messages import payloads
 from outbox.models import Message, Remote
 from outbox.remotes.lookup import copy_declared, get_row
-from outbox.transport.fakes import Answer, Receiver, Request, Response
+from outbox.transport.fakes import Receiver, Request, Response, ScriptedResponse
 from outbox.transport.guard import literal_address
 
 __all__ = ["Receiver", "Request", "Response", "assert_emitted", "assert_not_emitted", "drain", "emitted", "receiving"]
@@ -97,7 +97,7 @@ def _is_local(url: str) -> bool:
 
 
 @contextmanager
-def receiving(remote: str, default: Answer = 200, **values: Any) -> Iterator[Receiver]:
+def receiving(remote: str, default: ScriptedResponse = 200, **values: Any) -> Iterator[Receiver]:
     """Start a Receiver and declare `remote` at its URL, keeping the remote's other settings."""
     current = getattr(settings, "OUTBOX", {})
     remotes = current.get("REMOTES", {})

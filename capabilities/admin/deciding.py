@@ -16,7 +16,7 @@ from django.utils.translation import gettext as _
 from django.views import View
 from django.views.decorators.debug import sensitive_post_parameters
 
-from capabilities import api, catalogue, decisions
+from capabilities import actions, api, catalogue, reading
 from capabilities.admin.forms import ConfirmForm, TermsForm
 from capabilities.models import ModuleDecision
 from capabilities.options import options
@@ -64,10 +64,10 @@ class Decide(View):
 
     def plan_enable(self, slug: str) -> tuple[TermsForm, api.Plan | None]:
         """There is no plan while the terms are being chosen, or would be refused."""
-        modules, before, posted = catalogue.served(slug), decisions.find(slug), self.request.POST
+        modules, before, posted = catalogue.served(slug), reading.find_decision(slug), self.request.POST
         if not modules:
             raise catalogue.unknown(slug)
-        decisions.check_can_enable(before)
+        actions.check_can_enable(before)
         newest = modules[-1]
         config = dict(before.config) if before and newest.config_schema else {}
         if newest.needs_authority:

@@ -10,8 +10,8 @@ from django.utils.translation import gettext_lazy as _
 from django.views.decorators.debug import sensitive_variables
 
 from capabilities import values
+from capabilities.actions import MAX_REASON_LENGTH
 from capabilities.catalogue import Module
-from capabilities.decisions import MAX_REASON_LENGTH
 from outbox.core import log
 
 # After this many wrong passwords in a row the session ends, so that a borrowed one cannot guess.

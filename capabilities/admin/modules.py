@@ -109,10 +109,11 @@ class ModuleAdmin(Page):
     def changelist_view(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> HttpResponse:
         context: dict[str, Any] = {}
         if request.method == "GET" and not request.GET and self.has_view_permission(request):
+            may_check = self.has_retry_permission(request) and not registry.why_blocked()
             context = {
                 "cards": [self.card(request, listing) for listing in api.list_modules()],
                 "registry": _registry_notice(),
-                "check_url": self.has_retry_permission(request) and not registry.hold() and self.own_url("check"),
+                "check_url": may_check and self.own_url("check"),
             }
         return super().changelist_view(request, context | (extra_context or {}))
 
@@ -126,14 +127,14 @@ class ModuleAdmin(Page):
             "projection": self.projection(decision),
             "why": self.why(decision),
             "url": self.url(ModuleDecision, decision.pk),
-            "may_retry": _waits(decision) and self.has_retry_permission(request),
+            "may_retry": _is_backing_off(decision) and self.has_retry_permission(request),
             "history": history if may(request, "view_auditentry") else (),
         }
 
     def story(self, request: HttpRequest, row: ModuleDecision) -> dict[str, Any]:
         return {
             "notice": self.why(row),
-            "buttons": {"retry": _("Retry now")} if _waits(row) else {},
+            "buttons": {"retry": _("Retry now")} if _is_backing_off(row) else {},
             "link": self.switch_link(request, row.slug, enabled=row.enabled),
             "attempts": attempts_of(request, row),
         }
@@ -145,7 +146,7 @@ class ModuleAdmin(Page):
         def act(reason: str) -> str:
             count = sum(api.retry(row.slug, actor=request.user, reason=reason) for row in owed)
             said = ngettext("%d projection is due now.", "%d projections are due now.", count) % count
-            return f"{said} {registry.hold()}".strip()
+            return f"{said} {registry.why_blocked()}".strip()
 
         def question(count: int) -> str:
             return ngettext("Retry %d projection?", "Retry %d projections?", count) % count
@@ -158,18 +159,18 @@ class ModuleAdmin(Page):
         if request.method != "POST":
             return HttpResponseNotAllowed(["POST"])
         api.check_drift(actor=request.user)
-        said = _("The registry's list is being compared with our decisions.")
-        self.message_user(request, registry.hold() or said, messages.WARNING if registry.hold() else messages.SUCCESS)
+        said, blocked = _("The registry's list is being compared with our decisions."), registry.why_blocked()
+        self.message_user(request, blocked or said, messages.WARNING if blocked else messages.SUCCESS)
         return HttpResponseRedirect(self.url(ModuleDecision))
 
 
-def _waits(decision: ModuleDecision) -> bool:
+def _is_backing_off(decision: ModuleDecision) -> bool:
     return bool(decision.last_error) and not decision.is_in_flight
 
 
 def _registry_notice() -> str:
-    if held := registry.hold():
-        return " ".join([held, _("Decisions take effect here at once, and stay pending for the registry.")])
+    if blocked := registry.why_blocked():
+        return " ".join([blocked, _("Decisions take effect here at once, and stay pending for the registry.")])
     said = [_("Decisions are copied to %(did)s.") % {"did": options().registry_did}]
     check = DriftCheck.objects.first()
     if check and check.last_error:
@@ -190,7 +191,9 @@ class DriftCheckAdmin(Page):
     @admin.display(description=gettext_lazy("state"))
     def health(self, check: DriftCheck) -> str:
         state = badge("good", _("Answering")) if check.checked_at else badge("quiet", _("Not yet made"))
-        return standing(badge("bad", _("Failing")) if check.last_error else state, registry.hold() or check.last_error)
+        return standing(
+            badge("bad", _("Failing")) if check.last_error else state, registry.why_blocked() or check.last_error
+        )
 
     def story(self, request: HttpRequest, row: DriftCheck) -> dict[str, Any]:
         return {"attempts": attempts_of(request, row)}

@@ -19,7 +19,7 @@ from outbox.admin.viewer import Viewer
 from outbox.models import Alert, Attempt, Attention, Heartbeat, Overview, Remote
 from outbox.monitoring import status
 from outbox.monitoring.panels import Panel, Trouble
-from outbox.monitoring.status import Standing
+from outbox.monitoring.status import WorkStatus
 from outbox.options import options
 from outbox.remotes.lookup import DRAIN
 
@@ -39,18 +39,18 @@ class Board:
         self.viewer, self.remote = viewer, remote
         self.panels = [panel for panel in viewer.panels() if kind in {"", panel.name}]
         self.kinds = [panel for panel in self.panels if viewer.may_view(panel.model)]
-        self.standings = status.standings(self.panels)
+        self.statuses = status.by_kind(self.panels)
         if remote:
-            self.standings = {
+            self.statuses = {
                 name: {pk: each for pk, each in found.items() if pk == remote.pk}
-                for name, found in self.standings.items()
+                for name, found in self.statuses.items()
             }
         self.heartbeats = Heartbeat.of_every_job()
         self.all_remotes = {each.pk: each for each in Remote.objects.order_by("name")}
         self.shown_remotes = ([remote] if remote else [*self.all_remotes.values()]) if viewer.may_view(Remote) else []
 
-    def _whole(self, panel: Panel) -> Standing:
-        return status.combined(self.standings[panel.name].values())
+    def _whole(self, panel: Panel) -> WorkStatus:
+        return status.combined(self.statuses[panel.name].values())
 
     def _troubles(self) -> Iterator[tuple[Panel, Trouble, int]]:
         for panel in self.panels:
@@ -106,10 +106,10 @@ class Board:
 
     def first_steps(self) -> Part | None:
         """Until there has been any work."""
-        if self.remote or any(self.standings.values()) or not self.viewer.may_view(Remote):
+        if self.remote or any(self.statuses.values()) or not self.viewer.may_view(Remote):
             return None
         # There may be work that this viewer may not see.
-        if any(status.standings().values()):
+        if any(status.by_kind().values()):
             return None
         remote, site = next(iter(self.shown_remotes), None), self.viewer.site
         may_add = site.is_registered(Remote) and site.get_model_admin(Remote).has_add_permission(self.viewer.request)
@@ -119,7 +119,7 @@ class Board:
             "add_url": f"{self.viewer.list_url(Remote)}add/" if may_add else "",
         }
 
-    def _figures(self, panel: Panel, standing: Standing, remote: Remote | None) -> Part:
+    def _figures(self, panel: Panel, work: WorkStatus, remote: Remote | None) -> Part:
         viewer = self.viewer
 
         def count(value: int, url: str, css: str = "") -> str:
@@ -131,31 +131,31 @@ class Board:
             "kind": panel.name,
             "title": linked(panel.title, viewer.list_url(panel.model)),
             "attention": count(
-                standing.needing_attention, viewer.list_url(Attention, kind=panel.name, remote=remote), "outbox-alarm"
+                work.needing_attention, viewer.list_url(Attention, kind=panel.name, remote=remote), "outbox-alarm"
             ),
-            "success": standing.last_success_at and linked(age(standing.last_success_at, ago=True), successes),
+            "success": work.last_success_at and linked(age(work.last_success_at, ago=True), successes),
             "others": [
                 linked(f"{each.title}: {grouped(n)}", viewer.figure_url(panel, each.name, remote))
                 for each in panel.figures
-                if (n := standing.figures[each.name])
+                if (n := work.figures[each.name])
             ],
         }
         if panel.owed:
             owed = viewer.figure_url(panel, "owed", remote)
             figures |= {
-                "waiting": count(standing.waiting, viewer.figure_url(panel, "waiting", remote)),
-                "in_flight": count(standing.in_flight, viewer.figure_url(panel, "in_flight", remote)),
-                "oldest": standing.oldest_at and linked(age(standing.oldest_at), owed),
+                "waiting": count(work.waiting, viewer.figure_url(panel, "waiting", remote)),
+                "in_flight": count(work.in_flight, viewer.figure_url(panel, "in_flight", remote)),
+                "oldest": work.oldest_at and linked(age(work.oldest_at), owed),
             }
         return figures
 
     def work(self) -> list[Part]:
-        shown = [panel for panel in self.kinds if self.standings[panel.name] or not self.remote]
+        shown = [panel for panel in self.kinds if self.statuses[panel.name] or not self.remote]
         return [self._figures(panel, self._whole(panel), self.remote) for panel in shown]
 
     def remotes(self) -> Part:
-        def of(remote: Remote) -> list[tuple[Panel, Standing]]:
-            return [(panel, found) for panel in self.kinds if (found := self.standings[panel.name].get(remote.pk))]
+        def of(remote: Remote) -> list[tuple[Panel, WorkStatus]]:
+            return [(panel, found) for panel in self.kinds if (found := self.statuses[panel.name].get(remote.pk))]
 
         def calm(remote: Remote) -> tuple[bool, ...]:
             whole = status.combined(found for _panel, found in of(remote))

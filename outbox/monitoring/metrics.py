@@ -71,22 +71,22 @@ def _work(names: Mapping[int, str]) -> Iterator[Metric]:
     success = _gauge("last_success_timestamp_seconds", "When such work last succeeded.", *by)
     troubles = _gauge("needing_attention", "Rows that need a person.", *by, "trouble")
     figures = _gauge("rows", "Other rows that an app counts.", *by, "figure")
-    for kind, found in status.standings().items():
+    for kind, found in status.by_kind().items():
         panel = panels.registry[kind]
         # Zeros too: a rule cannot compare a series that is not there.
         for pk in dict.fromkeys([*(names if panel.remote else [None]), *found]):
-            standing, labels = found.get(pk, status.Standing()), [kind, names.get(pk or 0, "")]
+            work, labels = found.get(pk, status.WorkStatus()), [kind, names.get(pk or 0, "")]
             if panel.owed:
-                waiting.add_metric(labels, standing.waiting)
-                in_flight.add_metric(labels, standing.in_flight)
-                age = (timezone.now() - standing.oldest_at).total_seconds() if standing.oldest_at else 0
+                waiting.add_metric(labels, work.waiting)
+                in_flight.add_metric(labels, work.in_flight)
+                age = (timezone.now() - work.oldest_at).total_seconds() if work.oldest_at else 0
                 oldest.add_metric(labels, max(age, 0))
-            if standing.last_success_at:
-                success.add_metric(labels, standing.last_success_at.timestamp())
+            if work.last_success_at:
+                success.add_metric(labels, work.last_success_at.timestamp())
             for trouble in panel.troubles:
-                troubles.add_metric([*labels, trouble.name], standing.troubles[trouble.name])
+                troubles.add_metric([*labels, trouble.name], work.troubles[trouble.name])
             for figure in panel.figures:
-                figures.add_metric([*labels, figure.name], standing.figures[figure.name])
+                figures.add_metric([*labels, figure.name], work.figures[figure.name])
     yield from (waiting, in_flight, oldest, success, troubles, figures)
 
 

@@ -14,7 +14,7 @@ from outbox.monitoring.panels import Panel
 
 
 @dataclass(kw_only=True)
-class Standing:
+class WorkStatus:
     """Some work: one kind's for one remote, or several of those together."""
 
     waiting: int = 0
@@ -35,12 +35,12 @@ class Standing:
 
 
 # By the primary key of a remote, or None for work that names no remote.
-Standings = dict[int | None, Standing]
+StatusByRemote = dict[int | None, WorkStatus]
 
 
-def combined(standings: Iterable[Standing]) -> Standing:
-    whole = Standing()
-    for part in standings:
+def combined(statuses: Iterable[WorkStatus]) -> WorkStatus:
+    whole = WorkStatus()
+    for part in statuses:
         whole.waiting += part.waiting
         whole.in_flight += part.in_flight
         whole.troubles += part.troubles
@@ -55,14 +55,14 @@ def with_remote(rows: QuerySet[Any], lookup: str | None) -> Any:
     return rows.annotate(remote_pk=F(lookup) + 0 if lookup else Value(None, IntegerField())).order_by()
 
 
-def standings(kinds: Iterable[Panel] | None = None) -> dict[str, Standings]:
+def by_kind(kinds: Iterable[Panel] | None = None) -> dict[str, StatusByRemote]:
     """For each kind of work, the remotes that have or have had some."""
     tried = tallies.last_successes()
-    return {panel.name: _standings(panel, tried) for panel in (panels.registry.values() if kinds is None else kinds)}
+    return {panel.name: _by_remote(panel, tried) for panel in (panels.registry.values() if kinds is None else kinds)}
 
 
-def _standings(panel: Panel, tried: dict[tuple[str, int], datetime | None]) -> Standings:
-    found: Standings = defaultdict(Standing)
+def _by_remote(panel: Panel, tried: dict[tuple[str, int], datetime | None]) -> StatusByRemote:
+    found: StatusByRemote = defaultdict(WorkStatus)
     if panel.owed:
         counted = (
             with_remote(panel.owed(), panel.remote)
@@ -75,7 +75,7 @@ def _standings(panel: Panel, tried: dict[tuple[str, int], datetime | None]) -> S
         )
         for pk, waiting, in_flight, oldest_at in counted:
             if oldest_at or waiting or in_flight:
-                found[pk] = Standing(waiting=waiting, in_flight=in_flight, oldest_at=oldest_at)
+                found[pk] = WorkStatus(waiting=waiting, in_flight=in_flight, oldest_at=oldest_at)
     for figure in (*panel.troubles, *panel.figures):
         for pk, count in with_remote(figure.rows(), figure.remote).values_list("remote_pk").annotate(Count("pk")):
             if count:
@@ -84,7 +84,7 @@ def _standings(panel: Panel, tried: dict[tuple[str, int], datetime | None]) -> S
     successes = [(pk, at) for (subject_type, pk), at in tried.items() if subject_type in subject_types]
     for pk, at in (*successes, *(panel.successes() if panel.successes else ())):
         key = pk if panel.remote else None
-        found[key] = combined([found[key], Standing(last_success_at=at)])
+        found[key] = combined([found[key], WorkStatus(last_success_at=at)])
     return dict(found)
 
 
@@ -93,7 +93,7 @@ def is_healthy(heartbeats: Sequence[Heartbeat] = ()) -> bool:
 
 
 def report() -> dict[str, Any]:
-    heartbeats, work = Heartbeat.of_every_job(), standings()
+    heartbeats, work = Heartbeat.of_every_job(), by_kind()
     return {
         "healthy": is_healthy(heartbeats),
         "jobs": [
@@ -109,21 +109,21 @@ def report() -> dict[str, Any]:
     }
 
 
-def _kind(panel: Panel, standing: Standing) -> dict[str, Any]:
+def _kind(panel: Panel, found: WorkStatus) -> dict[str, Any]:
     return {
         "name": panel.name,
-        **standing.summary(),
-        "troubles": {each.name: standing.troubles[each.name] for each in panel.troubles},
-        "figures": {each.name: standing.figures[each.name] for each in panel.figures},
+        **found.summary(),
+        "troubles": {each.name: found.troubles[each.name] for each in panel.troubles},
+        "figures": {each.name: found.figures[each.name] for each in panel.figures},
     }
 
 
-def _remote(remote: Remote, work: dict[str, Standing]) -> dict[str, Any]:
+def _remote(remote: Remote, work: dict[str, WorkStatus]) -> dict[str, Any]:
     return {
         "name": remote.name,
         "mode": remote.mode,
         "down_since": remote.down_since,
         "last_error": remote.last_error,
-        **combined([*work.values(), Standing(last_success_at=remote.last_success_at)]).summary(),
-        "work": [_kind(panels.registry[name], standing) for name, standing in work.items()],
+        **combined([*work.values(), WorkStatus(last_success_at=remote.last_success_at)]).summary(),
+        "work": [_kind(panels.registry[name], found) for name, found in work.items()],
     }

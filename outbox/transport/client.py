@@ -27,7 +27,7 @@ from requests.utils import get_environ_proxies, select_proxy
 from outbox.core.text import storable
 from outbox.transport import signing, sockets, urls
 from outbox.transport.endpoint import Endpoint
-from outbox.transport.exchange import Answer, exchange
+from outbox.transport.exchange import RawResponse, exchange
 from outbox.transport.guard import BlockedAddress, is_allowed
 from outbox.transport.reply import MAX_EXCERPT_BYTES, MAX_JSON_BYTES, Cause, Reply
 
@@ -95,7 +95,7 @@ class Client:
         """
         url = urls.join(self.endpoint.url, path)
         wanted = max(limit, MAX_EXCERPT_BYTES)
-        answer, problem, cause = Answer(), "", None
+        answer, problem, cause = RawResponse(), "", None
         started = time.monotonic()
         try:
             with sockets.limited(self._limits(started + self.endpoint.timeout)):

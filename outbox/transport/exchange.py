@@ -25,7 +25,7 @@ _UNSENDABLE = re.compile(r"[\0\r\n]")
 
 
 @dataclass
-class Answer:
+class RawResponse:
     """Filled in as it arrives, so that the status stands if the body fails."""
 
     status: int | None = None
@@ -39,7 +39,7 @@ def exchange(
     url: str,
     headers: Mapping[str, str],
     body: bytes | None,
-    answer: Answer,
+    answer: RawResponse,
     *,
     limit: int,
     repeatable: bool = False,
@@ -86,7 +86,7 @@ def _target_and_host(url: str, forwarded: bool) -> tuple[str, str]:
     return (f"{parts.scheme}://{host}" if forwarded else "") + parts.request_uri, host
 
 
-def _take_plain(start: bytes, answer: Answer, limit: int) -> bool:
+def _take_plain(start: bytes, answer: RawResponse, limit: int) -> bool:
     """Whether this is all of an answer that needs no decoding and leaves the connection open."""
     if not (head := _PLAIN_HEAD.match(start)):
         return False
@@ -104,7 +104,7 @@ def _take_plain(start: bytes, answer: Answer, limit: int) -> bool:
     return True
 
 
-def _read(connection: Any, method: str, start: bytes, answer: Answer, limit: int) -> bool:
+def _read(connection: Any, method: str, start: bytes, answer: RawResponse, limit: int) -> bool:
     """Read any answer, of which `start` has come. Returns whether the connection can carry another request."""
     with sockets.TimedResponse(connection.sock, method=method, start=start) as response:
         response.begin()

@@ -38,15 +38,15 @@ class Response:
     delay: float = field(default=0.0, kw_only=True)
 
 
-Answer = int | Response | Callable[[Request], int | Response]
+ScriptedResponse = int | Response | Callable[[Request], int | Response]
 
 
 class Receiver:
     """Answers from its script, in order, and then with `default`. It remembers the last `keep` requests."""
 
-    def __init__(self, default: Answer = 200, *, keep: int | None = None) -> None:
+    def __init__(self, default: ScriptedResponse = 200, *, keep: int | None = None) -> None:
         self.default = default
-        self._script: deque[Answer] = deque()
+        self._script: deque[ScriptedResponse] = deque()
         self._requests: deque[Request] = deque(maxlen=keep)
         self._arrival = threading.Condition()
         self._server: _Server | None = None
@@ -62,7 +62,7 @@ class Receiver:
         with self._arrival:
             return list(self._requests)
 
-    def script(self, *answers: Answer) -> None:
+    def script(self, *answers: ScriptedResponse) -> None:
         self._script.extend(answers)
 
     def wait_for(self, count: int, *, timeout: float = 30.0) -> list[Request]:

@@ -7,7 +7,7 @@ from django.db import IntegrityError, connection, transaction
 from django.http import Http404
 from django.test.utils import CaptureQueriesContext
 
-from capabilities import api, catalogue, decisions, signals
+from capabilities import actions, api, catalogue, signals
 from capabilities.models import ModuleDecision
 from outbox.models import AuditEntry, Remote
 from tests.capabilities.helpers import DID, POLLS, audited, decision, disable, enable, project
@@ -94,7 +94,7 @@ def test_of_racing_decisions_exactly_one_lands_the_very_first_included(identity,
             return error.code
 
     for name in ("plan_enable", "plan_disable"):
-        monkeypatch.setattr(decisions, name, after_all(getattr(decisions, name)))
+        monkeypatch.setattr(actions, name, after_all(getattr(actions, name)))
     rounds = [(enable, "alreadyEnabled"), (disable, "notEnabled"), (enable, "alreadyEnabled")]
     for generation, (decide, code) in enumerate(rounds, start=1):
         assert sorted(race(*[lambda decide=decide: attempt(decide)] * 4), key=str) == [generation, code, code, code]
@@ -106,15 +106,15 @@ def test_a_plans_generation_is_checked_under_the_lock(identity, monkeypatch, dec
     if decide is disable:
         enable()
     name, generation = f"plan_{decide.__name__}", 1 + ModuleDecision.objects.count()
-    make_plan = getattr(decisions, name)
+    make_plan = getattr(actions, name)
 
     def overtaken(*arguments, **options):
         plan = make_plan(*arguments, **options)
-        monkeypatch.setattr(decisions, name, make_plan)
+        monkeypatch.setattr(actions, name, make_plan)
         decide(), undo()
         return plan
 
-    monkeypatch.setattr(decisions, name, overtaken)
+    monkeypatch.setattr(actions, name, overtaken)
     with pytest.raises(api.StalePlan):
         decide(generation=generation)
     assert (decision().enabled, decision().generation) == (undo is enable, generation + 1)

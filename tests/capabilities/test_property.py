@@ -2,10 +2,12 @@ import random
 
 import pytest
 
-from capabilities import api, drift, projector
+from capabilities import api
+from capabilities.kinds.projections import Projections
 from capabilities.models import ModuleDecision
 from capabilities.testing import assert_converged
 from outbox import api as outbox
+from outbox.engine import executor
 from outbox.models import AuditEntry
 from tests.capabilities.helpers import POLLS, compare, disable, enable, meanwhile, project
 
@@ -43,12 +45,12 @@ def test_whatever_happens_the_registry_ends_equal_to_our_rows(registry, door, po
 
         return move
 
-    def crash(module, job, *, sent):
+    def crash(job, *, sent):
         def move():
             with monkeypatch.context() as patch:
-                patch.setattr(module._Lane, "record", lambda *args: None)
+                patch.setattr(executor._Lane, "record", lambda *args: None)
                 if not sent:
-                    patch.setattr(projector._Modules, "perform", lambda *args: None)
+                    patch.setattr(Projections, "perform", lambda *args: None)
                 job()
 
         return move
@@ -70,9 +72,9 @@ def test_whatever_happens_the_registry_ends_equal_to_our_rows(registry, door, po
         lambda: outbox.set_mode("registry", chance.choice(["active"] * 5 + ["paused"]), actor="ada"),
         during(project, land),
         during(compare, decide),
-        crash(projector, project, sent=True),
-        crash(projector, project, sent=False),
-        crash(drift, compare, sent=True),
+        crash(project, sent=True),
+        crash(project, sent=False),
+        crash(compare, sent=True),
     ]
 
     def work_after(seconds):

@@ -208,7 +208,7 @@ def test_one_dotted_path_names_another_transport(door, settings):
     assert (decision().state, door.requests) == ("applied", [])
     disable(reason="raise")
     project()
-    assert (decision().state, decision().last_error) == ("pending", "A fault of ours: KeyError")
+    assert (decision().state, decision().last_error) == ("pending", "Internal error (KeyError); see the log.")
     assert seconds_until(decision().due_at) > 0
 
 

@@ -288,7 +288,7 @@ def test_what_has_an_alert_of_its_own_or_is_scheduled_is_not_overdue(subjects, c
 
 def test_a_replayed_message_is_owed_from_then_on(subjects, crm, clock):
     def oldest():
-        return (timezone.now() - status.standings()["messages"][remote().pk].oldest_at).total_seconds()
+        return (timezone.now() - status.by_kind()["messages"][remote().pk].oldest_at).total_seconds()
 
     delivered = emit()
     api.flush()

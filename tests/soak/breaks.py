@@ -4,7 +4,8 @@ import uuid
 from collections.abc import Callable
 from typing import NamedTuple
 
-from capabilities import drift, projector, wire
+from capabilities import wire
+from capabilities.kinds import drift, projections
 from escrow import crossings, ledger, orders
 from outbox import api
 from outbox.documents import protocol, transport, visits
@@ -105,7 +106,7 @@ def break_orders():
 @causes("registry differs")
 def break_modules():
     """A decision counts as applied whatever the registry has answered, and drift is never mended."""
-    wrap(projector, "_confirmed", lambda real, answer, *rest: wire.Answer(reply=answer.reply))
+    wrap(projections, "_confirmed", lambda real, answer, *rest: wire.TaskResult(reply=answer.reply))
     wrap(drift, "_judge", lambda real, *rest: False)
 
 

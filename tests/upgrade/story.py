@@ -21,7 +21,7 @@ from django.conf import settings
 settings.DATABASES["default"]["NAME"] = "db.sqlite3"
 django.setup()
 
-# ruff: noqa: E402
+# ruff: noqa: E402, I001
 from django.core.management import call_command
 from django.test import override_settings
 from django.utils import timezone

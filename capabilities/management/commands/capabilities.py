@@ -72,13 +72,13 @@ def retry(command: Subcommands, *, module: str, reason: str, **options: Any) -> 
     """End a projection's wait."""
     if not api.retry(module, actor=actor(), reason=reason):
         raise CommandError(f"{module} is not waiting: it is undecided, applied or being sent.")
-    command.stdout.write(f"{module} is due now. {registry.hold()}".strip())
+    command.stdout.write(f"{module} is due now. {registry.why_blocked()}".strip())
 
 
 def check_drift(command: Subcommands, *, reason: str, **options: Any) -> None:
     """Have the registry's list compared with our decisions, by qcluster or `outbox drain`."""
     api.check_drift(actor=actor(), reason=reason)
-    command.stdout.write(f"The check is due now. {registry.hold()}".strip())
+    command.stdout.write(f"The check is due now. {registry.why_blocked()}".strip())
 
 
 def keygen(command: Subcommands, **options: Any) -> None:

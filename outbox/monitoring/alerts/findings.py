@@ -24,9 +24,9 @@ from outbox.options import options
 WORKERS = "workers.stale"
 FAILING = "job.failing."
 # Seconds. A cluster that has just started has not run every job yet.
-WORKERS_PATIENCE = 30
+WORKERS_DELAY = 30
 # Seconds for old work to go, once an outage has ended or a person has retried it.
-BACKLOG_PATIENCE = 600
+BACKLOG_DELAY = 600
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,14 +37,14 @@ class Finding:
     detail: str
     path: str
     # It alerts once `since` is this many seconds old, or once it has been found for so long with one `witness`.
-    patience: float = 0
+    delay: float = 0
     since: datetime | None = None
     witness: str = ""
 
     @property
-    def is_ripe(self) -> bool:
+    def is_due(self) -> bool:
         age = (timezone.now() - self.since).total_seconds() if self.since else 0
-        return not self.patience or age >= self.patience
+        return not self.delay or age >= self.delay
 
 
 def _list_of(model: type[Model]) -> str:
@@ -59,7 +59,7 @@ def of_jobs(heartbeats: list[Heartbeat]) -> Iterator[Finding]:
             title=_("Workers are not running"),
             detail=detail % {"jobs": ", ".join(heartbeat.job for heartbeat in stale)},
             path=_list_of(Heartbeat),
-            patience=WORKERS_PATIENCE,
+            delay=WORKERS_DELAY,
             # The job that ticks fastest goes stale first.
             witness=str(min(stale, key=lambda heartbeat: jobs.registry[heartbeat.job].every).beat_at),
         )
@@ -70,7 +70,7 @@ def of_jobs(heartbeats: list[Heartbeat]) -> Iterator[Finding]:
                 title=_("The job %(job)s is failing") % {"job": heartbeat.job},
                 detail=heartbeat.last_error,
                 path=_list_of(Heartbeat),
-                patience=options().alert_delay,
+                delay=options().alert_delay,
             )
 
 
@@ -83,19 +83,19 @@ def of_remotes() -> Iterator[Finding]:
                 title=_("%(remote)s is down") % {"remote": remote.name},
                 detail=detail % {"error": remote.last_error.rstrip(".")},
                 path=f"{_list_of(Remote)}{remote.pk}/change/",
-                patience=options().alert_delay,
+                delay=options().alert_delay,
                 since=remote.down_since,
             )
 
 
-def _but_alerts(rows: QuerySet[Any]) -> QuerySet[Any]:
+def _without_alerts(rows: QuerySet[Any]) -> QuerySet[Any]:
     """An alert that cannot be delivered raises no alert."""
     return rows.exclude(key__startswith=KEY_PREFIX) if rows.model is Message else rows
 
 
 def _is_owed_more_than_alerts(remote: Remote) -> bool:
     return any(
-        with_remote(_but_alerts(panel.owed()), panel.remote).filter(remote_pk=remote.pk).exists()
+        with_remote(_without_alerts(panel.owed()), panel.remote).filter(remote_pk=remote.pk).exists()
         for panel in panels.registry.values()
         if panel.owed
     )
@@ -115,7 +115,7 @@ def of_work() -> list[Finding]:
         for trouble in panel.troubles:
             with _reporting_faults(found, f"{panel.name}.{trouble.name}", trouble.title):
                 if not (is_idle and trouble.among_owed) and (rows := trouble.rows()).count():
-                    found += _of_trouble(panel, trouble, _but_alerts(rows))
+                    found += _of_trouble(panel, trouble, _without_alerts(rows))
     return found
 
 
@@ -133,7 +133,7 @@ def _reporting_faults(found: list[Finding], key: str, rows: object) -> Iterator[
 
 def _of_backlog(panel: Panel, owed: QuerySet[Any]) -> Iterator[Finding]:
     """Work that is neither done nor in trouble: paused, throttled, blocked, or arriving faster than it goes."""
-    rows = with_remote(_but_alerts(owed).exclude(panel.stopped or Q()), panel.remote)
+    rows = with_remote(_without_alerts(owed).exclude(panel.stopped or Q()), panel.remote)
     for pk, since in rows.values_list("remote_pk").annotate(oldest_since=Min(panel.since)):
         if not since or since > from_now(-options().alert_age):
             continue
@@ -148,7 +148,7 @@ def _of_backlog(panel: Panel, owed: QuerySet[Any]) -> Iterator[Finding]:
             title=title % {"work": panel.title, "remote": remote},
             detail=detail % {"age": timesince(since, timezone.now())},
             path=f"{_list_of(panel.model)}?figure={panel.name}.owed{suffix}",
-            patience=math.inf if is_down else BACKLOG_PATIENCE,
+            delay=math.inf if is_down else BACKLOG_DELAY,
             witness="down" if is_down else "",
         )
 
@@ -170,7 +170,7 @@ def _of_trouble(panel: Panel, trouble: Trouble, rows: QuerySet[Any]) -> Iterator
         title=f"{trouble.title}: {sum(counts):,}",
         detail="\n".join([*(" ".join(line.split()) for line in lines), str(trouble.advice)]),
         path=f"{_list_of(rows.model)}?figure={key}",
-        patience=trouble.patience,
+        delay=trouble.patience,
         since=min(filter(None, times), default=None),
         witness=str(first),
     )

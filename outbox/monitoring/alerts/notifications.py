@@ -24,10 +24,10 @@ KEY_PREFIX = "waybill-alert-"
 # Seconds: for each step of a mail, unless the host sets a timeout; for the whole of it; and before another try.
 MAIL_TIMEOUT = 15
 MAIL_LEASE = 300
-MAIL_REST = 60
+MAIL_RETRY = 60
 
 
-def tell(alert: Alert) -> None:
+def notify(alert: Alert) -> None:
     """Call it in the transaction that starts or clears the alert."""
     if alert.cleared_at:
         log.info("alert.cleared", key=alert.key, title=alert.title)
@@ -98,8 +98,8 @@ def _mail_admins(subject: str, body: str) -> None:
 def _record(alerts: Sequence[Alert], error: str) -> None:
     with db.write_transaction():
         for alert in alerts:
-            held = alert.write_if_leased(lease=None, due_at=from_now(MAIL_REST) if error else None, mail_error=error)
-            if held and not error:
+            leased = alert.write_if_leased(lease=None, due_at=from_now(MAIL_RETRY) if error else None, mail_error=error)
+            if leased and not error:
                 # One that has cleared meanwhile is owed another.
                 Alert.objects.filter(pk=alert.pk, cleared_at=alert.cleared_at).update(mail_owed=False)
 

@@ -26,19 +26,19 @@ def watch(budget: Budget) -> Counts:
     heartbeats = Heartbeat.of_every_job()
     # Run in the foreground, as by `outbox drain`, no job has a heartbeat, and none is missed.
     in_a_worker = any(each.job == WATCH and each.is_in_flight for each in heartbeats)
-    _look(heartbeats if in_a_worker else None)
+    _check(heartbeats if in_a_worker else None)
     return {}
 
 
 def watch_from_outside() -> None:
     """The same, for a process that outlives the cluster. With no workers, it delivers the alerts itself."""
     heartbeats = Heartbeat.of_every_job()
-    _look(heartbeats)
+    _check(heartbeats)
     if any(heartbeat.is_stale for heartbeat in heartbeats):
         notifications.deliver()
 
 
-def _look(heartbeats: list[Heartbeat] | None) -> None:
+def _check(heartbeats: list[Heartbeat] | None) -> None:
     found = [*findings.of_jobs(heartbeats or []), *findings.of_remotes(), *findings.of_work()]
     by_key, now = {finding.key: finding for finding in found}, timezone.now()
     alerts = Alert.objects.filter(cleared_at=None).order_by("pk")
@@ -47,24 +47,24 @@ def _look(heartbeats: list[Heartbeat] | None) -> None:
     Alert.objects.bulk_create(fresh, ignore_conflicts=True)
     for alert in alerts:
         if heartbeats is not None or not alert.key.startswith((findings.WORKERS, findings.FAILING)):
-            (_follow if alert.started_at else _consider)(alert, by_key.get(alert.key), now)
+            (_update_open if alert.started_at else _update_pending)(alert, by_key.get(alert.key), now)
     notifications.mail()
 
 
-def _consider(alert: Alert, finding: Finding | None, now: datetime) -> None:
+def _update_pending(alert: Alert, finding: Finding | None, now: datetime) -> None:
     unstarted = Alert.objects.filter(pk=alert.pk, started_at=None)
     if finding is None:
         unstarted.delete()
-    elif finding.is_ripe or (finding.witness == alert.witness and _seconds(alert.seen_at, now) >= finding.patience):
-        words = {"title": storable(finding.title, 255), "detail": storable(finding.detail, 2000), "path": finding.path}
-        _announce(alert, unstarted, started_at=now, witness=finding.witness, **words)
+    elif finding.is_due or (finding.witness == alert.witness and _seconds(alert.seen_at, now) >= finding.delay):
+        texts = {"title": storable(finding.title, 255), "detail": storable(finding.detail, 2000), "path": finding.path}
+        _announce(alert, unstarted, started_at=now, witness=finding.witness, **texts)
     elif finding.witness != alert.witness:
         unstarted.update(witness=finding.witness, seen_at=now)
 
 
-def _follow(alert: Alert, finding: Finding | None, now: datetime) -> None:
+def _update_open(alert: Alert, finding: Finding | None, now: datetime) -> None:
     uncleared = Alert.objects.filter(pk=alert.pk, cleared_at=None)
-    lasts = finding is not None and (finding.is_ripe or finding.witness == alert.witness)
+    lasts = finding is not None and (finding.is_due or finding.witness == alert.witness)
     changes: dict[str, Any] = {"quiet_since": None if lasts else alert.quiet_since or now}
     if not lasts and _seconds(changes["quiet_since"], now) >= _quiet_needed(alert, now):
         _announce(alert, uncleared.filter(quiet_since=alert.quiet_since), cleared_at=now, **changes)
@@ -90,4 +90,4 @@ def _announce(alert: Alert, unchanged: Any, **changes: Any) -> None:
     with write_transaction():
         if unchanged.update(**changes):
             vars(alert).update(changes)
-            notifications.tell(alert)
+            notifications.notify(alert)

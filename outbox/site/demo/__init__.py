@@ -14,7 +14,7 @@ from typing import Any
 
 from outbox.core.connections import meanwhile
 from outbox.site.demo import casino, documents, files, messages, modules
-from outbox.site.demo.practice import remote
+from outbox.site.demo.fakes import remote
 
 # The first declares the practice remote.
 PARTS: list[Any] = [messages, casino, modules, files, documents]

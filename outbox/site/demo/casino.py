@@ -12,8 +12,8 @@ from escrow.models import Order
 from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH, Casino
 from outbox.api import snapshot_provider
 from outbox.contrib import pete
+from outbox.site.demo.fakes import remote
 from outbox.site.demo.messages import REMOTE
-from outbox.site.demo.practice import remote
 
 # We alone set prices: plain, and signed.
 FEES = {"grunt": (40, 50), "mob": (100, 125), "elite": (350, 438), "boss": (1200, 1500)}

@@ -10,7 +10,7 @@ from django.utils import timezone
 
 from outbox.api import save_remote
 from outbox.files.api import drive
-from outbox.site.demo.practice import Mood, remote
+from outbox.site.demo.fakes import Mood, remote
 
 REMOTE = "archive"
 NOTES = "notes.txt"

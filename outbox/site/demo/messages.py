@@ -9,7 +9,7 @@ from collections import Counter
 from django.db import transaction
 
 from outbox import api
-from outbox.site.demo.practice import remote
+from outbox.site.demo.fakes import remote
 from outbox.transport import signing
 from outbox.transport.fakes import Request, Response
 

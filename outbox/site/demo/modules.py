@@ -8,11 +8,11 @@ from django.urls import path
 from django.utils.translation import gettext_lazy as _
 
 from capabilities import api
+from capabilities.fakes import Registry
 from capabilities.models import ModuleDecision
-from capabilities.practice import Registry
 from capabilities.transport import PATH
 from outbox.admin.base import may
-from outbox.site.demo.practice import remote
+from outbox.site.demo.fakes import remote
 from outbox.site.identity import DEMO
 
 POLLS = {

@@ -5,7 +5,7 @@ from django.shortcuts import redirect, render
 from django.utils.translation import gettext as _
 
 from outbox.admin.base import may
-from outbox.site.demo.practice import Mood, remote
+from outbox.site.demo.fakes import Mood, remote
 
 
 def practice(request: HttpRequest) -> HttpResponse:

@@ -4,7 +4,7 @@ import signal
 from pathlib import Path
 
 from capabilities import api as capabilities
-from capabilities.practice import Registry
+from capabilities.fakes import Registry
 from escrow.practice import Casino
 from outbox import api
 from outbox.documents.api import propose, publish

@@ -3,7 +3,8 @@
 import sys
 from datetime import timedelta
 
-from capabilities import drift, registry
+from capabilities import registry
+from capabilities.kinds import drift
 from escrow import crossings, orders
 from outbox.documents.models import log
 from outbox.files import results, staging, tidying

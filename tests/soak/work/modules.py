@@ -1,8 +1,8 @@
 """Modules that are switched on and off, with changing versions and configs."""
 
 from capabilities import api, catalogue
+from capabilities.fakes import Registry
 from capabilities.models import ModuleDecision
-from capabilities.practice import Registry
 from tests.soak.project import journal
 from tests.soak.work.base import Violation, Work, differences
 

@@ -8,9 +8,10 @@ from typing import Any
 
 from django.db.models import Max
 
-from capabilities import decisions, registry, wire
+from capabilities import registry, wire
+from capabilities.kinds.base import RegistryWork
 from capabilities.models import MIXED, DriftCheck, ModuleDecision, merged
-from outbox.core import db, log
+from outbox.core import log
 from outbox.core.leases import copy_of_row, from_now
 from outbox.engine.cluster import wake
 from outbox.engine.kinds import Try, Turn, register
@@ -26,20 +27,11 @@ LATEST = timedelta(hours=1)
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Question:
+class _ListRequest:
     remote: Remote
     asked_at: datetime
     # What was applied as it was asked, which is all that the reply may judge: by key, the generation and when.
     applied: dict[int, tuple[int, datetime | None]]
-
-
-def check_drift(*, actor: object, reason: str | None = None) -> None:
-    """Have the registry's list compared with our decisions now, by the job."""
-    decisions.name_of(actor)
-    reason = decisions.clean_reason(reason)
-    with db.write_transaction():
-        AuditEntry.of(check_within(0), "requested", actor=actor, reason=reason).save()
-        wake(registry.DRIFT)
 
 
 def check_within(seconds: float) -> DriftCheck:
@@ -60,7 +52,7 @@ def _is_entry(entry: Any) -> bool:
 
 
 @register
-class DriftChecks(registry.RegistryWork[DriftCheck]):
+class DriftChecks(RegistryWork[DriftCheck]):
     name, model, job = "drift_checks", DriftCheck, registry.DRIFT
 
     def lock(self, remote: int) -> Remote:
@@ -69,17 +61,17 @@ class DriftChecks(registry.RegistryWork[DriftCheck]):
         list(ModuleDecision.objects.select_for_update(no_key=True).order_by("pk").values_list("pk"))
         return locked
 
-    def prepare(self, turn: Turn, rows: Sequence[DriftCheck]) -> list[_Question]:
+    def prepare(self, turn: Turn, rows: Sequence[DriftCheck]) -> list[_ListRequest]:
         decided = ModuleDecision.objects.filter(state=ModuleDecision.State.APPLIED)
         applied = {row.pk: (row.generation, row.applied_at) for row in decided}
-        return [_Question(remote=turn.remote, asked_at=turn.now, applied=applied) for _check in rows]
+        return [_ListRequest(remote=turn.remote, asked_at=turn.now, applied=applied) for _check in rows]
 
-    def perform(self, question: _Question, client: Client) -> Result:
-        answer = wire.ask(question.remote, "list", {"status": "enabled"})
+    def perform(self, request: _ListRequest, client: Client) -> Result:
+        answer = wire.ask(request.remote, "list", {"status": "enabled"})
         entries = answer.payload.get("capabilities")
         # An incomplete list would look like drift.
         if not answer.error and not (isinstance(entries, list) and all(map(_is_entry, entries))):
-            answer = answer.doubted("The reply is not a list of capabilities")
+            answer = answer.as_unsure("The reply is not a list of capabilities")
         return answer.as_result()
 
     def end_backoffs(self, turn: Turn) -> None:
@@ -105,15 +97,15 @@ class DriftChecks(registry.RegistryWork[DriftCheck]):
             check.write_if_leased(**changes)
 
 
-def _compare(question: _Question, entries: list[Any]) -> int:
+def _compare(request: _ListRequest, entries: list[Any]) -> int:
     """Returns how many modules have drifted."""
     enabled = defaultdict(set)
     for entry in entries:
         if entry["enabled"]:
             enabled[entry["manifest"]["capability"]].add(entry["manifest"]["version"])
-    rows = ModuleDecision.objects.select_for_update(no_key=True).filter(pk__in=question.applied).order_by("pk")
-    unchanged = [row for row in rows if (row.generation, row.applied_at) == question.applied[row.pk]]
-    return sum(_judge(row, enabled[row.slug], question.asked_at) for row in unchanged)
+    rows = ModuleDecision.objects.select_for_update(no_key=True).filter(pk__in=request.applied).order_by("pk")
+    unchanged = [row for row in rows if (row.generation, row.applied_at) == request.applied[row.pk]]
+    return sum(_judge(row, enabled[row.slug], request.asked_at) for row in unchanged)
 
 
 def _judge(row: ModuleDecision, versions: set[str], asked_at: datetime) -> bool:
@@ -124,7 +116,7 @@ def _judge(row: ModuleDecision, versions: set[str], asked_at: datetime) -> bool:
             found = found or "An enable on other terms went unanswered, and the list shows no config"
         row.write(unanswered_at=None, stray_terms="")
     if found:
-        row.write(**row.afresh(), held_terms=MIXED if versions else row.held_terms)
+        row.write(**row.restart_changes(), held_terms=MIXED if versions else row.held_terms)
         AuditEntry.of(row, "drifted", actor=ACTOR, reason=found, generation=row.generation).save()
         log.warning("capabilities.drifted", module=row.slug, generation=row.generation, found=found)
         wake(registry.PROJECT)

@@ -18,7 +18,7 @@ class Mood(models.TextChoices):
     DOWN = ("down", _("Refuses connections. The breaker opens, and the backlog waits without spending attempts."))
 
 
-class PracticeRemote:
+class FakeRemote:
     def __init__(self) -> None:
         self.mood = Mood.HEALTHY
         # By path. Each part of the demo adds its own.
@@ -42,4 +42,4 @@ class PracticeRemote:
         return replace(response, delay=3) if self.mood == Mood.SLOW else response
 
 
-remote = PracticeRemote()
+remote = FakeRemote()

@@ -7,9 +7,11 @@ from typing import Any
 
 from django.utils import timezone
 
-from capabilities import drift, registry, signals, wire
+from capabilities import registry, signals, wire
+from capabilities.kinds import drift
+from capabilities.kinds.base import RegistryWork
 from capabilities.models import MIXED, ModuleDecision, merged
-from capabilities.wire import Answer
+from capabilities.wire import TaskResult
 from outbox.core import log
 from outbox.core.announcements import announce
 from outbox.core.leases import copy_of_row
@@ -23,7 +25,7 @@ ACTOR = "projector"
 
 
 @register
-class Projections(registry.RegistryWork[ModuleDecision]):
+class Projections(RegistryWork[ModuleDecision]):
     name, model, job = "projections", ModuleDecision, registry.PROJECT
     counted_as = {Done: "projected", Retry: "failed", Wait: "failed", Refused: "failed"}
 
@@ -46,7 +48,7 @@ class Projections(registry.RegistryWork[ModuleDecision]):
             _record(locked[each.row.pk], each, turn.now)
 
 
-def _send(remote: Remote, decision: ModuleDecision) -> Answer:
+def _send(remote: Remote, decision: ModuleDecision) -> TaskResult:
     if not decision.enabled:
         return _disable(remote, decision.slug, decision.reason)
     # The registry answers `alreadyEnabled` without comparing terms, so any others must be disabled first.
@@ -61,25 +63,25 @@ def _send(remote: Remote, decision: ModuleDecision) -> Answer:
     return replace(_confirmed(answer, "alreadyEnabled", payload | {"enabled": True}), cleared=disables_first)
 
 
-def _disable(remote: Remote, slug: str, reason: str) -> Answer:
+def _disable(remote: Remote, slug: str, reason: str) -> TaskResult:
     answer = wire.ask(remote, "disable", {"capability": slug} | ({"reason": reason} if reason else {}))
     return _confirmed(answer, "notEnabled", {"capability": slug, "enabled": False})
 
 
-def _confirmed(answer: Answer, as_good: str, state: dict[str, Any]) -> Answer:
+def _confirmed(answer: TaskResult, as_good: str, state: dict[str, Any]) -> TaskResult:
     """A success only if the registry reports `state`, or says with the code `as_good` that it was so already."""
     if answer.code == as_good:
-        return Answer(reply=answer.reply)
+        return TaskResult(reply=answer.reply)
     # Of its members, only the version is optional.
     reported = {"version": state.get("version")} | answer.payload
     if answer.error or (state.items() <= reported.items() and reported["enabled"] is state["enabled"]):
         return answer
-    return answer.doubted("The reply reports another state than the one that was asked for")
+    return answer.as_unsure("The reply reports another state than the one that was asked for")
 
 
 def _record(row: ModuleDecision, tried: Try[ModuleDecision], now: datetime) -> None:
     """`row` is the decision as it is now, and `tried.row` as it was sent."""
-    sent, answer, is_lost = tried.row, Answer.of(tried.result), tried.result.failure is Failure.LOST
+    sent, answer, is_lost = tried.row, TaskResult.of(tried.result), tried.result.failure is Failure.LOST
     # A request that outlived its lease may have arrived after a later one.
     if answer.unsure or not tried.is_leased:
         _note_unanswered(row, row.held_terms if is_lost else sent.terms if sent.enabled else "")

@@ -10,8 +10,10 @@ from django.utils.translation import gettext as _
 
 from capabilities import catalogue, registry, signals
 from capabilities.errors import AlreadyEnabled, InvalidArgument, InvalidConfig, NotEnabled, StalePlan
+from capabilities.kinds import drift
 from capabilities.models import ModuleDecision
 from capabilities.options import options
+from capabilities.reading import find_decision
 from outbox.core import db
 from outbox.core.announcements import announce
 from outbox.core.leases import copy_of_row
@@ -39,7 +41,7 @@ class Plan:
 
 def plan_enable(slug: str, version: str, *, config: Mapping[str, Any] | None = None, delegate: object = None) -> Plan:
     """Raise what `enable` would raise, and write nothing."""
-    module, present = catalogue.find(slug, version), find(slug)
+    module, present = catalogue.find(slug, version), find_decision(slug)
     check_can_enable(present)
     if delegate is not None:
         raise InvalidConfig(f"{module} cannot have a delegate: only modules that are served here can be enabled.")
@@ -49,20 +51,20 @@ def plan_enable(slug: str, version: str, *, config: Mapping[str, Any] | None = N
         enabled=True,
         config=module.clean_config(config, did=options().did),
         generation=present.generation + 1 if present else 1,
-        hold=registry.hold(),
+        hold=registry.why_blocked(),
     )
 
 
 def plan_disable(slug: str) -> Plan:
     """Raise what `disable` would raise, and write nothing."""
-    present = _enabled(slug, find(slug))
+    present = _enabled(slug, find_decision(slug))
     return Plan(
         slug=slug,
         version=present.version,
         enabled=False,
         config=present.config,
         generation=present.generation + 1,
-        hold=registry.hold(),
+        hold=registry.why_blocked(),
     )
 
 
@@ -93,7 +95,7 @@ def enable(
         if not first:
             check_can_enable(decision)
             _check_generation(slug, generation, decision.generation + 1)
-            decision.write(**terms, **decision.afresh(), generation=decision.generation + 1)
+            decision.write(**terms, **decision.restart_changes(), generation=decision.generation + 1)
         _publish(decision, "enabled", actor, reason)
     return decision
 
@@ -106,7 +108,7 @@ def disable(slug: str, *, actor: object, reason: str | None = None, generation: 
         decision = _enabled(slug, lock(slug))
         _check_generation(slug, generation, decision.generation + 1)
         terms = {"enabled": False, "disabled_at": timezone.now(), "disabled_by": name, "reason": reason}
-        decision.write(**terms, **decision.afresh(), generation=decision.generation + 1)
+        decision.write(**terms, **decision.restart_changes(), generation=decision.generation + 1)
         _publish(decision, "disabled", actor, reason)
     return decision
 
@@ -115,7 +117,7 @@ def retry(slug: str, *, actor: object, reason: str | None = None) -> bool:
     """End a projection's wait. False if it is applied, or is being sent."""
     name_of(actor)
     reason = clean_reason(reason)
-    if not (find(slug) or catalogue.served(str(slug))):
+    if not (find_decision(slug) or catalogue.served(str(slug))):
         raise catalogue.unknown(slug)
     with db.write_transaction():
         decision = lock(slug)
@@ -130,9 +132,13 @@ def retry(slug: str, *, actor: object, reason: str | None = None) -> bool:
     return True
 
 
-def find(slug: object) -> ModuleDecision | None:
-    usable = isinstance(slug, str) and is_storable(slug)
-    return ModuleDecision.objects.filter(slug=slug).first() if usable else None
+def check_drift(*, actor: object, reason: str | None = None) -> None:
+    """Have the registry's list compared with our decisions now, by the job."""
+    name_of(actor)
+    reason = clean_reason(reason)
+    with db.write_transaction():
+        AuditEntry.of(drift.check_within(0), "requested", actor=actor, reason=reason).save()
+        wake(registry.DRIFT)
 
 
 def lock(slug: str) -> ModuleDecision | None:
