@@ -9,7 +9,7 @@ from django.test.utils import CaptureQueriesContext
 
 from capabilities import actions, api, catalogue, signals
 from capabilities.models import ModuleDecision
-from outbox.models import AuditEntry, Remote
+from outbox.models import AuditEntry
 from tests.capabilities.helpers import DID, POLLS, audited, decision, disable, enable, project
 from tests.host.models import Member
 from tests.support.helpers import race
@@ -125,7 +125,6 @@ def test_a_plans_generation_is_checked_under_the_lock(identity, monkeypatch, dec
 def test_decisions_wait_for_a_renamed_registry_and_then_reach_it(registry, settings):
     enable()
     project()
-    Remote.objects.filter(name="registry").update(name="trust")
     settings.OUTBOX = {"REMOTES": {"trust": settings.OUTBOX["REMOTES"]["registry"]}}
     disable()
     project()

@@ -77,7 +77,7 @@ def rename(settings):
     def rename(old, new):
         remotes = {new if name == old else name: each for name, each in settings.OUTBOX["REMOTES"].items()}
         settings.OUTBOX = settings.OUTBOX | {"REMOTES": remotes, "PEERS": None}
-        assert Remote.objects.filter(name=old).update(name=new)
+        outbox.rename_remote(old, new, actor="ada")
 
     return rename
 

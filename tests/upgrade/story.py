@@ -37,7 +37,7 @@ from outbox.documents.practice import Peer
 from outbox.engine import jobs
 from outbox.engine.budget import Budget
 from outbox.files import api as files
-from outbox.testing import Receiver
+from outbox.testing import Receiver, Response
 from tests.files.servers import PASSWORD, USERNAME, WsgiDAV
 
 ADA, BOB = "@ada:example.org", "@bob:example.org"
@@ -132,7 +132,7 @@ class Story:
         def answer(request):
             path = request.path.removeprefix(PATHS["casino"])
             if deaf and path in {"/api/games/escrow/settled", "/api/mischief/claim"}:
-                return 500
+                return Response(500, body={"error": "Failed", "path": request.path})
             return casino(type(request)(**vars(request) | {"path": path}))
 
         @escrow.order_handler(
@@ -218,7 +218,8 @@ class Story:
             if request.body == b"in flight":
                 reached.set()
                 self.stopped.wait()
-            return {b"parked": 410, b"failed": 500, b"stream 1": 500}.get(request.body, 200)
+            status = {b"parked": 410, b"failed": 500, b"stream 1": 500}.get(request.body, 200)
+            return Response(status, body=b"" if status == 200 else f"Cannot POST {request.path}".encode())
 
         for name in ("crm", "hooks", "partner"):
             self.servers[name].default = answer

@@ -75,6 +75,12 @@ def test_no_row_is_lost_and_the_old_settings_and_schedules_stand(upgraded):
     assert [sources[name] for name in ("crm", "hooks", "partner")] == ["settings", "api", "admin"]
 
 
+@pytest.mark.parametrize("key", ["crm-key", "hook-key", "former-key", "tenant-key", "casino-key", "paris-key"])
+def test_no_table_holds_the_path_of_a_url_any_more(upgraded, key):
+    assert key in repr(upgraded.facts["tables"])
+    assert [table for table, rows in upgraded.snapshot.rows.items() if key in repr(rows)] == []
+
+
 def test_owed_messages_arrive_once_whole_and_signed_under_their_old_ids(upgraded):
     drain("outbox.drain")
     pending = '{{"pending":"für {}"}}'.format
