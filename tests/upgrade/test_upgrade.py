@@ -179,6 +179,35 @@ def test_the_ledger_answers_what_was_unheard_and_moves_nothing_twice(upgraded):
     assert (Crossing.objects.owed().count(), Order.objects.owed().count()) == (0, 0)
 
 
+def test_old_crossings_count_towards_the_exposure(upgraded, settings):
+    settings.ESCROW = {"REMOTES": ["casino"]}
+    assert poll(upgraded) == (930, 700)
+    # It has paid 100 in, and 40, 25 and 700 out, which leaves 9,335 of the default 10,000.
+    over = upgraded.casino.offer("cashout", ADA, 9336)
+    assert (poll(upgraded), Crossing.objects.get(guid=over).state) == ((930, 700), "review")
+    upgraded.casino.offer("cashout", "@eve:example.org", 9335)
+    poll(upgraded)
+    assert escrow.balance("@eve:example.org") == 9335
+
+
+def test_a_renamed_remote_keeps_its_old_ledger_keys_and_documents(upgraded, settings):
+    declared = dict(settings.OUTBOX["REMOTES"])
+    declared["sales"] = declared.pop("crm")
+    settings.OUTBOX = settings.OUTBOX | {"REMOTES": declared}
+    assert api.emit("sales", "/events", b"delivered", key="order-7").state == "delivered"
+
+    api.rename_remote("casino", "games", actor="ada")
+    settings.ESCROW = settings.ESCROW | {"REMOTES": ["games"]}
+    handle_orders("games")
+    offer_all_again(upgraded.casino)
+    assert poll(upgraded) == (930, 700)
+    assert {"settled-cashout", "answered-order"} <= upgraded.casino.verdicts.keys()
+
+    api.rename_remote("paris", "head-office", actor="ada")
+    drain("documents.deliver")
+    assert [len(upgraded.paris.updates(each)) for each in Document.objects.order_by("pk")] == [3, 0, 1]
+
+
 def test_module_decisions_reach_the_registry(upgraded):
     polls = {"capability": "polls", "version": "1.0", "specs": ["polls/*"]}
     modules.register_module(polls, config_schema={"properties": {"quorum": {"type": "integer"}}})
