@@ -128,7 +128,7 @@ def test_decisions_wait_for_a_renamed_registry_and_then_reach_it(registry, setti
     settings.OUTBOX = {"REMOTES": {"trust": settings.OUTBOX["REMOTES"]["registry"]}}
     disable()
     project()
-    assert ("no remote named 'registry'" in decision().why, list(registry.enabled)) == (True, ["git-trust"])
+    assert ("no longer in the settings" in decision().why, list(registry.enabled)) == (True, ["git-trust"])
     settings.CAPABILITIES = settings.CAPABILITIES | {"REGISTRY": "trust"}
     project()
     assert (decision().state, registry.enabled) == ("applied", {})
