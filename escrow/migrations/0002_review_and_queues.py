@@ -135,6 +135,18 @@ class Migration(migrations.Migration):
         migrations.AddIndex(
             model_name="crossing",
             index=models.Index(
+                condition=models.Q(("original__isnull", False)), fields=["original"], name="escrow_crossing_original"
+            ),
+        ),
+        migrations.AddIndex(
+            model_name="order",
+            index=models.Index(
+                condition=models.Q(("original__isnull", False)), fields=["original"], name="escrow_order_original"
+            ),
+        ),
+        migrations.AddIndex(
+            model_name="crossing",
+            index=models.Index(
                 condition=models.Q(("queued", True)),
                 fields=["remote", "account_name", "id"],
                 name="escrow_crossing_queued",

@@ -94,6 +94,11 @@ def _list_indexes(table: str) -> list[models.Index]:
     return [models.Index(name=f"{table}_{name}", fields=[*each, "offered_at", "id"]) for name, each in filters.items()]
 
 
+def _original_index(table: str) -> models.Index:
+    """Without it, checking the foreign key would read the whole table for each row that is deleted."""
+    return models.Index(name=f"{table}_original", fields=["original"], condition=Q(original__isnull=False))
+
+
 class CrossingQuerySet(OwedQuerySet["Crossing"]):
     def owed(self) -> Self:
         """Undecided, or decided and not yet heard by the remote."""
@@ -181,6 +186,7 @@ class Crossing(Offered):
             ),
             models.Index(name="escrow_crossing_flagged", fields=["id"], condition=_FLAGGED),
             models.Index(name="escrow_crossing_account", fields=["account_name"]),
+            _original_index("escrow_crossing"),
             *_list_indexes("escrow_crossing"),
         ]
         constraints = [
@@ -260,6 +266,7 @@ class Order(Offered):
         permissions = [("retry_order", "Can retry order")]
         indexes = [
             models.Index(name="escrow_order_due", fields=["remote", "due_at"], condition=Q(due_at__isnull=False)),
+            _original_index("escrow_order"),
             *_list_indexes("escrow_order"),
         ]
         constraints = [
