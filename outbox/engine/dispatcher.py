@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from django.db import connection
 from django.utils import timezone
@@ -54,12 +54,14 @@ class Claimed(Generic[Item]):
     items: Sequence[Item] = ()
     # Set where a limit, and not a lack of work, stopped the claim: seconds until it is worth another.
     again_in: float | None = None
+    skipped_locked: bool = False
 
 
 @dataclass(frozen=True)
 class _Ended(Generic[Item]):
     counts: Counter[str]
     claimed: Claimed[Item]
+    postponed: Sequence[Finished[Item, Any]]
 
 
 class Lane(Protocol[Item, Result]):
@@ -68,7 +70,8 @@ class Lane(Protocol[Item, Result]):
     # The outcomes that this turn has recorded, by name.
     counts: Counter[str]
 
-    def record(self, finished: Sequence[Finished[Item, Result]]) -> None: ...
+    def record(self, finished: Sequence[Finished[Item, Result]]) -> Sequence[Finished[Item, Result]] | None:
+        """Returns those that must wait for a later turn, because their rows are locked."""
 
     def claim(self, room: int, running: int) -> Claimed[Item]:
         """Lease up to `room` items, beside the `running` that this run has in flight."""
@@ -280,9 +283,9 @@ class _Dispatcher(Generic[Key, Item, Result]):
                 sql.limit_waits()
                 lane = self.work.open(key)
                 finished, room, running = state()
-                if finished:
-                    lane.record(finished)
-                return _Ended(lane.counts, lane.claim(room, running) if self.claiming else Claimed[Item]())
+                postponed = lane.record(finished) if finished else None
+                claimed = lane.claim(room, running) if self.claiming else Claimed[Item]()
+                return _Ended(lane.counts, claimed, postponed or ())
         except Exception as error:
             if not isinstance(error, db.UNAVAILABLE):
                 log.exception("lane.failed", lane=str(key))
@@ -296,12 +299,16 @@ class _Dispatcher(Generic[Key, Item, Result]):
             self.record_singly(key)
         if isinstance(ended, Exception):
             return False
-        self.stuck_since.pop(key, None)
+        was_stuck = self.stuck_since.pop(key, None) is not None
         self.turns.pop(key, None)
         if rest := self.unrecorded.pop(key, [])[recorded:]:
             self.unrecorded[key], self.turns[key] = rest, 0.0
         elif ended.claimed.again_in is not None:
             self.turns[key] = time.monotonic() + ended.claimed.again_in
+        if ended.postponed or ended.claimed.skipped_locked:
+            self.unrecorded[key] += ended.postponed
+            self.stuck_since[key] = now = time.monotonic()
+            self.turns[key] = 0.0 if rest else now + (LOOK_EVERY if was_stuck else SHORTEST_PAUSE)
         self.counts.update(ended.counts)
         for item in ended.claimed.items:
             self.start(key, item)
@@ -351,7 +358,8 @@ class _Dispatcher(Generic[Key, Item, Result]):
             try:
                 with db.write_transaction():
                     lane = self.work.open(key)
-                    lane.record([finished])
+                    postponed = lane.record([finished])
+                self.unrecorded[key] += postponed or ()
                 self.counts.update(lane.counts)
             except db.UNAVAILABLE:
                 self.unrecorded[key].append(finished)

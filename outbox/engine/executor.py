@@ -2,6 +2,7 @@
 
 import json
 import random
+import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from typing import Any
 
 from django.db import transaction
 
-from outbox.core import db, sql
+from outbox.core import db, log, sql
 from outbox.core.budget import Budget
 from outbox.core.connections import meanwhile
 from outbox.core.jobs import Counts, Job
@@ -122,11 +123,13 @@ class _Item:
     remote: Remote
     # Or why the remote cannot be used.
     endpoint: Endpoint | str
-    # None for a kind's own probe.
-    row: Any = None
+    # One row, or several of a batched kind, or none for a kind's own probe.
+    rows: Sequence[Any] = ()
     task: Any = None
     is_probe: bool
     started_at: datetime
+    # When its result first had to wait for a locked row, by the monotonic clock.
+    postponed_at: float | None = None
 
 
 class _Work:
@@ -147,9 +150,9 @@ class _Work:
         if isinstance(endpoint, str):
             # No row is at fault, so they wait for the fix as they would in an outage.
             return Result(failure=Failure.OUTAGE, error=endpoint)
-        if item.row is None and kind.probe:
+        if not item.rows and kind.probe:
             return kind.probe(client_for(endpoint))
-        if item.row.due_at < from_now(endpoint.timeout):
+        if item.rows[0].due_at < from_now(endpoint.timeout):
             # Its lease would end before its request did, and another worker would then send it too.
             return Result(failure=Failure.LOCAL, error="The worker stalled before sending", permanent=True)
         if not kind.renews_leases:
@@ -177,17 +180,24 @@ class _Lane:
 
     # Recording.
 
-    def record(self, finished: Sequence[Finished[_Item, Result]], *, is_locked: bool = True) -> None:
-        rows = [each.item.row for each in finished if each.item.row is not None]
+    def record(
+        self, finished: Sequence[Finished[_Item, Result]], *, is_locked: bool = True
+    ) -> list[Finished[_Item, Result]]:
+        rows = [row for each in finished for row in each.item.rows]
+        busy = set(map(id, self.kind.locked_elsewhere(self.turn, rows))) if is_locked else set()
+        rows = [row for row in rows if id(row) not in busy]
         leased = set(map(id, self.kind.rows.still_leased(rows))) if rows else set()
         tries, is_back = [], False
         for each in finished:
             item, result, was_open = each.item, each.result, self.breaker.is_open
             if isinstance(result, Exception):
                 result = Result(failure=Failure.INTERNAL, error=internal_error(result), data=result)
-            self.observe(item, result)
-            is_back |= was_open and not result.failure
-            if row := item.row:
+            if item.postponed_at is None:
+                self.observe(item, result)
+                is_back |= was_open and not result.failure
+            for row in item.rows:
+                if id(row) in busy:
+                    continue
                 outcome = self._judge(row, result, was_open=was_open)
                 known = {"row": row, "task": item.task, "started_at": item.started_at}
                 tries.append(Try(**known, result=result, outcome=outcome, is_leased=id(row) in leased))
@@ -196,6 +206,17 @@ class _Lane:
         self._apply(tries)
         if is_back and not self.kind.is_periodic:
             self.kind.end_backoffs(self.turn)
+        return self._postpone(finished, busy) if busy else []
+
+    def _postpone(self, finished: Sequence[Finished[_Item, Result]], busy: set[int]) -> list[Finished[_Item, Result]]:
+        postponed, now = [], time.monotonic()
+        for each in finished:
+            rows, since = [row for row in each.item.rows if id(row) in busy], each.item.postponed_at or now
+            if rows and now - since > db.PATIENCE:
+                log.warning("result.abandoned", lane=str((self.kind, self.remote.pk)), count=len(rows))
+            elif rows:
+                postponed.append(replace(each, item=replace(each.item, rows=rows, postponed_at=since)))
+        return postponed
 
     def observe(self, item: _Item, result: Result) -> None:
         health, probe = self.health, item.is_probe and self.breaker.is_open
@@ -207,7 +228,8 @@ class _Lane:
                 health.probe_in(0)
         elif result.failure is Failure.OUTAGE:
             rules = {"to_open": self.kind.failures_to_open, "probes": self.kind.probes}
-            health.failed(result.error, item.row and item.row.pk, probe=probe, **rules)  # type: ignore[arg-type]
+            suspect = item.rows[0].pk if item.rows and not self.kind.is_batched else None
+            health.failed(result.error, suspect, probe=probe, **rules)  # type: ignore[arg-type]
         elif result.failure is Failure.REJECTED:
             health.answered(result.error, probe=probe)
         elif probe:
@@ -226,7 +248,7 @@ class _Lane:
             if breaker.probe_at:
                 is_suspect = breaker.suspect == row.pk and not self.kind.probe
                 return Wait(error=error, delay=(breaker.probe_at - self.turn.now).total_seconds() if is_suspect else 0)
-            if result.failure is Failure.OUTAGE and (was_open or not self._fails_alone(row)):
+            if result.failure is Failure.OUTAGE and (was_open or self.kind.is_batched or not self._fails_alone(row)):
                 return Wait(error=error, delay=FREE_RETRY)
         return self._spend_attempt(row, error, permanent=result.permanent)
 
@@ -290,7 +312,8 @@ class _Lane:
         if limit <= 0:
             return Claimed(again_in=LOOK_EVERY if turn.again_in is None else turn.again_in)
         items = self._lease(kind.select(turn, limit))
-        return Claimed(items, LOOK_EVERY if turn.again_in is None and len(items) == limit else turn.again_in)
+        again_in = LOOK_EVERY if turn.again_in is None and len(items) == limit else turn.again_in
+        return Claimed(items, again_in, bool(turn.skipped))
 
     def claim_these(self, select: Callable[[Turn], Sequence[Leased]]) -> list[_Item]:
         return self._lease(select(self.turn), lost_too=True) if self._may_send() else []
@@ -315,7 +338,7 @@ class _Lane:
         elif is_due and turn.again_in is None:
             self._rest_or_close()
         health.save()
-        return Claimed(items, turn.again_in)
+        return Claimed(items, turn.again_in, bool(turn.skipped))
 
     def _rest_or_close(self) -> None:
         """Nothing is due that could be the probe, so the breaker cannot learn for itself that the remote is back."""
@@ -340,7 +363,8 @@ class _Lane:
             return []
         kind.rows.claim(rows, seconds=kind.lease_seconds(self.remote))
         endpoint, tasks = self._endpoint(), kind.prepare(self.turn, rows)
-        return [self._item(endpoint, row, task) for row, task in zip(rows, tasks, strict=True)]
+        batches = [rows] if kind.is_batched else [[row] for row in rows]
+        return [self._item(endpoint, batch, task) for batch, task in zip(batches, tasks, strict=True)]
 
     def _endpoint(self) -> Endpoint | str:
         try:
@@ -348,9 +372,9 @@ class _Lane:
         except UnusableRemote as error:
             return str(error)
 
-    def _item(self, endpoint: Endpoint | str, row: Any = None, task: Any = None) -> _Item:
+    def _item(self, endpoint: Endpoint | str, rows: Sequence[Any] = (), task: Any = None) -> _Item:
         known = {"kind": self.kind, "remote": self.remote, "started_at": self.turn.now}
-        return _Item(**known, endpoint=endpoint, row=row, task=task, is_probe=self.breaker.is_open)  # type: ignore[arg-type]
+        return _Item(**known, endpoint=endpoint, rows=rows, task=task, is_probe=self.breaker.is_open)  # type: ignore[arg-type]
 
 
 def close_orphaned_breakers() -> None:

@@ -37,6 +37,8 @@ class Turn:
     is_probe: bool = False
     # `select` sets this where a limit, and not a lack of work, stopped it: seconds until another turn is worthwhile.
     again_in: float | None = None
+    # The primary keys of locked rows that the kind has skipped. The next turn is then on a thread that can wait.
+    skipped: set[int] = field(default_factory=set)
     counts: Counter[str] = field(default_factory=Counter)
     # Whatever `select` has worked out that `prepare` needs.
     data: Any = None
@@ -86,6 +88,9 @@ class Kind(Generic[Row]):
     probe: Callable[[Client], Result] | None = None
     # Whether `perform` can take longer than a lease. `renew` is then called every few seconds while it runs.
     renews_leases: ClassVar[bool] = False
+    # Whether the rows that one turn claims are performed together. `prepare` then returns one task, each row gets its
+    # result, `room` and the limit of `select` count tasks, and an outage is never blamed on one row.
+    is_batched: ClassVar[bool] = False
 
     def __repr__(self) -> str:
         return self.name
@@ -142,6 +147,13 @@ class Kind(Generic[Row]):
 
     def retry_policy(self, remote: Remote) -> RetryPolicy:
         return self.retry
+
+    def locked_elsewhere(self, turn: Turn, rows: Sequence[Row]) -> Sequence[Row]:
+        """Those of the finished rows that another transaction has locked. Their results are kept for a later turn.
+
+        By default their locks are waited for, which suits rows that the application's transactions never lock.
+        """
+        return ()
 
     def apply(self, turn: Turn, tries: Sequence[Try[Row]]) -> None:
         """Write the outcomes, and end the leases."""
