@@ -1,11 +1,11 @@
 """Everything that an application calls. See docs/documents.md."""
 
+from outbox.documents.actions import close, resume, retry
 from outbox.documents.errors import AlreadyAnswered, DocumentClosed, DocumentError, DocumentStalled, InvalidDocument
 from outbox.documents.hooks import gate, proposal_hook
 from outbox.documents.protocol import Admit, Later, Reject
 from outbox.documents.publishing import decide, propose, publish, updates
 from outbox.documents.sessions import hint_session, open_session, seal_session
-from outbox.documents.steering import close, resume, retry
 
 __all__ = [
     "Admit",

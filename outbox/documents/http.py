@@ -1,4 +1,4 @@
-"""The transport that ships: signed POSTs to where the peer mounts outbox.documents.urls."""
+"""The default transport: signed POSTs to where the peer mounts outbox.documents.urls."""
 
 import secrets
 from collections.abc import Sequence
@@ -13,9 +13,6 @@ from outbox.models import Remote
 from outbox.transport import signing, urls
 from outbox.transport.client import client_for
 from outbox.transport.reply import Cause, Reply
-
-# What a proxy says when nothing is behind it.
-_GATEWAY = {502, 503, 504}
 
 
 def signed(request: Request, *, sender: str, recipient: str, keys: Sequence[str]) -> tuple[bytes, dict[str, str]]:
@@ -47,10 +44,10 @@ class HttpTransport:
         body, headers = signed(request, sender=self.node, recipient=self.peer_node, keys=keys)
         client = client_for(self.endpoint)
         reply = client.request("POST", wire.path_of(request), body=body, headers=headers)
-        # The id is new each time, so no earlier reply, and no request, can pass for the reply to this one.
+        # The id is new each time, so no earlier reply, and no request, can be mistaken for the reply to this one.
         is_ours = reply.headers.get("webhook-id") == wire.REPLY_ID + headers["webhook-id"]
         if not (is_ours and signing.is_signed(reply.headers, reply.body, keys)):
-            return self._unproven(reply)
+            return self._unverified(reply)
         try:
             # The status is not signed, so the body alone decides.
             fields = wire.load_object(reply.body)
@@ -60,9 +57,10 @@ class HttpTransport:
         except Refusal as fault:
             return Receipt(error=f"The reply is malformed. {fault.message}", reply=reply)
 
-    def _unproven(self, reply: Reply) -> Receipt:
-        """Anyone could have said this, so it only ever explains a wait."""
-        if reply.cause is Cause.UNREACHABLE or reply.status in _GATEWAY:
+    def _unverified(self, reply: Reply) -> Receipt:
+        """Anyone could have sent a reply that is not signed, so it is always a failure, and only explains the wait."""
+        # A 401 is an outage too, but it is the peer's own refusal of our signature, and needs a person.
+        if reply.cause is Cause.UNREACHABLE or (reply.is_outage and reply.status not in {None, 401}):
             return Receipt(error=reply.error or reply.problem, setback=Setback.AWAY, reply=reply)
         if reply.status is None:
             setback = Setback.UNKNOWN if reply.cause is Cause.UNRESOLVED else ""
@@ -71,7 +69,7 @@ class HttpTransport:
             said = self._quote(wire.load_object(reply.body))
         except Refusal:
             said = ""
-        error = f"HTTP {reply.status}, {said}" if said else reply.error or "The reply is not signed by it"
+        error = f"HTTP {reply.status}, {said}" if said else reply.error or "The reply is not signed with its secret"
         if reply.ok or reply.status in {404, 410}:
             return Receipt(error=f"That is not {self.peer_node}. {error}", setback=Setback.UNKNOWN, reply=reply)
         return Receipt(error=error, reply=reply)

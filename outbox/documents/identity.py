@@ -11,17 +11,17 @@ State = Document.State
 
 
 def is_peer(remote: Remote) -> bool:
-    """A signing secret is not enough, since the receiver of a webhook holds one too."""
+    """A signing secret is not enough, since the receiver of a webhook has one too."""
     if (listed := options().peers) is not None:
         return remote.name in listed
     return Document.objects.filter(peer=remote).exclude(proposed_here=False, state=State.DECLINED).exists()
 
 
 def node_of(peer: Remote) -> str:
-    """The name to propose to: that of the newest document which the peer is known to hold, or else the remote's."""
+    """The name to propose to: that of the newest document which the peer is known to have, or else the remote's."""
     answered = Envelope.objects.filter(document=OuterRef("pk"), answered_at__isnull=False)
-    held = ~Q(proposed_here=True, state__in=[State.PROPOSED, State.CLOSED]) | Exists(answered)
-    return Document.objects.filter(held, peer=peer).values_list("peer_node", flat=True).last() or peer.name
+    known = ~Q(proposed_here=True, state__in=[State.PROPOSED, State.CLOSED]) | Exists(answered)
+    return Document.objects.filter(known, peer=peer).values_list("peer_node", flat=True).last() or peer.name
 
 
 def remotes_known_as(node: str) -> list[Remote]:

@@ -32,7 +32,7 @@ _CLEANERS: dict[str, Cleaner] = {"NODE": _node, "PEERS": remote_names, "DOCUMENT
 
 
 def read() -> tuple[Options, list[str]]:
-    """The options that are sound, and a sentence on each that is not."""
+    """The valid options, and a sentence on each invalid one."""
     problems: list[str] = []
     return Options(**cleaned("OUTBOX", _CLEANERS, problems, others=None)), problems
 

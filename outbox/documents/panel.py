@@ -1,4 +1,4 @@
-"""What the console is told about documents."""
+"""What monitoring and retention need to know about documents."""
 
 from django.db.models import Q
 from django.utils.translation import gettext_lazy as _
@@ -10,7 +10,7 @@ from outbox.monitoring.retention import Trimmer
 
 
 def _trim(trimmer: Trimmer) -> None:
-    """Envelopes are the document itself, and stay."""
+    """Envelopes are never trimmed, because they are the document's content."""
     trimmer.delete("deliveries", Delivery.objects.filter(at__lt=trimmer.old))
     in_use = Q(opener=Session.Opener.APP, sealed_at=None)
     trimmer.delete("sessions", Session.objects.filter(opened_at__lt=trimmer.old).exclude(in_use))
@@ -42,7 +42,9 @@ DOCUMENTS = Panel(
             remote="peer",
             since="setback_at",
             why=lambda document: f"{document.get_setback_display()}: {document.last_error}",
-            advice=_("They are tried every ten minutes. Check the peer's URL, name and secret, and retry them."),
+            advice=_("They are still being tried. Check the peer's URL, name and secret, and retry them."),
+            # A failed look-up is repeated quickly at first, so five failures may be only a few seconds' worth.
+            patience=120,
         ),
     ],
     figures=[

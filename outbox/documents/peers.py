@@ -5,19 +5,21 @@ from datetime import datetime, timedelta
 from django.utils import timezone
 
 from outbox.core.db import write_transaction
-from outbox.documents import lines
+from outbox.documents import queue, states
 from outbox.documents.http import HttpTransport
 from outbox.documents.models import Document, Presence
 from outbox.documents.models.log import DocumentQuerySet
 from outbox.documents.models.peers import Setback
 from outbox.documents.options import options
-from outbox.documents.transport import Receipt, Transport
+from outbox.documents.transport import Transport
+from outbox.engine.actions import probe_now
 from outbox.engine.cluster import wake
 from outbox.models import Remote
-from outbox.remotes import lookup
 
-# Our retry is a request that the peer hears, which makes it retry. Two that both keep failing must not spin.
+# The least time between two waits that a peer's requests end. Our retry is itself a request that makes the peer
+# retry, so without this two sides that both keep failing would retry in a tight loop.
 WAKE_GAP = timedelta(seconds=60)
+# How exact `Presence.heard_at` is. It saves a write for each request.
 HEARD_GAP = timedelta(seconds=5)
 
 
@@ -32,35 +34,44 @@ def _presence(peer: Remote, node: str) -> Presence:
     return Presence.objects.get_or_create(peer=peer, node=node)[0]
 
 
-def looked_up(peer: Remote, node: str, receipt: Receipt) -> None:
-    """Call it in a transaction. A peer that is found to be back has its whole backlog due."""
-    before, now = _presence(peer, node), timezone.now()
-    changes = {"woken_at": None} if receipt.setback != before.setback else {}
-    Presence.objects.filter(pk=before.pk).update(looked_at=now, setback=receipt.setback, error=receipt.error, **changes)
-    if not receipt.error:
-        lookup.note_success(peer)
-        if before.setback:
-            for document in _held_past(now, peer, node).exclude(setback=Setback.SEND_FAILED).take():
-                lines.cut_backoff(document, now)
+def looked_up(peer: Remote, node: str, setback: Setback | None, error: str, at: datetime) -> None:
+    """Record a look-up in the open transaction, unless a later one has been recorded."""
+    before = _presence(peer, node)
+    if before.looked_at and before.looked_at > at:
+        return
+    changes = {"woken_at": None} if (setback or "") != before.setback else {}
+    Presence.objects.filter(pk=before.pk).update(looked_at=at, setback=setback or "", error=error, **changes)
+    if before.setback and not setback:
+        end_backoffs(peer)
+
+
+def end_backoffs(peer: Remote) -> None:
+    """The peer is back, so make due each document that is waiting after a failed look-up."""
+    now = timezone.now()
+    for document in _backing_off(peer, now).exclude(setback=Setback.SEND_FAILED).take():
+        queue.shorten_backoff(document, now)
 
 
 def heard_from(peer: Remote, node: str) -> None:
-    """The peer has made a sound request, so its backlog is due."""
+    """The peer has made a valid request, so end its documents' backoffs, and probe it if it was down."""
     presence, now = _presence(peer, node), timezone.now()
     row, woken_at = Presence.objects.filter(pk=presence.pk), presence.woken_at
     if presence.heard_at is None or now - presence.heard_at > HEARD_GAP:
         row.update(heard_at=now)
     at = now
     if woken_at:
-        # A time that is still to come has been promised already.
+        # If it is in the future, an earlier request has already scheduled the next try for then.
         at = woken_at if woken_at > now else max(now, woken_at + WAKE_GAP)
-    held = _held_past(at, peer, node)
-    if held.exists():
+    waiting, should_probe = _backing_off(peer, at).filter(node=node), peer.is_down and at == now != woken_at
+    if should_probe or waiting.exists():
         with write_transaction():
-            if sum(lines.cut_backoff(document, at) for document in held.take()):
+            states.limit_lock_waits()
+            if should_probe:
+                probe_now(peer)
+            if sum(queue.shorten_backoff(document, at) for document in waiting.take()) or should_probe:
                 row.update(woken_at=at)
-                wake(lines.DELIVER)
+                wake(queue.DELIVER)
 
 
-def _held_past(at: datetime, peer: Remote, node: str) -> DocumentQuerySet:
-    return Document.objects.filter(peer=peer, node=node, setback__in=Setback.values, due_at__gt=at, lease=None)
+def _backing_off(peer: Remote, until: datetime) -> DocumentQuerySet:
+    return Document.objects.filter(peer=peer, setback__in=Setback.values, due_at__gt=until, lease=None)

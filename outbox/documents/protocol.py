@@ -60,7 +60,7 @@ class Hello:
 
 @dataclass(frozen=True, kw_only=True)
 class Update:
-    """An envelope on its way."""
+    """An envelope as it is sent."""
 
     position: int
     previous: str

@@ -8,7 +8,7 @@ from django.utils import timezone
 from outbox import cleaning
 from outbox.core.db import write_transaction
 from outbox.core.leases import write
-from outbox.documents import lines, peers, protocol, states
+from outbox.documents import peers, protocol, queue, states
 from outbox.documents.errors import DocumentClosed, DocumentStalled, InvalidDocument
 from outbox.documents.models import Document, Envelope
 from outbox.documents.models.log import ACK_TIMEOUT
@@ -49,7 +49,7 @@ def propose(peer: str | Remote, *, title: str, ack_timeout: int = ACK_TIMEOUT) -
         state=Document.State.PROPOSED,
         due_at=timezone.now(),
     )
-    wake(lines.DELIVER)
+    wake(queue.DELIVER)
     return document
 
 
@@ -77,12 +77,12 @@ def publish(document: Document, update: bytes) -> Envelope:
             hash=protocol.digest(row.uid, row.node, last + 1, previous, update),
             update=update,
             state=Envelope.State.PENDING,
-            line=Envelope.Line.READY,
+            line=Envelope.Queue.READY,
             due_at=now,
         )
         if row.due_at is None or row.due_at > now:
-            lines.reschedule(row)
-        wake(lines.DELIVER)
+            queue.reschedule(row)
+        wake(queue.DELIVER)
     return envelope
 
 
@@ -102,7 +102,7 @@ def _updates(document: Document) -> Iterator[bytes]:
 
 
 def decide(envelope: Envelope, answer: Final) -> bool:
-    """Answer an envelope that the gate put off. The peer is told until it has heard. False for a repeat."""
+    """Answer an envelope after the gate's Later(). The answer is sent until the peer has it. False for a repeat."""
     if not isinstance(envelope, Envelope) or envelope.is_ours:
         raise InvalidDocument("Only an Envelope of the peer's can be decided here.")
     if not isinstance(answer, Final):
@@ -114,7 +114,7 @@ def decide(envelope: Envelope, answer: Final) -> bool:
             raise DocumentClosed(f"The document {document.title!r} was closed before envelope {row} was answered.")
         if not states.answer_envelope(document, row, answer):
             return False
-        write(row, line=Envelope.Line.READY, due_at=timezone.now())
-        lines.reschedule(document)
-        wake(lines.DELIVER)
+        write(row, line=Envelope.Queue.READY, due_at=timezone.now())
+        queue.reschedule(document)
+        wake(queue.DELIVER)
     return True

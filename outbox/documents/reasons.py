@@ -1,66 +1,61 @@
 """Why a document or an envelope is not moving, in a sentence, and the row that it waits for."""
 
+from django.utils import timezone
 from django.utils.translation import gettext as _
 
 from outbox.core.times import moment
-from outbox.documents import lines
+from outbox.documents import queue
 from outbox.documents.models import Document, Envelope, Presence
 from outbox.documents.models.peers import Setback
 from outbox.engine.kinds import Reason
-from outbox.models import Remote
+from outbox.engine.reasons import of_remote, of_row
 
-State, Line = Document.State, Envelope.Line
+State, Queue = Document.State, Envelope.Queue
 
 
 def of_document(document: Document) -> Reason:
     if document.state == State.STALLED:
-        return _("%(seen)s Sending and publishing have stopped.") % {"seen": document.reason}, None
+        return _("%(reason)s Sending and publishing have stopped.") % {"reason": document.reason}, None
+    return of_row(document)
+
+
+def blocked_by(document: Document) -> Reason | None:
+    """What a document waits for that the executor does not know of."""
     if document.due_at is None:
-        return (document.reason if document.is_over else ""), None
-    if held := _held(document):
-        return held
+        return (document.reason, None) if document.reason else None
+    if document.due_at <= timezone.now():
+        return None
     if document.setback:
         return _backing_off(document, document)
-    if document.state == State.PROPOSED:
-        return _("Its proposal is due, and waiting its turn."), None
-    awaiting = lines.in_line(document, Envelope.Direction.OUT, Line.AWAITING).first()
-    if awaiting and awaiting.due_at == document.due_at:
-        return _awaiting(awaiting), awaiting
-    return _("Due, and waiting its turn."), None
+    awaiting = queue.envelopes_in(document, Envelope.Direction.OUT, Queue.AWAITING).first()
+    return (_awaiting(awaiting), awaiting) if awaiting else None
 
 
 def of_envelope(envelope: Envelope) -> Reason:
-    document = envelope.document
     if envelope.state == Envelope.State.UNDECIDED:
         return _("Waiting for the application to admit or reject it."), None
     if envelope.due_at is None:
-        unheard = envelope.last_error and envelope.answered_at
-        return (_("The peer refused our answer: %s") % envelope.last_error if unheard else envelope.reason), None
-    sentence, blocker = _of_owed(envelope, document)
+        is_refused = envelope.last_error and envelope.answered_at
+        return (_("The peer refused our answer: %s") % envelope.last_error if is_refused else envelope.reason), None
+    sentence, blocker = _of_owed(envelope, envelope.document)
     return (sentence if envelope.is_ours else _("The peer has not heard our answer. %s") % sentence), blocker
 
 
 def _of_owed(envelope: Envelope, document: Document) -> Reason:
     if envelope.is_ours and document.state == State.STALLED:
         return _("Its document is stalled."), document
-    if held := _held(document):
-        return held
+    if document.is_in_flight or of_remote(document.peer):
+        return of_row(document)
     if document.state == State.PROPOSED:
         return _("The proposal has not been answered yet."), document
-    if envelope.line == Line.TIMED:
-        return _backing_off(envelope, document)
-    if envelope.line == Line.AWAITING:
+    if envelope.line == Queue.AWAITING:
         return _awaiting(envelope), None
-    if document.setback and (head := lines.in_line(document, envelope.direction, Line.TIMED).first()):
-        return _("Behind an earlier envelope. %s.") % document.get_setback_display(), head
-    return _("Due, and waiting its turn."), None
-
-
-def _held(document: Document) -> Reason | None:
-    if document.peer.mode != Remote.Mode.ACTIVE:
-        paused = document.peer.mode == Remote.Mode.PAUSED
-        return (_("Its peer is paused.") if paused else _("Its peer is switched off.")), document.peer
-    return (_("Its document is being delivered now."), None) if document.is_in_flight else None
+    first = document.setback and queue.envelopes_in(document, envelope.direction, Queue.TIMED).first()
+    if not (first and first.due_at and first.due_at > timezone.now()):
+        return of_row(document)
+    if first == envelope:
+        return _backing_off(envelope, document)
+    return _("Behind an earlier envelope. %s.") % document.get_setback_display(), first
 
 
 def _backing_off(row: Document | Envelope, document: Document) -> Reason:
@@ -79,12 +74,12 @@ def _awaiting(envelope: Envelope) -> str:
 
 def last_seen(document: Document) -> str:
     presence = Presence.objects.filter(peer=document.peer, node=document.node).first() or Presence()
-    said, values = [], {"time": moment(presence.looked_at), "error": presence.error.rstrip(".")}
+    sentences, values = [], {"time": moment(presence.looked_at), "error": presence.error.rstrip(".")}
     if presence.setback:
         values["setback"] = presence.get_setback_display()
-        said.append(_("%(setback)s, as of %(time)s: %(error)s.") % values)
+        sentences.append(_("%(setback)s, as of %(time)s: %(error)s.") % values)
     elif presence.looked_at:
-        said.append(_("Present when looked up at %(time)s.") % values)
+        sentences.append(_("Present when looked up at %(time)s.") % values)
     if presence.heard_at:
-        said.append(_("Last heard from at %s.") % moment(presence.heard_at))
-    return " ".join(said) or _("Not looked up or heard from yet.")
+        sentences.append(_("Last heard from at %s.") % moment(presence.heard_at))
+    return " ".join(sentences) or _("Not looked up or heard from yet.")

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from uuid import UUID
 
-from django.db import IntegrityError, connection, transaction
+from django.db import IntegrityError, transaction
 from django.utils import timezone
 
 from outbox.core import db, log, sql
 from outbox.core.budget import Budget
 from outbox.core.leases import write
-from outbox.documents import hooks, identity, lines, peers, protocol, states
+from outbox.documents import hooks, identity, peers, protocol, queue, states
 from outbox.documents.errors import AlreadyAnswered
 from outbox.documents.models import Delivery, Document, Envelope, Session
 from outbox.documents.protocol import Admit, Answer, Later, Refusal, Reject, Request
@@ -21,8 +21,6 @@ __all__ = ["receive"]
 
 # Seconds after which the rest of a parcel is left for another request, since the document is locked meanwhile.
 JUDGING = 0.5
-# Seconds that a request waits for a lock, such as a publisher's. Each that waits holds one of the web server's threads.
-LOCK_WAIT = 5.0
 
 
 def receive(peer: Remote, node: str, request: Request, *, peer_node: str | None = None) -> list[Answer]:
@@ -35,20 +33,14 @@ def receive(peer: Remote, node: str, request: Request, *, peer_node: str | None 
     answers = []
     if not isinstance(request, protocol.Hello):
         with db.write_transaction():
-            _limit_waits()
+            states.limit_lock_waits()
             answers = _take(peer, node, peer_node, request)
     try:
         peers.heard_from(peer, node)
     except db.UNAVAILABLE as error:
-        # The request is committed and deserves its answer. The backlog keeps to its backoff.
+        # The request is committed, so it must still be answered. Our own backoffs just run their course.
         log.warning("database.unavailable", error=str(error))
     return answers
-
-
-def _limit_waits() -> None:
-    """Not `sql.limit_waits`, which would change how a hook's queries are planned. SQLite has a limit of its own."""
-    if connection.vendor == "postgresql":
-        sql.run("SELECT set_config('lock_timeout', %s, true)", [f"{LOCK_WAIT * 1000:.0f}ms"])
 
 
 def _take(peer: Remote, node: str, peer_node: str | None, request: protocol.Parcel | protocol.Frame) -> list[Answer]:
@@ -63,7 +55,7 @@ def _take(peer: Remote, node: str, peer_node: str | None, request: protocol.Parc
         return [_take_proposal(peer, node, peer_node or identity.node_of(peer), request, session)]
     document = _lock(peer, node, request.document)
     if document is None:
-        # The same words for another peer's document, so that none is given away.
+        # Another peer's document gets the same refusal, so that its existence is not revealed.
         raise Refusal("unknown_document", "We share no such document.")
     if isinstance(request, protocol.Parcel):
         return _take_parcel(document, request, session)
@@ -78,7 +70,7 @@ def _lock(peer: Remote, node: str, uid: UUID) -> Document | None:
     return rows[0] if rows else None
 
 
-def _note(session: Session, kind: str, document: Document, envelopes: Sequence[Envelope | None]) -> None:
+def _save_deliveries(session: Session, kind: str, document: Document, envelopes: Sequence[Envelope | None]) -> None:
     if envelopes and session.pk is None:
         session = Session.objects.get_or_create(peer=session.peer, uid=session.uid, opener=session.opener)[0]
     Delivery.objects.bulk_create(
@@ -104,7 +96,7 @@ def _take_proposal(peer: Remote, node: str, peer_node: str, proposal: protocol.P
         if known is None or known.proposed_here or known.title != proposal.title:
             raise Refusal("conflict", "That id belongs to another document.") from None
         return Reject(known.reason) if known.state == Document.State.DECLINED else Admit()
-    _note(session, Delivery.Kind.PROPOSAL, document, [None])
+    _save_deliveries(session, Delivery.Kind.PROPOSAL, document, [None])
     answer = hooks.judge_proposal(document)
     ack_timeout = clean_ack_timeout(document.ack_timeout)
     # The hook may have published to it, or closed it.
@@ -112,16 +104,16 @@ def _take_proposal(peer: Remote, node: str, peer_node: str, proposal: protocol.P
     write(document, ack_timeout=ack_timeout)
     if isinstance(answer, Reject) or not document.is_over:
         states.answer_proposal(document, answer)
-    lines.reschedule(document)
+    queue.reschedule(document)
     return answer
 
 
 def _take_parcel(document: Document, parcel: protocol.Parcel, session: Session) -> list[Answer]:
-    held, budget = _check(document, parcel), Budget(JUDGING)
+    known_envelopes, budget = _check(document, parcel), Budget(JUDGING)
     answers: list[Answer] = []
     stored: list[Envelope] = []
     for update in parcel.envelopes:
-        known = held.get(update.position)
+        known = known_envelopes.get(update.position)
         if known and known.state != Envelope.State.ABANDONED:
             answers.append(known.answer)
             continue
@@ -143,26 +135,26 @@ def _take_parcel(document: Document, parcel: protocol.Parcel, session: Session) 
             break
         stored.append(envelope)
         answers.append(envelope.answer)
-    _note(session, Delivery.Kind.ENVELOPE, document, stored)
+    _save_deliveries(session, Delivery.Kind.ENVELOPE, document, stored)
     return answers
 
 
 def _check(document: Document, parcel: protocol.Parcel) -> dict[int, Envelope]:
-    """Refuse a parcel unless all of it fits the peer's chain. Returns those that we hold already, by position."""
+    """Refuse a parcel unless all of it fits the peer's chain. Returns those that are already stored, by position."""
     chain = Envelope.objects.filter(document=document, direction=Envelope.Direction.IN).defer("update")
     last, last_hash = chain.order_by("-position").values_list("position", "hash").first() or (0, "")
     repeated = [each.position for each in parcel.envelopes if each.position <= last]
-    held, before = {each.position: each for each in chain.filter(position__in=repeated)}, 0
+    stored, before = {each.position: each for each in chain.filter(position__in=repeated)}, 0
     for each in parcel.envelopes:
-        position, known = each.position, held.get(each.position)
-        # The sender's name is in the hash, so nobody else's envelope passes.
+        position, known = each.position, stored.get(each.position)
+        # The sender's name is in the hash, so another sender's envelope is refused.
         if each.hash != protocol.digest(document.uid, document.peer_node, position, each.previous, each.update):
             raise Refusal("bad_hash", f"The hash at position {position} is not that of an envelope of yours.")
         if position <= before:
             raise Refusal("malformed", "The positions must rise.")
         before = position
         if known and known.hash != each.hash:
-            raise Refusal("fork", f"We hold another envelope at position {position}.")
+            raise Refusal("fork", f"We have another envelope at position {position}.")
         if known:
             continue
         if position > last + 1:
@@ -170,7 +162,7 @@ def _check(document: Document, parcel: protocol.Parcel) -> dict[int, Envelope]:
         if each.previous != last_hash:
             raise Refusal("fork", f"Position {position} does not follow the envelope before it.")
         last, last_hash = position, each.hash
-    return held
+    return stored
 
 
 def _judge(document: Document, update: protocol.Update) -> Envelope:
@@ -191,7 +183,7 @@ def _judge(document: Document, update: protocol.Update) -> Envelope:
 
 
 def _take_answer(document: Document, late: protocol.LateAnswer, session: Session) -> None:
-    # An attempt is counted before the request is made, so an answer may overtake the reply to it.
+    # An attempt is counted before the request is made, because a late answer may arrive before the reply does.
     sent = Envelope.objects.filter(document=document, direction=Envelope.Direction.OUT, attempts__gt=0)
     envelope = sent.filter(position=late.position, hash=late.hash).defer("update").first()
     if envelope is None:
@@ -201,6 +193,6 @@ def _take_answer(document: Document, late: protocol.LateAnswer, session: Session
             return
     except AlreadyAnswered as error:
         raise Refusal("contradiction", str(error)) from None
-    _note(session, Delivery.Kind.ANSWER, document, [envelope])
-    lines.reschedule(document)
-    wake(lines.DELIVER)
+    _save_deliveries(session, Delivery.Kind.ANSWER, document, [envelope])
+    queue.reschedule(document)
+    wake(queue.DELIVER)

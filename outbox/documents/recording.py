@@ -1,26 +1,27 @@
-"""What a visit's outcomes do to documents and envelopes. It runs on the visit's thread, which can wait for a lock."""
+"""What the outcomes of a visit do to its documents and envelopes. The documents are locked."""
 
 import json
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
-from functools import partial
 
 from django.db.models import F
 from django.utils import timezone
 
-from outbox.core import db, log, sql
+from outbox.core import log
 from outbox.core.leases import from_now, write
 from outbox.core.outcomes import Done, Outcome, Refused, Retry, Wait
-from outbox.documents import lines, peers, states, wire
+from outbox.documents import peers, queue, states, wire
 from outbox.documents.errors import AlreadyAnswered
 from outbox.documents.models import Delivery, Document, Envelope, Session
 from outbox.documents.models.log import BACKOFF
 from outbox.documents.models.peers import Setback
-from outbox.documents.protocol import Admit, Final, Reject
-from outbox.documents.transport import Receipt
-from outbox.documents.visits import Load, Row, Try, Visit, way_of
-from outbox.models import Attempt
+from outbox.documents.protocol import MAX_PARCEL, Admit, Final, Reject
+from outbox.documents.queue import Row, direction_of
+from outbox.documents.visits import Batch, Send, Visit
+from outbox.engine.kinds import Try, Turn
+from outbox.engine.results import Failure, Result
 from outbox.transport.reply import Reply
 
 EVENTS = {
@@ -30,80 +31,83 @@ EVENTS = {
     Setback.NO_PEER: "documents.no_peer",
     Setback.SEND_FAILED: "documents.send_failed",
 }
-# The peer will never take this answer, so offering it again would only hold up the others.
-HOPELESS = {"unknown_document", "unknown_envelope", "contradiction"}
+# After these, the peer will never take our answer, so sending it again would only delay the others.
+FINAL_REFUSALS = {"unknown_document", "unknown_envelope", "contradiction"}
+_DELIVERIES = {"proposal": Delivery.Kind.PROPOSAL, "out": Delivery.Kind.ENVELOPE, "in": Delivery.Kind.ANSWER}
 
 
-def record(visit: Visit) -> Counter[str]:
-    """Settle together the documents that are free, and then each that a caller's transaction has locked."""
-    db.patiently(partial(_record_free, visit))
-    for load in visit.loads:
-        if load.counts is None:
-            db.patiently(partial(_record_locked, visit, load))
-    counts = sum((load.counts for load in visit.loads if load.counts), Counter[str]())
-    return counts + Counter(attempted=counts.total())
+def record(turn: Turn, tries: Sequence[Try[Document]]) -> None:
+    documents = Document.objects.in_bulk([each.row.pk for each in tries])
+    for each in tries:
+        document, each.counted_as = documents[each.row.pk], ""
+        document.peer = turn.remote
+        if each.task is None:
+            _record_lost(document, each)
+            continue
+        batch = each.task.batches[document.pk]
+        # What a visit did after it lost its lease is logged too, though it changes no row.
+        _log(each, batch)
+        if each.is_leased:
+            counts = _record_batch(document, batch, each)
+            turn.counts.update(counts + Counter(attempted=counts.total()))
+    for each in {id(each.task): each for each in tries if each.task}.values():
+        if each.result.failure not in {Failure.LOCAL, Failure.INTERNAL}:
+            setback, at = _setback_of(each.result), each.started_at or turn.now
+            peers.looked_up(turn.remote, each.task.node, setback, each.result.error, at)
 
 
-def _record_free(visit: Visit) -> None:
-    with db.write_transaction():
-        sql.limit_waits()
-        # A late outcome is logged too, though it no longer changes its rows.
-        _log_attempts(visit, [each for load in visit.loads for each in load.tries])
-        _log_deliveries(visit)
-        free = states.lock_free([load.document for load in visit.loads])
-        for load in visit.loads:
-            document = free.get(load.document.pk)
-            load.counts = _settle(document, load, visit) if document else None
-        peers.looked_up(visit.peer, visit.node, visit.lookup)
+def _setback_of(result: Result) -> Setback | None:
+    if isinstance(result.data, Setback):
+        return result.data
+    if result.failure is Failure.OUTAGE:
+        # The executor found the remote unusable, so the visit never began.
+        return Setback.NO_PEER
+    return Setback.SEND_FAILED if result.failure is Failure.INTERNAL else None
 
 
-def _record_locked(visit: Visit, load: Load) -> None:
-    # It holds no other lock while it waits, so it cannot deadlock with a caller that publishes to several.
-    with db.write_transaction():
-        sql.limit_waits()
-        with sql.waiting(int(db.PATIENCE)):
-            document = states.lock(load.document)
-        load.counts = _settle(document, load, visit)
+def _record_lost(document: Document, lost: Try[Document]) -> None:
+    write(document, lease=None)
+    first_rows = _first_rows(queue.due_rows(document, MAX_PARCEL, timezone.now()))
+    for row in first_rows:
+        # It goes again at once, unless it has failed before and may be what kills the worker.
+        _back_off(document, row, Setback.SEND_FAILED, lost.result.error, None if row.failures else 0)
+    lost.entries = [(row, lost.outcome, None) for row in first_rows]
+    queue.reschedule(document)
 
 
-def _settle(document: Document, load: Load, visit: Visit) -> Counter[str]:
-    if document.lease != load.document.lease:
-        return Counter()
-    document.peer, lookup = visit.peer, visit.lookup
-    now = timezone.now()
-    write(document, lease=None, due_at=now)
-    _give_attempts_back(document, load)
-    # As they are now: the peer may have answered, or staff closed it, while we were sending.
-    envelopes = Envelope.objects.defer("update").in_bulk([row.pk for row in load.rows if isinstance(row, Envelope)])
-
-    def fresh(row: Row) -> Row:
-        return document if isinstance(row, Document) else envelopes[row.pk]
-
-    counts = Counter(_settle_try(document, fresh(each.row), each) for each in load.tries)
-    if lookup.error:
-        counts["deferred"] = len(load.rows)
-        for row in heads([row for row in map(fresh, load.rows) if _is_owed(row)]):
-            set_back(document, row, Setback(lookup.setback), lookup.error)
-    # One that has been served goes behind those that have not.
-    lines.reschedule(document, not_before=now if counts else None)
+def _record_batch(document: Document, batch: Batch, tried: Try[Document]) -> Counter[str]:
+    delay = tried.outcome.delay if isinstance(tried.outcome, Wait) else None
+    next_at = from_now(delay or 0)
+    write(document, lease=None, due_at=next_at)
+    _return_attempts(document, [row for row in batch.rows if row not in batch.offered])
+    # Read again, because the peer may have answered them, or staff closed the document, while we were sending.
+    envelopes = Envelope.objects.defer("update").in_bulk([row.pk for row in batch.rows if isinstance(row, Envelope)])
+    current: dict[Row, Row] = {row: envelopes[row.pk] if isinstance(row, Envelope) else document for row in batch.rows}
+    counts = Counter(_record_send(document, current.pop(each.row), each) for each in batch.sends)
+    if tried.result.failure:
+        counts["deferred"] = len(current)
+        if setback := _setback_of(tried.result):
+            for row in _first_rows([row for row in current.values() if _is_owed(row)]):
+                _back_off(document, row, setback, tried.result.error, delay)
+    # A document that has had its turn goes behind those that have not.
+    queue.reschedule(document, not_before=next_at if counts else None)
     return counts
 
 
-def _give_attempts_back(document: Document, load: Load) -> None:
-    untried = [row for row in load.rows if row not in load.offered]
-    Envelope.objects.filter(pk__in=[row.pk for row in untried if isinstance(row, Envelope)]).update(
-        attempts=F("attempts") - 1
-    )
-    if untried and isinstance(untried[0], Document):
+def _return_attempts(document: Document, unsent: list[Row]) -> None:
+    envelopes = [row.pk for row in unsent if isinstance(row, Envelope)]
+    Envelope.objects.filter(pk__in=envelopes).update(attempts=F("attempts") - 1)
+    if document in unsent:
         write(document, attempts=document.attempts - 1)
 
 
-def _settle_try(document: Document, row: Row, tried: Try) -> str:
-    """What happens to one row after one request. Returns what it is counted as."""
-    if tried.receipt.error:
-        _settle_failure(document, row, tried.receipt)
+def _record_send(document: Document, row: Row, send: Send) -> str:
+    """Returns the name that it is counted under."""
+    if send.receipt.error:
+        if _is_owed(row):
+            _record_failure(document, row, send)
         return "failed"
-    answer = tried.answer
+    answer = send.answer
     write(row, tried_at=timezone.now(), **({"sends": row.sends + 1} if isinstance(row, Envelope) else {}))
     if isinstance(row, Document):
         if _is_owed(row) and isinstance(answer, Final):
@@ -117,96 +121,87 @@ def _settle_try(document: Document, row: Row, tried: Try) -> str:
         except AlreadyAnswered as error:
             log.warning("documents.contradiction", document=document.pk, error=str(error))
     elif _is_owed(row):
-        write(row, line=Envelope.Line.AWAITING, due_at=from_now(document.ack_timeout), failures=0, last_error="")
+        write(row, line=Envelope.Queue.AWAITING, due_at=from_now(document.ack_timeout), failures=0, last_error="")
     return {Admit: "delivered", Reject: "rejected"}.get(type(answer), "sent")
 
 
-def _settle_failure(document: Document, row: Row, receipt: Receipt) -> None:
-    if not _is_owed(row):
-        return
-    if _is_hopeless(row, receipt):
-        log.warning("documents.answer_refused", document=document.pk, envelope=row.pk, error=receipt.error)
-        write(row, line="", due_at=None, tried_at=timezone.now(), last_error=receipt.error)
-    elif receipt.refusal == "closed" and way_of(row) != Envelope.Direction.IN:
+def _record_failure(document: Document, row: Row, send: Send) -> None:
+    error = send.receipt.error
+    if _is_refused_for_good(send):
+        log.warning("documents.answer_refused", document=document.pk, envelope=row.pk, error=error)
+        write(row, line="", due_at=None, tried_at=timezone.now(), last_error=error)
+    elif send.receipt.refusal == "closed" and direction_of(row) != Envelope.Direction.IN:
         abandoned = states.close(document, f"{document.peer} has closed it.")
         log.warning("documents.closed_by_peer", document=document.pk, peer=document.peer.name, abandoned=abandoned)
     else:
-        set_back(document, row, Setback.SEND_FAILED, receipt.error)
+        _back_off(document, row, Setback.SEND_FAILED, error)
 
 
 def _is_owed(row: Row) -> bool:
     return row.state == Document.State.PROPOSED if isinstance(row, Document) else row.due_at is not None
 
 
-def _is_hopeless(row: Row, receipt: Receipt) -> bool:
-    return way_of(row) == Envelope.Direction.IN and receipt.refusal in HOPELESS
+def _is_refused_for_good(send: Send) -> bool:
+    return direction_of(send.row) == Envelope.Direction.IN and send.receipt.refusal in FINAL_REFUSALS
 
 
-def heads(rows: list[Row]) -> list[Row]:
-    """The rows that hold the rest: the proposal, or else the first that goes each way."""
+def _first_rows(rows: list[Row]) -> list[Row]:
+    """The rows that the rest wait behind: the proposal, or else the first in each direction."""
     if rows and isinstance(rows[0], Document):
         return rows[:1]
-    return list({way_of(row): row for row in reversed(rows)}.values())
+    return list({direction_of(row): row for row in reversed(rows)}.values())
 
 
-def set_back(document: Document, row: Row, setback: Setback, error: str) -> None:
-    """Put a row on its backoff, and say why against its document."""
+def _back_off(document: Document, row: Row, setback: Setback, error: str, delay: float | None = None) -> None:
+    """Have a row wait for `delay` seconds, or else for its next step of the backoff, and note why on its document."""
     now, failures = timezone.now(), row.failures + 1
     if setback == Setback.NO_PEER:
+        # It will not mend itself, so it needs attention at once.
         failures = max(failures, len(BACKOFF.seconds))
-    elif setback == Setback.SEND_FAILED and document.setback == Setback.AWAY:
-        # A peer that is back after a week may not stay, so one slip must not cost ten minutes.
+    elif setback != document.setback == Setback.AWAY:
+        # The time that the peer was away does not lengthen the backoff, since it may be back only briefly.
         failures = 1
     if setback != document.setback or (setback == Setback.SEND_FAILED and error != document.last_error):
         say = log.info if setback == Setback.AWAY else log.warning
         say(EVENTS[setback], document=document.pk, peer=document.peer.name, error=error)
     failed = {"failures": failures, "tried_at": now, "last_error": error}
-    in_line = {"line": Envelope.Line.TIMED} if isinstance(row, Envelope) else {}
-    write(row, **failed, **in_line, due_at=now + timedelta(seconds=BACKOFF.delay(failures)))
+    queued = {"line": Envelope.Queue.TIMED} if isinstance(row, Envelope) else {}
+    write(row, **failed, **queued, due_at=now + timedelta(seconds=BACKOFF.delay(failures) if delay is None else delay))
     write(document, **failed, setback=setback, setback_at=document.setback_at or now)
 
 
-def _log_attempts(visit: Visit, tries: list[Try]) -> None:
-    entries = [(each.row, _outcome(each), _reply(each)) for each in tries]
-    if visit.lookup.error:
-        waited = Wait(error=f"{Setback(visit.lookup.setback).label}: {visit.lookup.error}")
-        entries += [(load.rows[0], waited, visit.lookup.reply) for load in visit.loads]
-    if entries:
-        Attempt.log(visit.peer, entries, timezone.now())
-
-
-def _reply(tried: Try) -> Reply | None:
-    """With its own answer alone, and not those of its whole parcel."""
-    reply = tried.receipt.reply
-    return replace(reply, excerpt=json.dumps(wire.dump_answer(tried.answer))) if reply and tried.answer else reply
-
-
-def _outcome(tried: Try) -> Outcome:
-    if _is_hopeless(tried.row, tried.receipt):
-        return Refused(error=tried.receipt.error)
-    return Retry(error=tried.receipt.error, delay=0) if tried.receipt.error else Done()
-
-
-def _log_deliveries(visit: Visit) -> None:
-    taken = [(load.document, each) for load in visit.loads for each in load.tries if not each.receipt.error]
-    opened = None
-    if visit.opened and any(each.session is visit.opened for _document, each in taken):
-        # A new row, since this transaction may be tried again.
-        opened = Session.objects.create(
-            uid=visit.opened.uid,
-            peer=visit.peer,
-            opener=Session.Opener.TRANSPORT,
-            opened_at=visit.opened.opened_at,
-            sealed_at=timezone.now(),
-        )
-    kinds = {"proposal": Delivery.Kind.PROPOSAL, "out": Delivery.Kind.ENVELOPE, "in": Delivery.Kind.ANSWER}
+def _log(tried: Try[Document], batch: Batch) -> None:
+    """Give the executor the entries for the attempt log, and save a Delivery for each row that the peer took."""
+    entries = tried.entries = [(each.row, *_entry(each)) for each in batch.sends]
+    sent = {each.row for each in batch.sends}
+    if tried.result.failure and (unsent := [row for row in batch.rows if row not in sent]):
+        entries.append((unsent[0], tried.outcome, tried.result.reply))
+    visit: Visit = tried.task
+    taken = [each for each in batch.sends if not each.receipt.error]
+    opened = _save_sealed(visit.session) if visit.session and any(each.session.pk is None for each in taken) else None
     Delivery.objects.bulk_create(
         Delivery(
-            document_id=document.pk,
+            document_id=batch.document.pk,
             envelope_id=each.row.pk if isinstance(each.row, Envelope) else None,
-            kind=kinds[way_of(each.row)],
-            session=opened if opened and each.session is visit.opened else each.session,
-            opened_session=each.session is visit.opened,
+            kind=_DELIVERIES[direction_of(each.row)],
+            session=opened if opened and each.session is visit.session else each.session,
+            opened_session=each.session is visit.session,
         )
-        for document, each in taken
+        for each in taken
     )
+
+
+def _entry(send: Send) -> tuple[Outcome, Reply | None]:
+    error, reply = send.receipt.error, send.receipt.reply
+    if error:
+        return Refused(error=error) if _is_refused_for_good(send) else Retry(error=error, delay=0), reply
+    if reply and send.answer:
+        # Its own answer alone, and not those of its whole parcel.
+        reply = replace(reply, excerpt=json.dumps(wire.dump_answer(send.answer)))
+    return Done(), reply
+
+
+def _save_sealed(session: Session) -> Session:
+    """The visit's own instance stays unsaved, because this transaction may be rolled back and tried again."""
+    times = {"opened_at": session.opened_at, "sealed_at": timezone.now()}
+    return Session.objects.get_or_create(peer=session.peer, uid=session.uid, opener=session.opener, defaults=times)[0]

@@ -17,24 +17,24 @@ def open_session(peer: str | Remote) -> Session:
 
 
 def seal_session(session: Session) -> bool:
-    """Have it take nothing more. Returns whether it was open."""
-    _check_is_the_apps(session)
+    """Stop deliveries from using it. Returns whether it was open."""
+    _check_opened_by_app(session)
     return bool(Session.objects.filter(pk=session.pk, sealed_at=None).update(sealed_at=timezone.now()))
 
 
 def hint_session(document: Document, session: Session | None) -> None:
-    """Have this document, and no other, prefer a session while it is open. None takes the hint back."""
+    """Have this document, and no other, prefer a session while it is open. None removes the hint."""
     with write_transaction():
         row = states.lock(document)
         if session is not None:
-            _check_is_the_apps(session)
+            _check_opened_by_app(session)
             if session not in _open_with(row.peer_id):
                 raise InvalidDocument(f"The session {session} is not an open one with {row.peer}.")
         write(row, hinted_session_id=session and session.pk)
 
 
 def find_open(document: Document) -> Session | None:
-    """The hinted session, or else the oldest. One that another pass has opened is about to be sealed."""
+    """The hinted session, or else the oldest. Only the application's are reused, since a visit seals its own."""
     found = _open_with(document.peer_id)
     return next((each for each in found if each.pk == document.hinted_session_id), found[0] if found else None)
 
@@ -43,6 +43,6 @@ def _open_with(peer_id: int) -> list[Session]:
     return list(Session.objects.filter(peer_id=peer_id, opener=Session.Opener.APP, sealed_at=None).order_by("pk"))
 
 
-def _check_is_the_apps(session: Session) -> None:
+def _check_opened_by_app(session: Session) -> None:
     if not isinstance(session, Session) or session.opener != Session.Opener.APP:
         raise InvalidDocument("Expected a session from open_session().")

@@ -1,18 +1,21 @@
-"""Each change of state, written once for requests, passes, the API and staff. The caller holds the document's lock."""
+"""Each change of state, shared by requests, visits, the API and staff. The caller holds the document's lock."""
 
+from django.db import connection
 from django.db.models import F
 from django.utils import timezone
 
 from outbox.core import log, sql
 from outbox.core.announcements import announce
 from outbox.core.leases import write
-from outbox.documents import lines, signals
+from outbox.documents import queue, signals
 from outbox.documents.errors import AlreadyAnswered, InvalidDocument
 from outbox.documents.models import Document, Envelope
 from outbox.documents.models.log import SENDS
 from outbox.documents.protocol import Admit, Final, Reject
 
 State = Document.State
+# Seconds that a peer's request waits for a lock, such as a publisher's. It occupies a web server's thread meanwhile.
+LOCK_WAIT = 5.0
 
 
 def lock(document: Document) -> Document:
@@ -24,12 +27,18 @@ def lock(document: Document) -> Document:
     return rows[0]
 
 
-def lock_free(documents: list[Document]) -> dict[int, Document]:
-    """The same, by key, for those that nobody else has locked."""
-    return {row.pk: row for row in Document.objects.filter(pk__in=[each.pk for each in documents]).take()}
+def lock_free(pks: list[int]) -> dict[int, Document]:
+    """Lock those of the documents that nobody else has locked, and return them by primary key."""
+    return {row.pk: row for row in Document.objects.filter(pk__in=pks).take()}
 
 
-def _become(document: Document, state: str, reason: str = "") -> None:
+def limit_lock_waits() -> None:
+    """For a peer's request. `sql.limit_waits` would also change a hook's query plans. SQLite has its own limit."""
+    if connection.vendor == "postgresql":
+        sql.run("SELECT set_config('lock_timeout', %s, true)", [f"{LOCK_WAIT * 1000:.0f}ms"])
+
+
+def _set_state(document: Document, state: str, reason: str = "") -> None:
     write(document, state=state, reason=reason, changed_at=timezone.now())
 
 
@@ -38,8 +47,8 @@ def answer_proposal(document: Document, answer: Final) -> None:
         log.warning("documents.declined", document=document.pk, peer=document.peer.name, reason=answer.reason)
         close(document, answer.reason, state=State.DECLINED)
         return
-    _become(document, State.ACTIVE)
-    write(document, **lines.NO_SETBACK)
+    _set_state(document, State.ACTIVE)
+    write(document, **queue.NO_SETBACK)
     announce(signals.document_admitted, Document, document=document)
 
 
@@ -71,25 +80,25 @@ def answer_envelope(document: Document, envelope: Envelope, answer: Final) -> bo
 
 
 def stall(document: Document, envelope: Envelope) -> None:
-    seen = (
+    reason = (
         f"Envelope {envelope.position} reached {document.peer} {envelope.sends} times, and has no answer "
         f"{document.ack_timeout} s after the last."
     )
-    _become(document, State.STALLED, seen)
+    _set_state(document, State.STALLED, reason)
     log.warning("documents.stalled", document=document.pk, peer=document.peer.name, position=envelope.position)
     announce(signals.document_stalled, Document, document=document)
 
 
 def resume(document: Document) -> None:
     """Each envelope that awaits an answer may be sent five more times."""
-    _become(document, State.ACTIVE)
-    Envelope.objects.filter(document=document, line=Envelope.Line.AWAITING).update(send_limit=F("sends") + SENDS)
+    _set_state(document, State.ACTIVE)
+    Envelope.objects.filter(document=document, line=Envelope.Queue.AWAITING).update(send_limit=F("sends") + SENDS)
     log.info("documents.resumed", document=document.pk, peer=document.peer.name)
 
 
 def close(document: Document, reason: str, *, state: str = State.CLOSED) -> int:
-    """Abandon what has no answer, and return how many. Answers that we have given still go."""
-    _become(document, state, reason)
+    """Abandon what has no answer, and return how many. Our late answers are still sent."""
+    _set_state(document, state, reason)
     unanswered = Envelope.objects.filter(document=document, answered_at=None)
     abandoned = unanswered.update(state=Envelope.State.ABANDONED, line="", due_at=None)
     announce(signals.document_closed, Document, document=document)

@@ -6,15 +6,15 @@ from contextlib import contextmanager
 from django.conf import settings
 from django.test import override_settings
 
+from outbox.documents.fakes import Peer
 from outbox.documents.options import options
-from outbox.documents.practice import Peer
 from outbox.documents.protocol import Refusal
 from outbox.testing import receiving
 
 __all__ = ["Peer", "Refusal", "peering"]
 
 
-class _Practised(list[str]):
+class _FakePeers(list[str]):
     """A PEERS that `peering` has made, which a nested call may add to."""
 
 
@@ -26,8 +26,8 @@ def peering(remote: str) -> Iterator[Peer]:
     """
     peer, current = Peer(remote, options().node or "test"), getattr(settings, "OUTBOX", {})
     listed = current.get("PEERS")
-    if options().peers is None or isinstance(listed, _Practised):
-        listed = _Practised([*(options().peers or ()), remote])
+    if options().peers is None or isinstance(listed, _FakePeers):
+        listed = _FakePeers([*(options().peers or ()), remote])
     with (
         override_settings(OUTBOX={**current, "NODE": peer.node, "PEERS": listed}),
         receiving(remote, peer, SIGNING_SECRETS=[peer.secret]) as peer.receiver,

@@ -1,4 +1,4 @@
-"""The narrow interface between a pass and whatever reaches a peer."""
+"""The narrow interface between a visit and the code that reaches a peer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,12 +22,12 @@ class Receipt:
     setback: str = ""
     # The code of a refusal that is proven to be the peer's.
     refusal: str = ""
-    # For the attempt log.
+    # For the attempt log. It also tells of an outage, a Retry-After, or a fault of this machine.
     reply: Reply | None = None
 
 
 class Transport(Protocol):
-    """Made for one peer in one pass, and used on one thread. Each call ends within the remote's timeout."""
+    """Made for one visit to a peer, and used on one thread. Each call ends within the remote's timeout."""
 
     # The name to address. It starts as the remote's, and is set before the first call if the remote has been renamed.
     peer_node: str

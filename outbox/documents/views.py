@@ -1,4 +1,4 @@
-"""The HTTP endpoints: prove who is asking, hand the request on, and sign the reply."""
+"""The HTTP endpoints: authenticate the sender, call `receive`, and sign the reply."""
 
 import json
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ from outbox.models import Remote
 from outbox.remotes import config
 from outbox.transport import signing
 
-# Any other refusal is a 409: the request is sound, and does not fit what we hold.
+# Any other refusal is a 409: the request is valid, but conflicts with what is stored.
 STATUSES = {
     "malformed": 400,
     "bad_hash": 400,
@@ -79,7 +79,7 @@ def endpoint(request: HttpRequest, kind: str) -> HttpResponse:
 
 
 def _verify(request: HttpRequest) -> _Caller:
-    """Nothing that is refused here gets a signed reply, which could be passed off as the peer's."""
+    """A refusal from here is not signed, because an unknown sender could forward it to the peer as our reply."""
     if request.method != "POST":
         raise Refusal("method", "Only POST is allowed.")
     body = _read(request)
@@ -96,7 +96,7 @@ def _verify(request: HttpRequest) -> _Caller:
     if not signing.is_recent(request.headers):
         raise Refusal("stale", f"The timestamp is over {signing.TOLERANCE} s from our clock.")
     fields = wire.load_object(body)
-    # The headers are not signed. Both sides hold the secret, so this is what stops our own request, sent back.
+    # The headers are not signed. Both sides have the secret, so only this stops a reflection of our own request.
     if (fields.get("from"), fields.get("to")) != (sender, node):
         raise Refusal("unauthorized", "'from' and 'to' must be the same in the body as in the headers.")
     peer = _choose(signers, fields.get("document"))

@@ -1,6 +1,5 @@
-"""A pass's business with one peer: look it up once, send what is due, and seal the session. Runs on a thread."""
+"""A visit to a peer: look it up once, send what is due, and seal the session. It runs on a thread."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,27 +9,30 @@ from django.db.models.functions import Length
 
 from outbox.core import db, log
 from outbox.core.budget import Budget
+from outbox.core.connections import borrow
 from outbox.core.leases import LEASE_MARGIN, from_now
 from outbox.core.text import internal_error, storable
 from outbox.documents import peers, protocol, sessions, states
 from outbox.documents.models import Document, Envelope, Session
 from outbox.documents.models.peers import Setback
-from outbox.documents.protocol import Admit, Answer, Final
+from outbox.documents.protocol import Admit, Answer, Final, Frame, Parcel
+from outbox.documents.queue import Row, direction_of
 from outbox.documents.transport import Receipt, Transport
+from outbox.engine.results import Failure, Result
 from outbox.errors import UnusableRemote
 from outbox.models import Remote
+from outbox.transport.reply import Cause
 
-# Seconds after the look-up in which sends may start. What is left stays due, and goes first in the next pass.
+# Seconds after the look-up in which sends may start. What is left stays due, and goes first in the next visit.
 SENDING = 5.0
-# A parcel takes no further update past this, so that it gets through a slow line within the timeout.
+# A parcel takes no further update past this, so that it crosses a slow network within the timeout.
 PARCEL_BYTES = 256 * 1024
-
-# A document stands for its proposal, and an envelope of the peer's for our answer to it.
-Row = Document | Envelope
 
 
 @dataclass(frozen=True)
-class Try:
+class Send:
+    """What came of sending one row."""
+
     row: Row
     receipt: Receipt
     session: Session
@@ -38,95 +40,106 @@ class Try:
 
 
 @dataclass
-class Load:
-    """A leased document, what was taken from it, and what has come of that."""
+class Batch:
+    """A leased document, the rows that it has in this visit, and what has come of them."""
 
     document: Document
     rows: list[Row]
-    tries: list[Try] = field(default_factory=list)
-    # Those that were in a request. The peer may hold them, whatever came back.
+    sends: list[Send] = field(default_factory=list)
+    # The rows that were in a request. The peer may have stored them, whatever came back.
     offered: set[Row] = field(default_factory=set)
-    # Once it is recorded.
-    counts: Counter[str] | None = None
 
 
-def way_of(row: Row) -> str:
-    """Rows that go the same way go in order."""
-    return row.direction if isinstance(row, Envelope) else "proposal"
-
-
+@dataclass
 class Visit:
-    def __init__(self, peer: Remote, node: str, peer_node: str, loads: list[Load]) -> None:
-        self.peer, self.node, self.peer_node, self.loads = peer, node, peer_node, loads
-        self.lease_seconds = peer.config.timeout + LEASE_MARGIN
-        self.lookup = Receipt(error="A fault of ours", setback=Setback.LOOKUP_FAILED)
-        # Saved with the outcomes, so that a crash leaves none open.
-        self.opened: Session | None = None
+    peer: Remote
+    node: str
+    peer_node: str
+    # By the document's primary key.
+    batches: dict[int, Batch]
+    # The session that this visit has opened. It is saved with the outcomes, so that a crash leaves none open.
+    session: Session | None = None
+    # It speaks for the peer as a whole, and its `data` is the setback. One row's failure is in its `Send`.
+    _result: Result = field(default_factory=Result)
 
-    def make(self) -> None:
+    def run(self) -> Result:
         try:
-            transport = peers.transport_to(self.peer, self.node, self.peer_node)
+            with borrow():
+                transport = peers.transport_to(self.peer, self.node, self.peer_node)
+            receipt = self._call(transport.look_up)
+            if receipt.error:
+                return _failure(receipt, Setback(receipt.setback or Setback.LOOKUP_FAILED))
+            self._send_batches(transport)
         except UnusableRemote as error:
-            self.lookup = Receipt(error=str(error), setback=Setback.NO_PEER)
-            return
-        found = self._guarded(transport.look_up)
-        self.lookup = replace(found, setback=found.setback or Setback.LOOKUP_FAILED) if found.error else found
-        if found.error:
-            return
-        budget = Budget(SENDING)
-        for load in self.loads:
-            for _way, rows in groupby(load.rows, way_of):
-                if not self._send_in_order(transport, load, list(rows), budget):
-                    break
-        is_gone = any(each.receipt.setback == Setback.AWAY for load in self.loads for each in load.tries)
-        if self.opened and not is_gone and self._held():
-            # We put nothing more in it, whether or not the peer hears this.
-            seal = protocol.Seal(session=self.opened.uid)
-            self._guarded(lambda: transport.send_frame(seal))
+            return Result(failure=Failure.OUTAGE, error=str(error), data=Setback.NO_PEER)
+        except db.UNAVAILABLE as error:
+            log.warning("database.unavailable", error=str(error))
+            return Result(failure=Failure.LOCAL, error="The database was unavailable")
+        return self._result
 
-    def _send_in_order(self, transport: Transport, load: Load, rows: list[Row], budget: Budget) -> bool:
-        """Send rows that go one way until one fails. Returns whether the document's other rows may follow."""
-        # After a failed send, in case the line is too slow for a whole parcel.
-        singly = way_of(rows[0]) != Envelope.Direction.OUT or load.document.setback == Setback.SEND_FAILED
+    def _send_batches(self, transport: Transport) -> None:
+        budget = Budget(SENDING)
+        for batch in self.batches.values():
+            for _direction, rows in groupby(batch.rows, direction_of):
+                if not self._send_in_order(transport, batch, list(rows), budget):
+                    break
+        is_away = any(each.receipt.setback == Setback.AWAY for batch in self.batches.values() for each in batch.sends)
+        if self.session and not (is_away or self._result.failure) and self._renew_leases():
+            # We put nothing more in it, whether or not the peer hears this.
+            self._call(partial(transport.send_frame, protocol.Seal(session=self.session.uid)))
+
+    def _send_in_order(self, transport: Transport, batch: Batch, rows: list[Row], budget: Budget) -> bool:
+        """Send rows of one direction until one fails. Returns whether the document's other rows may follow."""
+        document = batch.document
+        # Envelopes go one by one after a failed send, in case the network is too slow for a whole parcel.
+        singly = direction_of(rows[0]) != Envelope.Direction.OUT or document.setback == Setback.SEND_FAILED
         while rows:
-            if budget.spent or load.document not in self._held():
+            if budget.spent or document not in self._renew_leases():
                 return False
-            some = rows[:1] if singly else _parcel_of(rows)
-            load.offered.update(some)
-            session = self._session_for(load.document)
-            receipt = self._guarded(partial(_send, transport, load.document, some, session))
+            with borrow():
+                some = rows[:1] if singly else _first_parcel(rows)
+                session = self._session_for(document)
+                request = _request_for(document, some, session)
+            batch.offered.update(some)
+            receipt = self._call(partial(_send, transport, request))
+            if receipt.error and (reply := receipt.reply) and (reply.retry_after or reply.cause is Cause.LOCAL):
+                self._result = _failure(receipt, Setback.AWAY)
+                budget.end()
+                return False
             if receipt.setback == Setback.AWAY:
-                # The next pass looks it up again, which costs one timeout and not one for each document.
+                # The next visit looks it up again, which costs one timeout and not one for each document.
                 budget.end()
             elif receipt.error and len(some) > 1:
-                # To find the one whose failure it is.
+                # To find the envelope that fails.
                 singly = True
                 continue
             answers: Sequence[Answer | None] = (not receipt.error and receipt.answers) or [None]
-            tries = [Try(row, receipt, session, answer) for row, answer in zip(some, answers, strict=False)]
-            load.tries += tries
+            sends = [Send(row, receipt, session, answer) for row, answer in zip(some, answers, strict=False)]
+            batch.sends += sends
             if isinstance(rows[0], Document):
                 return isinstance(answers[0], Admit)
-            rows = [] if receipt.error else rows[len(tries) :]
+            rows = [] if receipt.error else rows[len(sends) :]
         return True
 
     def _session_for(self, document: Document) -> Session:
         if found := sessions.find_open(document):
             return found
-        self.opened = self.opened or Session(peer=self.peer, opener=Session.Opener.TRANSPORT)
-        return self.opened
+        self.session = self.session or Session(peer=self.peer, opener=Session.Opener.TRANSPORT)
+        return self.session
 
-    def _held(self) -> list[Document]:
-        """The documents that are ours for as long as one more request may take. No lock is waited for."""
-        enough = from_now(self.lease_seconds - LEASE_MARGIN / 2)
-        documents = [load.document for load in self.loads]
-        if short := {each.pk: each for each in documents if each.due_at and each.due_at <= enough}:
-            with db.write_transaction():
-                for pk in states.lock_free(list(short.values())):
-                    short[pk].renew(self.lease_seconds)
+    def _renew_leases(self) -> list[Document]:
+        """Returns the documents whose lease outlasts one more request. A locked document's is not renewed."""
+        seconds = self.peer.config.timeout + LEASE_MARGIN
+        enough = from_now(seconds - LEASE_MARGIN / 2)
+        documents = [batch.document for batch in self.batches.values()]
+        if short := [each.pk for each in documents if each.due_at and each.due_at <= enough]:
+            with borrow(), db.write_transaction():
+                for pk in states.lock_free(short):
+                    self.batches[pk].document.renew(seconds)
         return [each for each in documents if each.due_at and each.due_at > enough]
 
-    def _guarded(self, request: Callable[[], Receipt]) -> Receipt:
+    def _call(self, request: Callable[[], Receipt]) -> Receipt:
+        """An exception in the transport fails that request alone."""
         try:
             receipt = request()
             return replace(receipt, error=storable(receipt.error))
@@ -135,27 +148,40 @@ class Visit:
             return Receipt(error=internal_error(error))
 
 
-def _parcel_of(rows: list[Row]) -> list[Row]:
+def _failure(receipt: Receipt, setback: Setback) -> Result:
+    reply = receipt.reply
+    if reply and reply.cause is Cause.LOCAL:
+        return Result(failure=Failure.LOCAL, error=receipt.error, reply=reply)
+    is_outage = setback == Setback.AWAY or (reply and reply.is_outage)
+    failure, retry_after = Failure.OUTAGE if is_outage else Failure.REJECTED, reply.retry_after if reply else None
+    return Result(failure=failure, error=receipt.error, retry_after=retry_after, reply=reply, data=setback)
+
+
+def _first_parcel(rows: list[Row]) -> list[Row]:
     sizes = dict(Envelope.objects.filter(pk__in=[row.pk for row in rows]).values_list("pk", Length("update")))
     return rows[: sum(total <= PARCEL_BYTES for total in accumulate(sizes[row.pk] for row in rows)) or 1]
 
 
-def _send(transport: Transport, document: Document, rows: list[Row], session: Session) -> Receipt:
+def _request_for(document: Document, rows: list[Row], session: Session) -> Parcel | Frame:
     first, where = rows[0], {"session": session.uid, "document": document.uid}
     if isinstance(first, Document):
-        receipt = transport.send_frame(protocol.Proposal(title=first.title, **where))
-        is_answered = any(isinstance(answer, Final) for answer in receipt.answers)
-    elif isinstance(answer := first.answer, Final):
-        return transport.send_frame(
-            protocol.LateAnswer(position=first.position, hash=first.hash, answer=answer, **where)
-        )
-    else:
-        # Read only now, so that a pass has one parcel in memory and not a hundred of the largest updates.
-        found = Envelope.objects.filter(pk__in=[row.pk for row in rows]).order_by("position")
-        envelopes = tuple(
-            protocol.Update(position=position, previous=previous, hash=digest, update=bytes(update))
-            for position, previous, digest, update in found.values_list("position", "previous", "hash", "update")
-        )
-        receipt = transport.deliver(protocol.Parcel(envelopes=envelopes, **where))
+        return protocol.Proposal(title=first.title, **where)
+    if isinstance(answer := first.answer, Final):
+        return protocol.LateAnswer(position=first.position, hash=first.hash, answer=answer, **where)
+    # The updates are read only now, so that a visit has one parcel in memory at a time.
+    found = Envelope.objects.filter(pk__in=[row.pk for row in rows]).order_by("position")
+    envelopes = tuple(
+        protocol.Update(position=position, previous=previous, hash=digest, update=bytes(update))
+        for position, previous, digest, update in found.values_list("position", "previous", "hash", "update")
+    )
+    return Parcel(envelopes=envelopes, **where)
+
+
+def _send(transport: Transport, request: Parcel | Frame) -> Receipt:
+    if isinstance(request, Parcel):
+        receipt = transport.deliver(request)
         is_answered = bool(receipt.answers)
+    else:
+        receipt = transport.send_frame(request)
+        is_answered = not isinstance(request, protocol.Proposal) or any(isinstance(a, Final) for a in receipt.answers)
     return receipt if receipt.error or is_answered else Receipt(error="The peer gave no answer", reply=receipt.reply)

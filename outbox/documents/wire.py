@@ -57,7 +57,7 @@ def dump_reply(request: Request, answers: Sequence[Answer]) -> dict[str, Any]:
 
 
 def load_reply(request: Request, fields: Mapping[str, Any]) -> list[Answer]:
-    """A reason that is too long is cut: a wordy rejection is still a rejection, and must not be sent again."""
+    """A reason that is too long is cut: the rejection still counts, and the envelope is not sent again."""
     if isinstance(request, protocol.Parcel):
         return [_answer(each) for each in _objects(fields, "answers", len(request.envelopes))]
     return [_answer(fields)] if isinstance(request, protocol.Proposal) else []
@@ -74,7 +74,7 @@ def load_object(body: bytes) -> dict[str, Any]:
 
 
 def load(kind: str, fields: Mapping[str, Any]) -> Request:
-    """A request whose sender has been verified. Fields that we do not know are passed over."""
+    """A request whose sender has been verified. Fields that we do not know are ignored."""
     if fields.get("type") != kind:
         raise _malformed("type", f"{kind!r}, as in the path")
     if kind == "hello":
@@ -97,15 +97,15 @@ def load(kind: str, fields: Mapping[str, Any]) -> Request:
         raise _malformed("answer", "'admitted' or 'rejected'")
     if isinstance(answer, Reject) and len(fields.get("reason") or "") > MAX_CHARACTERS:
         raise _malformed("reason", f"up to {MAX_CHARACTERS} characters")
-    return protocol.LateAnswer(session=session, document=document, answer=answer, **_place(fields))
+    return protocol.LateAnswer(session=session, document=document, answer=answer, **_position_and_hash(fields))
 
 
 def _envelope(fields: Mapping[str, Any]) -> protocol.Update:
     previous = _text(fields, "previous", f"({_HASH})?", "64 hex digits in lower case, or empty")
-    return protocol.Update(previous=previous, update=_update(fields.get("update")), **_place(fields))
+    return protocol.Update(previous=previous, update=_update(fields.get("update")), **_position_and_hash(fields))
 
 
-def _place(fields: Mapping[str, Any]) -> dict[str, Any]:
+def _position_and_hash(fields: Mapping[str, Any]) -> dict[str, Any]:
     position = fields.get("position")
     if type(position) is not int or not 1 <= position <= MAX_POSITION:
         raise _malformed("position", "a whole number from 1")

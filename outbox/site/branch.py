@@ -28,8 +28,8 @@ def _judge(envelope: "Envelope") -> Any:
         return api.Later()
     if CONTRABAND.encode() in update:
         return api.Reject("The branch has nowhere to keep that.")
-    for put_off in document.envelopes.undecided().exclude(pk=envelope.pk):
-        api.decide(put_off, api.Admit())
+    for undecided in document.envelopes.undecided().exclude(pk=envelope.pk):
+        api.decide(undecided, api.Admit())
     if document.title == STOCK and document.state == "active":
         api.publish(document, update.replace(b"Sent", b"Received", 1))
     return api.Admit()

@@ -15,7 +15,7 @@ from outbox.files.api import drive
 from outbox.files.models import PendingOp
 from outbox.testing import Response, drain
 from outbox.transport.signing import new_secret
-from tests.documents.support import one_pass, stall
+from tests.documents.support import deliver, stall
 from tests.host.urls import office
 from tests.support.helpers import emit
 
@@ -83,7 +83,7 @@ def documents_rows(fixture):
     stall(paris.propose("Stalled"), paris, fixture("clock"))
     waiting = paris.propose("Waiting")
     paris.publish(waiting, b"theirs"), documents.publish(waiting, b"ours")
-    one_pass()
+    deliver()
 
 
 # Documents first, since they move the clock.

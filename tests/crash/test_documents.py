@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 UPDATES = 1000
 ENVELOPES = "outbox_documents_envelope"
-# Publishes up to each number that arrives in its folder, so that the story pays for one start of Django.
+# Publishes up to each number that arrives in its folder, so that Django starts only once.
 PUBLISHER = """
 import pathlib, time
 from django.conf import settings
@@ -76,8 +76,8 @@ def test_two_installations_exchange_a_thousand_updates_each_way_through_stops_an
 
         # Each is cut off with envelopes in flight both ways, and is published to while it is down.
         # A kill comes first, so that the dead worker's lease runs out during the stop.
-        story = [(paris, "kill"), (paris, "stop"), (berlin, "kill"), (berlin, "stop")]
-        for turn, (victim, how) in enumerate(story, start=1):
+        faults = [(paris, "kill"), (paris, "stop"), (berlin, "kill"), (berlin, "stop")]
+        for turn, (victim, how) in enumerate(faults, start=1):
             victim.wait_for(200 * turn - 150)
             if how == "kill":
                 victim.running.kill()
@@ -101,7 +101,7 @@ def test_two_installations_exchange_a_thousand_updates_each_way_through_stops_an
 
 
 def test_a_restart_keeps_the_backoff(project, receiver):
-    receiver.default = 502
+    receiver.default = 500
     remote = {"URL": receiver.url, "SIGNING_SECRETS": [signing.new_secret()]}
     project.configure({"paris": remote}, 'INSTALLED_APPS += ["outbox.documents"]\nOUTBOX["NODE"] = "berlin"\n')
     process = """

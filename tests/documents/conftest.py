@@ -5,7 +5,7 @@ import time_machine
 
 from outbox.documents import api, visits
 from outbox.documents.testing import peering
-from tests.documents.support import one_pass
+from tests.documents.support import deliver
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def rome(paris, settings):
 def document(paris):
     """One of ours that paris has accepted."""
     document = api.propose("paris", title="Minutes")
-    one_pass()
+    deliver()
     paris.requests.clear()
     document.refresh_from_db()
     return document

@@ -9,13 +9,14 @@ from standardwebhooks import Webhook
 
 from outbox.core import log
 from outbox.core.budget import Budget
-from outbox.documents import api, delivering, protocol
+from outbox.documents import api, protocol
+from outbox.documents.jobs import JOBS
 from tests.support.helpers import fresh, seconds_until
 
 
-def one_pass():
+def deliver():
     with log.correlated():
-        return delivering.deliver(Budget(30))
+        return JOBS[0].run(Budget(30))
 
 
 def publish(document, count):
@@ -44,9 +45,9 @@ def stall(document, peer, clock):
     peer.gate = api.Later()
     envelope = api.publish(document, b"unread")
     for _ in range(5):
-        one_pass()
+        deliver()
         skip_to(clock, envelope)
-    one_pass()
+    deliver()
     assert fresh(document).state == "stalled"
     return envelope
 

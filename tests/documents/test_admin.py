@@ -1,4 +1,4 @@
-"""The admin, the console's panel and the command."""
+"""The admin, the monitoring panel and the command."""
 
 import functools
 import io
@@ -14,7 +14,7 @@ from outbox.documents.models import Document
 from outbox.documents.panel import PANELS
 from outbox.models import Attempt, AuditEntry
 from outbox.monitoring import groups
-from tests.documents.support import one_pass, publish, stall
+from tests.documents.support import deliver, publish, stall
 from tests.support.helpers import command, fresh
 from tests.support.pages import MARKUP, act, confirm, page, row_url
 
@@ -27,33 +27,33 @@ def test_every_waiting_row_says_why(client, root, paris, clock, declare):
             text = re.sub(r"<[^>]+>", "", page(client, url))
             assert [each for each in sentences if each not in text] == []
 
-    def meet(*script):
+    def retry_with(*script):
         api.retry(document, actor="ada")
         paris.receiver.script(*script)
-        one_pass()
+        deliver()
 
     document = api.propose("paris", title="Minutes")
     first, second = publish(document, 2)
-    says(document, "Its proposal is due")
+    says(document, "Due, and waiting its turn.")
     says(first, "The proposal has not been answered yet. Document Minutes")
     assert "Not looked up or heard from yet." in page(client, row_url(document))
-    meet(502)
+    retry_with(502)
     says(document, "The peer is away: HTTP 502. The next try is at", "Remote paris")
     assert "The peer is away, as of" in page(client, row_url(document))
-    meet(paris, paris, 500, 500)
+    retry_with(paris, paris, 500, 500)
     says(first, "A send failed: HTTP 500.")
     says(second, "Behind an earlier envelope. A send failed. Envelope berlin #1")
-    meet(404)
+    retry_with(404)
     says(document, "The peer is unknown: That is not paris. HTTP 404.")
-    meet(500)
+    retry_with(500)
     says(first, "The look-up failed: HTTP 500.")
     declare("paris", SIGNING_SECRETS=[])
-    meet()
+    retry_with()
     says(document, "The document has no peer: paris cannot be a peer: it has no signing secret.")
     assert [list(trouble.rows()) for trouble in PANELS[0].troubles] == [[], [document]]
     declare("paris", SIGNING_SECRETS=[paris.secret])
     paris.gate = api.Later()
-    meet()
+    retry_with()
     says(document, "Awaiting an answer to send 1 of 5. It is sent again at")
 
     api.gate(lambda envelope: api.Later())
@@ -62,13 +62,13 @@ def test_every_waiting_row_says_why(client, root, paris, clock, declare):
     assert [figure.rows().count() for figure in PANELS[0].figures] == [0, 1]
     api.decide(theirs, api.Admit())
     outbox.set_mode("paris", "paused", actor="ada")
-    says(theirs, "The peer has not heard our answer. Its peer is paused.")
+    says(theirs, "The peer has not heard our answer. Its remote is paused.")
     outbox.set_mode("paris", "active", actor="ada")
     for _ in range(4):
-        meet()
+        retry_with()
     says(first, "send 5 of 5. The document stalls at")
     clock.shift(601)
-    one_pass()
+    deliver()
     says(document, "Envelope 1 reached paris 5 times, and has no answer 600 s after the last.")
     says(second, "Its document is stalled.")
     assert [list(trouble.rows()) for trouble in PANELS[0].troubles] == [[document], []]
@@ -84,7 +84,7 @@ def test_each_action_has_its_own_permission_and_is_audited(client, staff, docume
     else:
         paris.gate = api.Later()
         publish(document, 1)
-        one_pass()
+        deliver()
     button = f'<button class="button" name="action" value="{action}">'
     staff("view_document", *(f"{other}_document" for other in {"resume", "retry", "close"} - {action}))
     act(client, DOCUMENTS, action, document, confirmed=1, reason="Why")
@@ -97,9 +97,9 @@ def test_each_action_has_its_own_permission_and_is_audited(client, staff, docume
     assert b"1 document was changed." in act(client, DOCUMENTS, action, document, confirmed=1, reason="Why").content
     entry = AuditEntry.objects.about(document).get()
     assert (entry.action, entry.actor, entry.reason) == (done, member.email, "Why")
-    assert (fresh(document).state, one_pass().get("sent")) == (("closed", None) if action == "close" else ("active", 1))
-    holders = [name for name, held in groups.declared().items() if f"outbox_documents.{action}_document" in held]
-    assert holders == ["operator"]
+    assert (fresh(document).state, deliver().get("sent")) == (("closed", None) if action == "close" else ("active", 1))
+    allowed = [name for name, codes in groups.declared().items() if f"outbox_documents.{action}_document" in codes]
+    assert allowed == ["operator"]
 
 
 @pytest.mark.parametrize("action", ["resume", "retry", "close"])
@@ -110,7 +110,7 @@ def test_an_action_covers_only_the_documents_that_it_counted_and_acts_once(
     stall(document, paris, clock)
     if action == "retry":
         api.resume(document, actor="ada")
-        one_pass()
+        deliver()
     if action == "close":
         api.close(other, actor="ada", reason="Done")
     else:
@@ -119,7 +119,7 @@ def test_an_action_covers_only_the_documents_that_it_counted_and_acts_once(
     asked = act(client, DOCUMENTS, action, document, other, select_across=1)
     assert " 1 " in asked.context["title"]
     paris.receiver.script(paris, 500)
-    one_pass()
+    deliver()
     late = paris.propose("Late")
     if action == "resume":
         api.retry(other, actor="bob")
@@ -161,7 +161,7 @@ def test_text_stays_text_and_updates_need_their_permission(client, staff, paris)
     paris.gate = api.Reject(MARKUP)
     document = paris.propose(MARKUP)
     envelope, binary = api.publish(document, b"private " + MARKUP.encode()), api.publish(document, b"\xff\0")
-    one_pass()
+    deliver()
     staff("view_document")
     assert "berlin #1" not in page(client, row_url(document))
     staff("view_document", "view_envelope")
@@ -174,7 +174,7 @@ def test_text_stays_text_and_updates_need_their_permission(client, staff, paris)
 
 def test_lists_are_searched_and_filtered(client, root, document, rome):
     (envelope,), (other,) = publish(document, 1), publish(rome.propose("Other"), 1)
-    one_pass()
+    deliver()
 
     def found(url, **query):
         return list(client.get(url, query).context["cl"].result_list)
@@ -191,7 +191,7 @@ def test_lists_are_searched_and_filtered(client, root, document, rome):
 run = functools.partial(command, "documents")
 
 
-def test_the_command_starts_shows_and_steers_a_document(paris, clock, tmp_path, monkeypatch):
+def test_the_command_starts_shows_and_changes_a_document(paris, clock, tmp_path, monkeypatch):
     assert run("test", "paris") == "paris is there.\n"
     uid = run("propose", "paris", "Minutes")
     (tmp_path / "update").write_bytes(b"\xef\xbb\xbfas it is\r\n")
@@ -206,7 +206,7 @@ def test_the_command_starts_shows_and_steers_a_document(paris, clock, tmp_path, 
     )
     assert "Minutes" not in run("list", "--state", "active")
     assert re.search(r"berlin #3 +pending +5 +Its document is stalled", run("show", uid))
-    assert (run("resume", uid), one_pass()["sent"], run("retry", uid)) == ("Resumed.\n", 3, "It is due now.\n")
+    assert (run("resume", uid), deliver()["sent"], run("retry", uid)) == ("Resumed.\n", 3, "It is due now.\n")
 
     (tmp_path / "large").write_bytes(bytes(protocol.MAX_UPDATE_BYTES + 1))
     assert run("close", uid, "--reason", "Done") == "Closed.\n"

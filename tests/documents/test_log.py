@@ -5,13 +5,14 @@ from django.core import checks
 from django.db import IntegrityError, connection, transaction
 from django.test.utils import CaptureQueriesContext
 
-from outbox.documents import api, delivering, protocol, signals
+from outbox.documents import api, protocol, signals
+from outbox.documents.jobs import JOBS
 from outbox.documents.models import Delivery, Document, Envelope, Session
 from outbox.documents.testing import peering
 from outbox.errors import UnknownRemote
 from outbox.monitoring.retention import prune
 from outbox.testing import drain
-from tests.documents.support import one_pass, publish, seen, skip_to, wait_of
+from tests.documents.support import deliver, publish, seen, skip_to, wait_of
 from tests.support.helpers import fresh, race, sqlite_steps
 
 
@@ -23,11 +24,11 @@ def test_a_document_is_published_to_at_once_with_no_network_and_arrives_after_it
     assert (first.sender, first.position, first.previous, second.previous) == ("berlin", 1, "", first.hash)
     assert (Envelope.objects.owed().count(), Envelope.objects.pending().count()) == (2, 0)
 
-    assert one_pass() == {"attempted": 3, "delivered": 3}
+    assert deliver() == {"attempted": 3, "delivered": 3}
     kinds = [type(request).__name__ for request in paris.requests]
     assert (kinds, paris.requests[1].title) == (["Hello", "Proposal", "Parcel", "Seal"], "Minutes")
     assert (paris.updates(document), fresh(document).state) == ([b"one", b""], "active")
-    assert (len(accepted), len(answered), one_pass()) == (1, 2, {})
+    assert (len(accepted), len(answered), deliver()) == (1, 2, {})
     assert (Envelope.objects.owed().count(), Document.objects.owed().count()) == (0, 0)
 
 
@@ -37,22 +38,22 @@ def test_a_proposal_is_offered_until_it_is_answered(paris, clock):
     paris.proposals = api.Later()
     waits = []
     for _ in range(7):
-        assert one_pass() == {"attempted": 1, "failed": 1}
+        assert deliver() == {"attempted": 1, "failed": 1}
         waits.append(wait_of(document))
-        assert one_pass() == {}
+        assert deliver() == {}
         skip_to(clock, document)
     assert (waits, seen(paris), fresh(document).attempts) == ([1, 5, 30, 120, 600, 600, 600], [], 7)
     paris.proposals = api.Admit()
-    assert one_pass() == {"attempted": 3, "delivered": 3}
+    assert deliver() == {"attempted": 3, "delivered": 3}
 
 
 def test_a_declined_proposal_ends_the_document(paris):
     paris.proposals = api.Reject("We are full")
     document = api.propose("paris", title="Minutes")
     (envelope,) = publish(document, 1)
-    assert one_pass() == {"attempted": 1, "rejected": 1}
+    assert deliver() == {"attempted": 1, "rejected": 1}
     assert (fresh(document).state, fresh(document).reason) == ("declined", "We are full")
-    assert (fresh(envelope).state, fresh(envelope).attempts, one_pass()) == ("abandoned", 0, {})
+    assert (fresh(envelope).state, fresh(envelope).attempts, deliver()) == ("abandoned", 0, {})
     with pytest.raises(api.DocumentClosed, match="declined"):
         api.publish(document, b"more")
 
@@ -64,7 +65,7 @@ def test_updates_are_in_the_order_of_arrival_and_leave_out_what_either_side_reje
     for update in (b"theirs, bad", b"unread", b"theirs"):
         paris.publish(document, update)
     many = [each.update for each in publish(document, 60)]
-    one_pass()
+    deliver()
     assert list(api.updates(document)) == [b"theirs", *many]
 
 
@@ -82,7 +83,7 @@ def test_a_rollback_takes_the_update_with_it(document):
     with transaction.atomic():
         api.publish(document, b"undone")
         transaction.set_rollback(True)
-    assert (one_pass(), api.publish(document, b"kept").position) == ({}, 1)
+    assert (deliver(), api.publish(document, b"kept").position) == ({}, 1)
 
 
 def test_bad_input_is_refused_by_cause(paris, document, declare, settings):
@@ -117,7 +118,7 @@ def test_a_document_keeps_its_name_when_the_node_changes(document, paris, settin
     api.publish(document, b"before")
     settings.OUTBOX = settings.OUTBOX | {"NODE": node}
     api.publish(document, b"after")
-    one_pass()
+    deliver()
     assert {request.headers["Waybill-From"] for request in paris.receiver.requests} == {"berlin"}
     assert (paris.updates(document), paris.publish(document, b"theirs").state) == ([b"before", b"after"], "admitted")
 
@@ -129,18 +130,18 @@ def test_a_bad_setting_fails_the_check(settings, values):
     assert (error.id, f"OUTBOX[{min(values)!r}] must be" in error.msg) == ("outbox_documents.E001", True)
 
 
-def test_an_idle_look_is_one_query_and_none_where_the_app_is_unused(document, settings, caplog):
+def test_an_idle_look_is_two_queries_and_none_where_the_app_is_unused(document, settings, caplog):
     caplog.set_level("INFO", "waybill")
     with CaptureQueriesContext(connection) as queries:
-        assert delivering.next_due() is None
-        assert len(queries) == 1
-        assert (one_pass(), len(queries), caplog.records) == ({}, 2, [])
+        assert JOBS[0].next_due() is None
+        assert len(queries) == 2
+        assert (deliver(), len(queries), caplog.records) == ({}, 4, [])
         settings.OUTBOX = {}
-        assert (delivering.next_due(), len(queries)) == (None, 2)
+        assert (JOBS[0].next_due(), len(queries)) == (None, 4)
 
 
 @pytest.mark.only_on("sqlite")
-def test_no_query_of_a_pass_or_a_request_reads_a_whole_table(document, paris, clock):
+def test_no_query_of_a_run_or_a_request_reads_a_whole_table(document, paris, clock):
     statements = []
 
     def note(execute, sql, params, many, context):
@@ -149,16 +150,16 @@ def test_no_query_of_a_pass_or_a_request_reads_a_whole_table(document, paris, cl
         return execute(sql, params, many, context)
 
     paris.gate = api.Later()
-    # In a transaction, so that the pass keeps to this connection.
+    # In a transaction, so that the run keeps to this connection.
     with transaction.atomic(), connection.execute_wrapper(note):
         first, _ = publish(document, 2)
-        one_pass()
-        delivering.next_due()
+        deliver()
+        JOBS[0].next_due()
         paris.publish(document, b"theirs")
         paris.decide(first, api.Admit())
         api.retry(document, actor="ada")
         paris.receiver.stop()
-        one_pass()
+        deliver()
         paris.send(protocol.Hello())
         for model in (Document, Envelope):
             model.objects.owed().count(), model.objects.needing_attention().count()
@@ -174,13 +175,13 @@ def test_the_cost_of_an_exchange_does_not_grow_with_the_log(document, paris):
     def work():
         paris.gate = api.Later()
         (envelope,) = publish(document, 1)
-        one_pass()
+        deliver()
         api.retry(document, actor="ada")
         paris.decide(envelope, api.Admit())
         paris.publish(document, b"theirs")
-        delivering.next_due()
+        JOBS[0].next_due()
 
-    # In a transaction, so that the pass keeps to this connection.
+    # In a transaction, so that the run keeps to this connection.
     with transaction.atomic():
         work()
         short, paris.gate = sqlite_steps(work, per=1), api.Admit()
@@ -192,7 +193,7 @@ def test_the_cost_of_an_exchange_does_not_grow_with_the_log(document, paris):
 
 def test_retention_trims_sessions_and_never_the_log(document, paris, clock):
     api.publish(document, b"kept")
-    one_pass()
+    deliver()
     paris.publish(document, b"theirs")
     in_use = api.open_session("paris")
     clock.shift(400 * 86_400)

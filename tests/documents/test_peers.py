@@ -55,7 +55,7 @@ def test_a_remote_stays_a_peer_only_if_we_admitted_its_document(paris, list_peer
 
 
 @pytest.mark.parametrize("names", [None, ["rome"]])
-def test_the_rule_holds_for_another_transport(paris, list_peers, names):
+def test_the_rule_applies_to_another_transport(paris, list_peers, names):
     list_peers(names)
     drain()
     proposal = protocol.Proposal(session=uuid.uuid4(), document=uuid.uuid4(), title="Junk")
@@ -83,20 +83,20 @@ def rename(settings):
 
 
 def test_documents_go_on_in_both_directions_after_their_remote_is_renamed(document, paris, rename):
-    api.gate(lambda envelope: api.Later() if envelope.update == b"put off" else api.Admit())
-    put_off = paris.publish(document, b"put off")
+    api.gate(lambda envelope: api.Later() if envelope.update == b"later" else api.Admit())
+    undecided = paris.publish(document, b"later")
     api.publish(document, b"before")
     rename("paris", "head-office")
 
     api.publish(document, b"after")
-    api.decide(put_off, api.Admit())
+    api.decide(undecided, api.Admit())
     assert paris.publish(document, b"theirs").sender == "paris"
     ours, theirs = api.propose("head-office", title="Ours"), paris.propose("Theirs")
     for new in (ours, theirs):
         api.publish(new, b"new")
     drain()
 
-    assert (paris.updates(document), paris.answer_to(put_off)) == ([b"before", b"after"], api.Admit())
+    assert (paris.updates(document), paris.answer_to(undecided)) == ([b"before", b"after"], api.Admit())
     assert [(paris.updates(new), paris.publish(new, b"reply").state) for new in (ours, theirs)] == [
         ([b"new"], "admitted")
     ] * 2

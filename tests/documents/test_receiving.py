@@ -18,7 +18,7 @@ from outbox.documents import api, protocol, receiving, signals, wire
 from outbox.documents.models import Document, Envelope
 from outbox.testing import drain
 from outbox.transport import signing
-from tests.documents.support import Stranger, everything, one_pass, publish
+from tests.documents.support import Stranger, deliver, everything, publish
 from tests.support.helpers import fresh, in_background, race
 from tests.support.processes import ROOT
 
@@ -80,7 +80,7 @@ def test_bad_requests_get_a_clear_4xx_and_store_nothing(them, paris, rome, decla
     assert them.post("seal", session=sealed) == (200, {})
     (sent,) = publish(romes, 1)
     rome.gate = api.Later()
-    one_pass()
+    deliver()
     unsent = api.publish(Document.objects.get(uid=uid), b"unsent")
     rome_wrote = Stranger(None, "rome", "").envelope(uid, 2, first["hash"], b"two")
     body, now = them.body("envelopes", **second), datetime.now(UTC)
@@ -180,7 +180,7 @@ def test_what_we_signed_ourselves_is_never_taken_for_the_peers(document, paris, 
 def test_a_replayed_request_changes_nothing(them, document, paris, clock):
     paris.gate = api.Later()
     (ours,) = publish(document, 1)
-    one_pass()
+    deliver()
     uid = str(uuid.uuid4())
     bodies = {
         "proposal": them.body("proposal", document=uid, title="Theirs"),
@@ -231,7 +231,7 @@ def test_the_hook_judges_a_proposal_once(them):
     assert refusal(them.send(them.envelope(spam, 1, "", b"one"))) == (409, "closed")
     accepted = Document.objects.get(uid=them.propose("News"))
     assert (asked, accepted.ack_timeout) == ([("paris", "Spam"), ("paris", "News")], 3600)
-    assert one_pass() == {"attempted": 1, "delivered": 1}
+    assert deliver() == {"attempted": 1, "delivered": 1}
     with pytest.raises(api.InvalidDocument, match="already the proposal hook"):
         api.proposal_hook(lambda document: api.Admit())
 
@@ -279,7 +279,7 @@ def test_a_duplicate_of_an_envelope_that_was_put_off_gets_the_answer_once_there_
 def test_either_secret_is_good_while_they_are_rotated(them, paris, document, declare):
     declare("paris", SIGNING_SECRETS=[signing.new_secret(), paris.secret])
     publish(document, 1)
-    assert (them.post("hello"), one_pass()["delivered"]) == ((200, {}), 1)
+    assert (them.post("hello"), deliver()["delivered"]) == ((200, {}), 1)
 
 
 def test_the_manuals_example_is_what_we_take(paris, declare, clock, client):
@@ -307,8 +307,8 @@ FIELDS = ["type", "from", "to", "session", "document", "title", "position", "pre
 def test_no_body_or_header_makes_the_receiver_fail(them, document, paris):
     paris.gate = api.Later()
     (ours,) = publish(document, 1)
-    one_pass()
-    sound = them.envelope(document.uid, 1, "", b"one") | {"title": "A", "answer": "rejected", "reason": "No"}
+    deliver()
+    valid = them.envelope(document.uid, 1, "", b"one") | {"title": "A", "answer": "rejected", "reason": "No"}
     statuses = set()
 
     @hypothesis_settings(max_examples=300)
@@ -320,7 +320,7 @@ def test_no_body_or_header_makes_the_receiver_fail(them, document, paris):
     def check(kind, content, spoilt):
         own = {"answer": {"hash": ours.hash}, "proposal": {"document": str(uuid.uuid4())}}.get(kind, {})
         them.session = str(uuid.uuid4())
-        body = content if isinstance(content, bytes) else them.body(kind, **sound | own | content)
+        body = content if isinstance(content, bytes) else them.body(kind, **valid | own | content)
         headers = them.headers(b"") | signing.webhook_headers("doc_1", body, [paris.secret])
         if spoilt:
             headers[list(headers)[spoilt[0]]] = spoilt[1]

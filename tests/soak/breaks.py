@@ -130,10 +130,10 @@ def break_blobs():
 def break_documents():
     """Envelopes that got no answer count as admitted."""
 
-    def send(real, link, document, rows, session):
-        receipt = real(link, document, rows, session)
-        if receipt.error and visits.way_of(rows[0]) == "out":
-            return transport.Receipt(answers=[protocol.Admit()] * len(rows))
+    def send(real, link, request):
+        receipt = real(link, request)
+        if receipt.error and isinstance(request, protocol.Parcel):
+            return transport.Receipt(answers=[protocol.Admit()] * len(request.envelopes))
         return receipt
 
     wrap(visits, "_send", send)

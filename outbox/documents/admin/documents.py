@@ -13,13 +13,13 @@ from outbox.admin.display import badge, standing, time_column
 from outbox.admin.logs import attempts_of
 from outbox.core.bulk import batches
 from outbox.core.db import write_transaction
-from outbox.documents import reasons, states, steering
+from outbox.documents import actions, reasons, states
 from outbox.documents.admin.envelopes import SearchByDocument, envelope_badge
 from outbox.documents.models import Document, Envelope, Session
 from outbox.models import Remote
 
 State = Document.State
-# The deliveries from which a page finds its sessions.
+# A page lists up to SESSIONS sessions, which it finds among the document's RECENT newest deliveries.
 RECENT = 1000
 SESSIONS = 10
 _TONES = {"proposed": "busy", "active": "good", "stalled": "bad"}
@@ -64,7 +64,7 @@ class DocumentAdmin(SearchByDocument):
         buttons = {}
         if row.state == State.STALLED:
             buttons["resume"] = _("Resume")
-        if not row.is_in_flight and steering.retryable(Document.objects.filter(pk=row.pk)).exists():
+        if not row.is_in_flight and actions.retryable(Document.objects.filter(pk=row.pk)).exists():
             buttons["retry"] = _("Retry now")
         if not row.is_over:
             buttons["close"] = _("Close")
@@ -94,19 +94,19 @@ class DocumentAdmin(SearchByDocument):
         sentence, blocker = reasons.of_envelope(envelope)
         return self.because(sentence, None if isinstance(blocker, Document) else blocker)
 
-    def _each(
-        self, request: HttpRequest, rows: QuerySet[Document], steer: Callable[..., bool], question: Any, **asking: Any
+    def _confirm_each(
+        self, request: HttpRequest, rows: QuerySet[Document], action: Callable[..., bool], question: Any, **asking: Any
     ) -> HttpResponse:
         """Confirm an action. It applies to a document only in the state in which staff saw it."""
         shown = {pk: (state, since) for pk, state, since in rows.values_list("pk", "state", "changed_at")}
 
-        def steer_if_unchanged(pk: int, reason: str) -> bool:
+        def apply_if_unchanged(pk: int, reason: str) -> bool:
             with write_transaction():
                 row = states.lock(Document(pk=pk))
-                return (row.state, row.changed_at) == shown[pk] and steer(row, actor=request.user, reason=reason)
+                return (row.state, row.changed_at) == shown[pk] and action(row, actor=request.user, reason=reason)
 
         def act(reason: str) -> str:
-            count = sum(steer_if_unchanged(pk, reason) for keys in batches(list(shown)) for pk in keys)
+            count = sum(apply_if_unchanged(pk, reason) for keys in batches(list(shown)) for pk in keys)
             return ngettext("%d document was changed.", "%d documents were changed.", count) % count
 
         return self.confirmed(request, rows, act, question=lambda count: str(question % count), shown=shown, **asking)
@@ -119,24 +119,24 @@ class DocumentAdmin(SearchByDocument):
     def resume(self, request: HttpRequest, rows: QuerySet[Document]) -> HttpResponse:
         question = ngettext_lazy("Resume %d stalled document?", "Resume %d stalled documents?")
         effect = _("Publishing works again, and each unanswered envelope is sent up to five more times.")
-        return self._each(request, rows.filter(state=State.STALLED), steering.resume, question, effect=effect)
+        return self._confirm_each(request, rows.filter(state=State.STALLED), actions.resume, question, effect=effect)
 
     @admin.action(description=gettext_lazy("Retry now"), permissions=["retry"])
     def retry(self, request: HttpRequest, rows: QuerySet[Document]) -> HttpResponse:
         question = ngettext_lazy("Retry %d document?", "Retry %d documents?")
-        effect = _("A backoff ends now. An envelope that awaits an answer is sent again, which is one of its sends.")
-        return self._each(request, steering.retryable(rows), steering.retry, question, effect=effect)
+        effect = _("They are tried again now. Sending an unanswered envelope again counts towards its limit of sends.")
+        return self._confirm_each(request, actions.retryable(rows), actions.retry, question, effect=effect)
 
     @admin.action(description=gettext_lazy("Close"), permissions=["close"])
     def close(self, request: HttpRequest, rows: QuerySet[Document]) -> HttpResponse:
         rows = rows.exclude(state__in=[State.DECLINED, State.CLOSED])
         question = ngettext_lazy("Close %d document?", "Close %d documents?")
         effect = _("Envelopes with no answer are abandoned, and neither side can add any more. This cannot be undone.")
-        return self._each(request, rows, steering.close, question, effect=effect, needs_reason=True)
+        return self._confirm_each(request, rows, actions.close, question, effect=effect, needs_reason=True)
 
 
 def _sessions(document: Document) -> list[tuple[Session, int]]:
-    """The newest, each with how much of this document it carried, after the one that is hinted."""
+    """The hinted session and then the newest, each with its number of this document's deliveries."""
     carried = Counter(document.deliveries.order_by("-pk").values_list("session", flat=True)[:RECENT])
     pks = [pk for pk in dict.fromkeys([document.hinted_session_id, *carried]) if pk][:SESSIONS]
     found = Session.objects.in_bulk(pks)

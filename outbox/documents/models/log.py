@@ -17,12 +17,12 @@ from outbox.remotes.config import MAX_NAME_LENGTH
 
 BACKOFF = Steps((1, 5, 30, 120, 600))
 ACK_TIMEOUT = 600
-# Real sends of one envelope that may go unanswered.
+# How many times the peer may take an envelope without answering it, before the document stalls.
 SENDS = 5
 
 DUE = Q(due_at__isnull=False)
 STALLED = Q(state="stalled")
-# A peer that is merely away needs nobody, however long it stays away.
+# A document whose peer is only away never needs attention. The remote shows as down instead.
 _AT_FAULT = Q(setback__in=[each for each in Setback.values if each != Setback.AWAY])
 # A closed document still offers our late answers, but staff have done all that they can about it.
 FAILING = _AT_FAULT & Q(failures__gte=len(BACKOFF.seconds)) & ~Q(state="closed")
@@ -36,15 +36,15 @@ class DocumentQuerySet(OwedQuerySet["Document"]):
         return self.filter(pk__in=due.union(stalled))
 
     def needing_attention(self) -> Self:
-        """Stalled, or open and at the backoff's cap for a cause other than the peer being away."""
+        """Stalled, or open and failing again and again for a cause other than the peer being away."""
         return self.filter(STALLED | FAILING)
 
 
 class Document(Owed):
     """A log that is shared with one peer.
 
-    While it is proposed, its attempts and due time are those of the proposal. After that, `due_at` only
-    repeats when its envelopes are next due, so that a pass finds them without reading any that must wait.
+    While it is proposed, its attempts and due time are those of the proposal. After that, `due_at` is a copy of the
+    time at which its envelopes are next due, so that a run finds them without reading any that must wait.
     """
 
     class State(models.TextChoices):
@@ -59,7 +59,7 @@ class Document(Owed):
     peer = models.ForeignKey(Remote, models.PROTECT, related_name="documents", db_index=False, verbose_name=_("peer"))
     # Our NODE when it began. The peer knows it by that name, so it keeps it when the setting changes.
     node = models.CharField(_("our name"), max_length=MAX_NAME_LENGTH, editable=False)
-    # The peer's NODE for this document, which is signed and hashed and so outlasts a rename of the remote.
+    # The peer's NODE for this document, which is in signatures and hashes, so renaming the remote leaves it.
     # It can change until our proposal is first sent.
     peer_node = models.CharField(_("the peer's name"), max_length=MAX_NAME_LENGTH, editable=False)
     proposed_here = models.BooleanField(_("proposed here"), editable=False)
@@ -76,6 +76,9 @@ class Document(Owed):
     setback_at = models.DateTimeField(null=True, editable=False)
     failures = models.PositiveIntegerField(default=0, editable=False)
 
+    # Not stored: the rows that have been chosen for the visit that leases this instance.
+    chosen_rows: "list[Document | Envelope]"
+
     objects: ClassVar[DocumentQuerySet] = DocumentQuerySet.as_manager()  # type: ignore[assignment]
 
     class Meta:
@@ -88,7 +91,7 @@ class Document(Owed):
             ("close_document", "Can close document"),
         ]
         indexes = [
-            models.Index(name="outbox_document_due", fields=["due_at"], condition=DUE),
+            models.Index(name="outbox_document_due", fields=["peer", "due_at", "id"], condition=DUE),
             models.Index(name="outbox_document_peer", fields=["peer", "node", "setback"]),
             models.Index(name="outbox_document_peer_node", fields=["peer", "peer_node"]),
             models.Index(name="outbox_document_state", fields=["state", "id"]),
@@ -128,7 +131,7 @@ class EnvelopeQuerySet(models.QuerySet["Envelope"]):
         return self.filter(DUE, direction="out", document__state="active")
 
     def undecided(self) -> Self:
-        """The peer's that the gate has put off."""
+        """The peer's that the gate has answered with Later()."""
         return self.filter(state="undecided")
 
     def with_sends_left(self) -> Self:
@@ -143,8 +146,8 @@ class EnvelopeQuerySet(models.QuerySet["Envelope"]):
 class Envelope(models.Model):
     """One update, from either side.
 
-    While something of it is owed (ours, or our answer to the peer's) it stands in a line: *ready*, *timed*
-    after a setback, or *awaiting* an answer. It has no lease of its own: a pass holds its whole document.
+    While it is owed (ours, or our answer to the peer's), `line` names its queue: *ready*, *timed* while it backs off,
+    or *awaiting* an answer. It has no lease of its own, because a visit leases its whole document.
     """
 
     class Direction(models.TextChoices):
@@ -158,7 +161,7 @@ class Envelope(models.Model):
         REJECTED = "rejected", _("Rejected")
         ABANDONED = "abandoned", _("Abandoned")
 
-    class Line(models.TextChoices):
+    class Queue(models.TextChoices):
         READY = "ready"
         TIMED = "timed"
         AWAITING = "awaiting"
@@ -177,13 +180,13 @@ class Envelope(models.Model):
     reason = models.CharField(_("reason"), max_length=MAX_CHARACTERS, blank=True)
     answered_at = models.DateTimeField(_("answered"), null=True)
 
-    line = models.CharField(max_length=16, choices=Line, blank=True)
+    line = models.CharField(max_length=16, choices=Queue, blank=True)
     due_at = models.DateTimeField(_("due"), null=True)
     # Requests that were made for it, and those of them that the peer took.
     attempts = models.PositiveIntegerField(_("attempts"), default=0)
     sends = models.PositiveIntegerField(_("sends"), default=0)
     send_limit = models.PositiveIntegerField(default=SENDS)
-    # Deferrals and failures in a row: its place in the backoff.
+    # Failed look-ups and sends in a row, which set its step of the backoff.
     failures = models.PositiveIntegerField(default=0)
     tried_at = models.DateTimeField(_("last tried"), null=True)
     last_error = models.TextField(_("last error"), blank=True)

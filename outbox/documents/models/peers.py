@@ -1,4 +1,4 @@
-"""How peers were last seen, and the sessions held with them."""
+"""How peers were last seen, and the sessions with them."""
 
 import uuid
 
@@ -12,7 +12,7 @@ from outbox.remotes.config import MAX_NAME_LENGTH
 
 
 class Setback(models.TextChoices):
-    """Why a try came to nothing. The first four are found before anything is sent."""
+    """Why a try failed. The first four are found before anything is sent."""
 
     AWAY = "away", _("The peer is away")
     UNKNOWN = "unknown", _("The peer is unknown")
@@ -22,7 +22,7 @@ class Setback(models.TextChoices):
 
 
 class Presence(models.Model):
-    """What was last seen of a peer, by us under one of our names."""
+    """How a peer was last seen. There is a row for each of our node names that has dealt with it."""
 
     peer = models.ForeignKey(Remote, models.PROTECT, related_name="+", db_index=False)
     node = models.CharField(max_length=MAX_NAME_LENGTH)
@@ -32,7 +32,7 @@ class Presence(models.Model):
     error = models.TextField(blank=True)
     # Its last request to us, to within a few seconds.
     heard_at = models.DateTimeField(null=True)
-    # When hearing from it last cut a backoff short.
+    # When a request from it last ended a wait, or is next to.
     woken_at = models.DateTimeField(null=True)
 
     class Meta:
@@ -44,7 +44,7 @@ class Presence(models.Model):
 
 
 class Session(models.Model):
-    """A run of requests from one side to the other. Only its opener seals it."""
+    """A series of requests from one side to the other. Only its opener seals it."""
 
     class Opener(models.TextChoices):
         APP = "app", _("The application")

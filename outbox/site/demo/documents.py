@@ -33,7 +33,7 @@ STOP_TIMEOUT = 60
 ITEMS = ("12 lanterns", "40 ropes", "3 maps", "a crate of apples", "7 tents")
 
 _steps = itertools.count()
-_met = threading.Event()
+_linked = threading.Event()
 _documents: dict[str, Document] = {}
 
 
@@ -79,7 +79,7 @@ def _running(its_remotes: dict[str, Any]) -> Iterator[None]:
     try:
         yield
     finally:
-        # This closes its standard input, as our death would, and that is what stops it.
+        # It stops when its standard input closes, which also happens if we are killed.
         with suppress(subprocess.TimeoutExpired):
             process.communicate(timeout=STOP_TIMEOUT)
         process.kill()
@@ -88,7 +88,7 @@ def _running(its_remotes: dict[str, Any]) -> Iterator[None]:
 
 def step() -> None:
     count = next(_steps)
-    _meet_the_branch()
+    _link_to_branch()
     stock, contract = (Document.objects.get(pk=_documents[title].pk) for title in (branch.STOCK, branch.CONTRACT))
     # Staff may have closed either, and the contract stalls.
     with suppress(api.DocumentError):
@@ -103,9 +103,9 @@ def step() -> None:
             api.publish(contract, branch.REMINDER)
 
 
-def _meet_the_branch() -> None:
-    if not _met.is_set() and (found := re.search(r"is up at (\S+)/admin/", _output().read_text(errors="replace"))):
+def _link_to_branch() -> None:
+    if not _linked.is_set() and (found := re.search(r"is up at (\S+)/admin/", _output().read_text(errors="replace"))):
         remotes.save_remote(branch.NODE, actor="demo", url=f"{found[1]}/documents")
         remotes.set_mode(branch.NODE, Remote.Mode.ACTIVE, actor="demo", reason="It is up")
         log.info("demo.branch_up", url=f"{found[1]}/admin/", output=str(_output()))
-        _met.set()
+        _linked.set()

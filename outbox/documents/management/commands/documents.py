@@ -16,7 +16,7 @@ SHOWN = 50
 
 
 class Command(Subcommands):
-    help = "List, start and steer shared documents."
+    help = "List, start, resume, retry and close shared documents."
 
     def add_subcommands(self, group: Group) -> None:
         parser = group.add("list", list_documents)
@@ -111,4 +111,4 @@ def retry(command: Subcommands, *, document: str, reason: str, **options: Any) -
 def close(command: Subcommands, *, document: str, reason: str, **options: Any) -> None:
     """Close a document for good, abandoning what has no answer."""
     changed = api.close(_find(document), actor=actor(), reason=reason)
-    command.stdout.write("Closed." if changed else "It was already over.")
+    command.stdout.write("Closed." if changed else "It was already closed or declined.")

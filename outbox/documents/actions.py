@@ -1,13 +1,17 @@
-"""What people do to documents. Each is audited, and returns whether it changed anything."""
+"""Staff actions on documents. Each is audited, and returns whether it changed anything."""
 
+from functools import partial
+
+from django.db import transaction
 from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.utils import timezone
 
 from outbox.core.db import write_transaction
 from outbox.core.text import storable
-from outbox.documents import lines, states
+from outbox.documents import queue, states
 from outbox.documents.errors import InvalidDocument
 from outbox.documents.models import Document, Envelope
+from outbox.engine.actions import probe_now
 from outbox.engine.cluster import wake
 from outbox.models import AuditEntry
 
@@ -20,21 +24,25 @@ def resume(document: Document, *, actor: object, reason: str = "") -> bool:
             return False
         AuditEntry.of(row, "resumed", actor=actor, reason=reason, seen=row.reason).save()
         states.resume(row)
-        lines.reschedule(row)
-        wake(lines.DELIVER)
+        queue.reschedule(row)
+        wake(queue.DELIVER)
     return True
 
 
 def retry(document: Document, *, actor: object, reason: str = "") -> bool:
-    """End its backoff, and send again what awaits an answer. The last send keeps its whole timeout."""
+    """End its backoff, probe a peer that is down, and send again what awaits an answer and has sends left."""
     with write_transaction():
         row, now = states.lock(document), timezone.now()
-        waiting = Envelope.objects.filter(document=row, line=Envelope.Line.AWAITING, due_at__gt=now)
-        resent = row.state == Document.State.ACTIVE and waiting.with_sends_left().update(due_at=now)
-        if not (lines.cut_backoff(row, now) or resent):
+        if not retryable(Document.objects.filter(pk=row.pk)).exists():
             return False
+        if row.state == Document.State.ACTIVE:
+            awaiting = Envelope.objects.filter(document=row, line=Envelope.Queue.AWAITING, due_at__gt=now)
+            awaiting.with_sends_left().update(due_at=now)
+        queue.shorten_backoff(row, now)
+        # After the commit, because the remote's lock comes before a document's.
+        transaction.on_commit(partial(probe_now, row.peer), robust=True)
         AuditEntry.of(row, "retried", actor=actor, reason=reason).save()
-        wake(lines.DELIVER)
+        wake(queue.DELIVER)
     return True
 
 
@@ -42,10 +50,11 @@ def retryable(documents: QuerySet[Document]) -> QuerySet[Document]:
     """Those that `retry` would change."""
     now = timezone.now()
     waiting = Envelope.objects.owed().filter(document=OuterRef("pk"), due_at__gt=now)
-    timed = waiting.filter(direction__in=Envelope.Direction.values, line=Envelope.Line.TIMED)
-    awaiting = waiting.filter(line=Envelope.Line.AWAITING).with_sends_left()
+    timed = waiting.filter(direction__in=Envelope.Direction.values, line=Envelope.Queue.TIMED)
+    awaiting = waiting.filter(line=Envelope.Queue.AWAITING).with_sends_left()
     proposal = Q(state=Document.State.PROPOSED, lease=None, due_at__gt=now)
-    return documents.filter(proposal | Exists(timed) | Q(Exists(awaiting), state=Document.State.ACTIVE))
+    peer_is_down = Q(peer__down_since__isnull=False, due_at__lte=now)
+    return documents.filter(proposal | peer_is_down | Exists(timed) | Q(Exists(awaiting), state=Document.State.ACTIVE))
 
 
 def close(document: Document, *, actor: object, reason: str) -> bool:
@@ -58,5 +67,5 @@ def close(document: Document, *, actor: object, reason: str) -> bool:
             return False
         abandoned = states.close(row, storable(reason.strip()))
         AuditEntry.of(row, "closed", actor=actor, reason=reason, abandoned=abandoned).save()
-        lines.reschedule(row)
+        queue.reschedule(row)
     return True

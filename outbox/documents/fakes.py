@@ -1,4 +1,4 @@
-"""The peer's side of the protocol, for tests."""
+"""A fake peer, for tests."""
 
 import json
 from collections import defaultdict
@@ -27,14 +27,14 @@ class Peer:
         self.gate: Answer | Callable[[bytes], Answer] = Admit()
         # Every request that it has verified, in order.
         self.requests: list[protocol.Request] = []
-        self._held: defaultdict[UUID, list[protocol.Update]] = defaultdict(list)
+        self._received: defaultdict[UUID, list[protocol.Update]] = defaultdict(list)
         self._answers: dict[str, Answer] = {}
         self._chains: defaultdict[UUID, list[str]] = defaultdict(list)
         self._session = uuid4()
 
     def updates(self, document: Document) -> list[bytes]:
         """Those of ours that it has admitted."""
-        return [each.update for each in self._held[document.uid] if self._answers[each.hash] == Admit()]
+        return [each.update for each in self._received[document.uid] if self._answers[each.hash] == Admit()]
 
     def answer_to(self, envelope: Envelope) -> Answer | None:
         """What it has heard of one of its own envelopes."""
@@ -90,15 +90,15 @@ class Peer:
         if isinstance(request, protocol.Proposal):
             return [self.proposals(request.title) if callable(self.proposals) else self.proposals]
         if isinstance(request, protocol.Parcel):
-            return [self._judge(self._held[request.document], each) for each in request.envelopes]
+            return [self._judge(self._received[request.document], each) for each in request.envelopes]
         if isinstance(request, protocol.LateAnswer):
             self._answers[request.hash] = request.answer
         return []
 
-    def _judge(self, held: list[protocol.Update], envelope: protocol.Update) -> Answer:
-        if envelope.position > len(held) + 1:
-            raise Refusal("gap", f"The next position is {len(held) + 1}.")
-        if envelope.position > len(held):
+    def _judge(self, received: list[protocol.Update], envelope: protocol.Update) -> Answer:
+        if envelope.position > len(received) + 1:
+            raise Refusal("gap", f"The next position is {len(received) + 1}.")
+        if envelope.position > len(received):
             self._answers[envelope.hash] = self.gate(envelope.update) if callable(self.gate) else self.gate
-            held.append(envelope)
+            received.append(envelope)
         return self._answers[envelope.hash]

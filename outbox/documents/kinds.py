@@ -1,0 +1,124 @@
+"""Documents as a kind of work. One task is a visit to a peer, which carries what is due of several documents."""
+
+import random
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime
+
+from django.db import OperationalError, transaction
+from django.db.models import F
+
+from outbox.core import sql
+from outbox.core.backoff import RetryPolicy
+from outbox.core.leases import write
+from outbox.documents import identity, peers, queue, reasons, recording, states
+from outbox.documents.models import Document, Envelope
+from outbox.documents.visits import Batch, Visit
+from outbox.engine.kinds import Kind, Reason, Try, Turn, register
+from outbox.engine.results import Result
+from outbox.models import Remote
+from outbox.transport.client import Client
+
+# The most proposals, envelopes and late answers in one visit. Its documents get equal shares.
+VISIT_SIZE = 100
+
+
+@register
+class Documents(Kind[Document]):
+    """A document's lease covers its envelopes.
+
+    Lock order: the remote, its documents, their envelopes, then its presence. The application's transactions lock
+    documents for as long as they like, so a turn skips a locked one, or waits only briefly for it.
+    """
+
+    name, model, job = "documents", Document, queue.DELIVER
+    # Nothing is ever given up. `recording` sets the waits, because each direction of a document backs off separately.
+    retry = RetryPolicy(base=1, cap=600)
+    is_batched = True
+
+    def remote_of(self, document: Document) -> Remote:
+        return document.peer
+
+    def due_times(self) -> dict[int, datetime]:
+        # One index look-up for each remote, where GROUP BY would read every document that is owed.
+        rows = sql.run(
+            f"SELECT id, (SELECT min(due_at) FROM {Document._meta.db_table} "
+            "WHERE peer_id = peer.id AND due_at IS NOT NULL) FROM outbox_remote AS peer"
+        )
+        return {pk: at for pk, stored in rows if (at := sql.moment(stored))}
+
+    def room(self, turn: Turn) -> int:
+        """A run makes one visit to a peer at a time. The end of that visit starts the next turn."""
+        if turn.running:
+            turn.again_in = self.lease_seconds(turn.remote)
+        return 1 - turn.running
+
+    def select(self, turn: Turn, limit: int) -> list[Document]:
+        due = Document.objects.filter(peer=turn.remote, due_at__isnull=False, due_at__lte=turn.now)
+        pks = list(due.exclude(pk__in=turn.skipped).order_by("due_at", "pk").values_list("pk", flat=True)[:VISIT_SIZE])
+        locked = _lock(turn, pks)
+        documents = [each for each in map(locked.get, pks) if each and each.due_at and each.due_at <= turn.now]
+        if lost := [each for each in documents if each.lease]:
+            return lost
+        peer_node = identity.node_of(turn.remote) if any(each.is_unsent for each in documents) else ""
+        chosen: list[Document] = []
+        for document in documents:
+            document.peer = turn.remote
+            if document.is_unsent:
+                write(document, peer_node=peer_node)
+            # A visit uses one pair of node names. Documents with other names go in the next.
+            if chosen and (document.node, document.peer_node) != (chosen[0].node, chosen[0].peer_node):
+                continue
+            if _choose_rows(document, VISIT_SIZE // len(documents), turn.now):
+                chosen.append(document)
+                if turn.is_probe:
+                    break
+        return chosen
+
+    def prepare(self, turn: Turn, rows: Sequence[Document]) -> list[Visit]:
+        envelopes = [row.pk for document in rows for row in document.chosen_rows if isinstance(row, Envelope)]
+        Envelope.objects.filter(pk__in=envelopes).update(attempts=F("attempts") + 1)
+        batches = {document.pk: Batch(document, document.chosen_rows) for document in rows}
+        return [Visit(turn.remote, rows[0].node, rows[0].peer_node, batches)]
+
+    def perform(self, visit: Visit, client: Client) -> Result:
+        return visit.run()
+
+    def locked_elsewhere(self, turn: Turn, rows: Sequence[Document]) -> list[Document]:
+        locked = _lock(turn, [row.pk for row in rows])
+        return [row for row in rows if row.pk not in locked]
+
+    def apply(self, turn: Turn, tries: Sequence[Try[Document]]) -> None:
+        recording.record(turn, tries)
+
+    def end_backoffs(self, turn: Turn) -> None:
+        peers.end_backoffs(turn.remote)
+
+    def blocked_by(self, document: Document) -> Reason | None:
+        return reasons.blocked_by(document)
+
+
+def _lock(turn: Turn, pks: list[int]) -> dict[int, Document]:
+    """Lock those of the documents that can be had.
+
+    Busy publishers queue for a document's lock and never leave it free, so a turn that may wait queues for one too.
+    """
+    locked = states.lock_free(pks)
+    skipped = [pk for pk in pks if pk not in locked]
+    if skipped and not sql.impatient.get():
+        with suppress(OperationalError), transaction.atomic():
+            document = states.lock(Document(pk=random.choice(skipped)))
+            locked[document.pk] = document
+    turn.skipped |= set(skipped) - locked.keys()
+    return locked
+
+
+def _choose_rows(document: Document, limit: int, now: datetime) -> bool:
+    """Note what the document sends now. If nothing may go, reschedule it and return False."""
+    rows = document.chosen_rows = queue.due_rows(document, limit, now)
+    if spent := [row for row in rows if isinstance(row, Envelope) and row.is_ours and row.sends >= row.send_limit]:
+        states.stall(document, spent[0])
+    elif rows:
+        return True
+    queue.reschedule(document)
+    return False
