@@ -1,6 +1,8 @@
+from contextlib import suppress
 from typing import Any
 
 from django.apps import apps
+from django.conf import settings
 from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.migrations.executor import MigrationExecutor
 from django.db.models.signals import post_migrate
@@ -21,7 +23,22 @@ class OutboxConfig(loading.App):
 
     def ready(self) -> None:
         super().ready()
+        _hide_declared_urls()
         post_migrate.connect(_keep_in_step, sender=self)
+
+
+class _SecretUrl(str):
+    def __repr__(self) -> str:
+        return "'[secret]'"
+
+
+def _hide_declared_urls() -> None:
+    """Django's error reports list the settings. They hide TOKEN and PASSWORD by their names, but not URL."""
+    # The system check reports settings of any other shape.
+    with suppress(AttributeError, KeyError, TypeError):
+        for remote in getattr(settings, "OUTBOX", {})["REMOTES"].values():
+            if isinstance(remote["URL"], str):
+                remote["URL"] = _SecretUrl(remote["URL"])
 
 
 def _keep_in_step(using: str, **kwargs: Any) -> None:

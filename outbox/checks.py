@@ -114,7 +114,7 @@ def check_reverse_accessors(**kwargs: Any) -> list[CheckMessage]:
         )
         for model, attributes in loading.own_attributes.items()
         for relation in model._meta.related_objects
-        if (name := relation.get_accessor_name()) in attributes and relation.related_model not in loading.own_attributes
+        if (name := relation.get_accessor_name()) in attributes
     ]
 
 

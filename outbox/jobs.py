@@ -2,7 +2,7 @@
 
 from outbox.core.budget import Budget
 from outbox.core.jobs import Counts, Job
-from outbox.engine.executor import job_for
+from outbox.engine.executor import close_orphaned_breakers, job_for
 from outbox.messages import kinds as messages
 from outbox.monitoring import retention
 from outbox.monitoring.alerts import watcher
@@ -13,6 +13,7 @@ from outbox.snapshots import kinds as snapshots
 def _watch(budget: Budget) -> Counts:
     # Settings can change with a restart alone, and no `migrate`.
     copy_declared()
+    close_orphaned_breakers()
     return watcher.watch(budget)
 
 

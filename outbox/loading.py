@@ -51,7 +51,8 @@ own_attributes: dict[type[Model], frozenset[str]] = {}
 
 def _note_attributes(sender: type[Model], **kwargs: Any) -> None:
     # Migrations build copies of the models in a registry of their own.
-    if sender._meta.apps is apps and isinstance(apps.app_configs.get(sender._meta.app_label), App):
+    meta = sender._meta
+    if meta.apps is apps and not meta.proxy and isinstance(apps.app_configs.get(meta.app_label), App):
         own_attributes[sender] = frozenset(dir(sender))
 
 

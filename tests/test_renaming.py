@@ -102,6 +102,23 @@ def test_a_name_that_has_a_history_of_its_own_is_refused(only, receiver):
     assert names() == ["crm", "sales", "unused"]
 
 
+def test_a_stored_remote_cannot_take_a_declared_name_even_an_unused_one(only, receiver):
+    only("bank")
+    api.save_remote("crm", actor="ada", url=receiver.url)
+    with pytest.raises(api.InvalidRemote, match="declared in the settings"):
+        api.rename_remote("crm", "bank", actor="ada")
+
+
+def test_the_history_follows_the_url_when_its_old_name_goes_to_a_new_remote(only, settings, receiver):
+    only("crm")
+    emit()
+    remotes = {"crm": {"URL": f"{receiver.url}/new"}, "legacy": settings.OUTBOX["REMOTES"]["crm"]}
+    settings.OUTBOX = {"REMOTES": remotes}
+    call_command("migrate", verbosity=0)
+    api.flush()
+    assert (Message.objects.get().remote.name, receiver.requests[0].path, names()) == ("legacy", "/v1/hook", [*remotes])
+
+
 def test_staff_rename_a_stored_remote(client, root, receiver):
     api.save_remote("crm", actor="ada", url=receiver.url, token="t")
     emit()

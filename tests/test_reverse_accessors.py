@@ -26,7 +26,7 @@ def with_models(project, remotes, targets, settings=""):
 
 
 def test_the_likeliest_names_leave_delivery_alone(project, receiver):
-    targets = {"Endpoint": "outbox.Remote", "Head": "outbox.Message"}
+    targets = {"Endpoint": "outbox.Remote", "Head": "outbox.Message", "Note": "outbox.Alert"}
     with_models(project, {"crm": {"URL": receiver.url}}, targets)
     project.manage("check")
     assert project.run("emit('crm', '/', {}); print(json.dumps(flush()))") == {"delivered": 1}

@@ -127,3 +127,15 @@ def test_the_command_reads_a_url_from_standard_input(monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(f"https://crm.example{PATH}\r\n".encode())))
     command("outbox", "remote", "add", "crm", "-")
     assert remote().whole_url() == f"https://crm.example{PATH}"
+
+
+@pytest.mark.slow
+@pytest.mark.only_on("sqlite")
+def test_djangos_error_reports_do_not_list_a_declared_url(project):
+    project.configure({"crm": {"URL": f"https://crm.example{PATH}?{QUERY}"}})
+    report = project.run("""
+        from django.views.debug import ExceptionReporter
+        reporter = ExceptionReporter(None, ValueError, ValueError(), None, is_email=True)
+        print(json.dumps(reporter.get_traceback_text() + reporter.get_traceback_html()))
+    """)
+    assert ("REMOTES" in report, leaks(report)) == (True, [])

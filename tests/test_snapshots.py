@@ -3,7 +3,7 @@ from django.core import serializers
 from django.db import transaction
 from standardwebhooks import Webhook
 
-from outbox import api, testing
+from outbox import api, signals, testing
 from outbox.models import Attempt, Message, Remote, Snapshot
 from outbox.testing import Response
 from outbox.transport.signing import new_secret
@@ -118,3 +118,14 @@ def test_a_bad_provider_is_refused_when_it_is_registered():
         api.snapshot_provider("crm", "/other", interval=0)
     with pytest.raises(api.InvalidMessage, match="by its name"):
         api.snapshot_provider(Remote(name="crm"), "/other")
+
+
+def test_a_remote_that_is_only_pushed_to_stays_down_until_a_push_lands(crm, clock, heard):
+    opened, closed, crm.default = heard(signals.breaker_opened), heard(signals.breaker_closed), 503
+    for _ in range(9):
+        api.push_snapshot("crm", "/state?sig=secret", {})
+        clock.shift(120)
+        testing.drain()
+    assert (len(opened), len(closed), str(Snapshot.objects.get())) == (1, 0, "crm /state?…")
+    crm.default = 200
+    assert (api.push_snapshot("crm", "/state", {}), remote().is_down) == (True, False)

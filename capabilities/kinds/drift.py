@@ -74,9 +74,6 @@ class DriftChecks(RegistryWork[DriftCheck]):
             answer = answer.as_unsure("The reply is not a list of capabilities")
         return answer.as_result()
 
-    def end_backoffs(self, turn: Turn) -> None:
-        """The check that has just succeeded has set the time of the next."""
-
     def apply(self, turn: Turn, tries: Sequence[Try[DriftCheck]]) -> None:
         for each in tries:
             check, error = copy_of_row(each.row), each.result.error

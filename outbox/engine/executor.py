@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import partial
 from typing import Any
 
@@ -29,6 +29,7 @@ from outbox.remotes import lookup
 from outbox.remotes.health import Breaker, Health, breakers_of
 from outbox.transport.client import client_for
 from outbox.transport.endpoint import Endpoint
+from outbox.transport.reply import SLOW_DOWN_STATUSES
 
 LOST = "The worker stopped before it recorded an outcome"
 # Seconds before a failure that spent no attempt is tried again. It is short, so that an outage soon opens the breaker.
@@ -36,6 +37,8 @@ FREE_RETRY = 1.0
 # From this many attempts, a row whose worker died may be what kills it, and is no longer tried again at once.
 SUSPECT_ATTEMPTS = 3
 RENEW_EVERY = 2
+# How long the breaker of periodic work stays open after its last failure, when nothing more is scheduled.
+QUIET = timedelta(minutes=10)
 
 # A kind of work, and a remote's primary key.
 Key = tuple[Kind[Any], int]
@@ -248,9 +251,17 @@ class _Lane:
             if breaker.probe_at:
                 is_suspect = breaker.suspect == row.pk and not self.kind.probe
                 return Wait(error=error, delay=(breaker.probe_at - self.turn.now).total_seconds() if is_suspect else 0)
+            if result.reply and result.reply.status in SLOW_DOWN_STATUSES:
+                return Wait(error=error, delay=self._doubled_wait(row, error))
             if result.failure is Failure.OUTAGE and (was_open or self.kind.is_batched or not self._fails_alone(row)):
                 return Wait(error=error, delay=FREE_RETRY)
         return self._spend_attempt(row, error, permanent=result.permanent)
+
+    def _doubled_wait(self, row: Any, error: str) -> float:
+        """For a row that spends no attempt: twice its last wait, if it is failing in the same way."""
+        tried_at = getattr(row, "tried_at", None)
+        waited = (self.turn.now - tried_at).total_seconds() if tried_at and row.last_error == error else 0
+        return min(max(2 * waited, FREE_RETRY), self.kind.probes.cap)
 
     def _fails_alone(self, row: Any) -> bool:
         """Whether a failure that looks like an outage is the row's own: since its last try, another has succeeded."""
@@ -260,7 +271,8 @@ class _Lane:
         if not self.kind.retry_policy(self.remote).is_exhausted(row.attempts):
             return True
         # This may be the start of an outage. The last attempt is spent only on a failure that has happened twice.
-        last = Attempt.objects.about(row).order_by("-pk").values_list("outcome", flat=True).first()
+        # The entries are sorted here, because with ORDER BY PostgreSQL would read the log backwards to find them.
+        _, last = max(Attempt.objects.about(row).values_list("pk", "outcome"), default=(0, ""))
         return last == Wait.name
 
     def _spend_attempt(self, row: Any, error: str, *, permanent: bool = False) -> Retry | Refused:
@@ -342,13 +354,16 @@ class _Lane:
 
     def _rest_or_close(self) -> None:
         """Nothing is due that could be the probe, so the breaker cannot learn for itself that the remote is back."""
-        due_at = self.kind.due_times().get(self.remote.pk)
-        last_success, failed_at = self.remote.last_success_at, self.breaker.failed_at
-        is_soon = due_at is not None and (due_at - self.turn.now).total_seconds() <= self.kind.probes.cap
-        if due_at is None or (not is_soon and last_success and failed_at and last_success > failed_at):
+        kind, now, failed_at = self.kind, self.turn.now, self.breaker.failed_at or self.turn.now
+        due_at, last_success = kind.due_times().get(self.remote.pk), self.remote.last_success_at
+        if due_at is None and kind.is_periodic and now < failed_at + QUIET:
+            # The application may be about to push again.
+            due_at = failed_at + QUIET
+        seconds = (due_at - now).total_seconds() if due_at else 0
+        if due_at is None or (seconds > kind.probes.cap and last_success and last_success > failed_at):
             self.breaker.close()
         else:
-            self.health.probe_in(min(max((due_at - self.turn.now).total_seconds(), LOOK_EVERY), self.kind.probes.cap))
+            self.health.probe_in(min(max(seconds, LOOK_EVERY), kind.probes.cap))
 
     def _lease(self, rows: Sequence[Any], *, lost_too: bool = False) -> list[_Item]:
         kind = self.kind
@@ -378,9 +393,10 @@ class _Lane:
 
 
 def close_orphaned_breakers() -> None:
-    """Nothing would ever probe for a kind whose app has been uninstalled."""
-    for pk in Remote.objects.filter(down_since__isnull=False).values_list("pk", flat=True):
-        with db.write_transaction():
-            health = Health(lookup.lock(pk), "")
-            health.close_all_but(registry)
-            health.save()
+    """Close the breakers that nothing will probe: those of a withdrawn remote, or of an app that is not installed."""
+    for remote in Remote.objects.filter(down_since__isnull=False):
+        if remote.is_withdrawn or not remote.breakers.keys() <= registry.keys():
+            with db.write_transaction():
+                health = Health(lookup.lock(remote.pk), "")
+                health.forget_all_but(() if remote.is_withdrawn else registry)
+                health.save()

@@ -160,9 +160,10 @@ class Kind(Generic[Row]):
         self.rows.record([(each.row, each.outcome) for each in tries if each.is_leased], turn.now)
 
     def end_backoffs(self, turn: Turn) -> None:
-        """The remote is back after an outage: make due what is waiting after a failure."""
-        waiting = self.of_remote(turn.remote).filter(due_at__gt=turn.now, lease=None, tried_at__isnull=False)
-        waiting.update(due_at=turn.now)
+        """The remote is back after an outage. By default rows keep their backoffs.
+
+        A kind that gives rows up must keep them, or an unsteady remote could use up their attempts in seconds.
+        """
 
     def blocked_by(self, row: Row, /) -> Reason | None:
         """What a row waits for that the executor does not know of, such as an earlier row."""

@@ -93,9 +93,6 @@ class Messages(Kind[Message]):
                 announce(signals.message_delivered, Message, message=message)
         queue.advance_streams(message for message in written if message.finished_at)
 
-    def end_backoffs(self, turn: Turn) -> None:
-        queue.end_backoffs(turn.remote, turn.now)
-
     def blocked_by(self, message: Message) -> Reason | None:
         if message.state == Message.State.PARKED:
             return _("Parked after: %s. It waits for a person.") % message.last_error.rstrip("."), None

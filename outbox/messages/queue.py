@@ -87,15 +87,6 @@ def advance_streams(finished: Iterable[Message]) -> None:
         )
 
 
-def end_backoffs(remote: Remote, now: datetime) -> None:
-    """Make due every message that is waiting after a failure, but none that waits for its `not_before`."""
-    sql.do(
-        """UPDATE outbox_message SET due_at = %s
-        WHERE remote_id = %s AND line = 'timed' AND due_at > %s AND lease IS NULL AND tried_at IS NOT NULL""",
-        [now, remote.pk, now],
-    )
-
-
 def take_next(remote: Remote, limit: int) -> list[Message]:
     return sql.take(Message, f"WHERE remote_id = %s AND line = 'ready' {_IN_TURN} LIMIT %s", [remote.pk, limit])
 

@@ -13,7 +13,7 @@ def keep_open_breakers(apps: Any, schema_editor: Any) -> None:
         state = {
             "failures": remote.outage_failures,
             "error": remote.last_error,
-            "probe_at": remote.probe_at.isoformat(),
+            "probe_at": remote.probe_at.timestamp(),
         }
         remote.breakers = {"messages": state}
         remote.save(update_fields=["breakers"])

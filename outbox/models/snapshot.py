@@ -5,7 +5,7 @@ from django.utils.translation import gettext_lazy as _
 
 from outbox.core.leases import Leased, LeasedQuerySet
 from outbox.models.remote import Remote
-from outbox.transport.urls import MAX_LENGTH
+from outbox.transport.urls import MAX_LENGTH, without_query
 
 
 class Snapshot(Leased):
@@ -27,4 +27,4 @@ class Snapshot(Leased):
         constraints = [models.UniqueConstraint(name="outbox_snapshot_one", fields=["remote", "path"])]
 
     def __str__(self) -> str:
-        return f"{self.remote} {self.path}"
+        return f"{self.remote} {without_query(self.path)}"

@@ -4,7 +4,6 @@ import contextlib
 from dataclasses import dataclass
 from typing import Any
 
-from django.conf import settings
 from django.db import IntegrityError
 from django.utils.translation import gettext as _
 from django.views.decorators.debug import sensitive_variables
@@ -18,8 +17,17 @@ from outbox.models import AuditEntry, Remote
 from outbox.models.logs import name_of
 from outbox.options import options
 from outbox.remotes import renaming, vault
-from outbox.remotes.config import CLEANERS, PLAIN_FIELDS, SECRET_FIELDS, check_name, fingerprint, parse
-from outbox.remotes.lookup import columns_of, declared_columns, get_http_remote, get_remote, get_row, lock, note_success
+from outbox.remotes.config import CLEANERS, PLAIN_FIELDS, SECRET_FIELDS, check_name, parse
+from outbox.remotes.lookup import (
+    columns_of,
+    copy_declared,
+    declared_columns,
+    get_http_remote,
+    get_remote,
+    get_row,
+    lock,
+    note_success,
+)
 from outbox.transport import guard, signing, urls
 from outbox.transport.client import client_for
 
@@ -97,6 +105,8 @@ def rename_remote(remote: str | Remote, name: str, *, actor: object, reason: str
     pk = remote.pk if isinstance(remote, Remote) else get_row(remote).pk
     with write_transaction():
         row = lock(pk)
+        if row.is_declared:
+            raise InvalidRemote("name", f"{row.name!r} is declared in the settings; rename it there first")
         renaming.rename(row, name, actor=actor, reason=reason)
         hurry(row)
     return row
@@ -237,9 +247,10 @@ def _check_reach(url: str) -> None:
 @sensitive_variables()
 def sync_remotes() -> None:
     """Copy declared remotes to their rows, and encrypt what is secret in the others with the current SECRET_KEY."""
-    # Rows that an older release wrote still have the whole URL of a declared remote, and no fingerprint.
+    # A row that an older release wrote has the whole URL of a declared remote.
     for pk, url in Remote.objects.filter(source=Remote.Source.SETTINGS, fingerprint="").values_list("pk", "url"):
-        Remote.objects.filter(pk=pk).update(url=urls.public(url), fingerprint=fingerprint([url], settings.SECRET_KEY))
+        Remote.objects.filter(pk=pk).update(url=urls.public(url))
+    copy_declared()
     for name in options().remotes:
         with write_transaction():
             lock(get_remote(name).pk).write(**declared_columns(name))

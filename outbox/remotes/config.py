@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -122,9 +122,4 @@ def fingerprints(config: RemoteConfig) -> list[str]:
     """Keyed hashes by which a declared remote is recognised under another name. The first is the one to store."""
     whole = [config.url, config.username, config.token, config.password, config.signing_secrets]
     keys = (settings.SECRET_KEY, *settings.SECRET_KEY_FALLBACKS)
-    # A row that an older release wrote is known by its URL alone, because its secrets were never stored.
-    return [fingerprint(values, key) for values in (whole, [config.url]) for key in keys]
-
-
-def fingerprint(values: Sequence[object], secret_key: str) -> str:
-    return salted_hmac("waybill remote", json.dumps(values), secret_key, algorithm="sha256").hexdigest()
+    return [salted_hmac("waybill remote", json.dumps(whole), key, algorithm="sha256").hexdigest() for key in keys]

@@ -6,9 +6,10 @@ any of its breakers is open. Whoever changes its health holds the remote's lock.
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from django.conf import settings
 from django.utils import timezone
 
 from outbox import signals
@@ -51,13 +52,18 @@ class Breaker:
 def breakers_of(stored: dict[str, Any]) -> dict[str, Breaker]:
     """Read `Remote.breakers`. A kind has an entry from its first outage on."""
     return {
-        kind: Breaker(**values | {name: values.get(name) and datetime.fromisoformat(values[name]) for name in _TIMES})
+        kind: Breaker(**values | {name: _moment(values.get(name)) for name in _TIMES})
         for kind, values in stored.items()
     }
 
 
+def _moment(seconds: float | None) -> datetime | None:
+    # Times are stored as Unix seconds, which mean the same if USE_TZ is changed.
+    return datetime.fromtimestamp(seconds, UTC if settings.USE_TZ else None) if seconds else None
+
+
 def _stored(breaker: Breaker) -> dict[str, Any]:
-    return {name: value.isoformat() if name in _TIMES else value for name, value in vars(breaker).items() if value}
+    return {name: value.timestamp() if name in _TIMES else value for name, value in vars(breaker).items() if value}
 
 
 class Health:
@@ -122,10 +128,8 @@ class Health:
             if breaker.probe_at and not breaker.probing:
                 breaker.probe_at = min(breaker.probe_at, self.now)
 
-    def close_all_but(self, kinds: Collection[str]) -> None:
-        """Close the breakers of kinds whose app is no longer installed."""
-        for kind in self._breakers.keys() - set(kinds):
-            self._breakers[kind].close()
+    def forget_all_but(self, kinds: Collection[str]) -> None:
+        self._breakers = {kind: breaker for kind, breaker in self._breakers.items() if kind in kinds}
 
     def save(self) -> None:
         remote, was_down, changes = self.remote, self.remote.is_down, self._changes

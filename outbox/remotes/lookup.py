@@ -100,6 +100,9 @@ def declared_columns(name: str) -> dict[str, Any]:
 
 def copy_declared() -> None:
     """Bring the rows of declared remotes up to date, so that a later rename in settings is recognised."""
+    # New names first: one may take over a row whose old name has been given to another remote.
+    for name in options().remotes:
+        get_remote(name)
     for name in options().remotes:
         remote, columns = get_remote(name), declared_columns(name)
         if remote.source == Remote.Source.SETTINGS and remote.fingerprint != columns["fingerprint"]:

@@ -14,14 +14,16 @@ from outbox.remotes.config import fingerprints
 def rename(remote: Remote, name: str, *, actor: object, reason: str) -> None:
     """Rename a locked row. A row that settings have made under the new name gives way if nothing has used it."""
     config.check_name(name)
-    if remote.is_declared:
-        problem = f"{remote.name!r} is declared in OUTBOX['REMOTES']; rename it there first"
-        raise InvalidRemote("name", problem)
+    if name in options().remotes and remote.source != Remote.Source.SETTINGS:
+        # Its backlog would go to the declared URL, and `migrate` would delete its secrets.
+        raise InvalidRemote("name", f"{name!r} belongs to another remote, which is declared in the settings")
     if name == remote.name:
         raise InvalidRemote("name", f"must differ from {name!r}, which it has now")
     if other := Remote.objects.select_for_update().filter(name=name).first():
         if other.source != Remote.Source.SETTINGS or _is_used(other):
             raise InvalidRemote("name", f"{name!r} belongs to another remote, and two histories cannot be merged")
+        if other.mode != Remote.Mode.ACTIVE:
+            remote.write(mode=other.mode)
         other.delete()
     was = remote.name
     try:
@@ -33,18 +35,18 @@ def rename(remote: Remote, name: str, *, actor: object, reason: str) -> None:
 
 
 def follow_settings(name: str) -> None:
-    """If a name that is new in the settings is a withdrawn remote under another name, rename that remote.
+    """If a name that is new in the settings is a declared remote under another name, rename that remote.
 
     It is if the URL and the credentials are the same. The same URL alone may be another account of one service.
     """
     declared = options().remotes
     same = fingerprints(declared[name])
-    withdrawn = Remote.objects.filter(source=Remote.Source.SETTINGS, fingerprint__in=same).exclude(name__in=declared)
+    earlier = Remote.objects.filter(source=Remote.Source.SETTINGS, fingerprint__in=same)
     # With more than one on either side, nothing says which became which.
-    if not withdrawn.exists() or any(fingerprints(declared[other]) == same for other in declared.keys() - {name}):
+    if not earlier.exists() or any(fingerprints(declared[other]) == same for other in declared.keys() - {name}):
         return
     with write_transaction():
-        rows = list(withdrawn.order_by("pk").select_for_update())
+        rows = list(earlier.order_by("pk").select_for_update())
         if len(rows) == 1 and not Remote.objects.filter(name=name).exists():
             rename(rows[0], name, actor="settings", reason="The same URL and credentials have a new name.")
 

@@ -12,12 +12,14 @@ from typing import Any
 MAX_EXCERPT_BYTES = 4096
 MAX_JSON_BYTES = 1024 * 1024
 MAX_RETRY_AFTER = 3600.0
+# These ask us to slow down, and never say that a request is at fault. 420 and 509 are older forms of 429.
+SLOW_DOWN_STATUSES = frozenset({420, 429, 509})
 # How servers and gateways say "down" or "slow down". These say more about the remote than about one request.
 OUTAGE_STATUSES = frozenset(
     {
         *(401, 407, 511),  # the credentials are refused, by the server, a proxy or a captive portal
-        *(408, 429, 502, 503, 504),
-        *(420, 509),  # older ways to say that a rate or bandwidth limit is exceeded
+        *(408, 502, 503, 504),
+        *SLOW_DOWN_STATUSES,
         *range(520, 531),  # Cloudflare cannot reach the origin; 529 is also "overloaded"
         *(598, 599),  # a proxy's own timeouts
     }

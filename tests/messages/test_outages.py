@@ -8,7 +8,7 @@ from django.utils import timezone
 
 from outbox import api, signals
 from outbox.models import Attempt, Message
-from outbox.testing import Response
+from outbox.testing import Response, drain
 from tests.support.helpers import Gate, emit, emit_numbers, fresh, in_background, numbers, remote
 
 
@@ -77,10 +77,10 @@ def test_only_one_probe_is_in_flight_however_many_drains_look(crm, clock):
         assert len(crm.requests) == 6
 
 
-def test_a_good_probe_makes_the_whole_backlog_due_but_not_what_is_scheduled(crm, clock, heard):
+def test_a_good_probe_releases_the_backlog_but_ends_no_backoff_and_no_schedule(crm, clock, heard):
     closed = heard(signals.breaker_closed)
     crm.script(500)
-    emit(100)
+    failing = emit(100)
     scheduled = emit(101, not_before=timezone.now() + timedelta(hours=1))
     api.flush()
     crm.default = 503
@@ -88,8 +88,8 @@ def test_a_good_probe_makes_the_whole_backlog_due_but_not_what_is_scheduled(crm,
     api.flush()
     crm.default = 200
     clock.shift(1)
-    assert api.flush() == {"delivered": 51}
-    assert list(Message.objects.owed()) == [scheduled]
+    assert api.flush() == {"delivered": 50}
+    assert set(Message.objects.owed()) == {failing, scheduled}
     assert (remote().is_down, len(closed)) == (False, 1)
 
 
@@ -267,3 +267,42 @@ def test_the_cause_of_a_retry_after_outlasts_the_answers_that_were_on_their_way(
     emit_numbers(2)
     api.flush()
     assert (len(crm.requests), remote().is_held, remote().last_error) == (2, True, "HTTP 429")
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_rate_limiter_that_gives_no_retry_after_parks_nothing(crm, declare, clock, status):
+    declare(CONCURRENCY=1)
+    allowed = []
+    crm.default = lambda request: allowed.pop() if allowed else status
+    emit_numbers(30)
+    for _ in range(40):
+        allowed[:] = [200]
+        pass_time(clock, 1)
+    spent = max(Message.objects.owed().values_list("attempts", flat=True), default=0)
+    assert (Message.objects.needing_attention().count(), spent <= (0 if status == 429 else 2)) == (0, True)
+    assert Message.objects.filter(state="delivered").count() >= 20
+
+
+def test_a_message_that_alone_is_told_to_slow_down_waits_longer_each_time(crm, clock):
+    crm.default = lambda request: 429 if request.path == "/limited" else 200
+    message = emit(path="/limited")
+    for _ in range(32):
+        emit()
+        pass_time(clock, 1)
+    assert (Attempt.objects.about(message).count(), fresh(message).attempts) == (6, 0)
+
+
+def test_a_withdrawn_remote_is_no_longer_down(crm, clock, settings):
+    crm.default = 503
+    emit_numbers(3), api.flush()
+    settings.OUTBOX = {}
+    drain(housekeeping=True)
+    assert not remote().is_down
+
+
+def test_a_breaker_is_still_read_after_a_change_of_use_tz(crm, clock, settings):
+    crm.script(503, 503, 503)
+    emit_numbers(3), api.flush()
+    settings.USE_TZ = False
+    pass_time(clock, 86_400)
+    assert (Message.objects.owed().count(), remote().is_down, len(crm.requests)) == (0, False, 6)
