@@ -7,6 +7,7 @@ from django.apps import apps
 
 from capabilities import api as modules
 from escrow import api as escrow
+from escrow.models import Order
 from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from outbox import api
 from outbox.core.leases import from_now
@@ -54,6 +55,8 @@ def escrow_rows(fixture):
     drain(housekeeping=True)
     casino.offer("buyin", "ada", 1, guid="flagged")
     drain(housekeeping=True)
+    placed = Order.objects.get(guid="placed")
+    Order.objects.create(remote=placed.remote, feed=placed.feed, guid="held", state="review", original=placed)
 
 
 def capabilities_rows(fixture):
@@ -96,7 +99,7 @@ ACTIONS = {
     | {"switch_off": "", "rename": ""},
     "escrow.account": {"correct": "treasurer"},
     "escrow.crossing": dict.fromkeys(("approve", "decline", "retry", "abandon", "dismiss"), "treasurer"),
-    "escrow.order": {"retry": "operator treasurer"},
+    "escrow.order": {"retry": "operator treasurer", "approve": "treasurer", "decline": "treasurer"},
     "escrow.badrow": {"dismiss": "treasurer"},
     "capabilities.moduledecision": {"retry": "operator governor"},
     "outbox_documents.document": dict.fromkeys(("resume", "retry", "close"), "operator"),
