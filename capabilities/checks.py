@@ -7,6 +7,7 @@ from django.core.checks import CheckMessage, Error
 
 from capabilities import options
 from outbox.checks import missing_remotes
+from outbox.core.schema import setting_name
 
 
 def check_options(**kwargs: Any) -> list[CheckMessage]:
@@ -14,7 +15,9 @@ def check_options(**kwargs: Any) -> list[CheckMessage]:
 
 
 def check_registry(databases: Sequence[str] | None = None, **kwargs: Any) -> list[CheckMessage]:
-    text = "CAPABILITIES['REGISTRY'] is {!r}, but there is no such remote, so decisions stay pending."
+    text = (
+        setting_name("CAPABILITIES", "REGISTRY") + " is {!r}, but there is no such remote, so decisions stay pending."
+    )
     return missing_remotes([options.read()[0].registry], databases, text, id="capabilities.W001")
 
 

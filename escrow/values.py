@@ -4,7 +4,7 @@ import re
 from decimal import Decimal
 
 from escrow.errors import InvalidTransfer
-from outbox.cleaning import trimmed
+from outbox.core.parsing import trimmed
 
 MAX_UNITS = 10**12
 # Far inside a 64-bit column, so that no sum of balances can overflow either.

@@ -64,6 +64,22 @@ def test_a_mistaken_setting_is_named_with_its_fix(settings, outbox, said):
         options()
 
 
+def test_every_mistake_in_a_remote_is_reported_at_once(settings):
+    settings.OUTBOX = {"REMOTES": {"crm": {"URL": "crm.example", "TIMEOUT": 0, "RETRY": {"CAP": "never"}}, "erp": 7}}
+    assert [problem.split()[1] for problem in problems()] == [
+        "OUTBOX['REMOTES']['crm']['URL']",
+        "OUTBOX['REMOTES']['crm']['TIMEOUT']",
+        "OUTBOX['REMOTES']['crm']['RETRY']['CAP']",
+        "OUTBOX['REMOTES']['erp']",
+    ]
+
+
+def test_a_blank_value_means_the_default_but_a_password_keeps_its_spaces(settings):
+    settings.OUTBOX = {"REMOTES": {"crm": URL | {"TIMEOUT": " ", "USERNAME": " me ", "PASSWORD": " p \r\n"}}}
+    config = options().remotes["crm"]
+    assert (config.timeout, config.username, config.password) == (15, "me", " p ")
+
+
 @pytest.mark.parametrize(
     ("cluster", "code"),
     [

@@ -1,23 +1,14 @@
 """Naming things in errors."""
 
-import difflib
-from collections.abc import Callable, Collection
-
-# The standalone site adds one, since its settings are typed as variables.
-renamers: list[Callable[[str], str]] = []
+from outbox.core.schema import variable_names
 
 
 def as_typed(sentence: str) -> str:
-    """A sentence about settings, with each named as it is in this installation."""
-    for rename in renamers:
-        sentence = rename(sentence)
+    """Replace each setting that a command's error names with the variable that sets it."""
+    for (setting, *keys), variable in sorted(variable_names.items(), key=lambda item: -len(item[0])):
+        if keys:
+            sentence = sentence.replace(f"{setting}" + "".join(f"[{key!r}]" for key in keys), variable)
     return sentence
-
-
-def unknown_key(where: str, key: object, known: Collection[str]) -> str:
-    close = difflib.get_close_matches(str(key).upper(), known, n=1)
-    fix = f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(sorted(known))}."
-    return f"{where} is not a setting. {fix}"
 
 
 def dotted_name(function: object) -> str:

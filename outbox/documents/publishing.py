@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from django.db.models import Q
 from django.utils import timezone
 
-from outbox import cleaning
+from outbox.core import schema
 from outbox.core.db import write_transaction
 from outbox.core.leases import write
 from outbox.documents import peers, protocol, queue, states
@@ -25,7 +25,7 @@ CHUNK = 50
 
 def clean_ack_timeout(seconds: object) -> int:
     try:
-        return int(cleaning.number(int, 1, 365 * cleaning.DAY)(seconds))
+        return int(schema.number(int, 1, 365 * schema.DAY)(seconds))
     except ValueError as error:
         raise InvalidDocument(f"ack_timeout, in seconds, {error}.") from None
 

@@ -1,11 +1,12 @@
 """This app's key in the `OUTBOX` setting."""
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from outbox.cleaning import local_path
-from outbox.options import cleaned, remembered
+from outbox.core.parsing import local_path
+from outbox.core.schema import Schema, setting
 
 
 def _folder(value: Any) -> Path:
@@ -17,9 +18,15 @@ def _folder(value: Any) -> Path:
     return path
 
 
-def read() -> tuple[Path | None, list[str]]:
-    problems: list[str] = []
-    return cleaned("OUTBOX", {"STAGING_DIR": _folder}, problems, others=None).get("staging_dir"), problems
+@dataclass(frozen=True, kw_only=True)
+class Options(Schema):
+    partial = True
+
+    staging_dir: Annotated[Path | None, _folder] = None
 
 
-staging_dir = remembered("OUTBOX", read)
+options, read = setting("OUTBOX", Options)
+
+
+def staging_dir() -> Path | None:
+    return options().staging_dir

@@ -1,15 +1,16 @@
-"""The arguments that commands share, so that each idea has one flag and one spelling."""
+"""Arguments that several commands share."""
 
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
 from datetime import datetime
 
-from outbox import cleaning
+from outbox.core import schema
+from outbox.core.parsing import trimmed
 from outbox.core.times import read_time
 
 
 def add_remote(parser: ArgumentParser, name: str = "remote", *, help: str = "the remote's name") -> None:
-    parser.add_argument(name, type=cleaning.trimmed, metavar=name.lstrip("-").upper(), help=help)
+    parser.add_argument(name, type=trimmed, metavar=name.lstrip("-").upper(), help=help)
 
 
 def add_reason(parser: ArgumentParser, *, required: bool = False) -> None:
@@ -35,8 +36,8 @@ def _time(text: str) -> datetime:
         raise ArgumentTypeError(f"{text!r} is not a time like 2030-01-31T14:00") from None
 
 
-def checked_by(clean: cleaning.Cleaner) -> Callable[[str], object]:
-    """An argument's type, from the cleaner of a setting."""
+def checked_by(clean: schema.Cleaner) -> Callable[[str], object]:
+    """Turn the cleaner of a setting into an argparse type."""
 
     def read(text: str) -> object:
         try:
@@ -48,9 +49,9 @@ def checked_by(clean: cleaning.Cleaner) -> Callable[[str], object]:
 
 
 def number(kind: type, low: float, high: float) -> Callable[[str], object]:
-    return checked_by(cleaning.number(kind, low, high))
+    return checked_by(schema.number(kind, low, high))
 
 
 def word(text: str) -> str:
-    """One of a fixed few, whatever its letter case."""
-    return cleaning.trimmed(text).lower()
+    """An argparse type that makes `choices` ignore letter case."""
+    return trimmed(text).lower()

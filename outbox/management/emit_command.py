@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from django.core.management.base import CommandError
 from django.db import transaction
 
-from outbox import cleaning
+from outbox.core import parsing
 from outbox.errors import InvalidMessage
 from outbox.management import arguments, inputs
 from outbox.management.subcommands import Group, Subcommands, misuse
@@ -24,16 +24,16 @@ def add_to(group: Group) -> None:
     parser.add_argument("payload", metavar="JSON", help="the payload; or @FILE, or - for standard input")
     parser.add_argument("--lines", action="store_true", help="a message for each line; implied by .jsonl and .ndjson")
     key = parser.add_mutually_exclusive_group()
-    key.add_argument("--key", help="makes a repeat change nothing")
+    key.add_argument("--key", help="an idempotency key: a repeat with the same key is ignored")
     key.add_argument("--key-from", metavar="MEMBER", help="take each key from this member of its payload")
     parser.add_argument("--stream", help="send in order with the others of this stream")
     priority = arguments.number(int, -emitting.MAX_PRIORITY, emitting.MAX_PRIORITY)
     parser.add_argument("--priority", type=priority, default=0, metavar="N", help="higher goes first (0)")
-    arguments.add_time(parser, "--not-before", help="hold it until then")
+    arguments.add_time(parser, "--not-before", help="do not send it before this time")
 
 
 def emit(command: Subcommands, *, remote: str, payload: str, **options: Any) -> None:
-    """Queue a message, or one for each line of a file: all of them or none."""
+    """Queue a message, or one for each line of a file. If any line is invalid, nothing is queued."""
     row, file = lookup.get_http_remote(remote), inputs.file_named_by(payload)
     by_line = options["lines"] or (file or "").lower().endswith((".jsonl", ".ndjson"))
     if by_line and options["key"] is not None:
@@ -41,12 +41,12 @@ def emit(command: Subcommands, *, remote: str, payload: str, **options: Any) -> 
     limit = None if by_line else outbox_options().max_payload_bytes
     text = payload if file is None else inputs.read_text(file, limit=limit)
     if by_line:
-        lines = enumerate(cleaning.lines(text), start=1)
+        lines = enumerate(parsing.lines(text), start=1)
         drafts = [_draft(line, options, f"Line {number}: ") for number, line in lines if line]
         if not drafts:
             raise CommandError("There are no lines to queue: the input is empty.")
     else:
-        drafts = [_draft(cleaning.trimmed(text), options, "")]
+        drafts = [_draft(parsing.trimmed(text), options, "")]
     if row.mode == Remote.Mode.OFF:
         raise CommandError(f"The remote {remote!r} is off. Nothing was queued.")
     with transaction.atomic():

@@ -1,6 +1,5 @@
-"""Files and standard input, as commands read them."""
+"""Reading the files and the standard input that commands are given."""
 
-import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -8,20 +7,21 @@ from contextlib import contextmanager, nullcontext
 from django.core.management.base import CommandError
 from django.views.decorators.debug import sensitive_variables
 
-from outbox.cleaning import local_path
+from outbox.core.decoding import decode
+from outbox.core.parsing import local_path
 from outbox.errors import OutboxError
 
 STDIN = "-"
-# UTF-32 takes four bytes for what UTF-8 holds in one.
-_WIDEST = 4
+# UTF-16, a BOM and white space make a file longer than the value in it, so this many times a limit is read.
+_SLACK = 4
 
 
 def file_named_by(argument: str) -> str | None:
-    """For an argument that is the text itself, `@FILE` or `-`."""
+    """Return the file that `@FILE` or `-` names, or None if the argument is the text itself."""
     return argument.removeprefix("@") if argument == STDIN or argument.startswith("@") else None
 
 
-def _called(file: object) -> str:
+def _label(file: object) -> str:
     return "standard input" if file == STDIN else repr(str(file))
 
 
@@ -32,28 +32,27 @@ def reading(file: object) -> Iterator[None]:
     except OutboxError:
         raise
     except OSError as error:
-        raise CommandError(f"Cannot read {_called(file)}: {error.strerror}.") from None
+        raise CommandError(f"Cannot read {_label(file)}: {error.strerror}.") from None
 
 
 @sensitive_variables()
-def read_bytes(file: str, *, limit: int | None, room: int | None = None) -> bytes:
-    """`room` is how much is read before it is plainly over the limit, if that is more than the limit."""
+def read_bytes(file: str, *, limit: int | None, read_at_most: int | None = None) -> bytes:
+    """Refuse a file that is longer than `read_at_most`, which defaults to `limit`. The error quotes `limit`."""
     if file == STDIN and not sys.stdin:
         raise CommandError("Cannot read standard input: it is closed.")
-    room = room or limit
+    most = read_at_most or limit
     with reading(file), nullcontext(sys.stdin.buffer) if file == STDIN else local_path(file).open("rb") as stream:
-        data = stream.read(room + 1 if room else -1)
-    if room and len(data) > room:
-        raise CommandError(f"Cannot use {_called(file)}: it is over {limit:,} bytes.")
+        data = stream.read(most + 1 if most else -1)
+    if most and len(data) > most:
+        raise CommandError(f"Cannot use {_label(file)}: it is over {limit:,} bytes.")
     return data
 
 
 @sensitive_variables()
 def read_text(file: str, *, limit: int | None) -> str:
-    """Text in any of Unicode's encodings. The limit is on its size in UTF-8, and the caller holds it exactly."""
-    data = read_bytes(file, limit=limit, room=limit and _WIDEST * (limit + 1))
+    """Refuse only a file that is far over `limit`. The caller checks the exact size of the value."""
+    data = read_bytes(file, limit=limit, read_at_most=limit and _SLACK * (limit + 1))
     try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise CommandError(f"Line {line} of {_called(file)} is not Unicode text. Save it as UTF-8.") from None
+        return decode(data)
+    except ValueError as error:
+        raise CommandError(f"Cannot read {_label(file)}: {error}.") from None

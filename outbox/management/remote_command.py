@@ -8,7 +8,8 @@ from typing import Any
 from django.core.management.base import CommandError
 from django.views.decorators.debug import sensitive_variables
 
-from outbox import api, cleaning
+from outbox import api
+from outbox.core import parsing
 from outbox.errors import InvalidRemote
 from outbox.management import arguments, inputs
 from outbox.management.subcommands import Group, Subcommands, actor, misuse
@@ -19,7 +20,7 @@ from outbox.remotes.actions import add_remote
 from outbox.remotes.config import CLEANERS, SECRET_FIELDS
 from outbox.transport import signing
 
-# Far more than any secret.
+# This is far longer than any secret.
 _MAX_INPUT = 64 * 1024
 _URL_HELP = "https://..., or for a drive also s3://... or file:///...; - reads it from standard input"
 _SETTINGS = {
@@ -98,7 +99,7 @@ def _save(command: Subcommands, save: Callable[..., Remote], name: str, options:
     if not values:
         raise misuse("Give at least one setting. --help lists them.")
     values |= _read_secrets([field for field in ("url", *SECRET_FIELDS) if values.get(field) == inputs.STDIN])
-    made, listed = None, cleaning.words(values.get("signing_secrets", ""))
+    made, listed = None, parsing.words(values.get("signing_secrets", ""))
     if "new" in listed:
         made = listed[listed.index("new")] = signing.new_secret()
         values["signing_secrets"] = listed
@@ -120,7 +121,7 @@ def rename(command: Subcommands, *, remote: str, name: str, reason: str, **optio
 
 
 def pause(command: Subcommands, **options: Any) -> None:
-    """Queue and hold its work."""
+    """Keep queueing its work, but send nothing."""
     _set_mode(command, Remote.Mode.PAUSED, **options)
 
 
@@ -154,7 +155,7 @@ def send_test(command: Subcommands, *, remote: str, path: str, reason: str, **op
 
 @sensitive_variables()
 def rotate(command: Subcommands, *, remote: str, secret: str | None, reason: str, **options: Any) -> None:
-    """Add a signing secret. The old ones sign too, until you retire them."""
+    """Add a signing secret. Requests are signed with the old ones too, until you retire them."""
     given = _read_secrets(["secret"])["secret"] if secret == inputs.STDIN else secret
     try:
         new = api.rotate_secret(remote, given, actor=actor(), reason=reason)
@@ -166,27 +167,27 @@ def rotate(command: Subcommands, *, remote: str, secret: str | None, reason: str
 
 
 def retire(command: Subcommands, *, remote: str, reason: str, **options: Any) -> None:
-    """Sign with its newest secret alone."""
+    """Remove all of its signing secrets but the newest."""
     command.stdout.write(f"{api.retire_secrets(remote, actor=actor(), reason=reason)} retired.")
 
 
 @sensitive_variables()
 def _read_secrets(fields: list[str]) -> dict[str, str]:
-    """Ask for each on a terminal. From a pipe each takes a line, and signing secrets all that are left."""
+    """Prompt for each secret on a terminal. From a pipe, read a line for each; signing secrets take the rest."""
     if not fields:
         return {}
     if sys.stdin and sys.stdin.isatty():
         lines = [_ask(field) for field in fields]
     else:
         text = inputs.read_text(inputs.STDIN, limit=_MAX_INPUT)
-        lines = [line for line in cleaning.split_lines(text) if cleaning.trimmed(line)]
+        lines = [line for line in parsing.split_lines(text) if parsing.trimmed(line)]
     if "signing_secrets" in fields:
         lines[len(fields) - 1 :] = [" ".join(lines[len(fields) - 1 :])]
     if len(lines) > len(fields):
-        raise CommandError(f"Standard input held more than one line for {_flag(fields[-1])}.")
+        raise CommandError(f"Standard input has more than one line for {_flag(fields[-1])}.")
     found = dict(zip(fields, lines, strict=False))
     if missing := [field for field in fields if not found.get(field, "").strip()]:
-        raise CommandError(f"Standard input held nothing for {_flag(missing[0])}.")
+        raise CommandError(f"Standard input has nothing for {_flag(missing[0])}.")
     return found
 
 

@@ -1,4 +1,4 @@
-"""The standalone site's login, and its pages for users and groups, whose changes join the audit log."""
+"""The standalone site's login, and its pages for users and groups, which write to the audit log."""
 
 from typing import Any
 
@@ -16,12 +16,12 @@ from outbox.site.logins import LoginForm
 
 class _Audited(ModelAdmin):
     def log_addition(self, request: HttpRequest, obj: Any, message: Any) -> Any:
-        AuditEntry.of(obj, "added", actor=request.user, **_powers(obj)).save()
+        AuditEntry.of(obj, "added", actor=request.user, **_privileges(obj)).save()
         return super().log_addition(request, obj, message)
 
     def log_change(self, request: HttpRequest, obj: Any, message: Any) -> Any:
         fields = [name for each in message for name in each.get("changed", {}).get("fields", ())]
-        AuditEntry.of(obj, "changed", actor=request.user, fields=fields, **_powers(obj)).save()
+        AuditEntry.of(obj, "changed", actor=request.user, fields=fields, **_privileges(obj)).save()
         return super().log_change(request, obj, message)
 
     def log_deletions(self, request: HttpRequest, queryset: Any) -> Any:
@@ -29,7 +29,7 @@ class _Audited(ModelAdmin):
         return super().log_deletions(request, queryset)
 
 
-def _powers(row: User | Group) -> dict[str, Any]:
+def _privileges(row: User | Group) -> dict[str, Any]:
     if isinstance(row, Group):
         return {"permissions": sorted(row.permissions.values_list("codename", flat=True))}
     return {

@@ -1,4 +1,4 @@
-"""The processes that `up` starts, which stop by themselves if it is killed. Run as a program, this is its cluster."""
+"""Child processes of `up`, which stop if it is killed. Run as a program, this module runs `qcluster`."""
 
 import os
 import signal
@@ -15,13 +15,13 @@ from outbox.site.cli import SETTINGS
 
 
 def start(module: str, *, environment: Mapping[str, str], **options: Any) -> "subprocess.Popen[bytes]":
-    # It imports what we do, and with -P nothing else: a secrets.py in the current folder would break it.
+    # The child gets our import path. -P leaves out the current folder, where a secrets.py would break it.
     search = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
     return subprocess.Popen(
         [sys.executable, "-P", "-m", module],
         env={"DJANGO_SETTINGS_MODULE": SETTINGS, **environment, "PYTHONPATH": search},
         stdin=subprocess.PIPE,
-        # A signal that reaches the whole group hangs django-q2.
+        # django-q2 hangs if a signal reaches its whole process group.
         start_new_session=True,
         **options,
     )
@@ -29,7 +29,7 @@ def start(module: str, *, environment: Mapping[str, str], **options: Any) -> "su
 
 def stop_when_orphaned() -> None:
     def watch() -> None:
-        # Standard input is a pipe from `up`, which writes nothing. It ends when `up` does.
+        # Standard input is a pipe from `up`, which never writes to it. The read returns when `up` exits.
         os.read(0, 1)
         os.kill(os.getpid(), signal.SIGTERM)
 

@@ -1,4 +1,4 @@
-"""`manage.py`, and the installed `waybill`."""
+"""The entry point of `manage.py` and of the installed `waybill` command."""
 
 import os
 import sys
@@ -14,7 +14,7 @@ SETTINGS = "outbox.site.settings"
 HELP = """\
 usage: {name} COMMAND [ARGUMENT ...]
 
-Waybill's standalone site. `{name} up --demo` shows it at work.
+Waybill's standalone site. `{name} up --demo` runs a demo.
 
   up              Serve the admin and run every job
   outbox          Status, remotes and messages
@@ -27,7 +27,7 @@ Waybill's standalone site. `{name} up --demo` shows it at work.
   migrate         Make or update the database, as `up` does
   changepassword  Set a user's password
 
-`{name} COMMAND --help` says more, and `{name} help --commands` also lists the rest of Django's.
+`{name} COMMAND --help` describes a command, and `{name} help --commands` lists Django's too.
 Settings come from the environment, and from .env in this folder."""
 
 
@@ -55,7 +55,7 @@ def _version() -> str:
 
 def _run(arguments: list[str]) -> None:
     os.environ.setdefault("DJANGO_SETTINGS_MODULE", SETTINGS)
-    # The demo has settings of its own, which load before any command sees its arguments.
+    # Settings load before a command parses its arguments, so --demo must be handled here.
     if arguments[0] == "up" and "--demo" in arguments:
         os.environ["WAYBILL_DEMO"] = "true"
     try:

@@ -1,73 +1,53 @@
-"""`.env`, as people write it.
+"""Reading `.env`. Errors never repeat a value, because it may be a secret."""
 
-django-environ's own reader passes over a line with stray spaces, so the site would run on the wrong database.
-"""
-
-import json
+import io
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 
 from django.core.exceptions import ImproperlyConfigured
+from dotenv.parser import Binding, parse_stream
 
-from outbox import cleaning
+from outbox.core import parsing
+from outbox.core.decoding import decode
 
-_ASSIGNMENT = re.compile(r"(?:export\s+)?([A-Za-z0-9_]+)\s*=(.*)")
-_QUOTED = re.compile(r"""('[^']*'|"(?:[^"\\]|\\.)*")\s*(?:#.*)?""")
-_COMMENT = re.compile(r"\s#.*")
-_REFERENCE = re.compile(r"\$\{\w+|^\$[A-Z_]+(/|$)")
+# Matches a quoted value with an escape other than \" or \\ in double quotes. Decoding it would change a secret.
+_ESCAPE = re.compile(r"""'[^']*\\[\\']|"(?:[^"\\]|\\.)*\\[abfnrtv']""")
+_REFERENCE = re.compile(r"\$\{\w|^\$[A-Z_]+(/|$)")
 
 
 def read(path: Path, *, ours: Collection[str]) -> dict[str, str]:
-    """Its variables. As in a shell, the last value of each stands. No error repeats a value, which may be a secret."""
+    """Use python-dotenv's parser directly, because its `dotenv_values` skips a line that it cannot read."""
     try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
+        text = "\n".join(parsing.lines(decode(path.read_bytes())))
     except OSError as error:
         raise ImproperlyConfigured(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise ImproperlyConfigured(f"Cannot read {path}: {error}.") from None
+    entries = [entry for entry in parse_stream(io.StringIO(text)) if entry.key or entry.error]
+    for entry in entries:
+        if problem := _problem(entry, is_ours=entry.key in ours):
+            # An entry starts with the blank lines above it.
+            line = entry.original.line + len(entry.original.string) - len(entry.original.string.lstrip("\n"))
+            raise ImproperlyConfigured(f"{path}, line {line}: {problem}.")
+    return {str(entry.key): str(entry.value) for entry in entries}
+
+
+def _problem(entry: Binding, *, is_ours: bool) -> str | None:
+    name, value, typed = entry.key or "", entry.value, entry.original.string.partition("=")[2].lstrip()
+    if (is_ours or entry.error) and _ESCAPE.match(typed):
+        return "a backslash in the value would be read as an escape. Use double quotes, and write it twice"
+    if value is None or not re.fullmatch(r"\w+", name, re.ASCII):
+        return "expected NAME=value, with matching quotes if it has any. JSON goes in single quotes"
+    if typed.startswith(("\u2018", "\u201c", "\u201e")):
+        return f"{name} is in curly quotes. Use straight ones"
+    if "\n" in typed.rstrip() and not typed.startswith("'{"):
+        return f"the quotes of {name} do not close on its line. Only JSON, in single quotes, may take several lines"
+    if is_ours and not typed.startswith("'") and _REFERENCE.search(value):
+        return f"{name} names another variable, which is not filled in. To keep a $, use single quotes"
+    try:
+        os.fsencode(value)
     except UnicodeError:
-        text = "\0"
-    # PowerShell's >> adds UTF-16 to a file in UTF-8.
-    if "\0" in text:
-        raise ImproperlyConfigured(f"{path} is not Unicode text in one encoding. Save it as UTF-8.")
-    variables = {}
-    lines = enumerate(cleaning.lines(text), start=1)
-    for number, line in lines:
-        try:
-            if assignment := _ASSIGNMENT.fullmatch(line):
-                name, written = assignment.groups()
-                variables[name] = _value(name, written, (line for _, line in lines), is_ours=name in ours)
-                os.fsencode(variables[name])
-            elif line and not line.startswith("#"):
-                raise ValueError("expected NAME=value. JSON that takes several lines goes in single quotes")
-        except UnicodeError:
-            cause = "this locale cannot hold one of its characters. Use a UTF-8 one, or set PYTHONUTF8=1"
-            raise ImproperlyConfigured(f"{path}, line {number}: {cause}.") from None
-        except ValueError as error:
-            raise ImproperlyConfigured(f"{path}, line {number}: {error}.") from None
-    return variables
-
-
-def _value(name: str, written: str, following: Iterator[str], *, is_ours: bool) -> str:
-    parts = [written.strip()]
-    if parts[0].startswith("'{") and parts[0].count("'") == 1:
-        for line in following:
-            parts.append(line)
-            if "'" in line:
-                break
-    whole = " ".join(parts)
-    if whole.startswith(tuple("\u2018\u201c\u201e")):
-        raise ValueError(f"{name} is in curly quotes. Use straight ones")
-    if not whole.startswith(("'", '"')):
-        value = _COMMENT.sub("", written).strip()
-    elif not (quoted := _QUOTED.fullmatch(whole)):
-        raise ValueError(f"the quotes of {name} do not match. JSON goes in single quotes, or none")
-    elif whole[0] == "'":
-        return quoted[1][1:-1]
-    else:
-        # A backslash escapes a quote or a backslash, and otherwise stands for itself.
-        value = re.sub(r'\\(["\\])', r"\1", quoted[1][1:-1])
-    if is_ours and _REFERENCE.search(value):
-        raise ValueError(f"{name} names another variable, which is not filled in. To keep a $, use single quotes")
-    return value
+        return "this locale cannot encode one of its characters. Use a UTF-8 locale, or set PYTHONUTF8=1"
+    return None

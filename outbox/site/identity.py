@@ -6,15 +6,13 @@ from typing import Any
 from django.core.exceptions import ImproperlyConfigured
 
 from capabilities.proofs import SigningKey, new_secret_key
-from outbox.site.environment import Environment
 from outbox.site.stored import stored_secret
 
 DEMO = {"REGISTRY": "practice", "REGISTRY_DID": "did:web:registry.example"}
 
 
-def capabilities_setting(env: Environment, folder: Path, *, demo: bool) -> dict[str, Any]:
-    """Unless a key is given, it is the one in the data folder, and our DID is its did:key by default."""
-    given: dict[str, Any] = DEMO if demo else env.json_object("WAYBILL_CAPABILITIES")
+def capabilities_setting(given: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Add the signing key from the data folder, unless one is given."""
     return given | {"SIGNING_KEY": given.get("SIGNING_KEY") or _stored_key(folder / "signing_key")}
 
 
@@ -23,9 +21,9 @@ def _stored_key(path: Path) -> str:
     try:
         SigningKey(secret)
     except ValueError:
-        # The checks would blame a setting that nobody has set.
+        # Name the file here. The system check would name a variable that the user never set.
         raise ImproperlyConfigured(
-            f"{path} must hold one Ed25519 secret key (z3u2...) and nothing else. "
+            f"{path} must contain one Ed25519 secret key (z3u2...) and nothing else. "
             "Restore it, or remove it to have a new one made, which a registry must then be told to trust."
         ) from None
     return secret

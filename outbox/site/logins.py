@@ -1,4 +1,4 @@
-"""Slowing down repeated failed logins. The counts are in the database, so they hold across processes."""
+"""Slowing down repeated failed logins. The counts are in the database, so all processes share them."""
 
 import contextlib
 import math
@@ -19,7 +19,7 @@ from outbox.core.backoff import Backoff
 from outbox.core.db import write_transaction
 from outbox.site.models import LoginCount
 
-# Failures that cost nothing: for one name from one address, from one address, and for one name.
+# The failures allowed before a wait: for one name from one address, from one address, and for one name.
 FREE = {"pair": 5, "address": 20, "name": 20}
 WAITS = Backoff(base=5, cap=900)
 FORGET_AFTER = timedelta(days=1)
@@ -29,7 +29,7 @@ KNOWN_FOR = timedelta(days=90)
 class Login:
     def __init__(self, name: str, address: str) -> None:
         with contextlib.suppress(ValueError):
-            # One subscriber has a whole /64.
+            # One IPv6 subscriber usually has a whole /64, so it counts as one address.
             six = IPv6Address(address)
             address = str(six.ipv4_mapped or ip_network((int(six), 64), strict=False))
         subjects = {"pair": (name, address), "address": address, "name": name}
@@ -39,7 +39,7 @@ class Login:
         self.counted: list[int] = []
 
     def begin(self) -> int:
-        """The seconds left to wait. If none, this try counts as failed from now, so that many at once gain nothing."""
+        """Return the seconds left to wait. If that is 0, count a failure in advance, to limit concurrent attempts."""
         now = timezone.now()
         LoginCount.objects.filter(expires_at__lt=now).delete()
         with write_transaction():
@@ -50,11 +50,11 @@ class Login:
                 if row.tried_at < now - FORGET_AFTER:
                     row.failures = 0
                 if wait := _wait(row, FREE[kind]):
-                    # A refused try stores nothing, or a flood of names would fill the table.
+                    # Store nothing for a refused attempt, or a flood of names would fill the table.
                     LoginCount.objects.filter(key__in=self.keys.values(), failures=0, known=False).delete()
                     return wait
                 if row.known:
-                    # Others' failures never lock someone out of where they have logged in before.
+                    # This user has logged in from this address before, so other people's failures do not count.
                     break
             for row in rows.values():
                 row.failures, row.tried_at = row.failures + 1, now

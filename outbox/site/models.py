@@ -2,9 +2,9 @@ from django.db import models
 
 
 class LoginCount(models.Model):
-    """Logins that have failed in a row: from an address, for a name, or for a name from an address."""
+    """Counts consecutive failed logins from an address, for a name, or for a name from an address."""
 
-    # A keyed hash, since people type their password in place of their name.
+    # This is a keyed hash, because people sometimes type their password as their name.
     key = models.CharField(max_length=64, unique=True)
     failures = models.PositiveIntegerField(default=0)
     tried_at = models.DateTimeField()

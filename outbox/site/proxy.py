@@ -1,4 +1,4 @@
-"""Believing what a proxy says about a request, and nobody else."""
+"""Middleware that trusts X-Forwarded headers only from the configured proxies."""
 
 from collections.abc import Callable
 from ipaddress import ip_address, ip_network
@@ -23,7 +23,7 @@ def behind_proxy(get_response: View) -> View:
         meta = request.META
         if not is_proxy(meta.get("REMOTE_ADDR", "")):
             meta.pop("HTTP_X_FORWARDED_PROTO", None)
-        # Each proxy adds the address that it heard from. Whatever stands before that, the client wrote.
+        # Each proxy appends the address that connected to it. Earlier entries may be forged by the client.
         hops = meta.get("HTTP_X_FORWARDED_FOR", "").replace(",", " ").split()
         while hops and is_proxy(meta.get("REMOTE_ADDR", "")):
             meta["REMOTE_ADDR"] = _without_port(hops.pop())

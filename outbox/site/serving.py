@@ -30,7 +30,7 @@ def serving(listening: socket.socket) -> Iterator[None]:
         get_internal_wsgi_application(),
         sockets=[listening.dup()],
         ident="Waybill",
-        # outbox.site.proxy judges them, under any server.
+        # outbox.site.proxy handles these headers, so that they work alike under any server.
         clear_untrusted_proxy_headers=False,
     )
     threading.Thread(target=server.run, name="waybill-web", daemon=True).start()

@@ -1,47 +1,49 @@
 """The standalone site. docs/settings.md lists its variables."""
 
 import secrets
-import zoneinfo
 from pathlib import Path
 from typing import Any
 
 import django
 from django.http.request import split_domain_port
 
-from outbox import cleaning
 from outbox.conf import Q_CLUSTER as Q_CLUSTER
 from outbox.conf import SQLITE_OPTIONS
-from outbox.site.environment import OUTBOX_KEYS, Environment, host_address, port_number
-from outbox.site.identity import capabilities_setting
+from outbox.core import schema
+from outbox.site.environment import Environment, variable_names
+from outbox.site.identity import DEMO, capabilities_setting
 from outbox.site.stored import stored_secret
 
 _env = Environment(Path(".env"))
+_values = _env.values
+_pete = _env.pete()
+schema.variable_names.update(variable_names(pete=bool(_pete)))
 
-WAYBILL_DEMO = _env.flag("WAYBILL_DEMO")
-WAYBILL_HOST = _env.cleaned("WAYBILL_HOST", host_address, "127.0.0.1")
-WAYBILL_PORT = _env.cleaned("WAYBILL_PORT", port_number, "8000")
-WAYBILL_DATA_DIR = _env.private_folder(cleaning.local_path(_env.text("WAYBILL_DATA_DIR", "waybill-data")).resolve())
+WAYBILL_DEMO = _values.waybill_demo
+WAYBILL_HOST = _values.waybill_host
+WAYBILL_PORT = _values.waybill_port
+WAYBILL_DATA_DIR = _env.private_folder(_values.waybill_data_dir.resolve())
 if WAYBILL_DEMO:
     WAYBILL_DATA_DIR = _env.private_folder(WAYBILL_DATA_DIR / "demo")
 
 DEBUG = False
-SECRET_KEY = _env.text("WAYBILL_SECRET_KEY") or stored_secret(
+SECRET_KEY = _values.waybill_secret_key or stored_secret(
     WAYBILL_DATA_DIR / "secret_key", lambda: secrets.token_urlsafe(48)
 )
-SECRET_KEY_FALLBACKS = _env.words("WAYBILL_SECRET_KEY_FALLBACKS")
-_url = _env.site_url("WAYBILL_URL")
-_hosts = _env.hosts("WAYBILL_ALLOWED_HOSTS")
+SECRET_KEY_FALLBACKS = _values.waybill_secret_key_fallbacks
+_url = _values.waybill_url
+_hosts = _values.waybill_allowed_hosts
 ALLOWED_HOSTS = ["localhost", "127.0.0.1", "[::1]", WAYBILL_HOST, *_hosts]
 if _url:
     ALLOWED_HOSTS.append(split_domain_port(_url.netloc)[0])
-# Behind a proxy that speaks TLS, forms come from https while we hear plain http.
+# Behind a TLS proxy, a form's origin is https although the request reaches us as plain HTTP.
 CSRF_TRUSTED_ORIGINS = [f"https://{host}" for host in _hosts if host[0] not in ".*"] + ([_url.geturl()] if _url else [])
-# A browser shares cookies between ports, so the demo would log its user out of the real site.
+# Browsers share cookies between ports, so with one name the demo would log its user out of the real site.
 SESSION_COOKIE_NAME = "waybill_demo" if WAYBILL_DEMO else "waybill"
 
 # The demo is always plain HTTP on this machine.
 _tls = bool(_url and _url.scheme == "https" and not WAYBILL_DEMO)
-WAYBILL_PROXIES = _env.networks("WAYBILL_PROXIES", ["127.0.0.0/8", "::1"])
+WAYBILL_PROXIES = _values.waybill_proxies
 # outbox.site.proxy drops this header unless a proxy sent it.
 SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https")
 SECURE_SSL_REDIRECT = SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = SECURE_HSTS_INCLUDE_SUBDOMAINS = _tls
@@ -49,44 +51,38 @@ SECURE_SSL_HOST = _url.netloc if _url and _tls else None
 SECURE_HSTS_SECONDS = 365 * 86_400 if _tls else 0
 # Probes and scrapers may come straight to the port.
 SECURE_REDIRECT_EXEMPT = [r"^outbox/(health|metrics)/?$"]
-# To join the browsers' preload list is for the owner of the whole domain, and hard to undo.
+# HSTS preloading affects the whole domain and is hard to undo, so it is left to the domain's owner.
 SILENCED_SYSTEM_CHECKS = ["security.W021"]
 
-_admins = _env.addresses("WAYBILL_ADMINS")
+_admins = _values.waybill_admins
 ADMINS = _admins if django.VERSION >= (6,) else [("", address) for address in _admins]
-SERVER_EMAIL = DEFAULT_FROM_EMAIL = next(iter(_env.addresses("WAYBILL_EMAIL_FROM") + _admins), "waybill@localhost")
+SERVER_EMAIL = DEFAULT_FROM_EMAIL = next(iter(_values.waybill_email_from + _admins), "waybill@localhost")
 EMAIL_SUBJECT_PREFIX = "[Waybill] "
-_smtp = _env.email("WAYBILL_EMAIL_URL") | {"timeout": 10}
+_smtp = _values.waybill_email_url | {"timeout": 10}
 if django.VERSION >= (6, 1):
     MAILERS = {"default": {"BACKEND": "django.core.mail.backends.smtp.EmailBackend", "OPTIONS": _smtp}}
 else:
     _older = {"username": "host_user", "password": "host_password"}
     globals().update({f"EMAIL_{_older.get(key, key).upper()}": value for key, value in _smtp.items()})
 
-# The demo never touches the real database or the real remotes.
 _sqlite = {"ENGINE": "django.db.backends.sqlite3", "NAME": WAYBILL_DATA_DIR / "waybill.sqlite3"}
-_database = (None if WAYBILL_DEMO else _env.database()) or _sqlite
+_database = _values.database_url or _sqlite
 if _database["ENGINE"] == _sqlite["ENGINE"]:
     _database["OPTIONS"] = SQLITE_OPTIONS
 DATABASES = {"default": {"CONN_MAX_AGE": 600, "CONN_HEALTH_CHECKS": True, **_database}}
 
-_pete = {} if WAYBILL_DEMO else _env.pete()
 OUTBOX: dict[str, Any] = {
-    "REMOTES": {} if WAYBILL_DEMO else _env.json_object("WAYBILL_REMOTES") | _pete,
-    "ALLOWED_NETWORKS": _env.words("WAYBILL_ALLOWED_NETWORKS"),
-    "STAGING_DIR": (None if WAYBILL_DEMO else _env.text("WAYBILL_STAGING_DIR")) or WAYBILL_DATA_DIR / "staging",
-    "NODE": "demo" if WAYBILL_DEMO else _env.text("WAYBILL_NODE") or None,
-    "PEERS": None if WAYBILL_DEMO else _env.words("WAYBILL_PEERS") or None,
+    "REMOTES": _values.waybill_remotes | _pete,
+    "PEERS": _values.waybill_peers or None,
+    "STAGING_DIR": WAYBILL_DATA_DIR / "staging",
+    **_env.outbox,
 }
-OUTBOX |= {key: _env.text(f"WAYBILL_{key}") for key in OUTBOX_KEYS if _env.text(f"WAYBILL_{key}")}
 if WAYBILL_DEMO:
     OUTBOX.setdefault("ALERT_DELAY", 2)
 if _url:
     OUTBOX["ADMIN_URL"] = f"{_url.geturl()}/admin/"
-CAPABILITIES = capabilities_setting(_env, WAYBILL_DATA_DIR, demo=WAYBILL_DEMO)
-ESCROW: dict[str, Any] = (
-    {"REMOTES": ["practice"], "REVIEW_ABOVE": 1000} if WAYBILL_DEMO else _env.json_object("WAYBILL_ESCROW")
-)
+CAPABILITIES = capabilities_setting(DEMO if WAYBILL_DEMO else _values.waybill_capabilities, WAYBILL_DATA_DIR)
+ESCROW = _values.waybill_escrow
 if _pete and isinstance(ESCROW.setdefault("REMOTES", []), list):
     ESCROW["REMOTES"] += ["pete"]
 
@@ -140,16 +136,11 @@ AUTH_PASSWORD_VALIDATORS = [
 ]
 
 STATIC_URL = "/static/"
-# Served from the apps' own folders, so there is nothing to collect.
+# Static files are served from the apps' own folders, so `collectstatic` is not needed.
 WHITENOISE_USE_FINDERS = True
 
-TIME_ZONE = "UTC"
-if _env.text("WAYBILL_TIME_ZONE"):
-    TIME_ZONE = _env.choice("WAYBILL_TIME_ZONE", "UTC", zoneinfo.available_timezones(), "a name like Europe/Berlin")
+TIME_ZONE = _values.waybill_time_zone
 
-_level = _env.choice(
-    "WAYBILL_LOG_LEVEL", "INFO", {"DEBUG", "INFO", "WARNING", "ERROR"}, "DEBUG, INFO, WARNING or ERROR"
-)
 LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
@@ -157,7 +148,7 @@ LOGGING = {
     "handlers": {"console": {"class": "logging.StreamHandler", "formatter": "plain"}},
     "root": {"handlers": ["console"], "level": "WARNING"},
     "loggers": {
-        "waybill": {"level": _level},
+        "waybill": {"level": _values.waybill_log_level},
         # Django would mail each error to ADMINS, with its request; anyone could cause one with a wrong Host.
         "django": {"handlers": []},
         "django.request": {"level": "ERROR"},

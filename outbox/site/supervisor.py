@@ -16,17 +16,17 @@ from outbox.monitoring import status
 from outbox.monitoring.alerts import watcher
 from outbox.site import child
 
-# Three missed ticks of the drain. django-q2 cannot see this itself: when an idle worker is killed,
+# This is three missed heartbeats. django-q2 cannot detect such a stall: when an idle worker is killed,
 # the others wait for ever on its lock and still look alive.
 STALL = timedelta(seconds=45)
-# So that a cluster that cannot start is not restarted in a tight loop.
+# This keeps a cluster that cannot start from being restarted in a tight loop.
 RESTART_GAP = timedelta(seconds=3)
 STOP_MARGIN = 15.0
 WATCH_EVERY = 10.0
 
 
 def alert_if_dead() -> None:
-    """A dead cluster cannot say so itself."""
+    """Send the alert from this process, because a dead cluster cannot send it."""
     try:
         if not status.is_healthy():
             watcher.watch_from_outside()
@@ -40,7 +40,7 @@ class Supervisor:
     def __init__(self) -> None:
         self.start()
         self._watching = contextlib.ExitStack()
-        # On a thread, since a mail server may be slow.
+        # This runs on a thread, because a mail server may be slow.
         self._watching.enter_context(meanwhile(alert_if_dead, every=WATCH_EVERY))
 
     def start(self) -> None:
@@ -70,19 +70,19 @@ class Supervisor:
                     return True
         except db.UNAVAILABLE:
             db.reconnect()
-        # The database is away or locked. Workers cannot write either, and a restart would lose their answers.
+        # The database is down or locked, so workers cannot write either. A restart would lose their results.
         self._watched_since = timezone.now()
         return False
 
     def stop(self) -> None:
-        """Let requests in flight finish, for as long as they can take."""
+        """Stop the cluster, and wait as long as its requests in flight can take."""
         self.process.terminate()
         self._watching.close()
         timeouts = [0.0]
         with contextlib.suppress(*db.UNAVAILABLE):
             timeouts += [remote.config.timeout for remote in Remote.objects.all()]
         try:
-            # A pass may wait out its predecessor's slowest request, and then its own.
+            # A run may wait for the previous run's slowest request, and then for its own.
             self.process.wait(2 * max(timeouts) + STOP_MARGIN)
         except subprocess.TimeoutExpired:
             log.warning("cluster.killed", cause="it did not stop in time")

@@ -15,20 +15,20 @@ admin.site.site_header = admin.site.site_title = "Waybill"
 admin.site.index_title = "Home"
 admin.site.site_url = None
 
-# django-q2's pages can schedule any function, and this site has no tasks but its own jobs.
+# Remove django-q2's pages: they let staff schedule any function, and this site does not need them.
 for model in apps.get_app_config("django_q").get_models():
     if admin.site.is_registered(model):
         admin.site.unregister(model)
 
 
-def _in_order_of_need(request: HttpRequest, app_label: str | None = None) -> list[Any]:
+def _sorted_app_list(request: HttpRequest, app_label: str | None = None) -> list[Any]:
     listed = admin.AdminSite.get_app_list(admin.site, request, app_label)
     for app in listed:
         app["models"].sort(key=lambda entry: (entry["model"] is not Overview, entry["model"] is not Attention))
     return sorted(listed, key=lambda app: (app["app_label"] != "outbox", app["app_label"] == "auth"))
 
 
-admin.site.get_app_list = _in_order_of_need  # type: ignore[method-assign]
+admin.site.get_app_list = _sorted_app_list  # type: ignore[method-assign]
 
 
 def home(request: HttpRequest) -> HttpResponse:

@@ -98,7 +98,7 @@ def test_a_registry_that_is_no_remote_is_warned_of(db, settings, declare):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_stored_key_is_read_as_it_was_saved(tmp_path, encoding):
     (tmp_path / "signing_key").write_bytes(f" {SECRET}\r\n".encode(encoding))
-    assert capabilities_setting(None, tmp_path, demo=True)["SIGNING_KEY"] == SECRET
+    assert capabilities_setting({}, tmp_path)["SIGNING_KEY"] == SECRET
 
 
 @pytest.mark.parametrize("saved", [SECRET[:-1], KEY.public, f'{{"SIGNING_KEY": "{SECRET}"}}', "\n"])
@@ -106,5 +106,13 @@ def test_a_damaged_stored_key_is_named_by_its_file_and_kept(tmp_path, saved):
     path = tmp_path / "signing_key"
     path.write_text(saved)
     with pytest.raises(ImproperlyConfigured, match="Restore it") as raised:
-        capabilities_setting(None, tmp_path, demo=True)
+        capabilities_setting({}, tmp_path)
     assert (str(path) in str(raised.value), SECRET[4:20] in str(raised.value), path.read_text()) == (True, False, saved)
+
+
+@pytest.mark.parametrize("saved", [b"caf\xe9", SECRET.encode("utf-16-le"), SECRET.encode("utf-32")])
+def test_a_stored_key_in_another_encoding_is_refused_and_kept(tmp_path, saved):
+    (path := tmp_path / "signing_key").write_bytes(saved)
+    with pytest.raises(ImproperlyConfigured, match="signing_key: line 1 is not UTF-8 text"):
+        capabilities_setting({}, tmp_path)
+    assert path.read_bytes() == saved

@@ -32,34 +32,45 @@ def read(tmp_path, monkeypatch):
     ],
 )
 def test_a_dotenv_file_is_read_as_people_save_it(read, line, encoding):
-    assert read(line, encoding).text("PETE_INGEST_TOKEN") == "$a#b="
+    assert read(line, encoding).values.pete_ingest_token == "$a#b="
 
 
 @pytest.mark.parametrize(
     ("written", "meant"),
-    [("#k3y", "#k3y"), (" # note", ""), (r'"a\c\"d"', r'a\c"d'), ("it's", "it's"), ("'a # b'", "a # b")],
+    [
+        ("#k3y", "#k3y"),
+        (" # note", ""),
+        (r'"a\c\"d"', r'a\c"d'),
+        (r'"a\\n" # not "\n"', r"a\n"),
+        (r"a\\b\n", r"a\\b\n"),
+        (r"'a\n'", r"a\n"),
+        ("it's", "it's"),
+        ("'a # b'", "a # b"),
+    ],
 )
 def test_a_value_is_kept_as_it_was_typed(read, written, meant):
-    assert read(f"WAYBILL_SECRET_KEY={written}").text("WAYBILL_SECRET_KEY") == meant
+    assert read(f"WAYBILL_SECRET_KEY={written}").values.waybill_secret_key == meant
 
 
 def test_json_may_take_several_lines_and_the_last_value_of_a_name_stands(read):
     env = read("WAYBILL_PORT=1\r\nWAYBILL_ESCROW='{\r\n  \"BUYIN_FLOOR\": -0.10\r\n}' # debt\r\n\ufeffWAYBILL_PORT=2")
-    assert (env.json_object("WAYBILL_ESCROW"), env.text("WAYBILL_PORT")) == ({"BUYIN_FLOOR": "-0.10"}, "2")
+    assert (env.values.waybill_escrow, env.values.waybill_port) == ({"BUYIN_FLOOR": "-0.10"}, 2)
 
 
 @pytest.mark.parametrize("typed", ["t0k", '"t0k"', "'t0k'\r", "\ufefft0k\r\n", "t0k\xa0"])
 def test_a_variable_is_read_as_a_container_or_a_clipboard_passes_it(read, typed):
-    assert read("", PETE_INGEST_TOKEN=typed).text("PETE_INGEST_TOKEN") == "t0k"
+    assert read("", PETE_INGEST_TOKEN=typed).values.pete_ingest_token == "t0k"
 
 
 def test_only_a_near_miss_among_other_programs_variables_is_warned_of(read):
     env = read("DATABSE_URL=x\nTEST_DATABASE_URL=${DATABASE_URL}\nWAYBILL_SECRET_KEY='${kept}'")
     assert (env.errors, env.warnings) == ([], ["DATABSE_URL is not a setting. Did you mean 'DATABASE_URL'?"])
-    assert env.text("WAYBILL_SECRET_KEY") == "${kept}"
+    assert env.values.waybill_secret_key == "${kept}"
 
 
-@pytest.mark.parametrize("saved", [b"A=caf\xe9\n", b"A=1\r\n" + "B=2\r\n".encode("utf-16-le")])
+@pytest.mark.parametrize(
+    "saved", [b"A=caf\xe9\n", b"A=1\r\n" + "B=2\r\n".encode("utf-16-le"), "A=1".encode("utf-16-be")]
+)
 def test_a_file_in_an_old_encoding_or_in_two_is_refused(read, saved):
     with pytest.raises(ImproperlyConfigured, match="Save it as UTF-8"):
         read(saved.decode("latin-1"), "latin-1")
@@ -75,17 +86,17 @@ def test_a_value_that_the_locale_cannot_hold_is_refused_by_cause(read, monkeypat
     "url", ["postgresql://me:p%40ss@db/shop", "postgres://me:p%40ss@db:5432/shop/?sslmode=require"]
 )
 def test_a_database_url_may_end_in_a_slash(read, url):
-    database = read(f"DATABASE_URL={url}").database()
+    database = read(f"DATABASE_URL={url}").values.database_url
     assert [database[key] for key in ("NAME", "PASSWORD", "HOST")] == ["shop", "p@ss", "db"]
 
 
 @pytest.mark.parametrize("end", ["", "/", "/admin", "/admin/"])
 def test_the_sites_url_may_be_copied_from_a_browser(read, end):
-    assert read(f"WAYBILL_URL=HTTPS://W.example:8443{end}").site_url("WAYBILL_URL").geturl() == "https://w.example:8443"
+    assert read(f"WAYBILL_URL=HTTPS://W.example:8443{end}").values.waybill_url.geturl() == "https://w.example:8443"
 
 
 def test_the_environment_outranks_the_file(read):
-    assert read("WAYBILL_PORT=1", WAYBILL_PORT="2").text("WAYBILL_PORT") == "2"
+    assert read("WAYBILL_PORT=1", WAYBILL_PORT="2").values.waybill_port == 2
 
 
 @pytest.mark.parametrize(
@@ -93,6 +104,12 @@ def test_the_environment_outranks_the_file(read):
     [
         ("DATABASE_URL: hunter2", "NAME=value"),
         ('$env:DATABASE_URL = "hunter2"', "NAME=value"),
+        ("DATABASE_URL", "NAME=value"),
+        ("DATABASE_URL:postgresql://me:hunter2@db/x?sslmode=require", "NAME=value"),
+        ('A="hunter2\nDATABASE_URL=x\nB=2"', "do not close on its line"),
+        (r'WAYBILL_SECRET_KEY="hunter2\t"', "backslash"),
+        (r"WAYBILL_SECRET_KEY='hunter2\\x'", "backslash"),
+        (r"WAYBILL_SECRET_KEY='hunter2\'", "backslash"),
         ('A="hunter2', "quotes"),
         ("A='{hunter2\nB=1", "quotes"),
         ('WAYBILL_REMOTES="{"crm": "hunter2"}"', "JSON goes in single quotes"),

@@ -1,12 +1,9 @@
 import json
-import os
 import re
 import stat
 
 import pytest
 import requests
-
-from outbox.site.environment import in_variables
 
 TLS = {"WAYBILL_URL": "https://Waybill.example/admin/"}
 FORWARDED = {"Host": "waybill.example", "X-Forwarded-Proto": "https", "Origin": "https://waybill.example"}
@@ -80,10 +77,13 @@ def test_each_mistake_is_reported_under_its_variable(site):
     assert not re.search("OUTBOX|hunter2|Traceback", said)
 
 
-def test_a_remote_called_pete_is_named_by_whichever_variable_declared_it(monkeypatch):
-    monkeypatch.setattr(os, "environ", {})
-    assert in_variables("OUTBOX['REMOTES']['pete']['URL'] is bad") == "WAYBILL_REMOTES['pete']['URL'] is bad"
-    assert in_variables("OUTBOX['DOCUMENTS_TRANSPORT'] is bad") == "OUTBOX['DOCUMENTS_TRANSPORT'] is bad"
+@pytest.mark.slow
+def test_a_variable_is_named_only_for_what_it_set_and_values_are_quoted_as_typed(site):
+    site.env["WAYBILL_REMOTES"] = '{"pete": {"URL": "pete.example"}}'
+    site.env["WAYBILL_RETENTION_DAYS"] = "OUTBOX['NODE']"
+    said = site.manage("check", check=False).stderr
+    assert "WAYBILL_REMOTES['pete']['URL'] must start with" in said
+    assert "WAYBILL_RETENTION_DAYS must be a whole number from 1 to 36,500, not \"OUTBOX['NODE']\"." in said
 
 
 @pytest.mark.slow

@@ -25,6 +25,7 @@ django.setup()
 from django.core.management import call_command
 from django.test import override_settings
 from django.utils import timezone
+from outbox.engine.budget import Budget
 
 from capabilities import api as modules
 from capabilities.practice import Registry
@@ -35,7 +36,6 @@ from outbox import api
 from outbox.documents import api as documents
 from outbox.documents.practice import Peer
 from outbox.engine import jobs
-from outbox.engine.budget import Budget
 from outbox.files import api as files
 from outbox.testing import Receiver, Response
 from tests.files.servers import PASSWORD, USERNAME, WsgiDAV

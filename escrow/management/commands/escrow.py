@@ -9,7 +9,7 @@ from escrow.crossings import Terms
 from escrow.models import Account, Crossing
 from escrow.reconcile import mismatches
 from escrow.values import read_amount
-from outbox.cleaning import trimmed
+from outbox.core.parsing import trimmed
 from outbox.management import arguments
 from outbox.management.subcommands import Group, Subcommands, actor, shown
 from outbox.remotes.lookup import get_row

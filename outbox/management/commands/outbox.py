@@ -8,9 +8,9 @@ from typing import Any
 from django.core.management.base import CommandError
 from tqdm import tqdm
 
-from outbox.cleaning import DAY
 from outbox.core.budget import Budget
 from outbox.core.connections import meanwhile
+from outbox.core.schema import DAY
 from outbox.engine import foreground
 from outbox.management import arguments, emit_command, message_commands, remote_command, status_command
 from outbox.management.status_command import listed

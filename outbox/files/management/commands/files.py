@@ -10,7 +10,7 @@ from django.core.management.base import CommandError
 from django.template.defaultfilters import filesizeformat
 from tqdm import tqdm
 
-from outbox.cleaning import local_path, trimmed
+from outbox.core.parsing import local_path, trimmed
 from outbox.files import api, names
 from outbox.files.drives import writable
 from outbox.files.models import Conflict, Node, PendingOp

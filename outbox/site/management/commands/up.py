@@ -15,9 +15,9 @@ from django.core.management.base import CommandError, CommandParser
 from outbox.management import arguments
 from outbox.management.subcommands import Base
 from outbox.site import demo
-from outbox.site.environment import host_address, port_number
 from outbox.site.serving import listen, serving
 from outbox.site.supervisor import Supervisor
+from outbox.site.variables import host_address, port_number
 
 ADMINISTRATOR = "admin"
 
@@ -40,7 +40,7 @@ class Command(Base):
         self.stopping = False
         self.cluster: Supervisor | None = None
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            # Under nohup, a hang-up stays ignored.
+            # Under nohup, SIGHUP must stay ignored.
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self.on_signal)
 
@@ -83,14 +83,14 @@ class Command(Base):
         self.say(f"Data is in {settings.WAYBILL_DATA_DIR}. Ctrl-C stops it.")
 
     def say(self, line: str) -> None:
-        # After a hang-up there is no terminal, and the cluster must still be stopped.
+        # After SIGHUP the terminal is gone, and a failed write must not keep the cluster from being stopped.
         with contextlib.suppress(OSError):
             self.stdout.write(line)
             self.stdout.flush()
 
 
 def _administrator_password() -> str | None:
-    """Make the first administrator. The demo's gets a new password at each start, so there is one to show."""
+    """Create the first administrator and return the password. The demo resets it at each start, to show it."""
     if User.objects.exists() and not settings.WAYBILL_DEMO:
         return None
     password = secrets.token_urlsafe(15)
