@@ -1,4 +1,4 @@
-"""Deciding: plan, then commit. Nothing here reaches the registry."""
+"""What staff do: plan a decision, commit it, retry it and check for drift. Nothing here contacts the registry."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -28,14 +28,14 @@ MAX_REASON_LENGTH = 1000
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """What committing would decide, as things stand."""
+    """The decision that would be made if it were committed now."""
 
     slug: str
     version: str
     enabled: bool
     config: dict[str, Any]
     generation: int
-    # Why it would not be sent at once; empty if it would.
+    # Why it could not be sent to the registry at once. Empty if it could.
     hold: str
 
 
@@ -114,7 +114,7 @@ def disable(slug: str, *, actor: object, reason: str | None = None, generation: 
 
 
 def retry(slug: str, *, actor: object, reason: str | None = None) -> bool:
-    """End a projection's wait. False if it is applied, or is being sent."""
+    """Make a projection due now. Returns False if it is already applied or is being sent."""
     name_of(actor)
     reason = clean_reason(reason)
     if not (find_decision(slug) or catalogue.served(str(slug))):
@@ -127,13 +127,13 @@ def retry(slug: str, *, actor: object, reason: str | None = None) -> bool:
         AuditEntry.of(decision, "retried", actor=actor, reason=reason).save()
         wake(registry.PROJECT)
         if (remote := lookup.find_remote(options().registry)) and remote.is_down:
-            # After the commit, because the remote's lock comes before a decision's.
+            # Probe after the commit, because the remote must be locked before a decision is.
             transaction.on_commit(lambda: probe_now(remote), robust=True)
     return True
 
 
 def check_drift(*, actor: object, reason: str | None = None) -> None:
-    """Have the registry's list compared with our decisions now, by the job."""
+    """Make the drift check due now. Its job compares the registry's list with our decisions."""
     name_of(actor)
     reason = clean_reason(reason)
     with db.write_transaction():
@@ -157,7 +157,7 @@ def _check_generation(slug: str, planned: int | None, actual: int) -> None:
     if planned not in {None, actual}:
         text = _(
             "The module %(slug)s has been decided again since that plan: this would be generation %(actual)d, "
-            "and not %(planned)d. Look at a new plan."
+            "and not %(planned)d. Make a new plan."
         )
         raise StalePlan(text % {"slug": slug, "actual": actual, "planned": planned})
 
@@ -189,5 +189,5 @@ def clean_reason(reason: object) -> str:
     if len(text) > MAX_REASON_LENGTH:
         raise InvalidArgument(f"The reason is over {MAX_REASON_LENGTH:,} characters.")
     if not is_storable(text):
-        raise InvalidArgument("The reason holds a NUL or a lone surrogate.")
+        raise InvalidArgument("The reason contains a NUL or a lone surrogate.")
     return text

@@ -26,7 +26,7 @@ def _object(*required: str, **members: Any) -> dict[str, Any]:
 
 
 def _matching(pattern: str, length: int) -> dict[str, Any]:
-    # Python's `$` would let a line ending through.
+    # In Python, `$` also matches before a trailing newline, so newlines are excluded separately.
     return _TEXT | {"pattern": f"^{pattern}$", "maxLength": length, "not": _TEXT | {"pattern": "\n"}}
 
 
@@ -96,7 +96,7 @@ class Module:
         except ValueError as error:
             raise InvalidConfig(f"The config of {self} {error}.") from None
         except Unresolvable as error:
-            # One that is reached through an unknown keyword, where registering does not look.
+            # The reference is under an unknown keyword, which `register_module` does not check.
             raise InvalidModule(f"The config schema of {self} refers to {error.ref!r}, which it lacks.") from None
         return settings | ({"authority": did} if self.needs_authority else {})
 
@@ -109,7 +109,7 @@ def _check_authority(authority: object, did: str) -> None:
 
 
 def _check(value: object, schema: Mapping[str, Any]) -> None:
-    # With a registry of its own, the validator fetches no reference from the network.
+    # An empty `Registry` stops the validator from fetching references over the network.
     if error := best_match(Draft202012Validator(schema, registry=Registry()).iter_errors(value)):
         where = f" at {'.'.join(map(str, error.absolute_path))!r}" if error.absolute_path else ""
         problem = error.message.replace("Unevaluated properties", "Unknown settings")
@@ -117,7 +117,7 @@ def _check(value: object, schema: Mapping[str, Any]) -> None:
 
 
 def _check_references(schema: Any, resolver: Any) -> None:
-    """Validation would come upon a broken one only once a config reached it."""
+    """Reject broken references now. Validation finds one only when a config uses it."""
     for keyword in ("$ref", "$dynamicRef"):
         if isinstance(schema.contents, dict) and keyword in schema.contents:
             try:
@@ -135,7 +135,7 @@ modules: dict[tuple[str, str], Module] = {}
 def register_module(
     manifest: Mapping[str, Any], *, config_schema: Mapping[str, Any] | None = None, needs_authority: bool = False
 ) -> Module:
-    """Add a module to the catalogue. Call it in `AppConfig.ready()`, so that a bad one stops the start-up."""
+    """Add a module to the catalogue. Call it in `AppConfig.ready()`, so that an invalid one fails at start-up."""
     name = f" of {manifest['capability']!r:.80}" if isinstance(manifest, Mapping) and "capability" in manifest else ""
     try:
         manifest = values.plain(manifest)

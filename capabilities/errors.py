@@ -1,4 +1,4 @@
-"""What the API raises. When it does, nothing has been written."""
+"""The errors of the API. When one is raised, nothing has been written."""
 
 from typing import ClassVar
 

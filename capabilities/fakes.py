@@ -1,4 +1,4 @@
-"""The registry's side of the protocol, for tests and the demo."""
+"""A fake registry, for tests and the demo."""
 
 import re
 import threading
@@ -27,23 +27,23 @@ _MEMBERS = {
 
 
 class _Rejected(Exception):
-    """With a code and a message."""
+    """Its arguments are an error code and a message."""
 
 
 class Registry:
-    """Serves our own catalogue, keeps what is enabled, and checks every proof. It is an answer for a Receiver."""
+    """Serves our catalogue, remembers what is enabled, and checks every proof. Pass it to a `Receiver`."""
 
     def __init__(self, did: str = DID, *, keys: Mapping[str, str] | None = None, token: str = "") -> None:
-        """`keys` are public keys by verification method. That of a did:key needs no entry."""
+        """`keys` maps verification methods to public keys. A did:key needs no entry."""
         self.did, self.keys, self.token = did, dict(keys or {}), token
         # By slug: {"version", "config"}.
         self.enabled: dict[str, Document] = {}
-        # The task and the payload of the latest requests whose proofs held.
+        # The task and the payload of the latest requests that had valid proofs.
         self.heard: deque[tuple[str, Document]] = deque(maxlen=1000)
-        # Requests that have gone unanswered and have not landed, oldest first.
+        # Requests that `lag()` has delayed and `land()` has not yet carried out, oldest first.
         self.late: list[Document] = []
         self.refusal: tuple[str, str] | None = None
-        # Which way the codes of the capability tasks are written.
+        # How the error codes of the capability tasks are spelled.
         self.spelling: Spelling = "camel"
         self._faults: deque[str] = deque()
         self._lock = threading.RLock()
@@ -53,7 +53,7 @@ class Registry:
         self.refusal = (code, message)
 
     def relent(self) -> None:
-        """Stop refusing, and call off what `lag` and `lose_answer` have not yet done."""
+        """Stop refusing, and cancel any `lag()` or `lose_answer()` that has not taken effect."""
         with self._lock:
             self.refusal = None
             self._faults.clear()
@@ -72,7 +72,7 @@ class Registry:
             self._answer(self.late.pop(index))
 
     def forget(self) -> None:
-        """Lose all that is enabled, as a registry does that is restored from an old backup."""
+        """Forget every enabled module, like a registry that is restored from an old backup."""
         with self._lock:
             self.enabled.clear()
 

@@ -7,6 +7,6 @@ from outbox.engine.executor import job_for
 
 JOBS = (
     job_for(PROJECT, [Projections()], every=5),
-    # The check's own row says when it is due. These ticks are for a stock broker, which never asks.
+    # The check's row stores when it is due. The ticks are for stock brokers, which do not look for due work.
     job_for(DRIFT, [DriftChecks()], every=30, owed=None),
 )

@@ -14,7 +14,7 @@ from outbox.engine import reasons
 
 __all__ = ["ModuleDecision"]
 
-# In place of a digest of terms: more than one, or ones that we do not know.
+# Stored in place of a digest when the registry may have any of several terms, or terms that we do not know.
 MIXED = "*"
 
 
@@ -33,7 +33,7 @@ class ModuleDecisionQuerySet(OwedQuerySet["ModuleDecision"]):
 
 
 class ModuleDecision(Owed):
-    """The latest decision on one module, and how far it has got to the registry."""
+    """The latest decision on one module, and the state of its projection to the registry."""
 
     class State(models.TextChoices):
         PENDING = "pending", _("Pending")
@@ -52,14 +52,14 @@ class ModuleDecision(Owed):
     reason = models.TextField(_("why it was last disabled"), blank=True)
 
     state = models.CharField(_("projection"), max_length=16, choices=State, default=State.PENDING)
-    # Since when the registry has been owed this.
+    # When the registry first became out of date with this row.
     owed_from = models.DateTimeField(_("owed since"), null=True)
     applied_at = models.DateTimeField(_("applied"), null=True)
-    # A registry cannot be asked for a module's config, so we keep track: the terms that it may hold now,
-    # and those of enables that went unanswered and may yet land.
+    # A registry does not report a module's config, so we track two digests: the terms that it may have now,
+    # and the terms of unanswered enables, which may still arrive.
     held_terms = models.CharField(max_length=64, blank=True, editable=False)
     stray_terms = models.CharField(max_length=64, blank=True, editable=False)
-    # The last send whose outcome is unknown, until a check has come long enough after it.
+    # The time of the last request whose outcome is unknown. A drift check that runs an hour later clears it.
     unanswered_at = models.DateTimeField(null=True, editable=False)
 
     objects: ClassVar[ModuleDecisionQuerySet] = ModuleDecisionQuerySet.as_manager()  # type: ignore[assignment]
@@ -96,11 +96,11 @@ class ModuleDecision(Owed):
         """Why the registry does not have this decision yet, in a sentence; empty once it has."""
         sentence, error = reasons.of_row(self)[0], self.last_error.rstrip(".")
         if self.state == self.State.FAILED and error not in sentence and not self.is_in_flight:
-            return gettext("Its last try ended in: %(error)s. %(why)s") % {"error": error, "why": sentence}
+            return gettext("Its last attempt failed: %(error)s. %(why)s") % {"error": error, "why": sentence}
         return sentence
 
     def restart_changes(self) -> Changes:
-        """What starts its projection again. A request in flight keeps its lease, so no other overtakes it."""
+        """The changes that restart its projection. A request in flight keeps its lease, so none can overtake it."""
         now = timezone.now()
         return {
             "state": self.State.PENDING,

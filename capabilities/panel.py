@@ -1,4 +1,4 @@
-"""What the console is told about module decisions. There is one row for each module, so nothing is trimmed."""
+"""The monitoring panel for module decisions. There is one row for each module, so nothing is trimmed."""
 
 from django.db.models import QuerySet
 from django.utils.translation import gettext_lazy as _
@@ -27,7 +27,7 @@ MODULES = Panel(
             remote=None,
             since="owed_from",
             why=lambda decision: decision.why,
-            advice=_("The registry does not have these decisions. Mend the cause, then retry or wait up to an hour."),
+            advice=_("The registry does not have these decisions. Fix the cause, then retry or wait up to an hour."),
         ),
         Trouble(
             name="unchecked",
@@ -35,7 +35,7 @@ MODULES = Panel(
             rows=_failing_checks,
             remote=None,
             since="tried_at",
-            advice=_("Until the registry gives its list, a difference from our decisions goes unseen."),
+            advice=_("Until the registry's list can be read, differences from our decisions are not found."),
         ),
     ],
 )

@@ -27,7 +27,7 @@ def _encoded(data: bytes) -> str:
 
 
 def _decoded(text: object) -> bytes:
-    """Empty for anything but base58btc multibase, so that no error quotes a secret."""
+    """Decode base58btc multibase. Other input gives b"" and no error, because an error could quote a secret."""
     if not (isinstance(text, str) and text.startswith("z") and len(text) <= _MAX_CHARACTERS):
         return b""
     try:
@@ -41,7 +41,7 @@ def new_secret_key() -> str:
 
 
 class SigningKey:
-    """Shows only its public half."""
+    """An Ed25519 signing key. Its repr shows only the public key."""
 
     def __init__(self, secret: object) -> None:
         data = _decoded(secret.strip() if isinstance(secret, str) else secret)

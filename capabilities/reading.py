@@ -1,4 +1,4 @@
-"""What other apps ask about modules."""
+"""Read-only queries about modules."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -20,7 +20,7 @@ STATUSES = ("all", "enabled", "available")
 
 @dataclass(frozen=True, kw_only=True)
 class Listing:
-    """One module, decided or not."""
+    """One module, with or without a decision."""
 
     slug: str
     # The version that was decided on, or else the newest.
@@ -39,7 +39,7 @@ class Listing:
 
     @property
     def state(self) -> str | None:
-        """That of its projection; None with no decision."""
+        """The state of its projection, or None if it has no decision."""
         return self.decision.state if self.decision else None
 
     @property
@@ -70,7 +70,7 @@ def find_decision(slug: object) -> ModuleDecision | None:
 
 
 def is_enabled(slug: str) -> bool:
-    """Our own decision, whether or not the registry has heard of it."""
+    """Whether we have enabled the module, even if the registry does not have that decision yet."""
     decision = find_decision(slug)
     return decision is not None and decision.enabled
 

@@ -13,7 +13,7 @@ PROJECT = "capabilities.project"
 DRIFT = "capabilities.drift"
 
 HOUR = 3600
-# Nothing is given up: even a refusal is tried again at the cap, in case the registry relents.
+# Work is never given up. Even a refusal is retried at the longest wait, in case the registry accepts it later.
 RETRY = RetryPolicy(base=10, cap=HOUR, jitter=0.2)
 
 
@@ -28,6 +28,6 @@ def why_missing() -> str:
 
 
 def why_blocked() -> str:
-    """Why nothing is being sent, in a sentence; empty if nothing stands in the way. It writes nothing."""
+    """Why nothing can be sent to the registry, in a sentence, or empty if work can be sent. It writes nothing."""
     remote = Remote.objects.filter(name=options().registry).first()
     return why_missing() or (reasons.of_remote(remote) if remote else "")

@@ -20,7 +20,7 @@ __all__ = ["Registry", "assert_converged", "practising"]
 def practising(remote: str = "registry", **values: Any) -> Iterator[Registry]:
     """Serve a Registry on loopback as `remote`, and project to it. `values` are keys of CAPABILITIES.
 
-    Where the settings have no key, one is made.
+    A signing key is generated if the settings have none.
     """
     given = {**getattr(settings, "CAPABILITIES", {}), "REGISTRY": remote, "TRANSPORT": None, **values}
     defaults = {"SIGNING_KEY": new_secret_key(), "REGISTRY_DID": DID}
@@ -32,13 +32,13 @@ def practising(remote: str = "registry", **values: Any) -> Iterator[Registry]:
 
 
 def assert_converged(registry: Registry) -> None:
-    """Assert that every decision is applied, and that the registry holds just what was decided."""
+    """Assert that every decision is applied, and that the registry has exactly what was decided."""
     found = []
     for decision in ModuleDecision.objects.order_by("slug"):
         wanted = {"version": decision.version, "config": decision.config} if decision.enabled else None
         if decision.state != ModuleDecision.State.APPLIED:
             found.append(f"{decision} is {decision.state}. {decision.why}")
-        elif (held := registry.enabled.get(decision.slug)) != wanted:
-            found.append(f"{decision} should be {wanted or 'off'}, and the registry has it {held or 'off'}.")
+        elif (actual := registry.enabled.get(decision.slug)) != wanted:
+            found.append(f"{decision} should be {wanted or 'off'}, and the registry has it {actual or 'off'}.")
     if found:
         raise AssertionError("\n".join(found))

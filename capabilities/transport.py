@@ -17,12 +17,12 @@ PATH = "/trust-tasks"
 
 @dataclass(frozen=True, kw_only=True)
 class Exchange:
-    """What came back. An error document outranks `problem`, and `problem` any other document."""
+    """What a transport got back. An error document overrides `problem`, which overrides any other document."""
 
     document: Any = None
     # One line on why the transport does not count this as an answer.
     problem: str = ""
-    # Whether a person must mend that problem.
+    # Whether that problem lasts until a person fixes it.
     permanent: bool = False
     # For the attempt log, from a transport that speaks HTTP.
     reply: Reply | None = field(default=None, repr=False)

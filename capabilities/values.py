@@ -9,7 +9,7 @@ import rfc8785
 from outbox.core.text import is_storable
 
 MAX_BYTES = 16 * 1024
-# Before its white space is taken out.
+# The limit on JSON text as it is typed, including white space.
 MAX_TYPED = 16 * MAX_BYTES
 MAX_DEPTH = 32
 # Canonical JSON has only doubles, and PostgreSQL reads a large one back as an integer.
@@ -17,7 +17,7 @@ _MAX_NUMBER = 2**53 - 1
 
 
 def plain(value: object) -> Any:
-    """A copy made of JSON's own types. Raises ValueError with the rest of a sentence."""
+    """A copy made of JSON's own types. A ValueError's text is a predicate, such as `is not JSON`."""
     room = MAX_BYTES
 
     def copy(part: object, depth: int) -> Any:
@@ -45,16 +45,16 @@ def plain(value: object) -> Any:
 def _check_scalar(value: object) -> None:
     if isinstance(value, str):
         if not is_storable(value):
-            raise ValueError("holds a NUL or a lone surrogate")
+            raise ValueError("contains a NUL or a lone surrogate")
     elif isinstance(value, int | float):
         if not abs(value) <= _MAX_NUMBER:
-            raise ValueError("holds a number that is NaN, or 2^53 or more in size")
+            raise ValueError("contains a number that is NaN, or 2^53 or more in size")
     elif value is not None:
-        raise ValueError(f"holds a {type(value).__name__}, which is not JSON")
+        raise ValueError(f"contains a {type(value).__name__}, which is not JSON")
 
 
 def loads(text: str | bytes) -> Any:
-    """JSON as a person gives it. Raises ValueError with the rest of a sentence."""
+    """Parse JSON that a person has typed. A ValueError's text is a predicate, such as `is not JSON`."""
     if len(text) > MAX_TYPED:
         raise ValueError(f"is over {MAX_BYTES:,} bytes")
     try:

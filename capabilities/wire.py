@@ -1,4 +1,4 @@
-"""Trust Task documents: writing ours, and judging what the registry says to them."""
+"""Trust Task documents: building our requests, and interpreting the registry's replies."""
 
 import re
 import time
@@ -28,7 +28,7 @@ OWN_CODES = {"alreadyEnabled", "notEnabled", "unknownCapability", "configInvalid
 
 @dataclass(frozen=True, kw_only=True)
 class TaskResult:
-    """A success has a payload and no error."""
+    """The result of one task. A success has a payload and no error."""
 
     payload: dict[str, Any] = field(default_factory=dict)
     error: str = ""
@@ -37,11 +37,11 @@ class TaskResult:
     permanent: bool = False
     # Whether the error says more about the registry than about this task.
     is_outage: bool = False
-    # Whether the task may have been carried out all the same, or may yet be.
+    # Whether the task may have been carried out despite the error, or may still be.
     unsure: bool = False
     # Whether the registry confirmed a disable just before this enable.
     cleared: bool = False
-    # Seconds that the registry asks us to stay away.
+    # Seconds that the registry asks us to wait before the next request.
     retry_after: float = 0.0
     reply: Reply | None = field(default=None, repr=False)
 
@@ -114,9 +114,10 @@ def judge(request: dict[str, Any], exchange: Exchange) -> TaskResult:
             error=exchange.problem, permanent=exchange.permanent, is_outage=is_outage, unsure=not exchange.permanent
         )
     if not failure and kind != f"{request['type']}#response":
-        return TaskResult().as_unsure("The reply is not a Trust Task document of the type that was due")
+        return TaskResult().as_unsure("The reply is not a Trust Task document of the expected type")
     answer = _failure(payload) if failure else TaskResult(payload=payload)
-    # A registry that could not read the request has no thread to name, but nor can it speak of the module.
+    # A registry that could not parse the request cannot name its thread. Accept such an error, unless its code is about
+    # the module.
     unread = failure and thread is None and answer.code not in OWN_CODES
     return (
         answer if unread or thread == request["id"] else TaskResult().as_unsure("The reply belongs to another request")
@@ -127,7 +128,7 @@ def _failure(payload: dict[str, Any]) -> TaskResult:
     message = payload["message"].strip() if isinstance(payload.get("message"), str) else ""
     known = re.fullmatch(rf"(?:{FAMILY}\w+:)?(\w+)", payload["code"])
     code = _camel(known[1]) if known else payload["code"]
-    # The specification's own library writes these two words before the reason that it is given.
+    # The specification's own library puts "task failed: " before the reason.
     start, colon, rest = message.removeprefix("task failed: ").partition(":")
     if code == "taskFailed" and colon and _camel(start) in OWN_CODES:
         code, message = _camel(start), rest.strip()

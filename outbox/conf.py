@@ -13,7 +13,7 @@ Q_CLUSTER: dict[str, Any] = {
     "orm": "default",
     "broker_class": "outbox.engine.cluster.Broker",
     "workers": 8,
-    # Time spent prefetched counts against `retry`, and delays our passes.
+    # The time that a task spends prefetched counts against `retry`, and delays our runs.
     "queue_limit": 2,
     # These two govern the host's own tasks; each of our jobs carries its own timeout.
     "timeout": 300,

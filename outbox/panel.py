@@ -1,4 +1,4 @@
-"""What the console is told about messages and snapshots."""
+"""The monitoring panels for messages and snapshots."""
 
 from django.db.models import QuerySet
 from django.db.models.functions import Coalesce
@@ -30,7 +30,7 @@ MESSAGES = Panel(
             title=_("Parked messages"),
             rows=lambda: Message.objects.needing_attention().defer("body"),
             since="tried_at",
-            advice=_("They are not sent again by themselves. Mend the cause and retry them, or discard them."),
+            advice=_("They are not sent again by themselves. Fix the cause and retry them, or discard them."),
             among_owed=True,
         )
     ],
@@ -39,7 +39,7 @@ MESSAGES = Panel(
 
 
 def _dropping() -> QuerySet[Snapshot]:
-    """Not those that nothing provides any more, nor those of a remote that is known to be down."""
+    """Snapshots whose last push failed, unless they have no provider now or their remote is inactive or down."""
     provided = Snapshot.objects.filter(landed=False, due_at__gt=from_now(-600)).select_related("remote")
     return provided.filter(remote__mode="active", remote__down_since=None)
 

@@ -117,7 +117,7 @@ def project(server, tmp_path):
 
 @pytest.fixture
 def clock():
-    """Runs on, and `clock.shift(seconds)` moves it."""
+    """A running clock, which `clock.shift(seconds)` moves."""
     with time_machine.travel(time.time(), tick=True) as traveller:
         yield traveller
 

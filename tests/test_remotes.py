@@ -54,7 +54,7 @@ def test_secrets_survive_a_rotation_of_the_secret_key(receiver, settings):
     assert remote().get_endpoint().token == "the-token"
 
 
-def test_a_lost_key_holds_the_backlog_says_why_and_destroys_nothing(receiver, settings):
+def test_a_lost_key_keeps_the_backlog_says_why_and_destroys_nothing(receiver, settings):
     api.save_remote("crm", actor="ada", url=receiver.url, token="the-token", retry_attempts=1)
     old, settings.SECRET_KEY = settings.SECRET_KEY, "new"
     emit_numbers(3)
@@ -77,7 +77,7 @@ def test_fixing_the_url_and_the_token_fixes_the_backlog(receiver):
     assert {request.path for request in receiver.requests[-5:]} == {"/new/hook"}
 
 
-def test_a_paused_remote_queues_and_holds(crm):
+def test_a_paused_remote_queues_and_sends_nothing(crm):
     api.set_mode("crm", "paused", actor="ada")
     message = emit()
     assert (api.is_enabled("crm"), api.flush(), api.push_snapshot("crm", "/", {})) == (True, {}, False)
@@ -118,7 +118,7 @@ def test_a_remote_withdrawn_from_settings_keeps_its_backlog_and_is_sent_nothing(
     assert api.flush() == {"delivered": 1}
 
 
-def test_a_guarded_name_is_judged_by_the_address_that_it_is_dialled_at(receiver, settings):
+def test_a_guarded_name_is_checked_at_the_address_that_is_connected_to(receiver, settings):
     settings.OUTBOX = {"ALLOWED_NETWORKS": ["127.0.0.0/8"]}
     api.save_remote("crm", actor="ada", url=receiver.url.replace("127.0.0.1", "localhost"), guarded=True)
     emit()

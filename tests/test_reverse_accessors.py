@@ -32,7 +32,7 @@ def test_the_likeliest_names_leave_delivery_alone(project, receiver):
     assert project.run("emit('crm', '/', {}); print(json.dumps(flush()))") == {"delivered": 1}
 
 
-def test_any_other_clash_is_reported_with_its_cure(project):
+def test_any_other_clash_is_reported_with_its_fix(project):
     targets = {
         "Balance": "escrow.Account",
         "Config": "outbox.Remote",

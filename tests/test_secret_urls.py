@@ -55,7 +55,7 @@ def test_a_query_on_a_bare_host_is_kept_whole():
 
 
 @pytest.mark.thorough
-def test_nothing_that_is_stored_logged_or_shown_holds_them(hook, client, staff, caplog, clock):
+def test_nothing_that_is_stored_logged_or_shown_contains_them(hook, client, staff, caplog, clock):
     caplog.set_level(logging.INFO)
     hook.default = lambda request: Response(410, body=f"Cannot POST {request.path}; unknown key pathsecret123".encode())
     emit(), api.push_snapshot("crm", "/stock", {}), api.check_remote("crm", actor="ada")

@@ -187,13 +187,13 @@ def test_the_manual_names_all_that_is_public(name):
     assert [each for each in wanted if not re.search(rf"\b{re.escape(each)}\b", manual())] == []
 
 
-def test_every_app_has_the_same_rooms():
+def test_every_app_has_the_same_modules():
     modules = sources()
-    rooms = ("api", "models", "jobs", "admin", "signals", "testing", "errors", "options", "panel", "checks")
+    expected = ("api", "models", "jobs", "admin", "signals", "testing", "errors", "options", "panel", "checks")
     for app in APPS:
         commands = [name for name in modules if name.startswith(f"{app}.management.commands.")]
         assert commands == [f"{app}.management.commands.{app.rpartition('.')[2]}"]
-        assert [room for room in rooms if f"{app}.{room}" not in modules] == []
+        assert [name for name in expected if f"{app}.{name}" not in modules] == []
 
 
 def test_only_admin_pages_need_the_admin():

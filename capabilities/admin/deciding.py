@@ -1,4 +1,4 @@
-"""The page that enables or disables a module: the plan, the password, the commit."""
+"""The page that enables or disables a module. It shows the plan, asks for the password, and commits."""
 
 import hashlib
 import json
@@ -63,7 +63,7 @@ class Decide(View):
     post = get
 
     def plan_enable(self, slug: str) -> tuple[TermsForm, api.Plan | None]:
-        """There is no plan while the terms are being chosen, or would be refused."""
+        """The plan is None while the user is still choosing the terms, or if the terms are invalid."""
         modules, before, posted = catalogue.served(slug), reading.find_decision(slug), self.request.POST
         if not modules:
             raise catalogue.unknown(slug)
@@ -71,7 +71,7 @@ class Decide(View):
         newest = modules[-1]
         config = dict(before.config) if before and newest.config_schema else {}
         if newest.needs_authority:
-            # Left to its default, so that it follows a change of our DID.
+            # Omit the authority, so that it defaults to our current DID.
             config.pop("authority", None)
         offered = {"version": newest.version, "config": shown(config)}
         if not posted and (len(modules) > 1 or newest.config_schema):
@@ -93,7 +93,7 @@ class Decide(View):
         else:
             api.disable(plan.slug, actor=user, reason=reason, generation=plan.generation)
         done = _("The module %(slug)s is enabled.") if plan.enabled else _("The module %(slug)s is disabled.")
-        said = " ".join([done % {"slug": plan.slug}, plan.hold or _("The registry is being told.")])
+        said = " ".join([done % {"slug": plan.slug}, plan.hold or _("The decision is being sent to the registry.")])
         self.page.message_user(self.request, said, messages.WARNING if plan.hold else messages.SUCCESS)
 
     def render(self, slug: str, terms: TermsForm | None, plan: api.Plan | None, form: ConfirmForm) -> HttpResponse:

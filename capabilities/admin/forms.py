@@ -1,4 +1,4 @@
-"""The two steps of a decision: its terms, and the proof that it is the user who confirms them."""
+"""The two forms of a decision: one chooses its terms, and the other authenticates the user who confirms them."""
 
 from typing import Any, cast
 
@@ -14,7 +14,7 @@ from capabilities.actions import MAX_REASON_LENGTH
 from capabilities.catalogue import Module
 from outbox.core import log
 
-# After this many wrong passwords in a row the session ends, so that a borrowed one cannot guess.
+# This many wrong passwords in a row end the session, so that it cannot be used to guess the password.
 MAX_GUESSES = 5
 _GUESSES = "capabilities_wrong_passwords"
 
@@ -48,7 +48,7 @@ class ConfirmForm(forms.Form):
             if enabling
             else _("Reason, for the audit log and the registry (optional)")
         )
-        # A user who was made with no password at all has an empty one, which Django calls usable.
+        # A user created without a password has an empty one, which Django considers usable.
         if self.user.password and self.user.has_usable_password():
             widget = forms.PasswordInput({"autocomplete": "current-password"})
             self.fields["password"] = forms.CharField(label=_("Your password, again"), strip=False, widget=widget)

@@ -20,7 +20,7 @@ from outbox.core.times import moment
 from outbox.models import AuditEntry, Remote
 
 _TONES = {"pending": "warn", "applied": "good", "failed": "bad"}
-# Audit entries that the catalogue shows for each module. Its own page has more.
+# How many audit entries the catalogue shows for each module. The module's own page shows more.
 RECENT = 4
 
 
@@ -29,7 +29,7 @@ def _switch_badge(enabled: bool) -> str:
 
 
 class ModuleAdmin(Page):
-    """Unfiltered, its list is the catalogue: every module, decided or not."""
+    """With no filter, the list shows the catalogue: every module, with or without a decision."""
 
     list_display = ["slug", "standing", "switch", "version", "attempts"]
     list_filter = ["state"]
@@ -76,8 +76,8 @@ class ModuleAdmin(Page):
         return format_html('<pre class="capabilities-json">{}</pre>', shown(decision.config))
 
     def why(self, decision: ModuleDecision) -> str:
-        holding = Remote.objects.filter(name=options().registry).exclude(mode=Remote.Mode.ACTIVE)
-        return self.because(decision.why, holding.first())
+        stopped = Remote.objects.filter(name=options().registry).exclude(mode=Remote.Mode.ACTIVE)
+        return self.because(decision.why, stopped.first())
 
     def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         acts = (may(request, f"capabilities.{codename}") for codename, _name in self.opts.permissions)
@@ -101,7 +101,7 @@ class ModuleAdmin(Page):
         return reverse(f"{self.admin_site.name}:capabilities_moduledecision_{name}", args=args)
 
     def switch_link(self, request: HttpRequest, slug: str, *, enabled: bool) -> dict[str, str]:
-        """The decision that this user may make next, if any."""
+        """A link to enable or disable the module, or an empty dict if this user cannot do that."""
         name, label = ("disable", _("Disable")) if enabled else ("enable", _("Enable"))
         possible = may(request, f"capabilities.{name}_module") and (enabled or catalogue.served(slug))
         return {"url": self.own_url(name, slug), "label": label} if possible else {}
@@ -184,13 +184,13 @@ class DriftCheckAdmin(Page):
     list_display = ["compared", "health", "next_check"]
     fields = list_display
     change_form_template = "admin/capabilities/module.html"
-    empty_text = gettext_lazy("The first check is set once a decision has been sent to the registry.")
+    empty_text = gettext_lazy("The first check is scheduled once a decision has been sent to the registry.")
     compared = time_column("checked_at", gettext_lazy("last compared"))
     next_check = time_column("due_at", gettext_lazy("next check"))
 
     @admin.display(description=gettext_lazy("state"))
     def health(self, check: DriftCheck) -> str:
-        state = badge("good", _("Answering")) if check.checked_at else badge("quiet", _("Not yet made"))
+        state = badge("good", _("Answering")) if check.checked_at else badge("quiet", _("Not run yet"))
         return standing(
             badge("bad", _("Failing")) if check.last_error else state, registry.why_blocked() or check.last_error
         )

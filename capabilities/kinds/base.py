@@ -16,7 +16,7 @@ Row = TypeVar("Row", bound=Owed)
 
 
 class RegistryWork(Kind[Row]):
-    """Rows that have no remote of their own, since all go to the registry.
+    """Work whose rows have no `remote` field, because all of it goes to the registry.
 
     Lock order: the registry's remote, then decisions by their primary key, then the drift check.
     """

@@ -20,9 +20,9 @@ from outbox.models import AuditEntry, Remote
 from outbox.transport.client import Client
 
 ACTOR = "drift check"
-# Seconds from an unanswered send to the first check. The gap then doubles, since it may land later still.
+# Seconds from an unanswered request to the first check. The gap then doubles, as the request may arrive later.
 SOON = 5
-# An unanswered request is taken to have landed by now, if it ever will.
+# An unanswered request is assumed to arrive within this time, or never.
 LATEST = timedelta(hours=1)
 
 
@@ -30,15 +30,16 @@ LATEST = timedelta(hours=1)
 class _ListRequest:
     remote: Remote
     asked_at: datetime
-    # What was applied as it was asked, which is all that the reply may judge: by key, the generation and when.
+    # The generation and `applied_at` of each decision that was applied when the list was requested, by primary key. The
+    # reply is compared with these decisions only.
     applied: dict[int, tuple[int, datetime | None]]
 
 
 def check_within(seconds: float) -> DriftCheck:
-    """Bring the next check forward. Whoever locks decisions too has locked them first."""
+    """Make the next check due within this time. A caller that also locks decisions must lock them first."""
     due_at = from_now(seconds)
     check = DriftCheck.objects.select_for_update(no_key=True).get_or_create(pk=1, defaults={"due_at": due_at})[0]
-    # A list that is on its way was asked for too early, so its lease is taken away.
+    # A list request in flight was sent too early to count, so end its lease and ignore its reply.
     if check.due_at is None or check.due_at > due_at or (check.lease and seconds <= SOON):
         DriftCheck.objects.write([(check, {"due_at": due_at, "lease": None, "attempts": 0})])
     return check
@@ -57,7 +58,7 @@ class DriftChecks(RegistryWork[DriftCheck]):
 
     def lock(self, remote: int) -> Remote:
         locked = super().lock(remote)
-        # Before the check's own row, which is the order in which a decision takes them.
+        # Lock the decisions before the check's row, in the same order as a projection does.
         list(ModuleDecision.objects.select_for_update(no_key=True).order_by("pk").values_list("pk"))
         return locked
 
@@ -78,7 +79,7 @@ class DriftChecks(RegistryWork[DriftCheck]):
         for each in tries:
             check, error = copy_of_row(each.row), each.result.error
             each.counted_as = "drift_checks"
-            # An hourly check that finds nothing new leaves nothing in the logs.
+            # Log an attempt only when the check's result has changed.
             if each.is_leased and error == check.last_error:
                 each.entries = []
             if not each.is_leased:
@@ -110,7 +111,7 @@ def _judge(row: ModuleDecision, versions: set[str], asked_at: datetime) -> bool:
     found = _difference(row, versions)
     if row.unanswered_at and asked_at - row.unanswered_at >= LATEST:
         if row.enabled and merged(row.stray_terms, row.terms) == MIXED:
-            found = found or "An enable on other terms went unanswered, and the list shows no config"
+            found = found or "An enable with another version or config got no answer, and may have been applied"
         row.write(unanswered_at=None, stray_terms="")
     if found:
         row.write(**row.restart_changes(), held_terms=MIXED if versions else row.held_terms)
@@ -129,6 +130,6 @@ def _difference(row: ModuleDecision, versions: set[str]) -> str:
 
 
 def _gap(now: datetime) -> float:
-    """Seconds to the next check: an hour, or as long again as the last unanswered send is old."""
+    """Seconds until the next check: the age of the last unanswered request, from SOON up to an hour."""
     last = ModuleDecision.objects.aggregate(at=Max("unanswered_at"))["at"]
     return min(max((now - last).total_seconds(), SOON), registry.HOUR) if last else registry.HOUR

@@ -32,10 +32,10 @@ class Projections(RegistryWork[ModuleDecision]):
     def prepare(self, turn: Turn, rows: Sequence[ModuleDecision]) -> list[tuple[Remote, ModuleDecision]]:
         for row in rows:
             if row.enabled and row.attempts == 1 and not row.last_error:
-                # Written before the first request leaves, so that a crash cannot lose it.
+                # Record the terms before the first request is sent, so that a crash cannot lose them.
                 row.write(held_terms=merged(row.held_terms, row.stray_terms, row.terms))
             if row.enabled and row.held_terms == MIXED:
-                # It takes two requests.
+                # Extend the lease, because a disable is sent before the enable.
                 row.renew(turn.remote.config.timeout + self.lease_seconds(turn.remote))
         return [(turn.remote, row) for row in rows]
 
@@ -51,7 +51,7 @@ class Projections(RegistryWork[ModuleDecision]):
 def _send(remote: Remote, decision: ModuleDecision) -> TaskResult:
     if not decision.enabled:
         return _disable(remote, decision.slug, decision.reason)
-    # The registry answers `alreadyEnabled` without comparing terms, so any others must be disabled first.
+    # The registry answers `alreadyEnabled` without comparing terms. If it may have other terms, disable it first.
     if disables_first := decision.held_terms == MIXED:
         answer = _disable(remote, decision.slug, "To be enabled again with another version or config.")
         if answer.error:
@@ -68,15 +68,15 @@ def _disable(remote: Remote, slug: str, reason: str) -> TaskResult:
     return _confirmed(answer, "notEnabled", {"capability": slug, "enabled": False})
 
 
-def _confirmed(answer: TaskResult, as_good: str, state: dict[str, Any]) -> TaskResult:
-    """A success only if the registry reports `state`, or says with the code `as_good` that it was so already."""
-    if answer.code == as_good:
+def _confirmed(answer: TaskResult, already_code: str, state: dict[str, Any]) -> TaskResult:
+    """Succeed only if the registry reports `state`, or answers `already_code` because it was in that state."""
+    if answer.code == already_code:
         return TaskResult(reply=answer.reply)
-    # Of its members, only the version is optional.
+    # The version is the only member that the reply may omit.
     reported = {"version": state.get("version")} | answer.payload
     if answer.error or (state.items() <= reported.items() and reported["enabled"] is state["enabled"]):
         return answer
-    return answer.as_unsure("The reply reports another state than the one that was asked for")
+    return answer.as_unsure("The reply reports a different state from the one that was requested")
 
 
 def _record(row: ModuleDecision, tried: Try[ModuleDecision], now: datetime) -> None:
@@ -85,11 +85,11 @@ def _record(row: ModuleDecision, tried: Try[ModuleDecision], now: datetime) -> N
     # A request that outlived its lease may have arrived after a later one.
     if answer.unsure or not tried.is_leased:
         _note_unanswered(row, row.held_terms if is_lost else sent.terms if sent.enabled else "")
-    # Disabling again would undo this enable, and a registry that is always slow would never be done.
-    # Should a stray enable get there first instead, the drift check writes ours again.
+    # Do not disable again on the retry: that would undo this enable, and with a slow registry it would never finish.
+    # If an older unanswered enable arrives before ours, the drift check sends ours again.
     if tried.is_leased and answer.cleared and answer.unsure:
         row.write(held_terms=sent.terms)
-    # A decision that was made while a worker was lost has not been tried yet.
+    # The row of a lost worker has no attempts if it was decided again meanwhile. That decision is still untried.
     if not tried.is_leased or row.generation != sent.generation or (is_lost and not row.attempts):
         tried.outcome = Wait(error="The reply was dropped, because a later decision or try has taken its place")
         tried.counted_as = "superseded"

@@ -42,7 +42,7 @@ else:
 
 # The most entries of a log that a row's page shows.
 TIMELINE = 50
-# What may follow a filter's name in an address.
+# The lookups that may follow a filter's name in a URL.
 _LOOKUPS = {"", "exact", "id", "id__exact", "isnull", "gte", "lt", "within"}
 _MAX_KEY = 2**63 - 1
 # Longer than any name that is searched by its parts.
@@ -50,7 +50,7 @@ _MAX_TERM = 1000
 
 
 def may(request: HttpRequest, codename: str) -> bool:
-    """A permission of another app than outbox is written with its label."""
+    """Whether the user has a permission. Prefix the codename with its app's label, unless the app is outbox."""
     return request.user.has_perm(codename if "." in codename else f"outbox.{codename}")
 
 
@@ -60,20 +60,20 @@ def permission(codename: str) -> Callable[["Page", HttpRequest], bool]:
 
 
 def _action_name(request: HttpRequest) -> str:
-    # A list can have the menu of actions twice, and one of the two is then empty.
+    # A list can show the action menu twice, and one of the two values is then empty.
     return next(filter(None, request.POST.getlist("action")), "")
 
 
-class _BadAddress(BadRequest):
+class _BadQuery(BadRequest):
     pass
 
 
 class Page(ModelAdmin):
-    """Rows that nobody adds, edits or deletes by hand."""
+    """A read-only ModelAdmin: its rows cannot be added, edited or deleted by hand."""
 
     list_display: list[Any]
     fields: ClassVar[list[Any]]
-    # The columns of its CSV export, if not those of its list; and those that only `view_payload` adds.
+    # The CSV export's columns, if they differ from the list's, and the extra ones for users with `view_payload`.
     csv_fields: ClassVar[list[str]] = []
     csv_payload_fields: ClassVar[list[str]] = []
     # Sorting reads every row, so only a table that stays small names columns here.
@@ -97,7 +97,7 @@ class Page(ModelAdmin):
                 setattr(self, f"{name}_template", [f"{own}/{name}.html", f"admin/outbox/{ours}.html"])
 
     def check(self, **kwargs: Any) -> list[checks.CheckMessage]:
-        # The admin looks a column's name up among the model's relations before it looks at the page's methods.
+        # The admin resolves a column's name among the model's relations first, and only then among the page's methods.
         columns = {name for name in dir(self) if hasattr(getattr(type(self), name, None), "short_description")}
         return super().check(**kwargs) + [
             checks.Warning(
@@ -120,7 +120,7 @@ class Page(ModelAdmin):
         return False
 
     def log_addition(self, request: HttpRequest, obj: Any, message: Any) -> Any:
-        """There is one audit log, and the function that made the change has written to it."""
+        """Skip Django's admin log. The function that made the change has written to our audit log."""
 
     log_change = log_addition
 
@@ -143,7 +143,7 @@ class Page(ModelAdmin):
         return format_html('<a href="{}{}">{}</a>', url, query, text) if url else format_html("{}", text)
 
     def because(self, sentence: str, blocker: Model | None = None) -> str:
-        """Why a row is not moving, with a link to what blocks it. For `standing`, and for a story's `notice`."""
+        """Why a row is waiting, with a link to the row that blocks it. Use it in a list cell or a page's `notice`."""
         if blocker is None or not sentence:
             return sentence
         name = f"{capfirst(blocker._meta.verbose_name)} {blocker}"
@@ -152,11 +152,11 @@ class Page(ModelAdmin):
     # The list.
 
     def listed(self, rows: QuerySet[Any]) -> QuerySet[Any]:
-        """The rows that its list shows. The rest have only a page."""
+        """The rows to show in the list. Other rows can still be opened on their own pages."""
         return rows
 
     def prepare(self, rows: Iterable[Any]) -> None:
-        """Fetch at once what the columns of these rows will need."""
+        """Prefetch what the columns of these rows need."""
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[List]:
         return List
@@ -187,17 +187,17 @@ class Page(ModelAdmin):
 
     def get_changelist_instance(self, request: HttpRequest) -> Any:
         if any("\0" in text for name, values in request.GET.lists() for text in (name, *values)):
-            raise _BadAddress
+            raise _BadQuery
         try:
             return super().get_changelist_instance(request)
         except (IncorrectLookupParameters, DisallowedModelAdminLookup, DisallowedModelAdminToField, OverflowError):
-            raise _BadAddress from None
+            raise _BadQuery from None
 
     def changelist_view(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> HttpResponse:
         context = {"title": capfirst(self.opts.verbose_name_plural), "empty_text": self.empty_text}
         try:
             response = super().changelist_view(request, context | (extra_context or {}))
-        except _BadAddress:
+        except _BadQuery:
             return self._render(request, "bad_address", {"title": _("This list has no such filter")}, status=400)
         stale = [heartbeat.job for heartbeat in Heartbeat.of_every_job() if heartbeat.is_stale]
         if stale and request.method == "GET":
@@ -217,11 +217,11 @@ class Page(ModelAdmin):
     # A row's page.
 
     def story(self, request: HttpRequest, row: Any) -> dict[str, Any]:
-        """What a row's page shows besides its fields: a `notice`, `buttons` by action, and its template's own."""
+        """Extra context for a row's page: a `notice`, `buttons` by action name, and what its template needs."""
         return {}
 
     def get_object(self, request: HttpRequest, object_id: str, from_field: str | None = None) -> Any:
-        # Before the look-up, or the answer would tell someone with no permission which rows there are.
+        # Check the permission first, so that the response does not reveal which rows exist.
         if not self.has_view_or_change_permission(request):
             raise PermissionDenied
         return None if "\0" in str(object_id) else super().get_object(request, object_id, from_field)
@@ -262,10 +262,10 @@ class Page(ModelAdmin):
             key = self.opts.pk.to_python(text)
             if abs(key) <= _MAX_KEY if isinstance(key, int) else "\0" not in text:
                 return key
-        raise _BadAddress
+        raise _BadQuery
 
     def only_one(self, request: HttpRequest, rows: QuerySet[Any]) -> Any:
-        """The row of an action that takes one. With more or fewer, it says so and returns None."""
+        """The row for a single-row action. Unless exactly one is selected, show an error and return None."""
         if len(chosen := list(rows[:2])) == 1:
             return chosen[0]
         self.message_user(request, _("Choose exactly one %s.") % self.opts.verbose_name, messages.ERROR)
@@ -323,7 +323,7 @@ class Page(ModelAdmin):
         return self._render(request, "confirm", context | {"button": getattr(self, action).short_description})
 
     def asked_at(self, request: HttpRequest) -> datetime:
-        """When the question that this request answers was asked; now, if it has yet to be."""
+        """When the confirmation page for this request was shown, or now if it has not been shown yet."""
         confirmation: Confirmation | None = getattr(request, "confirmation", None)
         return confirmation.asked_at if confirmation else timezone.now()
 
@@ -348,13 +348,13 @@ class Page(ModelAdmin):
 
 
 class WholeValueSearch(Page):
-    """Searches `search_fields` for a whole value, forgiving the spaces around a pasted one.
+    """Searches `search_fields` for a whole value, ignoring spaces around it.
 
-    Each field needs an index. "correlation_id" finds the rows that were tried in that pass.
+    Each field needs an index. "correlation_id" finds the rows that were tried in that run.
     """
 
     def matches(self, term: str) -> list[QuerySet[Any]]:
-        """The keys of the rows that a term finds: one indexed query for each way."""
+        """The keys of the rows that match a term, as one indexed query for each field."""
         return [
             Attempt.objects.filter(correlation_id=term, subject_type=self.opts.label_lower).values("subject_id")
             if name == "correlation_id" and self.model is not Attempt

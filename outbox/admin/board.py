@@ -23,7 +23,7 @@ from outbox.monitoring.status import WorkStatus
 from outbox.options import options
 from outbox.remotes.lookup import DRAIN
 
-# The most that are shown: of remotes, of remotes that are down in the headline, of alerts, and of a trouble's rows.
+# The most to show of: remotes, down remotes in the headline, alerts, and the rows of one trouble.
 REMOTES = 25
 NAMED = 5
 ALERTS = 6
@@ -33,7 +33,7 @@ Part = dict[str, Any]
 
 
 class Board:
-    """A template calls these. With a `remote`, they cover its work alone."""
+    """The templates call these methods. With a `remote`, they cover only that remote's work."""
 
     def __init__(self, viewer: Viewer, *, remote: Remote | None = None, kind: str = "") -> None:
         self.viewer, self.remote = viewer, remote
@@ -59,12 +59,12 @@ class Board:
 
     @cached_property
     def dead(self) -> Part | None:
-        """Whoever may see any work must know that it is not moving."""
+        """A warning that workers have stopped. Everyone who may view any work sees it."""
         stale = [each for each in self.heartbeats if each.is_stale]
         if not stale:
             return None
         last = max((each.beat_at for each in stale if each.beat_at), default=None)
-        # The hourly job is still fresh long after the cluster has died.
+        # Judge by the drain job, because hourly jobs still look fresh long after the cluster has died.
         everything = all(each.is_stale for each in self.heartbeats if each.job == DRAIN)
         names = ", ".join(each.job for each in stale) if self.viewer.may_view(Heartbeat) else ""
         return {"everything": everything, "jobs": names, "last": last and age(last, ago=True)}
@@ -105,7 +105,7 @@ class Board:
         return {"count": count, "text": text, "link": linked(text, url), "troubles": troubles}
 
     def first_steps(self) -> Part | None:
-        """Until there has been any work."""
+        """The getting-started steps, which are shown until there has been some work."""
         if self.remote or any(self.statuses.values()) or not self.viewer.may_view(Remote):
             return None
         # There may be work that this viewer may not see.
@@ -157,11 +157,11 @@ class Board:
         def of(remote: Remote) -> list[tuple[Panel, WorkStatus]]:
             return [(panel, found) for panel in self.kinds if (found := self.statuses[panel.name].get(remote.pk))]
 
-        def calm(remote: Remote) -> tuple[bool, ...]:
+        def urgency(remote: Remote) -> tuple[bool, ...]:
             whole = status.combined(found for _panel, found in of(remote))
             return remote.mode == Remote.Mode.OFF, not remote.is_down, not whole.needing_attention, not whole.waiting
 
-        # Sorted by trouble only where some must be left out: rows that jump about are hard to read.
+        # Sort by urgency only when some remotes must be left out, because rows that move around are hard to read.
         shown = self.shown_remotes
         rows = [
             {
@@ -173,7 +173,7 @@ class Board:
                 and linked(age(remote.last_success_at, ago=True), self.viewer.row_url(remote)),
                 "work": [self._figures(panel, found, remote) for panel, found in of(remote)],
             }
-            for remote in (sorted(shown, key=calm)[:REMOTES] if shown[REMOTES:] else shown)
+            for remote in (sorted(shown, key=urgency)[:REMOTES] if shown[REMOTES:] else shown)
         ]
         return {"rows": rows, "more": len(shown[REMOTES:]), "url": self.viewer.list_url(Remote)}
 
@@ -204,7 +204,7 @@ class Board:
         return {
             "rows": rows,
             "url": self.viewer.list_url(Alert),
-            "untold": not (settings.ADMINS or options().alert_remote),
+            "no_recipients": not (settings.ADMINS or options().alert_remote),
         }
 
     def troubles(self) -> list[Part]:
@@ -223,7 +223,7 @@ class Board:
 
     def _oldest(self, trouble: Trouble) -> Any:
         rows = status.with_remote(rows_of(trouble, self.remote), trouble.remote)
-        # Ordered by an expression, so that the database does not walk an index of all rows by time.
+        # Ordered by an expression, so that the database does not scan the time index of the whole table.
         return rows.annotate(listed_since=Coalesce(trouble.since, trouble.since)).order_by("listed_since", "pk")[:ROWS]
 
     def _row(self, trouble: Trouble, row: Any) -> Part:

@@ -1,6 +1,6 @@
 """The overview's charts, as shapes for admin/outbox/board/charts.html.
 
-A period is one unit wide and a chart 100 high. The drawing is stretched to fit, so it holds no text.
+A period is one unit wide and a chart 100 high. The drawing is stretched to fit, so it contains no text.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from outbox.models import Attempt, Remote
 from outbox.monitoring import tallies
 from outbox.monitoring.tallies import Period
 
-# So that one failure among thousands still shows.
+# The minimum height of a bar, so that one failure among thousands is still visible.
 THINNEST = 2.0
 
 
@@ -73,7 +73,7 @@ def _stack(period: Period, most: int) -> dict[str, str]:
 
 
 def _line(periods: Sequence[Period], slowest: int) -> str:
-    """A path that breaks where there was no request. A lone point is a stroke of no length, which shows as a dot."""
+    """An SVG path with gaps where there was no request. A single point is a zero-length stroke, drawn as a dot."""
     steps, joined = [], False
     for x, each in enumerate(periods):
         if each.latency is not None:

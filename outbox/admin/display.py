@@ -22,7 +22,7 @@ def badge(tone: str, text: object) -> str:
 
 
 def standing(state: str, why: str) -> str:
-    """For a list: a row's badge, and under it why it waits."""
+    """A list cell with a row's badge and, under it, the reason why the row waits."""
     return format_html('{} <div class="quiet outbox-why">{}</div>', state, why) if why else state
 
 
@@ -62,5 +62,5 @@ def age(at: datetime | None, *, ago: bool = False) -> str:
 
 
 def path_column() -> Any:
-    """A row's path without its query, which may hold a credential."""
+    """A row's path without its query, which may contain a credential."""
     return admin.display(description=gettext_lazy("path"))(lambda page, row: without_query(row.path))

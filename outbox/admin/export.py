@@ -1,4 +1,4 @@
-"""Lists as CSV that a spreadsheet will not run."""
+"""CSV export of lists, escaped so that a spreadsheet does not run a cell as a formula."""
 
 import csv
 import html
@@ -21,9 +21,10 @@ from django.utils.safestring import SafeData
 
 from outbox.core.times import local
 
-# Rows held at once. Each may carry a payload.
+# How many rows are in memory at once. Each may have a payload.
 CHUNK = 100
-# Also after whatever starts a cell where a spreadsheet expects another separator than ours.
+# Matches where a formula would start: at the start of the text, or after a character that a spreadsheet may treat as a
+# separator.
 _FORMULA = re.compile(r'(?:^|(?<=[;\t\r\n]))(?=[^\S\t\r\n]*+"*+[=+\-@\uff1d\uff0b\uff0d\uff20])')
 
 
@@ -40,13 +41,13 @@ def cell(value: object) -> str:
         text = json.dumps(value, cls=DjangoJSONEncoder, ensure_ascii=False)
     else:
         text = html.unescape(strip_tags(str(value))) if isinstance(value, SafeData) else str(value)
-    # A lone dash is a page's way to show nothing.
+    # Pages show an empty value as a dash.
     return "" if text == "-" else _FORMULA.sub("'", text.replace("\0", "\ufffd"))
 
 
 def as_csv(page: Any, rows: QuerySet[Any], columns: list[Any]) -> StreamingHttpResponse:
     """`columns` are named as in `list_display`."""
-    # The rows are written after the view has returned, when the reader's zone and language may be gone.
+    # The rows are streamed after the view has returned, when the user's time zone and language may be inactive.
     zone, language = timezone.get_current_timezone(), translation.get_language()
 
     def lines(table: Iterable[Iterable[object]]) -> bytes:
@@ -56,7 +57,7 @@ def as_csv(page: Any, rows: QuerySet[Any], columns: list[Any]) -> StreamingHttpR
         return text.getvalue().encode(errors="backslashreplace")
 
     def content() -> Iterator[bytes]:
-        # Without the mark, Excel does not read UTF-8.
+        # Excel reads the file as UTF-8 only if it starts with a byte order mark.
         yield "\ufeff".encode() + lines([[_heading(page, name) for name in columns]])
         remaining = rows.iterator(CHUNK)
         while chunk := list(islice(remaining, CHUNK)):
@@ -71,7 +72,7 @@ def as_csv(page: Any, rows: QuerySet[Any], columns: list[Any]) -> StreamingHttpR
 def _heading(page: Any, name: Any) -> str:
     if name not in {*page.csv_fields, *page.csv_payload_fields}:
         return str(label_for_field(name, page.model, page))
-    # A field that is shown without its secret part keeps its own name.
+    # The heading of `public_path`, which omits the path's secret part, is just `path`.
     return str(name).removeprefix("public_")
 
 

@@ -1,4 +1,4 @@
-"""Filters for lists. A value that they do not know is refused: passing over it would widen a bulk action."""
+"""List filters. They reject unknown values, because ignoring one would widen a bulk action."""
 
 from collections.abc import Iterator
 from datetime import datetime, timedelta
@@ -22,7 +22,7 @@ _SPANS = {
 
 
 class ChoiceFilter(admin.SimpleListFilter):
-    """Offers the `labels`, and has `narrow` pick the rows of the one that is chosen."""
+    """A filter with fixed `labels`. `narrow` selects the rows for the chosen one."""
 
     labels: dict[str, Any]
 

@@ -28,7 +28,7 @@ def _secret(label: Any, help_text: Any = _KEPT, *, strip: bool = True) -> forms.
 
 
 class RemoteForm(ModelForm):
-    """Secrets are write-only. It only checks; `save_remote` writes."""
+    """Secrets are write-only. The form only validates, and `save_remote` writes."""
 
     token = _secret(_("Bearer token"))
     password = _secret(_("Password"), strip=False)
@@ -63,7 +63,7 @@ class RemoteForm(ModelForm):
                 self.initial["url"] = self.instance.whole_url()
             except UnusableRemote:
                 self.initial["url"] = "" if HIDDEN in self.instance.url else self.instance.url
-        # So that a page that was opened earlier changes only what was edited on it.
+        # Post the initial values too, so that a stale page changes only the fields that were edited on it.
         for name in self.fields.keys() & PLAIN_FIELDS:
             self.fields[name].show_hidden_initial = f"initial-{name}" in self.data or not self.is_bound
 

@@ -21,7 +21,7 @@ else:
     Paginator = paginator.Paginator
 
 # Rows are counted no further than this past the start of the page.
-HORIZON = 1000
+COUNT_AHEAD = 1000
 MAX_PAGE = 1_000_000
 
 
@@ -35,12 +35,12 @@ class NearPaginator(Paginator):
             self.wanted = min(max(int(wanted or 1), 1), MAX_PAGE)
         except ValueError:
             self.wanted = 1
-        self.horizon = (self.wanted - 1) * per_page + HORIZON
+        self.count_limit = (self.wanted - 1) * per_page + COUNT_AHEAD
 
     @cached_property
     def count(self) -> int:
-        # In the list's order, so that the count walks the index that the page does.
-        return self.rows.values("pk")[: self.horizon + 1].count()
+        # Count in the list's order, so that the count uses the same index as the page.
+        return self.rows.values("pk")[: self.count_limit + 1].count()
 
     @cached_property
     def current(self) -> "paginator.Page[Any]":
@@ -51,11 +51,11 @@ class NearPaginator(Paginator):
 
     @property
     def is_capped(self) -> bool:
-        return self.count > self.horizon
+        return self.count > self.count_limit
 
     @property
     def total(self) -> str:
-        return _("more than %s") % grouped(self.horizon) if self.is_capped else grouped(self.count)
+        return _("more than %s") % grouped(self.count_limit) if self.is_capped else grouped(self.count)
 
 
 class List(ChangeList):
@@ -63,13 +63,13 @@ class List(ChangeList):
     model_admin: Any
 
     def get_ordering(self, request: HttpRequest, queryset: QuerySet[Any]) -> list[Any]:
-        # The stock list hides the link of a column that is not sortable, and still sorts by it.
+        # Django hides the link of an unsortable column, but still sorts by it if the URL asks.
         sortable = {str(at) for at, name in enumerate(self.list_display) if name in (self.sortable_by or ())}
         if not {part.removeprefix("-") for part in str(self.params.get(ORDER_VAR)).split(".")} <= sortable:
             self.params.pop(ORDER_VAR, None)
         timed = [spec for spec in self.filter_specs if isinstance(spec, TimeFilter) and spec.given]
         if timed and ORDER_VAR not in self.params:
-            # So that one index gives both the range and the order.
+            # Order by the filtered time, so that one index serves both the range and the order.
             return [f"-{timed[0].field_path}", "-pk"]
         return super().get_ordering(request, queryset)
 
@@ -79,8 +79,8 @@ class List(ChangeList):
         keys = next(filter(None, map(self._keys, conditions)), None)
         if keys is None or len(conditions) == 1 or connection.vendor != "sqlite":
             return rows
-        # A search, or what is owed, is a few keys. SQLite keeps no statistics, and would rather walk all of
-        # a remote's history through another filter's index; so those filters are put where it cannot.
+        # A search, or a filter on owed rows, matches few keys. SQLite has no statistics, and may scan a remote's
+        # whole history by another filter's index instead. Moving those filters into EXISTS prevents that.
         found = self.root_queryset.filter(Exists(rows.filter(pk=OuterRef("pk"))), pk__in=keys)
         return self.apply_select_related(found).order_by(*rows.query.order_by)
 
@@ -97,7 +97,7 @@ class List(ChangeList):
         return [(spec, list(spec.choices(self))) for spec in self.filter_specs]
 
     def neighbours(self) -> dict[str, str]:
-        """The addresses of the pages before and after this one."""
+        """The URLs of the pages before and after this one."""
         page = self.paginator.current
         steps = {"previous": page.has_previous() and page.number - 1, "next": page.has_next() and page.number + 1}
         return {name: self.get_query_string({PAGE_VAR: number}) for name, number in steps.items() if number}

@@ -52,7 +52,7 @@ class StateFilter(ChoiceFilter):
             return rows.filter(state=choice)
         owed = Message.objects.owed()
         chosen = {"owed": owed, "in_flight": owed.in_flight()}.get(choice, owed.filter(state=choice))
-        # As a subquery, so that no other filter's index can lead the search through what is finished.
+        # Use a subquery, so that the planner cannot scan finished rows through another filter's index.
         return rows.filter(pk__in=chosen.values("pk"))
 
 
@@ -165,11 +165,11 @@ class MessageAdmin(WholeValueSearch):
         def question(count: int) -> str:
             return ngettext("Replay %s message?", "Replay %s messages?", count) % grouped(count)
 
-        # One that was delivered again after the question has been replayed by someone else.
+        # Skip messages that were delivered after the confirmation page was shown: someone else has replayed them.
         rows = rows.replayable().filter(finished_at__lte=self.asked_at(request))
         effect = _(
             "Each delivered message is sent again with the same id, so a receiver that has it can tell. "
-            "Verdicts, and any whose payload retention has removed, are left."
+            "Verdicts, and any whose payload retention has removed, are skipped."
         )
         return self.confirmed(request, rows, act, question=question, effect=effect)
 
@@ -182,6 +182,6 @@ class MessageAdmin(WholeValueSearch):
         def question(count: int) -> str:
             return ngettext("Discard %s message?", "Discard %s messages?", count) % grouped(count)
 
-        effect = _("A discarded message is never sent, and its stream moves on. Verdicts, and any in flight, are left.")
+        effect = _("A discarded message is never sent, and its stream goes on. Verdicts and any in flight are skipped.")
         rows = rows.discardable().not_in_flight()
         return self.confirmed(request, rows, act, question=question, effect=effect, needs_reason=True)

@@ -1,4 +1,4 @@
-"""The overview and the needs-attention list: pages that an admin site takes for the lists of two models."""
+"""The overview and the needs-attention list. They are registered as the change lists of two proxy models."""
 
 from typing import Any
 

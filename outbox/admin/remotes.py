@@ -41,20 +41,20 @@ def retry_summary(config: RemoteConfig) -> str:
 
 
 def _condition(remote: Remote) -> tuple[str, str, str]:
-    """A tone, a word and a sentence."""
+    """The tone and the label of the remote's badge, and a sentence that explains it."""
     if remote.mode == Remote.Mode.OFF:
         return "quiet", _("Off"), _("Nothing is queued or sent. What was already queued stays.")
     if remote.mode == Remote.Mode.PAUSED:
-        return "warn", _("Paused"), _("Work is queued and held until it is resumed.")
+        return "warn", _("Paused"), _("Work is queued, and waits until the remote is resumed.")
     if remote.is_withdrawn:
-        return "bad", _("Withdrawn"), _("It is no longer in OUTBOX['REMOTES']. What it is owed stays.")
+        return "bad", _("Withdrawn"), _("It is no longer in OUTBOX['REMOTES']. Its backlog is kept.")
     if remote.is_down:
-        text = _("Down since %(since)s: %(error)s. No attempts are being spent. The next probe goes by %(probe)s.")
+        text = _("Down since %(since)s: %(error)s. No attempts are being spent. The next probe is due at %(probe)s.")
         times = {"since": moment(remote.down_since), "probe": moment(remote.probe_at)}
         return "bad", _("Down"), text % (times | {"error": remote.last_error.rstrip(".")})
     if remote.is_held:
-        return "warn", _("Held"), _("It asked for nothing more until %s.") % moment(remote.held_until)
-    return "good", _("Active"), _("Work goes out as it falls due.")
+        return "warn", _("Waiting"), _("It has asked us to send nothing until %s.") % moment(remote.held_until)
+    return "good", _("Active"), _("Work is sent as soon as it is due.")
 
 
 def remote_badge(remote: Remote) -> str:
@@ -179,21 +179,21 @@ class RemoteAdmin(Page):
         except UnusableRemote as error:
             return str(error)
         count = len(endpoint.signing_secrets)
-        held = (
+        present = (
             endpoint.token and _("a token"),
             endpoint.password and _("a password"),
             count and ngettext("%d signing secret", "%d signing secrets", count) % count,
         )
-        return ", ".join(str(each) for each in held if each) or _("none")
+        return ", ".join(str(each) for each in present if each) or _("none")
 
     @admin.action(description=gettext_lazy("Pause"), permissions=["pause"])
     def pause(self, request: HttpRequest, rows: QuerySet[Remote]) -> HttpResponse:
-        effect = _("Work is queued and held. Nothing is sent, polled or pushed until it is resumed.")
+        effect = _("Work is still queued, but nothing is sent, polled or pushed until it is resumed.")
         return self._set_mode(request, rows, Remote.Mode.PAUSED, _("Pause %s?"), effect)
 
     @admin.action(description=gettext_lazy("Resume"), permissions=["pause"])
     def resume(self, request: HttpRequest, rows: QuerySet[Remote]) -> HttpResponse:
-        return self._set_mode(request, rows, Remote.Mode.ACTIVE, _("Resume %s?"), _("Held work goes out at once."))
+        return self._set_mode(request, rows, Remote.Mode.ACTIVE, _("Resume %s?"), _("Queued work is sent at once."))
 
     @admin.action(description=gettext_lazy("Switch off"), permissions=["change"])
     def switch_off(self, request: HttpRequest, rows: QuerySet[Remote]) -> HttpResponse:
@@ -232,7 +232,7 @@ class RemoteAdmin(Page):
 
         def act(secret: str, reason: str) -> str:
             api.rotate_secret(remote, secret, actor=request.user, reason=reason)
-            return _("The new secret signs beside the old. Retire the old once the receiver uses the new.")
+            return _("Both secrets now sign. Retire the old one once the receiver uses the new one.")
 
         effect = _(
             "Requests are signed with both the new secret and the old until you retire the old, so none is refused."

@@ -1,4 +1,4 @@
-"""Pages on what the cluster has been doing."""
+"""The pages for snapshots, jobs and alerts."""
 
 from django.contrib import admin
 from django.db.models import QuerySet
@@ -50,7 +50,7 @@ class HeartbeatAdmin(Page):
     def health(self, heartbeat: Heartbeat) -> str:
         return job_badge(heartbeat)
 
-    @admin.display(description=_("last pass"))
+    @admin.display(description=_("last run"))
     def last_counts(self, heartbeat: Heartbeat) -> str:
         return ", ".join(f"{count} {name}" for name, count in heartbeat.counts.items()) or "-"
 
@@ -72,4 +72,4 @@ class AlertAdmin(Page):
     @admin.display(description=_("about"))
     def rows(self, alert: Alert) -> str:
         url = reverse(f"{self.admin_site.name}:index") + alert.path
-        return format_html('<a href="{}">{}</a>', url, _("See how it stands now"))
+        return format_html('<a href="{}">{}</a>', url, _("See the current state"))

@@ -1,4 +1,4 @@
-"""What one member of staff may see of the panels on one admin site, and where its rows are."""
+"""Which panels one member of staff may see on one admin site, and the URLs of their rows."""
 
 import dataclasses
 from typing import Any

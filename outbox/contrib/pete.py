@@ -45,7 +45,7 @@ FACT_PATH = "/api/ingest/adventure"
 ROSTER_PATH = "/api/ingest/roster"
 DETAILS_PATH = "/api/ingest/detail"
 
-# `@name:server`, anywhere in a text. Digits alone are no server, so `@20:00` is a time.
+# Matches `@name:server` anywhere in a text. A server cannot be only digits, so a time such as `@20:00` is allowed.
 _MATRIX_HANDLE = re.compile(r"@[^\s:@]+:(?!\d+(?![\w-]|\.\w))[\w\[]")
 
 Time = int | datetime
@@ -70,7 +70,7 @@ class _Value:
             if isinstance(value, int) and not -(2**63) <= value < 2**63:
                 raise self._invalid(name, "must fit in 64 bits")
             if isinstance(value, list):
-                # Frozen too, so that nothing can be added once it has been checked.
+                # Store a tuple, so that nothing can be added after validation.
                 object.__setattr__(self, name, tuple(value))
             texts = value if isinstance(value, list | tuple) else [value]
             if self._public and any(isinstance(text, str) and _MATRIX_HANDLE.search(text) for text in texts):
@@ -82,7 +82,7 @@ class _Value:
     def to_json(self) -> dict[str, Any]:
         """The value as Pete takes it. A snapshot provider returns this."""
         members = ((each, getattr(self, each.name)) for each in fields(self))
-        return {each.name: _wire(value) for each, value in members if value or each.default is MISSING}
+        return {each.name: _to_wire(value) for each, value in members if value or each.default is MISSING}
 
 
 @functools.cache
@@ -109,11 +109,11 @@ def _described(kind: Any) -> str:
     return " or ".join(getattr(each, "__name__", repr(each)) for each in get_args(kind) or [kind])
 
 
-def _wire(value: Any) -> Any:
+def _to_wire(value: Any) -> Any:
     if isinstance(value, _Value):
         return value.to_json()
     if isinstance(value, tuple):
-        return [_wire(each) for each in value]
+        return [_to_wire(each) for each in value]
     if isinstance(value, datetime):
         return int(value.timestamp())
     # Django's encoder would send a Decimal as a string.
@@ -121,7 +121,7 @@ def _wire(value: Any) -> Any:
 
 
 def guid(event_type: str, token: str, time: Time | float) -> str:
-    return f"{event_type}:{token}:{int(_wire(time))}"
+    return f"{event_type}:{token}:{int(_to_wire(time))}"
 
 
 @dataclass(frozen=True, kw_only=True)

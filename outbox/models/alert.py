@@ -17,20 +17,20 @@ class AlertQuerySet(LeasedQuerySet["Alert"]):
 
 
 class Alert(Leased):
-    """One spell of one trouble. It is seen, starts if it lasts, falls quiet, and clears if it stays so.
+    """One occurrence of a problem. It starts if the problem lasts, and clears once it has been gone for a while.
 
-    The lease and the due time are those of its mail.
+    The lease and the due time are used for sending its mail.
     """
 
     uid = models.UUIDField(default=uuid.uuid4, editable=False)
     key = models.CharField(_("key"), max_length=255)
     title = models.CharField(_("alert"), max_length=255)
-    # As things stood when it started.
+    # The details at the time when it started.
     detail = models.TextField(_("detail"), blank=True)
-    # Where its rows are, from the root of an admin site.
+    # The URL of the affected rows, relative to the root of an admin site.
     path = models.TextField(blank=True)
 
-    # Tells trouble that lasts from a run of brief ones: it stays the same only while the trouble does.
+    # A value that stays the same only while the problem continues. It tells one long problem from several brief ones.
     witness = models.CharField(max_length=255, blank=True)
     seen_at = models.DateTimeField(_("first seen"))
     started_at = models.DateTimeField(_("started"), null=True)

@@ -8,7 +8,7 @@ LIFETIME = timedelta(days=1)
 
 
 class Confirmation(models.Model):
-    """A question that the admin has asked. Answering it deletes the row, so it can be answered only once."""
+    """A confirmation page that was shown. Confirming deletes the row, so each page can be confirmed only once."""
 
     id = models.UUIDField(primary_key=True, default=uuid.uuid4)
     asked_at = models.DateTimeField(default=timezone.now)

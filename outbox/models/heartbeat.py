@@ -55,5 +55,5 @@ class Heartbeat(Leased):
     @property
     def is_free(self) -> bool:
         """Whether a run may start: none is in progress, and none has just failed."""
-        # A wait that is longer than any we set means that the clock has been put back.
+        # We never set a wait as long as GRACE, so such a wait means that the clock has been set back.
         return self.due_at is None or not 0 < (self.due_at - timezone.now()).total_seconds() < GRACE

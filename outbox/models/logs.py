@@ -43,7 +43,7 @@ class Entry(models.Model):
 
 
 class Attempt(Entry):
-    """One try, whether or not it was charged to its row."""
+    """One attempt, whether or not it counted against its row's limit."""
 
     class Result(models.TextChoices):
         DONE = "done", _("Done")
@@ -83,7 +83,7 @@ class Attempt(Entry):
 
     @classmethod
     def log(cls, remote: Remote, tries: Iterable[tuple[models.Model, Outcome, Reply | None]], at: datetime) -> None:
-        """Add an entry for each try. There is no reply where no request is known to have been made."""
+        """Add an entry for each attempt. The reply is None if no request is known to have been made."""
         shared = {"at": at, "remote_id": remote.pk, "correlation_id": correlation_id.get()}
         rows = [
             {
@@ -117,7 +117,7 @@ class AuditEntry(Entry, AppendOnly):
     """Who changed what, when and why."""
 
     actor = models.CharField(_("who"), max_length=255)
-    # The user's primary key, which outlasts a change of name. Empty for a command or for code.
+    # The user's primary key, which survives a change of username. Empty for a command or for code.
     actor_id = models.CharField(max_length=255, blank=True)
     action = models.CharField(_("what"), max_length=64)
     subject_label = models.CharField(_("subject"), max_length=255)

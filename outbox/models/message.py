@@ -65,7 +65,7 @@ class Message(Owed):
     path = models.CharField(_("path"), max_length=MAX_LENGTH, blank=True)
     # The bytes that every attempt sends. None once retention has trimmed them.
     body = models.BinaryField(_("payload"), null=True)
-    # Mostly random, so that two installations that share a receiver never share an id.
+    # Mostly random bits, so that two installations that share a receiver never use the same id.
     uid = models.UUIDField(default=uuid.uuid4, unique=True, editable=False)
     key = models.CharField(_("key"), max_length=MAX_KEY_LENGTH)
     # Empty for an application's keys. Waybill's other apps use their label.
@@ -93,14 +93,14 @@ class Message(Owed):
             ("discard_message", "Can discard message"),
             ("replay_message", "Can replay message"),
         ]
-        # outbox.messages.queue repeats these conditions. None is a boolean, which versions of Django spell
-        # differently: SQLite uses a partial index only for a query that spells its condition alike.
+        # outbox.messages.queue repeats these conditions, because SQLite uses a partial index only for a query that
+        # writes its condition the same way. None uses a boolean, since Django versions write those differently.
         indexes = [
             models.Index(name="outbox_message_ready", fields=["remote", "-priority", "id"], condition=Q(line="ready")),
             models.Index(name="outbox_message_timed", fields=["remote", "due_at"], condition=Q(line="timed")),
             models.Index(name="outbox_message_leased", fields=["remote", "due_at"], condition=Q(lease__isnull=False)),
             models.Index(name="outbox_message_stream", fields=["remote", "stream", "id"], condition=IN_STREAM),
-            # For what is owed (NULL) and for retention alike.
+            # Used both to find owed messages (NULL) and by retention.
             models.Index(name="outbox_message_finished", fields=["finished_at"]),
             models.Index(
                 name="outbox_message_untrimmed",
@@ -152,9 +152,9 @@ class Message(Owed):
 
 
 class StreamLock(models.Model):
-    """A row for `emit` to lock until its commit, which makes a stream's ids its commit order.
+    """A row that `emit` locks until it commits, so that a stream's ids are in commit order.
 
-    It holds nothing else, and may be deleted at any time.
+    It stores no data, and may be deleted at any time.
     """
 
     remote = models.ForeignKey(Remote, models.CASCADE, related_name="+", db_index=False)

@@ -19,7 +19,7 @@ class Remote(models.Model):
     """A system that work is owed to.
 
     Read `config` for its settings: the columns of a declared remote are only a copy, made by `migrate`.
-    Whoever changes the row, or the state of its messages, holds its lock.
+    Lock this row before changing it, or the state of its messages.
     """
 
     class Mode(models.TextChoices):
@@ -28,7 +28,7 @@ class Remote(models.Model):
         OFF = "off", _("Off")
 
     class Source(models.TextChoices):
-        """Where the URL came from. Only one from the admin is kept to public addresses."""
+        """Where the URL came from. Only a URL from the admin is restricted to public addresses."""
 
         SETTINGS = "settings", _("Settings")
         API = "api", _("Command or code")
@@ -39,10 +39,10 @@ class Remote(models.Model):
     source = models.CharField(_("set in"), max_length=16, choices=Source, default=Source.API, editable=False)
     created_at = models.DateTimeField(_("created"), default=timezone.now, editable=False)
 
-    # As anyone may see it. Where that leaves a path or a query out, `sealed_url` or the settings have the whole.
+    # The URL without its secret path and query. The whole URL is in `sealed_url` or in the settings.
     url = models.CharField(_("URL"), max_length=urls.MAX_LENGTH)
     sealed_url = models.TextField(blank=True, editable=False)
-    # Of a declared remote's URL and credentials, so that it is recognised if it is declared under another name.
+    # A hash of a declared remote's URL and credentials, used to recognise it if it is renamed in settings.
     fingerprint = models.CharField(max_length=64, blank=True, editable=False)
     username = models.CharField(_("username"), max_length=255, blank=True)
     sealed_secrets = models.TextField(blank=True, editable=False)
@@ -67,7 +67,7 @@ class Remote(models.Model):
     breakers = models.JSONField(default=dict, editable=False)
     down_since = models.DateTimeField(_("down since"), null=True, editable=False)
     probe_at = models.DateTimeField(_("next probe"), null=True, editable=False)
-    # What its Retry-After asked for.
+    # Nothing is sent before this time, as the remote asked with Retry-After.
     held_until = models.DateTimeField(_("held until"), null=True, editable=False)
     # When the rate limit lets the next message start.
     paced_until = models.DateTimeField(null=True, editable=False)
@@ -125,7 +125,7 @@ class Remote(models.Model):
 
     @sensitive_variables()
     def whole_url(self) -> str:
-        """The URL with its path and query. Raises UnusableRemote where those cannot be had."""
+        """The URL with its path and query. Raises UnusableRemote if they cannot be read."""
         if self.is_withdrawn:
             raise UnusableRemote(f"{self.name} is no longer in OUTBOX['REMOTES'].")
         return self.config.url if self.is_declared else str(vault.unseal(self.sealed_url).get("url", self.url))

@@ -23,13 +23,13 @@ def minute_of(moment: datetime) -> int:
 
 
 class Tally(models.Model):
-    """The attempts at one kind of row of one remote, in a minute.
+    """Counts of the attempts on one model's rows, for one remote, in one minute.
 
-    Retention folds old minutes into the first of their hour, and old hours into minute 0. Nothing is
-    unique here: a writer that finds its row locked adds another, so no writer ever waits for one.
+    Retention merges old minutes into the first of their hour, and old hours into minute 0. Rows are not
+    unique: a writer that finds its row locked adds another, so writers never wait for each other.
     """
 
-    # Since 1970.
+    # Minutes since 1970.
     minute = models.IntegerField()
     remote = models.ForeignKey(Remote, models.PROTECT, related_name="+", db_index=False)
     subject_type = models.CharField(max_length=100)

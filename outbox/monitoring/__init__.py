@@ -1,1 +1,1 @@
-"""What staff and operators are told, all from the panels that the apps register. The pages are in `outbox.admin`."""
+"""Status, metrics, alerts and retention, built from the apps' panels. The pages are in `outbox.admin`."""

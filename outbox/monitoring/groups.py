@@ -37,7 +37,7 @@ def declared() -> dict[str, set[str]]:
 
 
 def sync_groups() -> None:
-    """Make each group once, and give it each permission once: what a host changes afterwards stays changed."""
+    """Create each group once and grant each permission once, so that the host's later changes are kept."""
     from django.contrib.auth.models import Group
 
     wanted = declared()
@@ -49,7 +49,7 @@ def sync_groups() -> None:
                 free = (name for name in _names(role) if not Group.objects.filter(name__iexact=name).exists())
                 made = Group.objects.create(name=next(free))
                 record = ReadyGroup.objects.create(role=role, group_id=made.pk, group_name=made.name)
-            # One that is deleted or renamed is the host's from then on.
+            # Leave a group alone once the host has deleted or renamed it.
             group = Group.objects.filter(pk=record.group_id, name=record.group_name).first()
             if group and (new := (names & permissions.keys()) - set(record.granted)):
                 group.permissions.add(*(permissions[name] for name in new))
@@ -70,7 +70,7 @@ def _permissions(names: set[str]) -> dict[str, int]:
         rows = Permission.objects.values_list("content_type__app_label", "codename", "pk")
         return {f"{label}.{codename}": pk for label, codename, pk in rows}
 
-    # Django makes an app's permissions in that app's turn, which may come after ours.
+    # Django creates an app's permissions in that app's `post_migrate`, which may run after ours.
     for label in {name.partition(".")[0] for name in names - stored().keys()}:
         create_permissions(apps.get_app_config(label), verbosity=0)
     return stored()

@@ -42,9 +42,9 @@ def _running() -> Iterator[Metric]:
     healthy.add_metric([], status.is_healthy(heartbeats))
     alerts = _gauge("open_alerts", "Alerts that have started and not cleared.")
     alerts.add_metric([], Alert.objects.open().count())
-    # Not `job`, a label that Prometheus keeps for itself.
+    # The label is `name`, because Prometheus reserves `job`.
     stale = _gauge("job_stale", "1 if the job's heartbeat is stale or missing.", "name")
-    failing = _gauge("job_failing", "1 if the job's last pass raised.", "name")
+    failing = _gauge("job_failing", "1 if the job's last run raised.", "name")
     beat = _gauge("job_heartbeat_timestamp_seconds", "When a worker last ran the job.", "name")
     for heartbeat in heartbeats:
         stale.add_metric([heartbeat.job], heartbeat.is_stale)
@@ -55,7 +55,7 @@ def _running() -> Iterator[Metric]:
 
 
 def _remotes(remotes: list[Remote]) -> Iterator[Metric]:
-    down = _gauge("remote_down", "1 while the remote's breaker is open.", "remote")
+    down = _gauge("remote_down", "1 while any of the remote's breakers is open.", "remote")
     active = _gauge("remote_active", "1 unless the remote is paused or off.", "remote")
     for remote in remotes:
         down.add_metric([remote.name], remote.is_down)
@@ -66,14 +66,14 @@ def _remotes(remotes: list[Remote]) -> Iterator[Metric]:
 def _work(names: Mapping[int, str]) -> Iterator[Metric]:
     by = ("kind", "remote")
     waiting = _gauge("waiting", "Owed rows that will move by themselves, and are not in flight.", *by)
-    in_flight = _gauge("in_flight", "Rows that a worker holds.", *by)
+    in_flight = _gauge("in_flight", "Rows that a worker has leased.", *by)
     oldest = _gauge("oldest_owed_age_seconds", "The age of the oldest owed row; 0 if there is none.", *by)
     success = _gauge("last_success_timestamp_seconds", "When such work last succeeded.", *by)
     troubles = _gauge("needing_attention", "Rows that need a person.", *by, "trouble")
     figures = _gauge("rows", "Other rows that an app counts.", *by, "figure")
     for kind, found in status.by_kind().items():
         panel = panels.registry[kind]
-        # Zeros too: a rule cannot compare a series that is not there.
+        # Export zeros too, because an alerting rule cannot compare a missing series.
         for pk in dict.fromkeys([*(names if panel.remote else [None]), *found]):
             work, labels = found.get(pk, status.WorkStatus()), [kind, names.get(pk or 0, "")]
             if panel.owed:

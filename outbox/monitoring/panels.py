@@ -1,7 +1,7 @@
-"""What an app tells the console about its work.
+"""Panels, in which an app describes its work for monitoring.
 
-An app registers a `Panel` for each kind of work when it loads. From panels alone come the overview, the
-needs-attention list, `outbox status`, the metrics, the alerts and retention. Charts and counters come
+An app registers a `Panel` for each kind of work when it loads. The overview, the needs-attention list,
+`outbox status`, the metrics, the alerts and retention are all built from the panels. Charts and counters come
 from `Attempt.log`. See outbox/panel.py and escrow/panel.py.
 
 Every queryset here is counted every few seconds, so it must use an index and never read finished rows.
@@ -33,7 +33,7 @@ Rows = Callable[[], QuerySet[Any]]
 
 @dataclass(frozen=True, kw_only=True)
 class Figure:
-    """Rows that are worth counting and are no cause for alarm, such as held files."""
+    """Rows that are counted but need no attention, such as held files."""
 
     # Lower case with underscores, and unique in its panel. Metrics, alerts and links use it, so it never changes.
     name: str
@@ -48,15 +48,15 @@ class Figure:
 class Trouble(Figure):
     """Rows that need a person. However many they are, they are one alert. No row is in two troubles."""
 
-    # The lookup of the time from which a row has needed one, or the nearest that it has.
+    # The lookup of the time since which a row has needed attention, or the closest timestamp that it has.
     since: str
     # What to do about it, in a sentence.
     advice: "StrOrPromise"
     # What is wrong with one row. It is shown with `str(row)`, so have `rows` select what those two read.
     why: Callable[[Any], str] = attrgetter("last_error")
-    # No alert goes out until a row has been in trouble for this many seconds. For what often mends itself.
+    # Seconds that a row must be in trouble before an alert starts. Use it for problems that often fix themselves.
     patience: int = 0
-    # There are such rows only while the panel has owed ones, so that alerts need not look otherwise.
+    # Set if such rows exist only while the panel has owed rows. Alerts then skip the query when nothing is owed.
     among_owed: bool = False
 
 
@@ -67,17 +67,17 @@ class Panel:
     # Lower case with underscores, and unique. It never changes.
     name: str
     title: "StrOrPromise"
-    # The rows of this work. Their attempts are its charts and counters, and are kept while they are owed.
+    # The model of this work. Its attempts feed the charts and counters, and are kept while their row is owed.
     model: type[Model]
     # None for work that is never owed, like snapshots.
     owed: Rows | None
-    # As a figure's.
+    # The lookup from a row to its remote, as in `Figure`.
     remote: str | None = "remote"
     # The time from which a row has been owed: a lookup or an expression.
     since: str | Expression = "created_at"
     # The owed rows that will not move until a person acts. They are not counted as waiting.
     stopped: Q | None = None
-    # The lookup from a row to the `Leased` row that a worker holds for it, if that is not itself.
+    # The lookup from a row to the `Leased` row that carries its lease, if that is another row.
     leased: str = ""
     # Other models whose attempts belong to this work.
     also_tried: Sequence[type[Model]] = ()
@@ -91,14 +91,14 @@ class Panel:
     def in_flight(self) -> Q:
         if not self.leased and not issubclass(self.model, Leased):
             return Q(pk__isnull=True)
-        held = f"{self.leased}__" if self.leased else ""
-        return Q(**{f"{held}lease__isnull": False, f"{held}due_at__gt": timezone.now()})
+        prefix = f"{self.leased}__" if self.leased else ""
+        return Q(**{f"{prefix}lease__isnull": False, f"{prefix}due_at__gt": timezone.now()})
 
     def waiting(self) -> Q:
         return ~self.in_flight() & ~(self.stopped or Q())
 
     def subject_types(self) -> list[str]:
-        """As the attempt log names them."""
+        """The labels of this work's models in the attempt log."""
         return [model._meta.label_lower for model in (self.model, *self.also_tried)]
 
 
@@ -116,7 +116,7 @@ def default_for(kind: "Kind[Any]") -> Panel:
         title=format_lazy(_("Failing {rows}"), rows=kind.title),
         rows=kind.rows.needing_attention,
         since="created_at",
-        advice=_("Each row has its last error. Mend the cause, and retry them."),
+        advice=_("Each row has its last error. Fix the cause, and retry them."),
         among_owed=True,
     )
     return Panel(name=kind.name, title=capfirst(kind.title), model=kind.model, owed=kind.rows.owed, troubles=[failing])

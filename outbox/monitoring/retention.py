@@ -26,23 +26,23 @@ CHOSEN = 50 * BATCH
 
 
 class Trimmer:
-    """What a panel's `trim` is given. Work that is not a query, such as emptying a trash, minds `budget` itself."""
+    """The argument of a panel's `trim`. Other work, such as emptying a trash, must check `budget` itself."""
 
     def __init__(self, budget: Budget, days: float) -> None:
         now = timezone.now()
         self.budget = budget
-        # What finished before this loses its payload.
+        # Rows that finished before this time lose their payloads.
         self.old = now - timedelta(days=days)
-        # What finished before this, much earlier, loses its row, and its key is no longer a repeat.
+        # Rows that finished before this earlier time are deleted, and their keys can then be used again.
         self.forgotten = now - timedelta(days=max(options().key_retention_days, days))
         self.counts: Counter[str] = Counter()
 
     def update(self, name: str, rows: QuerySet[Any], **values: Any) -> None:
-        """Give rows values that take them out of `rows`. They are counted under `name`."""
+        """Update rows with values that remove them from `rows`, and count them under `name`."""
         self._in_batches(name, rows, lambda batch: batch.update(**values))
 
     def delete(self, name: str, rows: QuerySet[Any]) -> None:
-        """Delete rows, but none that another row points at: that could cascade into anyone's rows."""
+        """Delete rows, except those that another row references, because the delete could cascade to any model."""
         for relation in rows.model._meta.get_fields(include_hidden=True):
             if isinstance(relation, ManyToOneRel):
                 pointing = {relation.field.attname: OuterRef(relation.field.target_field.name)}
@@ -50,7 +50,7 @@ class Trimmer:
         self._in_batches(name, rows, QuerySet.delete)
 
     def _in_batches(self, name: str, rows: QuerySet[Any], trim: Callable[[QuerySet[Any]], object]) -> None:
-        # Many batches are chosen at once, because each choice reads past the old rows that must be kept.
+        # Select many batches at once, because each query has to skip the old rows that must be kept.
         while not self.budget.spent and (pks := list(rows.values_list("pk", flat=True)[:CHOSEN])):
             before = self.counts[name]
             for start in range(0, len(pks), BATCH):
@@ -62,10 +62,10 @@ class Trimmer:
 
 def _trim_batch(rows: QuerySet[Any], pks: list[Any], trim: Callable[[QuerySet[Any]], object]) -> int:
     started = time.monotonic()
-    # Found by key alone: given the conditions of `rows` too, a planner may read all that is old for each batch.
+    # Select by primary key only. With the conditions of `rows` too, the planner may scan all old rows for each batch.
     table: QuerySet[Any] = QuerySet(rows.model)
     with write_transaction():
-        # Waiting for a row that a caller holds could deadlock with that caller.
+        # Waiting for a row that a caller has locked could deadlock with that caller.
         locked = list(table.filter(pk__in=pks).select_for_update(skip_locked=True).values_list("pk", flat=True))
         free = list(table.filter(Exists(rows.filter(pk=OuterRef("pk"))), pk__in=locked).values_list("pk", flat=True))
         trim(table.filter(pk__in=free))
@@ -76,14 +76,14 @@ def _trim_batch(rows: QuerySet[Any], pks: list[Any], trim: Callable[[QuerySet[An
 
 
 def prune(budget: Budget | None = None, *, days: float | None = None) -> Counts:
-    """Drop payloads and attempts after `days`. Rows stay much longer, so that their keys still count."""
+    """Drop payloads and attempts after `days`. Rows stay much longer, so that repeated keys are still detected."""
     trimmer = Trimmer(budget or Budget(math.inf), options().retention_days if days is None else min(days, MAX_DAYS))
     failure = None
-    for trim in (_trim_console, *(panel.trim for panel in panels.registry.values() if panel.trim), _trim_attempts):
+    for trim in (_trim_monitoring, *(panel.trim for panel in panels.registry.values() if panel.trim), _trim_attempts):
         try:
             trim(trimmer)
         except Exception as error:
-            # One app's fault stops no other's trimming, and then fails the job for all to see.
+            # Go on trimming for the other apps, and fail the job afterwards so that the error is visible.
             failure = failure or error
     if failure:
         raise failure
@@ -91,13 +91,13 @@ def prune(budget: Budget | None = None, *, days: float | None = None) -> Counts:
 
 
 def next_due() -> datetime | None:
-    """At once, if the last pass ran out of time."""
+    """Now, if the last run ran out of time."""
     # The counts come as JSON text or as a dict, depending on the driver.
     last = sql.run("SELECT counts FROM outbox_heartbeat WHERE job = %s", [PRUNE])
     return timezone.now() if any(UNFINISHED in counts for (counts,) in last) else None
 
 
-def _trim_console(trimmer: Trimmer) -> None:
+def _trim_monitoring(trimmer: Trimmer) -> None:
     tallies.fold(trimmer.budget)
     trimmer.delete("alerts", Alert.objects.filter(cleared_at__lt=trimmer.old))
     trimmer.delete("confirmations", Confirmation.objects.filter(asked_at__lt=timezone.now() - LIFETIME))
@@ -105,7 +105,7 @@ def _trim_console(trimmer: Trimmer) -> None:
 
 def _trim_attempts(trimmer: Trimmer) -> None:
     attempts = Attempt.objects.filter(at__lt=trimmer.old)
-    # An owed row keeps its history, which is what explains it. So does one like a stalled document.
+    # Keep the attempts of owed rows, and of related rows that a panel counts, such as stalled documents.
     for panel in panels.registry.values():
         counted = [each.rows() for each in (*panel.troubles, *panel.figures)] if panel.also_tried else []
         others = [rows for rows in counted if rows.model in panel.also_tried]

@@ -1,4 +1,4 @@
-"""How things stand: heartbeats, and what each remote is owed of each kind of work. It needs no cluster."""
+"""The current status: heartbeats, and the work owed to each remote by kind. It works without a cluster."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -15,7 +15,7 @@ from outbox.monitoring.panels import Panel
 
 @dataclass(kw_only=True)
 class WorkStatus:
-    """Some work: one kind's for one remote, or several of those together."""
+    """The counts for one kind of work and one remote, or the sum of several."""
 
     waiting: int = 0
     in_flight: int = 0
@@ -51,12 +51,12 @@ def combined(statuses: Iterable[WorkStatus]) -> WorkStatus:
 
 
 def with_remote(rows: QuerySet[Any], lookup: str | None) -> Any:
-    """The rows, with `remote_pk`. The sum keeps the database off the remote's index, which holds finished rows."""
+    """Annotate `remote_pk`. Adding 0 stops the planner using the remote's index, which covers finished rows."""
     return rows.annotate(remote_pk=F(lookup) + 0 if lookup else Value(None, IntegerField())).order_by()
 
 
 def by_kind(kinds: Iterable[Panel] | None = None) -> dict[str, StatusByRemote]:
-    """For each kind of work, the remotes that have or have had some."""
+    """For each kind of work, the status of each remote that has or has had such work."""
     tried = tallies.last_successes()
     return {panel.name: _by_remote(panel, tried) for panel in (panels.registry.values() if kinds is None else kinds)}
 

@@ -1,4 +1,4 @@
-"""Reading and folding the counts of attempts."""
+"""Reading and merging the counts of attempts."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -53,19 +53,19 @@ def series(*, minutes: int, count: int, remote: Remote | None = None) -> list[Pe
 
 
 def totals() -> dict[tuple[str, int], dict[str, int]]:
-    """Since the first attempt, by subject type and remote. One statement, so a fold cannot be seen half done."""
+    """All-time totals by subject type and remote. It is one statement, so it never sees half of a merge."""
     rows = Tally.objects.values_list("subject_type", "remote_id").annotate(*(Sum(column) for column in COLUMNS))
     return {(kind, remote): dict(zip(COLUMNS, sums, strict=True)) for kind, remote, *sums in rows}
 
 
 def last_successes() -> dict[tuple[str, int], datetime | None]:
-    """For each subject type and remote that has had an attempt."""
+    """The time of the last success, for each subject type and remote that has had an attempt."""
     rows = Tally.objects.values_list("subject_type", "remote_id").annotate(Max("done_at"))
     return {(kind, remote): at for kind, remote, at in rows}
 
 
 def fold(budget: Budget) -> None:
-    """Merge the minutes that no chart shows apart any more. Every sum stays as it was."""
+    """Merge the rows of minutes that the charts no longer show separately. The totals do not change."""
     this_hour = minute_of(timezone.now()) // HOUR * HOUR
     old = Tally.objects.filter(minute__lt=this_hour - HOUR)
     for remote in list(old.values_list("remote_id", flat=True).distinct()):

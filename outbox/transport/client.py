@@ -35,7 +35,7 @@ POOL_SIZE = 256
 # Seconds after which an unused client is dropped: a firewall may have forgotten its connections.
 MAX_IDLE = 60.0
 
-# All that the network, or a remote's bytes, can raise.
+# Every exception that a network failure or a malformed reply can raise.
 NETWORK_ERRORS = (OSError, ValueError, http.client.HTTPException, urllib3.exceptions.HTTPError, BlockedAddress)
 _NO_ROUTE = {errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH, errno.ENETDOWN}
 _EXHAUSTED = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EAGAIN}
@@ -46,7 +46,7 @@ class NotSent(OSError):
 
 
 class Stream(Protocol):
-    """A file, or the like with a length."""
+    """A file-like object with a length."""
 
     def read(self, count: int, /) -> bytes: ...
     def seek(self, at: int, /) -> int: ...
@@ -91,7 +91,7 @@ class Client:
     ) -> Reply:
         """Make a request within the timeout, and read up to `limit` bytes. A failure is a Reply too.
 
-        What is `repeatable` is sent once more, on a new connection, if the server had closed a pooled one.
+        A `repeatable` request is sent once more, on a new connection, if the server had closed a pooled one.
         """
         url = urls.join(self.endpoint.url, path)
         wanted = max(limit, MAX_EXCERPT_BYTES)
@@ -128,9 +128,10 @@ class Client:
         headers: Mapping[str, str] | None = None,
         repeatable: bool = False,
     ) -> Iterator[requests.Response]:
-        """Stream a file either way, of any size. The timeout bounds silence; failures are NETWORK_ERRORS.
+        """Stream an upload or a download of any size. The timeout applies to each read and write.
 
-        What is `repeatable` is sent once more if the server closes a pooled connection just as we use it.
+        Failures raise NETWORK_ERRORS. A `repeatable` request is sent once more if the server closes a pooled
+        connection just as we use it.
         """
         url = urls.join(self.endpoint.url, path)
         stream = None if isinstance(body, bytes) else body
@@ -152,7 +153,7 @@ class Client:
             yield response
 
     def describe(self, error: BaseException) -> str:
-        """One line on a network error, from the cause at the bottom of it."""
+        """Describe a network error in one line, from its root cause."""
         error = _root_of(error)
         if isinstance(error, TimeoutError):
             return f"Timed out after {self.endpoint.timeout:g} s"
@@ -189,7 +190,7 @@ class Client:
 
     def _guard_proxy(self, url: str) -> None:
         if self._proxy and (guard := self.endpoint.guard) is not None:
-            # The proxy is the operator's; it may pick any address that the name has.
+            # The operator's proxy is trusted, but it may connect to any address of the name, so check them all.
             _, host, port = urls.origin(url)
             for address in sockets.resolve(host or "", port):
                 if not is_allowed(address, guard):
@@ -228,7 +229,7 @@ class _Adapter(HTTPAdapter):
 
     @property
     def pool(self) -> Any:
-        # The threads of a pass all ask at once, and each would load the bundle.
+        # The threads of a run all ask at once. Without the lock, each would load the CA bundle.
         with self._lock:
             self._pool = self._pool or self._find_pool()
             return self._pool
@@ -263,7 +264,7 @@ class _Adapter(HTTPAdapter):
         return str(super().request_url(request, proxies) if proxies else request.path_url)
 
     def cert_verify(self, conn: Any, url: str, verify: Any, cert: Any) -> None:
-        """The context verifies. The stock method has each new connection load the bundle again."""
+        """Do nothing: the SSL context verifies. The stock method reloads the CA bundle for each new connection."""
 
     def build_response(self, req: Any, resp: Any) -> requests.Response:
         # The stock method also parses cookies and a charset, which we never use.

@@ -1,4 +1,4 @@
-"""Where a remote is, and how to prove who we are."""
+"""A remote's URL and credentials."""
 
 import base64
 import json
@@ -10,8 +10,8 @@ from urllib.parse import quote, unquote, urlsplit
 from outbox.transport import signing, urls
 from outbox.transport.guard import Network
 
-# Fewer characters of a secret than this give nothing away, and would match by chance.
-_TELLING = 4
+# Shorter fragments of a secret reveal nothing, and would match other text by chance.
+_SHORTEST_SECRET = 4
 # A shorter part of a URL, such as "webhooks", is more likely a word than a secret.
 _SHORTEST_URL_SECRET = 10
 
@@ -22,7 +22,7 @@ def _secret_parts(url: str) -> set[str]:
         return set()
     path, query = urlsplit(url)[2:4]
     # "/api" and "/v1" are too common to remove from every reply.
-    parts = {part for part in (path.rstrip("/"), query) if len(part) > _TELLING}
+    parts = {part for part in (path.rstrip("/"), query) if len(part) > _SHORTEST_SECRET}
     parts |= {part for part in re.split("[/&=]", f"{path}/{query}") if len(part) >= _SHORTEST_URL_SECRET}
     return parts | set(map(unquote, parts))
 
@@ -56,11 +56,11 @@ class Endpoint:
         return sorted(filter(None, spellings), key=len, reverse=True)
 
     def redact(self, text: str) -> str:
-        """Remove our secrets from a remote's text, and the start of one from where the text was cut off."""
+        """Remove our secrets from a remote's text, including a partial one at the end of truncated text."""
         for spelling in self.secret_spellings:
             text = text.replace(spelling, "[secret]")
         for spelling in self.secret_spellings:
-            at = text.find(spelling[:_TELLING], -len(spelling))
+            at = text.find(spelling[:_SHORTEST_SECRET], -len(spelling))
             if at >= 0 and spelling.startswith(text[at:]):
                 return text[:at] + "[secret]"
         return text

@@ -1,4 +1,4 @@
-"""A request whose body is at hand, on a connection from the pool.
+"""A request whose body is in memory, sent on a pooled connection.
 
 The layers of requests, urllib3 and http.client cost twenty times the system calls of a small POST. So the request is
 written in one piece, and an answer that is plain and arrives whole is taken as it is. The libraries still connect,
@@ -26,7 +26,7 @@ _UNSENDABLE = re.compile(r"[\0\r\n]")
 
 @dataclass
 class RawResponse:
-    """Filled in as it arrives, so that the status stands if the body fails."""
+    """Filled in as it arrives, so that the status is kept if reading the body fails."""
 
     status: int | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
@@ -45,7 +45,7 @@ def exchange(
     repeatable: bool = False,
 ) -> None:
     """Send the request, and read up to `limit` bytes of the decoded body into `answer`."""
-    # A proxy is handed a plain request, and tunnels a secure one.
+    # A proxy forwards an http request, and tunnels an https one.
     forwarded = pool.proxy is not None and url.startswith("http:")
     fields = {**headers, **pool.proxy_headers} if forwarded else headers
     request = _head(method, url, fields, body, forwarded=forwarded) + (body or b"")
@@ -57,7 +57,7 @@ def exchange(
                 sent_whole = connection.put(request)
                 if (start := connection.get(_FIRST_READ)) or not may_repeat:
                     break
-            # The server had closed this pooled connection, which says nothing of its health or of the request.
+            # The server had closed this pooled connection, which is no fault of the server or of the request.
             connection.close()
         reusable = (_take_plain(start, answer, limit) or _read(connection, method, start, answer, limit)) and sent_whole
     finally:
@@ -73,7 +73,7 @@ def _head(method: str, url: str, headers: Mapping[str, str], body: bytes | None,
         fields["Content-Length"] = str(len(body or b""))
     lines = [f"{method} {target} HTTP/1.1", *map(": ".join, fields.items())]
     if _UNSENDABLE.search("".join(lines)):
-        raise OSError("A header of the request holds a line break or a NUL")
+        raise OSError("A header of the request contains a line break or a NUL")
     return "\r\n".join([*lines, "", ""]).encode("latin-1")
 
 
@@ -87,7 +87,7 @@ def _target_and_host(url: str, forwarded: bool) -> tuple[str, str]:
 
 
 def _take_plain(start: bytes, answer: RawResponse, limit: int) -> bool:
-    """Whether this is all of an answer that needs no decoding and leaves the connection open."""
+    """Fill in `answer` and return True if `start` is a whole, unencoded response that keeps the connection open."""
     if not (head := _PLAIN_HEAD.match(start)):
         return False
     status, body, headers = int(head[1]), start[head.end() :], urllib3.HTTPHeaderDict()
@@ -105,7 +105,7 @@ def _take_plain(start: bytes, answer: RawResponse, limit: int) -> bool:
 
 
 def _read(connection: Any, method: str, start: bytes, answer: RawResponse, limit: int) -> bool:
-    """Read any answer, of which `start` has come. Returns whether the connection can carry another request."""
+    """Read any response, whose first bytes are `start`. Returns whether the connection can be reused."""
     with sockets.TimedResponse(connection.sock, method=method, start=start) as response:
         response.begin()
         headers = urllib3.HTTPHeaderDict(response.getheaders())

@@ -51,7 +51,7 @@ class Receiver:
         self._arrival = threading.Condition()
         self._server: _Server | None = None
         self._port = 0
-        self._holding = contextlib.ExitStack()
+        self._reservation = contextlib.ExitStack()
 
     @property
     def url(self) -> str:
@@ -76,7 +76,7 @@ class Receiver:
         """Listen on a free port; after `stop()`, on the same one again."""
         if self._server is None:
             self._server = _Server(self._port, self._answer)
-            self._holding.close()
+            self._reservation.close()
             self._port = self._server.server_address[1]
             threading.Thread(target=self._server.serve_forever, args=[0.01], daemon=True).start()
         return self
@@ -86,12 +86,12 @@ class Receiver:
         if self._server is not None:
             self._server.stop()
             self._server = None
-            self._hold_port()
+            self._reserve_port()
 
-    def _hold_port(self) -> None:
-        """Keep another server from being given it. Only on Linux does such a socket still refuse connections."""
+    def _reserve_port(self) -> None:
+        """Keep the port bound, so that no other server gets it. Only Linux refuses connections to such a socket."""
         if sys.platform == "linux":
-            holder = self._holding.enter_context(socket.socket())
+            holder = self._reservation.enter_context(socket.socket())
             holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             with contextlib.suppress(OSError):
                 holder.bind(("127.0.0.1", self._port))
@@ -101,7 +101,7 @@ class Receiver:
 
     def __exit__(self, *exc_info: object) -> None:
         self.stop()
-        self._holding.close()
+        self._reservation.close()
 
     def _answer(self, request: Request) -> Response:
         with self._arrival:

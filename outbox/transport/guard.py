@@ -27,7 +27,7 @@ def is_allowed(address: str, networks: Iterable[Network] = ()) -> bool:
 
 
 def literal_address(host: str) -> str | None:
-    """The address that a host stands for without a look-up, in any spelling that the resolver takes."""
+    """The IP address of a host that needs no DNS look-up, in any spelling that the resolver accepts."""
     if f".{host}".rstrip(".").endswith(".localhost"):
         return "127.0.0.1"
     try:
@@ -37,7 +37,7 @@ def literal_address(host: str) -> str | None:
 
 
 def _unwrap(ip: IPv4Address | IPv6Address) -> IPv4Address | IPv6Address:
-    """An IPv6 address that carries an IPv4 one is judged as that."""
+    """The IPv4 address that an IPv6 address embeds, if any, so that the IPv4 rules apply to it."""
     if isinstance(ip, IPv4Address):
         return ip
     if ip in _NAT64:

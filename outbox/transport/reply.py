@@ -1,4 +1,4 @@
-"""What came of a request: a status, or the reason why there is none."""
+"""The result of a request: a status, or the reason why there is none."""
 
 import json
 import time
@@ -43,7 +43,7 @@ class Cause(Enum):
 
 
 def retry_after(status: int | None, headers: Mapping[str, str]) -> float | None:
-    """The seconds for which a reply asks us to stay away, within one second and one hour."""
+    """The seconds that a reply asks us to wait, limited to between one second and one hour."""
     # GitHub, among others, reports a rate limit as a 403 with this header.
     if (status not in OUTAGE_STATUSES and status != 403) or not (value := headers.get("Retry-After", "").strip()):
         return None
@@ -60,7 +60,7 @@ def retry_after(status: int | None, headers: Mapping[str, str]) -> float | None:
 
 @dataclass(frozen=True, kw_only=True)
 class Reply:
-    # As anyone may see it.
+    # The URL without its secret parts.
     url: str
     seconds: float = 0.0
     # None where no reply came.
@@ -99,7 +99,7 @@ class Reply:
         if self.problem:
             raise BadReply(self.problem)
         try:
-            # A stray byte spoils the one string that holds it, and not the whole reply.
+            # An invalid byte then affects only the string that contains it, and not the whole reply.
             return json.loads(self.body.decode("utf-8-sig", "surrogateescape"), **options)
         except (ValueError, RecursionError) as error:
             raise BadReply(f"The reply is not JSON: {error}") from None

@@ -24,7 +24,7 @@ def key_of(secret: str) -> bytes:
         key = base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True)
     except ValueError:
         key = b""
-    # Without its prefix, a short word is more likely a password or a slip than a key.
+    # Without its prefix, a short word is more likely a password or a mistake than a key.
     if len(key) < (1 if secret.startswith(PREFIX) else 16):
         raise ValueError(f"must each be {PREFIX} followed by base64")
     return key
@@ -51,7 +51,7 @@ def is_signed(headers: Mapping[str, str], body: bytes, signing_secrets: Sequence
 
 
 def is_recent(headers: Mapping[str, str]) -> bool:
-    """For headers that `is_signed` has passed."""
+    """Whether the timestamp is within the tolerance. Call it only on headers that `is_signed` has accepted."""
     return abs(time.time() - int(headers["webhook-timestamp"])) <= TOLERANCE
 
 

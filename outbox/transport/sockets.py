@@ -1,6 +1,6 @@
-"""Connections that keep a deadline for the whole request, and dial only addresses that are allowed.
+"""Connections that enforce a deadline on the whole request, and connect only to allowed addresses.
 
-A socket timeout bounds each read, so a reply that trickles never meets it. Here every look-up,
+A socket timeout bounds each read, so a slowly trickling reply never hits it. Here every look-up,
 connect, write and read is given only the time that is left.
 """
 
@@ -32,14 +32,14 @@ class Progress:
     """How far a request got."""
 
     sent: bool = False
-    # On a connection that had carried a request before.
+    # Whether the connection had carried a request before.
     reused: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
     timeout: float
-    # By the monotonic clock. Without one, the timeout bounds silence.
+    # By the monotonic clock. Without a deadline, the timeout applies to each read and write.
     deadline: float | None
     guard: tuple[Network, ...] | None
     progress: Progress = field(default_factory=Progress)
@@ -64,7 +64,7 @@ def _time_left(limits: Limits) -> float:
     return left
 
 
-def _arm(sock: socket.socket, limits: Limits) -> None:
+def _set_timeout(sock: socket.socket, limits: Limits) -> None:
     """Give the next read or write the time that is left, unless it has very nearly that already."""
     left = _time_left(limits)
     if abs((sock.gettimeout() or 0) - left) > left / 100:
@@ -110,7 +110,7 @@ class _TimedReader(io.RawIOBase):
     def readinto(self, buffer: Any) -> Any:
         if count := self._start.readinto(buffer):
             return count
-        _arm(self._sock, self._limits)
+        _set_timeout(self._sock, self._limits)
         return self._raw.readinto(buffer)
 
     def close(self) -> None:
@@ -126,8 +126,8 @@ class TimedResponse(http.client.HTTPResponse):
         self.fp = io.BufferedReader(_TimedReader(self.fp.detach(), sock, start))
 
     def _read_status(self) -> tuple[str, int, str]:
-        # http.client passes over a 100 alone. It would take a 102 or a 103 for the answer, and the real
-        # answer for that of the next request on the connection.
+        # http.client skips only status 100. It would treat a 102 or a 103 as the response, and then read the real
+        # response as that of the next request on the connection.
         version, status, reason = super()._read_status()  # type: ignore[misc]
         return version, http.client.CONTINUE if status < 200 else status, reason
 
@@ -140,7 +140,7 @@ class _Connection(HTTPConnection):
 
     @property
     def is_connected(self) -> bool:
-        # The server would take the next request for the rest of the last one's body.
+        # After a partial upload, the server would read the next request as the rest of the body.
         return not self._cut_short and super().is_connected
 
     def close(self) -> None:
@@ -151,13 +151,13 @@ class _Connection(HTTPConnection):
         limits = _limits.get()
         addresses = resolve(self._dns_host, self.port)
         if limits.guard is not None:
-            # We dial the very addresses that were judged, so a second look-up cannot swap them.
+            # Connect to the addresses that were checked, so that a second DNS look-up cannot replace them.
             allowed = [address for address in addresses if is_allowed(address, limits.guard)]
             if not allowed:
                 raise BlockedAddress(addresses[0])
             addresses = allowed
         while True:
-            # An address that drops our packets leaves time for the next.
+            # Use at most half of the time, so that an unresponsive address leaves some for the next.
             seconds = _time_left(limits) / min(len(addresses), 2)
             try:
                 sock = socket.create_connection((addresses.pop(0), self.port), seconds)
@@ -190,7 +190,7 @@ class _Connection(HTTPConnection):
 
     def send(self, data: Any) -> None:
         if self.sock is None:
-            # A tunnel's CONNECT is sent from in here, and cannot wait.
+            # `connect` sends a tunnel's CONNECT request through this method, and that must not be buffered.
             unsent, self._unsent = self._unsent, None
             self.connect()
             self._unsent = unsent
@@ -215,13 +215,13 @@ class _Connection(HTTPConnection):
         return True
 
     def get(self, count: int) -> bytes:
-        _arm(self.sock, _limits.get())
+        _set_timeout(self.sock, _limits.get())
         return bytes(self.sock.recv(count))
 
     def _write(self, data: bytes) -> None:
         limits, view = _limits.get(), memoryview(data)
         while view:
-            _arm(self.sock, limits)
+            _set_timeout(self.sock, limits)
             view = view[self.sock.send(view) :]
 
 
@@ -230,7 +230,7 @@ class _SecureConnection(_Connection, HTTPSConnection):
 
 
 class _Pool(HTTPConnectionPool):
-    """Also lends its connections. tests/transport pins what this assumes of urllib3."""
+    """A pool that also lends out its connections. tests/transport checks what this assumes about urllib3."""
 
     ConnectionCls = _Connection
 

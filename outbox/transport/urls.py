@@ -26,7 +26,7 @@ def origin(url: str) -> tuple[str, str | None, int | None]:
 
 
 def clean_url(url: str) -> str:
-    """Check a remote's URL and return it in normal form. The errors never repeat it: it may hold a secret."""
+    """Check a remote's URL and return it in normal form. The errors never repeat it: it may contain a secret."""
     url = url.strip()
     if _UNSAFE.search(url):
         raise ValueError("must not hold a backslash or a control character")
@@ -82,7 +82,7 @@ def join(url: str, path: str) -> str:
 
 @functools.lru_cache(maxsize=256)
 def public(url: str, path: str = "") -> str:
-    """A remote's URL, with a path added, as anyone may see it.
+    """A remote's URL, with a path added and its secret parts hidden.
 
     The path and the query of an http(s) URL are often its credential, so an ellipsis stands for them.
     """

@@ -3,7 +3,7 @@ from django.contrib.auth.models import Group
 
 from outbox.monitoring.groups import sync_groups
 from tests.admin.samples import SAMPLES
-from tests.capabilities.conftest import _own_catalogue, door, identity, polls  # noqa: F401
+from tests.capabilities.conftest import _own_catalogue, identity, listener, polls  # noqa: F401
 from tests.documents.conftest import paris  # noqa: F401
 from tests.escrow.conftest import casino  # noqa: F401
 

@@ -1,4 +1,4 @@
-"""A long history, made by copying the sample rows, and the addresses that must not slow down with it."""
+"""Builds a long history by copying the sample rows, and lists the URLs that must not slow down with it."""
 
 from datetime import timedelta
 

@@ -29,7 +29,7 @@ def outbox_rows(fixture):
     api.save_remote("paused", actor="ada", url=crm.url, username="me", password="the-stored-password")
     api.set_mode("paused", "paused", actor="ada", reason="A rest")
     for answer, remote in ((200, "crm"), (410, "stored"), (500, "crm")):
-        # As a careless remote does, it echoes what it was sent.
+        # It echoes what it was sent, as a careless remote does.
         crm.script(Response(answer, body=SECRETS if remote == "stored" else {}))
         emit(remote=remote, stream=answer)
         api.flush()
@@ -60,10 +60,10 @@ def escrow_rows(fixture):
 
 
 def capabilities_rows(fixture):
-    door, _ = fixture("door"), fixture("polls")
+    listener, _ = fixture("listener"), fixture("polls")
     modules.enable("git-trust", "0.1", actor="ada")
     drain(housekeeping=True)
-    door.default = 500
+    listener.default = 500
     modules.enable("polls", "1.0", actor="ada", config={"quorum": 3}, reason="A vote")
     drain(housekeeping=True)
 
@@ -106,14 +106,14 @@ ACTIONS = {
     "outbox_files.pendingop": dict.fromkeys(("retry", "release"), "operator"),
     "outbox_files.conflict": dict.fromkeys(("keep_both", "keep_ours", "keep_theirs"), "operator"),
 }
-# And which may use each address that the stock admin does not have, by its name.
+# Which groups may use each of our own admin URLs, by its name.
 VIEWS = {
     "capabilities_moduledecision_enable": "governor",
     "capabilities_moduledecision_disable": "governor",
     "capabilities_moduledecision_check": "operator governor",
     "outbox_files_node_download": "operator treasurer",
 }
-# For the parts of an address that are not a row's key.
+# Values for the URL parameters that are not a row's key.
 ARGUMENTS = {"<slug:slug>": "polls"}
 # What a person would fill in, on whichever form asks for it.
 ANSWERS = {
@@ -146,5 +146,5 @@ def our_models():
 
 
 def pages():
-    """Each page of a host's own admin site, which holds ours alone."""
+    """Each page of a host's own admin site, which has only our pages."""
     return list(office._registry.values())

@@ -133,7 +133,7 @@ def test_a_test_says_why_there_was_no_answer_and_keeps_to_the_address_rules(clie
     assert len(stored.requests) == 1
 
 
-def test_a_test_message_goes_first_and_is_refused_by_cause(client, root, crm, declare):
+def test_a_test_message_goes_first_and_a_refusal_names_its_cause(client, root, crm, declare):
     declare(CONCURRENCY=1)
     emit()
     answer = act(client, REMOTES, "send_test", remote(), confirmed=1, path="/ping")
@@ -172,7 +172,7 @@ def test_the_command_makes_a_secret_and_shows_it_once(stored, declare):
 
 
 @pytest.mark.parametrize("through", ["form", "action", "code"])
-def test_an_error_report_holds_no_secret(client, root, stored, declare, monkeypatch, through):
+def test_an_error_report_contains_no_secret(client, root, stored, declare, monkeypatch, through):
     typed, declared = new_secret(), new_secret()
     declare("fixed", URL=stored.url, TOKEN=declared[6:], SIGNING_SECRETS=[declared])
     monkeypatch.setattr(vault, "seal", lambda secrets: 1 / 0)
@@ -188,7 +188,7 @@ def test_an_error_report_holds_no_secret(client, root, stored, declare, monkeypa
         else:
             response = act(client, REMOTES, "rotate", remote(), confirmed=1, secret=typed)
         request, error = response.wsgi_request, response.exc_info
-    # From the first frame that is not this test's, which holds the secrets itself.
+    # Skip this test's own frame, which contains the secrets.
     reporter = ExceptionReporter(request, error[0], error[1], error[2].tb_next, is_email=True)
     report = reporter.get_traceback_html() + reporter.get_traceback_text()
     assert "ZeroDivisionError" in report

@@ -21,7 +21,7 @@ MESSAGES, REMOTES = "/office/outbox/message/", "/office/outbox/remote/"
 @pytest.mark.parametrize(
     ("action", "answer", "state"), [("retry", 410, "parked"), ("discard", 410, "parked"), ("replay", 200, "delivered")]
 )
-def test_rows_that_come_to_match_after_the_question_are_left(client, root, crm, clock, action, answer, state):
+def test_rows_that_match_only_after_the_question_are_skipped(client, root, crm, clock, action, answer, state):
     crm.default = answer
     late = emit(not_before=timezone.now() + timedelta(seconds=60))
     shown = emit_numbers(2)
@@ -67,7 +67,7 @@ def test_a_page_that_was_sent_back_for_a_reason_still_acts_once(client, root, cr
     assert "had already been confirmed" in confirm(client, asked, reason="Stale").text
 
 
-def test_nothing_is_done_without_the_question_or_with_that_of_another_action(client, root, crm):
+def test_nothing_is_done_without_a_confirmation_or_with_that_of_another_action(client, root, crm):
     message = emit()
     other = kept(act(client, MESSAGES, "retry", message))["confirmation"]
     for more in ({}, {"confirmation": other}, {"confirmation": "x"}):

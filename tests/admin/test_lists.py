@@ -73,7 +73,7 @@ def test_lists_filter_by_time_as_people_type_it(client, settings, root, crm, use
     assert listed(client, created_at__gte="", created_at__lt=f"{ago(3):%Y-%m-%d %H:%M}") == [old]
 
 
-def test_a_long_list_is_counted_only_so_far_and_can_be_paged_to_its_end(client, root, crm):
+def test_a_long_list_is_counted_up_to_a_limit_and_can_be_paged_to_its_end(client, root, crm):
     first, *_, last = emit_numbers(1120)
     assert "1 to 50 of more than 1,000" in page(client, MESSAGES)
     assert "1101 to 1120 of 1,120" in page(client, MESSAGES, p=23)
@@ -151,7 +151,7 @@ def test_a_message_in_flight_is_left_to_its_worker(client, root, crm, action):
     assert (fresh(message).state, len(crm.requests), AuditEntry.objects.count()) == ("delivered", 1, 0)
 
 
-def test_an_export_holds_the_whole_filter_and_payloads_only_for_those_who_may_see_them(client, staff, crm):
+def test_an_export_has_the_whole_filter_and_payloads_only_for_those_who_may_see_them(client, staff, crm):
     emit_numbers(230)
     park_all()
     delivered = api.emit("crm", "/", {"name": "Zoë"}, key='a "b",\nc', priority=-3)

@@ -57,7 +57,7 @@ def test_credentials_typed_with_a_new_origin_are_kept(client):
     assert change(client, url="https://other.example", password="q") == ("", "me", "q", ())
 
 
-def test_secrets_that_cannot_be_read_are_replaced_only_with_a_word_on_the_signing_secrets(client):
+def test_secrets_that_cannot_be_read_are_replaced_only_if_the_signing_secrets_are_entered_or_removed(client):
     add(client, token="t")
     Remote.objects.update(sealed_secrets="v1:unreadable")
     for typed in ({"url": "https://other.example"}, {"url": "https://crm.example", "token": "u"}):

@@ -95,7 +95,7 @@ def test_a_correction_is_taken_as_typed_and_read_back(demo, site):
     expect(demo.locator("tr", has_text="Paid twice")).to_contain_text(re.compile(r"-5\.00\s+95\.00"))
 
 
-def test_a_module_is_enabled_its_gated_page_opens_and_a_refusal_and_drift_are_put_right(demo, up):
+def test_a_module_is_enabled_its_gated_page_opens_and_a_refusal_and_drift_are_fixed(demo, up):
     card = demo.get_by_role("region", name="Git Commit Trust")
 
     def watch_card(text):
@@ -109,7 +109,7 @@ def test_a_module_is_enabled_its_gated_page_opens_and_a_refusal_and_drift_are_pu
         demo.get_by_label("Your password, again").fill(password)
         press(demo, verb)
 
-    def trick(name):
+    def cause_fault(name):
         demo.goto("/demo/registry/")
         press(demo, name)
 
@@ -121,18 +121,18 @@ def test_a_module_is_enabled_its_gated_page_opens_and_a_refusal_and_drift_are_pu
     demo.goto("/demo/signers/")
     expect(demo.get_by_role("heading", name="Commit signers")).to_be_visible()
 
-    trick("Forget")
+    cause_fault("Forget")
     demo.goto(CATALOGUE)
     press(demo, "Check drift now")
     watch_card("drifted: The registry does not have it enabled")
     watch_card("Applied")
 
-    trick("Refuse")
+    cause_fault("Refuse")
     decide("Disable", up.password)
     watch_card("Failed")
-    expect(card).to_contain_text("Its last try ended in: permissionDenied")
+    expect(card).to_contain_text("Its last attempt failed: permissionDenied")
     assert demo.goto("/demo/signers/").status == 404
-    trick("Relent")
+    cause_fault("Relent")
     demo.goto(CATALOGUE)
     with demo.expect_navigation():
         card.get_by_role("button", name="Retry now").click()
@@ -195,14 +195,14 @@ def test_a_remote_goes_down_the_overview_and_an_alert_say_so_and_it_returns_and_
     expect(demo.get_by_text("This page is out of date.")).to_be_visible()
 
 
-def test_messages_are_watched_as_they_are_delivered_retried_and_parked_and_each_trouble_is_put_right(demo, site):
+def test_messages_are_watched_as_they_are_delivered_retried_and_parked_and_each_trouble_is_fixed(demo, site):
     watch(demo, "/admin/outbox/message/?state__exact=delivered", "-placed")
     watch(demo, "/admin/outbox/message/", "Backing off until")
     watch(demo, "/admin/outbox/message/?state__exact=parked", "-refund")
     with demo.expect_navigation():
         demo.get_by_role("link", name="-refund").last.click()
     expect(demo.get_by_text("Parked after: HTTP 422.")).to_be_visible()
-    expect(demo.get_by_text("retry it and it will pass")).to_have_count(4)
+    expect(demo.get_by_text("a retry will succeed")).to_have_count(4)
     press(demo, "Retry now")
     demo.get_by_label("Reason").fill("The refund desk is back")
     press(demo, "Retry now")
@@ -212,10 +212,10 @@ def test_messages_are_watched_as_they_are_delivered_retried_and_parked_and_each_
     demo.goto("/demo/")
     press(demo, "Down")
     watch(demo, "/admin/outbox/message/", "Its remote is down: Connection refused.")
-    held = demo.locator("tr", has_text="Its remote is down").first.get_by_role("link").first.get_attribute("href")
+    waiting = demo.locator("tr", has_text="Its remote is down").first.get_by_role("link").first.get_attribute("href")
     demo.goto("/demo/")
     press(demo, "Healthy")
-    watch(demo, held, "Delivered")
+    watch(demo, waiting, "Delivered")
 
     demo.goto("/admin/outbox/remote/")
     demo.locator("tr", has=demo.get_by_role("link", name="practice", exact=True)).get_by_role("checkbox").check()

@@ -27,8 +27,8 @@ def identity(transactional_db, settings):
 
 
 @pytest.fixture
-def door(identity, settings, declare):
-    """The receiver of the remote `registry`. Its default answer is a practice registry."""
+def listener(identity, settings, declare):
+    """The receiver of the remote `registry`. Its default answer is a fake registry."""
     registry = Registry(token="a-registry-token", keys={f"{DID}#key-1": options().signing_key.public})
     with Receiver(registry) as receiver:
         declare("registry", URL=receiver.url, TOKEN=registry.token)
@@ -37,5 +37,5 @@ def door(identity, settings, declare):
 
 
 @pytest.fixture
-def registry(door):
-    return door.default
+def registry(listener):
+    return listener.default

@@ -58,7 +58,7 @@ def error(code, status=422, *, retryable=False, **payload):
 
 
 def meanwhile(action, answer):
-    """An answer that is worked out at once, and sent only after the action."""
+    """A response that is computed at once, but sent only after the action has run."""
 
     def delayed(request):
         response = answer(request)

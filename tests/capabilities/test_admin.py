@@ -48,12 +48,12 @@ def test_enabling_and_disabling_show_the_plan_then_need_the_password(client, gov
     assert "This field is required." in confirm(client, ENABLE, password="", slug="git-trust")
     assert audited() == []
 
-    assert "git-trust is enabled. The registry is being told." in confirm(client, ENABLE, reason="Voted")
+    assert "git-trust is enabled. The decision is being sent" in confirm(client, ENABLE, reason="Voted")
     assert (decision().enabled_by, AuditEntry.objects.get().reason) == (governor.email, "Voted")
     project()
     assert ("Applied" in page(client, CATALOGUE), DISABLE in page(client, row_url(decision()))) == (True, True)
 
-    assert "what is gated on it closes" in page(client, DISABLE)
+    assert "the pages that require it become unavailable" in page(client, DISABLE)
     assert "That is not your password." in confirm(client, DISABLE, password=PASSWORD.strip())
     assert "git-trust is disabled." in confirm(client, DISABLE, reason="Keys leaked")
     assert (decision().enabled, decision().reason) == (False, "Keys leaked")
@@ -122,7 +122,7 @@ def test_a_stale_enable_plan_asks_again(client, governor, identity, settings, ch
 
 
 @pytest.mark.parametrize("url", [ENABLE, DISABLE])
-def test_a_decision_that_lands_during_the_confirmation_stands(client, governor, identity, monkeypatch, url):
+def test_a_decision_that_is_made_during_the_confirmation_is_kept(client, governor, identity, monkeypatch, url):
     steps, commit = [enable, disable] if url == ENABLE else [disable, enable], Decide.commit
     if url == DISABLE:
         enable()
@@ -165,13 +165,13 @@ def test_each_action_is_behind_its_own_permission(client, staff, registry, polls
     urls = {"enable_module": ENABLE, "disable_module": f"{CATALOGUE}disable/polls/", "retry_module": CHECK}
     staff()
     assert client.get(CATALOGUE).status_code == 403
-    for held in ("view_moduledecision", *urls):
-        staff(held)
+    for granted in ("view_moduledecision", *urls):
+        staff(granted)
         shown = page(client, CATALOGUE)
         for needed, url in urls.items():
-            assert (url in shown, client.post(url).status_code != 403) == (needed == held,) * 2
+            assert (url in shown, client.post(url).status_code != 403) == (needed == granted,) * 2
         act(client, CATALOGUE, "retry", decision("polls"), confirmed="1")
-        assert ("Retry now" in shown, "retried" in audited()) == (held == "retry_module",) * 2
+        assert ("Retry now" in shown, "retried" in audited()) == (granted == "retry_module",) * 2
         assert "projectionFailed" not in shown
     declared = groups.declared()
     assert [name for name in declared if "capabilities.enable_module" in declared[name]] == ["governor"]
@@ -200,7 +200,7 @@ def test_state_cannot_be_edited_added_or_deleted(client, root, identity):
     assert decision().enabled
 
 
-def test_a_failure_is_explained_retried_and_drift_is_checked_on_demand(client, root, registry, door):
+def test_a_failure_is_explained_retried_and_drift_is_checked_on_demand(client, root, registry, listener):
     registry.refuse("permissionDenied", "Not an operator")
     enable()
     project()
@@ -220,7 +220,7 @@ def test_a_failure_is_explained_retried_and_drift_is_checked_on_demand(client, r
 
     registry.forget()
     assert client.get(CHECK).status_code == 405
-    door.script(503)
+    listener.script(503)
     client.post(CHECK)
     drain()
     assert "Its list cannot be read: HTTP 503." in page(client, CATALOGUE)
@@ -234,13 +234,13 @@ def test_a_failure_is_explained_retried_and_drift_is_checked_on_demand(client, r
     assert (ModuleDecision.objects.owed().count(), failed.rows().count(), unchecked.rows().count()) == (0, 0, 0)
 
 
-def test_text_from_apps_users_and_the_registry_stays_text_and_the_key_is_nowhere(client, root, door, settings):
+def test_text_from_apps_users_and_the_registry_stays_text_and_the_key_is_nowhere(client, root, listener, settings):
     manifest = POLLS | {"title": MARKUP, "description": MARKUP, "vocabulary": {"actions": [MARKUP]}}
     api.register_module(manifest, config_schema={"properties": {MARKUP: {"title": MARKUP}}})
     api.enable("polls", "1.0", actor=MARKUP, config={MARKUP: MARKUP}, reason=MARKUP)
     pages = [page(client, f"{CATALOGUE}disable/polls/")]
     api.disable("polls", actor=MARKUP, reason=MARKUP)
-    door.default = error(MARKUP, message=MARKUP)
+    listener.default = error(MARKUP, message=MARKUP)
     api.check_drift(actor=MARKUP, reason=MARKUP)
     drain()
     urls = [CATALOGUE, f"{CATALOGUE}enable/polls/", row_url(decision("polls")), row_url(DriftCheck.objects.get())]

@@ -39,7 +39,7 @@ def test_a_module_is_planned_enabled_retried_checked_and_disabled(registry):
     assert decision().reason == "Done"
 
 
-def test_a_decision_can_be_held_to_the_plan_that_a_dry_run_showed(identity):
+def test_a_decision_can_be_limited_to_the_plan_that_a_dry_run_showed(identity):
     for verb, generation in [("enable", 1), ("disable", 2), ("enable", 3)]:
         assert f"as generation {generation}." in run(verb, "git-trust", "--dry-run")
         with pytest.raises(CommandError, match="decided again since that plan"):
@@ -79,14 +79,14 @@ def test_a_mistake_is_one_line_that_names_it(identity, polls, tmp_path, settings
     assert audited() == []
 
 
-def test_keygen_needs_no_database_and_no_sound_settings(settings):
+def test_keygen_needs_no_database_and_no_valid_settings(settings):
     settings.CAPABILITIES = {"SIGNING_KEY": "broken"}
     made = settings.CAPABILITIES = json.loads(run("keygen"))
     assert options().did == made["DID"] == SigningKey(made["SIGNING_KEY"]).did
     assert json.loads(run("keygen")) != made
 
 
-def test_identity_shows_the_public_half(identity, settings):
+def test_identity_shows_only_the_public_key(identity, settings):
     assert run("identity").split() == f"DID {DID} Key id {DID}#key-1 Public key {options().signing_key.public}".split()
     settings.CAPABILITIES = {}
     with pytest.raises(CommandError, match="keygen"):

@@ -15,7 +15,7 @@ from tests.host.models import Member
 from tests.support.helpers import race
 
 
-def test_a_decision_keeps_its_whole_story_and_never_reaches_the_registry_itself(door, heard):
+def test_a_decision_keeps_its_history_and_never_contacts_the_registry_itself(listener, heard):
     changes, ada = heard(signals.module_changed), Member.objects.create(email="ada@example.com")
     first = api.enable("git-trust", "0.1", actor=ada, reason="The vote passed")
     assert (first.generation, first.state, first.enabled_by) == (1, "pending", "ada@example.com")
@@ -30,7 +30,7 @@ def test_a_decision_keeps_its_whole_story_and_never_reaches_the_registry_itself(
     assert audited() == ["enabled", "disabled", "enabled"]
     entry = AuditEntry.objects.earliest("pk")
     assert (entry.actor_id, entry.reason, entry.detail["generation"]) == (str(ada.pk), "The vote passed", 1)
-    assert door.requests == []
+    assert listener.requests == []
 
 
 def test_a_decision_its_audit_and_its_signal_go_with_the_callers_transaction(identity, heard):
@@ -42,7 +42,7 @@ def test_a_decision_its_audit_and_its_signal_go_with_the_callers_transaction(ide
     assert (api.is_enabled("git-trust"), audited(), changes) == (False, [], [])
 
 
-def test_a_plan_writes_nothing(door):
+def test_a_plan_writes_nothing(listener):
     with CaptureQueriesContext(connection) as queries:
         plan = api.plan_enable("git-trust", "0.1")
     assert (plan.enabled, plan.config, plan.generation, plan.hold) == (True, {"authority": DID}, 1, "")
@@ -80,7 +80,7 @@ def test_each_refusal_has_its_code_in_the_plan_and_the_commit_and_writes_nothing
     assert (audited(), ModuleDecision.objects.get().generation) == (["enabled"], 1)
 
 
-def test_of_racing_decisions_exactly_one_lands_the_very_first_included(identity, monkeypatch):
+def test_exactly_one_of_racing_decisions_is_made_even_for_a_new_module(identity, monkeypatch):
     """Every racer passes the plan before any commits."""
     planned = threading.Barrier(4)
 

@@ -68,11 +68,11 @@ def test_drift_is_audited_and_projected_again(registry, polls, caplog, enabled, 
     assert_converged(registry)
 
 
-def test_an_enable_that_timed_out_and_lands_after_a_later_disable_is_found_and_put_right(
-    registry, door, declare, clock
+def test_an_enable_that_timed_out_and_lands_after_a_later_disable_is_found_and_fixed(
+    registry, listener, declare, clock
 ):
-    held = []
-    door.script(lambda request: held.append(request) or Response(delay=60))
+    delayed = []
+    listener.script(lambda request: delayed.append(request) or Response(delay=60))
     declare("registry", TIMEOUT=0.2)
     enable()
     project()
@@ -81,8 +81,8 @@ def test_an_enable_that_timed_out_and_lands_after_a_later_disable_is_found_and_p
     disable()
     project()
     assert_converged(registry)
-    door.wait_for(2)
-    registry(held[0])
+    listener.wait_for(2)
+    registry(delayed[0])
     assert "git-trust" in registry.enabled
     clock.shift(6)
     drain()
@@ -131,7 +131,7 @@ def test_a_config_that_a_stray_enable_may_have_left_is_written_again_once_it_can
         assert_converged(registry)
 
 
-def test_a_list_judges_only_what_was_applied_before_it_was_asked_for(registry, door, polls):
+def test_a_list_is_compared_only_with_what_was_applied_before_it_was_requested(registry, listener, polls):
     def decide():
         disable()
         enable("polls", "1.0")
@@ -139,26 +139,26 @@ def test_a_list_judges_only_what_was_applied_before_it_was_asked_for(registry, d
 
     enable()
     project()
-    door.script(meanwhile(decide, registry))
+    listener.script(meanwhile(decide, registry))
     assert check_now() == {"drift_checks": 1}
     assert (decision().state, decision("polls").state) == ("applied", "applied")
-    # Nor is what is still pending drift.
+    # A decision that is still pending does not count as drift either.
     enable()
     assert (check_now(), "drifted" in audited()) == ({"drift_checks": 1}, False)
 
 
-def test_a_check_that_is_asked_for_during_one_is_made_afresh(registry, door):
+def test_a_check_that_is_requested_during_another_runs_again(registry, listener):
     def forget_and_ask():
         registry.forget()
         api.check_drift(actor="ada")
 
     enable()
     project()
-    door.script(meanwhile(forget_and_ask, registry))
+    listener.script(meanwhile(forget_and_ask, registry))
     assert check_now() == {"drift_checks": 2, "drifted": 1}
 
 
-def test_a_list_is_still_judged_when_its_turn_has_to_be_taken_again(registry, monkeypatch):
+def test_a_list_is_still_compared_when_its_transaction_is_retried(registry, monkeypatch):
     record, faults = executor._Lane.record, [OperationalError("database is locked")]
 
     def record_and_fail_once(lane, finished):
@@ -174,7 +174,7 @@ def test_a_list_is_still_judged_when_its_turn_has_to_be_taken_again(registry, mo
     assert DriftCheck.objects.get().lease is None
 
 
-def test_a_list_that_cannot_be_read_is_no_drift_and_is_warned_of_once(registry, door, clock, caplog):
+def test_a_list_that_cannot_be_read_is_no_drift_and_is_warned_of_once(registry, listener, clock, caplog):
     caplog.set_level("INFO")
     enable()
     project()
@@ -182,7 +182,7 @@ def test_a_list_that_cannot_be_read_is_no_drift_and_is_warned_of_once(registry, 
     entries = [None, {}, {"enabled": True}, {"manifest": {"capability": "a", "version": "1.0"}, "enabled": "yes"}]
     lists = [{}, {"capabilities": None}, *({"capabilities": [entry]} for entry in entries)]
     for answer in (503, 503, *(reply(None, payload) for payload in lists), error("unsupportedType")):
-        door.script(answer)
+        listener.script(answer)
         assert (compare(), compare()) == ({"drift_checks": 1}, {})
         clock.shift(4400)
     assert (decision().state, gap() >= 3600) == ("applied", True)
@@ -192,9 +192,9 @@ def test_a_list_that_cannot_be_read_is_no_drift_and_is_warned_of_once(registry, 
     assert Attempt.objects.about(DriftCheck.objects.get()).count() == 4
 
 
-def test_an_entry_that_is_listed_but_not_enabled_counts_as_off(registry, door):
+def test_an_entry_that_is_listed_but_not_enabled_counts_as_off(registry, listener):
     enable()
     project()
     entry = {"manifest": {"capability": "git-trust", "version": "0.1"}, "enabled": False}
-    door.script(reply(None, {"capabilities": [entry]}))
+    listener.script(reply(None, {"capabilities": [entry]}))
     assert check_now()["drifted"] == 1

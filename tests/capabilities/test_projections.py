@@ -55,15 +55,15 @@ def test_a_module_with_no_decision_is_never_sent_and_never_disabled(registry, po
     assert (registry.enabled["polls"], ModuleDecision.objects.count()) == (theirs, 1)
 
 
-def test_a_late_answer_to_an_enable_cannot_mark_the_disable_after_it_applied(registry, door):
+def test_a_late_answer_to_an_enable_cannot_mark_the_disable_after_it_applied(registry, listener):
     seen = []
 
     def decide_again():
         disable()
         # Not while the enable is in flight, or the two could land in either order.
-        seen.extend([project(), api.retry("git-trust", actor="ada"), decision().why, len(door.requests)])
+        seen.extend([project(), api.retry("git-trust", actor="ada"), decision().why, len(listener.requests)])
 
-    door.script(meanwhile(decide_again, registry), 500)
+    listener.script(meanwhile(decide_again, registry), 500)
     enable()
     assert project() == {"superseded": 1, "failed": 1}
     assert seen == [{}, False, "In progress now.", 1]
@@ -73,14 +73,14 @@ def test_a_late_answer_to_an_enable_cannot_mark_the_disable_after_it_applied(reg
     assert_converged(registry)
 
 
-def test_a_refusal_of_a_superseded_generation_fails_nothing(registry, door):
-    door.script(meanwhile(disable, error("permissionDenied")))
+def test_a_refusal_of_a_superseded_generation_fails_nothing(registry, listener):
+    listener.script(meanwhile(disable, error("permissionDenied")))
     enable()
     project()
     assert audited() == ["enabled", "disabled", "projected"]
 
 
-def test_an_answer_that_outlives_its_lease_is_dropped_and_has_the_registry_checked(registry, door, clock):
+def test_an_answer_that_outlives_its_lease_is_dropped_and_has_the_registry_checked(registry, listener, clock):
     def overtake():
         clock.shift(26)
         disable()
@@ -92,7 +92,7 @@ def test_an_answer_that_outlives_its_lease_is_dropped_and_has_the_registry_check
         meanwhile(overtake, lambda request: None)(request)
         return registry(request)
 
-    door.script(frozen)
+    listener.script(frozen)
     enable()
     project()
     assert (decision().state, decision().enabled, list(registry.enabled)) == ("applied", False, ["git-trust"])
@@ -101,9 +101,9 @@ def test_an_answer_that_outlives_its_lease_is_dropped_and_has_the_registry_check
     assert_converged(registry)
 
 
-def test_a_transient_failure_stays_pending_and_doubles_its_wait_up_to_an_hour(registry, door, clock):
+def test_a_transient_failure_stays_pending_and_doubles_its_wait_up_to_an_hour(registry, listener, clock):
     enable()
-    door.default = 500
+    listener.default = 500
     for attempts, wait in enumerate([10, 20, 40, 80, 160, 320, 640, 1280, 2560, 3600, 3600], start=1):
         project()
         row = decision()
@@ -113,24 +113,24 @@ def test_a_transient_failure_stays_pending_and_doubles_its_wait_up_to_an_hour(re
         clock.shift(wait * 1.2)
     project()
     assert (project(), decision().why.startswith("Backing off until 2")) == ({}, True)
-    door.default = registry
+    listener.default = registry
     clock.shift(4400)
     project()
     assert audited() == ["enabled", "projected"]
 
 
-def test_a_refusal_is_audited_once_and_converges_when_the_registry_relents(registry, door, clock, heard, caplog):
+def test_a_refusal_is_audited_once_and_converges_when_the_registry_accepts(registry, listener, clock, heard, caplog):
     failures = heard(signals.projection_failed)
     registry.refuse("permissionDenied", "Not an operator.")
     enable()
     for answer in (registry, registry, 503, registry):
-        door.script(answer)
+        listener.script(answer)
         project()
         row = decision()
         assert row.state == "failed"
         assert answer == 503 or 3600 <= (row.due_at - row.tried_at).total_seconds() <= 4320
         clock.shift(4321)
-    assert decision().why == "Its last try ended in: permissionDenied: Not an operator. Due, and waiting its turn."
+    assert decision().why == "Its last attempt failed: permissionDenied: Not an operator. Due, and waiting its turn."
     assert (audited(), len(failures)) == (["enabled", "projectionFailed"], 1)
     assert caplog.text.count("capabilities.projection_failed") == 1
     assert ModuleDecision.objects.needing_attention().count() == 1
@@ -140,7 +140,7 @@ def test_a_refusal_is_audited_once_and_converges_when_the_registry_relents(regis
     assert (decision().generation, audited()[2:]) == (1, ["projected"])
 
 
-def test_a_new_decision_ends_a_failure_and_one_module_holds_up_no_other(registry, polls):
+def test_a_new_decision_ends_a_failure_and_one_module_delays_no_other(registry, polls):
     registry.refuse()
     enable()
     project()
@@ -175,12 +175,12 @@ def test_other_terms_are_disabled_first(registry, polls, clock, monkeypatch, fir
 
 
 @pytest.mark.parametrize("slow", [["enable"], ["enable", "disable"]], ids=["enables", "both"])
-def test_other_terms_converge_at_a_registry_that_answers_202_to_each_change(registry, door, polls, clock, slow):
+def test_other_terms_converge_at_a_registry_that_answers_202_to_each_change(registry, listener, polls, clock, slow):
     def accepting(request):
         response = registry(request)
         return Response(202) if response.status == 200 and registry.heard[-1][0] in slow else response
 
-    door.default = accepting
+    listener.default = accepting
     for quorum in (3, 4):
         if api.is_enabled("polls"):
             disable("polls")
@@ -189,7 +189,7 @@ def test_other_terms_converge_at_a_registry_that_answers_202_to_each_change(regi
             project()
             clock.shift(50)
         assert_converged(registry)
-    # The first enable might have landed late, so ours is written once more. Then it rests.
+    # The first enable might have landed late, so ours is sent once more. After that, nothing is sent.
     for hours in (6, 2):
         registry.heard.clear()
         for _ in range(hours):
@@ -207,7 +207,7 @@ def test_terms_that_are_known_to_be_off_are_not_disabled_again(registry, polls):
 
 
 def test_a_stray_enable_that_lands_between_the_disable_and_the_enable_is_not_taken_for_ours(
-    registry, door, polls, clock
+    registry, listener, polls, clock
 ):
     registry.lag()
     enable("polls", "1.0", config={"quorum": 3})
@@ -215,11 +215,11 @@ def test_a_stray_enable_that_lands_between_the_disable_and_the_enable_is_not_tak
     disable("polls")
     project()
     enable("polls", "1.0", config={"quorum": 4})
-    door.script(503)
+    listener.script(503)
     project()
     assert decision("polls").last_error == "Disabling it first: HTTP 503"
     clock.shift(13)
-    door.script(meanwhile(registry.land, registry))
+    listener.script(meanwhile(registry.land, registry))
     project()
     assert (decision("polls").state, registry.enabled["polls"]["config"]) == ("pending", {"quorum": 3})
     clock.shift(25)
@@ -247,16 +247,16 @@ def test_with_no_registry_it_stays_pending_says_why_and_goes_out_once_there_is_o
 
 
 @pytest.mark.parametrize(("mode", "declared"), [("paused", True), ("off", True), ("paused", False)])
-def test_a_paused_or_off_remote_holds_everything_and_spends_no_attempt(registry, door, settings, mode, declared):
+def test_a_paused_or_off_remote_is_sent_nothing_and_spends_no_attempt(registry, listener, settings, mode, declared):
     if not declared:
         settings.OUTBOX = {}
-        outbox.save_remote("registry", actor="ada", url=door.url, token=registry.token)
+        outbox.save_remote("registry", actor="ada", url=listener.url, token=registry.token)
     outbox.set_mode("registry", mode, actor="ada")
     enable()
     api.check_drift(actor="ada")
     assert (project(), compare(), PROJECT.next_due(), DRIFT.next_due()) == ({}, {}, None, None)
     assert (decision().why, decision().attempts) == (f"Its remote is {mode}.", 0)
-    assert (door.requests, Attempt.objects.count(), DriftCheck.objects.get().attempts) == ([], 0, 0)
+    assert (listener.requests, Attempt.objects.count(), DriftCheck.objects.get().attempts) == ([], 0, 0)
     outbox.set_mode("registry", "active", actor="ada")
     with CaptureQueriesContext(connection) as queries:
         assert seconds_until(PROJECT.next_due()) <= 0

@@ -26,7 +26,7 @@ def test_the_published_vector_comes_out_exactly():
     assert proofs.verifies(signed, key.public)
 
 
-def test_a_proof_holds_for_its_own_document_options_and_key_alone():
+def test_a_proof_is_valid_only_for_its_own_document_options_and_key():
     key, other = (proofs.SigningKey(proofs.new_secret_key()) for _ in range(2))
     signed = key.sign({"b": "é\u2028", "a": [1.0, 1e-7]}, key_id="did:web:a#k", created="2026-01-01T00:00:00Z")
     assert proofs.verifies(json.loads(json.dumps(signed, sort_keys=True, indent=1)), key.public)

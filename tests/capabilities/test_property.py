@@ -15,7 +15,7 @@ pytestmark = pytest.mark.thorough
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_whatever_happens_the_registry_ends_equal_to_our_rows(registry, door, polls, clock, monkeypatch, seed):
+def test_whatever_happens_the_registry_ends_equal_to_our_rows(registry, listener, polls, clock, monkeypatch, seed):
     chance, decided = random.Random(seed), {"git-trust": [], "polls": []}
     api.register_module(POLLS | {"capability": "undecided"})
     registry.enabled["undecided"] = {"version": "1.0", "config": {}}
@@ -39,9 +39,9 @@ def test_whatever_happens_the_registry_ends_equal_to_our_rows(registry, door, po
     def during(job, action):
         def move():
             once = iter([meanwhile(action, registry)])
-            door.default = lambda request: next(once, registry)(request)
+            listener.default = lambda request: next(once, registry)(request)
             job()
-            door.default = registry
+            listener.default = registry
 
         return move
 
@@ -92,10 +92,10 @@ def test_whatever_happens_the_registry_ends_equal_to_our_rows(registry, door, po
         for slug in decided:
             api.retry(slug, actor="ada")
         project()
-        # The worst time for the stragglers: after all is thought applied.
+        # Delayed requests arrive at the worst time: when every decision counts as applied.
         while registry.late:
             land()
-        # What our own requests got wrong is found within minutes. What the registry forgot waits for the hour.
+        # Drift from our own requests is found within minutes. What the registry forgot takes up to an hour.
         work_after(900)
         if forget not in chosen:
             assert registry.enabled.keys() - {"undecided"} == {each.slug for each in api.list_modules("enabled")}

@@ -88,7 +88,7 @@ def test_with_a_bad_setting_nothing_is_decided_and_the_error_report_has_no_key(d
     assert ModuleDecision.objects.count() == AuditEntry.objects.count() == 0
 
 
-def test_a_registry_that_is_no_remote_is_warned_of(db, settings, declare):
+def test_a_registry_that_names_no_remote_gets_a_warning(db, settings, declare):
     settings.CAPABILITIES = {"SIGNING_KEY": SECRET, "REGISTRY": "registry", "REGISTRY_DID": DID}
     assert "there is no such remote" in problems(databases=["default"])[0]
     declare("registry", URL="https://registry.example")

@@ -39,14 +39,14 @@ def ask(stand_in, settings):
     return ask
 
 
-def test_a_request_is_one_signed_document_with_only_the_members_of_its_schema(door, declare, clock):
-    declare("registry", URL=f"{door.url}/prefix/")
+def test_a_request_is_one_signed_document_with_only_the_members_of_its_schema(listener, declare, clock):
+    declare("registry", URL=f"{listener.url}/prefix/")
     for decide in (enable, lambda: disable(reason="Café closed"), enable, disable):
         decide()
         project()
     clock.shift(3601)
     compare()
-    documents = [request.json() for request in door.requests]
+    documents = [request.json() for request in listener.requests]
     on = {"capability": "git-trust", "version": "0.1", "config": {"authority": DID}}
     tasks = [
         ("enable", on),
@@ -58,7 +58,7 @@ def test_a_request_is_one_signed_document_with_only_the_members_of_its_schema(do
     family = "https://trusttasks.org/spec/governance/capability"
     assert [(each["type"], each["payload"]) for each in documents] == [(f"{family}/{t}/0.1", p) for t, p in tasks]
     assert len({each["id"] for each in documents}) == 5
-    for request, document in zip(door.requests, documents, strict=True):
+    for request, document in zip(listener.requests, documents, strict=True):
         assert (request.method, request.path) == ("POST", "/prefix/trust-tasks")
         assert request.headers["Content-Type"] == "application/json"
         assert request.headers["Authorization"] == "Bearer a-registry-token"
@@ -138,7 +138,7 @@ def test_an_unsupported_task_is_explained(ask, code):
     assert (got.permanent, "too old, or does not take this task over HTTPS" in got.error) == (True, True)
 
 
-def test_a_registrys_wish_to_be_left_alone_is_kept_within_an_hour(ask):
+def test_a_registrys_retry_after_is_obeyed_for_up_to_an_hour(ask):
     def at(seconds):
         return (datetime.now(UTC) + timedelta(seconds=seconds)).strftime("%Y-%m-%dT%H:%M:%SZ")
 
@@ -148,7 +148,7 @@ def test_a_registrys_wish_to_be_left_alone_is_kept_within_an_hour(ask):
 
 
 @pytest.mark.parametrize("spelling", ["camel", "snake", "message"])
-def test_a_registry_that_agrees_already_is_a_success_in_each_spelling(registry, door, spelling):
+def test_a_registry_that_agrees_already_is_a_success_in_each_spelling(registry, listener, spelling):
     registry.spelling = spelling
     registry.enabled["git-trust"] = {"version": "0.1", "config": {"authority": DID}}
     enable()
@@ -161,7 +161,7 @@ def test_a_registry_that_agrees_already_is_a_success_in_each_spelling(registry, 
     assert list(Attempt.objects.values_list("status", "outcome")) == [(422, "done")] * 2
 
 
-def test_a_reply_of_the_wrong_state_is_transient_and_the_other_tasks_code_is_no_success(door, clock):
+def test_a_reply_of_the_wrong_state_is_transient_and_the_other_tasks_code_is_no_success(listener, clock):
     enable()
     for payload in (
         ON | {"enabled": False},
@@ -170,21 +170,21 @@ def test_a_reply_of_the_wrong_state_is_transient_and_the_other_tasks_code_is_no_
         ON | {"version": "9.9"},
         [],
     ):
-        door.script(reply(None, payload))
+        listener.script(reply(None, payload))
         project()
-        assert (decision().state, "another state" in decision().last_error) == ("pending", True)
+        assert (decision().state, "different state" in decision().last_error) == ("pending", True)
         clock.shift(4400)
-    door.script(error("governance/capability/disable:notEnabled"))
+    listener.script(error("governance/capability/disable:notEnabled"))
     project()
     assert decision().state == "failed"
     disable()
-    door.script(error("governance/capability/enable:alreadyEnabled"))
+    listener.script(error("governance/capability/enable:alreadyEnabled"))
     project()
     assert decision().state == "failed"
 
 
-def test_a_registrys_text_is_kept_as_one_short_line_with_no_secret(door, caplog):
-    door.script(error("permissionDenied", message="a-registry-token\r\n\0\ud800\x1b[2J\u202e " + "x" * 5000))
+def test_a_registrys_text_is_kept_as_one_short_line_with_no_secret(listener, caplog):
+    listener.script(error("permissionDenied", message="a-registry-token\r\n\0\ud800\x1b[2J\u202e " + "x" * 5000))
     enable()
     project()
     said = decision().last_error
@@ -201,25 +201,25 @@ class Pigeon:
         return Exchange(document={"type": f"{document['type']}#response", "threadId": document["id"], "payload": ON})
 
 
-def test_one_dotted_path_names_another_transport(door, settings):
+def test_one_dotted_path_names_another_transport(listener, settings):
     settings.CAPABILITIES = settings.CAPABILITIES | {"TRANSPORT": f"{__name__}.Pigeon"}
     enable()
     project()
-    assert (decision().state, door.requests) == ("applied", [])
+    assert (decision().state, listener.requests) == ("applied", [])
     disable(reason="raise")
     project()
     assert (decision().state, decision().last_error) == ("pending", "Internal error (KeyError); see the log.")
     assert seconds_until(decision().due_at) > 0
 
 
-def test_a_remote_that_holds_files_is_no_registry(door, declare, tmp_path):
+def test_a_remote_for_files_cannot_be_the_registry(listener, declare, tmp_path):
     declare("registry", URL=tmp_path.as_uri(), TOKEN=None)
     enable()
     project()
     assert (decision().state, "is not http(s)" in decision().last_error) == ("failed", True)
 
 
-def test_the_practice_registry_checks_what_a_real_one_would(ask):
+def test_the_fake_registry_checks_what_a_real_one_would(ask):
     def altered(**changes):
         return lambda request: registry(replace(request, body=json.dumps(request.json() | changes).encode()))
 

@@ -6,7 +6,7 @@ import pytest
 import time_machine
 
 from outbox.remotes.lookup import get_remote
-from tests.capabilities.conftest import _own_catalogue, door, identity  # noqa: F401
+from tests.capabilities.conftest import _own_catalogue, identity, listener  # noqa: F401
 from tests.contract import cases
 from tests.documents.conftest import paris  # noqa: F401
 from tests.escrow.conftest import casino  # noqa: F401

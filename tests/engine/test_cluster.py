@@ -130,17 +130,17 @@ def test_due_work_leaves_a_worker_free_for_ticks(register, broker, monkeypatch):
         register(name=name, next_due=timezone.now)
     register(name="tick")
     no_tick_is_due()
-    Heartbeat.objects.filter(job__in="ab").update(lease="held", due_at=timezone.now() + timedelta(hours=1))
+    Heartbeat.objects.filter(job__in="ab").update(lease="taken", due_at=timezone.now() + timedelta(hours=1))
     Heartbeat.objects.filter(job="tick").update(requested=True)
     assert names(handed_out(broker)) == ["tick"]
 
 
-def test_another_cluster_gets_none_of_our_passes(register):
+def test_another_cluster_gets_none_of_our_runs(register):
     register(next_due=timezone.now)
     assert not cluster.Broker("reports").dequeue()
 
 
-def test_a_listener_hears_a_commit_and_not_a_rollback(crm):
+def test_a_listener_is_notified_of_a_commit_and_not_of_a_rollback(crm):
     listener = Listener()
     try:
         until(lambda: not listener.wait(0.02))
@@ -164,7 +164,7 @@ def test_a_transaction_wakes_once_and_a_rolled_back_savepoint_does_not_count(crm
         assert len(connection.run_on_commit) == 1
 
 
-def test_on_a_stock_broker_commits_queue_one_pass_and_keep_the_callers_connection(crm, monkeypatch):
+def test_on_a_stock_broker_commits_queue_one_run_and_keep_the_callers_connection(crm, monkeypatch):
     monkeypatch.setattr(Conf, "BROKER_CLASS", None)
     emit()
     before = connection.connection
@@ -186,7 +186,7 @@ def test_a_broken_schedule_of_the_hosts_does_not_stop_our_ticks(register, broker
     assert (names(handed_out(broker)), caplog.records) == (["probe"], [])
 
 
-def test_a_quiet_broker_remembers_when_work_is_due_until_it_hears_of_a_commit(
+def test_a_quiet_broker_remembers_when_work_is_due_until_it_is_notified_of_a_commit(
     crm, register, broker, monkeypatch, clock
 ):
     monkeypatch.setattr(cluster, "ASK_ANYWAY", 3600)
@@ -215,7 +215,7 @@ def test_a_quiet_broker_remembers_when_work_is_due_until_it_hears_of_a_commit(
 
 
 @pytest.mark.only_on("postgres")
-def test_a_broker_that_hears_nothing_as_behind_a_pooler_asks_at_every_look(register, broker, monkeypatch):
+def test_a_broker_that_gets_no_notifications_as_behind_a_pooler_queries_at_every_poll(register, broker, monkeypatch):
     monkeypatch.setattr(cluster, "ASK_ANYWAY", 3600)
     monkeypatch.setattr(cluster, "notify", Mock())
     register(next_due=(next_due := Mock(return_value=None)))

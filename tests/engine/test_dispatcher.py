@@ -118,7 +118,7 @@ def test_results_are_recorded_between_slow_receivers(monkeypatch):
     assert (len(seen), seen[-1]) == (200, True)
 
 
-def test_a_look_that_fails_does_not_stop_a_pass_with_work_in_flight():
+def test_a_failed_query_for_due_work_does_not_stop_a_run_with_work_in_flight():
     release = threading.Event()
 
     class Unsteady(Chores):

@@ -12,7 +12,7 @@ from tests.support.helpers import in_background
 from tests.support.processes import until
 
 
-def test_a_pass_returns_its_counts_and_leaves_a_heartbeat_that_goes_stale(register, clock):
+def test_a_run_returns_its_counts_and_leaves_a_heartbeat_that_goes_stale(register, clock):
     job = register(lambda budget: {"sent": 2}, every=15)
     assert Heartbeat.objects.get().is_stale
     assert run_once(job) == {"sent": 2} == Heartbeat.objects.get().counts
@@ -22,7 +22,7 @@ def test_a_pass_returns_its_counts_and_leaves_a_heartbeat_that_goes_stale(regist
     assert Heartbeat.objects.get().is_stale
 
 
-def test_passes_do_not_overlap_and_a_long_one_renews_its_lease(register):
+def test_runs_do_not_overlap_and_a_long_one_renews_its_lease(register):
     over = threading.Event()
     job = register(lambda budget: {"ran": over.wait(60)})
     with in_background(lambda: run_once(job)):
@@ -33,7 +33,7 @@ def test_passes_do_not_overlap_and_a_long_one_renews_its_lease(register):
     assert run_once(job) == {"ran": True}
 
 
-def test_a_job_that_raises_is_reported_and_rests(register, clock, caplog):
+def test_a_job_that_raises_is_reported_and_waits_before_its_next_run(register, clock, caplog):
     results = [{}]
     job = register(lambda budget: results.pop())
     run_once(job)
@@ -54,7 +54,7 @@ def test_a_timeout_releases_the_lease(register):
     assert list(Heartbeat.objects.values_list("lease", "last_error")) == [(None, "The run was cut off.")]
 
 
-def test_a_pass_hands_over_while_it_waits_but_only_one_at_a_time(register):
+def test_a_run_hands_over_while_it_waits_but_only_one_at_a_time(register):
     answers, successors = [], []
 
     def run(budget):
@@ -71,7 +71,7 @@ def test_a_pass_hands_over_while_it_waits_but_only_one_at_a_time(register):
     assert Heartbeat.objects.get().closing_until is None
 
 
-def test_a_pass_that_has_lost_its_lease_stops_and_leaves_the_new_one_alone(register):
+def test_a_run_that_has_lost_its_lease_stops_and_leaves_the_new_one_alone(register):
     def run(budget):
         Heartbeat.objects.update(lease="another", due_at=timezone.now() + timedelta(hours=1))
         return {"stopped": until(lambda: budget.spent)}
@@ -86,7 +86,7 @@ def test_in_the_foreground_a_job_that_raises_stops_no_other(register):
     assert foreground.run_all(Budget(5)) == {"errors": 1, "sent": 1}
 
 
-def test_a_clock_that_is_put_back_does_not_hold_a_job(register, clock):
+def test_a_clock_that_is_set_back_does_not_block_a_job(register, clock):
     job = register(lambda budget: {"ran": 1})
     run_once(job)
     clock.shift(-3600)

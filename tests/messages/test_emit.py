@@ -190,7 +190,7 @@ def test_emit_locks_its_stream_until_commit(crm):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_bad_input_raises_by_cause_and_leaves_the_transaction_usable(crm, arguments, cause):
+def test_bad_input_raises_with_its_cause_and_leaves_the_transaction_usable(crm, arguments, cause):
     with transaction.atomic():
         with pytest.raises(api.InvalidMessage, match=cause):
             api.emit("crm", **{"path": "/hook", "payload": {}} | arguments)
@@ -205,7 +205,7 @@ def test_the_payload_limit_is_a_setting(crm, settings):
         api.emit("crm", "/", b"12345")
 
 
-def test_emit_many_keeps_order_and_folds_repeats(crm, declare):
+def test_emit_many_keeps_order_and_merges_repeats(crm, declare):
     declare(CONCURRENCY=1)
     known = emit(0, key="z")
     keys = ["y", "z", None, "a", "y"]
@@ -226,7 +226,7 @@ def test_emit_many_writes_all_or_nothing(crm, bad, cause):
     assert not Message.objects.exists()
 
 
-def test_not_before_holds_a_message(crm, clock):
+def test_not_before_delays_a_message(crm, clock):
     emit(not_before=timezone.now() + timedelta(hours=1))
     clock.shift(3500)
     assert api.flush() == {}
@@ -284,7 +284,7 @@ def test_the_usual_emit_is_one_statement(crm, django_assert_num_queries):
 
 
 @transaction.atomic
-def test_a_remote_that_has_had_messages_is_judged_anew_at_each_emit(crm, settings, tmp_path):
+def test_a_remote_that_has_had_messages_is_checked_again_at_each_emit(crm, settings, tmp_path):
     api.save_remote("kept", actor="test", url=crm.url)
     for name in ("crm", "kept"):
         assert api.emit(name, "/", {})
@@ -304,7 +304,7 @@ def test_a_remote_that_has_had_messages_is_judged_anew_at_each_emit(crm, setting
     assert Message.objects.count() == 4
 
 
-def test_repeats_are_folded_across_statements(crm, monkeypatch):
+def test_repeats_are_merged_across_statements(crm, monkeypatch):
     monkeypatch.setattr(storing, "BATCH_BYTES", 2)
     rows = api.emit_many("crm", [{"path": "/", "payload": n, "key": key} for n, key in enumerate("cabacdb")])
     assert [bytes(row.body) for row in rows] == [b"0", b"1", b"2", b"1", b"0", b"5", b"2"]

@@ -32,7 +32,7 @@ def test_a_stream_goes_one_at_a_time_in_order_whatever_the_priority(crm):
     assert (numbers(crm), meter.most) == (list(range(30)), 1)
 
 
-def test_a_failing_head_holds_its_own_stream_and_only_that(crm, declare, clock):
+def test_a_failing_head_blocks_its_own_stream_and_only_that(crm, declare, clock):
     declare("erp", URL=crm.url)
     crm.default = lambda request: 500 if request.json()["n"] == 0 else 200
     for number, stream in enumerate(["s", "s", "t", None]):
@@ -47,7 +47,7 @@ def test_a_failing_head_holds_its_own_stream_and_only_that(crm, declare, clock):
 
 
 @pytest.mark.parametrize(("action", "sent"), [(api.retry, [0, 0, 1, 2]), (api.discard, [0, 1, 2])])
-def test_a_parked_head_holds_its_stream_until_it_is_sent_or_discarded(crm, clock, action, sent):
+def test_a_parked_head_blocks_its_stream_until_it_is_sent_or_discarded(crm, clock, action, sent):
     crm.script(410)
     head, _ = emit_numbers(2, stream="s")
     api.flush()
@@ -59,7 +59,7 @@ def test_a_parked_head_holds_its_stream_until_it_is_sent_or_discarded(crm, clock
     assert numbers(crm) == sent
 
 
-def test_steering_a_follower_does_not_let_it_overtake(crm):
+def test_an_action_on_a_follower_does_not_let_it_overtake(crm):
     crm.script(410)
     _, second, third = emit_numbers(3, stream="s")
     api.flush()
@@ -69,7 +69,7 @@ def test_steering_a_follower_does_not_let_it_overtake(crm):
     assert fresh(third).state == "pending"
 
 
-def test_a_head_that_is_not_due_yet_holds_its_stream_and_a_follower_keeps_its_own_time(crm, clock):
+def test_a_head_that_is_not_due_yet_blocks_its_stream_and_a_follower_keeps_its_own_time(crm, clock):
     for number, seconds in enumerate([100, 0, 200, 0]):
         emit(number, stream="s", not_before=timezone.now() + timedelta(seconds=seconds))
     assert api.flush() == {}

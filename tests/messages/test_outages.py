@@ -65,7 +65,7 @@ def test_while_it_is_open_only_a_probe_goes_after_a_growing_wait(crm, clock):
         assert len(crm.requests) == before + 1
 
 
-def test_only_one_probe_is_in_flight_however_many_drains_look(crm, clock):
+def test_only_one_probe_is_in_flight_however_many_drains_run(crm, clock):
     crm.default = 503
     emit_numbers(5)
     api.flush()
@@ -93,7 +93,7 @@ def test_a_good_probe_releases_the_backlog_but_ends_no_backoff_and_no_schedule(c
     assert (remote().is_down, len(closed)) == (False, 1)
 
 
-def test_probes_rotate_so_poison_cannot_hold_the_breaker_open(crm, declare, clock):
+def test_probes_rotate_so_one_bad_message_cannot_keep_the_breaker_open(crm, declare, clock):
     declare(CONCURRENCY=1)
     crm.default = 503
     emit_numbers(4)
@@ -140,7 +140,7 @@ def test_the_first_failures_of_an_outage_do_not_park_a_message_on_its_last_attem
     assert (fresh(message).state, fresh(message).attempts) == ("pending", 1)
 
 
-def test_one_message_that_draws_a_503_holds_no_other_up(crm, clock):
+def test_one_message_that_gets_a_503_delays_no_other(crm, clock):
     crm.default = lambda request: 503 if request.path == "/poison" else 200
     emit(path="/poison")
     pass_time(clock, *[60] * 10)
@@ -211,7 +211,7 @@ def test_a_remote_that_flaps_between_errors_stays_down_and_parks_nothing(crm, cl
     assert list(Message.objects.values_list("state", "attempts")) == [("pending", 0)] * 3
 
 
-def test_a_message_that_always_draws_a_retry_after_starves_no_other(crm, declare, clock):
+def test_a_message_that_always_gets_a_retry_after_starves_no_other(crm, declare, clock):
     declare(CONCURRENCY=1)
     turned_away = Response(429, headers={"Retry-After": "10"})
     crm.default = lambda request: turned_away if request.json()["n"] == 0 else 200
@@ -232,7 +232,7 @@ def test_a_message_that_always_draws_a_retry_after_starves_no_other(crm, declare
     ],
     ids=["seconds", "spaces", "capped", "zero", "date"],
 )
-def test_retry_after_holds_the_remote_and_spends_nothing(crm, clock, status, header, seconds):
+def test_retry_after_delays_the_remote_and_spends_no_attempt(crm, clock, status, header, seconds):
     crm.script(Response(status, headers={"Retry-After": header() if callable(header) else header}))
     message = emit()
     api.flush()
@@ -244,7 +244,7 @@ def test_retry_after_holds_the_remote_and_spends_nothing(crm, clock, status, hea
 
 
 @pytest.mark.parametrize(("status", "header"), [(429, "soon"), (429, "-5"), (429, "nan"), (500, "120")])
-def test_a_retry_after_that_does_not_count_holds_nothing(crm, status, header):
+def test_a_retry_after_that_does_not_count_delays_nothing(crm, status, header):
     crm.script(Response(status, headers={"Retry-After": header}))
     emit()
     assert api.flush() == {"failed" if status == 500 else "deferred": 1}

@@ -21,7 +21,7 @@ def test_racing_flushes_send_nothing_twice(crm):
     assert sum(each.get("delivered", 0) for each in counts) == 400
 
 
-def test_concurrency_holds_across_drains(crm, declare):
+def test_the_concurrency_limit_applies_across_drains(crm, declare):
     declare(CONCURRENCY=3)
     meter = Meter(0.02)
 
@@ -50,7 +50,7 @@ def test_only_what_can_start_is_claimed_and_no_lock_is_held_meanwhile(crm, decla
     assert len(crm.requests) == 4
 
 
-def test_the_rate_limit_holds_across_drains(crm, declare):
+def test_the_rate_limit_applies_across_drains(crm, declare):
     declare(RATE_LIMIT=40)
     emit_numbers(42)
     race(*[lambda: api.flush(timeout=60)] * 3)
@@ -165,7 +165,7 @@ def test_recording_waits_for_a_busy_database_and_sends_nothing_twice(crm, caplog
     assert (fresh(message).state, len(crm.requests)) == ("delivered", 1)
 
 
-def test_steering_leaves_a_message_in_flight_to_its_worker(crm):
+def test_staff_actions_leave_a_message_in_flight_to_its_worker(crm):
     crm.default = gate = Gate()
     message = emit()
     with in_background(api.flush), gate:

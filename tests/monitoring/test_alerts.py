@@ -53,7 +53,7 @@ def watch():
 
 @pytest.fixture
 def subjects(crm, settings, mailoutbox, clock):
-    """`subjects(10, 60)` waits so long before each of two looks, and returns the subjects of the new mail."""
+    """`subjects(10, 60)` waits so long before each of two checks, and returns the subjects of the new mail."""
     settings.ADMINS, settings.EMAIL_SUBJECT_PREFIX = ADMINS, ""
 
     def subjects(*waits, look=watch):
@@ -80,7 +80,7 @@ def recover(receiver):
     api.flush()
 
 
-def test_many_parked_messages_are_one_alert_that_goes_out_once_by_every_way_and_clears_once(
+def test_many_parked_messages_are_one_alert_that_goes_out_once_on_every_channel_and_clears_once(
     subjects, crm, chat, heard, mailoutbox, client, root
 ):
     started, cleared = heard(signals.alert_started), heard(signals.alert_cleared)
@@ -108,7 +108,7 @@ def test_many_parked_messages_are_one_alert_that_goes_out_once_by_every_way_and_
     assert [[call["alert"].key for call in calls] for calls in (started, cleared)] == [["messages.parked"]] * 2
 
 
-def test_a_blip_is_no_alert_and_an_outage_is_one(subjects, crm):
+def test_a_brief_failure_raises_no_alert_and_an_outage_raises_one(subjects, crm):
     break_down(crm)
     assert subjects(0, 30) == []
     recover(crm)
@@ -119,7 +119,7 @@ def test_a_blip_is_no_alert_and_an_outage_is_one(subjects, crm):
     assert subjects(0, 60) == ["Cleared: crm is down"]
 
 
-def test_trouble_that_flaps_is_told_ever_less_often(subjects, crm):
+def test_trouble_that_flaps_alerts_less_and_less_often(subjects, crm):
     told = []
     for _ in range(12):
         park(crm)
@@ -137,7 +137,7 @@ def test_a_poll_that_keeps_failing_alerts_though_each_failure_is_new(subjects):
         assert subjects(25, 25, look=lambda: (drain(), watch())) == ["Failing polls: 1"]
 
 
-def test_a_run_of_brief_troubles_is_no_alert(subjects, crm, monkeypatch):
+def test_a_series_of_brief_troubles_raises_no_alert(subjects, crm, monkeypatch):
     messages = panels.registry["messages"]
     patient = dataclasses.replace(messages.troubles[0], patience=60)
     monkeypatch.setitem(panels.registry, "messages", dataclasses.replace(messages, troubles=[patient]))
@@ -148,7 +148,7 @@ def test_a_run_of_brief_troubles_is_no_alert(subjects, crm, monkeypatch):
     assert subjects(31) == ["Parked messages: 1"]
 
 
-def test_alerts_that_start_together_share_a_mail_whose_subject_holds_nobodys_text(subjects, mailoutbox, settings):
+def test_alerts_that_start_together_share_a_mail_whose_subject_has_no_outside_text(subjects, mailoutbox, settings):
     settings.ADMINS, admins = [], settings.ADMINS
     trouble_escrow()
     Alert.objects.all().delete()
@@ -158,7 +158,7 @@ def test_alerts_that_start_together_share_a_mail_whose_subject_holds_nobodys_tex
     assert mailoutbox[0].message().get_content_type() == "text/plain"
 
 
-def test_watchers_at_once_tell_once(subjects, crm, chat, heard):
+def test_concurrent_watchers_notify_once(subjects, crm, chat, heard):
     started, cleared = heard(signals.alert_started), heard(signals.alert_cleared)
     park(crm)
     assert subjects(0, look=lambda: race(*[watch] * 4)) == ["Parked messages: 1"]
@@ -170,7 +170,7 @@ def test_watchers_at_once_tell_once(subjects, crm, chat, heard):
 @pytest.mark.parametrize(
     "look", [lambda: call_command("outbox", "watch"), supervisor.alert_if_dead], ids=["cron", "up"]
 )
-def test_a_dead_cluster_is_told_of_from_outside_and_clears_when_it_returns(subjects, crm, chat, look):
+def test_a_dead_cluster_is_reported_from_outside_and_clears_when_it_returns(subjects, crm, chat, look):
     run_every_job()
     emit()
     assert subjects(0, 600, look=look) == []
@@ -208,7 +208,7 @@ def test_the_alert_remote_is_watched_for_its_other_work(subjects, chat):
     assert subjects(61) == ["chat is down"]
 
 
-def test_mail_that_fails_is_logged_once_and_sent_when_it_can_be_and_stops_no_other_way(
+def test_mail_that_fails_is_logged_once_and_sent_when_it_can_be_and_stops_no_other_channel(
     subjects, crm, settings, heard, caplog
 ):
     def raising(**arguments):
@@ -298,7 +298,7 @@ def test_a_replayed_message_is_owed_from_then_on(subjects, crm, clock):
     assert (0 <= oldest() < 3600, subjects(0, 600)) == (True, [])
 
 
-def test_a_look_at_an_idle_system_writes_nothing_and_groups_nothing(subjects):
+def test_a_check_of_an_idle_system_writes_nothing_and_groups_nothing(subjects):
     watch()
     with CaptureQueriesContext(connection) as queries:
         watch()

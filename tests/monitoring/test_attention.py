@@ -42,7 +42,7 @@ def test_one_list_covers_every_app_and_says_why(client, root, crm):
     assert sections(page(client, ATTENTION, remote="crm")) == ["messages.parked"]
 
 
-def test_every_trouble_of_every_app_can_be_listed_and_alerted_of(client, root, monkeypatch):
+def test_every_trouble_of_every_app_can_be_listed_and_can_alert(client, root, monkeypatch):
     """Each is given all the rows of its model, so that a lookup or a `why` that is wrong fails here."""
     finished.History()
     for name, panel in panels.registry.items():
@@ -64,7 +64,7 @@ def test_it_shows_only_what_the_viewer_may_view(client, staff, crm):
     assert client.get(ATTENTION).status_code == 403
 
 
-def test_a_long_trouble_shows_its_oldest_rows_and_leaves_when_it_is_put_right(client, root, crm, clock):
+def test_a_long_trouble_shows_its_oldest_rows_and_disappears_when_it_is_fixed(client, root, crm, clock):
     [first] = park(crm)
     clock.shift(5)
     park(crm, 24)

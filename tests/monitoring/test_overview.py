@@ -68,7 +68,7 @@ def test_with_no_work_it_says_what_to_do_first(client, root, receiver):
     assert (part(html, "steps"), words(part(html, "calm"))[:11]) == ("", "All is well")
 
 
-def test_dead_workers_are_said_loudly_to_anyone_who_may_see_work(client, staff, crm, clock):
+def test_dead_workers_are_announced_to_anyone_who_may_see_work(client, staff, crm, clock):
     staff("view_message")
     assert "no heartbeat yet" in words(part(page(client, OVERVIEW), "dead"))
     run_every_job()
@@ -81,7 +81,7 @@ def test_dead_workers_are_said_loudly_to_anyone_who_may_see_work(client, staff, 
     assert ("All is well" in html, 'data-tab="(!) "' in html) == (False, True)
 
 
-def test_each_figure_leads_to_just_its_rows(client, root, crm, declare, clock):
+def test_each_figure_links_to_exactly_its_rows(client, root, crm, declare, clock):
     declare("erp", URL=crm.url, CONCURRENCY=2)
     park(crm, 4)
     api.set_mode("crm", "paused", actor="ada")
@@ -105,7 +105,7 @@ def test_each_figure_leads_to_just_its_rows(client, root, crm, declare, clock):
     assert "Paused: crm" in words(html)
 
 
-def test_an_outage_leads_the_page(client, root, crm):
+def test_an_outage_is_at_the_top_of_the_page(client, root, crm):
     break_down(crm)
     html = page(client, OVERVIEW)
     assert re.fullmatch(r"crm is down For \d+ s : HTTP 503", words(part(html, "outages")))
@@ -187,7 +187,7 @@ def test_a_figure_has_no_link_on_a_site_without_its_list(root, crm):
     assert (words(messages["attention"]), links(messages["attention"])) == ("1", [])
 
 
-def test_it_reads_no_attempt_takes_no_lock_and_asks_no_more_for_more_remotes(client, root, crm, monkeypatch):
+def test_it_reads_no_attempt_takes_no_lock_and_makes_no_more_queries_for_more_remotes(client, root, crm, monkeypatch):
     def queries():
         with CaptureQueriesContext(connection) as captured:
             html = page(client, OVERVIEW)
@@ -203,13 +203,13 @@ def test_it_reads_no_attempt_takes_no_lock_and_asks_no_more_for_more_remotes(cli
     assert len(many) == len(few)
     assert [sql for sql in many if "outbox_attempt" in sql or not sql.startswith("SELECT")] == []
     assert words(part(html, "remotes")).count("Active") == 3
-    assert (bool(part(html, "remote-crm")), "3 calmer remotes are not shown" in html) == (True, True)
+    assert (bool(part(html, "remote-crm")), "3 less urgent remotes are not shown" in html) == (True, True)
 
 
 @pytest.mark.only_on("sqlite")
 def test_watching_does_no_more_work_for_more_finished_rows(client, root):
     def work():
-        """Reading one table through would add 90 steps or more."""
+        """A full scan of one table would add 90 steps or more."""
         for url in (OVERVIEW, f"{OVERVIEW}?remote=crm", ATTENTION, f"{ATTENTION}?remote=crm"):
             assert client.get(url).status_code == 200
         assert listed(client, "/office/outbox/message/?figure=messages.parked.crm") == 50

@@ -95,7 +95,7 @@ def test_a_row_that_is_owed_again_after_it_was_chosen_is_left(old, monkeypatch):
 
 
 @pytest.mark.only_on("postgres")
-def test_a_row_that_someone_holds_is_passed_over(old):
+def test_a_locked_row_is_skipped(old):
     with transaction.atomic():
         Message.objects.select_for_update().get(pk=old[0].pk)
         with in_background(retention.prune) as pruning:

@@ -1,4 +1,4 @@
-"""Bringing trouble about, and reading what the console makes of it."""
+"""Helpers that cause trouble, and read what the monitoring pages show about it."""
 
 import html
 import re

@@ -62,7 +62,7 @@ def clone(sources, tmp_path_factory):
     git = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
     for step in (["init"], ["add", "."], ["commit", "--no-verify", "--message", "All"]):
         run(*git, *step, cwd=folder)
-    # What running it in a clone leaves there.
+    # Files that running the site leaves in a clone.
     for name in (".env", "waybill-data/secret_key", "my-data/secret_key", "outbox/__pycache__/api.pyc"):
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text("Not for others")
@@ -155,7 +155,7 @@ def test_the_installed_wheel_runs_the_demo_and_names_a_missing_extra(installed):
         login = f"{up.url}/admin/login/?next=/admin/"
         form = {"username": "admin", "password": up.password}
         browser.post(login, form | {"csrfmiddlewaretoken": browser.get(login).cookies["csrftoken"]})
-        assert "Practice remote" in browser.get(f"{up.url}/admin/").text
+        assert "Fake remote" in browser.get(f"{up.url}/admin/").text
         for path in ("demo/", "demo/registry/", "static/outbox/board.js", "static/capabilities/admin.css"):
             assert browser.get(f"{up.url}/{path}", allow_redirects=False).status_code == 200, path
     until(lambda: "demo.branch_up" in up.output)

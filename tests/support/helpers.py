@@ -15,7 +15,7 @@ from tests.support.processes import PATIENCE
 
 
 def shared_out(cases):
-    """Cases that take long, each to run in one database's round, in turns."""
+    """Deal slow cases out between the databases, so that each runs on only one."""
     rounds = itertools.cycle(["sqlite", "postgres"])
     return [pytest.param(case, marks=pytest.mark.only_on(next(rounds))) for case in cases]
 
@@ -91,7 +91,7 @@ def race(*functions):
 
 
 class Gate:
-    """An answer that holds its requests until the block ends."""
+    """A response that blocks its requests until the `with` block ends."""
 
     def __init__(self, answer=200):
         self.answer = answer

@@ -22,7 +22,7 @@ def find_program(*names):
 
 
 def free_port():
-    """A port that refuses connections until a server is told to use it. On Linux it is held, so nobody else gets it."""
+    """A port that refuses connections until a server is told to use it. On Linux it is reserved for that."""
     holder = socket.socket()
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind(("127.0.0.1", 0))
@@ -35,11 +35,11 @@ def free_port():
 
 
 def until(condition, timeout=PATIENCE):
-    """Poll for what another process brings about, and return it."""
+    """Poll until another process makes the condition true, and return its value."""
     asked = started = time.monotonic()
     while not (value := condition()):
         assert time.monotonic() < started + timeout, f"still not so after {timeout} s"
-        # A costly question, such as loading a page, must leave the processor to what it asks about.
+        # A costly check, such as loading a page, must leave CPU time for the process that it waits for.
         time.sleep(min(max(2 * (time.monotonic() - asked), 0.05), 0.6))
         asked = time.monotonic()
     return value

@@ -83,7 +83,7 @@ def test_no_path_leaves_the_remote(path):
         ("https://a.example/#hunter2", "fragment"),
     ],
 )
-def test_a_bad_url_is_refused_by_cause_without_being_repeated(url, cause):
+def test_a_bad_url_is_refused_with_its_cause_without_being_repeated(url, cause):
     with pytest.raises(ValueError, match=cause) as caught:
         urls.clean_url(url)
     assert "hunter2" not in str(caught.value)

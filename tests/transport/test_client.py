@@ -260,7 +260,7 @@ def test_tls_goes_through_a_proxys_tunnel(raw_server, certificate, monkeypatch):
 
 @pytest.mark.parametrize("proxied", [False, True])
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
-def test_the_guard_judges_what_the_name_resolves_to(receiver, monkeypatch, host, proxied):
+def test_the_guard_checks_what_the_name_resolves_to(receiver, monkeypatch, host, proxied):
     if proxied:
         monkeypatch.setenv("HTTP_PROXY", receiver.url)
     url = receiver.url.replace("127.0.0.1", host)
@@ -269,7 +269,7 @@ def test_the_guard_judges_what_the_name_resolves_to(receiver, monkeypatch, host,
     assert post(url, guard=(*LOOPBACK, ip_network("::1"))).ok
 
 
-def test_the_address_that_was_judged_is_the_one_that_is_dialled(receiver, monkeypatch):
+def test_the_connection_goes_to_the_address_that_was_checked(receiver, monkeypatch):
     real, answers_in_turn = socket.getaddrinfo, ["127.0.0.2", "127.0.0.1"]
 
     def rebinding(host, *args, **kwargs):
@@ -314,7 +314,7 @@ def test_an_empty_upload_has_a_length(receiver, body):
 
 
 @pytest.mark.parametrize("closes", [True, False])
-def test_a_refusal_in_the_middle_of_an_upload_is_heard(raw_server, closes):
+def test_a_refusal_in_the_middle_of_an_upload_is_read(raw_server, closes):
     heard, heads = threading.Event(), []
 
     def refuse(connection):
@@ -330,7 +330,7 @@ def test_a_refusal_in_the_middle_of_an_upload_is_heard(raw_server, closes):
         with uploader.transfer(method, "/", body=body) as response:
             assert (response.status_code, response.raw.read()) == (507, b"")
         heard.set()
-    # The connection that still owed a body was not used again.
+    # The connection with the unfinished body was not reused.
     assert heads == [b"PUT ", b"GET "]
 
 

@@ -6,7 +6,7 @@ from outbox.transport import exchange
 from tests.transport.test_client import OK, answers, client, post
 
 
-def test_an_answer_reads_the_same_whether_or_not_it_is_taken_for_plain(raw_server, monkeypatch):
+def test_an_answer_reads_the_same_with_and_without_the_fast_path(raw_server, monkeypatch):
     content, plain = [], []
     port = raw_server(lambda connection: answers(content[-1])(connection))
     take_plain = exchange._take_plain
@@ -73,10 +73,10 @@ def test_a_request_is_written_as_a_transfer_is(receiver):
 
 def test_a_header_cannot_smuggle_another(receiver):
     reply = client(receiver.url).request("GET", "/", headers={"X-A": "b\r\nX-C: d"})
-    assert (reply.error, receiver.requests) == ("A header of the request holds a line break or a NUL", [])
+    assert (reply.error, receiver.requests) == ("A header of the request contains a line break or a NUL", [])
 
 
-def test_a_refusal_of_a_large_message_is_heard_though_the_server_hangs_up(raw_server):
+def test_a_refusal_of_a_large_message_is_read_though_the_server_hangs_up(raw_server):
     assert post(raw_server(answers(OK.replace(b"200", b"413"))), bytes(50_000_000)).status == 413
 
 

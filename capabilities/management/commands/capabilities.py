@@ -13,7 +13,7 @@ from outbox.management.subcommands import Group, Subcommands, actor
 
 
 class Command(Subcommands):
-    help = "Switch modules on and off, and see how far each decision has got to the registry."
+    help = "Switch modules on and off, and see whether the registry has each decision."
 
     def add_subcommands(self, group: Group) -> None:
         parser = group.add("list", list_modules)
@@ -36,7 +36,7 @@ class Command(Subcommands):
         group.add("identity", identity)
 
     def prepare(self, **options: Any) -> None:
-        # `keygen` is how a bad or missing key is mended, so it needs neither sound settings nor a database.
+        # `keygen` is used to fix a bad or missing key, so it must work without valid settings or a database.
         if options["run"] is not keygen:
             super().prepare(**options)
 
@@ -69,14 +69,14 @@ def disable(command: Subcommands, *, module: str, reason: str, dry_run: bool, **
 
 
 def retry(command: Subcommands, *, module: str, reason: str, **options: Any) -> None:
-    """End a projection's wait."""
+    """Retry a projection now, without waiting for its backoff."""
     if not api.retry(module, actor=actor(), reason=reason):
         raise CommandError(f"{module} is not waiting: it is undecided, applied or being sent.")
     command.stdout.write(f"{module} is due now. {registry.why_blocked()}".strip())
 
 
 def check_drift(command: Subcommands, *, reason: str, **options: Any) -> None:
-    """Have the registry's list compared with our decisions, by qcluster or `outbox drain`."""
+    """Request a drift check, which qcluster or `outbox drain` then runs."""
     api.check_drift(actor=actor(), reason=reason)
     command.stdout.write(f"The check is due now. {registry.why_blocked()}".strip())
 

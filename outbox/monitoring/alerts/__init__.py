@@ -1,1 +1,1 @@
-"""Alerts: what is found to be wrong, when that starts and clears, and who is told."""
+"""Alerts: finding problems, deciding when an alert starts and clears, and sending notifications."""

@@ -1,4 +1,4 @@
-"""What is wrong at this moment."""
+"""Finding the problems that exist now."""
 
 import math
 from collections.abc import Iterator
@@ -23,20 +23,20 @@ from outbox.options import options
 
 WORKERS = "workers.stale"
 FAILING = "job.failing."
-# Seconds. A cluster that has just started has not run every job yet.
+# Seconds before stale workers raise an alert. A cluster that has just started has not run every job yet.
 WORKERS_DELAY = 30
-# Seconds for old work to go, once an outage has ended or a person has retried it.
+# Seconds before overdue work raises an alert, so that a backlog can drain after an outage or a retry.
 BACKLOG_DELAY = 600
 
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
     key: str
-    # It holds nothing that a user or a remote wrote, so it is safe as a subject or in a chat.
+    # The title contains no text from a user or a remote, so it is safe in a mail subject or a chat.
     title: str
     detail: str
     path: str
-    # It alerts once `since` is this many seconds old, or once it has been found for so long with one `witness`.
+    # The alert starts when `since` is this many seconds old, or when `witness` has been the same for this long.
     delay: float = 0
     since: datetime | None = None
     witness: str = ""
@@ -77,7 +77,7 @@ def of_jobs(heartbeats: list[Heartbeat]) -> Iterator[Finding]:
 def of_remotes() -> Iterator[Finding]:
     for remote in Remote.objects.filter(mode=Remote.Mode.ACTIVE, down_since__isnull=False):
         if remote.name != options().alert_remote or _is_owed_more_than_alerts(remote):
-            detail = _("%(error)s. Its work is kept, spends no attempts, and goes out when it returns.")
+            detail = _("%(error)s. Its work is kept, spends no attempts, and is sent when it is back.")
             yield Finding(
                 key=f"remote.down.{remote.name}",
                 title=_("%(remote)s is down") % {"remote": remote.name},
@@ -89,7 +89,7 @@ def of_remotes() -> Iterator[Finding]:
 
 
 def _without_alerts(rows: QuerySet[Any]) -> QuerySet[Any]:
-    """An alert that cannot be delivered raises no alert."""
+    """Exclude the messages that carry alerts, so that an undeliverable alert does not raise another."""
     return rows.exclude(key__startswith=KEY_PREFIX) if rows.model is Message else rows
 
 
@@ -106,8 +106,8 @@ def of_work() -> list[Finding]:
     for panel in panels.registry.values():
         is_idle = False
         with _reporting_faults(found, f"{panel.name}.overdue", panel.title):
-            # Building a query costs more than running it, so an idle system is asked only the plainest.
-            # Not exists(): hoping for an early match, PostgreSQL would read through finished rows.
+            # Building a query costs more than running it, so run only the simplest one on an idle system.
+            # Use count(): for exists(), PostgreSQL expects an early match and scans the finished rows.
             if panel.owed and (owed := panel.owed()).count():
                 found += _of_backlog(panel, owed)
             else:
@@ -121,7 +121,7 @@ def of_work() -> list[Finding]:
 
 @contextmanager
 def _reporting_faults(found: list[Finding], key: str, rows: object) -> Iterator[None]:
-    """Under the trouble's own key: what cannot be read has not cleared, and silences nothing else."""
+    """Report an exception under the trouble's key, so that its alert stays open and other checks still run."""
     try:
         yield
     except db.UNAVAILABLE:
@@ -132,7 +132,7 @@ def _reporting_faults(found: list[Finding], key: str, rows: object) -> Iterator[
 
 
 def _of_backlog(panel: Panel, owed: QuerySet[Any]) -> Iterator[Finding]:
-    """Work that is neither done nor in trouble: paused, throttled, blocked, or arriving faster than it goes."""
+    """Find overdue work that has no error: it is paused, throttled, blocked, or arriving faster than it is sent."""
     rows = with_remote(_without_alerts(owed).exclude(panel.stopped or Q()), panel.remote)
     for pk, since in rows.values_list("remote_pk").annotate(oldest_since=Min(panel.since)):
         if not since or since > from_now(-options().alert_age):
@@ -141,7 +141,7 @@ def _of_backlog(panel: Panel, owed: QuerySet[Any]) -> Iterator[Finding]:
         title = _("%(work)s for %(remote)s are overdue") if remote else _("%(work)s are overdue")
         detail = _("The oldest has been owed for %(age)s. Each row says why it waits.")
         suffix = f".{remote.name}" if remote else ""
-        # An outage has an alert of its own. It neither starts this one nor clears it.
+        # An outage has its own alert, so it neither starts nor clears this one.
         is_down = bool(remote and remote.is_down and remote.mode == Remote.Mode.ACTIVE)
         yield Finding(
             key=f"{panel.name}.overdue{suffix}",

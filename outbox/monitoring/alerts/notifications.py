@@ -1,4 +1,4 @@
-"""Saying that an alert has started or cleared: in the log, by signal, by mail, and to a remote."""
+"""Notifying that an alert has started or cleared: in the log, by signal, by mail, and to a remote."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -19,9 +19,9 @@ from outbox.models import Alert
 from outbox.options import options
 from outbox.remotes import lookup
 
-# Of the messages that carry alerts.
+# The key prefix of the messages that carry alerts.
 KEY_PREFIX = "waybill-alert-"
-# Seconds: for each step of a mail, unless the host sets a timeout; for the whole of it; and before another try.
+# In seconds: the timeout of each SMTP step unless the host sets one, the lease on a mail, and the wait before a retry.
 MAIL_TIMEOUT = 15
 MAIL_LEASE = 300
 MAIL_RETRY = 60
@@ -58,13 +58,13 @@ def notify(alert: Alert) -> None:
 
 
 def deliver() -> None:
-    """Send the alert remote what is due to it, from this process."""
+    """Send the alert remote's due messages from this process."""
     if remote := lookup.find_remote(options().alert_remote):
         kinds.flush_remote(remote, timeout=5)
 
 
 def mail() -> None:
-    """One mail for all that has happened since the last. If it fails, it stays owed."""
+    """Send one mail for all changes since the last mail. If that fails, it is retried later."""
     due = Alert.objects.filter(mail_owed=True).exclude(due_at__gt=timezone.now()).order_by("pk")
     if not due.exists():
         return
@@ -100,7 +100,7 @@ def _record(alerts: Sequence[Alert], error: str) -> None:
         for alert in alerts:
             leased = alert.write_if_leased(lease=None, due_at=from_now(MAIL_RETRY) if error else None, mail_error=error)
             if leased and not error:
-                # One that has cleared meanwhile is owed another.
+                # An alert that has cleared meanwhile still needs a second mail.
                 Alert.objects.filter(pk=alert.pk, cleared_at=alert.cleared_at).update(mail_owed=False)
 
 

@@ -1,4 +1,4 @@
-"""When an alert starts, and when it clears. Each step is a conditional write, so any number may watch at once."""
+"""Starting and clearing alerts. Each step is a conditional write, so several watchers can run at once."""
 
 from datetime import datetime, timedelta
 from typing import Any
@@ -16,22 +16,22 @@ from outbox.monitoring.alerts.findings import Finding
 from outbox.options import options
 
 WATCH = "outbox.watch"
-# Trouble that keeps coming back must stay away twice as long for each of its alerts in this time, up to an hour.
+# Each earlier alert with the same key in this period doubles the quiet time needed to clear, up to an hour.
 FLAPPING = timedelta(hours=6)
 LONGEST_QUIET = 3600
 
 
 def watch(budget: Budget) -> Counts:
-    """The job. It counts nothing, since it does no work that is owed."""
+    """The job that checks for alerts. It returns no counts, because it performs no owed work."""
     heartbeats = Heartbeat.of_every_job()
-    # Run in the foreground, as by `outbox drain`, no job has a heartbeat, and none is missed.
+    # In the foreground, as under `outbox drain`, jobs write no heartbeats, so do not check them.
     in_a_worker = any(each.job == WATCH and each.is_in_flight for each in heartbeats)
     _check(heartbeats if in_a_worker else None)
     return {}
 
 
 def watch_from_outside() -> None:
-    """The same, for a process that outlives the cluster. With no workers, it delivers the alerts itself."""
+    """Check for alerts from outside the cluster. If the workers are down, also deliver the alerts."""
     heartbeats = Heartbeat.of_every_job()
     _check(heartbeats)
     if any(heartbeat.is_stale for heartbeat in heartbeats):

@@ -1,10 +1,10 @@
-"""The demo: a practice remote, and a part for each app that gives it something to do.
+"""The demo: a fake remote, and a part for each app that generates sample work.
 
 A part is a module with three functions:
 
 - `install()` registers what the cluster needs, and runs in every process;
-- `start(url)` sets its rows up, given the practice remote's URL, and may return a context manager that
-  is held while the demo runs;
+- `start(url)` sets its rows up, given the fake remote's URL, and may return a context manager that
+  stays open while the demo runs;
 - `step()` makes a second's sample traffic.
 """
 
@@ -16,7 +16,7 @@ from outbox.core.connections import meanwhile
 from outbox.site.demo import casino, documents, files, messages, modules
 from outbox.site.demo.fakes import remote
 
-# The first declares the practice remote.
+# The first declares the fake remote.
 PARTS: list[Any] = [messages, casino, modules, files, documents]
 
 
@@ -27,8 +27,8 @@ def install() -> None:
 
 @contextmanager
 def running() -> Iterator[None]:
-    with remote.receiver, ExitStack() as held:
+    with remote.receiver, ExitStack() as stack:
         for part in PARTS:
-            held.enter_context(part.start(remote.receiver.url) or nullcontext())
+            stack.enter_context(part.start(remote.receiver.url) or nullcontext())
         with meanwhile(lambda: [part.step() for part in PARTS], every=1):
             yield

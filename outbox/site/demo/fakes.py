@@ -36,7 +36,7 @@ class FakeRemote:
 
     def _answer(self, request: Request) -> Response:
         if self.mood == Mood.FLAKY and random.random() < 0.5:
-            return Response(500, body={"error": "The practice remote is being flaky."})
+            return Response(500, body={"error": "The fake remote is being flaky."})
         route = self.routes.get(request.path)
         response = route(request) if route else Response(body={"ok": True})
         return replace(response, delay=3) if self.mood == Mood.SLOW else response

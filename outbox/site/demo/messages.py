@@ -68,4 +68,4 @@ def _fails_twice(request: Request) -> Response:
 
 
 def _fails_until_retried(request: Request) -> Response:
-    return _failing(request, ATTEMPTS, Response(422, body={"error": "Once this is parked, retry it and it will pass."}))
+    return _failing(request, ATTEMPTS, Response(422, body={"error": "Once this is parked, a retry will succeed."}))

@@ -1,4 +1,4 @@
-"""A trust registry on the practice remote, a module with settings, and a page that `git-trust` opens."""
+"""A trust registry on the fake remote, a module with settings, and a page that requires `git-trust`."""
 
 from django.contrib import admin
 from django.core.exceptions import BadRequest, PermissionDenied
@@ -33,12 +33,12 @@ def _land_all() -> None:
         _registry.land()
 
 
-_TRICKS = {
+_FAULTS = {
     "refuse": (_registry.refuse, _("Refuses each enable and disable. The projection fails, and is still retried.")),
     "relent": (_registry.relent, _("Stops refusing. Retry a failed projection, and it converges.")),
-    "lag": (_registry.lag, _("Hangs up on the next enable or disable, and holds it back.")),
-    "land": (_land_all, _("Carries out what it held back, even after a later decision. A check finds the drift.")),
-    "forget": (_registry.forget, _("Loses all that is enabled. Check drift now, and it is put right.")),
+    "lag": (_registry.lag, _("Hangs up on the next enable or disable, and delays it until you press Land.")),
+    "land": (_land_all, _("Carries out delayed requests, even after a later decision. A check finds the drift.")),
+    "forget": (_registry.forget, _("Forgets every enabled module. Check drift now restores them.")),
 }
 
 
@@ -49,26 +49,26 @@ def install() -> None:
 def start(url: str) -> None:
     remote.routes[PATH] = _registry
     if ModuleDecision.objects.exists():
-        api.check_drift(actor="demo", reason="The practice registry remembers nothing of its last run.")
+        api.check_drift(actor="demo", reason="The fake registry starts empty each time.")
     else:
         api.enable("polls", "1.0", actor="demo", config={"quorum": 5})
 
 
 def step() -> None:
-    """Decisions are for people to make."""
+    """Do nothing, because staff make the decisions."""
 
 
 def registry(request: HttpRequest) -> HttpResponse:
     if not may(request, "change_remote"):
         raise PermissionDenied
     if request.method == "POST":
-        if request.POST.get("trick") not in _TRICKS:
+        if request.POST.get("fault") not in _FAULTS:
             raise BadRequest
-        _TRICKS[request.POST["trick"]][0]()
+        _FAULTS[request.POST["fault"]][0]()
         return redirect("demo-registry")
     context = {
-        "title": _("The practice registry"),
-        "tricks": {name: meaning for name, (_trick, meaning) in _TRICKS.items()},
+        "title": _("The fake registry"),
+        "faults": {name: meaning for name, (_fault, meaning) in _FAULTS.items()},
         "registry": _registry,
         "enabled": sorted(_registry.enabled),
     }

@@ -16,5 +16,5 @@ def practice(request: HttpRequest) -> HttpResponse:
             raise BadRequest
         remote.become(Mood(request.POST["mood"]))
         return redirect("demo")
-    context = {"title": _("The practice remote"), "moods": Mood.choices, "current": remote.mood}
+    context = {"title": _("The fake remote"), "moods": Mood.choices, "current": remote.mood}
     return render(request, "demo.html", admin.site.each_context(request) | context)

@@ -1,4 +1,4 @@
-// Refreshes the board in place. Nodes are changed and not replaced, so focus, scroll and hover stay put.
+// Refreshes the board in place. Nodes are updated, not replaced, which preserves focus, scroll and hover.
 "use strict";
 {
   const EVERY = 5000;
@@ -41,7 +41,7 @@
     node.remove();
   }
 
-  const isHeld = () => {
+  const isPaused = () => {
     const selection = getSelection();
     return pause.ariaPressed === "true" || (!selection.isCollapsed && board.contains(selection.anchorNode));
   };
@@ -49,21 +49,21 @@
   async function refresh() {
     const started = Date.now();
     clearTimeout(timer);
-    if (!isHeld()) {
+    if (!isPaused()) {
       try {
         const reply = await fetch(url, { redirect: "error", signal: AbortSignal.timeout(30000) });
         const wanted = new DOMParser().parseFromString(await reply.text(), "text/html").getElementById(board.id);
         offline.hidden = Boolean(wanted);
-        if (wanted && !isHeld()) morph(board, wanted);
+        if (wanted && !isPaused()) morph(board, wanted);
       } catch {
         offline.hidden = false;
       }
     }
-    carryOn(Date.now() - started);
+    scheduleRefresh(Date.now() - started);
   }
 
-  // A slow server is asked less often, and so is one whose page is in the background.
-  function carryOn(took) {
+  // Refresh less often when the server is slow or the tab is in the background.
+  function scheduleRefresh(took) {
     document.title = (offline.hidden ? board.dataset.tab : "(?) ") + title;
     clearTimeout(timer);
     timer = setTimeout(refresh, Math.max(document.hidden ? 12 * EVERY : EVERY, Math.min(5 * took, 12 * EVERY)));
@@ -75,5 +75,5 @@
     refresh();
   });
   document.addEventListener("visibilitychange", () => document.hidden || refresh());
-  carryOn(0);
+  scheduleRefresh(0);
 }

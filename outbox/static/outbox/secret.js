@@ -1,4 +1,4 @@
-// A new signing secret is made here, in the browser, so that no reply of the server ever holds one.
+// A new signing secret is made here, in the browser, so that no reply of the server ever contains one.
 "use strict";
 document.addEventListener("DOMContentLoaded", () => {
   for (const input of document.querySelectorAll("input[data-generate]")) {

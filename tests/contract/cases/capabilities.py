@@ -7,7 +7,7 @@ class _Registry(Case):
     remote_name = "registry"
 
     def __init__(self, fixture):
-        self.server = fixture("door")
+        self.server = fixture("listener")
 
 
 class Projections(_Registry):
