@@ -13,6 +13,7 @@ from referencing.jsonschema import DRAFT202012
 
 from capabilities import values
 from capabilities.errors import InvalidConfig, InvalidModule, UnknownModule
+from outbox.core.schema import setting_name
 
 MAX_SLUG_LENGTH = 64
 MAX_VERSION_LENGTH = 16
@@ -103,7 +104,9 @@ class Module:
 
 def _check_authority(authority: object, did: str) -> None:
     if not did:
-        raise ValueError("needs our own DID as its authority: set CAPABILITIES['DID'] or ['SIGNING_KEY']")
+        raise ValueError(
+            f"needs our own DID as its authority: set 'DID' or 'SIGNING_KEY' in {setting_name('CAPABILITIES')}"
+        )
     if not isinstance(authority, str) or authority.strip() != did:
         raise ValueError(f"has the authority {authority!r:.200}, and only our own DID, {did}, can be that")
 

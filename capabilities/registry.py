@@ -5,6 +5,7 @@ from django.utils.translation import gettext as _
 from capabilities.options import options
 from outbox import options as outbox_options
 from outbox.core.backoff import RetryPolicy
+from outbox.core.schema import setting_name
 from outbox.engine import reasons
 from outbox.models import Remote
 from outbox.remotes import lookup
@@ -21,9 +22,12 @@ def why_missing() -> str:
     """Why there is no remote to send to, in a sentence; empty if there is one."""
     name = options().registry
     if not name:
-        return _("No registry is set in CAPABILITIES['REGISTRY'].")
+        return _("No registry is set in %s.") % setting_name("CAPABILITIES", "REGISTRY")
     if name not in outbox_options.options().remotes and not lookup.find_remote(name):
-        return _("There is no remote named %(name)r, which CAPABILITIES['REGISTRY'] names.") % {"name": name}
+        return _("There is no remote named %(name)r, which %(setting)s names.") % {
+            "name": name,
+            "setting": setting_name("CAPABILITIES", "REGISTRY"),
+        }
     return ""
 
 

@@ -11,6 +11,7 @@ from django.core.exceptions import ImproperlyConfigured
 
 from capabilities.options import options
 from capabilities.transport import Exchange
+from outbox.core.schema import setting_name
 from outbox.core.text import one_line
 from outbox.engine.results import Failure, Result
 from outbox.models import Remote
@@ -78,7 +79,7 @@ def timestamp() -> str:
 def document_for(task: str, payload: dict[str, Any]) -> dict[str, Any]:
     ours, now = options(), timestamp()
     if ours.signing_key is None:
-        raise ImproperlyConfigured("CAPABILITIES['SIGNING_KEY'] is not set.")
+        raise ImproperlyConfigured(f"{setting_name('CAPABILITIES', 'SIGNING_KEY')} is not set.")
     document = {
         "id": uuid.uuid4().urn,
         "type": type_of(task),

@@ -11,6 +11,7 @@ from django.db import DEFAULT_DB_ALIAS, connection, router
 from outbox import loading, options
 from outbox.apps import is_migrated
 from outbox.core.leases import Leased
+from outbox.core.schema import setting_name
 from outbox.engine.cluster import BROKER
 from outbox.models import Remote
 
@@ -119,7 +120,7 @@ def check_reverse_accessors(**kwargs: Any) -> list[CheckMessage]:
 
 
 def check_alert_remote(databases: Sequence[str] | None = None, **kwargs: Any) -> list[CheckMessage]:
-    text = "OUTBOX['ALERT_REMOTE'] is {!r}, but there is no such remote."
+    text = setting_name("OUTBOX", "ALERT_REMOTE") + " is {!r}, but there is no such remote."
     return missing_remotes([options.read()[0].alert_remote], databases, text, id="outbox.W004")
 
 
@@ -130,7 +131,7 @@ def missing_remotes(names: Iterable[str], databases: Sequence[str] | None, text:
     if not (missing and databases and is_migrated()):
         return []
     missing -= set(Remote.objects.values_list("name", flat=True))
-    hint = "Declare it in OUTBOX['REMOTES'], or add it with `outbox remote add`."
+    hint = f"Declare it in {setting_name('OUTBOX', 'REMOTES')}, or add it with `outbox remote add`."
     return [Warning(text.format(name), hint=hint, id=id) for name in sorted(missing)]
 
 

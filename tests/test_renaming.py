@@ -81,10 +81,10 @@ def test_the_command_finishes_a_rename_that_was_not_recognised(only, receiver):
     with pytest.raises(CommandError, match="rename it there first"):
         command("outbox", "remote", "rename", "crm", "sales")
     only("sales", TOKEN="newer")
-    call_command("migrate", verbosity=0)
+    assert api.push_snapshot("sales", "/state", {})
     assert command("outbox", "remote", "rename", "crm", "sales") == "crm is now named sales.\n"
     assert (api.flush(), names()) == ({"delivered": 1}, ["sales"])
-    assert receiver.requests[0].headers["Authorization"] == "Bearer newer"
+    assert receiver.requests[-1].headers["Authorization"] == "Bearer newer"
 
 
 def test_a_name_that_has_a_history_of_its_own_is_refused(only, receiver):

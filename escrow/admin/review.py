@@ -17,6 +17,7 @@ from escrow.options import options
 from escrow.values import to_units
 from outbox.admin.base import Page, permission
 from outbox.admin.display import grouped
+from outbox.core.schema import setting_name
 from outbox.engine import reasons
 
 
@@ -52,7 +53,9 @@ def why_held(row: Crossing | Order) -> str:
 
 def why_unpolled(crossing: Crossing) -> str:
     unlisted = crossing.remote.name not in options().remotes
-    return reasons.of_remote(crossing.remote) or (_("Its remote is not in ESCROW['REMOTES'].") if unlisted else "")
+    return reasons.of_remote(crossing.remote) or (
+        _("Its remote is not in %s.") % setting_name("ESCROW", "REMOTES") if unlisted else ""
+    )
 
 
 def _if_approved(row: Crossing | Order) -> list[str]:

@@ -47,7 +47,7 @@ def _condition(remote: Remote) -> tuple[str, str, str]:
     if remote.mode == Remote.Mode.PAUSED:
         return "warn", _("Paused"), _("Work is queued, and waits until the remote is resumed.")
     if remote.is_withdrawn:
-        return "bad", _("Withdrawn"), _("It is no longer in OUTBOX['REMOTES']. Its backlog is kept.")
+        return "bad", _("Withdrawn"), _("It is no longer in the settings. Its backlog is kept.")
     if remote.is_down:
         text = _("Down since %(since)s: %(error)s. No attempts are being spent. The next probe is due at %(probe)s.")
         times = {"since": moment(remote.down_since), "probe": moment(remote.probe_at)}

@@ -8,6 +8,7 @@ from django.utils import timezone
 from outbox.core import schema
 from outbox.core.db import write_transaction
 from outbox.core.leases import write
+from outbox.core.schema import setting_name
 from outbox.documents import peers, protocol, queue, states
 from outbox.documents.errors import DocumentClosed, DocumentStalled, InvalidDocument
 from outbox.documents.models import Document, Envelope
@@ -34,7 +35,7 @@ def propose(peer: str | Remote, *, title: str, ack_timeout: int = ACK_TIMEOUT) -
     """Start a document with a peer. It can be published to at once."""
     node, remote = our_node(), lookup.get_remote(peer)
     if remote.name == node:
-        raise InvalidDocument(f"{node!r} is our own OUTBOX['NODE']. A peer is named after the other side's.")
+        raise InvalidDocument(f"{node!r} is our own {setting_name('OUTBOX', 'NODE')}. Use the peer's name.")
     try:
         peers.transport_to(remote, node, remote.name)
     except UnusableRemote as error:

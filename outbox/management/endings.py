@@ -10,7 +10,6 @@ from django import db
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import CommandError
 
-from outbox.core.spelling import as_typed
 from outbox.errors import OutboxError
 
 
@@ -24,11 +23,8 @@ def explaining() -> Iterator[None]:
     """Raise a user's mistake as a CommandError. `--traceback` still shows where it came from."""
     try:
         yield
-    except CommandError as error:
-        error.args = (as_typed(str(error)),)
-        raise
     except (OutboxError, ImproperlyConfigured) as error:
-        raise CommandError(as_typed(str(error))) from error
+        raise CommandError(str(error)) from error
     except db.Error as error:
         cause = " ".join(str(error).split()).rstrip(".")
         raise CommandError(f"Cannot use the database {database_name()}: {cause}.") from error

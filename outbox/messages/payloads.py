@@ -5,6 +5,7 @@ from typing import Any
 
 from django.core.serializers.json import DjangoJSONEncoder
 
+from outbox.core.schema import setting_name
 from outbox.errors import InvalidMessage
 from outbox.options import options
 from outbox.transport import urls
@@ -24,7 +25,9 @@ def freeze(payload: object) -> bytes:
     body = bytes(payload) if isinstance(payload, bytes | bytearray | memoryview) else _encode(payload)
     limit = options().max_payload_bytes
     if len(body) > limit:
-        raise InvalidMessage(f"The payload is {len(body):,} bytes, over OUTBOX['MAX_PAYLOAD_BYTES'] ({limit:,}).")
+        raise InvalidMessage(
+            f"The payload is {len(body):,} bytes, over {setting_name('OUTBOX', 'MAX_PAYLOAD_BYTES')} ({limit:,})."
+        )
     return body
 
 

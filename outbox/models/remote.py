@@ -7,6 +7,7 @@ from django.utils.translation import gettext_lazy as _
 from django.views.decorators.debug import sensitive_variables
 
 from outbox.core.leases import differing, write
+from outbox.core.schema import setting_name
 from outbox.errors import UnusableRemote
 from outbox.options import options
 from outbox.remotes import vault
@@ -127,7 +128,7 @@ class Remote(models.Model):
     def whole_url(self) -> str:
         """The URL with its path and query. Raises UnusableRemote if they cannot be read."""
         if self.is_withdrawn:
-            raise UnusableRemote(f"{self.name} is no longer in OUTBOX['REMOTES'].")
+            raise UnusableRemote(f"{self.name} is no longer in {setting_name('OUTBOX', 'REMOTES')}.")
         return self.config.url if self.is_declared else str(vault.unseal(self.sealed_url).get("url", self.url))
 
     @sensitive_variables()

@@ -11,6 +11,7 @@ from django.views.decorators.debug import sensitive_variables
 from outbox.core import log
 from outbox.core.db import write_transaction
 from outbox.core.leases import differing
+from outbox.core.schema import setting_name
 from outbox.engine.actions import hurry, probe_now
 from outbox.errors import InvalidRemote, UnusableRemote
 from outbox.models import AuditEntry, Remote
@@ -117,7 +118,9 @@ def plan_changes(remote: Remote, given: dict[str, Any], *, guarded: bool) -> dic
     """The columns that saving these values would change. Raises InvalidRemote, and writes nothing."""
     check_name(remote.name)
     if remote.is_declared:
-        raise InvalidRemote("name", f"{remote.name!r} is declared in OUTBOX['REMOTES']; change it there")
+        raise InvalidRemote(
+            "name", f"{remote.name!r} is declared in {setting_name('OUTBOX', 'REMOTES')}; change it there"
+        )
     changes = _url_changes(remote, given, guarded=guarded)
     if guarded and "url" in changes and remote.url and urls.origin(changes["url"]) != urls.origin(remote.url):
         given = dict.fromkeys(CREDENTIALS) | given

@@ -6,6 +6,7 @@ from django.utils import timezone
 
 from outbox.core import sql
 from outbox.core.db import write_transaction
+from outbox.core.schema import setting_name
 from outbox.core.text import is_storable
 from outbox.errors import InvalidMessage, InvalidRemote, UnknownRemote
 from outbox.models import Remote
@@ -40,7 +41,7 @@ def get_remote(name: str | Remote) -> Remote:
         return remote
     raise UnknownRemote(
         f"There is no remote named {str(name)!r}. "
-        "Declare it in OUTBOX['REMOTES'], or add it with `outbox remote add` or in the admin."
+        f"Declare it in {setting_name('OUTBOX', 'REMOTES')}, or add it with `outbox remote add` or in the admin."
     )
 
 

@@ -1,18 +1,21 @@
 """Giving a remote another name. Its row stays the same, so it keeps its backlog, its keys and its money."""
 
+from contextlib import suppress
+
 from django.db import IntegrityError
-from django.db.models import ManyToOneRel, QuerySet
+from django.db.models import ManyToOneRel, ProtectedError, QuerySet
 
 from outbox.core.db import write_transaction
+from outbox.core.leases import Leased, Owed
 from outbox.errors import InvalidRemote
-from outbox.models import AuditEntry, Remote
+from outbox.models import Attempt, AuditEntry, Remote, Tally
 from outbox.options import options
 from outbox.remotes import config
 from outbox.remotes.config import fingerprints
 
 
 def rename(remote: Remote, name: str, *, actor: object, reason: str) -> None:
-    """Rename a locked row. A row that settings have made under the new name gives way if nothing has used it."""
+    """Rename a locked row. A row that settings have made under the new name gives way if it owes nothing."""
     config.check_name(name)
     if name in options().remotes and remote.source != Remote.Source.SETTINGS:
         # Its backlog would go to the declared URL, and `migrate` would delete its secrets.
@@ -20,7 +23,7 @@ def rename(remote: Remote, name: str, *, actor: object, reason: str) -> None:
     if name == remote.name:
         raise InvalidRemote("name", f"must differ from {name!r}, which it has now")
     if other := Remote.objects.select_for_update().filter(name=name).first():
-        if other.source != Remote.Source.SETTINGS or _is_used(other):
+        if other.source != Remote.Source.SETTINGS or not _give_way(other, remote):
             raise InvalidRemote("name", f"{name!r} belongs to another remote, and two histories cannot be merged")
         if other.mode != Remote.Mode.ACTIVE:
             remote.write(mode=other.mode)
@@ -51,6 +54,16 @@ def follow_settings(name: str) -> None:
             rename(rows[0], name, actor="settings", reason="The same URL and credentials have a new name.")
 
 
-def _is_used(remote: Remote) -> bool:
-    relations = [each for each in Remote._meta.get_fields(include_hidden=True) if isinstance(each, ManyToOneRel)]
-    return any(QuerySet(each.field.model).filter(**{each.field.name: remote}).exists() for each in relations)
+def _give_way(other: Remote, remote: Remote) -> bool:
+    """Clear a remote of its polls, snapshots and attempts, so that it can be deleted. False if it has anything else."""
+    relations = [each.field for each in Remote._meta.get_fields(include_hidden=True) if isinstance(each, ManyToOneRel)]
+    for field in relations:
+        rows, model = QuerySet(field.model).filter(**{field.name: other}), field.model
+        if model in {Attempt, Tally}:
+            rows.update(remote=remote)
+        elif issubclass(model, Leased) and not issubclass(model, Owed):
+            with suppress(ProtectedError):
+                rows.delete()
+        if rows.exists():
+            return False
+    return True

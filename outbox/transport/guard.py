@@ -4,6 +4,8 @@ import socket
 from collections.abc import Iterable
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
 
+from outbox.core.schema import setting_name
+
 Network = IPv4Network | IPv6Network
 
 _NAT64 = IPv6Network("64:ff9b::/96")
@@ -14,7 +16,7 @@ _SPECIAL = (IPv4Network("192.0.0.0/24"), IPv4Network("192.88.99.0/24"), IPv6Netw
 
 class BlockedAddress(Exception):
     def __init__(self, address: str) -> None:
-        super().__init__(f"{address} is not a public address, and not in OUTBOX['ALLOWED_NETWORKS']")
+        super().__init__(f"{address} is not a public address, and not in {setting_name('OUTBOX', 'ALLOWED_NETWORKS')}")
 
 
 def is_allowed(address: str, networks: Iterable[Network] = ()) -> bool:

@@ -8,6 +8,7 @@ from capabilities.models import ModuleDecision
 from capabilities.options import options as settings
 from capabilities.proofs import SigningKey, new_secret_key
 from capabilities.reading import STATUSES
+from outbox.core.schema import setting_name
 from outbox.management import arguments, inputs
 from outbox.management.subcommands import Group, Subcommands, actor
 
@@ -91,7 +92,9 @@ def identity(command: Subcommands, **options: Any) -> None:
     """Show what a registry must know to trust us: our DID, the key's id and the public key."""
     ours = settings()
     if ours.signing_key is None:
-        raise CommandError("CAPABILITIES['SIGNING_KEY'] is not set. `capabilities keygen` makes one.")
+        raise CommandError(
+            f"{setting_name('CAPABILITIES', 'SIGNING_KEY')} is not set. `capabilities keygen` makes one."
+        )
     command.stdout.write(f"DID         {ours.did}\nKey id      {ours.key_id}\nPublic key  {ours.signing_key.public}")
 
 
