@@ -62,12 +62,10 @@ def _download(remote: Remote, path: str, file: IO[bytes]) -> Reply:
     status, problem = None, ""
     deadline = time.monotonic() + client.endpoint.timeout
     try:
-        with client.transfer("GET", path) as response:
+        with client.transfer("GET", path, deadline=deadline) as response:
             status = response.status_code
             while block := response.raw.read1(_BLOCK, decode_content=True):
                 file.write(block)
-                if time.monotonic() > deadline:
-                    raise TimeoutError
                 if file.tell() > MAX_REPLY_BYTES:
                     problem = f"The reply is longer than {MAX_REPLY_BYTES:,} bytes, so only its start was read"
                     break

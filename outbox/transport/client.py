@@ -127,18 +127,19 @@ class Client:
         body: bytes | Stream | None = None,
         headers: Mapping[str, str] | None = None,
         repeatable: bool = False,
+        deadline: float | None = None,
     ) -> Iterator[requests.Response]:
         """Stream an upload or a download of any size. The timeout applies to each read and write.
 
         Failures raise NETWORK_ERRORS. A `repeatable` request is sent once more if the server closes a pooled
-        connection just as we use it.
+        connection just as we use it. A `deadline`, by the monotonic clock, bounds the whole transfer instead.
         """
         url = urls.join(self.endpoint.url, path)
         stream = None if isinstance(body, bytes) else body
         start = 0 if stream is None else stream.tell()
         with ExitStack() as stack:
             for first in (True, False):
-                limits = self._limits(None)
+                limits = self._limits(deadline)
                 try:
                     response = stack.enter_context(self._send(method, url, body, headers, limits))
                     break

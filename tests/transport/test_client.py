@@ -73,6 +73,14 @@ def test_the_timeout_bounds_a_server_that_reads_slowly(raw_server):
     assert post(raw_server(sips), b"x" * 64_000_000, timeout=0.5).error == "Timed out after 0.5 s"
 
 
+@pytest.mark.parametrize("start", [b"HTTP/1.1 200 OK\r\nX-Slow: ", b"HTTP/1.1 200 OK\r\n\r\n"], ids=["head", "body"])
+def test_a_deadline_bounds_a_transfer_that_trickles(raw_server, start):
+    slow = client(raw_server(trickles(start, b"x", end=b"\r\n\r\n")), timeout=5)
+    with pytest.raises(NETWORK_ERRORS) as raised, slow.transfer("GET", "/", deadline=time.monotonic() + 0.3) as reply:
+        reply.raw.read()
+    assert slow.describe(raised.value).startswith("Timed out")
+
+
 def test_the_timeout_bounds_a_handshake_that_trickles(raw_server):
     port = raw_server(trickles(b"\x16\x03\x03\x01\x90", b"\0"))
     assert post(f"https://127.0.0.1:{port}", timeout=0.5).error == "Timed out after 0.5 s"
