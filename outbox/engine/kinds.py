@@ -111,6 +111,10 @@ class Kind(Generic[Row]):
     def rows(self) -> Any:
         return self.model._default_manager
 
+    def owns(self, row: Any, /) -> bool:
+        """Kinds that share a model say here which rows are theirs."""
+        return isinstance(row, self.model)
+
     def of_remote(self, remote: Remote) -> Any:
         return self.rows.filter(remote=remote)
 

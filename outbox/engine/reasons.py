@@ -6,7 +6,7 @@ from django.utils import timezone
 from django.utils.translation import gettext as _
 
 from outbox.core.times import moment
-from outbox.engine.kinds import Reason, kind_of
+from outbox.engine.kinds import Reason, registry
 from outbox.models import Remote
 from outbox.remotes.health import breakers_of
 
@@ -20,7 +20,7 @@ def of_remote(remote: Remote) -> str:
 
 def of_row(row: Any) -> Reason:
     """The sentence is empty for a row that is not waiting for anything."""
-    kind = kind_of(type(row))
+    kind = next(kind for kind in registry.values() if kind.owns(row))
     if row.is_in_flight:
         return _("In progress now."), None
     blocked = kind.blocked_by(row)
