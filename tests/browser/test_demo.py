@@ -130,7 +130,7 @@ def test_a_module_is_enabled_its_gated_page_opens_and_a_refusal_and_drift_are_fi
     cause_fault("Refuse")
     decide("Disable", up.password)
     watch_card("Failed")
-    expect(card).to_contain_text("Its last attempt failed: permissionDenied")
+    expect(card).to_contain_text(re.compile("Backing off until .* after: permissionDenied"))
     assert demo.goto("/demo/signers/").status == 404
     cause_fault("Relent")
     demo.goto(CATALOGUE)
