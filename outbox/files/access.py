@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from outbox.core import log
+from outbox.core.connections import borrow
 from outbox.core.spelling import dotted_name
 from outbox.files.models import Node, PendingOp
 
@@ -11,6 +12,8 @@ Hook = Callable[[PendingOp, Node], object]
 H = TypeVar("H", bound=Hook)
 
 hooks: dict[str, Hook] = {}
+# The data of a result that is a denial.
+DENIED = object()
 
 
 def access_hook(hook: H) -> H:
@@ -27,8 +30,9 @@ def denial(op: PendingOp, nodes: Iterable[Node]) -> str:
     for node in nodes:
         for name, hook in hooks.items():
             try:
-                if not hook(op, node):
-                    return f"{name} denies access to /{node.path}"
+                with borrow():
+                    if not hook(op, node):
+                        return f"{name} denies access to /{node.path}"
             except Exception as error:
                 text = f"{name} raised {type(error).__name__}"
                 # It is asked again every few seconds.

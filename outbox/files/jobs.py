@@ -1,18 +1,12 @@
 """This app's jobs."""
 
 from outbox.core.jobs import Job
-from outbox.files import drain, queue, tidying
-from outbox.files.models import PendingOp
+from outbox.engine import executor
+from outbox.files import queue, tidying
+from outbox.files.kinds import Files
 
 JOBS = (
-    # No timeout: an upload takes as long as it takes, and silence on its connection is what ends it.
-    Job(
-        name=queue.DRAIN,
-        run=drain.drain,
-        every=15,
-        timeout=None,
-        next_due=drain.next_due,
-        owed=lambda: PendingOp.objects.owed().count(),
-    ),
+    # It has no timeout, because an upload may take hours. A request ends when its connection falls silent.
+    executor.job_for(queue.DRAIN, [Files()], timeout=None),
     Job(name="files.tidy", run=tidying.tidy, every=3600, budget=60, housekeeping=True),
 )

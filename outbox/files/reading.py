@@ -10,10 +10,8 @@ from typing import IO, TypeVar
 from django.db import transaction
 from django.utils import timezone
 
-from outbox.core import db, sql
-from outbox.engine.cluster import wake
 from outbox.errors import UnusableRemote
-from outbox.files import merging, queue, sides, sight, staging, tree
+from outbox.files import availability, merging, sides, sight, staging, tree
 from outbox.files.backends import backend_for
 from outbox.files.backends.base import Backend, Entry, Failed, Offline
 from outbox.files.changes import shown
@@ -23,7 +21,6 @@ from outbox.files.options import staging_dir
 from outbox.files.sides import Side
 from outbox.files.staging import staged_blob
 from outbox.models import Remote
-from outbox.remotes.health import Health
 
 T = TypeVar("T")
 Path = Sequence[str]
@@ -37,6 +34,8 @@ class Reader:
         self.trusting = trusting
         # Why the remote cannot be asked. An open breaker is taken at its word, until that leaves us with no answer.
         self.offline = "It is switched off" if remote.mode == Remote.Mode.OFF else ""
+        if not self.offline and availability.is_throttled(remote):
+            self.offline = remote.last_error or "It has asked us to wait"
         self._presumed = not self.offline and remote.probe_at is not None and remote.probe_at > timezone.now()
         if self._presumed:
             self.offline = remote.last_error or "It is down"
@@ -59,7 +58,7 @@ class Reader:
                 return request(backend_for(self.remote.get_endpoint()))
             except (Offline, UnusableRemote) as error:
                 self.offline = str(error)
-                transaction.on_commit(self._note_outage, robust=True)
+                transaction.on_commit(functools.partial(availability.report, self.remote, error), robust=True)
             except Failed as error:
                 raise Unavailable(f"Cannot read {shown(path)} on {self.remote}: {error}.") from None
         if needed:
@@ -68,18 +67,6 @@ class Reader:
 
     def _unknown(self, path: Path) -> Unavailable:
         return Unavailable(f"Only {self.remote} can tell about {shown(path)}: {self.offline.rstrip('.')}.")
-
-    def _note_outage(self) -> None:
-        """Open the breaker, so that other reads do not wait for a hanging remote. The drain probes it at once."""
-        if self.remote.is_down or not self.offline:
-            return
-        with db.write_transaction():
-            for remote in sql.take(Remote, "WHERE id = %s AND down_since IS NULL", [self.remote.pk]):
-                health = Health(remote, "files")
-                health.failed(self.offline, None, probe=False, to_open=1)
-                health.probe_now()
-                health.save()
-                wake(queue.DRAIN)
 
     def _refresh(self, folder: Node, only: str | None, path: Path, *, needed: bool) -> bool | None:
         request = functools.partial(merging.refresh, folder=folder, only=only, trusting=self.trusting)

@@ -2,46 +2,31 @@
 
 from datetime import datetime, timedelta
 
+from outbox.core import log
 from outbox.core.announcements import announce
-from outbox.core.backoff import Backoff
 from outbox.core.outcomes import Done, Outcome, Retry, Wait
 from outbox.files import conflicts, merging, queue, settling, signals, tree
-from outbox.files.backends.base import Full, Offline, Versions
+from outbox.files.backends.base import Versions
 from outbox.files.models import Node, PendingOp
 from outbox.files.staging import Blob
 from outbox.files.step_results import Clash, Gone, Landed, Outdated, Result, SameFile, SameName, Setback, Withdrawn
 
 Kind = PendingOp.Kind
 
-BACKOFF = Backoff(base=4, cap=300)
 FAILURES_TO_ALARM = 6
 # For a denial or a full remote, which spend no attempts.
 PATIENCE = timedelta(seconds=300)
-FULL_REST = 60
 
 
-def outcome_of(op: PendingOp, result: Result) -> Outcome:
+def why_not_done(result: Result) -> str:
+    """Why a step that did not fail must be planned again. Empty for any other result."""
     if isinstance(result, Clash):
-        return Wait(error="Someone else's file is in the way")
-    if isinstance(result, Outdated):
-        return Wait(error=str(result))
+        return "Someone else's file is in the way"
     if isinstance(result, SameFile | SameName):
-        return Wait(error="The remote takes another spelling for the same name")
+        return "The remote takes another spelling for the same name"
     if isinstance(result, Withdrawn):
-        return Wait(error="It had not happened, and a later change takes its place")
-    if not isinstance(result, Setback):
-        return Done()
-    if isinstance(result.error, Offline):
-        return Wait(error=str(result.error))
-    if isinstance(result.error, Full):
-        # Behind the others when the rest is over: a smaller file may fit.
-        return Wait(error=str(result.error), delay=FULL_REST + 1)
-    return failure(op, str(result.error))
-
-
-def failure(op: PendingOp, error: str) -> Retry:
-    """An operation is never given up: its bytes may be the only copy."""
-    return Retry(error=error, delay=BACKOFF.delay(op.attempts))
+        return "It had not happened, and a later change takes its place"
+    return str(result) if isinstance(result, Outdated) else ""
 
 
 def record(op: PendingOp, result: Result, outcome: Outcome, now: datetime) -> None:
@@ -50,6 +35,9 @@ def record(op: PendingOp, result: Result, outcome: Outcome, now: datetime) -> No
     elif isinstance(result, Setback):
         if result.unanswered:
             op.write(unanswered_at=now)
+        if isinstance(outcome, Retry) and op.attempts in {1, FAILURES_TO_ALARM}:
+            fields = {"remote": op.remote.name, "attempts": op.attempts, "error": outcome.error}
+            log.warning("files.operation_failed", id=op.pk, **fields)
         put_back(op, outcome, now, unsettled=result.unsettled)
     elif isinstance(result, SameFile):
         put_back(op, outcome, now, unsettled=result.unsettled)

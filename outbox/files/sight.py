@@ -15,10 +15,10 @@ from django.db.models import Q
 from django.utils import timezone
 
 from outbox.files import matching, names, queue, tree
+from outbox.files.availability import check_root
 from outbox.files.backends.base import Backend, Entry, Failed
 from outbox.files.backends.spellings import fold, interim_path
 from outbox.files.models import Node, PendingOp
-from outbox.files.steps import probe
 
 T = TypeVar("T")
 TRIES = 8
@@ -162,7 +162,7 @@ def refresh(
     before = _Folder(folder.pk, only)
     paths, entries = ask(folder.pk, request)
     if entries is None and (only is None or before.placed):
-        probe(backend)
+        check_root(backend)
 
     def news() -> _News:
         # A folder that is half moved shows only a part of itself.

@@ -147,7 +147,7 @@ def open_blob(blob: Blob) -> IO[bytes]:
         raise StagingError(
             f"This machine cannot read the staged bytes in {path}: {error.strerror}. "
             "Every machine must share the staging folder."
-        ) from None
+        ) from error
     if (size := os.fstat(file.fileno()).st_size) != blob.size:
         file.close()
         raise StagingError(f"The staged bytes in {path} are damaged: there are {size:,}, and not {blob.size:,}.")

@@ -11,7 +11,7 @@ from outbox.core import bulk
 from outbox.engine.actions import hurry
 from outbox.engine.cluster import wake
 from outbox.errors import InvalidArgument
-from outbox.files import queue, settling, tree
+from outbox.files import availability, queue, settling, tree
 from outbox.files.errors import NotSettled
 from outbox.files.models import Conflict, Node, PendingOp
 from outbox.files.reading import Reader
@@ -29,7 +29,8 @@ def retry(operations: PendingOp | QuerySet[PendingOp], *, actor: object, reason:
     def act(ops: list[PendingOp]) -> None:
         PendingOp.objects.filter(pk__in=[op.pk for op in ops]).update(due_at=timezone.now())
         remote = lookup.lock(ops[0].remote_id)
-        remote.write(held_until=None)
+        if availability.is_full(remote):
+            remote.write(held_until=None)
         hurry(remote)
         wake(queue.DRAIN)
 

@@ -6,15 +6,18 @@ look lets a repeat recognise its own work.
 
 import contextlib
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property, partial
 from posixpath import basename, dirname
 
+from outbox.core.connections import borrow
 from outbox.core.leases import LEASE_MARGIN, from_now
 from outbox.files import matching, names, sides, staging
-from outbox.files.backends.base import Backend, Entry, Failed, Full, Offline
+from outbox.files.availability import check_root, diagnose
+from outbox.files.backends.base import Backend, BadSource, Entry, Failed, Full, LocalFault, Offline
+from outbox.files.backends.common import local_or
 from outbox.files.backends.spellings import are_one, fold, interim_path
 from outbox.files.contents import LARGE, RemoteFile, Write
 from outbox.files.errors import StagingError
@@ -44,18 +47,12 @@ MAX_SPARED = 100
 SKEW = timedelta(seconds=2)
 
 
-def probe(backend: Backend) -> None:
-    """Raise unless the drive is there. Without its root, everything else would seem to have been deleted."""
-    root = backend.stat("")
-    if root is None or not root.is_folder:
-        raise Offline("There is no folder at the drive's URL")
-
-
 @dataclass(kw_only=True)
 class Step:
     op: PendingOp
     node: Node
-    backend: Backend
+    # What the access hooks are asked about.
+    touched: Sequence[Node]
     timeout: float
     # It has been started before, and what came of that is not known.
     replay: bool
@@ -71,17 +68,22 @@ class Step:
     like_source: Mapping[str, Node]
     like_target: Mapping[str, Node]
 
-    def run(self) -> Result:
-        self.unsettled, self.unanswered = self.replay, False
+    def run(self, backend: Backend) -> Result:
+        self.backend, self.unsettled, self.unanswered = backend, self.replay, False
         try:
             return self._carry_out()
         except (Clash, Outdated, SameFile, SameName, Withdrawn) as turned_back:
             return turned_back
         except StagingError as error:
-            return Setback(error=Failed(str(error)), unsettled=self.replay)
+            return Setback(error=local_or(BadSource, error)(str(error)), unsettled=self.replay)
+        except OSError as error:
+            # A library may open a file of its own, outside any request.
+            if local_or(Failed, error) is not LocalFault:
+                raise
+            return Setback(error=LocalFault(str(error.strerror)), unsettled=self.unsettled or self.may_land)
         except Failed as error:
             unsettled = self.unsettled or self.may_land
-            return Setback(error=self._blamed(error), unsettled=unsettled, unanswered=self.unanswered)
+            return Setback(error=diagnose(backend, error), unsettled=unsettled, unanswered=self.unanswered)
 
     def _carry_out(self) -> Settled:
         self._check_spellings()
@@ -111,20 +113,12 @@ class Step:
             if are_one(self.backend, target, path) and not are_one(self.backend, source, path):
                 raise SameName(node.pk)
 
-    def _blamed(self, error: Failed) -> Failed:
-        """One operation that always times out must not pass for an outage, and hold the drive for ever."""
-        if isinstance(error, Offline):
-            try:
-                probe(self.backend)
-            except Failed:
-                return error
-            return Failed(str(error))
-        return error
-
     def keep_lease(self, *, margin: float) -> bool:
         """Renew the lease unless it outlasts another request by `margin` seconds. False if it has been lost."""
-        due_at = self.op.due_at
-        return bool(due_at and due_at > from_now(self.timeout + margin)) or self.op.renew(self.timeout + LEASE_MARGIN)
+        if self.op.due_at and self.op.due_at > from_now(self.timeout + margin):
+            return True
+        with borrow():
+            return self.op.renew(self.timeout + LEASE_MARGIN)
 
     def _about_to_change(self) -> None:
         self.unsettled = True
@@ -178,7 +172,7 @@ class Step:
     def _make_folders(self, path: str) -> bool:
         """Make a folder that someone has removed, or one of our own. True if another try may work."""
         if not path:
-            probe(self.backend)
+            check_root(self.backend)
             return False
         if entry := self.backend.stat(path):
             if not entry.is_folder:
@@ -233,7 +227,7 @@ class Step:
             # An earlier request of ours may have removed the old file, and not yet put the new one in its place.
             if op.kind == Kind.CREATE or self.may_land:
                 return None
-            probe(self.backend)
+            check_root(self.backend)
             raise Clash(Cause.LOST, None)
         file = RemoteFile(self.backend, op.target, entry)
         # On a repeat, ours first: a large file may have kept its version.
@@ -275,7 +269,7 @@ class Step:
                 return Landed(name=basename(interim)) if self.backend.stat(target) and not self.may_land else None
             if self._is_node(self.backend.stat(source)):
                 return None
-            probe(self.backend)
+            check_root(self.backend)
             if self._is_node(self.backend.stat(target)):
                 return Landed()
             if self.may_land:
@@ -327,7 +321,7 @@ class Step:
     def _trash(self) -> Landed:
         entry = self.backend.stat(self.op.source)
         if entry is None:
-            probe(self.backend)
+            check_root(self.backend)
             return Landed()
         if self.choice:
             return self._trash_side(self.choice)

@@ -11,6 +11,7 @@ from django.utils import timezone
 
 from outbox import testing
 from outbox.core.jobs import Counts
+from outbox.engine.actions import probe_now
 from outbox.files import tree
 from outbox.files.models import PendingOp
 
@@ -29,10 +30,10 @@ def local_drive(remote: str) -> Iterator[Path]:
 
 def drain(*, timeout: float = 30.0) -> Counts:
     """Like `outbox.testing.drain`, but what is settling, backing off or held by an outage gets one try at once."""
+    tree.drives().update(held_until=None)
+    for remote in tree.drives().filter(down_since__isnull=False):
+        probe_now(remote)
     now = timezone.now()
-    drives = tree.drives()
-    drives.update(held_until=None)
-    drives.filter(probe_at__gt=now).update(probe_at=now)
     PendingOp.objects.owed().filter(ready_at__gt=now).update(ready_at=now)
     PendingOp.objects.not_in_flight().filter(due_at__gt=now).update(due_at=now)
     return testing.drain(timeout=timeout)

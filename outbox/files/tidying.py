@@ -8,7 +8,7 @@ from outbox.core import db, log
 from outbox.core.budget import Budget
 from outbox.core.jobs import Counts
 from outbox.errors import UnusableRemote
-from outbox.files import queue, staging, tree
+from outbox.files import availability, queue, staging, tree
 from outbox.files.backends import backend_for
 from outbox.files.backends.base import TRASH, Failed
 from outbox.files.models import PendingOp
@@ -27,9 +27,13 @@ def tidy(budget: Budget) -> Counts:
             # What these wait for may have been moved or held along with a folder, which wakes nobody.
             waiting = PendingOp.objects.owed().filter(remote=remote, waits_for__in=[WaitsFor.MOVE_OUT, WaitsFor.NAME])
             queue.unblock(waiting)
+        if budget.spent or remote.is_withdrawn or availability.is_throttled(remote):
+            continue
         try:
-            counts["emptied"] += 0 if budget.spent else _empty(remote, budget)
+            counts["emptied"] += _empty(remote, budget)
         except (Failed, UnusableRemote) as error:
+            if isinstance(error, Failed) and error.retry_after is not None:
+                availability.report(remote, error)
             log.warning("files.tidy_failed", remote=remote.name, error=str(error))
     return +counts
 

@@ -27,10 +27,10 @@ print(json.dumps({path: data and data.decode() for path, data in view(cloud).ite
 DYING = """
 import os
 from outbox.core.budget import Budget
-from outbox.files import drain, results
+from outbox.files import kinds, results
 cloud.write("last.txt", "the only copy")
 results.record = lambda *arguments: os.kill(os.getpid(), 9)
-drain.drain(Budget(30))
+kinds.drain(Budget(30))
 """
 
 

@@ -3,8 +3,7 @@ import re
 from django.test import TestCase
 
 from outbox.core.budget import Budget
-from outbox.files import drain as draining
-from outbox.files import testing
+from outbox.files import kinds, testing
 from outbox.files.backends.base import Offline
 from outbox.files.models import Conflict, PendingOp
 
@@ -87,7 +86,7 @@ def committing():
 def one_pass():
     """The drain's own pass, which leaves what is not due."""
     with committing():
-        return draining.drain(Budget(30))
+        return kinds.drain(Budget(30))
 
 
 def drains(count=4):

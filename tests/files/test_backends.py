@@ -10,7 +10,7 @@ import pytest
 
 from outbox.errors import UnusableRemote
 from outbox.files.backends import backend_for
-from outbox.files.backends.base import PRIVATE, TRASH, UPLOADS, Failed, Offline
+from outbox.files.backends.base import PRIVATE, TRASH, UPLOADS, BadSource, Failed, Offline
 from outbox.transport.endpoint import Endpoint
 from tests.files.fixtures import store_fixture
 from tests.files.handling import LARGE, every_call, leftovers, put, read
@@ -158,7 +158,7 @@ def test_the_callers_errors_stay_the_callers(store, backend):
     unreadable = type("Unreadable", (io.BytesIO,), {"read": fail})()
     with pytest.raises(Failed, match="cannot be read: Our own") as caught:
         backend.put("a", unreadable, 3, lambda: backend.stat("a"))
-    assert type(caught.value) is Failed
+    assert type(caught.value) is BadSource
     assert store.tree() == {"a": b"old"}
 
 

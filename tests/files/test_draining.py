@@ -8,7 +8,8 @@ from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 
 from outbox.core.budget import Budget
-from outbox.files import api, drain, signals, testing, tidying
+from outbox.engine import executor
+from outbox.files import api, kinds, signals, testing, tidying
 from outbox.files.backends.base import Failed, Full, Offline
 from outbox.files.models import Node, PendingOp
 from outbox.models import Attempt, AuditEntry, Remote
@@ -45,10 +46,10 @@ def test_the_oldest_goes_first_and_a_child_waits_without_spending_attempts(cloud
     assert [call["operation"].path for call in done] == ["z", "x"]
     child = the_op(kind="create")
     assert (child.attempts, child.due_at, child.blocked_by) == (0, None, the_op(kind="mkdir"))
-    assert drain.next_due() == the_op(kind="mkdir").due_at
+    assert executor.next_due([kinds.Files()]) == the_op(kind="mkdir").due_at
     tap.relent()
     testing.drain()
-    assert (fresh(child).attempts, fresh(child).state, drain.next_due()) == (1, "done", None)
+    assert (fresh(child).attempts, fresh(child).state, executor.next_due([kinds.Files()])) == (1, "done", None)
 
 
 def test_several_nodes_go_at_once_up_to_the_limit_across_workers(transactional_db, cloud, remote, tap, declare):
@@ -63,7 +64,7 @@ def test_several_nodes_go_at_once_up_to_the_limit_across_workers(transactional_d
             in_flight.append(PendingOp.objects.in_flight().count())
 
     tap.watch = meet
-    race(*[lambda: drain.drain(Budget(30))] * 2)
+    race(*[lambda: kinds.drain(Budget(30))] * 2)
     assert (len(remote.tree()), len(in_flight), max(in_flight)) == (6, 6, 3)
 
 
@@ -203,13 +204,13 @@ def test_a_long_upload_renews_its_lease(transactional_db, cloud, remote, tap, cl
     started, finish = threading.Event(), threading.Event()
     cloud.write("a", b"1")
     tap.before("put", lambda: (started.set(), finish.wait(60)))
-    with in_background(lambda: drain.drain(Budget(0.5))) as uploading:
+    with in_background(lambda: kinds.drain(Budget(0.5))) as uploading:
         started.wait(30)
         first = the_op()
         clock.shift(20)
         until(lambda: the_op().due_at > first.due_at)
         clock.shift(10)
-        assert (drain.drain(Budget(0.1)), the_op().lease) == ({}, first.lease)
+        assert (kinds.drain(Budget(0.1)), the_op().lease) == ({}, first.lease)
         finish.set()
     assert (uploading.result(), remote.tree()) == ({"synced": 1}, {"a": b"1"})
 
@@ -450,7 +451,7 @@ def test_busy_callers_do_not_starve_the_drain(transactional_db, cloud, remote):
 
     def draining():
         until(lambda: len(owed()) >= 8)
-        until(lambda: drain.drain(Budget(0.5)) and remote.tree())
+        until(lambda: kinds.drain(Budget(0.5)) and remote.tree())
 
     *written, _ = race(*(lambda name=name: requests(name) for name in "abcd"), draining)
     assert max(written) < 399

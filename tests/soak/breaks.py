@@ -114,8 +114,8 @@ def break_modules():
 def break_files():
     """An operation that fails counts as done."""
 
-    def run(real, step):
-        return steps.Landed() if isinstance(result := real(step), steps.Setback) else result
+    def run(real, step, backend):
+        return steps.Landed() if isinstance(result := real(step, backend), steps.Setback) else result
 
     wrap(steps.Step, "run", run)
 

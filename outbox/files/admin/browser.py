@@ -16,8 +16,9 @@ from django.views.decorators.http import require_safe
 
 from outbox.admin.base import Page
 from outbox.admin.display import badge, standing, time_column
+from outbox.engine import reasons
 from outbox.errors import OutboxError
-from outbox.files import names, reasons
+from outbox.files import availability, names
 from outbox.files.admin.operations import may_download, state_badge
 from outbox.files.drives import Pending
 from outbox.files.errors import FileError, StagingError, Unavailable
@@ -74,8 +75,10 @@ class NodeAdmin(Page):
         remote = root.remote
         if remote.mode != Remote.Mode.ACTIVE:
             return badge("quiet", remote.get_mode_display())
-        if remote.is_down or remote.is_held:
+        if remote.is_down or availability.is_full(remote):
             return standing(badge("bad", _("Down") if remote.is_down else _("Full")), remote.last_error)
+        if remote.is_held:
+            return standing(badge("warn", _("Throttled")), remote.last_error)
         pending = self._pending(root)
         return badge("warn", _("Catching up")) if pending.uploads or pending.changes else badge("good", _("In step"))
 
@@ -115,7 +118,7 @@ class NodeAdmin(Page):
     def _state(self, node: Node, owed: dict[int, PendingOp]) -> str:
         if op := owed.get(node.pk):
             link = self.link(_("See the operation"), PendingOp, op.pk)
-            return standing(state_badge(op), format_html("{} {}", reasons.of_operation(op)[0], link))
+            return standing(state_badge(op), format_html("{} {}", reasons.of_row(op)[0], link))
         return badge("quiet", _("Removed")) if node.removed_at else badge("good", _("On the remote"))
 
     def story(self, request: HttpRequest, row: Node) -> dict[str, Any]:

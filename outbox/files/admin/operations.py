@@ -10,7 +10,8 @@ from django.utils.translation import gettext_lazy, ngettext
 from outbox.admin.base import WholeValueSearch, may, permission
 from outbox.admin.display import badge, standing, time_column
 from outbox.admin.logs import attempts_of
-from outbox.files import reasons, steering
+from outbox.engine import reasons
+from outbox.files import steering
 from outbox.files.links import download_url
 from outbox.files.models import Node, PendingOp
 
@@ -55,7 +56,7 @@ class PendingOpAdmin(WholeValueSearch):
 
     @admin.display(description=gettext_lazy("state"))
     def standing(self, op: PendingOp) -> str:
-        return standing(state_badge(op), self.because(*reasons.of_operation(op)))
+        return standing(state_badge(op), self.because(*reasons.of_row(op)))
 
     @admin.display(description=gettext_lazy("file"))
     def file(self, op: PendingOp) -> str:
@@ -71,7 +72,7 @@ class PendingOpAdmin(WholeValueSearch):
             buttons["retry"] = _("Retry now")
         has_bytes = row.blob and not row.finished_at and not row.node.removed_at and may_download(request)
         return {
-            "notice": self.because(*reasons.of_operation(row)),
+            "notice": self.because(*reasons.of_row(row)),
             "buttons": buttons,
             "download": has_bytes and download_url(self.admin_site.name, row.remote.name, row.node.path),
             "attempts": attempts_of(request, row),

@@ -38,14 +38,28 @@ class Entry:
 class Failed(Exception):
     """Its text is one line that names the cause, holds no secret, and can be stored."""
 
-    def __init__(self, text: str, *, unsettled: bool = False) -> None:
+    def __init__(self, text: str, *, unsettled: bool = False, retry_after: float | None = None) -> None:
         super().__init__(text)
+        # Seconds for which the remote has asked to be left alone.
+        self.retry_after = retry_after
         # This call may have taken effect, may yet do so, or is half done. It says nothing about earlier calls.
         self.unsettled = unsettled
 
 
 class Offline(Failed):
     """It looks like an outage: no reply, our credentials refused, a gateway's error, or "slow down"."""
+
+
+class Throttled(Offline):
+    """The remote asks us to slow down. It may go on answering reads, and no one file is the cause."""
+
+
+class LocalFault(Offline):
+    """This machine has run out of file descriptors or the like. Neither the file nor the remote is the cause."""
+
+
+class BadSource(Failed):
+    """The bytes to upload cannot be read, or are not as long as was said. The remote is not the cause."""
 
 
 class Full(Failed):

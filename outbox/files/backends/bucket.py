@@ -11,14 +11,17 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from outbox.core.text import one_line
 from outbox.errors import UnusableRemote
-from outbox.files.backends.base import Failed, Full, Offline
-from outbox.files.backends.common import Source, is_in_doubt, is_name
+from outbox.files.backends.base import Failed, Full, Offline, Throttled
+from outbox.files.backends.common import Source, error_class, is_in_doubt, is_name, local_or
 from outbox.transport import urls
 from outbox.transport.client import POOL_SIZE
 from outbox.transport.endpoint import Endpoint
+from outbox.transport.reply import retry_after
 
 _FULL = {"QuotaExceeded", "XMinioStorageFull", "XMinioAdminBucketQuotaExceeded"}
-_OUTAGE = {"NoSuchBucket", "SlowDown", "RequestTimeout", "ExpiredToken", "InvalidToken", "AuthorizationHeaderMalformed"}
+_OUTAGE = {"NoSuchBucket", "RequestTimeout", "ExpiredToken", "InvalidToken", "AuthorizationHeaderMalformed"}
+# Such as SlowDown, MinIO's SlowDownWrite, and the ThrottlingException of AWS's key service.
+_THROTTLING = re.compile(r"SlowDown|Throttl|TooManyRequests|(Request|Bandwidth)LimitExceeded|ServerBusy")
 
 _clients: dict[Endpoint, Any] = {}
 _making = threading.Lock()
@@ -97,7 +100,7 @@ class Bucket:
         except Failed:
             raise
         except exceptions.ClientError as error:
-            raise self._judge(error.response, f"{operation} {key!r}" if key else operation, changes) from None
+            raise self._judge(error.response, operation, key, changes) from None
         # boto3 lets some of its own libraries' errors through.
         except Exception as error:
             if isinstance(cause := getattr(error, "kwargs", {}).get("error"), Failed):
@@ -107,17 +110,23 @@ class Bucket:
                 text = f"Timed out after {self.endpoint.timeout:g} s"
             else:
                 text = self._shown(str(error) or type(error).__name__)
-            raise Offline(text, unsettled=changes and not isinstance(error, unsent)) from None
+            raise local_or(Offline, error)(text, unsettled=changes and not isinstance(error, unsent)) from None
 
-    def _judge(self, response: dict[str, Any], what: str, changes: bool) -> Failed:
-        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+    def _judge(self, response: dict[str, Any], operation: str, key: str, changes: bool) -> Failed:
+        metadata, what = response.get("ResponseMetadata", {}), f"{operation} {key!r}" if key else operation
+        status = metadata.get("HTTPStatusCode", 0)
         code, message = (str(response.get("Error", {}).get(part) or "") for part in ("Code", "Message"))
         text = self._shown(f"HTTP {status}: {message or code} ({what})")
         unsettled = changes and is_in_doubt(status) and code != "SlowDown"
         if status == 507 or code in _FULL:
             return Full(text)
+        seconds = retry_after(status, {"Retry-After": metadata.get("HTTPHeaders", {}).get("retry-after", "")})
+        # The answer to a HEAD has no body, so there SlowDown shows only as its status.
+        is_slow_down = _THROTTLING.search(code) or (status, operation) == (503, "head_object")
+        if seconds is not None or is_slow_down or error_class(status) is Throttled:
+            return Throttled(text, unsettled=unsettled, retry_after=seconds)
         bad_key = status == 403 and code not in {"AccessDenied", "InvalidObjectState", "403"}
-        if bad_key or code in _OUTAGE or status in {401, 407, 408, 429, 502, 503, 504} or 300 <= status < 400:
+        if bad_key or code in _OUTAGE or error_class(status) is Offline or 300 <= status < 400:
             return Offline(text, unsettled=unsettled)
         refusal = Refusal(text, unsettled=unsettled)
         refusal.status = status

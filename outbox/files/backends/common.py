@@ -8,7 +8,9 @@ from datetime import datetime
 from typing import IO
 
 from outbox.core.text import is_storable, one_line
-from outbox.files.backends.base import UPLOADS, Backend, Failed, Offline, Ready
+from outbox.files.backends.base import UPLOADS, Backend, BadSource, Failed, LocalFault, Offline, Ready, Throttled
+from outbox.transport.client import cause_of
+from outbox.transport.reply import OUTAGE_STATUSES, SLOW_DOWN_STATUSES, Cause
 
 BLOCK_SIZE = 256 * 1024
 
@@ -58,6 +60,15 @@ def is_name(name: str) -> bool:
 
 def not_replaceable(path: str) -> Failed:
     return Failed(one_line(f"{path!r} is no longer the file that was to be replaced"))
+
+
+def error_class(status: int) -> type[Failed]:
+    return Throttled if status in SLOW_DOWN_STATUSES else Offline if status in OUTAGE_STATUSES else Failed
+
+
+def local_or(otherwise: type[Failed], error: BaseException) -> type[Failed]:
+    """The class to raise for an error of the network or the disk."""
+    return LocalFault if cause_of(error) is Cause.LOCAL else otherwise
 
 
 def is_in_doubt(status: int) -> bool:
@@ -117,7 +128,8 @@ class Source:
             # The last block is kept back, so that a wrong file never arrives whole.
             wrong = (count and not block) or (self._to_end and self._at == self._size and self._stream.read(1))
         except OSError as error:
-            raise Failed(one_line(f"The file to upload cannot be read: {error.strerror or error}")) from None
+            text = one_line(f"The file to upload cannot be read: {error.strerror or error}")
+            raise local_or(BadSource, error)(text) from None
         if wrong:
-            raise Failed(f"The file to upload is {'longer' if self._at == self._size else 'shorter'} than was said")
+            raise BadSource(f"The file to upload is {'longer' if self._at == self._size else 'shorter'} than was said")
         return block

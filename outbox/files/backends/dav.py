@@ -6,15 +6,14 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
 from outbox.core.text import one_line
-from outbox.files.backends.base import Failed, Full, Offline
-from outbox.files.backends.common import Source, is_in_doubt, may_clean_up
+from outbox.files.backends.base import Failed, Full, Offline, Throttled
+from outbox.files.backends.common import Source, error_class, is_in_doubt, local_or, may_clean_up
 from outbox.transport import urls
 from outbox.transport.client import NETWORK_ERRORS, NotSent, client_for
 from outbox.transport.endpoint import Endpoint
-from outbox.transport.reply import MAX_EXCERPT_BYTES
+from outbox.transport.reply import MAX_EXCERPT_BYTES, retry_after
 
 REDIRECTS = {301, 302, 303, 307, 308}
-OUTAGES = {401, 407, 408, 429, 502, 503, 504, 511, *range(520, 531)}
 XML = {"Content-Type": "application/xml; charset=utf-8"}
 
 Body = Source | bytes | None
@@ -80,10 +79,14 @@ class Server:
         repeatable = not changes and method != "MOVE"
         try:
             with client.transfer(method, target, body=body, headers=headers, repeatable=repeatable) as response:
+                if (seconds := retry_after(status := response.status_code, response.headers)) is not None:
+                    refusal = failure(status, method, path, changes=changes)
+                    raise Throttled(str(refusal), unsettled=refusal.unsettled, retry_after=seconds)
                 yield response
                 _finish(response)
         except NETWORK_ERRORS as error:
-            raise Offline(client.describe(error), unsettled=changes and not isinstance(error, NotSent)) from None
+            unsettled = changes and not isinstance(error, NotSent)
+            raise local_or(Offline, error)(client.describe(error), unsettled=unsettled) from None
 
 
 def _finish(response: Any) -> bytes:
@@ -107,11 +110,11 @@ def expect(status: int, good: set[int], what: str, path: str, *, changes: bool =
 
 
 def failure(status: int, what: str, path: str, *, changes: bool = False) -> Failed:
-    kind, note = Failed, ""
+    kind, note = error_class(status), ""
     if status == 507:
-        kind, note = Full, ": the server is full"
-    elif status in OUTAGES:
-        kind, note = Offline, ": the credentials were refused" if status == 401 else ""
+        kind = Full
+    elif status == 401:
+        note = ": the credentials were refused"
     elif status == 207:
         note = ": some or all of it failed"
     elif status < 400:

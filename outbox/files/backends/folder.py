@@ -23,6 +23,7 @@ from outbox.files.backends.common import (
     abandoned_uploads,
     delete_uploads,
     is_name,
+    local_or,
     name_of,
     not_replaceable,
     temporary_path,
@@ -152,7 +153,8 @@ class Folder:
         try:
             folder = os.open(self.root, os.O_RDONLY | os.O_DIRECTORY)
         except OSError as error:
-            raise Offline(one_line(f"The drive's folder {self.root!r} cannot be opened: {error.strerror}")) from None
+            text = one_line(f"The drive's folder {self.root!r} cannot be opened: {error.strerror}")
+            raise local_or(Offline, error)(text) from None
         try:
             for name in path.split("/") if path else []:
                 if make and not Place(folder, name).status():
@@ -170,7 +172,7 @@ def _reporting(verb: str, path: str, *, changes: bool = False) -> Iterator[None]
     try:
         yield
     except OSError as error:
-        kind = Full if error.errno in _FULL else Offline if error.errno in _OUTAGE else Failed
+        kind = Full if error.errno in _FULL else Offline if error.errno in _OUTAGE else local_or(Failed, error)
         unsettled = isinstance(error, renaming.HalfDone) or (changes and error.errno in _IN_DOUBT)
         raise kind(one_line(f"Could not {verb} {path!r}: {error.strerror or error}"), unsettled=unsettled) from None
 

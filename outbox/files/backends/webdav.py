@@ -27,9 +27,10 @@ from outbox.files.backends.common import (
     parent_of,
     temporary_path,
 )
-from outbox.files.backends.dav import OUTAGES, REDIRECTS, expect, failure, quoted
+from outbox.files.backends.dav import REDIRECTS, expect, failure, quoted
 from outbox.transport import urls
 from outbox.transport.endpoint import Endpoint
+from outbox.transport.reply import OUTAGE_STATUSES
 
 # Keeps a request's line within 8 KiB, and the server's own path within 4 KiB.
 MAX_URL_LENGTH = 4000
@@ -128,7 +129,7 @@ class WebDAV:
         refusal = failure(status, "DELETE", path, changes=True)
         # Servers differ on what is not there, and a 200 may be a proxy's.
         with _after(refusal):
-            if status in OUTAGES or self.stat(path):
+            if status in OUTAGE_STATUSES or self.stat(path):
                 raise refusal
 
     def sweep(self, before: datetime) -> None:

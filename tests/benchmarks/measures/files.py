@@ -16,7 +16,7 @@ PRELUDE = """
 import hashlib, os, resource, time
 from outbox.core.budget import Budget
 from outbox.files.api import drive
-from outbox.files.drain import drain
+from outbox.files.kinds import drain
 cloud = drive("cloud")
 cloud.listdir()
 """
@@ -53,7 +53,8 @@ def memory(rig):
     """The memory that a file of 1 GiB adds, on each kind of store"""
     size = rig.scaled(1024)
     for name, kind in SERVERS.items():
-        if not kind.missing:
+        # PHP's own web server keeps a whole request body in memory.
+        if not kind.missing and name != "sabredav":
             with kind() as store, rig.part() as part:
                 added = _project(part, store.settings).run(PRELUDE + LARGE.format(mebibytes=size), timeout=900)
             rig.row(f"Memory added by writing, uploading and reading back {size:,} MiB: {name}", [added], " MiB")

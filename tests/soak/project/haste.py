@@ -7,7 +7,8 @@ from capabilities import registry
 from capabilities.kinds import drift
 from escrow import crossings, orders
 from outbox.documents.models import log
-from outbox.files import results, staging, tidying
+from outbox.files import staging, tidying
+from outbox.files.kinds import Files
 from outbox.remotes import health
 from tests.soak.project import LEASE_MARGIN
 
@@ -23,7 +24,7 @@ def shorten_waits():
     for name, module in list(sys.modules.items()):
         if name.startswith(("outbox.", "escrow.", "capabilities.")) and hasattr(module, "LEASE_MARGIN"):
             change(module, LEASE_MARGIN=LEASE_MARGIN)
-    for backoff in (health.PROBES, crossings.REPEATS, orders.BACKOFF, registry.RETRY, results.BACKOFF):
+    for backoff in (health.PROBES, crossings.REPEATS, orders.BACKOFF, registry.RETRY, Files.retry):
         change(backoff, base=0.5, cap=2)
     change(log.BACKOFF, seconds=(0.5, 0.5, 1, 1, 2))
     change(drift, SOON=2, LATEST=timedelta(seconds=10))

@@ -11,7 +11,7 @@ from django.template.defaultfilters import filesizeformat
 from tqdm import tqdm
 
 from outbox.core.parsing import local_path, trimmed
-from outbox.files import api, names
+from outbox.files import api, availability, names
 from outbox.files.drives import writable
 from outbox.files.models import Conflict, Node, PendingOp
 from outbox.management import arguments, inputs
@@ -151,8 +151,9 @@ def status(command: Subcommands, *, remote: str | None, as_json: bool, **options
     for row in [get_remote(remote)] if remote else [root.remote for root in used]:
         pending = api.Pending.of(row)
         failing, conflicts = (model.objects.needing_attention().filter(remote=row) for model in (PendingOp, Conflict))
-        state = f"down: {row.last_error}" if row.is_down else f"full: {row.last_error}" if row.is_held else ""
+        trouble = "down" if row.is_down else "full" if availability.is_full(row) else "throttled" if row.is_held else ""
         counts = [pending.uploads, pending.changes, pending.held, pending.staged_bytes]
-        rows.append([row.name, *counts, failing.count(), conflicts.count(), state or row.mode])
+        state = f"{trouble}: {row.last_error}" if trouble else row.mode
+        rows.append([row.name, *counts, failing.count(), conflicts.count(), state])
     columns = ["remote", "uploads", "changes", "held", "staged_bytes", "failing", "conflicts", "state"]
     command.table(columns, rows, as_json=as_json)

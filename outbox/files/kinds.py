@@ -1,0 +1,190 @@
+"""File operations as a kind of work."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime
+
+from django.db import transaction
+from django.utils import timezone
+from django.utils.translation import gettext as _
+
+from outbox.core import db, log, sql
+from outbox.core.backoff import RetryPolicy
+from outbox.core.budget import Budget
+from outbox.core.jobs import Counts
+from outbox.core.leases import LEASE_MARGIN, copy_of_row, from_now
+from outbox.core.outcomes import Done, Retry, Wait
+from outbox.core.text import internal_error, storable
+from outbox.engine import executor
+from outbox.engine.kinds import Kind, Reason, Try, Turn, register
+from outbox.engine.results import Failure, Result
+from outbox.errors import UnusableRemote
+from outbox.files import access, availability, merging, queue, results, settling, tree
+from outbox.files.backends import backend_for
+from outbox.files.backends.base import Failed, Full, Offline
+from outbox.files.models import Node, PendingOp
+from outbox.files.order import Order
+from outbox.files.step_results import Clash, Outdated, Setback
+from outbox.files.step_results import Result as StepResult
+from outbox.files.steps import Step
+from outbox.models import Remote
+from outbox.transport.client import Client
+from outbox.transport.reply import Reply
+
+DENIED_WAIT = 5
+# The most operations that one turn finds to be blocked, which keeps its lock brief.
+MAX_BLOCKED = 64
+
+_DUE_TIMES = f"""SELECT remote_id,
+    (SELECT min(due_at) FROM {PendingOp._meta.db_table} WHERE remote_id = root.remote_id AND due_at IS NOT NULL)
+FROM {Node._meta.db_table} root WHERE parent_id IS NULL"""
+
+
+@register
+class Files(Kind[PendingOp]):
+    """Lock order: the drive, then its remote, then its rows. Callers that change a drive take only the first."""
+
+    name, model, job = "files", PendingOp, queue.DRAIN
+    # An operation is never given up, because its bytes may be the only copy.
+    retry = RetryPolicy(base=4, cap=300)
+    counted_as = {Done: "synced", Retry: "failed", Wait: "deferred"}
+    # A step reports an outage only after the drive's root has failed too.
+    failures_to_open = 1
+    # A transfer may take hours, and a dead worker's operations must still be due again in seconds.
+    renews_leases = True
+
+    def probe(self, client: Client) -> Result:
+        """Read the drive's root. Unlike an operation, that leaves nothing in doubt if it gets no answer."""
+        try:
+            availability.check_root(backend_for(client.endpoint))
+        except (Failed, UnusableRemote) as error:
+            return availability.result_of(error if isinstance(error, Offline) else Offline(str(error)))
+        return Result()
+
+    def perform(self, step: Step, client: Client) -> Result:
+        if denial := access.denial(step.op, step.touched):
+            return Result(failure=Failure.LOCAL, error=storable(denial), data=access.DENIED)
+        try:
+            backend = backend_for(client.endpoint)
+        except UnusableRemote as error:
+            return Result(failure=Failure.OUTAGE, error=str(error))
+        started = time.monotonic()
+        found = step.run(backend)
+        result = availability.result_of(found.error) if isinstance(found, Setback) else Result()
+        return replace(result, reply=Reply(url=step.op.target, seconds=time.monotonic() - started), data=found)
+
+    def renew(self, step: Step, remote: Remote) -> None:
+        step.keep_lease(margin=LEASE_MARGIN - executor.RENEW_EVERY)
+
+    def due_times(self) -> dict[int, datetime]:
+        return {pk: due_at for pk, stored in sql.run(_DUE_TIMES) if (due_at := sql.moment(stored))}
+
+    def lock(self, remote: int) -> Remote:
+        # Callers queue for the drive's lock, and a brief wait would lose its place in that queue each time.
+        with sql.waiting(2):
+            tree.lock(remote)
+        return super().lock(remote)
+
+    def room(self, turn: Turn) -> int:
+        # Only started operations are in flight, and those have an index of their own.
+        started = PendingOp.objects.started().filter(remote=turn.remote).values_list("lease", "due_at")
+        return turn.remote.config.concurrency - sum(bool(lease and at and at > turn.now) for lease, at in started)
+
+    def select(self, turn: Turn, limit: int) -> list[PendingOp]:
+        """Start the oldest operations that may start, and block those that must wait for another."""
+        order, chosen, blocked = Order(turn.remote.pk, turn.now), list[PendingOp](), 0
+        turn.data = {}
+        while len(chosen) < limit:
+            if blocked >= MAX_BLOCKED:
+                turn.again_in = 0.0
+                break
+            listed, pks = sql.among([0, *(op.pk for op in chosen)])
+            clauses = f"WHERE remote_id = %s AND due_at <= %s AND id NOT IN {listed} ORDER BY due_at, id LIMIT %s"
+            if not (due := sql.take(PendingOp, clauses, [turn.remote.pk, turn.now, *pks, limit - len(chosen)])):
+                break
+            order.places.load([op.node_id for op in due])
+            ready = [op for op in due if op.lease or self._start(turn, order, op)]
+            chosen += ready
+            blocked += len(due) - len(ready)
+        return chosen
+
+    def _start(self, turn: Turn, order: Order, op: PendingOp) -> bool:
+        """An internal error over one operation makes that one need attention, and stops no other."""
+        try:
+            with transaction.atomic():
+                replay = op.started_at is not None
+                if replay or order.start(op):
+                    turn.data[op.pk] = _step_for(op, order.places, turn.remote, replay=replay)
+        except db.UNAVAILABLE:
+            raise
+        except Exception as error:
+            log.exception("work.failed", lane=str(turn.remote.pk), id=op.pk)
+            later = {"due_at": from_now(self.retry.cap), "alarm_at": turn.now}
+            PendingOp.objects.filter(pk=op.pk).update(last_error=internal_error(error), **later)
+        return op.pk in turn.data
+
+    def prepare(self, turn: Turn, rows: Sequence[PendingOp]) -> list[Step]:
+        return [turn.data[op.pk] for op in rows]
+
+    def apply(self, turn: Turn, tries: Sequence[Try[PendingOp]]) -> None:
+        for each in tries:
+            found = _step_result(each)
+            if each.result.data is access.DENIED:
+                each.outcome = Wait(error=each.result.error, delay=DENIED_WAIT)
+                each.counted_as, each.entries = "denied", []
+            elif isinstance(found, Setback) and isinstance(found.error, Full):
+                # It goes behind the others when the pause is over, since a smaller file may fit.
+                each.outcome = Wait(error=each.result.error, delay=availability.FULL_PAUSE + 1)
+            elif why := results.why_not_done(found):
+                each.outcome = Wait(error=why)
+                each.counted_as = "conflicts" if isinstance(found, Clash | Outdated) else None
+            if each.is_leased:
+                results.record(copy_of_row(each.row), found, each.outcome, turn.now)
+
+    def blocked_by(self, op: PendingOp) -> Reason | None:
+        if op.state == PendingOp.State.DROPPED:
+            return _("A later change made it needless."), None
+        if op.waits_for:
+            return str(op.get_waits_for_display()), op.blocked_by
+        if op.due_at and op.ready_at > timezone.now() and not op.last_error:
+            return _("Waiting a moment, in case the file is written again."), None
+        return None
+
+
+def _step_result(tried: Try[PendingOp]) -> StepResult:
+    """The step's own result, or one that stands in for it where the step did not return."""
+    result = tried.result
+    if isinstance(result.data, StepResult):
+        return result.data
+    if result.failure in {Failure.LOST, Failure.INTERNAL}:
+        # Nobody knows how far it got.
+        return Setback(error=Failed(result.error), unsettled=True, unanswered=True)
+    # Nothing was sent this time.
+    return Setback(error=Failed(result.error), unsettled=tried.task.replay)
+
+
+def _step_for(op: PendingOp, places: tree.Places, remote: Remote, *, replay: bool) -> Step:
+    """Gather all that the operation needs from the database, while the drive is locked."""
+    node = places.node(op.node_id)
+    folders = (node.remote_parent_id, op.target_folder_id) if op.kind == PendingOp.Kind.RENAME else ()
+    # A repeat is tried first: once that has succeeded, a request that is still on its way can do no harm.
+    is_stuck = replay and op.attempts >= executor.SUSPECT_ATTEMPTS and op.kind != PendingOp.Kind.TRASH
+    neighbours = places.occupants(op.target_folder_id, op.target_name) if op.target_folder_id else []
+    return Step(
+        op=op,
+        node=node,
+        touched=[node, *map(places.node, dict.fromkeys(filter(None, folders)))],
+        timeout=remote.config.timeout,
+        replay=replay,
+        may_land=op.may_land,
+        superseded=is_stuck and (bool(node.removed_at) or PendingOp.objects.queued().filter(node=node).exists()),
+        contents=tree.remote_paths(node, op.source) if op.kind == PendingOp.Kind.TRASH or replay else {},
+        choice=settling.choice_of(op.settles, places) if op.settles else None,
+        like_source=merging.possible_duplicates(op, places),
+        like_target={places.path(each.pk): each for each in neighbours if each != node},
+    )
+
+
+def drain(budget: Budget) -> Counts:
+    return executor.run([Files()], budget)
