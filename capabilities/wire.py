@@ -58,7 +58,7 @@ class TaskResult:
             failure = Failure.LOCAL
         elif self.error and self.is_outage:
             failure = Failure.OUTAGE
-        permanent = self.permanent and failure is Failure.REJECTED
+        permanent = self.permanent and failure is Failure.REJECTED and not (reply and reply.retry_after)
         retry_after = None if permanent else self.retry_after or None
         return Result(
             failure=failure, error=self.error, permanent=permanent, retry_after=retry_after, reply=reply, data=self

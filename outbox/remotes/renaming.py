@@ -1,6 +1,7 @@
 """Giving a remote another name. Its row stays the same, so it keeps its backlog, its keys and its money."""
 
 from contextlib import suppress
+from typing import Any
 
 from django.db import IntegrityError
 from django.db.models import ManyToOneRel, ProtectedError, QuerySet
@@ -58,7 +59,8 @@ def _give_way(other: Remote, remote: Remote) -> bool:
     """Clear a remote of its polls, snapshots and attempts, so that it can be deleted. False if it has anything else."""
     relations = [each.field for each in Remote._meta.get_fields(include_hidden=True) if isinstance(each, ManyToOneRel)]
     for field in relations:
-        rows, model = QuerySet(field.model).filter(**{field.name: other}), field.model
+        model = field.model
+        rows: QuerySet[Any] = QuerySet(model).filter(**{field.name: other})
         if model in {Attempt, Tally}:
             rows.update(remote=remote)
         elif issubclass(model, Leased) and not issubclass(model, Owed):

@@ -91,7 +91,7 @@ def test_a_remote_that_is_back_but_rejects_the_work_is_no_longer_down(work, cloc
     assert (work.remote().is_down, work.is_done()) == (False, False)
 
 
-@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("status", [403, 429, 503])
 def test_retry_after_is_obeyed_and_spends_nothing(work, clock, status):
     work.server.default = Response(status, headers={"Retry-After": "600"})
     work.run()
