@@ -16,6 +16,7 @@ from outbox.core.backoff import RetryPolicy
 from outbox.core.budget import Budget
 from outbox.core.jobs import Counts
 from outbox.core.outcomes import Done, Refused, Retry, Wait
+from outbox.core.times import moment
 from outbox.engine import executor
 from outbox.engine.dispatcher import LOOK_EVERY
 from outbox.engine.kinds import Kind, Reason, Try, Turn, register
@@ -98,6 +99,8 @@ class Messages(Kind[Message]):
             return _("Parked after: %s. It waits for a person.") % message.last_error.rstrip("."), None
         if message.line == Message.Line.BEHIND:
             return _("Behind an earlier message of its stream."), getattr(message, "stream_head", None)
+        if message.is_scheduled:
+            return _("Not before %s.") % moment(message.owed_from), None
         remote = message.remote
         if message.line == Message.Line.READY and remote.config.rate_limit and not (remote.is_down or remote.is_held):
             return _("Due, and waiting its turn under the rate limit."), remote

@@ -125,6 +125,7 @@ def test_every_owed_message_says_why_it_waits(client, root, crm, parked):
     crm.default = 503
     emit_numbers(3), api.flush()
     assert says(due, f'Its remote is down: HTTP 503. <a href="{row_url(remote())}">')
+    assert says(scheduled, "Not before")
     api.set_mode("crm", "paused", actor="ada")
     assert says(due, f'Its remote is paused. <a href="{row_url(remote())}">')
 
