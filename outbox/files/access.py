@@ -1,4 +1,4 @@
-"""The hooks that are asked before each operation."""
+"""Access hooks, which the application registers to allow or deny each operation."""
 
 from collections.abc import Callable, Iterable
 from typing import TypeVar
@@ -12,7 +12,7 @@ Hook = Callable[[PendingOp, Node], object]
 H = TypeVar("H", bound=Hook)
 
 hooks: dict[str, Hook] = {}
-# The data of a result that is a denial.
+# Marks the result of an operation that a hook has denied.
 DENIED = object()
 
 
@@ -26,7 +26,7 @@ def access_hook(hook: H) -> H:
 
 
 def denial(op: PendingOp, nodes: Iterable[Node]) -> str:
-    """Why the operation may not run now; empty if it may."""
+    """Return why the operation may not run now, or "" if it may."""
     for node in nodes:
         for name, hook in hooks.items():
             try:
@@ -35,7 +35,7 @@ def denial(op: PendingOp, nodes: Iterable[Node]) -> str:
                         return f"{name} denies access to /{node.path}"
             except Exception as error:
                 text = f"{name} raised {type(error).__name__}"
-                # It is asked again every few seconds.
+                # The hook is called again every few seconds, so log each error only once.
                 if text != op.last_error:
                     log.exception("files.hook_failed", hook=name)
                 return text

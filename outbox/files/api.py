@@ -1,6 +1,7 @@
 """Everything that an application calls. See docs/files.md."""
 
 from outbox.files.access import access_hook
+from outbox.files.actions import release, retry, settle
 from outbox.files.drives import Drive, Pending, drive
 from outbox.files.errors import (
     AlreadyExists,
@@ -13,7 +14,6 @@ from outbox.files.errors import (
     StagingError,
     Unavailable,
 )
-from outbox.files.steering import release, retry, settle
 
 __all__ = [
     "AlreadyExists",

@@ -1,4 +1,4 @@
-"""What callers do to the tree. All of this runs with the drive locked, and uses no network."""
+"""The application's changes to the local tree. Every function needs the drive's lock, and none uses the network."""
 
 from collections.abc import Callable, Sequence
 
@@ -28,15 +28,15 @@ def write(remote_id: int, path: Path, blob: Blob, *, hold: bool) -> Node:
         raise IsAFolder(f"{shown(path)} is a folder.")
     else:
         node.write(size=blob.size, modified_at=timezone.now())
-    queue.align(node, blob=blob)
+    queue.reconcile(node, blob=blob)
     return node
 
 
 def make_folders(remote_id: int, path: Path, *, hold: bool = True, meant_new: bool = False) -> Node:
-    """The folder at a path, made with its parents where they are not known.
+    """Return the folder at a path, creating it and its parents where they are not known.
 
-    One that is made in an unlisted folder may be on the remote already, so its content is unknown too,
-    unless the caller has asked for a new folder by name.
+    A folder that is created inside an unlisted one may already exist on the remote, so it counts as unlisted too.
+    `meant_new` says that the application has asked for a new folder, which counts as empty.
     """
     nodes = tree.walk(remote_id, path)
     folder = nodes[-1]
@@ -44,7 +44,7 @@ def make_folders(remote_id: int, path: Path, *, hold: bool = True, meant_new: bo
         raise NotAFolder(f"{shown(path[: len(nodes) - 1])} is a file.")
     for name in path[len(nodes) - 1 :]:
         folder = _add(folder, name, hold=hold, is_folder=True, listed=folder.listed or meant_new)
-        queue.align(folder)
+        queue.reconcile(folder)
     return folder
 
 
@@ -67,7 +67,7 @@ def rename(remote_id: int, old: Path, new: Path, check: Callable[[Path], object]
     if (there := tree.child(folder, new[-1])) and there != node:
         if there.is_folder or node.is_folder:
             raise AlreadyExists(f"{shown(new)} exists. Only a file can replace a file.")
-        if pass_bytes(node, there):
+        if save_draft_as(node, there):
             return there
         remove(there)
     move(node, folder, new[-1])
@@ -82,51 +82,54 @@ def existing(remote_id: int, path: Path) -> Node:
 
 def _check_contents(folder: Node, path: Path, check: Callable[[Path], object]) -> None:
     paths = {folder.pk: list(path)}
-    for node in tree.beneath(folder, "parent"):
+    for node in tree.descendants(folder, "parent"):
         paths[node.pk] = [*paths[node.parent_id or 0], node.name]
         check(paths[node.pk])
 
 
-def pass_bytes(draft: Node, file: Node) -> bool:
-    """An editor's save: a draft that the remote never had becomes a revision, so the name is never missing."""
+def save_draft_as(draft: Node, file: Node) -> bool:
+    """Turn a draft that was never uploaded into a revision of the file that it replaces. False if that is too late.
+
+    Editors save by renaming a draft onto the file. As a revision, the file is never missing from the remote.
+    """
     ops = list(PendingOp.objects.owed().filter(node=draft))
     if draft.is_on_remote or any(op.started_at for op in ops):
         return False
     remove(draft)
     file.write(size=draft.size, modified_at=draft.modified_at)
-    queue.align(file, blob=Blob.of(ops[0]))
+    queue.reconcile(file, blob=Blob.of(ops[0]))
     return True
 
 
 def move(node: Node, folder: Node, name: str) -> None:
-    # A change of spelling alone leaves the old one leading to the node.
+    # If only the spelling changes, the old spelling becomes the node's alias.
     alias = node.name if (node.parent_id, node.alias) == (folder.pk, name) else ""
     node.parent = folder
     node.write(parent_id=folder.pk, name=name, alias=alias, held=names.is_transient(name))
-    queue.align(node, moved=True)
+    queue.reconcile(node, moved=True)
 
 
 def trash(node: Node) -> None:
-    """A caller's trash covers what listings have shown it, even where it has not read that content."""
+    """Remove a node. The application may trash any version that it has seen in a listing, even without reading it."""
     for some in bulk.chunks([each.pk for each in remove(node) if each.seen_version != each.base_version]):
         Node.objects.filter(pk__in=some).update(base_version=F("seen_version"), base_sha256="")
 
 
 def remove(top: Node) -> list[Node]:
-    """Take a node and all beneath it out of the callers' tree, and return them."""
-    nodes, now = [top, *tree.beneath(top, "parent")], timezone.now()
-    # In the remote's tree most lie beneath the top, and go with it. The rest need a trash of their own.
+    """Remove a node and its descendants from the local tree, and return them."""
+    nodes, now = [top, *tree.descendants(top, "parent")], timezone.now()
+    # Descendants that are inside the folder on the remote too are trashed with it. Others need their own operation.
     apart = {node.pk for node in nodes if node is top or node.remote_parent_id not in {None, node.parent_id}}
     for some in bulk.chunks([node.pk for node in nodes]):
         Node.objects.filter(pk__in=some).update(removed_at=now)
         owed = list(PendingOp.objects.owed().filter(node__in=some))
         queue.drop([op for op in owed if not op.started_at])
         apart |= {op.node_id for op in owed if op.started_at}
-    # What was trashed earlier, from a folder that now goes too, no longer needs one.
+    # Drop the queued trash of anything inside these folders, since it now goes with its folder.
     for some in bulk.chunks([node.pk for node in nodes if node.is_folder]):
         trashed = Node.objects.filter(remote_parent__in=some, removed_at__isnull=False)
         queue.drop(list(PendingOp.objects.queued().filter(node__in=trashed)))
     for some in bulk.chunks(sorted(apart)):
         for node in Node.objects.filter(pk__in=some):
-            queue.align(node)
+            queue.reconcile(node)
     return nodes

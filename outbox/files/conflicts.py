@@ -1,4 +1,4 @@
-"""When someone else has written where we meant to: theirs stays, and ours takes another name."""
+"""Creating conflicts. When someone else has written to our target, their file stays and ours gets a conflict name."""
 
 import itertools
 import time
@@ -6,60 +6,60 @@ import time
 from outbox.core import log
 from outbox.core.announcements import announce
 from outbox.core.text import storable
-from outbox.files import names, queue, sides, sight, signals, tree
+from outbox.files import discovery, names, queue, sides, signals, tree
 from outbox.files.backends.base import Entry
 from outbox.files.models import Conflict, Node, PendingOp
-from outbox.files.step_results import Clash, Landed
+from outbox.files.results import Applied, Collision
 
 Kind = PendingOp.Kind
 UNREAD = "(unread)"
 
 
-def give_way(op: PendingOp, clash: Clash) -> None:
-    """With the drive locked. The caller then aligns the operation's node."""
-    if clash.folder:
-        _folder_gives_way(op, clash)
+def rename_ours(op: PendingOp, collision: Collision) -> None:
+    """Give our file a conflict name. The caller has the drive's lock, and reconciles the node afterwards."""
+    if collision.folder:
+        _rename_our_folder(op, collision)
         return
     node = Node.objects.get(pk=op.node_id)
     folder = Node.objects.get(pk=op.target_folder_id or node.remote_parent_id or 0)
     if op.kind == Kind.REVISION:
-        # What is on the remote is no longer this node, which is now to be created.
+        # The file on the remote is theirs now, so our node must be uploaded as a new file.
         node.write(**tree.OFF_REMOTE, **tree.NO_BASELINE, seen_version="", held=False)
-    # Unless a caller has moved or trashed it meanwhile.
+    # There is no conflict if the application has moved or trashed the node in the meantime.
     if not node.removed_at and (node.parent_id, node.name) == (folder.pk, op.target_name):
-        _rename(node, folder, clash)
+        _rename(node, folder, collision)
 
 
-def _folder_gives_way(op: PendingOp, clash: Clash) -> None:
-    """A file has taken the place of a folder that we are filling. The folder is made again beside it."""
-    places = tree.Places()
-    for node in places.chain(op.target_folder_id or 0):
-        if places.path(node.pk) == clash.folder:
-            folder, name = places.node(node.remote_parent_id or 0), node.remote_name
+def _rename_our_folder(op: PendingOp, collision: Collision) -> None:
+    """Someone has replaced one of the target's folders with a file. Create the folder again under a conflict name."""
+    remote_tree = tree.RemoteTree()
+    for node in remote_tree.chain(op.target_folder_id or 0):
+        if remote_tree.path(node.pk) == collision.folder:
+            folder, name = remote_tree.node(node.remote_parent_id or 0), node.remote_name
             node.write(remote_name=_free_name(folder, name, is_folder=True))
             if not node.removed_at and (node.parent_id, node.name) == (folder.pk, name):
-                _rename(node, folder, clash, node.remote_name)
+                _rename(node, folder, collision, node.remote_name)
             queue.unblock(PendingOp.objects.filter(blocked_by__node=node))
-            queue.align(node, moved=True)
+            queue.reconcile(node, moved=True)
             return
 
 
-def _rename(node: Node, folder: Node, clash: Clash, new_name: str = "") -> None:
+def _rename(node: Node, folder: Node, collision: Collision, new_name: str = "") -> None:
     name, theirs = node.name, None
     node.write(name=new_name or _free_name(folder, name, is_folder=node.is_folder), held=False)
-    if clash.theirs:
-        theirs = _adopt(folder, clash.theirs.name, clash.theirs, alias=name)
-    _note(node, folder, name, clash.cause, theirs, clash.side)
+    if collision.theirs:
+        theirs = _adopt(folder, collision.theirs.name, collision.theirs, alias=name)
+    _note(node, folder, name, collision.cause, theirs, collision.side)
 
 
-def collide(node: Node, folder: Node, twin: Node) -> None:
-    """The remote takes a node's name in this folder for that of another node, which stays."""
+def collide(node: Node, folder: Node, existing: Node) -> None:
+    """Give a node a conflict name, because the remote treats its name and the existing node's as the same."""
     name = node.name
     node.write(parent_id=folder.pk, name=_free_name(folder, name, is_folder=node.is_folder), held=False)
-    if name != twin.name:
-        twin.write(alias=name)
-    _note(node, folder, name, Conflict.Cause.TAKEN, twin, sides.known(twin))
-    queue.align(Node.objects.get(pk=node.pk), moved=True)
+    if name != existing.name:
+        existing.write(alias=name)
+    _note(node, folder, name, Conflict.Cause.TAKEN, existing, sides.known(existing))
+    queue.reconcile(Node.objects.get(pk=node.pk), moved=True)
 
 
 def _note(node: Node, folder: Node, name: str, cause: str, theirs: Node | None, side: sides.Side | None) -> None:
@@ -72,7 +72,7 @@ def _note(node: Node, folder: Node, name: str, cause: str, theirs: Node | None, 
 
 
 def name_for_copy(node: Node, folder: Node) -> str:
-    """A conflict name for a node, and if possible the one that it still has on the remote."""
+    """Return a conflict name for a node, preferring the one that it still has on the remote."""
     name = node.remote_name
     if node.remote_parent_id == folder.pk and names.is_in_conflict(name) and not tree.child(folder, name):
         return name
@@ -89,18 +89,18 @@ def _is_free(folder: Node, name: str) -> bool:
 
 
 def _adopt(folder: Node, name: str, entry: Entry, *, alias: str = "") -> Node | None:
-    """Theirs gets a baseline that nothing matches, so that a caller who has not opened it cannot overwrite it."""
+    """Add a node for their file. Its baseline matches nothing, so the application must read it before replacing it."""
     if folder.removed_at or not _is_free(folder, name):
         return None
-    node = sight.found(folder, name, entry, trusting=False)
+    node = discovery.new_node(folder, name, entry, for_application=False)
     node.base_version = "" if node.is_folder else UNREAD
     node.alias = "" if alias == name else alias
     node.save()
     return node
 
 
-def note_spared(op: PendingOp, folder_id: int, result: Landed) -> None:
-    """Report what a trash has left. Listings find it again by themselves."""
+def note_spared(op: PendingOp, folder_id: int, result: Applied) -> None:
+    """Report a conflict for each file that a trash has left in place. Later listings create the missing nodes."""
     spared = result.spared
     folder = Node.objects.get(pk=folder_id) if spared else None
     for path, side in result.spared_sides.items():

@@ -16,7 +16,7 @@ Write = Callable[[bytes], object]
 
 @dataclass
 class RemoteFile:
-    """What is at a path of the remote. It is downloaded only where its size and version cannot tell."""
+    """A file on the remote. It is downloaded only if its size and version do not decide a comparison."""
 
     backend: Backend
     path: str
@@ -27,14 +27,14 @@ class RemoteFile:
         digest = hashlib.sha256()
         return digest.hexdigest() if self.backend.read(self.path, digest.update) else ""
 
-    def holds(self, size: int, sha256: str) -> bool:
+    def has_content(self, size: int, sha256: str) -> bool:
         return not self.entry.is_folder and self.entry.size == size and self.sha256 == sha256
 
     def is_baseline_of(self, node: Node) -> bool:
         same = not self.entry.is_folder and self.entry.version == node.base_version
         doubtful = self.backend.coarse_versions and self.entry.size <= LARGE
         if node.base_sha256 and (doubtful or not same):
-            return self.holds(node.base_size, node.base_sha256)
+            return self.has_content(node.base_size, node.base_sha256)
         return same
 
     def may_be_start_of(self, size: int, read: Callable[[Write], object]) -> bool:

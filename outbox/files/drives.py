@@ -1,4 +1,4 @@
-"""A remote's files, as callers use them."""
+"""`Drive`, the application's interface to a remote's files."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from outbox.files.backends import backend_for
 from outbox.files.errors import AlreadyExists, InvalidPath, NotFound
 from outbox.files.models import Node, PendingOp
 from outbox.files.names import PathLike
-from outbox.files.reading import Reader
+from outbox.files.reader import Reader
 from outbox.models import Remote
 from outbox.remotes.lookup import get_remote
 from outbox.transport.endpoint import Endpoint
@@ -23,7 +23,7 @@ from outbox.transport.endpoint import Endpoint
 class Pending:
     """What a drive owes. It is false when that is nothing."""
 
-    # Creates and revisions; other operations; and, counted in neither, those that are held.
+    # `uploads` counts creates and revisions, and `changes` the other operations. Held ones count only as `held`.
     uploads: int
     changes: int
     held: int
@@ -87,8 +87,8 @@ class Drive:
         remote, place = get_remote(self.name), _not_root(names.split(path))
         reader = Reader(remote)
         if (node := reader.find(place, fresh=False)) and node.is_folder:
-            # So that the trash can tell what anyone adds or changes from now on.
-            reader.survey(node, place)
+            # Record its contents now, so that the trash can leave whatever someone adds or changes later.
+            reader.list_unlisted(node, place)
         with tree.locked(remote.pk):
             changes.trash(changes.existing(remote.pk, place))
 
@@ -118,10 +118,10 @@ class Drive:
         return Pending.of(get_remote(self.name))
 
     def owes(self, path: PathLike) -> bool:
-        """Whether the remote has yet to catch up at a path: with what is there, above it or beneath it."""
+        """Whether any operation is owed for a path, for a folder above it, or for anything inside it."""
         place = names.split(path)
         nodes = tree.walk(get_remote(self.name).pk, place)
-        inside = [nodes[-1], *tree.beneath(nodes[-1], "parent")] if len(nodes) > len(place) else []
+        inside = [nodes[-1], *tree.descendants(nodes[-1], "parent")] if len(nodes) > len(place) else []
         owed = PendingOp.objects.owed()
         # What has been trashed or moved away is still there on the remote.
         leaving = [tree.occupant(node.pk, name) for node, name in zip(nodes, place, strict=False)]
@@ -142,7 +142,7 @@ def _not_root(path: Sequence[str]) -> Sequence[str]:
 
 def writable(remote: Remote, path: Sequence[str]) -> Sequence[str]:
     try:
-        # With no credentials, which a name does not depend on: work is accepted even if they cannot be read.
+        # Checking a name needs no credentials, so a write is accepted even if they cannot be decrypted.
         backend = backend_for(Endpoint(url=remote.config.url))
         if problem := names.problem(_not_root(path), names.MAX_PATH_BYTES):
             raise ValueError(problem)

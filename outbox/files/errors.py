@@ -1,4 +1,4 @@
-"""What the API raises. Except for `NotSettled`, nothing has then changed. Most are also Python's own file errors."""
+"""The API's errors. Most are also Python's own file errors. Except for `NotSettled`, the call has changed nothing."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -42,11 +42,11 @@ class NotSettled(FileError):
 
 
 class StagingError(FileError, OSError):
-    """The staging folder is not set, is full, or does not hold what it should."""
+    """The staging folder is not set, is full, or lacks a file's bytes."""
 
 
 class Unavailable(FileError, OSError):
-    """Only the remote can answer, and it did not."""
+    """The call needs an answer from the remote, and did not get one."""
 
-    # From a listing: the names that are known to be in the folder, which may hold more.
+    # From a listing: the names that are known to be in the folder, which may contain more.
     known: Sequence[str] = ()

@@ -20,13 +20,12 @@ from outbox.engine import executor
 from outbox.engine.kinds import Kind, Reason, Try, Turn, register
 from outbox.engine.results import Failure, Result
 from outbox.errors import UnusableRemote
-from outbox.files import access, availability, merging, queue, results, settling, tree
+from outbox.files import access, availability, duplicates, outcomes, queue, settlement, tree
 from outbox.files.backends import backend_for
 from outbox.files.backends.base import Failed, Full, Offline
 from outbox.files.models import Node, PendingOp
-from outbox.files.order import Order
-from outbox.files.step_results import Clash, Outdated, Setback
-from outbox.files.step_results import Result as StepResult
+from outbox.files.ordering import Ordering
+from outbox.files.results import Collision, Outdated, StepFailed, StepResult
 from outbox.files.steps import Step
 from outbox.models import Remote
 from outbox.transport.client import Client
@@ -70,9 +69,9 @@ class Files(Kind[PendingOp]):
         except UnusableRemote as error:
             return Result(failure=Failure.OUTAGE, error=str(error))
         started = time.monotonic()
-        found = step.run(backend)
-        result = availability.result_of(found.error) if isinstance(found, Setback) else Result()
-        return replace(result, reply=Reply(url=step.op.target, seconds=time.monotonic() - started), data=found)
+        step_result = step.run(backend)
+        result = availability.result_of(step_result.error) if isinstance(step_result, StepFailed) else Result()
+        return replace(result, reply=Reply(url=step.op.target, seconds=time.monotonic() - started), data=step_result)
 
     def renew(self, step: Step, remote: Remote) -> None:
         step.keep_lease(margin=LEASE_MARGIN - executor.RENEW_EVERY)
@@ -93,7 +92,7 @@ class Files(Kind[PendingOp]):
 
     def select(self, turn: Turn, limit: int) -> list[PendingOp]:
         """Start the oldest operations that may start, and block those that must wait for another."""
-        order, chosen, blocked = Order(turn.remote.pk, turn.now), list[PendingOp](), 0
+        ordering, chosen, blocked = Ordering(turn.remote.pk, turn.now), list[PendingOp](), 0
         turn.data = {}
         while len(chosen) < limit:
             if blocked >= MAX_BLOCKED:
@@ -103,19 +102,19 @@ class Files(Kind[PendingOp]):
             clauses = f"WHERE remote_id = %s AND due_at <= %s AND id NOT IN {listed} ORDER BY due_at, id LIMIT %s"
             if not (due := sql.take(PendingOp, clauses, [turn.remote.pk, turn.now, *pks, limit - len(chosen)])):
                 break
-            order.places.load([op.node_id for op in due])
-            ready = [op for op in due if op.lease or self._start(turn, order, op)]
+            ordering.remote_tree.load([op.node_id for op in due])
+            ready = [op for op in due if op.lease or self._start(turn, ordering, op)]
             chosen += ready
             blocked += len(due) - len(ready)
         return chosen
 
-    def _start(self, turn: Turn, order: Order, op: PendingOp) -> bool:
+    def _start(self, turn: Turn, ordering: Ordering, op: PendingOp) -> bool:
         """An internal error over one operation makes that one need attention, and stops no other."""
         try:
             with transaction.atomic():
-                replay = op.started_at is not None
-                if replay or order.start(op):
-                    turn.data[op.pk] = _step_for(op, order.places, turn.remote, replay=replay)
+                is_repeat = op.started_at is not None
+                if is_repeat or ordering.start(op):
+                    turn.data[op.pk] = _step_for(op, ordering.remote_tree, turn.remote, is_repeat=is_repeat)
         except db.UNAVAILABLE:
             raise
         except Exception as error:
@@ -129,18 +128,18 @@ class Files(Kind[PendingOp]):
 
     def apply(self, turn: Turn, tries: Sequence[Try[PendingOp]]) -> None:
         for each in tries:
-            found = _step_result(each)
+            result = _step_result(each)
             if each.result.data is access.DENIED:
                 each.outcome = Wait(error=each.result.error, delay=DENIED_WAIT)
                 each.counted_as, each.entries = "denied", []
-            elif isinstance(found, Setback) and isinstance(found.error, Full):
+            elif isinstance(result, StepFailed) and isinstance(result.error, Full):
                 # It goes behind the others when the pause is over, since a smaller file may fit.
                 each.outcome = Wait(error=each.result.error, delay=availability.FULL_PAUSE + 1)
-            elif why := results.why_not_done(found):
+            elif why := outcomes.why_not_done(result):
                 each.outcome = Wait(error=why)
-                each.counted_as = "conflicts" if isinstance(found, Clash | Outdated) else None
+                each.counted_as = "conflicts" if isinstance(result, Collision | Outdated) else None
             if each.is_leased:
-                results.record(copy_of_row(each.row), found, each.outcome, turn.now)
+                outcomes.record(copy_of_row(each.row), result, each.outcome, turn.now)
 
     def blocked_by(self, op: PendingOp) -> Reason | None:
         if op.state == PendingOp.State.DROPPED:
@@ -159,30 +158,30 @@ def _step_result(tried: Try[PendingOp]) -> StepResult:
         return result.data
     if result.failure in {Failure.LOST, Failure.INTERNAL}:
         # Nobody knows how far it got.
-        return Setback(error=Failed(result.error), unsettled=True, unanswered=True)
+        return StepFailed(error=Failed(result.error), in_doubt=True, unanswered=True)
     # Nothing was sent this time.
-    return Setback(error=Failed(result.error), unsettled=tried.task.replay)
+    return StepFailed(error=Failed(result.error), in_doubt=tried.task.is_repeat)
 
 
-def _step_for(op: PendingOp, places: tree.Places, remote: Remote, *, replay: bool) -> Step:
+def _step_for(op: PendingOp, remote_tree: tree.RemoteTree, remote: Remote, *, is_repeat: bool) -> Step:
     """Gather all that the operation needs from the database, while the drive is locked."""
-    node = places.node(op.node_id)
+    node = remote_tree.node(op.node_id)
     folders = (node.remote_parent_id, op.target_folder_id) if op.kind == PendingOp.Kind.RENAME else ()
     # A repeat is tried first: once that has succeeded, a request that is still on its way can do no harm.
-    is_stuck = replay and op.attempts >= executor.SUSPECT_ATTEMPTS and op.kind != PendingOp.Kind.TRASH
-    neighbours = places.occupants(op.target_folder_id, op.target_name) if op.target_folder_id else []
+    is_stuck = is_repeat and op.attempts >= executor.SUSPECT_ATTEMPTS and op.kind != PendingOp.Kind.TRASH
+    neighbours = remote_tree.occupants(op.target_folder_id, op.target_name) if op.target_folder_id else []
     return Step(
         op=op,
         node=node,
-        touched=[node, *map(places.node, dict.fromkeys(filter(None, folders)))],
+        touched=[node, *map(remote_tree.node, dict.fromkeys(filter(None, folders)))],
         timeout=remote.config.timeout,
-        replay=replay,
-        may_land=op.may_land,
+        is_repeat=is_repeat,
+        may_still_apply=op.may_still_apply,
         superseded=is_stuck and (bool(node.removed_at) or PendingOp.objects.queued().filter(node=node).exists()),
-        contents=tree.remote_paths(node, op.source) if op.kind == PendingOp.Kind.TRASH or replay else {},
-        choice=settling.choice_of(op.settles, places) if op.settles else None,
-        like_source=merging.possible_duplicates(op, places),
-        like_target={places.path(each.pk): each for each in neighbours if each != node},
+        contents=tree.remote_paths(node, op.source) if op.kind == PendingOp.Kind.TRASH or is_repeat else {},
+        choice=settlement.choice_of(op.settles, remote_tree) if op.settles else None,
+        like_source=duplicates.possible_duplicates(op, remote_tree),
+        like_target={remote_tree.path(each.pk): each for each in neighbours if each != node},
     )
 
 

@@ -1,4 +1,4 @@
-"""Where an admin site serves a drive's files."""
+"""The URL at which an admin site serves a drive's files."""
 
 from urllib.parse import urlencode
 
@@ -8,7 +8,7 @@ DOWNLOAD = "outbox_files_node_download"
 
 
 def download_url(site_name: str, remote: str, path: str) -> str:
-    """Empty if that site has no such page. The path is a parameter, because browsers rewrite some in a URL's own."""
+    """Return "" if that site has no such page. The path goes in the query, because browsers rewrite URL paths."""
     try:
         return f"{reverse(f'{site_name}:{DOWNLOAD}')}?{urlencode({'remote': remote, 'path': path})}"
     except NoReverseMatch:

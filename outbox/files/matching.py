@@ -1,6 +1,6 @@
 """Matching names to what a remote stores, where it may ignore letter case or normalise Unicode.
 
-Nothing is assumed about a remote. Two spellings are one name only where it has just shown that they are.
+Two spellings count as the same name only if the remote has just shown that it treats them so.
 """
 
 import unicodedata
@@ -13,7 +13,7 @@ from outbox.files.backends.spellings import fold
 
 
 def has_other_spellings(backend: Backend, folder: str, name: str) -> bool:
-    """Whether the remote finds something under another spelling too, so that only a listing shows the stored one."""
+    """Whether another spelling of the name exists too. If so, only a listing can show which one is stored."""
     forms = {unicodedata.normalize(form, name) for form in ("NFC", "NFD")}
     # Some remotes ignore the case of ASCII letters alone.
     others = (forms | {name.swapcase(), name.encode().swapcase().decode()}) - {name}
@@ -21,7 +21,7 @@ def has_other_spellings(backend: Backend, folder: str, name: str) -> bool:
 
 
 def stored_as(backend: Backend, folder: str, known: Iterable[str], listing: Mapping[str, Entry]) -> dict[str, Entry]:
-    """For each known name that a listing lacks but the remote finds, the listed entry that it leads to."""
+    """Map each known name that is missing from a listing to the listed entry that the remote resolves it to."""
     if not (missing := set(known) - listing.keys()):
         return {}
     alike = defaultdict(list)
@@ -33,7 +33,7 @@ def stored_as(backend: Backend, folder: str, known: Iterable[str], listing: Mapp
         if not candidates or not (found := backend.stat(path)):
             continue
         if len(candidates) == 1 and found.version and found.version == candidates[0].version:
-            # This spares a listing for each file.
+            # Matching by version avoids another listing for each file.
             matches[name] = candidates[0]
         elif (stored := backend.stored_name(path) or "") in listing:
             matches[name] = listing[stored]

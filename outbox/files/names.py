@@ -1,4 +1,4 @@
-"""Paths and names: which are allowed, which are transient, and the ones that we make up."""
+"""Paths and names: which are allowed, which are transient, and how conflict names are formed."""
 
 import hashlib
 import os
@@ -25,7 +25,7 @@ PathLike = str | os.PathLike[str]
 
 
 def split(path: PathLike) -> list[str]:
-    """The names in a caller's path. Slashes at either end, and doubled ones, mean nothing."""
+    """Split and validate a path. Leading, trailing and repeated slashes are ignored."""
     text = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(text, str):
         raise InvalidPath(f"A path must be text, not {type(text).__name__}.")
@@ -36,19 +36,19 @@ def split(path: PathLike) -> list[str]:
 
 
 def problem(names: Sequence[str], limit: int = MAX_KNOWN_PATH_BYTES) -> str:
-    """Why no drive can hold this path; empty if one can."""
+    """Return why this path is invalid on every drive, or "" if it is not."""
     if len(names) > MAX_DEPTH:
         return f"must be at most {MAX_DEPTH} names deep"
     if ".." in names:
-        return "must not hold '..'"
+        return "must not contain '..'"
     if not all(map(is_storable, names)):
         return "must be valid Unicode, with no NUL"
     if any(len(name.encode()) > MAX_NAME_BYTES for name in names):
-        return f"must not hold a name of more than {MAX_NAME_BYTES} bytes"
+        return f"must not contain a name of more than {MAX_NAME_BYTES} bytes"
     if len(join(*names).encode()) > limit:
         return f"must be at most {MAX_PATH_BYTES:,} bytes long"
     if names and names[0].lower() == PRIVATE:
-        return f"must not be in {PRIVATE}, which holds the trash and unfinished uploads"
+        return f"must not be in {PRIVATE}, which is reserved for the trash and unfinished uploads"
     return ""
 
 
@@ -63,12 +63,12 @@ def overlap(one: str, other: str) -> bool:
 
 
 def key(name: str) -> str:
-    """The same short text for all spellings of a name that some remote takes for one. Rows store it."""
+    """A short hash that is equal for all spellings that any remote treats as the same name. It is stored in rows."""
     return hashlib.sha256(fold(name).encode()).hexdigest()[:16]
 
 
 def is_transient(name: str) -> bool:
-    """Whether this is what a program calls a file that it has not finished with."""
+    """Whether programs use such a name for a temporary or unfinished file."""
     return name.lower().endswith(_TRANSIENT_ENDS) or name.lower().startswith(_TRANSIENT_STARTS)
 
 

@@ -1,4 +1,4 @@
-"""What the console is told about files."""
+"""The files panel, for the overview, the metrics, the alerts and retention."""
 
 from django.db.models import Q
 from django.utils.translation import gettext_lazy as _
@@ -11,7 +11,7 @@ from outbox.monitoring.retention import Trimmer
 def _trim(trimmer: Trimmer) -> None:
     trimmer.delete("file_operations", PendingOp.objects.filter(finished_at__lt=trimmer.old))
     trimmer.delete("file_conflicts", Conflict.objects.filter(created_at__lt=trimmer.old, settled_at__lt=trimmer.old))
-    # A folder goes once nothing points at it, so a tree goes one level at a time.
+    # A folder is deleted only once no row refers to it, so each run deletes one level of a tree.
     trimmer.delete("removed_files", Node.objects.filter(removed_at__lt=trimmer.old, remote_parent=None))
 
 
@@ -27,7 +27,7 @@ FILES = Panel(
             title=_("Failing file operations"),
             rows=PendingOp.objects.needing_attention,
             since="alarm_at",
-            advice=_("Nothing is lost, and they are tried again by themselves. Mend the cause that each names."),
+            advice=_("Nothing is lost, and they are tried again by themselves. Fix the cause that each one shows."),
         ),
         Trouble(
             name="conflicts",

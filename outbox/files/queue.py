@@ -1,7 +1,7 @@
-"""Keeping a node's operations equal to what is owed for it. All of this runs with the drive locked.
+"""Deriving a node's queued operations from its state. Every function needs the drive's lock.
 
-Callers change only the node, and the drain only its remote place. `align` then works out the operations,
-which is why a newer wish replaces a queued one, and why none is lost to one that is in flight.
+The application changes only a node's local path and content, and the drain only its remote path. `reconcile` derives
+the operations from the difference. So a newer change replaces a queued one, or waits for one that is in flight.
 """
 
 from collections.abc import Sequence
@@ -19,13 +19,13 @@ from outbox.files.staging import Blob
 Kind, WaitsFor = PendingOp.Kind, PendingOp.WaitsFor
 
 DRAIN = "files.drain"
-# An editor saves several times in a row.
-SETTLE = timedelta(seconds=2)
+# A revision waits this long, because editors often save several times in a row.
+DEBOUNCE = timedelta(seconds=2)
 UPLOADS = (Kind.CREATE, Kind.REVISION)
 
 
-def align(node: Node, *, blob: Blob | None = None, moved: bool = False) -> None:
-    """Add, rewrite and drop the node's queued operations. `blob` is new content; `moved`, a new place."""
+def reconcile(node: Node, *, blob: Blob | None = None, moved: bool = False) -> None:
+    """Add, rewrite and drop the node's queued operations. `blob` is new content, and `moved` means a new path."""
     owed = sorted(PendingOp.objects.owed().filter(node=node), key=lambda op: op.pk)
     started = next((op for op in owed if op.started_at), None)
     queued = [op for op in owed if op is not started]
@@ -42,7 +42,7 @@ def align(node: Node, *, blob: Blob | None = None, moved: bool = False) -> None:
         changes: dict[str, object] = {"kind": kind, "path": node.path}
         if content and kind in UPLOADS:
             changes |= {"blob": content.name, "size": content.size, "sha256": content.sha256}
-        ready_at = now + SETTLE if kind == Kind.REVISION else now
+        ready_at = now + DEBOUNCE if kind == Kind.REVISION else now
         if op is None:
             PendingOp.objects.create(remote_id=node.remote_id, node=node, **changes | _fresh(node, kind, ready_at))
             continue
@@ -50,27 +50,27 @@ def align(node: Node, *, blob: Blob | None = None, moved: bool = False) -> None:
             staging.release([op.blob])
         is_rewritten = bool(blob) if kind == Kind.REVISION else moved or (bool(blob) and kind == Kind.CREATE)
         if is_rewritten or op.kind != kind or op.is_held != _is_held(node, kind):
-            # A revision settles anew. The rest keep their place in the queue.
+            # A rewritten revision is debounced again. Other operations keep their place in the queue.
             ready_at = ready_at if is_rewritten and kind == Kind.REVISION else op.ready_at
             changes |= _fresh(node, kind, ready_at)
         if op.kind == kind == Kind.REVISION:
-            # Or a file that is saved often and always refused would never need attention.
+            # Keep the failures, or a file that is saved often and always refused would never need attention.
             changes |= {"attempts": op.attempts, "last_error": op.last_error, "alarm_at": op.alarm_at}
         op.write(**changes)
         if moved:
-            # What waits for it to be a folder on the remote still does, and may be a great many.
+            # Operations that wait for this folder to be created must still wait, and there may be many.
             unblock(PendingOp.objects.filter(blocked_by=op).exclude(waits_for=WaitsFor.FOLDER))
     if kinds or queued:
         wake(DRAIN)
 
 
 def _owed_kinds(node: Node, started: PendingOp | None, *, has_content: bool) -> list[str]:
-    """What will be owed once the operation that has started is done. If it fails, the node is aligned again."""
+    """The operations that are needed after the started one succeeds. If it fails, the node is reconciled again."""
     folder_id, name = node.remote_parent_id, node.remote_name
     if started and started.kind != Kind.REVISION:
         folder_id, name = started.target_folder_id, started.target_name
     if node.removed_at:
-        # What lies in a removed folder goes with that folder.
+        # A node in a removed folder is trashed with that folder.
         return [Kind.TRASH] if Node.objects.filter(pk=folder_id or 0, removed_at=None).exists() else []
     if folder_id is None:
         return [Kind.MKDIR if node.is_folder else Kind.CREATE]
@@ -94,7 +94,7 @@ def drop(ops: Sequence[PendingOp]) -> None:
 
 
 def end(ops: Sequence[PendingOp], state: str) -> None:
-    """Finish operations, let go of their bytes, and wake what waited for them."""
+    """Finish operations, release their blobs, and unblock the operations that waited for them."""
     ending = PendingOp.ending(state, timezone.now())
     PendingOp.objects.write((op, ending) for op in ops)
     staging.release([op.blob for op in ops if op.blob])
@@ -103,5 +103,5 @@ def end(ops: Sequence[PendingOp], state: str) -> None:
 
 
 def unblock(ops: QuerySet[PendingOp]) -> None:
-    """Have blocked operations looked at again, in their old order."""
+    """Make blocked operations due again, in their original order."""
     ops.update(blocked_by=None, waits_for="", due_at=F("ready_at"))

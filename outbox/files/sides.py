@@ -55,7 +55,7 @@ def on_remote(backend: Backend, path: str, entry: Entry | None = None) -> Side |
 
 
 def known(node: Node) -> Side:
-    """What the application last wrote to a node or knew to be in it. This uses no network."""
+    """The content that the application last wrote to a node, or saw in it. This uses no network."""
     if blob := staging.staged_blob(node):
         return Side(size=blob.size, sha256=blob.sha256, is_own=True)
     if not node.is_folder:
@@ -86,8 +86,8 @@ def what_changed(label: str, now: Side | None) -> str:
 class Choice:
     """The sides of a settled conflict, each with its label, as the drain expects to find them."""
 
-    going: str
-    going_side: Side | None
+    discarded: str
+    discarded_side: Side | None
     kept: str
     kept_is_gone: bool = False
     # Empty where there is nothing to check on the remote. The content there must be one of `kept_sides`.
@@ -95,9 +95,9 @@ class Choice:
     kept_sides: Sequence[Side | None] = ()
 
     def change(self, backend: Backend, path: str) -> str:
-        """Why the side at `path` must not go after all; empty if it may."""
-        if not same(going := on_remote(backend, path), self.going_side):
-            return what_changed(self.going, going)
+        """Return why the side at `path` must not be trashed after all, or "" if it may be."""
+        if not same(discarded := on_remote(backend, path), self.discarded_side):
+            return what_changed(self.discarded, discarded)
         if self.kept_is_gone:
             return what_changed(self.kept, None)
         kept = on_remote(backend, self.kept_path) if self.kept_path else None

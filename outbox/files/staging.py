@@ -1,6 +1,6 @@
 """The staging folder. Until its upload, a blob in here is the only copy of a file.
 
-A blob is named by its operation's row. It is deleted after the commit that lets go of it, and never before.
+An operation's row refers to its blob. A blob is deleted only after the commit that removes the last such reference.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ from outbox.files.models import Node, PendingOp
 from outbox.files.options import staging_dir
 
 CHUNK = 1024 * 1024
-# Seconds since its last byte before a blob that no row names is swept. A call may still be filling it.
+# Seconds since its last byte before an unreferenced blob is deleted. Until then a call may still be writing it.
 ABANDONED_AFTER = 3600
 
 Content = bytes | bytearray | memoryview | str | IO[Any] | Iterable[bytes]
@@ -54,7 +54,7 @@ def folder() -> Path:
 
 
 def _owner() -> str:
-    """Marks this database's blobs. A test run or a second site that shares the folder must not sweep them."""
+    """The prefix of this database's blobs. A test run or a second site that shares the folder must not sweep them."""
     database = [str(connection.settings_dict[key]) for key in ("NAME", "HOST", "PORT")]
     return salted_hmac("outbox.files.staging", repr(database), algorithm="sha256").hexdigest()[:8]
 
@@ -81,7 +81,7 @@ def staged(remote_id: int, content: Content) -> Iterator[Blob]:
         file = path.open("xb", buffering=0)
     try:
         with file:
-            # What the caller's own stream raises stays the caller's.
+            # Errors from the caller's own stream are not turned into StagingError.
             for chunk in chunks:
                 digest.update(chunk)
                 size += len(chunk)
@@ -134,9 +134,9 @@ def _sync(path: Path) -> None:
 
 
 def confirm(blob: Blob) -> None:
-    """With the drive locked, which keeps the sweep away until the transaction ends."""
+    """Check that the blob still exists. The drive's lock then keeps the sweep from it until the transaction ends."""
     if not (folder() / blob.name).exists():
-        raise StagingError("The content stood still for so long that its blob was swept. Write it again.")
+        raise StagingError("The write was idle for so long that its staged bytes were deleted. Write it again.")
 
 
 def open_blob(blob: Blob) -> IO[bytes]:
@@ -155,7 +155,7 @@ def open_blob(blob: Blob) -> IO[bytes]:
 
 
 def release(names: Collection[str]) -> None:
-    """After the commit, delete those of these blobs that no owed operation names."""
+    """After the commit, delete those of these blobs that no owed operation refers to."""
     if names:
         transaction.on_commit(lambda: _delete_unclaimed(list(names)), robust=True)
 
@@ -183,7 +183,7 @@ def sweep() -> int:
                     old.setdefault(int(match[1]), []).append(entry.name)
     swept = 0
     for remote_id, names in old.items():
-        # A transaction that may still claim a blob holds its drive's lock. The next sweep will come back.
+        # A transaction that may yet refer to a blob has its drive's lock. If so, the next sweep tries again.
         with contextlib.suppress(*db.UNAVAILABLE):
             for some in bulk.batches(names):
                 with tree.locked(remote_id, briefly=True):

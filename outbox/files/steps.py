@@ -1,7 +1,7 @@
-"""Carrying one operation out on the remote. This runs on a thread, and changes no row but for its lease.
+"""A step is one attempt at an operation. It runs on a thread, and writes nothing to the database but its lease.
 
-Servers disagree on status codes, so after a refusal we look at what is there and decide from that. The same
-look lets a repeat recognise its own work.
+Servers disagree on status codes, so after a refusal a step checks what is on the remote, and decides from that.
+The same check lets a repeat recognise that an earlier attempt succeeded.
 """
 
 import contextlib
@@ -22,19 +22,19 @@ from outbox.files.backends.spellings import are_one, fold, interim_path
 from outbox.files.contents import LARGE, RemoteFile, Write
 from outbox.files.errors import StagingError
 from outbox.files.models import Conflict, Node, PendingOp
-from outbox.files.sides import Choice
-from outbox.files.step_results import (
-    Clash,
-    Gone,
-    Landed,
+from outbox.files.results import (
+    Applied,
+    Collision,
+    Finished,
     Outdated,
-    Result,
     SameFile,
     SameName,
-    Setback,
-    Settled,
-    Withdrawn,
+    SourceGone,
+    StepFailed,
+    StepResult,
+    Superseded,
 )
+from outbox.files.sides import Choice
 
 Kind, Cause = PendingOp.Kind, Conflict.Cause
 
@@ -43,7 +43,7 @@ MAX_UNWANTED_ATTEMPTS = 10
 STILL_IN_DOUBT = "An earlier request got no answer, and the remote may still be carrying it out"
 # The most conflicts that one trash of a folder reports.
 MAX_SPARED = 100
-# Servers tell times to the second, by a clock of their own.
+# Servers report times in whole seconds, and their clocks may differ from ours.
 SKEW = timedelta(seconds=2)
 
 
@@ -54,11 +54,11 @@ class Step:
     # What the access hooks are asked about.
     touched: Sequence[Node]
     timeout: float
-    # It has been started before, and what came of that is not known.
-    replay: bool
+    # An earlier attempt has started, and its outcome is not known.
+    is_repeat: bool
     # An earlier request got no answer, and may still be running. No refusal of a repeat proves that it is not.
-    may_land: bool
-    # Repeating it keeps failing, and callers now want something else.
+    may_still_apply: bool
+    # Repeating it keeps failing, and the application has changed the node since.
     superseded: bool
     # For a trash or a repeat, all that we know to be in the folder, by remote path.
     contents: Mapping[str, Node]
@@ -68,24 +68,24 @@ class Step:
     like_source: Mapping[str, Node]
     like_target: Mapping[str, Node]
 
-    def run(self, backend: Backend) -> Result:
-        self.backend, self.unsettled, self.unanswered = backend, self.replay, False
+    def run(self, backend: Backend) -> StepResult:
+        self.backend, self.in_doubt, self.unanswered = backend, self.is_repeat, False
         try:
             return self._carry_out()
-        except (Clash, Outdated, SameFile, SameName, Withdrawn) as turned_back:
-            return turned_back
+        except (Collision, Outdated, SameFile, SameName, Superseded) as result:
+            return result
         except StagingError as error:
-            return Setback(error=local_or(BadSource, error)(str(error)), unsettled=self.replay)
+            return StepFailed(error=local_or(BadSource, error)(str(error)), in_doubt=self.is_repeat)
         except OSError as error:
             # A library may open a file of its own, outside any request.
             if local_or(Failed, error) is not LocalFault:
                 raise
-            return Setback(error=LocalFault(str(error.strerror)), unsettled=self.unsettled or self.may_land)
+            return StepFailed(error=LocalFault(str(error.strerror)), in_doubt=self.in_doubt or self.may_still_apply)
         except Failed as error:
-            unsettled = self.unsettled or self.may_land
-            return Setback(error=diagnose(backend, error), unsettled=unsettled, unanswered=self.unanswered)
+            in_doubt = self.in_doubt or self.may_still_apply
+            return StepFailed(error=diagnose(backend, error), in_doubt=in_doubt, unanswered=self.unanswered)
 
-    def _carry_out(self) -> Settled:
+    def _carry_out(self) -> Finished:
         self._check_spellings()
         try:
             if self.op.blob:
@@ -93,22 +93,22 @@ class Step:
             if self.op.kind == Kind.MKDIR:
                 return self._mkdir()
             return self._rename() if self.op.target_folder_id else self._trash()
-        except Clash as clash:
-            if clash.theirs:
-                path = clash.folder or self.op.target
-                clash.theirs = self._as_stored(path, clash.theirs)
-                clash.side = sides.on_remote(self.backend, path, clash.theirs)
+        except Collision as collision:
+            if collision.theirs:
+                path = collision.folder or self.op.target
+                collision.theirs = self._as_stored(path, collision.theirs)
+                collision.side = sides.on_remote(self.backend, path, collision.theirs)
             raise
 
     def _as_stored(self, path: str, entry: Entry) -> Entry:
         return replace(entry, name=self.backend.stored_name(path) or basename(path))
 
     def _check_spellings(self) -> None:
-        """Raise if the remote takes the source or the target for the path of another node."""
+        """Raise if the remote treats the source or the target as the path of another node."""
         source, target = self.op.source, self.op.target
         for path, node in self.like_source.items():
             if are_one(self.backend, source, path) and (entry := self.backend.stat(source)):
-                raise SameFile(node.pk, self._as_stored(source, entry), self.replay)
+                raise SameFile(node.pk, self._as_stored(source, entry), self.is_repeat)
         for path, node in self.like_target.items():
             if are_one(self.backend, target, path) and not are_one(self.backend, source, path):
                 raise SameName(node.pk)
@@ -121,37 +121,40 @@ class Step:
             return self.op.renew(self.timeout + LEASE_MARGIN)
 
     def _about_to_change(self) -> None:
-        self.unsettled = True
-        self._hold_on()
+        self.in_doubt = True
+        self._check_lease()
 
-    def _hold_on(self) -> None:
+    def _check_lease(self) -> None:
         if not self.keep_lease(margin=0):
-            raise Offline("Another worker has taken it over", unsettled=True)
+            raise LocalFault("Another worker has taken over the lease", in_doubt=True)
 
-    def _change(self, act: Callable[[], Landed], look: Callable[[], Settled | None], target: str) -> Settled:
-        """Act. If that is refused, `look` says whether it is done or raises a Clash; or a folder is missing."""
-        # The caller has looked, and found it not done.
+    def _change(self, act: Callable[[], Applied], check: Callable[[], Finished | None], target: str) -> Finished:
+        """Call `act`. If it is refused, `check` returns a result if the change is done anyway, or raises a Collision.
+
+        If it does neither, a folder may be missing, so create the folders and call `act` once more.
+        """
+        # The caller has already checked that the change is not done.
         if self.superseded and (self.op.blob or not self._has_begun(target)):
-            if not self.may_land:
-                raise Withdrawn
+            if not self.may_still_apply:
+                raise Superseded
             if self.op.attempts > MAX_UNWANTED_ATTEMPTS:
                 raise Failed(STILL_IN_DOUBT)
         for is_last in (False, True):
             try:
                 return act()
             except Failed as error:
-                in_doubt = error.unsettled and (self.unsettled or not self.op.blob)
+                may_have_acted = error.in_doubt and (self.in_doubt or not self.op.blob)
                 if isinstance(error, Offline | Full):
-                    self.unsettled = in_doubt or self.replay
-                    self.unanswered = in_doubt and isinstance(error, Offline)
+                    self.in_doubt = may_have_acted or self.is_repeat
+                    self.unanswered = may_have_acted and isinstance(error, Offline)
                     raise
-                # The remote has answered, so a look settles this request, unless a move is half done.
-                if in_doubt and not self.op.blob and self._has_begun(target):
-                    self.unsettled = True
+                # The remote has answered, so a check can tell what this request did, unless a move is half done.
+                if may_have_acted and not self.op.blob and self._has_begun(target):
+                    self.in_doubt = True
                     raise
-                if found := look():
+                if found := check():
                     return found
-                self.unsettled = False
+                self.in_doubt = False
                 if is_last or not self._make_folders(dirname(target)):
                     raise
         raise AssertionError
@@ -163,24 +166,24 @@ class Step:
         return bool(self.backend.stat(target)) and not are_one(self.backend, self.op.source, target)
 
     def _interim(self) -> str:
-        """The path that a rename between two spellings has left its file at, if it has."""
+        """The temporary path of a half-done rename between two spellings, or "" if there is none."""
         source, target = self.op.source, self.op.target
         if self.op.kind == Kind.RENAME and fold(source) == fold(target):
             return path if self.backend.stat(path := interim_path(source, target)) else ""
         return ""
 
     def _make_folders(self, path: str) -> bool:
-        """Make a folder that someone has removed, or one of our own. True if another try may work."""
+        """Create a missing folder and its parents. Returns whether the change is worth sending again."""
         if not path:
             check_root(self.backend)
             return False
         if entry := self.backend.stat(path):
             if not entry.is_folder:
-                raise Clash(Cause.TAKEN, entry, folder=path)
+                raise Collision(Cause.TAKEN, entry, folder=path)
             # Another thread may have made it just now.
             return self.op.size <= LARGE
         self._make_folders(dirname(path))
-        self._hold_on()
+        self._check_lease()
         try:
             self.backend.mkdir(path)
         except Failed:
@@ -188,110 +191,111 @@ class Step:
                 raise
         return True
 
-    def _upload(self) -> Settled:
+    def _upload(self) -> Finished:
         op, replacing = self.op, self.op.kind == Kind.REVISION
 
-        def look() -> Landed | None:
-            found = self._judge_target()
-            return found if isinstance(found, Landed) else None
+        def check() -> Applied | None:
+            found = self._check_target()
+            return found if isinstance(found, Applied) else None
 
         def ready() -> Entry | None:
-            found = self._judge_target() if replacing else None
-            if isinstance(found, Landed):
-                raise Failed("It is there already")
+            found = self._check_target() if replacing else None
+            if isinstance(found, Applied):
+                raise Failed("The remote already has this content")
             self._about_to_change()
             return found
 
-        def put() -> Landed:
+        def put() -> Applied:
             with staging.open_blob(staging.Blob.of(op)) as file:
-                return Landed(entry=self.backend.put(op.target, file, op.size, ready))
+                return Applied(entry=self.backend.put(op.target, file, op.size, ready))
 
-        if self.replay:
-            # An earlier try that landed after this one could undo a later write, or bring back what was trashed.
-            self.backend.call_off(op.target, self._hold_on)
-        if (self.replay or op.size > LARGE) and (landed := look()):
-            return landed
+        if self.is_repeat:
+            # If an earlier upload finished after this one, it could undo a later write or restore a trashed file.
+            self.backend.cancel_uploads(op.target, self._check_lease)
+        if (self.is_repeat or op.size > LARGE) and (applied := check()):
+            return applied
         try:
-            return self._change(put, look, op.target)
+            return self._change(put, check, op.target)
         except StagingError:
-            # A restored database may owe bytes that were uploaded, and let go of, after its backup.
-            with contextlib.suppress(Clash, Failed):
-                if landed := look():
-                    return landed
+            # A restored database may owe a blob that was uploaded and deleted after the backup was made.
+            with contextlib.suppress(Collision, Failed):
+                if applied := check():
+                    return applied
             raise
 
-    def _judge_target(self) -> Landed | Entry | None:
-        """Landed if our bytes are at the target; otherwise what we may replace there. Raises a Clash."""
+    def _check_target(self) -> Applied | Entry | None:
+        """Return Applied if our bytes are at the target, or else the entry that we may replace. Raises a Collision."""
         op, entry = self.op, self.backend.stat(self.op.target)
         if entry is None:
             # An earlier request of ours may have removed the old file, and not yet put the new one in its place.
-            if op.kind == Kind.CREATE or self.may_land:
+            if op.kind == Kind.CREATE or self.may_still_apply:
                 return None
             check_root(self.backend)
-            raise Clash(Cause.LOST, None)
+            raise Collision(Cause.LOST, None)
         file = RemoteFile(self.backend, op.target, entry)
-        # On a repeat, ours first: a large file may have kept its version.
-        if self.replay and file.holds(op.size, op.sha256):
-            return Landed(entry=entry)
+        # On a repeat, check for our bytes first: a large file may have kept its version when we replaced it.
+        if self.is_repeat and file.has_content(op.size, op.sha256):
+            return Applied(entry=entry)
         if op.kind == Kind.REVISION and file.is_baseline_of(self.node):
             return entry
-        if file.holds(op.size, op.sha256):
-            return Landed(entry=entry)
-        if self.may_land and file.may_be_start_of(op.size, self._read_blob):
+        if file.has_content(op.size, op.sha256):
+            return Applied(entry=entry)
+        if self.may_still_apply and file.may_be_start_of(op.size, self._read_blob):
             raise Failed(STILL_IN_DOUBT)
-        raise Clash(Cause.TAKEN if op.kind == Kind.CREATE else Cause.CHANGED, entry)
+        raise Collision(Cause.TAKEN if op.kind == Kind.CREATE else Cause.CHANGED, entry)
 
     def _read_blob(self, write: Write) -> None:
         with staging.open_blob(staging.Blob.of(self.op)) as file:
             write(file.read())
 
-    def _mkdir(self) -> Settled:
-        def look() -> Landed | None:
+    def _mkdir(self) -> Finished:
+        def check() -> Applied | None:
             entry = self.backend.stat(self.op.target)
             if entry and not entry.is_folder:
-                raise Clash(Cause.TAKEN, entry)
-            return Landed(adopted=not self.replay) if entry else None
+                raise Collision(Cause.TAKEN, entry)
+            return Applied(adopted=not self.is_repeat) if entry else None
 
-        def make() -> Landed:
+        def make() -> Applied:
             self._about_to_change()
             self.backend.mkdir(self.op.target)
-            return Landed()
+            return Applied()
 
-        # Looked at first, since some servers say that they have made a folder that was there.
-        return look() or self._change(make, look, self.op.target)
+        # Check first, because some servers report success for a folder that already existed.
+        return check() or self._change(make, check, self.op.target)
 
-    def _rename(self) -> Settled:
+    def _rename(self) -> Finished:
         source, target = self.op.source, self.op.target
 
-        def without_source() -> Settled | None:
+        def without_source() -> Finished | None:
             if interim := self._interim():
                 # If someone has taken the name meanwhile, an ordinary rename from here will find the conflict.
-                return Landed(name=basename(interim)) if self.backend.stat(target) and not self.may_land else None
+                is_taken = self.backend.stat(target) and not self.may_still_apply
+                return Applied(name=basename(interim)) if is_taken else None
             if self._is_node(self.backend.stat(source)):
                 return None
             check_root(self.backend)
             if self._is_node(self.backend.stat(target)):
-                return Landed()
-            if self.may_land:
+                return Applied()
+            if self.may_still_apply:
                 raise Failed(STILL_IN_DOUBT)
-            return Gone()
+            return SourceGone()
 
-        def look() -> Settled | None:
+        def check() -> Finished | None:
             if (found := without_source()) or not (entry := self.backend.stat(target)):
                 return found
             if are_one(self.backend, source, target):
-                # What has the new name is the very file that is being renamed.
-                return Landed() if self.backend.stored_name(target) == basename(target) else None
+                # The new name is only another spelling of the file that is being renamed.
+                return Applied() if self.backend.stored_name(target) == basename(target) else None
             self._wait_if_copying(source, target)
-            if self.replay and self._has_arrived(entry):
-                return Landed()
-            raise Clash(Cause.TAKEN, entry)
+            if self.is_repeat and self._has_arrived(entry):
+                return Applied()
+            raise Collision(Cause.TAKEN, entry)
 
-        return without_source() or self._change(lambda: self._move(source, target), look, target)
+        return without_source() or self._change(lambda: self._move(source, target), check, target)
 
     def _wait_if_copying(self, source: str, target: str) -> None:
         """Between storages, a server moves by copying and then deleting. Meanwhile both paths exist."""
-        if not self.may_land or not (old := self.backend.stat(source)) or not (new := self.backend.stat(target)):
+        if not self.may_still_apply or not (old := self.backend.stat(source)) or not (new := self.backend.stat(target)):
             return
         if old.is_folder and new.is_folder:
             here, there = ({e.name: e.size for e in self.backend.listdir(path) or ()} for path in (source, target))
@@ -304,7 +308,7 @@ class Step:
             raise Failed(STILL_IN_DOUBT)
 
     def _has_arrived(self, entry: Entry) -> bool:
-        """Whether what has the new name is ours, and someone has used the old one again."""
+        """Whether our move has succeeded, though someone has since reused the old name."""
         source, target = self.op.source, self.op.target
         if not self.node.is_folder:
             return RemoteFile(self.backend, target, entry).is_baseline_of(self.node)
@@ -315,14 +319,14 @@ class Step:
     def _is_node(self, entry: Entry | None) -> bool:
         return entry is not None and entry.is_folder == self.node.is_folder
 
-    def _move(self, source: str, target: str) -> Landed:
-        return Landed(versions=self.backend.move(source, target, resume=self.replay, ready=self._about_to_change))
+    def _move(self, source: str, target: str) -> Applied:
+        return Applied(versions=self.backend.move(source, target, resume=self.is_repeat, ready=self._about_to_change))
 
-    def _trash(self) -> Landed:
+    def _trash(self) -> Applied:
         entry = self.backend.stat(self.op.source)
         if entry is None:
             check_root(self.backend)
-            return Landed()
+            return Applied()
         if self.choice:
             return self._trash_side(self.choice)
         spared: dict[str, Entry] = {}
@@ -331,29 +335,29 @@ class Step:
         spared_sides = {path: sides.on_remote(self.backend, path, each) for path, each in reported}
         for piece in pieces:
             self._trash_piece(piece)
-            # From here on the trash is half done, whatever the next piece comes to.
-            self.replay = self.unsettled = True
-        return Landed(spared=spared, spared_sides=spared_sides)
+            # From here on the trash is half done, whatever happens to the next piece.
+            self.is_repeat = self.in_doubt = True
+        return Applied(spared=spared, spared_sides=spared_sides)
 
-    def _trash_side(self, choice: Choice) -> Landed:
-        has_begun = self.replay and self.backend.stat(self.op.target)
+    def _trash_side(self, choice: Choice) -> Applied:
+        has_begun = self.is_repeat and self.backend.stat(self.op.target)
         if not has_begun and (change := choice.change(self.backend, self.op.source)):
-            raise Failed(STILL_IN_DOUBT) if self.may_land else Outdated(change)
+            raise Failed(STILL_IN_DOUBT) if self.may_still_apply else Outdated(change)
         self._trash_piece(self.op.source)
-        return Landed()
+        return Applied()
 
     def _trash_piece(self, source: str) -> None:
         target = self.op.target + source.removeprefix(self.op.source)
 
-        def look() -> Landed | None:
+        def check() -> Applied | None:
             self._wait_if_copying(source, target)
-            done = not self.backend.stat(source) or (self.replay and self.backend.stat(target))
-            return Landed() if done else None
+            done = not self.backend.stat(source) or (self.is_repeat and self.backend.stat(target))
+            return Applied() if done else None
 
         try:
-            self._change(lambda: self._move(source, target), look, target)
-        except Clash as clash:
-            raise Failed(f"There is a file in the place of the folder {clash.folder}") from None
+            self._change(lambda: self._move(source, target), check, target)
+        except Collision as collision:
+            raise Failed(f"There is a file in the place of the folder {collision.folder}") from None
 
     def _listing(self, path: str, folder: Node | None) -> dict[str, Entry]:
         """A folder's entries, under the spellings that our nodes have for them."""
@@ -372,7 +376,7 @@ class Step:
         return found
 
     def _unchanged(self, path: str, entry: Entry, spared: dict[str, Entry], *, listed: bool) -> list[str]:
-        """The largest pieces of this path that nobody has changed since the trash was asked for."""
+        """The largest subtrees that nobody has changed since the trash was requested. Adds the rest to `spared`."""
         node = self.node if path == self.op.source else self.contents.get(path)
         if node and node.is_folder != entry.is_folder:
             unchanged = False
@@ -384,7 +388,7 @@ class Step:
         elif node:
             unchanged = RemoteFile(self.backend, path, entry).is_baseline_of(node)
         else:
-            # New to us. In a folder that was never listed, only its time can tell whether it came since.
+            # We have no node for it. If its folder was never listed, only its time shows whether it is new.
             asked_at = self.op.created_at.astimezone()
             unchanged = not listed and entry.modified_at is not None and entry.modified_at < asked_at - SKEW
         if not unchanged:

@@ -27,7 +27,7 @@ __all__ = ["WriteBehindStorage"]
 
 @deconstructible(path="outbox.files.storage.WriteBehindStorage")
 class WriteBehindStorage(Storage):
-    """Saves at the speed of the disk, and reads back at once. `base_url` is where a view of yours serves it."""
+    """Saves to the local disk, and uploads in the background. `base_url` is where a view of yours serves files."""
 
     def __init__(self, remote: str, *, base_url: str | None = None) -> None:
         self.remote = remote
@@ -35,13 +35,13 @@ class WriteBehindStorage(Storage):
 
     @property
     def drive(self) -> "Drive":
-        # Not at the top: a storage is made while models are still being imported.
+        # Imported here, because a storage is created while models are still being imported.
         from outbox.files.drives import Drive
 
         return Drive(self.remote)
 
     def get_available_name(self, name: str, max_length: int | None = None) -> str:
-        """Always a new one, which takes no word from the remote and so is never a stranger's."""
+        """Add a random suffix, so that the name is unique without asking the remote."""
         validate_file_name(name, allow_relative_path=True)
         *folders, last = str(name).split("/")
         mark = f"_{secrets.token_hex(6)}"

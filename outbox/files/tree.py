@@ -1,4 +1,4 @@
-"""Finding one's way in a drive's two trees: the callers', and the remote's."""
+"""Queries on a drive's two trees: the local tree, which the application sees, and the tree on the remote."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -44,7 +44,7 @@ def root(remote_id: int) -> Node:
 
 
 def child(folder: Node, name: str) -> Node | None:
-    """The node that callers have put here, under this name or one that the remote is known to take for it."""
+    """The node in the local tree that has this name, or has it as its alias."""
     inside = Node.objects.filter(parent=folder, removed_at=None)
     # The second condition on the alias lets SQLite use the partial index.
     for node in inside.filter(name=name) or inside.filter(alias=name, alias__gt=""):
@@ -54,7 +54,7 @@ def child(folder: Node, name: str) -> Node | None:
 
 
 def occupant(folder_id: int, name: str) -> Node | None:
-    """The node that the remote has here."""
+    """The node in the remote tree that has this name."""
     return next(iter(Node.objects.filter(remote_parent=folder_id, remote_name=name)), None)
 
 
@@ -73,8 +73,8 @@ def at(remote_id: int, path: Sequence[str]) -> Node | None:
     return nodes[-1] if len(nodes) > len(path) else None
 
 
-def beneath(folder: Node, tree: Literal["parent", "remote_parent"]) -> list[Node]:
-    """All that is in a folder at any depth, each after its own folder. The callers' tree has nothing removed."""
+def descendants(folder: Node, tree: Literal["parent", "remote_parent"]) -> list[Node]:
+    """All nodes in a folder at any depth, parents first. The local tree ("parent") leaves out removed nodes."""
     nodes: list[Node] = []
     level = [folder.pk] if folder.is_folder else []
     rows = Node.objects.filter(removed_at=None) if tree == "parent" else Node.objects.all()
@@ -88,15 +88,15 @@ def beneath(folder: Node, tree: Literal["parent", "remote_parent"]) -> list[Node
 def remote_paths(top: Node, path: str) -> dict[str, Node]:
     """All that the remote is known to have in a folder at `path`, by its path."""
     paths, nodes = {top.pk: path}, {}
-    for node in beneath(top, "remote_parent"):
+    for node in descendants(top, "remote_parent"):
         paths[node.pk] = names.join(paths[node.remote_parent_id or 0], node.remote_name)
         nodes[paths[node.pk]] = node
     return nodes
 
 
-def at_rest(top: Node) -> list[Node]:
-    """A node and all beneath it; nothing if work is owed there, since that work will make its folders again."""
-    nodes = list({top, *beneath(top, "parent"), *beneath(top, "remote_parent")})
+def idle_subtree(top: Node) -> list[Node]:
+    """A node and its descendants, or [] if an operation is owed for any, since that would recreate its folders."""
+    nodes = list({top, *descendants(top, "parent"), *descendants(top, "remote_parent")})
     owed = PendingOp.objects.owed()
     is_owed = any(
         owed.filter(node__in=some).exists() or owed.filter(target_folder__in=some).exists()
@@ -106,14 +106,14 @@ def at_rest(top: Node) -> list[Node]:
 
 
 def forget(nodes: Sequence[Node]) -> None:
-    """The remote no longer has these, and nothing is owed for them."""
+    """Remove nodes from both trees, because the remote no longer has them. Nothing may be owed for them."""
     for some in bulk.chunks([node.pk for node in nodes]):
         Node.objects.filter(pk__in=some).update(**OFF_REMOTE)
         Node.objects.filter(pk__in=some, removed_at=None).update(removed_at=timezone.now())
 
 
-class Places:
-    """Nodes and their remote paths, each node read once."""
+class RemoteTree:
+    """Looks up nodes and their remote paths, and caches each node."""
 
     def __init__(self) -> None:
         self._nodes: dict[int, Node] = {}

@@ -27,9 +27,9 @@ print(json.dumps({path: data and data.decode() for path, data in view(cloud).ite
 DYING = """
 import os
 from outbox.core.budget import Budget
-from outbox.files import kinds, results
+from outbox.files import kinds, outcomes
 cloud.write("last.txt", "the only copy")
-results.record = lambda *arguments: os.kill(os.getpid(), 9)
+outcomes.record = lambda *arguments: os.kill(os.getpid(), 9)
 kinds.drain(Budget(30))
 """
 

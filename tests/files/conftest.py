@@ -1,6 +1,6 @@
 import pytest
 
-from outbox.files import api, kinds, reading, tidying
+from outbox.files import api, cleanup, kinds, reader
 from outbox.files.backends import backend_for
 from tests.files.fixtures import store, stores  # noqa: F401
 from tests.files.support import Tap
@@ -29,6 +29,6 @@ def cloud(db, remote, staging, declare):
 def tap(monkeypatch):
     """Stands between the app and its real back end."""
     tap = Tap()
-    for module in (kinds, reading, tidying):
+    for module in (kinds, reader, cleanup):
         monkeypatch.setattr(module, "backend_for", lambda endpoint: tap.around(backend_for(endpoint)))
     return tap

@@ -7,7 +7,7 @@ import threading
 
 
 class Gateway:
-    """`meddle(head)` sees each request's head. It returns None, bytes to answer with, or one of these."""
+    """`intercept(head)` sees each request's head. It returns None, bytes to answer with, or one of these."""
 
     # Close once the server has had the first of the body; once it has answered; or midway through its answer.
     CUT_REQUEST, LOSE_ANSWER, CUT_ANSWER = "cut request", "lose answer", "cut answer"
@@ -15,7 +15,7 @@ class Gateway:
 
     def __init__(self, upstream, *, port=0):
         self.upstream = upstream
-        self.meddle = lambda head: None
+        self.intercept = lambda head: None
         self.rewrite = lambda head: head
         self.heads = []
         self.listening = socket.create_server(("127.0.0.1", port))
@@ -52,7 +52,7 @@ class Gateway:
 
     def relay(self, head, incoming, client):
         self.heads.append(head)
-        action = self.meddle(head)
+        action = self.intercept(head)
         if re.search(r"(?im)^expect:", head):
             client.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
         length = int(found[1]) if (found := re.search(r"(?im)^content-length: *(\d+)", head)) else 0

@@ -16,17 +16,17 @@ class Tap:
     def __init__(self):
         self.calls = []
         self._once = []
-        self.relent()
+        self.stop_refusing()
 
     def before(self, method, action):
         self._once.append(("before", method, action))
 
     def after(self, method, action):
-        """Once the remote has done it, and before we know."""
+        """The action runs after the remote has made the change, and before the back end returns."""
         self._once.append(("after", method, action))
 
     def refuse(self, method, error, path=None):
-        """Every time, until `relent`."""
+        """Every time, until `stop_refusing`."""
 
         def watch(when, called, paths):
             if called == method and path in {None, *paths}:
@@ -34,7 +34,7 @@ class Tap:
 
         self.watch = watch
 
-    def relent(self):
+    def stop_refusing(self):
         self.watch = lambda when, method, paths: None
 
     def changes(self):
@@ -75,7 +75,7 @@ def raising(error):
     return action
 
 
-lose_the_answer = raising(Offline("Timed out after 15 s", unsettled=True))
+lose_the_answer = raising(Offline("Timed out after 15 s", in_doubt=True))
 
 
 def committing():
@@ -83,8 +83,8 @@ def committing():
     return TestCase.captureOnCommitCallbacks(execute=True)
 
 
-def one_pass():
-    """The drain's own pass, which leaves what is not due."""
+def run_once():
+    """One run of the drain. Unlike `testing.drain`, it leaves what is not due."""
     with committing():
         return kinds.drain(Budget(30))
 
@@ -99,7 +99,7 @@ def synced(drive, **files):
     drive.listdir()
     for path, content in files.items():
         drive.write(path.replace("__", "/"), content)
-    one_pass()
+    run_once()
     assert not drive.pending()
 
 

@@ -18,7 +18,7 @@ from outbox.files import api, testing
 from outbox.files.backends.base import Failed
 from outbox.files.models import PendingOp
 from outbox.files.staging import sweep
-from tests.files.support import blobs, committing, one_pass, owed, read, synced, the_op, trashed, view
+from tests.files.support import blobs, committing, owed, read, run_once, synced, the_op, trashed, view
 from tests.support.helpers import in_background, race, seconds_until
 
 
@@ -63,7 +63,7 @@ def test_a_bad_path_is_refused_by_cause_and_nothing_is_written(cloud, staging):
         "é" * 128: "255 bytes",
         "abcdefghijklmnopqrst/" * 50: "1,024 bytes",
         "a/" * 65: "64 names deep",
-        ".WayBill/trash/x": "holds the trash",
+        ".WayBill/trash/x": "reserved for the trash",
         b"a": "must be text",
     }
     for path, cause in bad.items():
@@ -145,7 +145,7 @@ def test_a_folder_that_was_never_listed_is_unknown_and_not_empty(cloud, remote):
     cloud.write("docs/ours", b"2")
     cloud.mkdir("new/inner")
     for ask in (cloud.listdir, lambda: cloud.exists("docs/theirs"), lambda: cloud.trash("docs/theirs")):
-        with pytest.raises(api.Unavailable, match="Only cloud can tell"):
+        with pytest.raises(api.Unavailable, match="cloud is unavailable"):
             ask()
     with pytest.raises(api.Unavailable) as raised:
         cloud.listdir("docs")
@@ -174,7 +174,7 @@ def test_reads_do_not_wait_for_a_drive_that_is_known_to_be_down(cloud, remote, t
     remote.stop()
     with committing():
         assert cloud.listdir() == ["a"]
-    one_pass()
+    run_once()
     tap.calls.clear()
     assert (cloud.listdir(), cloud.exists("a"), cloud.exists("b"), tap.calls) == (["a"], True, False, [])
     remote.start()
@@ -205,20 +205,20 @@ def test_end_states_replace_the_queued_one(cloud, remote, staging, tap):
     assert (owed(), blobs(staging)) == ([("trash", "a")], [])
 
 
-def test_a_revision_settles_before_it_is_due(cloud, remote, time_machine):
+def test_a_revision_is_debounced_before_it_is_due(cloud, remote, time_machine):
     synced(cloud, a=b"0")
     time_machine.move_to(cloud.stat("a").modified_at, tick=False)
     cloud.write("a", b"1")
     time_machine.shift(1.9)
-    assert not one_pass()
+    assert not run_once()
     time_machine.shift(0.2)
-    assert one_pass() == {"synced": 1}
+    assert run_once() == {"synced": 1}
 
 
 def test_a_queued_create_takes_new_bytes_and_names_and_loses_its_backoff(cloud, remote, staging, tap):
     cloud.write("a", b"1")
     tap.refuse("put", Failed("HTTP 403"))
-    one_pass()
+    run_once()
     first = the_op(attempts=1)
     with committing():
         cloud.write("a", b"2")
@@ -327,7 +327,7 @@ def test_a_write_whose_blob_was_swept_fails(cloud, staging, clock):
         clock.shift(3700)
         assert sweep() == 1
 
-    with pytest.raises(api.StagingError, match="swept"):
+    with pytest.raises(api.StagingError, match="idle for so long"):
         cloud.write("a", stalling())
     assert owed() == []
 

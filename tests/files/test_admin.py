@@ -3,7 +3,7 @@ import pytest
 from outbox.files import testing
 from outbox.files.backends.base import Failed
 from outbox.files.models import Conflict, Node, PendingOp
-from tests.files.support import conflicts, one_pass, synced, the_op
+from tests.files.support import conflicts, run_once, synced, the_op
 from tests.support.pages import act, confirm, page, row_url
 
 OPERATIONS = "/office/outbox_files/pendingop/"
@@ -57,8 +57,8 @@ def test_each_operation_says_why_it_waits_and_staff_retry_and_release(cloud, rem
     cloud.write("folder/a", b"1")
     cloud.write("b.tmp", b"2")
     tap.refuse("mkdir", Failed("HTTP 403"))
-    one_pass()
-    tap.relent()
+    run_once()
+    tap.stop_refusing()
     rows = list(PendingOp.objects.all())
     staff("view_pendingop")
     assert "after: HTTP 403" in page(client, OPERATIONS, q=" /folder/ ")
@@ -67,11 +67,11 @@ def test_each_operation_says_why_it_waits_and_staff_retry_and_release(cloud, rem
     assert row_url(the_op(kind="mkdir")) in child
     for action in ("retry", "release"):
         act(client, OPERATIONS, action, *rows, confirmed=1)
-    assert not one_pass()
+    assert not run_once()
     staff("view_pendingop", "retry_pendingop", "release_pendingop")
-    for action, said in (("retry", "1 operation is due now"), ("release", "1 hold was lifted")):
+    for action, said in (("retry", "1 operation is due now"), ("release", "1 operation was released")):
         assert said in act(client, OPERATIONS, action, *rows, confirmed=1).content.decode()
-    one_pass()
+    run_once()
     assert remote.tree() == {"folder": None, "folder/a": b"1", "b.tmp": b"2"}
 
 
@@ -81,7 +81,7 @@ def test_a_release_asks_again_if_the_file_has_changed_and_acts_once(cloud, clien
     cloud.write("a.part", b"half of another download")
     again = confirm(client, asked)
     assert ("has changed since" in again.text, the_op().is_held) == (True, True)
-    assert "1 hold was lifted" in confirm(client, again).text
+    assert "1 operation was released" in confirm(client, again).text
     assert "already been confirmed" in confirm(client, again).text
 
 
@@ -89,11 +89,11 @@ def test_a_release_asks_again_if_the_file_has_changed_and_acts_once(cloud, clien
 def test_staff_settle_a_conflict(cloud, remote, client, staff, permissions, kept):
     cloud.write("a", b"ours")
     remote.write("a", b"theirs")
-    one_pass()
+    run_once()
     staff("view_conflict", *permissions)
     assert "sync-conflict" in page(client, row_url(Conflict.objects.get()))
     act(client, "/office/outbox_files/conflict/", "keep_ours", Conflict.objects.get(), confirmed=1)
-    one_pass()
+    run_once()
     assert remote.tree()["a"] == kept
 
 

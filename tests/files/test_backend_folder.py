@@ -12,7 +12,7 @@ import pytest
 from outbox.files.backends import backend_for, renaming
 from outbox.files.backends.base import PRIVATE, TRASH, Failed, Full, Offline
 from outbox.transport.endpoint import Endpoint
-from tests.files.handling import leftovers, put, read
+from tests.files.calls import leftovers, put, read
 from tests.files.servers import Folder
 
 
@@ -106,13 +106,13 @@ def test_a_replacement_keeps_extended_attributes_and_the_owner(disk, backend):
     assert (disk.tree(), entry) == ({"a": b"new"}, backend.stat("a"))
 
 
-def test_a_failure_after_a_change_is_unsettled(disk, backend, monkeypatch):
+def test_a_failure_after_a_change_is_in_doubt(disk, backend, monkeypatch):
     disk.write("a", b"x")
     monkeypatch.setattr(os, "fsync", lambda file: stat.S_ISDIR(os.fstat(file).st_mode) and failing(errno.ENOSPC)())
     for call in (lambda: put(backend, "b", b"y"), lambda: backend.mkdir("c"), lambda: backend.move("a", "d")):
         with pytest.raises(Full) as caught:
             call()
-        assert caught.value.unsettled
+        assert caught.value.in_doubt
     assert disk.tree() == {"b": b"y", "c": None, "d": b"x"}
 
 
@@ -120,10 +120,10 @@ def test_a_failure_after_a_change_is_unsettled(disk, backend, monkeypatch):
 def test_a_lost_file_server_leaves_only_a_change_in_doubt(backend, monkeypatch, number):
     monkeypatch.setattr(os, "mkdir", failing(number))
     monkeypatch.setattr(renaming, "names", failing(number))
-    for call, unsettled in [(lambda: backend.mkdir("a"), True), (lambda: backend.listdir(""), False)]:
+    for call, in_doubt in [(lambda: backend.mkdir("a"), True), (lambda: backend.listdir(""), False)]:
         with pytest.raises(Failed) as caught:
             call()
-        assert caught.value.unsettled == unsettled
+        assert caught.value.in_doubt == in_doubt
 
 
 def test_a_file_is_synced_before_it_shows_and_its_folder_after(disk, backend, monkeypatch):

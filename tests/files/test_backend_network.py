@@ -9,8 +9,8 @@ import pytest
 from outbox.files.backends import backend_for
 from outbox.files.backends.base import TRASH, Failed, Full, Offline
 from tests.files import fixtures
+from tests.files.calls import LARGE, every_call, leftovers, put, read
 from tests.files.gateway import Gateway, answer
-from tests.files.handling import LARGE, every_call, leftovers, put, read
 from tests.files.servers import PASSWORD, SERVERS
 
 pytestmark = [
@@ -27,7 +27,7 @@ SIZES = pytest.mark.parametrize("content", [LARGE[:300_000], LARGE], ids=["small
 @SIZES
 def test_an_upload_that_is_cut_off_leaves_the_old_file_whole(store, gateway, content):
     store.write("a", b"old")
-    gateway.meddle = lambda head: Gateway.CUT_REQUEST if re.search(r"(?i)content-length: \d{6}", head) else None
+    gateway.intercept = lambda head: Gateway.CUT_REQUEST if re.search(r"(?i)content-length: \d{6}", head) else None
     for path, old in [("a", gateway.backend.stat("a")), ("new", None)]:
         with pytest.raises(Offline):
             put(gateway.backend, path, content, replacing=old)
@@ -35,55 +35,55 @@ def test_an_upload_that_is_cut_off_leaves_the_old_file_whole(store, gateway, con
 
 
 @SIZES
-def test_a_lost_answer_to_the_last_step_is_unsettled(store, gateway, content):
-    gateway.meddle = lambda head: Gateway.LOSE_ANSWER if LAST_STEP.match(head) else None
+def test_a_lost_answer_to_the_last_step_is_in_doubt(store, gateway, content):
+    gateway.intercept = lambda head: Gateway.LOSE_ANSWER if LAST_STEP.match(head) else None
     with pytest.raises(Offline) as caught:
         put(gateway.backend, "a", content)
-    assert caught.value.unsettled
+    assert caught.value.in_doubt
     assert store.tree() == {"a": content}
     assert len(list(filter(LAST_STEP.match, gateway.heads))) == 1
 
 
-def test_only_a_change_can_be_unsettled(store, gateway):
+def test_only_a_change_can_be_in_doubt(store, gateway):
     store.write("a", b"x")
     store.write(f"{TRASH}/e", b"x")
     backend = gateway.backend
-    gateway.meddle = lambda head: None if head.startswith(("PROPFIND", "GET", "HEAD")) else Gateway.LOSE_ANSWER
+    gateway.intercept = lambda head: None if head.startswith(("PROPFIND", "GET", "HEAD")) else Gateway.LOSE_ANSWER
     for call in (lambda: backend.mkdir("c"), lambda: backend.move("a", "d"), lambda: backend.delete(f"{TRASH}/e")):
         with pytest.raises(Offline) as caught:
             call()
-        assert caught.value.unsettled
-    gateway.meddle = lambda head: Gateway.LOSE_ANSWER
+        assert caught.value.in_doubt
+    gateway.intercept = lambda head: Gateway.LOSE_ANSWER
     for call in every_call(backend)[:5]:
         with pytest.raises(Offline) as caught:
             call()
-        assert not caught.value.unsettled
+        assert not caught.value.in_doubt
 
 
 @pytest.mark.parametrize(
-    ("status", "kind", "unsettled"),
+    ("status", "kind", "in_doubt"),
     [(507, Full, False), (429, Offline, False), (503, Offline, True), (504, Offline, True), (413, Failed, False)],
 )
-def test_what_a_status_means(store, gateway, status, kind, unsettled):
+def test_what_a_status_means(store, gateway, status, kind, in_doubt):
     echo = f"<Error><Code>No</Code><Message>Not\nwith {PASSWORD}</Message></Error>".encode()
-    gateway.meddle = lambda head: answer(status, echo) if LAST_STEP.match(head) else None
+    gateway.intercept = lambda head: answer(status, echo) if LAST_STEP.match(head) else None
     with pytest.raises(kind, match=f"HTTP {status}") as caught:
         put(gateway.backend, "a", b"x")
-    assert (isinstance(caught.value, Offline), caught.value.unsettled) == (kind is Offline, unsettled)
+    assert (isinstance(caught.value, Offline), caught.value.in_doubt) == (kind is Offline, in_doubt)
     assert not re.search(f"\n|{PASSWORD}", str(caught.value))
     assert store.tree() == {}
     assert kind is Offline or leftovers(store) == []
 
 
 def test_an_upload_is_left_alone_while_its_last_step_is_in_doubt(store, gateway):
-    gateway.meddle = lambda head: answer(500) if LAST_STEP.match(head) else None
+    gateway.intercept = lambda head: answer(500) if LAST_STEP.match(head) else None
     with pytest.raises(Failed, match="HTTP 500") as caught:
         put(gateway.backend, "a", LARGE)
-    assert caught.value.unsettled
+    assert caught.value.in_doubt
     assert LAST_STEP.match(gateway.heads[-1])
 
 
-def test_an_outage_after_a_servers_error_does_not_settle_the_change(store, gateway):
+def test_an_outage_after_a_servers_error_leaves_the_change_in_doubt(store, gateway):
     store.write("a", b"x")
     store.write(f"{TRASH}/e", b"x")
 
@@ -92,17 +92,17 @@ def test_an_outage_after_a_servers_error_does_not_settle_the_change(store, gatew
             return answer(502 if head.startswith(("PROPFIND", "GET", "HEAD")) else 500)
         return None
 
-    gateway.meddle = fail_from_the_first_change
+    gateway.intercept = fail_from_the_first_change
     for call in every_call(gateway.backend)[5:8]:
         gateway.heads.clear()
         with pytest.raises(Failed) as caught:
             call()
-        assert caught.value.unsettled
+        assert caught.value.in_doubt
 
 
 def test_a_download_that_is_cut_off_fails(store, gateway):
     store.write("a", LARGE[:300_000])
-    gateway.meddle = lambda head: Gateway.CUT_ANSWER if re.match(r"GET \S*/a ", head) else None
+    gateway.intercept = lambda head: Gateway.CUT_ANSWER if re.match(r"GET \S*/a ", head) else None
     with pytest.raises(Failed):
         read(gateway.backend, "a")
 
@@ -110,7 +110,7 @@ def test_a_download_that_is_cut_off_fails(store, gateway):
 @pytest.mark.parametrize("status", [200, 302, 404])
 def test_a_proxys_page_is_neither_success_nor_absence(store, gateway, status):
     page = b"<html><body><h1>Please sign in</h1></body></html>"
-    gateway.meddle = lambda head: answer(status, page, Content_Type="text/html", Location="/login/")
+    gateway.intercept = lambda head: answer(status, page, Content_Type="text/html", Location="/login/")
     for call in every_call(gateway.backend):
         with pytest.raises(Offline):
             call()
@@ -121,7 +121,7 @@ def test_a_proxys_page_is_neither_success_nor_absence(store, gateway, status):
 def test_a_proxy_that_swallows_changes_is_found_out(store, gateway):
     store.write("a", b"old")
     store.write(f"{TRASH}/e", b"x")
-    gateway.meddle = lambda head: None if head.startswith(("PROPFIND", "GET", "HEAD")) else answer(200, b"<html/>")
+    gateway.intercept = lambda head: None if head.startswith(("PROPFIND", "GET", "HEAD")) else answer(200, b"<html/>")
     for call in every_call(gateway.backend)[4:8]:
         with pytest.raises(Failed):
             call()

@@ -14,8 +14,8 @@ from outbox.files.backends import backend_for
 from outbox.files.backends.base import UPLOADS, Failed, Offline
 from outbox.files.backends.dav import XML, Server
 from tests.files import fixtures
+from tests.files.calls import LARGE, leftovers, put
 from tests.files.gateway import Gateway, answer
-from tests.files.handling import LARGE, leftovers, put
 from tests.files.servers import PASSWORD, USERNAME
 from tests.support.processes import until
 
@@ -91,7 +91,7 @@ def test_a_property_that_the_server_computes_does_not_cost_the_others(store, gat
     store.write("a", b"old")
     set_properties(store, "a", TAG, NESTED)
     refusals = [multistatus((403, '<note xmlns="urn:y"/>'), (424, '<tag xmlns="urn:x"/>'))]
-    gateway.meddle = lambda head: refusals.pop() if head.startswith("PROPPATCH") and refusals else None
+    gateway.intercept = lambda head: refusals.pop() if head.startswith("PROPPATCH") and refusals else None
     revise(gateway.backend)
     assert (store.tree(), has_property(store, "a", TAG)) == ({"a": b"newer"}, True)
 
@@ -101,10 +101,10 @@ def test_a_property_that_the_server_computes_does_not_cost_the_others(store, gat
 def test_a_revision_waits_while_its_properties_cannot_be_stored(store, gateway, refusal):
     store.write("a", b"old")
     set_properties(store, "a", TAG)
-    gateway.meddle = lambda head: refusal if head.startswith("PROPPATCH") else None
+    gateway.intercept = lambda head: refusal if head.startswith("PROPPATCH") else None
     with pytest.raises(Failed, match=r"HTTP 50.*keep the properties of 'a'") as caught:
         revise(gateway.backend)
-    assert not caught.value.unsettled
+    assert not caught.value.in_doubt
     assert (store.tree(), has_property(store, "a", TAG), leftovers(store)) == ({"a": b"old"}, True, [])
 
 
@@ -118,10 +118,10 @@ def test_a_change_just_before_the_last_request_is_spared(store, gateway, theirs)
             store.remove("a")
             store.write(*list(theirs.items())[-1])
 
-    gateway.meddle = change
+    gateway.intercept = change
     with pytest.raises(Failed) as caught:
         revise(gateway.backend)
-    assert not caught.value.unsettled
+    assert not caught.value.in_doubt
     assert (store.tree(), leftovers(store)) == (theirs, [])
 
 
@@ -134,14 +134,14 @@ def test_sabredav_gets_a_condition_that_it_can_meet(store, gateway):
 
 
 @on("apache", "wsgidav", "nginx", "sabredav")
-def test_a_move_that_lands_after_it_was_called_off_leaves_the_old_file(store, gateway):
+def test_a_move_that_lands_after_it_was_cancelled_leaves_the_old_file(store, gateway):
     store.write("a", b"old")
     is_vain = lambda head: "no-lock" in head and store.own_name == ".sabredav"  # noqa: E731
-    gateway.meddle = lambda head: answer(504) if head.startswith("MOVE") and not is_vain(head) else None
+    gateway.intercept = lambda head: answer(504) if head.startswith("MOVE") and not is_vain(head) else None
     with pytest.raises(Offline):
         revise(gateway.backend)
     held = gateway.heads[-1]
-    gateway.backend.call_off("a", bool)
+    gateway.backend.cancel_uploads("a", bool)
     with socket.create_connection(("127.0.0.1", store.port)) as late:
         late.sendall(held.encode("latin-1"))
         assert late.recv(4) == b"HTTP"
@@ -183,26 +183,26 @@ def test_nextcloud_writes_a_revision_into_the_file_that_is_there(store, prefix, 
 @on("like-nextcloud")
 def test_nextcloud_never_gets_a_put_to_the_real_name(store, gateway):
     store.write("a", b"old")
-    gateway.meddle = lambda head: Gateway.CUT_REQUEST if head.startswith("PUT") else None
+    gateway.intercept = lambda head: Gateway.CUT_REQUEST if head.startswith("PUT") else None
     with pytest.raises(Offline) as caught:
         revise(gateway.backend, LARGE[:300_000])
-    assert (caught.value.unsettled, store.tree()) == (False, {"a": b"old"})
+    assert (caught.value.in_doubt, store.tree()) == (False, {"a": b"old"})
     assert all("/dav/uploads/" in head.split()[1] for head in gateway.heads if head.startswith("PUT"))
 
 
 @on("like-nextcloud")
-def test_a_lost_answer_from_nextcloud_is_unsettled(store, gateway):
+def test_a_lost_answer_from_nextcloud_is_in_doubt(store, gateway):
     store.write("a", b"old")
-    gateway.meddle = lambda head: Gateway.LOSE_ANSWER if head.startswith("MOVE") else None
+    gateway.intercept = lambda head: Gateway.LOSE_ANSWER if head.startswith("MOVE") else None
     with pytest.raises(Offline) as caught:
         revise(gateway.backend)
-    assert (caught.value.unsettled, store.tree()) == (True, {"a": b"newer"})
+    assert (caught.value.in_doubt, store.tree()) == (True, {"a": b"newer"})
 
 
 @on("like-nextcloud")
 def test_the_entry_from_nextcloud_is_never_that_of_a_later_write(store, gateway):
     store.write("a", b"old")
-    gateway.meddle = lambda head: store.write("a", b"later") or answer(204) if head.startswith("MOVE") else None
+    gateway.intercept = lambda head: store.write("a", b"later") or answer(204) if head.startswith("MOVE") else None
     assert revise(gateway.backend).version not in {"", hashlib.md5(b"later").hexdigest()}
 
 

@@ -15,8 +15,8 @@ from outbox.errors import UnusableRemote
 from outbox.files.backends import backend_for, objects
 from outbox.files.backends.base import Failed, Offline
 from tests.files import fixtures
+from tests.files.calls import LARGE, leftovers, put, read
 from tests.files.gateway import Gateway, answer
-from tests.files.handling import LARGE, leftovers, put, read
 from tests.files.servers import PASSWORD, USERNAME
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("store", ["s3"], indirect=True)]
@@ -26,7 +26,7 @@ CONDITION = re.compile(r"(?im)^if-(none-)?match:")
 
 
 def before(pattern, action):
-    """Meddling that acts once, just before the first such request reaches the server."""
+    """An interceptor that acts once, just before the first such request reaches the server."""
     waiting = [action]
     return lambda head: waiting.pop()() if waiting and re.match(pattern, head) else None
 
@@ -54,15 +54,15 @@ def test_a_drive_may_be_a_whole_bucket(store):
 def test_a_condition_stops_a_write_that_lost_the_last_race(store, gateway, content, replacing):
     if replacing:
         store.write("a", b"old")
-    gateway.meddle = before(r"PUT \S+/a |POST \S+uploadId", lambda: store.write("a", b"theirs"))
+    gateway.intercept = before(r"PUT \S+/a |POST \S+uploadId", lambda: store.write("a", b"theirs"))
     with pytest.raises(Failed, match="HTTP 412") as caught:
         put(gateway.backend, "a", content, replacing=gateway.backend.stat("a"))
-    assert not caught.value.unsettled
+    assert not caught.value.in_doubt
     assert (store.tree(), leftovers(store)) == ({"a": b"theirs"}, [])
 
 
 def test_a_server_that_knows_no_conditions_will_do(store, gateway):
-    gateway.meddle = lambda head: answer(501) if CONDITION.search(head) else None
+    gateway.intercept = lambda head: answer(501) if CONDITION.search(head) else None
     put(gateway.backend, "a", LARGE[:300_000])
     put(gateway.backend, "b", LARGE)
     gateway.backend.move("a", "c")
@@ -75,7 +75,7 @@ def test_a_server_that_knows_no_conditions_will_do(store, gateway):
 @pytest.mark.parametrize("moment", [r"PUT \S+/b ", "DELETE"], ids=["copy", "delete"])
 def test_a_file_that_changes_during_its_move_is_kept(store, gateway, moment):
     store.write("a", b"old")
-    gateway.meddle = before(moment, lambda: store.write("a", b"theirs"))
+    gateway.intercept = before(moment, lambda: store.write("a", b"theirs"))
     with contextlib.nullcontext() if moment == "DELETE" else pytest.raises(Failed):
         gateway.backend.move("a", "b")
     # Once it is copied it has moved, and what they write is a new file.
@@ -84,7 +84,7 @@ def test_a_file_that_changes_during_its_move_is_kept(store, gateway, moment):
 
 def test_a_name_taken_during_a_move_is_kept(store, gateway):
     store.write("a", b"ours")
-    gateway.meddle = before(r"PUT \S+/b ", lambda: store.write("b", b"theirs"))
+    gateway.intercept = before(r"PUT \S+/b ", lambda: store.write("b", b"theirs"))
     with pytest.raises(Failed, match="HTTP 412"):
         gateway.backend.move("a", "b")
     assert store.tree() == {"a": b"ours", "b": b"theirs"}
@@ -99,25 +99,25 @@ def test_a_folders_move_is_resumed_from_any_step(store, gateway, step):
     def lose_one(head):
         return Gateway.LOSE_ANSWER if head.startswith(("PUT", "DELETE")) and next(changes) == step else None
 
-    gateway.meddle = lose_one
+    gateway.intercept = lose_one
     with pytest.raises(Offline) as caught:
         gateway.backend.move("a", "b")
-    assert caught.value.unsettled
+    assert caught.value.in_doubt
     gateway.backend.move("a", "b", resume=True)
     assert store.tree() == {"b": None, "b/1": b"1", "b/sub": None, "b/sub/2": b"2"}
     assert gateway.backend.stat("a") is None
 
 
-def test_a_copy_in_parts_keeps_its_labels_and_is_known_again(store, gateway, monkeypatch):
+def test_a_copy_in_parts_keeps_its_headers_and_is_known_again(store, gateway, monkeypatch):
     monkeypatch.setattr(objects, "MAX_WHOLE_COPY", objects.PART_SIZE)
     labels = {"ContentType": "video/mp4", "Metadata": {"owner": "them"}}
     store.s3.put_object(Bucket=store.bucket, Key=f"{store.keys}a", Body=LARGE, **labels)
-    gateway.meddle = lambda head: answer(503) if head.startswith("DELETE") else None
+    gateway.intercept = lambda head: answer(503) if head.startswith("DELETE") else None
     with pytest.raises(Offline) as caught:
         gateway.backend.move("a", "b")
-    assert caught.value.unsettled
+    assert caught.value.in_doubt
     assert gateway.backend.stat("a").version != gateway.backend.stat("b").version
-    gateway.meddle = lambda head: None
+    gateway.intercept = lambda head: None
     gateway.backend.move("a", "b", resume=True)
     assert store.tree() == {"b": LARGE}
     head = store.s3.head_object(Bucket=store.bucket, Key=f"{store.keys}b")
@@ -131,13 +131,13 @@ def test_resuming_does_not_take_a_strangers_file_for_the_copy(store):
     for source, target in [("a/2", "b/2"), ("a", "b")]:
         with pytest.raises(Failed, match="is taken") as caught:
             backend_for(store.endpoint).move(source, target, resume=True)
-        assert not caught.value.unsettled
+        assert not caught.value.in_doubt
     assert store.tree() == tree
 
 
 def test_the_sweep_spares_a_strangers_upload(store, gateway):
     theirs = store.s3.create_multipart_upload(Bucket=store.bucket, Key=f"{store.keys}theirs")["UploadId"]
-    gateway.meddle = lambda head: answer(503) if "partNumber=2" in head else None
+    gateway.intercept = lambda head: answer(503) if "partNumber=2" in head else None
     with pytest.raises(Offline):
         put(gateway.backend, "ours", LARGE)
     assert len(store.uploads()) == 2
@@ -145,7 +145,7 @@ def test_the_sweep_spares_a_strangers_upload(store, gateway):
     assert leftovers(store) == [theirs]
 
 
-def test_no_part_is_held_in_memory(store):
+def test_no_part_is_kept_in_memory(store):
     backend, source = backend_for(store.endpoint), io.BytesIO(LARGE)
     put(backend, "first", b"boto3 is loaded")
     tracemalloc.start()

@@ -8,8 +8,8 @@ import pytest
 from outbox.files.backends import backend_for
 from outbox.files.backends.base import Failed
 from tests.files import fixtures
+from tests.files.calls import every_call, put, read
 from tests.files.gateway import Gateway, answer
-from tests.files.handling import every_call, put, read
 from tests.files.servers import WEBDAV
 
 pytestmark = [pytest.mark.slow, fixtures.ONCE]
@@ -47,7 +47,7 @@ def test_no_error_repeats_the_path_or_the_query(store, gateway, reply):
     url = gateway.endpoint.url
     url = url.replace("&region", "/hush&region") if url.startswith("s3") else f"{url}hush{QUERY}"
     backend = backend_for(dataclasses.replace(gateway.endpoint, url=url))
-    gateway.meddle = reply
+    gateway.intercept = reply
     for call in every_call(backend):
         with pytest.raises(Failed) as caught:
             call()

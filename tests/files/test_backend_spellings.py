@@ -10,8 +10,8 @@ from outbox.files.backends import backend_for, renaming
 from outbox.files.backends.base import Failed, Offline
 from outbox.files.backends.spellings import are_one, interim_path
 from tests.files import fixtures
+from tests.files.calls import put
 from tests.files.gateway import Gateway
-from tests.files.handling import put
 from tests.files.servers import SERVERS
 
 pytestmark = [pytest.mark.slow, fixtures.ONCE]
@@ -114,7 +114,7 @@ def test_a_rename_to_another_spelling_survives_a_stop_before_any_step(store, fol
         try:
             folding.move(stored, other, ready=ready)
         except Offline as stop:
-            assert stop.unsettled == (folding.stat(stored) is None)  # noqa: PT017
+            assert stop.in_doubt == (folding.stat(stored) is None)  # noqa: PT017
             folding.sweep(datetime.now(UTC) + timedelta(days=1))
         folding.move(stored, other, resume=True)
         assert store.tree() == {final: None} | {final + inside: b"only copy"}
@@ -125,10 +125,10 @@ def test_a_rename_to_another_spelling_survives_a_stop_before_any_step(store, fol
 def test_a_rename_to_another_spelling_survives_a_lost_answer(store, gateway, lost):
     store.write("notes", b"only copy")
     moves = itertools.count()
-    gateway.meddle = lambda head: Gateway.LOSE_ANSWER if head.startswith("MOVE") and next(moves) == lost else None
+    gateway.intercept = lambda head: Gateway.LOSE_ANSWER if head.startswith("MOVE") and next(moves) == lost else None
     with pytest.raises(Offline) as caught:
         gateway.backend.move("notes", "Notes")
-    assert caught.value.unsettled
+    assert caught.value.in_doubt
     gateway.backend.move("notes", "Notes", resume=True)
     assert store.tree() == {"Notes": b"only copy"}
 
@@ -140,7 +140,7 @@ def test_a_stranger_who_takes_the_name_between_the_steps_loses_nothing(store, ba
         backend.move("notes", "Notes", ready=lambda: "notes" in store.tree() or store.write("NOTES", b"theirs"))
     with pytest.raises(Failed) as second:
         backend.move("notes", "Notes", resume=True)
-    assert (first.value.unsettled, second.value.unsettled) == (True, True)
+    assert (first.value.in_doubt, second.value.in_doubt) == (True, True)
     assert store.tree() == {"NOTES": b"theirs", interim_path("notes", "Notes"): b"ours"}
 
 

@@ -10,8 +10,8 @@ import pytest
 from outbox.files.backends import backend_for, multistatus
 from outbox.files.backends.base import UPLOADS, Failed, Full
 from tests.files import fixtures
+from tests.files.calls import LARGE, leftovers, put, read
 from tests.files.gateway import answer
-from tests.files.handling import LARGE, leftovers, put, read
 from tests.files.servers import WEBDAV
 
 pytestmark = pytest.mark.slow
@@ -69,21 +69,21 @@ def test_an_upload_that_the_server_shortened_never_shows(store, gateway):
 
 @on_one
 def test_a_full_server_refuses_the_upload_itself(store, gateway):
-    gateway.meddle = lambda head: answer(507) if head.startswith("PUT") else None
+    gateway.intercept = lambda head: answer(507) if head.startswith("PUT") else None
     with pytest.raises(Full) as caught:
         put(gateway.backend, "a", LARGE)
-    assert not caught.value.unsettled
+    assert not caught.value.in_doubt
 
 
 @on_one
 def test_a_207_to_a_change_is_a_failure(store, gateway):
     store.write(f"{UPLOADS}/a/b", b"x")
     locked = listing("<response><href>/dav/a/b</href><status>HTTP/1.1 423 Locked</status></response>")
-    gateway.meddle = lambda head: None if head.startswith("PROPFIND") else answer(207, locked)
+    gateway.intercept = lambda head: None if head.startswith("PROPFIND") else answer(207, locked)
     for call in (lambda: gateway.backend.move("a", "b"), lambda: gateway.backend.delete(f"{UPLOADS}/a")):
         with pytest.raises(Failed, match="HTTP 207") as caught:
             call()
-        assert caught.value.unsettled
+        assert caught.value.in_doubt
 
 
 @on_one
@@ -100,7 +100,7 @@ def test_an_href_may_be_spelled_in_any_way(gateway):
     }
     unusable = ["/dav/f/a%2Fb", "/dav/f/%ff", "/dav/f/%00", "/dav/f/%2e%2e"]
     body = listing(*map(item, [*spellings, *unusable]), item("/dav/f", FOLDER))
-    gateway.meddle = lambda head: answer(207, gzip.compress(body), Content_Encoding="gzip")
+    gateway.intercept = lambda head: answer(207, gzip.compress(body), Content_Encoding="gzip")
     assert [entry.name for entry in gateway.backend.listdir("f")] == list(spellings.values())
 
 
@@ -109,7 +109,7 @@ def test_an_href_may_be_spelled_in_any_way(gateway):
 def test_a_listing_may_be_in_any_encoding(gateway, encoding):
     names = ["é" * 100 + str(number) for number in range(500)]
     body = listing(*(item(f"/dav/{name}") for name in names)).decode()
-    gateway.meddle = lambda head: answer(207, f'<?xml version="1.0" encoding="{encoding}"?>{body}'.encode(encoding))
+    gateway.intercept = lambda head: answer(207, f'<?xml version="1.0" encoding="{encoding}"?>{body}'.encode(encoding))
     assert [entry.name for entry in gateway.backend.listdir("")] == names
 
 
@@ -118,7 +118,7 @@ def test_a_version_is_spelled_alike_and_is_never_empty(gateway):
     def version(etag, size=3, second=1):
         time = f"<getlastmodified>Thu, 01 Jan 2026 00:00:0{second} GMT</getlastmodified>"
         body = listing(item("/dav/a", f"<getetag>{etag}</getetag><getcontentlength>{size}</getcontentlength>{time}"))
-        gateway.meddle = lambda head: answer(207, body)
+        gateway.intercept = lambda head: answer(207, body)
         return gateway.backend.stat("a").version
 
     assert version('W/"1-a"') == version(' "1-a" ') == version("1-a") == "1-a"
@@ -129,7 +129,7 @@ def test_a_version_is_spelled_alike_and_is_never_empty(gateway):
 @on_one
 def test_a_folder_of_100_000_entries(gateway):
     body = listing(item("/dav/", FOLDER), *(item(f"/dav/{number}") for number in range(100_000)))
-    gateway.meddle = lambda head: answer(207, body)
+    gateway.intercept = lambda head: answer(207, body)
     assert len(gateway.backend.listdir("")) == 100_000
 
 
@@ -150,7 +150,7 @@ def test_a_folder_of_100_000_entries(gateway):
 )
 def test_a_bad_listing_is_refused_by_cause(gateway, monkeypatch, body, cause):
     monkeypatch.setattr(multistatus, "MAX_BYTES", 2_000_000)
-    gateway.meddle = lambda head: answer(207, body)
+    gateway.intercept = lambda head: answer(207, body)
     with pytest.raises(Failed, match=cause):
         gateway.backend.listdir("")
 
@@ -163,7 +163,7 @@ def test_a_download_is_the_stored_bytes_however_it_is_labelled(store, gateway):
     store.write("text.gz", packed)
     store.write("short", text[:-1])
     store.write("long", text + b"!")
-    gateway.meddle = lambda head: answer(200, packed, Content_Encoding="gzip") if re.match("GET", head) else None
+    gateway.intercept = lambda head: answer(200, packed, Content_Encoding="gzip") if re.match("GET", head) else None
     assert (read(gateway.backend, "text")[1], read(gateway.backend, "text.gz")[1]) == (text, packed)
     for path in ("short", "long"):
         with pytest.raises(Failed, match="bytes that were listed"):

@@ -12,8 +12,8 @@ from outbox.errors import UnusableRemote
 from outbox.files.backends import backend_for
 from outbox.files.backends.base import PRIVATE, TRASH, UPLOADS, BadSource, Failed, Offline
 from outbox.transport.endpoint import Endpoint
+from tests.files.calls import LARGE, every_call, leftovers, put, read
 from tests.files.fixtures import store_fixture
-from tests.files.handling import LARGE, every_call, leftovers, put, read
 from tests.files.servers import PASSWORD, SERVERS, WEBDAV, Nginx
 
 pytestmark = pytest.mark.slow
@@ -124,7 +124,7 @@ def test_a_put_never_takes_a_name_that_is_taken(store, backend, content):
         with pytest.raises(Failed) as caught:
             backend.put(path, io.BytesIO(content), len(content), take)
         assert not isinstance(caught.value, Offline)
-        assert not caught.value.unsettled
+        assert not caught.value.in_doubt
     assert store.tree() == {"file": b"theirs", "folder": None}
     assert leftovers(store) == []
 
@@ -165,9 +165,9 @@ def test_the_callers_errors_stay_the_callers(store, backend):
 @pytest.mark.parametrize(("length", "size"), [(4, 5), (5, 4), (1, 0), (len(LARGE) - 1, len(LARGE))])
 def test_a_source_of_the_wrong_size_never_shows(store, backend, length, size):
     store.write("a", b"old")
-    with pytest.raises(Failed, match="than was said") as caught:
+    with pytest.raises(Failed, match="than expected") as caught:
         backend.put("a", io.BytesIO(LARGE[:length]), size, lambda: backend.stat("a"))
-    assert not caught.value.unsettled
+    assert not caught.value.in_doubt
     assert store.tree() == {"a": b"old"}
 
 
@@ -221,7 +221,7 @@ def test_a_move_never_overwrites(store, backend):
         with pytest.raises(Failed) as caught:
             backend.move(source, target)
         assert not isinstance(caught.value, Offline), (source, target)
-        assert not caught.value.unsettled, (source, target)
+        assert not caught.value.in_doubt, (source, target)
     for source, target in [("file", "other"), ("folder", "other"), ("folder", "full"), ("file", "file")]:
         with pytest.raises(Failed):
             backend.move(source, target, resume=True)
@@ -302,14 +302,14 @@ def test_threads_share_a_backend(store, backend):
     assert store.tree() == files
 
 
-def test_an_outage_is_offline_and_settled(store, backend):
+def test_an_outage_is_offline_and_not_in_doubt(store, backend):
     store.write("a", b"old")
     assert backend.stat("a")
     store.stop()
     for call in every_call(backend):
         with pytest.raises(Offline) as caught:
             call()
-        assert not caught.value.unsettled
+        assert not caught.value.in_doubt
     store.start()
     put(backend, "b", b"new")
     assert store.tree() == {"a": b"old", "b": b"new"}
@@ -332,7 +332,7 @@ def test_refused_credentials_are_offline_and_not_repeated(store):
         with pytest.raises(Offline, match=r"HTTP 40[13]") as caught:
             call()
         assert PASSWORD not in str(caught.value)
-        assert not caught.value.unsettled
+        assert not caught.value.in_doubt
     assert store.tree(private=True) == {}
 
 

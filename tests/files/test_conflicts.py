@@ -8,10 +8,10 @@ import pytest
 from outbox.api import InvalidArgument
 from outbox.files import api, signals, testing
 from outbox.files.models import Conflict, PendingOp
-from outbox.files.reading import Reader
+from outbox.files.reader import Reader
 from outbox.models import AuditEntry
 from outbox.remotes.lookup import get_remote
-from tests.files.support import conflicts, drains, lose_the_answer, one_pass, owed, plain, read, synced, trashed, view
+from tests.files.support import conflicts, drains, lose_the_answer, owed, plain, read, run_once, synced, trashed, view
 
 
 def test_theirs_stays_and_ours_takes_a_conflict_name(cloud, store, heard):
@@ -147,7 +147,7 @@ def conflict(cloud, remote):
 )
 def test_settling_keeps_the_other_side_in_the_trash(conflict, remote, keep, tree, trash):
     assert [api.settle(conflict, keep, actor="ann") for _ in range(2)] == [1, 0]
-    one_pass()
+    run_once()
     assert (plain(remote.tree()), trashed(remote)) == (tree, trash)
     assert (AuditEntry.objects.about(conflict).get().action, Conflict.objects.get().kept) == (f"kept {keep}", keep)
 
@@ -165,9 +165,9 @@ def test_a_file_that_was_spared_can_be_trashed_after_all(cloud, remote):
     synced(cloud, a=b"base")
     cloud.trash("a")
     remote.write("a", b"theirs")
-    one_pass()
+    run_once()
     api.settle(Conflict.objects.all(), "ours", actor="ann")
-    one_pass()
+    run_once()
     assert (remote.tree(), trashed(remote)) == ({}, [b"theirs"])
 
 
@@ -185,7 +185,7 @@ def test_a_listing_after_a_conflict_does_not_let_a_write_destroy_theirs(cloud, r
 def test_what_staff_see_does_not_widen_a_trash(cloud, remote):
     synced(cloud, a=b"base")
     remote.write("a", b"theirs")
-    Reader(get_remote("cloud"), trusting=False).listdir([])
+    Reader(get_remote("cloud"), for_application=False).listdir([])
     cloud.trash("a")
     testing.drain()
     assert conflicts() == [("spared", "a")]
@@ -214,7 +214,7 @@ def test_a_repeated_folder_rename_knows_its_work_when_the_old_name_is_used_again
     synced(cloud, inbox__a=b"ours")
     cloud.rename("inbox", "done")
     tap.after("move", lose_the_answer)
-    one_pass()
+    run_once()
     remote.write("inbox/b", b"theirs")
     drains()
     assert (remote.tree(), conflicts()) == ({"done": None, "done/a": b"ours", "inbox": None, "inbox/b": b"theirs"}, [])

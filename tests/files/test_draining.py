@@ -9,7 +9,7 @@ from django.test.utils import CaptureQueriesContext
 
 from outbox.core.budget import Budget
 from outbox.engine import executor
-from outbox.files import api, kinds, signals, testing, tidying
+from outbox.files import api, cleanup, kinds, signals, testing
 from outbox.files.backends.base import Failed, Full, Offline
 from outbox.files.models import Node, PendingOp
 from outbox.models import Attempt, AuditEntry, Remote
@@ -20,9 +20,9 @@ from tests.files.support import (
     conflicts,
     drains,
     lose_the_answer,
-    one_pass,
     owed,
     read,
+    run_once,
     synced,
     the_op,
     trashed,
@@ -42,12 +42,12 @@ def test_the_oldest_goes_first_and_a_child_waits_without_spending_attempts(cloud
     for path in ("z", "folder/y", "x"):
         cloud.write(path, b"1")
     tap.refuse("mkdir", Failed("HTTP 403"))
-    assert one_pass() == {"synced": 2, "failed": 1}
+    assert run_once() == {"synced": 2, "failed": 1}
     assert [call["operation"].path for call in done] == ["z", "x"]
     child = the_op(kind="create")
     assert (child.attempts, child.due_at, child.blocked_by) == (0, None, the_op(kind="mkdir"))
     assert executor.next_due([kinds.Files()]) == the_op(kind="mkdir").due_at
-    tap.relent()
+    tap.stop_refusing()
     testing.drain()
     assert (fresh(child).attempts, fresh(child).state, executor.next_due([kinds.Files()])) == (1, "done", None)
 
@@ -68,12 +68,12 @@ def test_several_nodes_go_at_once_up_to_the_limit_across_workers(transactional_d
     assert (len(remote.tree()), len(in_flight), max(in_flight)) == (6, 6, 3)
 
 
-def test_picking_costs_the_same_behind_many_that_wait(cloud):
+def test_selecting_costs_the_same_behind_many_that_wait(cloud):
     def cost(name):
-        one_pass()
+        run_once()
         cloud.write(name, b"1")
         with CaptureQueriesContext(connection) as queries:
-            assert one_pass() == {"synced": 1}
+            assert run_once() == {"synced": 1}
         return len(queries)
 
     cloud.write("held.tmp/0", b"1")
@@ -83,7 +83,7 @@ def test_picking_costs_the_same_behind_many_that_wait(cloud):
     assert cost("b") < few + 10
 
 
-def test_circles_of_names_are_opened(cloud, store):
+def test_cycles_of_renames_are_broken(cloud, store):
     synced(cloud, a=b"a", b=b"b", c=b"c", top__inner__x=b"x", old__kept=b"kept", old__rest=b"rest")
     # Three files pass their names on; a folder and its child trade places; a folder is made anew around a file.
     moves = ["a t", "b a", "c b", "t c", "top/inner t", "top t/inner", "t top", "old/kept t"]
@@ -93,14 +93,14 @@ def test_circles_of_names_are_opened(cloud, store):
     cloud.rename("t", "old/kept")
     expected = view(cloud)
     assert expected["top/x"] + expected["a"] + expected["old/kept"] == b"xbkept"
-    one_pass()
+    run_once()
     assert (store.tree(), trashed(store), conflicts(), owed()) == (expected, [b"rest"], [], [])
 
 
 def test_a_real_file_replaces_another(cloud, remote):
     synced(cloud, a=b"a", b=b"b")
     cloud.rename("a", "b")
-    one_pass()
+    run_once()
     assert (remote.tree(), trashed(remote), conflicts()) == ({"b": b"a"}, [b"b"], [])
 
 
@@ -109,9 +109,9 @@ def test_later_work_beneath_a_folder_waits_for_its_rename(cloud, remote, tap):
     cloud.rename("old", "new")
     cloud.write("new/b", b"b")
     tap.refuse("move", Failed("HTTP 423"))
-    one_pass()
+    run_once()
     assert the_op(kind="create").blocked_by == the_op(kind="rename")
-    tap.relent()
+    tap.stop_refusing()
     testing.drain()
     assert remote.tree() == {"new": None, "new/a": b"a", "new/b": b"b"}
 
@@ -126,7 +126,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("fate", ["lands", "is refused", "times out", "lands and times out"])
 @pytest.mark.thorough
-def test_a_change_during_a_flight_is_never_lost(cloud, remote, staging, tap, change, fate):
+def test_a_change_while_in_flight_is_never_lost(cloud, remote, staging, tap, change, fate):
     act, expected = CHANGES[change]
     synced(cloud, revised=b"old", moved=b"first")
     flights = [
@@ -153,10 +153,10 @@ def test_a_change_during_a_flight_is_never_lost(cloud, remote, staging, tap, cha
         assert (owed(), conflicts(), blobs(staging)) == ([], [], [])
 
 
-def test_an_unknown_outcome_is_settled_before_its_operation_is_dropped(cloud, remote, tap):
+def test_an_unknown_outcome_is_resolved_before_its_operation_is_dropped(cloud, remote, tap):
     cloud.write("a", b"1")
     tap.after("put", lose_the_answer)
-    one_pass()
+    run_once()
     cloud.trash("a")
     assert (owed(), cloud.listdir()) == ([("create", "a"), ("trash", "a")], [])
     testing.drain()
@@ -166,7 +166,7 @@ def test_an_unknown_outcome_is_settled_before_its_operation_is_dropped(cloud, re
 def test_a_repeat_after_a_crash_recognises_its_own_work(cloud, store, staging, tap, clock):
     def take_over():
         clock.shift(26)
-        assert one_pass() == {"synced": 1}
+        assert run_once() == {"synced": 1}
 
     steps = [
         ("mkdir", lambda: cloud.mkdir("d")),
@@ -190,13 +190,13 @@ def test_a_repeat_after_a_crash_recognises_its_own_work(cloud, store, staging, t
 def test_a_worker_that_wakes_after_its_lease_changes_nothing(cloud, remote, tap, clock):
     def take_over():
         clock.shift(26)
-        one_pass()
+        run_once()
         cloud.trash("a")
-        one_pass()
+        run_once()
 
     cloud.write("a", b"1")
     tap.before("put", take_over)
-    one_pass()
+    run_once()
     assert (remote.tree(), owed()) == ({}, [])
 
 
@@ -220,51 +220,51 @@ def test_a_failure_backs_off_needs_attention_from_the_sixth_and_is_never_dropped
     tap.refuse("put", Failed("HTTP 403"))
     seen = []
     for _ in range(9):
-        assert one_pass() == {"failed": 1}
+        assert run_once() == {"failed": 1}
         seen.append((waited(the_op()), PendingOp.objects.needing_attention().count()))
         clock.shift(301)
     assert seen == [(4, 0), (8, 0), (16, 0), (32, 0), (64, 0), (128, 1), (256, 1), (300, 1), (300, 1)]
-    one_pass()
-    tap.relent()
+    run_once()
+    tap.stop_refusing()
     assert api.retry(PendingOp.objects.needing_attention(), actor="ann", reason="Mended") == 1
-    assert one_pass() == {"synced": 1}
+    assert run_once() == {"synced": 1}
     assert (remote.tree(), AuditEntry.objects.get(action="retried").reason) == ({"a": b"1"}, "Mended")
     assert not PendingOp.objects.needing_attention()
 
 
-def test_an_outage_holds_the_drive_spends_nothing_and_leaves_work_open_to_change(cloud, store, clock):
+def test_an_outage_pauses_the_drive_spends_nothing_and_leaves_work_open_to_change(cloud, store, clock):
     synced(cloud, real=b"r")
     store.stop()
     cloud.write("a", b"1")
     cloud.mkdir("b")
     cloud.rename("real", "moved")
     for _ in range(4):
-        one_pass()
+        run_once()
         clock.shift(61)
     assert Remote.objects.get(name="cloud").is_down
     assert list(PendingOp.objects.owed().values_list("attempts", "started_at")) == [(0, None)] * 3
     cloud.trash("b")
     store.start()
-    assert one_pass() == {"synced": 2}
+    assert run_once() == {"synced": 2}
     assert (store.tree(), Remote.objects.get(name="cloud").is_down) == ({"a": b"1", "moved": b"r"}, False)
 
 
 def test_one_operation_that_always_times_out_is_no_outage(cloud, remote, tap):
     cloud.write("poison", b"1")
     cloud.write("fine", b"2")
-    tap.refuse("put", Offline("Timed out", unsettled=True), "poison")
-    assert one_pass() == {"failed": 1, "synced": 1}
+    tap.refuse("put", Offline("Timed out", in_doubt=True), "poison")
+    assert run_once() == {"failed": 1, "synced": 1}
     assert not Remote.objects.get(name="cloud").is_down
 
 
-def test_a_full_remote_holds_the_drive_and_lets_a_smaller_file_try(cloud, remote, tap, clock, declare):
+def test_a_full_remote_pauses_the_drive_and_lets_a_smaller_file_try(cloud, remote, tap, clock, declare):
     declare("cloud", CONCURRENCY=1)
     cloud.write("large", b"1")
     cloud.write("small", b"2")
     tap.refuse("put", Full("HTTP 507"), "large")
-    assert (one_pass(), one_pass()) == ({"deferred": 1}, {})
+    assert (run_once(), run_once()) == ({"deferred": 1}, {})
     clock.shift(62)
-    assert one_pass() == {"synced": 1, "deferred": 1}
+    assert run_once() == {"synced": 1, "deferred": 1}
     assert (the_op().attempts, PendingOp.objects.needing_attention().count()) == (0, 0)
     clock.shift(240)
     assert PendingOp.objects.needing_attention().count() == 1
@@ -298,11 +298,11 @@ def test_a_denial_defers_without_an_attempt_and_needs_attention_after_five_minut
     cloud.rename("here/a", "a")
     cloud.rename("a", "there/a")
     logged = Attempt.objects.count()
-    assert one_pass() == {"denied": 1}
+    assert run_once() == {"denied": 1}
     assert asked == [("rename", "there/a"), ("rename", "here"), ("rename", "there")]
     for seconds, alarms in ((250, 0), (51, 1)):
         clock.shift(seconds)
-        one_pass()
+        run_once()
         assert (waited(the_op()), the_op().attempts, PendingOp.objects.needing_attention().count()) == (5, 0, alarms)
     assert ("may_touch denies access to /there" in the_op().last_error, Attempt.objects.count()) == (True, logged)
     locked = None
@@ -321,7 +321,7 @@ def test_renaming_or_trashing_what_is_gone_is_done(cloud, store):
     for name in "abc":
         store.remove(name)
     store.write("new c", b"c")
-    assert one_pass() == {"synced": 3}
+    assert run_once() == {"synced": 3}
     assert (view(cloud), conflicts()) == ({"new c": b"c"}, [])
 
 
@@ -331,7 +331,7 @@ def test_a_file_can_be_read_and_listed_at_any_moment_of_its_move(cloud, tap):
     cloud.rename("new/a", "new/c")
     views = []
     tap.watch = lambda when, method, paths: method == "move" and views.append(view(cloud))
-    one_pass()
+    run_once()
     assert views == [{"new": None, "new/b": b"b", "new/c": b"a"}] * 4
 
 
@@ -340,7 +340,7 @@ def test_a_slow_listing_neither_revives_nor_forgets_what_the_drain_did_meanwhile
     cloud.trash("trashed")
     cloud.rename("moved", "arrived")
     cloud.write("new", b"3")
-    tap.after("listdir", one_pass)
+    tap.after("listdir", run_once)
     assert (cloud.listdir(), owed()) == (["arrived", "new"], [])
 
 
@@ -348,7 +348,7 @@ def test_a_read_during_a_swap_gets_its_own_file(cloud, tap):
     synced(cloud, a=b"a", b=b"b")
     for move in ("a t", "b a", "t b"):
         cloud.rename(*move.split())
-    tap.before("read", one_pass)
+    tap.before("read", run_once)
     assert read(cloud, "a") == b"b"
 
 
@@ -356,15 +356,15 @@ def test_retention_empties_the_trash_and_trims_what_is_finished(cloud, remote, c
     synced(cloud, folder__old=b"old", new=b"new", kept=b"kept")
     remote.write(".waybill/trash/2020-notes", b"not ours")
     cloud.trash("folder")
-    one_pass()
+    run_once()
     clock.shift(29 * 86_400)
     cloud.trash("new")
-    one_pass()
-    assert (tidying.tidy(Budget(30)), cloud.listdir()) == ({}, ["kept"])
+    run_once()
+    assert (cleanup.tidy(Budget(30)), cloud.listdir()) == ({}, ["kept"])
     clock.shift(2 * 86_400)
     cloud.write("held.tmp", b"owed")
     with committing():
-        assert tidying.tidy(Budget(30)) == {"emptied": 1}
+        assert cleanup.tidy(Budget(30)) == {"emptied": 1}
         retention.prune()
         retention.prune()
     assert trashed(remote) == [b"new", b"not ours"]
@@ -374,9 +374,9 @@ def test_retention_empties_the_trash_and_trims_what_is_finished(cloud, remote, c
 
 def test_a_change_that_always_answers_500_can_be_taken_back(cloud, remote, tap):
     synced(cloud, d__a=b"a")
-    tap.refuse("move", Failed("HTTP 500", unsettled=True), "d/bad")
+    tap.refuse("move", Failed("HTTP 500", in_doubt=True), "d/bad")
     cloud.rename("d/a", "d/bad")
-    one_pass()
+    run_once()
     cloud.rename("d/bad", "d/good")
     cloud.write("d/good", b"newer")
     drains(8)
@@ -387,11 +387,11 @@ def test_an_upload_that_always_times_out_can_be_trashed_after_one_crash(cloud, r
     def die():
         tap.refuse("put", Offline("HTTP 504"), "a")
         clock.shift(26)
-        one_pass()
+        run_once()
 
     cloud.write("a", b"too large for the proxy")
     tap.before("put", die)
-    one_pass()
+    run_once()
     cloud.trash("a")
     drains(3)
     clock.shift(3601)
@@ -399,7 +399,7 @@ def test_an_upload_that_always_times_out_can_be_trashed_after_one_crash(cloud, r
     assert owed() == []
 
 
-def test_a_held_folder_does_not_hold_a_finished_name_outside_it(cloud, remote):
+def test_a_held_folder_does_not_block_a_finished_name_outside_it(cloud, remote):
     synced(cloud, report=b"old")
     cloud.rename("report", "backup~/report")
     cloud.write("report", b"new")
@@ -414,16 +414,16 @@ def test_a_denial_costs_the_same_however_much_waits_behind_it(cloud, clock):
     def cost(count):
         for number in range(count):
             cloud.write(f"new/{count}-{number}", b"1")
-        one_pass()
+        run_once()
         clock.shift(6)
         with CaptureQueriesContext(connection) as queries:
-            assert one_pass() == {"denied": 1}
+            assert run_once() == {"denied": 1}
         return len(queries)
 
     synced(cloud, old__a=b"a")
     api.access_hook(lambda operation, node: operation.kind != "rename")
     cloud.rename("old", "new")
-    # A pass looks for work by the clock, which may add a query or two.
+    # A run looks for work by the clock, which may add a query or two.
     assert cost(5) + 10 > cost(70)
 
 
@@ -434,7 +434,7 @@ def test_a_revision_that_is_always_refused_needs_attention_however_often_it_is_s
         if tick % 3 == 0:
             cloud.write("a", b"%d" % (tick + 1))
         clock.shift(10)
-        one_pass()
+        run_once()
     assert PendingOp.objects.needing_attention().exists()
 
 
@@ -462,7 +462,7 @@ def test_a_fault_over_one_operation_stops_no_other(cloud, remote):
     cloud.write("fine", b"2")
     # No code leaves a folder without its mkdir.
     the_op(kind="mkdir").delete()
-    assert one_pass() == {"synced": 1}
+    assert run_once() == {"synced": 1}
     assert PendingOp.objects.needing_attention().get().last_error == "Internal error (ValueError); see the log."
 
 
@@ -476,7 +476,7 @@ def test_no_query_reads_through_finished_operations(cloud, remote):
         cloud.write("a", b"revised")
         assert (cloud.owes("a"), len(view(cloud))) == (True, 3)
         testing.drain()
-        tidying.tidy(Budget(30))
+        cleanup.tidy(Budget(30))
     statements = {query["sql"] for query in queries if re.match(r"(SELECT|UPDATE).*outbox_files_", query["sql"], re.S)}
     plans = {(row[-1], sql) for sql in statements for row in connection.cursor().execute(f"EXPLAIN QUERY PLAN {sql}")}
     whole = r"SCAN (outbox_files_\w+|U0)( .*INDEX outbox_files.*)?$|INDEX (\w+pendingop_remote_id|outbox_op_state)"

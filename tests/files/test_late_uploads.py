@@ -1,4 +1,4 @@
-"""The last step of an upload may land long after its repeat: a gateway sat on it, or its worker was frozen."""
+"""The last step of an upload may land long after its repeat: a gateway delayed it, or its worker was frozen."""
 
 import socket
 
@@ -12,7 +12,7 @@ from outbox.files.backends.folder import Folder
 from tests.files.fixtures import ONCE, gateway  # noqa: F401
 from tests.files.gateway import answer
 from tests.files.servers import WEBDAV, Rclone, SabreDAV
-from tests.files.support import conflicts, drains, one_pass, synced
+from tests.files.support import conflicts, drains, run_once, synced
 
 # Where a late replacement can be stopped.
 STOPPING = [*(name for name in WEBDAV if name != "rclone"), "like-nextcloud"]
@@ -45,7 +45,7 @@ def test_a_move_that_lands_late_undoes_nothing(db, staging, declare, store, gate
             return answer(504)
         return None
 
-    gateway.meddle = hold
+    gateway.intercept = hold
     cloud.write("a.txt", b"old")
     drains()
     assert store.tree() == {"a.txt": b"old"}
@@ -68,7 +68,7 @@ def test_a_worker_that_is_frozen_before_its_last_step_undoes_no_later_write(clou
     def freeze(*places):
         monkeypatch.setattr(renaming, "replace", replace)
         clock.shift(60)
-        one_pass()
+        run_once()
         cloud.write("a.txt", b"the newest")
         drains()
         replace(*places)
@@ -79,14 +79,14 @@ def test_a_worker_that_is_frozen_before_its_last_step_undoes_no_later_write(clou
     assert (remote.tree(), conflicts(), bool(cloud.pending())) == ({"a.txt": b"the newest"}, [], False)
 
 
-def test_a_worker_that_was_called_off_brings_no_trashed_folder_back(cloud, remote, clock, monkeypatch):
+def test_a_worker_that_was_cancelled_brings_no_trashed_folder_back(cloud, remote, clock, monkeypatch):
     synced(cloud, folder__b=b"b")
     put = Folder.put
 
     def freeze(backend, *arguments):
         monkeypatch.setattr(Folder, "put", put)
         clock.shift(60)
-        one_pass()
+        run_once()
         cloud.trash("folder")
         drains()
         raise Failed("There is nothing to move")
@@ -97,23 +97,23 @@ def test_a_worker_that_was_called_off_brings_no_trashed_folder_back(cloud, remot
     assert (remote.tree(), bool(cloud.pending())) == ({}, False)
 
 
-def test_a_worker_that_has_lost_its_lease_calls_no_later_upload_off(cloud, remote, clock, monkeypatch):
-    call_off, later = Folder.call_off, temporary_path("a")
+def test_a_worker_that_has_lost_its_lease_cancels_no_later_upload(cloud, remote, clock, monkeypatch):
+    cancel_uploads, later = Folder.cancel_uploads, temporary_path("a")
 
     def die(*arguments):
-        raise Offline("No reply", unsettled=True)
+        raise Offline("No reply", in_doubt=True)
 
     def freeze(backend, *arguments):
-        monkeypatch.setattr(Folder, "call_off", call_off)
+        monkeypatch.setattr(Folder, "cancel_uploads", cancel_uploads)
         clock.shift(60)
-        one_pass()
+        run_once()
         remote.write(later, b"a later write, on its way")
-        call_off(backend, *arguments)
+        cancel_uploads(backend, *arguments)
 
     with monkeypatch.context() as patch:
         patch.setattr(renaming, "rename", die)
         cloud.write("a", b"a")
-        one_pass()
-    monkeypatch.setattr(Folder, "call_off", freeze)
+        run_once()
+    monkeypatch.setattr(Folder, "cancel_uploads", freeze)
     drains()
     assert (remote.tree(), later in remote.tree(private=True)) == ({"a": b"a"}, True)

@@ -9,16 +9,16 @@ import pytest
 from django.db import connection, transaction
 
 from outbox.core.budget import Budget
-from outbox.files import api, kinds, steps, tidying
+from outbox.files import api, cleanup, kinds, steps
 from outbox.files.backends import backend_for
 from outbox.files.backends.base import Full, LocalFault, Offline, Throttled
 from outbox.files.models import PendingOp
 from outbox.models import Remote
 from outbox.transport.reply import OUTAGE_STATUSES
 from tests.files import fixtures
+from tests.files.calls import every_call
 from tests.files.gateway import answer
-from tests.files.handling import every_call
-from tests.files.support import committing, one_pass, owed, read, synced, the_op
+from tests.files.support import committing, owed, read, run_once, synced, the_op
 from tests.support.helpers import in_background
 from tests.support.processes import PATIENCE, until
 
@@ -44,7 +44,7 @@ def health():
 @on("wsgidav", "s3")
 def test_every_outage_status_is_an_outage(store, gateway):
     for status in OUTAGE_STATUSES:
-        gateway.meddle = lambda head, status=status: answer(status)
+        gateway.intercept = lambda head, status=status: answer(status)
         with pytest.raises(Offline):
             gateway.backend.read("a", print)
 
@@ -52,7 +52,7 @@ def test_every_outage_status_is_an_outage(store, gateway):
 @on("wsgidav", "s3")
 @pytest.mark.parametrize("status", [403, 429, 503])
 def test_every_call_stops_at_a_retry_after(store, gateway, status):
-    gateway.meddle = lambda head: answer(status, Retry_After=90)
+    gateway.intercept = lambda head: answer(status, Retry_After=90)
     for call in every_call(gateway.backend):
         gateway.heads.clear()
         with pytest.raises(Throttled) as caught:
@@ -63,18 +63,18 @@ def test_every_call_stops_at_a_retry_after(store, gateway, status):
 @on("wsgidav", "s3")
 def test_a_retry_after_to_a_read_stops_reads_uploads_and_cleanup(store, gateway, cloud, behind_gateway, clock):
     synced(cloud, a=b"a")
-    gateway.meddle = lambda head: answer(429, Retry_After=600)
+    gateway.intercept = lambda head: answer(429, Retry_After=600)
     with committing():
         assert cloud.listdir() == ["a"]
-    gateway.meddle, sent = lambda head: None, len(gateway.heads)
+    gateway.intercept, sent = lambda head: None, len(gateway.heads)
     cloud.write("b", b"b")
     api.retry(PendingOp.objects.owed(), actor="ann")
-    assert (cloud.listdir(), one_pass(), tidying.tidy(Budget(30))) == (["a", "b"], {}, {})
+    assert (cloud.listdir(), run_once(), cleanup.tidy(Budget(30))) == (["a", "b"], {}, {})
     with pytest.raises(api.Unavailable, match="HTTP 429"):
         cloud.open("a")
     assert (len(gateway.heads), health()) == (sent, "held")
     clock.shift(600)
-    assert (one_pass(), read(cloud, "a")) == ({"synced": 1}, b"a")
+    assert (run_once(), read(cloud, "a")) == ({"synced": 1}, b"a")
 
 
 @on("s3")
@@ -84,28 +84,28 @@ def test_a_retry_after_to_a_read_stops_reads_uploads_and_cleanup(store, gateway,
 def test_throttled_writes_count_against_no_file(store, gateway, cloud, behind_gateway, declare, clock, status, code):
     declare("cloud", CONCURRENCY=1)
     refusal = answer(status, f"<Error><Code>{code}</Code></Error>".encode())
-    gateway.meddle = lambda head: refusal if head.startswith("PUT") else None
+    gateway.intercept = lambda head: refusal if head.startswith("PUT") else None
     for name in "abc":
         cloud.write(name, b"1")
     for _ in range(3):
-        assert (one_pass(), health()) == ({"deferred": 1}, "held")
+        assert (run_once(), health()) == ({"deferred": 1}, "held")
         clock.shift(5)
     assert set(PendingOp.objects.values_list("attempts", flat=True)) == {0}
-    gateway.meddle = lambda head: None
+    gateway.intercept = lambda head: None
     clock.shift(5)
-    assert (one_pass(), health()) == ({"synced": 3}, "well")
+    assert (run_once(), health()) == ({"synced": 3}, "well")
 
 
 def test_a_full_drive_can_be_read_and_retried(cloud, remote, tap):
     synced(cloud, a=b"a")
     cloud.write("large", b"1")
     tap.refuse("put", Full("HTTP 507"))
-    one_pass()
+    run_once()
     remote.write("theirs", b"2")
     assert (health(), cloud.listdir(), read(cloud, "a")) == ("held", ["a", "large", "theirs"], b"a")
-    tap.relent()
+    tap.stop_refusing()
     api.retry(PendingOp.objects.owed(), actor="ann")
-    assert one_pass() == {"synced": 1}
+    assert run_once() == {"synced": 1}
 
 
 def exhausted(*args, **kwargs):
@@ -129,17 +129,17 @@ def test_a_server_reports_a_lack_of_descriptors_as_our_own(store, gateway, monke
         for call in every_call(gateway.backend):
             with pytest.raises(LocalFault) as caught:
                 call()
-            assert not caught.value.unsettled
+            assert not caught.value.in_doubt
 
 
 def test_a_blob_that_cannot_be_opened_is_never_blamed_on_the_remote(cloud, staging, monkeypatch, clock):
     cloud.write("a", b"1")
     with monkeypatch.context() as patch:
         patch.setattr(type(staging), "open", exhausted)
-        assert (one_pass(), the_op().attempts, health()) == ({"deferred": 1}, 0, "well")
+        assert (run_once(), the_op().attempts, health()) == ({"deferred": 1}, 0, "well")
     next(staging.iterdir()).unlink()
     clock.shift(1)
-    assert (one_pass(), the_op().attempts, health()) == ({"failed": 1}, 1, "well")
+    assert (run_once(), the_op().attempts, health()) == ({"failed": 1}, 1, "well")
 
 
 def test_the_end_of_an_outage_does_not_send_a_file_that_has_just_been_saved(cloud, remote, clock):
@@ -147,11 +147,11 @@ def test_the_end_of_an_outage_does_not_send_a_file_that_has_just_been_saved(clou
     remote.stop()
     cloud.write("a", b"first")
     clock.shift(3)
-    assert (one_pass(), health()) == ({"deferred": 1}, "down")
+    assert (run_once(), health()) == ({"deferred": 1}, "down")
     remote.start()
     clock.shift(60)
     cloud.write("a", b"half of a save")
-    assert (one_pass(), health(), remote.tree()) == ({}, "well", {"a": b"old"})
+    assert (run_once(), health(), remote.tree()) == ({}, "well", {"a": b"old"})
 
 
 @pytest.mark.only_on("postgres")

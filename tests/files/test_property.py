@@ -10,8 +10,8 @@ import pytest
 from outbox.files import api, signals, testing, tree
 from outbox.files.backends.base import TRASH, Failed, Offline
 from outbox.files.models import Conflict, Node, PendingOp
-from outbox.files.reading import Reader
-from tests.files.support import CHANGES, blobs, committing, one_pass, read, trashed, view
+from outbox.files.reader import Reader
+from tests.files.support import CHANGES, blobs, committing, read, run_once, trashed, view
 from tests.support.helpers import shared_out
 
 pytestmark = pytest.mark.thorough
@@ -54,7 +54,7 @@ class World:
             self.calmly(self.act)
         elif luck < 0.24:
             self.log.append("timeout")
-            raise Offline("Timed out", unsettled=True)
+            raise Offline("Timed out", in_doubt=True)
         elif luck < 0.27 and when == "before":
             self.log.append("refusal")
             raise Failed("HTTP 500")
@@ -64,7 +64,7 @@ class World:
             self.depth += 1
             self.calmly(self.act)
             self.clock.shift(26)
-            self.calmly(one_pass)
+            self.calmly(run_once)
             self.depth -= 1
 
     def calmly(self, action):
@@ -86,7 +86,7 @@ class World:
                 self.log.append("drain")
                 self.clock.shift(self.random.choice([0, 3, 9]))
                 self.calm = False
-                one_pass()
+                run_once()
                 self.calm = True
         self.down = False
         for _ in range(20):
@@ -244,7 +244,7 @@ class Contested(Shared):
         self.call("write", path := self.path(), self.content())
         self.edit(path)
         self.clock.shift(3)
-        one_pass()
+        run_once()
 
     def save_again(self):
         with contextlib.suppress(api.NotFound):
@@ -272,7 +272,10 @@ class Contested(Shared):
             return None
         node = Node.objects.get(pk=node.pk)
         if node.is_owed and not node.removed_at:
-            with contextlib.suppress(api.NotFound), Reader(node.remote, trusting=False).open([node.name]) as file:
+            with (
+                contextlib.suppress(api.NotFound),
+                Reader(node.remote, for_application=False).open([node.name]) as file,
+            ):
                 return file.read()
         return self.store.tree().get(node.remote_name)
 

@@ -23,7 +23,7 @@ def _trash_folder(remote):
 
 def send_without_answer():
     """The step that would change the remote is reached, and times out."""
-    late = mock.Mock(side_effect=Offline("HTTP 504", unsettled=True))
+    late = mock.Mock(side_effect=Offline("HTTP 504", in_doubt=True))
     with mock.patch.multiple(renaming, rename=late, replace=late), mock.patch.object(Folder, "mkdir", late):
         drains(1)
 
@@ -68,7 +68,7 @@ def test_a_refused_repeat_leaves_the_first_request_in_doubt(cloud, remote, tap, 
     drains(2)
     assert list(PendingOp.objects.started()) == [op]
     land(op, remote)
-    tap.relent()
+    tap.stop_refusing()
     drains()
     assert (remote.tree(), view(cloud), owed(), conflicts()) == (expected, expected, [], [])
 
@@ -85,7 +85,7 @@ def test_a_worker_that_cannot_read_the_blob_leaves_the_first_request_in_doubt(cl
     assert (remote.tree(), owed()) == ({}, [])
 
 
-@pytest.mark.parametrize("refusal", [REFUSALS["locked"], Offline("HTTP 504", unsettled=True)])
+@pytest.mark.parametrize("refusal", [REFUSALS["locked"], Offline("HTTP 504", in_doubt=True)])
 def test_a_change_that_never_succeeds_can_be_taken_back_an_hour_after_its_last_request(
     cloud, remote, tap, clock, refusal
 ):
@@ -147,14 +147,14 @@ def test_a_strangers_file_is_a_conflict_once_it_cannot_be_our_own_work(cloud, re
     synced(cloud, a=b"whole")
     cloud.write("b", b"whole") if method == "put" else cloud.rename("a", "b")
     unanswered(tap, method)
-    tap.relent()
+    tap.stop_refusing()
     remote.write("b", theirs)
     clock.shift(wait)
     drains(2)
     assert (remote.tree()["b"], owed(), conflicts()) == (theirs, [], [("taken", "b")])
 
 
-def test_retry_does_not_send_a_revision_that_is_settling(cloud, remote):
+def test_retry_does_not_send_a_revision_during_its_debounce(cloud, remote):
     synced(cloud, a=b"old")
     cloud.write("a", b"half of a save")
     due_at = the_op().due_at

@@ -5,7 +5,7 @@ import pytest
 from outbox.files.backends import backend_for
 from outbox.files.backends.base import Failed, Full
 from outbox.files.backends.objects import Objects
-from tests.files.support import conflicts, drains, lose_the_answer, one_pass, owed, raising, synced
+from tests.files.support import conflicts, drains, lose_the_answer, owed, raising, run_once, synced
 
 pytestmark = [pytest.mark.parametrize("store", ["s3"], indirect=True), pytest.mark.only_on("sqlite"), pytest.mark.slow]
 
@@ -26,29 +26,29 @@ def once(monkeypatch, method, action, *, skip=0):
 def test_a_worker_frozen_after_an_s3_copy_destroys_nothing(cloud, store, clock, monkeypatch):
     def take_over():
         clock.shift(26)
-        one_pass()
+        run_once()
         assert store.tree() == {"log": b"new", "log.1": b"only copy"}
 
     synced(cloud, log=b"only copy")
     cloud.rename("log", "log.1")
     cloud.write("log", b"new")
     once(monkeypatch, "_delete_unchanged", take_over)
-    one_pass()
+    run_once()
     assert (store.tree(), owed()) == ({"log": b"new", "log.1": b"only copy"}, [])
 
 
 def test_a_worker_frozen_in_an_s3_folder_move_takes_no_newer_file(cloud, store, clock, monkeypatch):
     def take_over():
         clock.shift(26)
-        one_pass()
+        run_once()
         cloud.rename("e", "f")
         cloud.write("d/a", b"new")
-        one_pass()
+        run_once()
 
     synced(cloud, d__a=b"old")
     cloud.rename("d", "e")
     once(monkeypatch, "move", take_over)
-    one_pass()
+    run_once()
     assert {path: data for path, data in store.tree().items() if data} == {"d/a": b"new", "f/a": b"old"}
 
 
@@ -57,7 +57,7 @@ def test_a_half_moved_folder_stays_in_doubt_when_its_repeat_is_refused(cloud, st
     synced(cloud, d__a=b"a", d__b=b"b")
     cloud.rename("d", "e")
     once(monkeypatch, "move", lose_the_answer, skip=1)
-    one_pass()
+    run_once()
     once(monkeypatch, "mark", raising(error))
     drains()
     assert (store.tree(), conflicts()) == ({"e": None, "e/a": b"a", "e/b": b"b"}, [])
@@ -67,7 +67,7 @@ def test_a_half_trashed_folder_is_not_done_when_its_repeat_is_refused(cloud, sto
     synced(cloud, d__a=b"a", d__b=b"b")
     cloud.trash("d")
     once(monkeypatch, "move", lose_the_answer, skip=1)
-    one_pass()
+    run_once()
     once(monkeypatch, "mark", raising(Failed("HTTP 403")))
     drains()
     assert (store.tree(), owed()) == ({}, [])
@@ -76,7 +76,7 @@ def test_a_half_trashed_folder_is_not_done_when_its_repeat_is_refused(cloud, sto
 def test_a_repeated_s3_rename_does_not_merge_into_a_strangers_folder(cloud, store, tap, clock):
     def die():
         clock.shift(26)
-        one_pass()
+        run_once()
 
     synced(cloud, d__a=b"a", d__b=b"b")
     store.write("e/b", b"theirs")

@@ -8,14 +8,14 @@ import pytest
 from django.apps import apps
 from django.db import connection
 
-from outbox.files import api, sight
+from outbox.files import api, discovery
 from outbox.files.backends.base import Entry, Failed
 from outbox.files.backends.webdav import WebDAV
 from outbox.files.models import Conflict, Node
 from tests.files.fixtures import ONCE
 from tests.files.support import conflicts, drains, lose_the_answer, owed, plain, read, synced, trashed, view
 
-# By store: how it holds a name, and another spelling of it.
+# By store: how it stores a name, and another spelling of it.
 NAMES = {"IgnoringCase": ("café", "Café"), "Normalising": ("café", normalize("NFD", "café"))}
 
 
@@ -187,7 +187,7 @@ def test_a_file_that_the_server_stores_under_another_name_is_still_ours(cloud, s
 def duplicate(node, name, folder=None):
     """A second row for one file, as earlier releases stored after a look under another spelling."""
     entry = Entry(name=name, is_folder=node.is_folder, size=node.size, version=node.base_version)
-    row = sight.found(folder or node.parent, name, entry, trusting=True)
+    row = discovery.new_node(folder or node.parent, name, entry, for_application=True)
     row.save()
     Node.objects.update(remote_key="")
     import_module("outbox.files.migrations.0005_spellings").fill_keys(apps, SimpleNamespace(connection=connection))

@@ -115,7 +115,7 @@ def break_files():
     """An operation that fails counts as done."""
 
     def run(real, step, backend):
-        return steps.Landed() if isinstance(result := real(step, backend), steps.Setback) else result
+        return steps.Applied() if isinstance(result := real(step, backend), steps.StepFailed) else result
 
     wrap(steps.Step, "run", run)
 

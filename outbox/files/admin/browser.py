@@ -24,7 +24,7 @@ from outbox.files.drives import Pending
 from outbox.files.errors import FileError, StagingError, Unavailable
 from outbox.files.links import DOWNLOAD, download_url
 from outbox.files.models import Node, PendingOp
-from outbox.files.reading import Reader, children
+from outbox.files.reader import Reader, children
 from outbox.models import Remote
 from outbox.remotes.lookup import get_remote
 
@@ -35,7 +35,7 @@ class NodeAdmin(Page):
     list_display = ["drive", "drive_state", "uploads", "changes", "held_count", "staged"]
     ordering = ["remote__name"]
     empty_text = gettext_lazy("A remote shows here once its files have been used, as by `manage.py files ls REMOTE`.")
-    fields = ["whereabouts", "length", "modified"]
+    fields = ["node_state", "length", "modified"]
 
     modified = time_column("modified_at", gettext_lazy("modified"))
 
@@ -53,12 +53,12 @@ class NodeAdmin(Page):
         return [path("download/", view, name=DOWNLOAD), *super().get_urls()]
 
     def download(self, request: HttpRequest) -> Any:
-        """Always as an attachment: shown on this origin, a stranger's HTML could act as whoever opened it."""
+        """Always send an attachment. HTML that was displayed on this origin could act as the user who opened it."""
         if not may_download(request):
             raise PermissionDenied
         try:
             place = names.split(request.GET.get("path", ""))
-            file = Reader(get_remote(request.GET.get("remote", "")), trusting=False).open(place)
+            file = Reader(get_remote(request.GET.get("remote", "")), for_application=False).open(place)
         except (Unavailable, StagingError) as error:
             return _plain(HttpResponse(str(error), status=503, content_type="text/plain; charset=utf-8"))
         except OutboxError as error:
@@ -80,7 +80,7 @@ class NodeAdmin(Page):
         if remote.is_held:
             return standing(badge("warn", _("Throttled")), remote.last_error)
         pending = self._pending(root)
-        return badge("warn", _("Catching up")) if pending.uploads or pending.changes else badge("good", _("In step"))
+        return badge("warn", _("Catching up")) if pending.uploads or pending.changes else badge("good", _("Up to date"))
 
     def _pending(self, root: Node) -> Pending:
         if "pending" not in vars(root):
@@ -108,7 +108,7 @@ class NodeAdmin(Page):
         return filesizeformat(self._pending(root).staged_bytes)
 
     @admin.display(description=gettext_lazy("state"))
-    def whereabouts(self, node: Node) -> str:
+    def node_state(self, node: Node) -> str:
         return self._state(node, _owed_by_node([node]))
 
     @admin.display(description=gettext_lazy("size"))
@@ -136,12 +136,12 @@ class NodeAdmin(Page):
         if not row.is_folder:
             return story | {"download": download(row, row.path)}
 
-        # Staff's looking must not let the application replace files that it has never seen.
-        reader = Reader(row.remote, trusting=False)
+        # Browsing by staff must not let the application replace files that it has never seen.
+        reader = Reader(row.remote, for_application=False)
         try:
             nodes = reader.listdir(names.split(row.path))
             if reader.offline:
-                story["notice"] = _("The remote is out of reach, so this is how it was last seen. %s") % reader.offline
+                story["notice"] = _("The remote is unavailable, so this is how it was last seen. %s") % reader.offline
         except FileError as error:
             nodes, story["notice"] = children(row), _("There may be more than is shown. %s") % error
         page = Paginator(sorted(nodes, key=lambda each: not each.is_folder), PER_PAGE).get_page(request.GET.get("p"))
@@ -160,7 +160,7 @@ class NodeAdmin(Page):
 
 
 def _owed_by_node(nodes: list[Node]) -> dict[int, PendingOp]:
-    """Each node's oldest."""
+    """Each node's oldest owed operation."""
     owed = PendingOp.objects.owed().filter(node__in=nodes).select_related("remote", "blocked_by")
     return {op.node_id: op for op in owed.order_by("-pk")}
 

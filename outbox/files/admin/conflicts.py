@@ -11,12 +11,12 @@ from django.utils.translation import gettext_lazy, ngettext
 from outbox.admin.base import WholeValueSearch, permission
 from outbox.admin.display import badge, standing, time_column
 from outbox.admin.filters import ChoiceFilter
-from outbox.files import settling, sides, steering
+from outbox.files import actions, settlement, sides
 from outbox.files.admin.operations import may_download
 from outbox.files.errors import FileError
 from outbox.files.links import download_url
 from outbox.files.models import Conflict, Node
-from outbox.files.reading import Reader
+from outbox.files.reader import Reader
 from outbox.files.sides import Stored
 
 Keep = Conflict.Keep
@@ -77,13 +77,13 @@ class ConflictAdmin(WholeValueSearch):
         stale = ""
         if not row.kept:
             try:
-                settling.refresh(row, Reader(row.remote, trusting=False))
+                settlement.refresh(row, Reader(row.remote, for_application=False))
             except FileError as error:
                 stale = _("The sides are shown as they were last seen. %s") % error
         labels = {Keep.BOTH: _("Keep both"), Keep.OURS: _("Keep ours"), Keep.THEIRS: _("Keep theirs")}
         if row.cause == Conflict.Cause.SPARED:
             labels = {Keep.THEIRS: _("Leave it"), Keep.OURS: _("Trash it after all")}
-        buttons = {f"keep_{keep}": label for keep, label in labels.items() if not settling.missing(row, keep)}
+        buttons = {f"keep_{keep}": label for keep, label in labels.items() if not settlement.missing(row, keep)}
         nodes = Node.objects.in_bulk([row.ours_id or 0, row.theirs_id or 0])
         both = [(_("Ours"), row.ours_id, row.ours_shown), (_("Theirs"), row.theirs_id, row.theirs_shown)]
         return {
@@ -109,7 +109,7 @@ class ConflictAdmin(WholeValueSearch):
         conflicts = list(rows.order_by("pk"))
 
         def act(reason: str) -> str:
-            outcomes = steering.settle_each(conflicts, keep, actor=request.user, reason=reason)
+            outcomes = actions.settle_each(conflicts, keep, actor=request.user, reason=reason)
             settled = [conflict for conflict, why in outcomes.items() if not why]
             done = {"both": _("%s: kept both."), "ours": _("%s: kept ours."), "theirs": _("%s: kept theirs.")}[keep]
             for conflict in settled if len(settled) <= LISTED else ():
@@ -134,7 +134,7 @@ class ConflictAdmin(WholeValueSearch):
 
     @admin.action(description=gettext_lazy("Keep both"), permissions=["settle"])
     def keep_both(self, request: HttpRequest, rows: Any) -> HttpResponse:
-        return self._settle(request, rows, Keep.BOTH, _("No file changes."))
+        return self._settle(request, rows, Keep.BOTH, _("No file is changed."))
 
     @admin.action(description=gettext_lazy("Keep ours"), permissions=["settle"])
     def keep_ours(self, request: HttpRequest, rows: Any) -> HttpResponse:

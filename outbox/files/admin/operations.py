@@ -11,7 +11,7 @@ from outbox.admin.base import WholeValueSearch, may, permission
 from outbox.admin.display import badge, standing, time_column
 from outbox.admin.logs import attempts_of
 from outbox.engine import reasons
-from outbox.files import steering
+from outbox.files import actions
 from outbox.files.links import download_url
 from outbox.files.models import Node, PendingOp
 
@@ -68,7 +68,7 @@ class PendingOpAdmin(WholeValueSearch):
 
     def story(self, request: HttpRequest, row: PendingOp) -> dict[str, Any]:
         buttons = {"release": _("Release")} if row.is_held else {}
-        if steering.retriable(PendingOp.objects.filter(pk=row.pk)).exists():
+        if actions.retriable(PendingOp.objects.filter(pk=row.pk)).exists():
             buttons["retry"] = _("Retry now")
         has_bytes = row.blob and not row.finished_at and not row.node.removed_at and may_download(request)
         return {
@@ -84,21 +84,21 @@ class PendingOpAdmin(WholeValueSearch):
     @admin.action(description=gettext_lazy("Retry now"), permissions=["retry"])
     def retry(self, request: HttpRequest, rows: Any) -> HttpResponse:
         def act(reason: str) -> str:
-            count = steering.retry(rows, actor=request.user, reason=reason)
+            count = actions.retry(rows, actor=request.user, reason=reason)
             return ngettext("%d operation is due now.", "%d operations are due now.", count) % count
 
         def question(count: int) -> str:
             return ngettext("Retry %d operation?", "Retry %d operations?", count) % count
 
-        effect = _("Backoffs end, and a remote that is down or full is tried at once. Every other wait goes on.")
-        rows = steering.retriable(rows)
+        effect = _("Backoffs end, and a remote that is down or full is tried at once. Other waits are not shortened.")
+        rows = actions.retriable(rows)
         return self.confirmed(request, rows, act, question=question, effect=effect)
 
     @admin.action(description=gettext_lazy("Release"), permissions=["release"])
     def release(self, request: HttpRequest, rows: Any) -> HttpResponse:
         def act(reason: str) -> str:
-            count = steering.release(rows, actor=request.user, reason=reason)
-            return ngettext("%d hold was lifted.", "%d holds were lifted.", count) % count
+            count = actions.release(rows, actor=request.user, reason=reason)
+            return ngettext("%d operation was released.", "%d operations were released.", count) % count
 
         def question(count: int) -> str:
             return ngettext("Release %d held operation?", "Release %d held operations?", count) % count

@@ -1,7 +1,7 @@
-"""What a back end must do. It moves bytes and reports; what a failure means is for its caller to find out.
+"""The interface of a back end. It transfers bytes and reports failures, and its caller decides what they mean.
 
-A path is names joined by slashes, with none at either end. The drive's root is "", and is never made by us:
-where it is missing, the disk may only be unmounted.
+A path is names joined by slashes, with none at either end. The drive's root is "", and we never create it:
+if it is missing, the disk may just be unmounted.
 
 A remote may ignore letter case or normalise Unicode, so that several spellings lead to one file. `listdir` and
 `stored_name` give the spelling that it stores. `stat`, `read` and `put` repeat the one that they were given, since
@@ -13,13 +13,13 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import IO, Protocol
 
-# Ours, at the drive's root. A back end lists it like any folder.
+# Waybill's own folder, at the drive's root. A back end lists it like any folder.
 PRIVATE = ".waybill"
 UPLOADS = f"{PRIVATE}/uploads"
 TRASH = f"{PRIVATE}/trash"
 
 Ready = Callable[[], object]
-# The new by the old.
+# Maps each old version to the new one.
 Versions = Mapping[str, str]
 
 
@@ -30,20 +30,20 @@ class Entry:
     name: str
     is_folder: bool = False
     size: int = 0
-    # Changes with a file's content, is never empty for one, and is spelled alike by every method.
+    # Changes with a file's content, is never empty for one, and has the same form from every method.
     version: str = ""
     modified_at: datetime | None = None
 
 
 class Failed(Exception):
-    """Its text is one line that names the cause, holds no secret, and can be stored."""
+    """Its text is one line that names the cause, contains no secret, and can be stored."""
 
-    def __init__(self, text: str, *, unsettled: bool = False, retry_after: float | None = None) -> None:
+    def __init__(self, text: str, *, in_doubt: bool = False, retry_after: float | None = None) -> None:
         super().__init__(text)
         # Seconds for which the remote has asked to be left alone.
         self.retry_after = retry_after
         # This call may have taken effect, may yet do so, or is half done. It says nothing about earlier calls.
-        self.unsettled = unsettled
+        self.in_doubt = in_doubt
 
 
 class Offline(Failed):
@@ -55,11 +55,11 @@ class Throttled(Offline):
 
 
 class LocalFault(Offline):
-    """This machine has run out of file descriptors or the like. Neither the file nor the remote is the cause."""
+    """A fault on our side, such as a lack of file descriptors. Neither the file nor the remote is the cause."""
 
 
 class BadSource(Failed):
-    """The bytes to upload cannot be read, or are not as long as was said. The remote is not the cause."""
+    """The bytes to upload cannot be read, or have the wrong length. The remote is not the cause."""
 
 
 class Full(Failed):
@@ -73,7 +73,7 @@ class Backend(Protocol):
     coarse_versions: bool
 
     def check(self, path: str) -> None:
-        """Raise ValueError ("must not ...") for a path that cannot be held as it is given. No network."""
+        """Raise ValueError ("must not ...") for a path that cannot be stored as it is given. No network."""
 
     def stat(self, path: str) -> Entry | None:
         """None if nothing is there, also where a file stands in the place of one of its folders."""
@@ -81,7 +81,7 @@ class Backend(Protocol):
     def stored_name(self, path: str) -> str | None:
         """The remote's own spelling of a path's last name, or None if nothing is there.
 
-        It costs a few `stat` calls, and a listing of the parent where the remote takes other spellings for this name.
+        It costs a few `stat` calls, and a listing of the parent if the remote finds other spellings of this name.
         """
 
     def listdir(self, path: str) -> list[Entry] | None:
@@ -93,14 +93,14 @@ class Backend(Protocol):
     def put(self, path: str, source: IO[bytes], size: int, ready: Callable[[], Entry | None]) -> Entry:
         """Stream a file into a folder that exists, so that nobody sees part of it, and verify its size.
 
-        `ready` is called once, as late as can be before the file shows. It returns the file to replace, or
-        None if the name must be free, and may raise. The entry is that of our bytes, whatever has come since.
+        `ready` is called once, just before the file becomes visible. It returns the file to replace, or None if the
+        name must be free, and may raise. Returns the entry of our bytes, even if someone has replaced them since.
         """
 
-    def call_off(self, path: str, ready: Ready) -> None:
-        """Where that can be done, keep an earlier `put` to this path that is still on its way from landing.
+    def cancel_uploads(self, path: str, ready: Ready) -> None:
+        """If possible, stop any earlier `put` to this path that is still in progress from taking effect.
 
-        `ready` is called once those are known, and may raise, so that a later `put` is never taken for one.
+        `ready` is called after those uploads have been listed. It may raise, so that a later one is never cancelled.
         """
 
     def mkdir(self, path: str) -> None:
@@ -120,4 +120,4 @@ class Backend(Protocol):
         """Destroy a file or a whole folder, if it is there. Only ever called beneath PRIVATE."""
 
     def sweep(self, before: datetime) -> None:
-        """Remove what uploads that were cut off, and last wrote before this time, have left."""
+        """Delete the remains of interrupted uploads that were last written to before this time."""

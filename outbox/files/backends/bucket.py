@@ -1,4 +1,4 @@
-"""Reaching an S3 bucket: its URL, boto3's client, and what boto3's errors mean."""
+"""The connection to an S3 bucket: its URL, boto3's client, and what boto3's errors mean."""
 
 import contextlib
 import importlib.util
@@ -28,7 +28,7 @@ _making = threading.Lock()
 
 
 def _forget_clients() -> None:
-    """A child must not write to its parent's connections, or wait for its parent's threads."""
+    """A forked process must not write to its parent's connections, or wait for its parent's threads."""
     global _making
     _clients.clear()
     _making = threading.Lock()
@@ -62,7 +62,7 @@ class Bucket:
             return getattr(self._client(), operation)(Bucket=self.name, **arguments)
 
     def call_if(self, operation: str, condition: dict[str, str], **arguments: Any) -> Any:
-        """A change under a condition, or without it where the server or an older boto3 knows of none."""
+        """Make a conditional change. If the server or an older boto3 does not support the condition, leave it out."""
         with self.reporting(operation):
             meta = self._client().meta
             known = meta.service_model.operation_model(meta.method_to_api_mapping[operation]).input_shape.members
@@ -88,7 +88,7 @@ class Bucket:
             if not page["IsTruncated"]:
                 return
             if page.get("NextContinuationToken") in {None, arguments.get("ContinuationToken")}:
-                raise Failed("The server does not say where its listing goes on")
+                raise Failed("The server's listing is truncated, and has no continuation token")
             arguments["ContinuationToken"] = page["NextContinuationToken"]
 
     @contextlib.contextmanager
@@ -100,7 +100,7 @@ class Bucket:
         except Failed:
             raise
         except exceptions.ClientError as error:
-            raise self._judge(error.response, operation, key, changes) from None
+            raise self._error_for(error.response, operation, key, changes) from None
         # boto3 lets some of its own libraries' errors through.
         except Exception as error:
             if isinstance(cause := getattr(error, "kwargs", {}).get("error"), Failed):
@@ -110,25 +110,25 @@ class Bucket:
                 text = f"Timed out after {self.endpoint.timeout:g} s"
             else:
                 text = self._shown(str(error) or type(error).__name__)
-            raise local_or(Offline, error)(text, unsettled=changes and not isinstance(error, unsent)) from None
+            raise local_or(Offline, error)(text, in_doubt=changes and not isinstance(error, unsent)) from None
 
-    def _judge(self, response: dict[str, Any], operation: str, key: str, changes: bool) -> Failed:
+    def _error_for(self, response: dict[str, Any], operation: str, key: str, changes: bool) -> Failed:
         metadata, what = response.get("ResponseMetadata", {}), f"{operation} {key!r}" if key else operation
         status = metadata.get("HTTPStatusCode", 0)
         code, message = (str(response.get("Error", {}).get(part) or "") for part in ("Code", "Message"))
         text = self._shown(f"HTTP {status}: {message or code} ({what})")
-        unsettled = changes and is_in_doubt(status) and code != "SlowDown"
+        in_doubt = changes and is_in_doubt(status) and code != "SlowDown"
         if status == 507 or code in _FULL:
             return Full(text)
         seconds = retry_after(status, {"Retry-After": metadata.get("HTTPHeaders", {}).get("retry-after", "")})
         # The answer to a HEAD has no body, so there SlowDown shows only as its status.
         is_slow_down = _THROTTLING.search(code) or (status, operation) == (503, "head_object")
         if seconds is not None or is_slow_down or error_class(status) is Throttled:
-            return Throttled(text, unsettled=unsettled, retry_after=seconds)
+            return Throttled(text, in_doubt=in_doubt, retry_after=seconds)
         bad_key = status == 403 and code not in {"AccessDenied", "InvalidObjectState", "403"}
         if bad_key or code in _OUTAGE or error_class(status) is Offline or 300 <= status < 400:
-            return Offline(text, unsettled=unsettled)
-        refusal = Refusal(text, unsettled=unsettled)
+            return Offline(text, in_doubt=in_doubt)
+        refusal = Refusal(text, in_doubt=in_doubt)
         refusal.status = status
         return refusal
 
@@ -149,7 +149,7 @@ class Bucket:
         from botocore.config import Config
 
         session = boto3.Session(self.endpoint.username or None, self.endpoint.password or None)
-        # A client made now would go without for ever.
+        # A client that is created without credentials would never look for them again.
         if session.get_credentials() is None:
             raise Offline("boto3 finds no credentials. Give the remote a username and a password.")
         config = Config(
@@ -175,7 +175,7 @@ def _stop_at_redirect(response: Any, **_: Any) -> None:
 
 
 def _parse(url: str) -> tuple[str, str, str, str]:
-    """The bucket, the start of every key, the server and the region. The errors never repeat the URL."""
+    """The bucket, the key prefix, the server and the region. The errors never repeat the URL."""
     parts = urlsplit(url)
     if not re.fullmatch(r"[\w.-]{3,255}", parts.netloc, re.ASCII):
         raise ValueError("must name a bucket, as in s3://bucket/prefix; a server goes in ?endpoint=")

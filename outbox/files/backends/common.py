@@ -1,4 +1,4 @@
-"""What the back ends do alike."""
+"""Helpers that the back ends share."""
 
 import contextlib
 import hashlib
@@ -40,7 +40,7 @@ def _mark(target: str) -> str:
 
 
 def delete_uploads(backend: Backend, target: str, ready: Ready) -> None:
-    """Without its temporary file, an upload's last step finds nothing to move."""
+    """Cancel the uploads to a target by deleting their temporary files, so that their final move fails."""
     entries = backend.listdir(UPLOADS) or []
     ready()
     for entry in entries:
@@ -54,7 +54,7 @@ def abandoned_uploads(backend: Backend, before: datetime) -> list[str]:
 
 
 def is_name(name: str) -> bool:
-    """Whether a name in a stranger's listing is one that a path can hold."""
+    """Whether a name from a server's listing is valid in a path."""
     return name not in {"", ".", ".."} and "/" not in name and is_storable(name)
 
 
@@ -74,7 +74,7 @@ def local_or(otherwise: type[Failed], error: BaseException) -> type[Failed]:
 def is_in_doubt(status: int) -> bool:
     """Whether a change that drew this unexpected status may have been made, or may yet be.
 
-    A server that broke may have begun. A gateway that gave up cannot know, and some say so with 503.
+    A server may fail halfway through. A gateway that gave up cannot know the outcome, and some answer 503 then.
     """
     return status < 300 or (status >= 500 and status not in {501, 507, 511})
 
@@ -84,21 +84,21 @@ def may_clean_up(error: Exception) -> bool:
 
     A request in doubt may still be using it, and in an outage another request would only wait as long.
     """
-    return not (isinstance(error, Offline) or (isinstance(error, Failed) and error.unsettled))
+    return not (isinstance(error, Offline) or (isinstance(error, Failed) and error.in_doubt))
 
 
 @contextlib.contextmanager
 def half_done() -> Iterator[None]:
-    """Something has been changed already, so any failure in here is unsettled."""
+    """Something has been changed already, so any failure in this block is in doubt."""
     try:
         yield
     except Failed as failure:
-        failure.unsettled = True
+        failure.in_doubt = True
         raise
 
 
 class Source:
-    """Exactly `size` bytes of a stream. Its failures are never taken for the remote's."""
+    """Exactly `size` bytes of a stream. Its failures are never blamed on the remote."""
 
     def __init__(self, stream: IO[bytes], size: int, *, to_end: bool = True) -> None:
         self._stream = stream
@@ -131,5 +131,5 @@ class Source:
             text = one_line(f"The file to upload cannot be read: {error.strerror or error}")
             raise local_or(BadSource, error)(text) from None
         if wrong:
-            raise BadSource(f"The file to upload is {'longer' if self._at == self._size else 'shorter'} than was said")
+            raise BadSource(f"The file to upload is {'longer' if self._at == self._size else 'shorter'} than expected")
         return block

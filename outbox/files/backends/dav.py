@@ -20,7 +20,7 @@ Body = Source | bytes | None
 Headers = Mapping[str, str] | None
 
 
-class Answer(NamedTuple):
+class DavReply(NamedTuple):
     status: int
     headers: Mapping[str, str]
     # The start of the body. It may repeat our URL, so it never goes into an error.
@@ -28,7 +28,7 @@ class Answer(NamedTuple):
 
 
 class Server:
-    """`changes` marks a request whose effect others can see."""
+    """Sends requests. `changes` marks one whose effect others can see, which is in doubt if it gets no answer."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
@@ -41,7 +41,7 @@ class Server:
         """How an If header names a path. WsgiDAV ignores a whole URL there."""
         return f"<{urlsplit(self.url(path)).path}>"
 
-    def move(self, source: str, destination: str, headers: Headers = None, *, changes: bool = True) -> Answer:
+    def move(self, source: str, destination: str, headers: Headers = None, *, changes: bool = True) -> DavReply:
         """It does not overwrite unless the headers say so."""
         headers = {"Destination": destination, "Overwrite": "F", **(headers or {})}
         return self.send("MOVE", source, None, headers, changes=changes)
@@ -62,9 +62,9 @@ class Server:
 
     def send(
         self, method: str, path: str, body: Body = None, headers: Headers = None, *, changes: bool = False
-    ) -> Answer:
+    ) -> DavReply:
         with self.request(method, path, body, headers, changes=changes) as response:
-            return Answer(response.status_code, response.headers, _finish(response))
+            return DavReply(response.status_code, response.headers, _finish(response))
 
     @contextlib.contextmanager
     def request(
@@ -81,16 +81,16 @@ class Server:
             with client.transfer(method, target, body=body, headers=headers, repeatable=repeatable) as response:
                 if (seconds := retry_after(status := response.status_code, response.headers)) is not None:
                     refusal = failure(status, method, path, changes=changes)
-                    raise Throttled(str(refusal), unsettled=refusal.unsettled, retry_after=seconds)
+                    raise Throttled(str(refusal), in_doubt=refusal.in_doubt, retry_after=seconds)
                 yield response
                 _finish(response)
         except NETWORK_ERRORS as error:
-            unsettled = changes and not isinstance(error, NotSent)
-            raise local_or(Offline, error)(client.describe(error), unsettled=unsettled) from None
+            in_doubt = changes and not isinstance(error, NotSent)
+            raise local_or(Offline, error)(client.describe(error), in_doubt=in_doubt) from None
 
 
 def _finish(response: Any) -> bytes:
-    """Only a connection that has been read to the end is used again."""
+    """Read the rest of a short body, so that the connection can be reused."""
     with contextlib.suppress(*NETWORK_ERRORS):
         return bytes(response.raw.read(MAX_EXCERPT_BYTES, decode_content=True))
     return b""
@@ -121,4 +121,4 @@ def failure(status: int, what: str, path: str, *, changes: bool = False) -> Fail
         kind, note = Offline, ": redirects are not followed" if status >= 300 else ": not a WebDAV server's answer"
     elif status in {412, 413, 423}:
         note = {412: ": the name is taken", 413: ": the file is too large", 423: ": it is locked"}[status]
-    return kind(one_line(f"HTTP {status}{note} ({what} {path or '/'!r})"), unsettled=changes and is_in_doubt(status))
+    return kind(one_line(f"HTTP {status}{note} ({what} {path or '/'!r})"), in_doubt=changes and is_in_doubt(status))

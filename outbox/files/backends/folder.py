@@ -1,6 +1,6 @@
 """A folder on this machine, or mounted on it: file:///path.
 
-Each folder on the way is opened inside the one before it, so no link is followed, however late it appears.
+Each folder of a path is opened relative to its parent's descriptor, so no symbolic link is ever followed.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ MAX_PATH_BYTES = 4095
 _ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP}
 _FULL = {errno.ENOSPC, errno.EDQUOT}
 _OUTAGE = {errno.ESTALE, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ETIMEDOUT, errno.EROFS}
-# A network file system that lost its server may still have been heard.
+# A network file system that lost its server may still have made the change.
 _IN_DOUBT = {errno.EIO, *_OUTAGE} - {errno.EROFS}
 
 
@@ -49,7 +49,7 @@ class Folder:
         if parts.netloc.lower() not in {"", "localhost"} or not self.root.startswith("/"):
             raise UnusableRemote("A file:// URL must name no host. Write three slashes: file:///srv/files.")
         if "?" in url or "#" in url or "\0" in self.root:
-            raise UnusableRemote("A file:// URL must not hold '?', '#' or a NUL. Write %3F for '?' and %23 for '#'.")
+            raise UnusableRemote("A file:// URL must not contain '?', '#' or a NUL. Write %3F for '?' and %23 for '#'.")
         if os.open not in os.supports_dir_fd:
             raise UnusableRemote("A file:// URL needs a POSIX system.")
 
@@ -111,7 +111,7 @@ class Folder:
                 renaming.sync_after_change(target.folder)
         return _file(target.name, written)
 
-    def call_off(self, path: str, ready: Ready) -> None:
+    def cancel_uploads(self, path: str, ready: Ready) -> None:
         delete_uploads(self, path, ready)
 
     def mkdir(self, path: str) -> None:
@@ -173,8 +173,8 @@ def _reporting(verb: str, path: str, *, changes: bool = False) -> Iterator[None]
         yield
     except OSError as error:
         kind = Full if error.errno in _FULL else Offline if error.errno in _OUTAGE else local_or(Failed, error)
-        unsettled = isinstance(error, renaming.HalfDone) or (changes and error.errno in _IN_DOUBT)
-        raise kind(one_line(f"Could not {verb} {path!r}: {error.strerror or error}"), unsettled=unsettled) from None
+        in_doubt = isinstance(error, renaming.HalfDone) or (changes and error.errno in _IN_DOUBT)
+        raise kind(one_line(f"Could not {verb} {path!r}: {error.strerror or error}"), in_doubt=in_doubt) from None
 
 
 @contextlib.contextmanager
@@ -207,7 +207,7 @@ def _keep_attributes(old: Place, new: Place) -> None:
         return
     with contextlib.suppress(OSError), _opened(old) as source, _opened(new) as target:
         for name in os.listxattr(source) if hasattr(os, "listxattr") else []:
-            # Those vouch for the old content, or give it privileges.
+            # These attributes sign the old content, or give it privileges.
             if name not in {"security.capability", "security.evm", "security.ima"}:
                 with contextlib.suppress(OSError):
                     os.setxattr(target, name, os.getxattr(source, name))

@@ -19,7 +19,7 @@ from outbox.files.backends.spellings import fold
 MAX_BYTES = 256 * 1024 * 1024
 MAX_ENTRY_BYTES = 1024 * 1024
 
-QUESTION = (
+PROPFIND_BODY = (
     b'<?xml version="1.0" encoding="utf-8"?><propfind xmlns="DAV:"><prop>'
     b"<resourcetype/><getcontentlength/><getetag/><getlastmodified/></prop></propfind>"
 )
@@ -29,7 +29,7 @@ _OTHER_ENCODING = re.compile(rb"[\xfe\xff]|<\?xml[^>]*encoding=[\"'](?!utf-8)", 
 
 
 def entries(read: Callable[[int], bytes], url: str) -> Iterator[tuple[bool, Entry]]:
-    """What is at the URL and what is in it, each with whether it is in it."""
+    """Yield `(is_child, entry)` for the resource at the URL, and for each of its children."""
     here = _names(url, url)
     folded = _fold(here)
     for response in responses(read):
@@ -62,7 +62,7 @@ def _repaired(read: Callable[[int], bytes]) -> Callable[[int], bytes]:
     return repaired
 
 
-class _Metered:
+class _LimitedReader:
     def __init__(self, read: Callable[[int], bytes]) -> None:
         self._read = read
         self._total = 0
@@ -80,7 +80,7 @@ class _Metered:
 
 
 def responses(read: Callable[[int], bytes]) -> Iterator[Element]:
-    body = _Metered(_repaired(read))
+    body = _LimitedReader(_repaired(read))
     try:
         events = iterparse(body, events=("start", "end"), forbid_dtd=True)
         root = next(events)[1]
@@ -97,7 +97,7 @@ def responses(read: Callable[[int], bytes]) -> Iterator[Element]:
 
 
 def _names(href: str, url: str) -> list[str]:
-    """Not by urlsplit: some servers leave '#' and '?' as they are, and a name may end in a space."""
+    """Split an href into names. urlsplit would not do: some servers leave '#', '?' and a final space unescaped."""
     href = href.strip() if "\n" in href else href
     if origin := _ORIGIN.match(href):
         href = href[origin.end() :]
@@ -122,7 +122,7 @@ def _status(element: Element) -> int:
 
 
 def properties(response: Element) -> list[tuple[int, Element]]:
-    """Each property in a response, after its status."""
+    """Each property in a response, as `(status, element)`."""
     parts = response.findall("{DAV:}propstat")
     return [(_status(part), prop) for part in parts for group in part.findall("{DAV:}prop") for prop in group]
 
@@ -130,7 +130,7 @@ def properties(response: Element) -> list[tuple[int, Element]]:
 def entry_of(name: str, response: Element) -> Entry:
     found = {prop.tag.removeprefix("{DAV:}"): prop for status, prop in properties(response) if status == 200}
     if not found and not name:
-        raise Failed("The server will not say what is there")
+        raise Failed("The server returned no properties for the path")
     texts = {tag: (prop.text or "").strip() for tag, prop in found.items()}
     modified_at = _time(texts.get("getlastmodified", ""))
     if "resourcetype" in found and found["resourcetype"].find("{DAV:}collection") is not None:

@@ -28,9 +28,9 @@ def has_its_url(server: dav.Server) -> bool:
 
 def revise(server: dav.Server, path: str, source: Source, ready: Callable[[], Entry | None]) -> Entry | None:
     """As `Backend.put`. Returns None, having read nothing, if the server has no chunked uploads."""
-    if not (places := _places(server)):
+    if not (servers := _chunk_servers(server)):
         return None
-    uploads, files = places
+    uploads, files = servers
     folder = f"waybill-{uuid.uuid4().hex}"
     status = uploads.send("MKCOL", folder).status
     if status in _UNSUPPORTED:
@@ -46,13 +46,13 @@ def revise(server: dav.Server, path: str, source: Source, ready: Callable[[], En
         if old and answer.status == 412:
             raise not_replaceable(path)
         dav.expect(answer.status, {201, 204}, "MOVE to", path, changes=True)
-    # A later look could show someone else's write. A version that matches nothing makes the caller compare contents.
+    # A later PROPFIND could show someone else's write. With no ETag, a random version forces a content check.
     version = version_of(answer.headers.get("OC-ETag") or answer.headers.get("ETag") or folder)
     return Entry(name=name_of(path), size=len(source), version=version, modified_at=datetime.now(UTC))
 
 
-def _places(server: dav.Server) -> tuple[dav.Server, dav.Server] | None:
-    """The user's folder for chunks, and the drive as it is called beside that folder."""
+def _chunk_servers(server: dav.Server) -> tuple[dav.Server, dav.Server] | None:
+    """The user's folder for chunks, and the drive's folder under the newer URL that chunked uploads need."""
     if not (drive := _DRIVE.fullmatch(server.url(""))):
         return None
     query = urlsplit(server.endpoint.url).query
@@ -66,7 +66,7 @@ def _places(server: dav.Server) -> tuple[dav.Server, dav.Server] | None:
 
 
 def _user_id(root: dav.Server) -> str:
-    """The older URL does not hold it, and it need not be the name that we log in with."""
+    """Ask for the user's id. The older URL does not contain it, and it may differ from the login name."""
     with root.request("PROPFIND", "", _PRINCIPAL, {"Depth": "0", **dav.XML}) as response:
         if response.status_code in _UNSUPPORTED:
             return ""

@@ -1,6 +1,6 @@
 """Writing and moving single objects in a bucket, of any size.
 
-Every change carries a condition, and we look first as well, since some servers ignore conditions.
+Every change is conditional. The object is also checked beforehand, since some servers ignore conditions.
 """
 
 import base64
@@ -31,10 +31,10 @@ PART_SIZE = 8 * 1024 * 1024
 MAX_WHOLE_COPY = 256 * 1024 * 1024
 
 _FREE = {"IfNoneMatch": "*"}
-# A copy in parts starts blank.
-_CARRIED = "CacheControl ContentDisposition ContentEncoding ContentLanguage ContentType Metadata"
-# And every copy starts with the bucket's defaults.
-_STORAGE = "StorageClass ServerSideEncryption SSEKMSKeyId"
+# A multipart copy does not inherit these from its source.
+_CONTENT_HEADERS = "CacheControl ContentDisposition ContentEncoding ContentLanguage ContentType Metadata"
+# No copy inherits these: it would get the bucket's defaults.
+_STORAGE_HEADERS = "StorageClass ServerSideEncryption SSEKMSKeyId"
 
 Reply = dict[str, Any]
 
@@ -49,7 +49,7 @@ class Objects:
         except Refusal as refusal:
             if refusal.status == 404:
                 return None
-            # The answer to a HEAD has no body to say whether it is our key that is refused.
+            # The answer to a HEAD has no body to say whether our credentials were refused.
             self._check_access()
             raise
         _etag(head)
@@ -80,7 +80,7 @@ class Objects:
         """Returns the new version. `replacing` is called last, for the version to replace, or None for a free key."""
         start = source.tell()
         kind, encoding = mimetypes.guess_type(f"/{name_of(key)}")
-        labels = {"ContentType": kind if kind and not encoding else "application/octet-stream"}
+        headers = {"ContentType": kind if kind and not encoding else "application/octet-stream"}
 
         def body(first: int, length: int) -> Reply:
             source.seek(start + first)
@@ -93,10 +93,10 @@ class Objects:
             return _etag(self.bucket.call("upload_part", **part, **body(first, length)))
 
         if size > PART_SIZE:
-            etag = self._assemble(key, size, labels, send_part, condition)
+            etag = self._assemble(key, size, headers, send_part, condition)
         else:
             content = body(0, size)
-            etag = _etag(self.bucket.call_if("put_object", condition(), Key=key, **labels, **content), changes=True)
+            etag = _etag(self.bucket.call_if("put_object", condition(), Key=key, **headers, **content), changes=True)
         self._verify(key, etag, size)
         return version_of(etag)
 
@@ -107,7 +107,7 @@ class Objects:
     def delete(self, key: str, **condition: str) -> None:
         reply = self.bucket.call_if("delete_object", condition, Key=key)
         if reply["ResponseMetadata"]["HTTPStatusCode"] != 204 and self.head(key):
-            raise Offline("The reply is not an S3 server's", unsettled=True)
+            raise Offline("The reply is not an S3 server's", in_doubt=True)
 
     def move(self, source: str, target: str, *, resume: bool, ready: Ready, may_be_gone: bool = False) -> Versions:
         if not (head := self.head(source)):
@@ -129,24 +129,24 @@ class Objects:
         old, new = version_of(head["ETag"]), version_of(copy)
         return {} if old == new else {old: new}
 
-    def sweep(self, note: str, before: datetime) -> None:
-        """End the upload that a note names, unless it has had a part since."""
+    def sweep(self, marker: str, before: datetime) -> None:
+        """Abort the multipart upload that a marker names, unless it has received a part since `before`."""
         content = bytearray()
-        self.read(note, lambda block: content.extend(block[: BLOCK_SIZE - len(content)]))
+        self.read(marker, lambda block: content.extend(block[: BLOCK_SIZE - len(content)]))
         try:
-            noted = json.loads(content)
-            upload: Reply = {name: str(noted[name]) for name in ("Key", "UploadId")}
+            named = json.loads(content)
+            upload: Reply = {name: str(named[name]) for name in ("Key", "UploadId")}
             if upload["Key"].startswith(self.bucket.prefix):
                 if any(part["LastModified"] >= before for part in self._parts(upload)):
                     return
                 self.bucket.call("abort_multipart_upload", **upload)
         except (ValueError, LookupError, TypeError, RecursionError):
-            # Not a note.
+            # It is not the marker of a multipart upload.
             pass
         except Refusal as refusal:
             if refusal.status != 404:
                 raise
-        self.delete(note)
+        self.delete(marker)
 
     def _check_access(self) -> None:
         next(self.bucket.pages(self.bucket.prefix, MaxKeys=1))
@@ -156,19 +156,19 @@ class Objects:
             head = self.head(key)
         # Another ETag, or none, is somebody's later change.
         if head and version_of(head["ETag"]) == version_of(etag) and head["ContentLength"] != size:
-            raise Failed(f"The server kept {head['ContentLength']:,} of the upload's {size:,} bytes", unsettled=True)
+            raise Failed(f"The server kept {head['ContentLength']:,} of the upload's {size:,} bytes", in_doubt=True)
 
     def _assemble(
         self,
         key: str,
         size: int,
-        labels: Reply,
+        headers: Reply,
         send_part: Callable[..., str],
         condition: Callable[[], dict[str, str]],
     ) -> str:
         """Make an object from parts, and return its ETag. Nobody sees it before the last step."""
         part_size = max(PART_SIZE, -(-size // MAX_PARTS))
-        with self._multipart(key, labels) as upload:
+        with self._multipart(key, headers) as upload:
             parts = []
             for number, first in enumerate(range(0, size, part_size), 1):
                 etag = send_part(first, min(part_size, size - first), PartNumber=number, **upload)
@@ -177,23 +177,23 @@ class Objects:
             return _etag(self.bucket.call_if("complete_multipart_upload", condition(), **whole), changes=True)
 
     @contextlib.contextmanager
-    def _multipart(self, key: str, labels: Reply) -> Iterator[dict[str, str]]:
-        """A note among our uploads names each one, so that the sweep never ends somebody else's."""
-        started = self.bucket.call("create_multipart_upload", Key=key, **labels)
+    def _multipart(self, key: str, headers: Reply) -> Iterator[dict[str, str]]:
+        """Start a multipart upload, and store a marker for it, so that the sweep aborts only our own uploads."""
+        started = self.bucket.call("create_multipart_upload", Key=key, **headers)
         if "UploadId" not in started:
             raise Offline("The reply is not an S3 server's")
-        upload, note = {"Key": key, "UploadId": started["UploadId"]}, self.bucket.prefix + temporary_path()
+        upload, marker = {"Key": key, "UploadId": started["UploadId"]}, self.bucket.prefix + temporary_path()
         try:
-            self.bucket.call("put_object", Key=note, Body=json.dumps(upload).encode())
+            self.bucket.call("put_object", Key=marker, Body=json.dumps(upload).encode())
             yield upload
         except Exception as error:
             if may_clean_up(error):
                 with contextlib.suppress(Failed):
                     self.bucket.call("abort_multipart_upload", **upload)
-                    self.delete(note)
+                    self.delete(marker)
             raise
         with contextlib.suppress(Failed):
-            self.delete(note)
+            self.delete(marker)
 
     def _parts(self, upload: Reply) -> Iterator[Reply]:
         for marker in range(0, MAX_PARTS, 1000):
@@ -212,10 +212,10 @@ class Objects:
 
     def _copy(self, source: str, target: str, head: Reply) -> str:
         origin = {"CopySource": {"Bucket": self.bucket.name, "Key": source}, "CopySourceIfMatch": head["ETag"]}
-        size, labels = head["ContentLength"], {name: head[name] for name in _STORAGE.split() if name in head}
-        # What came in parts goes in parts, which keeps its ETag if they are of the same size.
+        size, headers = head["ContentLength"], {name: head[name] for name in _STORAGE_HEADERS.split() if name in head}
+        # A multipart object is copied in parts, which keeps its ETag if the part size is the same.
         if size <= (PART_SIZE if "-" in head["ETag"] else MAX_WHOLE_COPY):
-            reply = self.bucket.call_if("copy_object", _FREE, Key=target, **origin, **labels)
+            reply = self.bucket.call_if("copy_object", _FREE, Key=target, **origin, **headers)
             return _etag(reply.get("CopyObjectResult", {}), changes=True)
 
         def copy_part(first: int, length: int, **part: Any) -> str:
@@ -228,8 +228,8 @@ class Objects:
                 raise Failed(one_line(f"{target!r} is taken"))
             return _FREE
 
-        labels |= {name: head[name] for name in _CARRIED.split() if name in head}
-        return self._assemble(target, size, labels, copy_part, condition)
+        headers |= {name: head[name] for name in _CONTENT_HEADERS.split() if name in head}
+        return self._assemble(target, size, headers, copy_part, condition)
 
     def are_alike(self, one: str, other: str) -> bool:
         head, other_head = self.head(one), self.head(other)
@@ -245,19 +245,19 @@ class Objects:
 
 
 def _checked(source: Source) -> Reply:
-    """A body that the server can check. A large one is read twice, and never held."""
+    """A body with its Content-MD5. A large one is read twice, so that it is never all in memory."""
     digest = hashlib.md5(usedforsecurity=False)
     while block := source.read():
         digest.update(block)
     source.seek(0)
-    # boto3 asks leave before it sends a stream, which costs a round trip.
+    # For a stream, boto3 sends "Expect: 100-continue", which costs a round trip.
     body = b"".join(iter(source.read, b"")) if len(source) <= BLOCK_SIZE else source
     return {"Body": body, "ContentLength": len(source), "ContentMD5": base64.b64encode(digest.digest()).decode()}
 
 
 def _etag(reply: Reply, *, changes: bool = False) -> str:
     if not version_of(etag := str(reply.get("ETag", ""))):
-        raise Offline("The reply is not an S3 server's: it has no ETag", unsettled=changes)
+        raise Offline("The reply is not an S3 server's: it has no ETag", in_doubt=changes)
     return etag
 
 

@@ -57,7 +57,7 @@ def rename(source: Place, target: Place, *, resume: bool = False) -> None:
 
 
 def _are_one_name(source: Place, target: Place) -> bool:
-    """Two spellings on a disk that ignores letter case, and not two links: to unlink one would lose the file."""
+    """Whether these are two spellings of one name, and not two hard links. Unlinking one would then lose the file."""
     if not os.path.sameopenfile(source.folder, target.folder):
         return False
     return len({source.name, target.name}.intersection(names(source.folder))) < 2

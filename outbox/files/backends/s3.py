@@ -1,6 +1,6 @@
 """An S3 bucket: s3://bucket/prefix?endpoint=...&region=...
 
-A folder is an empty object whose key ends in a slash, or just the start of other keys.
+A folder is an empty object whose key ends in a slash, or just a prefix of other keys.
 """
 
 import contextlib
@@ -36,9 +36,9 @@ class S3:
 
     def check(self, path: str) -> None:
         if "\\" in path:
-            raise ValueError("must not hold a backslash, which some S3 servers take for a slash")
+            raise ValueError("must not contain a backslash, which some S3 servers take for a slash")
         if name := next((name for name in path.split("/") if name == ".uploads" or name.endswith(".versions")), None):
-            raise ValueError(f"must not hold the name {name!r}, which some S3 servers hide")
+            raise ValueError(f"must not contain the name {name!r}, which some S3 servers hide")
         # A folder's key has a slash more.
         if len(self._key(path).encode()) >= MAX_KEY_BYTES:
             raise ValueError(f"must not be longer than {MAX_KEY_BYTES - 1:,} bytes, with the drive's prefix")
@@ -58,7 +58,7 @@ class S3:
             for folder in page.get("CommonPrefixes", []):
                 name = folder["Prefix"].removeprefix(start).removesuffix("/")
                 found.setdefault(name, Entry(name=name, is_folder=True))
-            # Where a file and a folder share a name, the file has it.
+            # If a file and a folder share a name, the file is listed.
             for listed in page.get("Contents", []):
                 name = listed["Key"].removeprefix(start)
                 found[name] = entry_of(name, listed)
@@ -84,8 +84,8 @@ class S3:
         version = self.objects.put(self._key(path), source, size, replacing)
         return Entry(name=name_of(path), size=size, version=version, modified_at=datetime.now(UTC))
 
-    def call_off(self, path: str, ready: Ready) -> None:
-        """A request cannot be called back. Its condition keeps it from replacing anything newer."""
+    def cancel_uploads(self, path: str, ready: Ready) -> None:
+        """S3 cannot cancel a request, but its condition keeps it from replacing anything newer."""
 
     def mkdir(self, path: str) -> None:
         self._need_folder(parent_of(path))
@@ -100,9 +100,9 @@ class S3:
         moving, there = self.stat(source), self.stat(target)
         if moving is None:
             raise Failed(one_line(f"{source!r} is not there to be moved"))
-        # While a folder is being moved, a note says that what has the new name is ours.
-        note = self._key(f"{UPLOADS}/move-{hashlib.sha256(repr((source, target)).encode()).hexdigest()}")
-        if there and not (resume and there.is_folder == moving.is_folder and self._is_begun(source, target, note)):
+        # While a folder is being moved, a marker object shows that the partial copy at the target is ours.
+        marker = self._key(f"{UPLOADS}/move-{hashlib.sha256(repr((source, target)).encode()).hexdigest()}")
+        if there and not (resume and there.is_folder == moving.is_folder and self._is_begun(source, target, marker)):
             raise Failed(one_line(f"{target!r} is taken"))
         with half_done() if there else contextlib.nullcontext():
             self._need_folder(parent_of(target))
@@ -111,11 +111,11 @@ class S3:
                 ready()
                 self.objects.mark(self._inside(parent_of(source)))
             if moving.is_folder:
-                return self._move_folder(self._inside(source), self._inside(target), note, resume=resume, ready=ready)
+                return self._move_folder(self._inside(source), self._inside(target), marker, resume=resume, ready=ready)
             return self.objects.move(self._key(source), self._key(target), resume=resume, ready=ready)
 
-    def _is_begun(self, source: str, target: str, note: str) -> bool:
-        return bool(self.objects.head(note)) or self.objects.are_alike(self._key(source), self._key(target))
+    def _is_begun(self, source: str, target: str, marker: str) -> bool:
+        return bool(self.objects.head(marker)) or self.objects.are_alike(self._key(source), self._key(target))
 
     def delete(self, path: str) -> None:
         beneath = self._keys(self._inside(path))
@@ -139,7 +139,7 @@ class S3:
         return [listed["Key"] for page in self.bucket.pages(start) for listed in page.get("Contents", [])]
 
     def _is_folder(self, path: str) -> bool:
-        """Asked of the root too, since only a listing tells a missing bucket from a missing key."""
+        """This lists even the root, since only a listing tells a missing bucket from a missing key."""
         pages = self.bucket.pages(self._inside(path), Delimiter="/", MaxKeys=2)
         return any(not path or page.get("Contents") or page.get("CommonPrefixes") for page in pages) or not path
 
@@ -148,17 +148,17 @@ class S3:
             raise Failed(one_line(f"There is no folder {path!r}"))
 
     def _unmark(self, start: str, keys: list[str]) -> None:
-        """Deepest first, and also where there is no marker: some servers keep real folders, and list empty ones."""
+        """Delete folders, deepest first. Some servers have real folders, so even those with no marker need it."""
         for folder in sorted(_folders(start, keys), reverse=True):
             self.objects.delete(folder)
 
-    def _move_folder(self, source: str, target: str, note: str, *, resume: bool, ready: Ready) -> Versions:
+    def _move_folder(self, source: str, target: str, marker: str, *, resume: bool, ready: Ready) -> Versions:
         keys, versions = self._keys(source), dict[str, str]()
         moved = {key: target + key.removeprefix(source) for key in keys}
         if any(len(key.encode()) > MAX_KEY_BYTES for key in moved.values()):
             raise Failed(one_line(f"A key in {source!r} would be longer than {MAX_KEY_BYTES:,} bytes in {target!r}"))
         ready()
-        self.bucket.call("put_object", changes=True, Key=note, Body=b"moving")
+        self.bucket.call("put_object", changes=True, Key=marker, Body=b"moving")
         with half_done():
             self.objects.mark(target)
             for old, new in moved.items():
@@ -169,7 +169,7 @@ class S3:
                     versions |= self.objects.move(old, new, resume=resume, ready=ready, may_be_gone=True)
             ready()
             self._unmark(source, keys)
-            self.objects.delete(note)
+            self.objects.delete(marker)
         return versions
 
 

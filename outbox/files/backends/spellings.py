@@ -1,4 +1,4 @@
-"""Remotes that ignore letter case or normalise Unicode, and so take several spellings for one name.
+"""Remotes that ignore letter case or normalise Unicode, and so treat several spellings as the same name.
 
 Such a remote usually repeats the spelling that it was asked about. Only a listing shows the one that it stores.
 """
@@ -21,7 +21,7 @@ class Move(Protocol):
 
 
 def fold(path: str) -> str:
-    """The same text for any two spellings that some remote takes for one."""
+    """The same text for any two spellings that any remote treats as the same name."""
     return unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", path).upper().casefold())
 
 
@@ -50,13 +50,13 @@ def stored_name(backend: Backend, path: str) -> str | None:
 
 
 def _other_spellings(name: str) -> list[str]:
-    """One for each way to fold. Some remotes ignore the case of ASCII letters alone."""
+    """One other spelling for each way that a remote may fold names. Some ignore case only in ASCII."""
     others = [unicodedata.normalize(form, name) for form in ("NFC", "NFD")]
     for in_ascii in (True, False):
         letters = (each for each in name if each.isascii() == in_ascii and each.swapcase().swapcase() == each)
         if letter := next((each for each in letters if each.swapcase() != each), None):
             others.append(name.replace(letter, letter.swapcase(), 1))
-    # A longer name than any disk can hold would draw an error.
+    # A longer name than any disk allows would draw an error.
     return [other for other in dict.fromkeys(others) if other != name and len(other.encode()) <= 255]
 
 
@@ -72,7 +72,7 @@ def are_one(backend: Backend, one: str, other: str) -> bool:
 
 
 def interim_path(source: str, target: str) -> str:
-    """Where a file waits between two spellings. It stays in its folder, where people can find it and no sweep goes."""
+    """The temporary path for a rename between two spellings. It is in the same folder, so no sweep deletes it."""
     mark = hashlib.sha256(f"{name_of(source)}/{name_of(target)}".encode()).hexdigest()[:16]
     return posixpath.join(parent_of(source), f"{name_of(target)[:40]}.renaming-{mark}")
 
@@ -103,10 +103,10 @@ def move(backend: Backend, plain: Move, source: str, target: str, *, resume: boo
 def _respell(backend: Backend, plain: Move, source: str, target: str, ready: Ready) -> bool:
     """Try it in one step. Most servers say that the name is taken, and Linux reports success but changes nothing."""
     try:
-        # To resume would take the file for its own copy, and delete it.
+        # Resuming would mistake the file for its own copy, and delete it.
         plain(source, target, resume=False, ready=ready)
     except Failed as failure:
-        if failure.unsettled or isinstance(failure, Offline):
+        if failure.in_doubt or isinstance(failure, Offline):
             raise
         return False
     with half_done():

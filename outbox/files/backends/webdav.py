@@ -42,7 +42,7 @@ _CHANGED = re.compile(r"[\x00-\x1f\x7f\u2401-\u241f\u2421\u201b]")
 # Apache hides, guards or obeys the first three. SabreDAV keeps properties in the next. WsgiDAV fails on the last.
 _RESERVED = re.compile(r"\.davfs\.tmp.*|\.DAV|\.htaccess|\.sabredav|\s+")
 
-# Set while an upload waits for its last step, which shows that the drive is there.
+# Set between an upload and its final move. The upload has shown that the root exists, so a 404 needs no check of it.
 _uploaded: ContextVar[bool] = ContextVar("uploaded", default=False)
 
 
@@ -55,9 +55,9 @@ class WebDAV:
 
     def check(self, path: str) -> None:
         if found := _MISREAD.search(path) or _CHANGED.search(path):
-            raise ValueError(f"must not hold {found[0]!r}, which some WebDAV servers drop or change")
+            raise ValueError(f"must not contain {found[0]!r}, which some WebDAV servers drop or change")
         if name := next(filter(_RESERVED.fullmatch, path.split("/")), None):
-            raise ValueError(f"must not hold the name {name!r}, which some WebDAV servers cannot keep")
+            raise ValueError(f"must not contain the name {name!r}, which some WebDAV servers cannot keep")
         if len(self.server.endpoint.url.rstrip("/") + quoted(path)) > MAX_URL_LENGTH:
             raise ValueError(f"must not be longer than {MAX_URL_LENGTH:,} characters as a URL")
         urls.clean_path(quoted(path), limit=urls.MAX_SENT_LENGTH)
@@ -101,7 +101,7 @@ class WebDAV:
             expect(status, {201, 204}, "MOVE to", path, changes=True)
         return dataclasses.replace(entry, name=name_of(path))
 
-    def call_off(self, path: str, ready: Ready) -> None:
+    def cancel_uploads(self, path: str, ready: Ready) -> None:
         delete_uploads(self, path, ready)
 
     def mkdir(self, path: str) -> None:
@@ -127,7 +127,7 @@ class WebDAV:
         if status == 204:
             return
         refusal = failure(status, "DELETE", path, changes=True)
-        # Servers differ on what is not there, and a 200 may be a proxy's.
+        # Servers answer differently for a missing path, and a 200 may come from a proxy, so check.
         with _after(refusal):
             if status in OUTAGE_STATUSES or self.stat(path):
                 raise refusal
@@ -143,7 +143,7 @@ class WebDAV:
     def _propfind(self, path: str, *, inside: bool, slash: bool = False) -> tuple[Entry, list[Entry]] | None:
         asked = f"{path}/" if path and (inside or slash) else path
         headers = {"Depth": "1" if inside else "0", **dav.XML}
-        with self.server.request("PROPFIND", asked, multistatus.QUESTION, headers) as response:
+        with self.server.request("PROPFIND", asked, multistatus.PROPFIND_BODY, headers) as response:
             status = response.status_code
             if status == 207:
                 found = list(multistatus.entries(dav.reader(response), self.server.url(asked)))
@@ -157,7 +157,7 @@ class WebDAV:
             return self._propfind(path, inside=inside, slash=True)
         refusal = failure(status, "PROPFIND", path)
         if not path:
-            raise Offline(f"The drive's folder is out of reach: {refusal}")
+            raise Offline(f"The drive's folder cannot be read: {refusal}")
         if status == 404:
             if not _uploaded.get():
                 self.stat("")
@@ -217,7 +217,7 @@ class WebDAV:
             properties.write(self.server, upload, wanted, path)
             # On some servers a property changes the ETag.
             entry = self._check_upload(upload, entry.size)
-        # nginx ignores conditions, so there this look is all that protects someone else's change.
+        # nginx ignores conditions, so there only this check protects someone else's change.
         if wanted or not _is_same(there, old):
             self._check_unchanged(path, old)
         return entry
@@ -231,19 +231,19 @@ class WebDAV:
         tag = self.server.tag
         unchanged = f'{tag(path)} (["{old.version}"])'
 
-        def move_if(condition: str) -> dav.Answer:
+        def move_if(condition: str) -> dav.DavReply:
             return self.server.move(upload, destination, {"Overwrite": "T", "If": f"{unchanged} {condition}"})
 
-        # WsgiDAV passes any ETag for a folder, which it knows by its slash. Nothing ever holds "no-lock".
+        # WsgiDAV passes any ETag for a folder, which it knows by its slash. The "no-lock" condition always fails.
         answer = move_if(f"{tag(f'{path}/')} (<DAV:no-lock>)")
         if answer.status == 412 and b"sabredav.org/ns" in answer.excerpt:
             # SabreDAV wants every list to hold. It also deletes the target before it finds that the source is gone,
-            # so the condition names the upload too, which may have been called off by the time this arrives.
+            # so the condition names the upload too, which may have been cancelled by the time this arrives.
             answer = move_if(f'{tag(upload)} (["{entry.version}"])')
         if answer.status not in {400, 412, 501}:
             return answer.status
-        # rclone fails every condition that names no lock. And there a MOVE of nothing deletes its target, so the
-        # upload first takes a name under which it is never called off.
+        # rclone fails every condition that names no lock. And there a MOVE of a missing file deletes its target,
+        # so first give the upload a name that `cancel_uploads` does not delete.
         with self.server.discarding(temporary_path()) as kept:
             self._move_upload(upload, kept)
             self._check_unchanged(path, old)
@@ -256,7 +256,7 @@ class WebDAV:
 
     def _destination(self, path: str) -> str:
         if _MISREAD.search(path):
-            raise Failed(one_line(f"{path!r} holds a character that some WebDAV servers drop"))
+            raise Failed(one_line(f"{path!r} contains a character that some WebDAV servers drop"))
         # WsgiDAV cuts a destination off at a ';' unless a slash follows, and Apache takes no slash after a file.
         return self.server.url(f"{path}/" if ";" in name_of(path) and self._cuts_at_semicolon() else path)
 
@@ -295,5 +295,5 @@ def _is_same(there: Entry | None, old: Entry) -> bool:
 
 
 def _after(refusal: Failed) -> contextlib.AbstractContextManager[None]:
-    """A look that fails must not hide that the change before it is in doubt."""
-    return half_done() if refusal.unsettled else contextlib.nullcontext()
+    """A check that fails must not hide that the change before it is in doubt."""
+    return half_done() if refusal.in_doubt else contextlib.nullcontext()

@@ -15,7 +15,7 @@ class ConflictQuerySet(models.QuerySet["Conflict"]):
 
 
 class Conflict(models.Model):
-    """Someone else wrote where we meant to. Both sides have been kept, and a person may choose."""
+    """Someone else has written to an operation's target. Both sides have been kept, and a person may choose."""
 
     class Cause(models.TextChoices):
         CHANGED = "changed", _("Someone changed it on the remote before our revision arrived.")
@@ -31,7 +31,7 @@ class Conflict(models.Model):
     remote = models.ForeignKey(Remote, models.PROTECT, related_name="+", verbose_name=_("remote"))
     cause = models.CharField(_("cause"), max_length=16, choices=Cause)
     path = models.TextField(_("path"))
-    # Ours under its conflict name. There is none where we were to trash it.
+    # Our copy, under its conflict name. The conflict of a trash has none.
     ours = models.ForeignKey(Node, models.PROTECT, null=True, related_name="+", verbose_name=_("ours"))
     theirs = models.ForeignKey(Node, models.PROTECT, null=True, related_name="+", verbose_name=_("theirs"))
     # The folder that `path` was in, which may have been renamed since.
@@ -68,7 +68,7 @@ class Conflict(models.Model):
 
     @property
     def kept_id(self) -> int | None:
-        """The node that was kept, where one side was."""
+        """The node that was kept, if only one side was."""
         return self.ours_id if self.kept == self.Keep.OURS else self.theirs_id
 
     @property

@@ -11,9 +11,9 @@ from outbox.models import Remote
 
 
 class Node(models.Model):
-    """A file or a folder. It has two places: where callers have put it, and where the remote has it.
+    """A file or a folder. It has a local path, which the application sees, and a path on the remote.
 
-    Its operations are what is owed to make the two agree. Whoever changes it holds its drive's lock.
+    Its owed operations make the two agree. Changing it needs its drive's lock.
     """
 
     remote = models.ForeignKey(Remote, models.PROTECT, related_name="+", verbose_name=_("remote"), db_index=False)
@@ -22,10 +22,10 @@ class Node(models.Model):
     # When we first knew of it.
     created_at = models.DateTimeField(default=timezone.now)
 
-    # Where callers have put it. Only the root has no parent.
+    # Its place in the local tree. Only the root has no parent.
     parent = models.ForeignKey("self", models.PROTECT, null=True, related_name="+")
     name = models.CharField(_("name"), max_length=255, blank=True)
-    # Another spelling that the remote has been seen to take for that name.
+    # Another spelling that the remote is known to treat as the same name.
     alias = models.CharField(max_length=255, blank=True)
     removed_at = models.DateTimeField(_("removed"), null=True)
     # Its name is a transient one, so it is not to be created on the remote.
@@ -36,16 +36,16 @@ class Node(models.Model):
     # A folder whose content is known: it has been listed, or was empty when we made it.
     listed = models.BooleanField(default=False)
 
-    # Where the remote has it, if it does.
+    # Its place in the remote tree, if it is on the remote.
     remote_parent = models.ForeignKey("self", models.PROTECT, null=True, related_name="+", db_index=False)
     remote_name = models.CharField(max_length=255, blank=True)
     # `names.key` of that name, to find the rows that may be the same file.
     remote_key = models.CharField(max_length=16, blank=True)
-    # The baseline: the remote's content that callers know of, and so may replace. Empty where they know none.
+    # The baseline: the remote's content that the application knows, and so may replace. Empty if there is none.
     base_version = models.TextField(blank=True)
     base_size = models.BigIntegerField(default=0)
     base_sha256 = models.CharField(max_length=64, blank=True)
-    # The last version that callers saw. A listing does not show content, so it moves this and not the baseline.
+    # The last version that the application saw. A listing shows no content, so it updates this and not the baseline.
     seen_version = models.TextField(blank=True)
 
     class Meta:
@@ -70,7 +70,7 @@ class Node(models.Model):
 
     @property
     def path(self) -> str:
-        """Where callers have put it; empty for the root."""
+        """Its local path, which is empty for the root."""
         return "/".join(filter(None, [self.parent.path, self.name])) if self.parent else ""
 
     @property
@@ -79,7 +79,7 @@ class Node(models.Model):
 
     @property
     def is_in_place(self) -> bool:
-        """The remote has it where callers have put it."""
+        """Whether its local and remote places agree."""
         return not self.removed_at and (self.remote_parent_id, self.remote_name) == (self.parent_id, self.name)
 
     @property

@@ -22,7 +22,7 @@ class PendingOpQuerySet(OwedQuerySet["PendingOp"]):
         return self.filter(_OWED)
 
     def needing_attention(self) -> Self:
-        """Failing again and again, or denied or kept out of a full remote for long."""
+        """Those that keep failing, or have waited long because of a denial or a full or throttled drive."""
         return self.filter(alarm_at__lte=timezone.now())
 
     def held(self) -> Self:
@@ -33,12 +33,12 @@ class PendingOpQuerySet(OwedQuerySet["PendingOp"]):
         return self.filter(_STARTED)
 
     def queued(self) -> Self:
-        """Those that a caller may still rewrite or drop."""
+        """Those that have not started, which a newer change may still rewrite or drop."""
         return self.owed().filter(started_at=None)
 
 
 class PendingOp(Owed):
-    """One step that is owed to bring a node on the remote to where callers have put it."""
+    """One change that is owed to the remote, to make it agree with a node's local path or content."""
 
     class Kind(models.TextChoices):
         CREATE = "create", _("Create")
@@ -54,7 +54,7 @@ class PendingOp(Owed):
         DROPPED = "dropped", _("Dropped")
 
     class WaitsFor(models.TextChoices):
-        """Why it has no due time. For all but the first, `blocked_by` is the operation that will wake it."""
+        """Why it has no due time. For all but the first, `blocked_by` is the operation that will unblock it."""
 
         RELEASE = "release", _("Held until it has a finished name.")
         FOLDER = "folder", _("Waiting for its folder to be made.")
@@ -87,7 +87,7 @@ class PendingOp(Owed):
     # From when it needs attention.
     alarm_at = models.DateTimeField(null=True)
 
-    # From its claim until its outcome is known, it is fixed to these remote paths, and only repeated as it is.
+    # Set from its claim until its outcome is known. Meanwhile it is only repeated, on the same source and target.
     started_at = models.DateTimeField(null=True)
     # When a request for it last went unanswered, or its worker was found dead.
     unanswered_at = models.DateTimeField(null=True)
@@ -121,7 +121,7 @@ class PendingOp(Owed):
             models.UniqueConstraint(
                 name="outbox_op_one_queued", fields=["node", "kind"], condition=_OWED & Q(started_at__isnull=True)
             ),
-            # An owed operation is due some time, or something will wake it.
+            # An owed operation is due some time, or is held, or is blocked by another.
             models.CheckConstraint(
                 name="outbox_op_never_forgotten",
                 condition=Q(state="pending", finished_at__isnull=True)
@@ -154,7 +154,7 @@ class PendingOp(Owed):
         return self.waits_for == self.WaitsFor.RELEASE
 
     @property
-    def may_land(self) -> bool:
+    def may_still_apply(self) -> bool:
         """Whether a request that got no answer may still take effect."""
         return self.unanswered_at is not None and timezone.now() < self.unanswered_at + LONGEST_REQUEST
 

@@ -37,7 +37,7 @@ def start(url: str) -> None:
 
 
 def _mount(mounted: bool) -> None:
-    """The folder is away while the practice remote is down, like a share that has been unmounted."""
+    """Move the folder away while the demo's fake remote is down, like a share that has been unmounted."""
     here, there = (_folder("unmounted"), _folder())[:: 1 if mounted else -1]
     if here.exists() and not there.exists():
         here.rename(there)

@@ -10,7 +10,7 @@ class Front(Gateway):
 
     def __init__(self, port):
         super().__init__(port)
-        self.default, self.requests, self.meddle = None, [], self.respond
+        self.default, self.requests, self.intercept = None, [], self.respond
 
     def respond(self, head):
         response = self.default

@@ -7,7 +7,7 @@ from capabilities import registry
 from capabilities.kinds import drift
 from escrow import crossings, orders
 from outbox.documents.models import log
-from outbox.files import staging, tidying
+from outbox.files import cleanup, staging
 from outbox.files.kinds import Files
 from outbox.remotes import health
 from tests.soak.project import LEASE_MARGIN
@@ -29,4 +29,4 @@ def shorten_waits():
     change(log.BACKOFF, seconds=(0.5, 0.5, 1, 1, 2))
     change(drift, SOON=2, LATEST=timedelta(seconds=10))
     change(staging, ABANDONED_AFTER=3)
-    change(tidying, UPLOADS_ABANDONED_AFTER=timedelta())
+    change(cleanup, UPLOADS_ABANDONED_AFTER=timedelta())

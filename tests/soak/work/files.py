@@ -5,7 +5,7 @@ from collections import Counter
 from posixpath import dirname
 
 from outbox.core.budget import Budget
-from outbox.files import api, staging, tidying
+from outbox.files import api, cleanup, staging
 from outbox.files.backends.base import PRIVATE, UPLOADS
 from outbox.files.models import PendingOp
 from tests.soak.project import journal
@@ -70,7 +70,7 @@ class Files(Work):
         # The sweep races with live work. The rest of the hourly job waits, since it also wakes blocked operations.
         staging.sweep()
         if quiet and not PendingOp.objects.owed().exists():
-            tidying.tidy(Budget(10))
+            cleanup.tidy(Budget(10))
         elif not quiet and rng.random() < 0.15:
             self.read_back(rng)
 

@@ -28,7 +28,7 @@ class Command(Subcommands):
             nargs = "?" if run is status else None
             parser.add_argument("remote", type=trimmed, nargs=nargs, metavar="REMOTE", help="the drive's remote")
         parsers[put].add_argument("source", type=_source, metavar="SOURCE", help="a file or a folder on this machine")
-        becomes = "what it becomes; with a slash at the end, its folder"
+        becomes = "the new path; with a slash at the end, the folder to put it in"
         parsers[put].add_argument("path", nargs="?", metavar="PATH", help=becomes)
         parsers[ls].add_argument("path", nargs="?", default="", metavar="PATH", help="a folder; the root by default")
         for run in (mv, rm):
@@ -49,20 +49,20 @@ def put(command: Subcommands, *, remote: str, source: Path, path: str | None, **
     """Queue a file or a whole tree. Files of the same names are replaced."""
     drive, row = api.drive(remote), get_remote(remote)
     top = names.split(_into(path, Path(os.path.normpath(source.absolute())).name))
-    # All is checked first, so that a bad name or an unreadable file leaves no half of a tree.
+    # Check everything first, so that a bad name or an unreadable file does not leave half of a tree queued.
     items = [(file, [*top, *inside]) for file, inside in _walk(source)]
     for _, place in items:
         if place or not source.is_dir():
             writable(row, place)
     total = sum(file.stat().st_size for file, _ in items if file.is_file())
-    _look(drive, top[:-1])
+    _list_first(drive, top[:-1])
     held = 0
     with tqdm(total=total, unit="B", unit_scale=True, file=sys.stderr, disable=None, leave=False) as bar:
         for file, place in items:
             if file.is_dir():
                 node = drive.mkdir(names.join(*place))
                 if node.is_on_remote:
-                    _look(drive, place)
+                    _list_first(drive, place)
             else:
                 with inputs.reading(file), file.open("rb") as content:
                     node = drive.write(names.join(*place), _counted(content, bar))
@@ -77,8 +77,8 @@ def _into(path: str | None, name: str) -> str:
     return names.join(path or "", name) if not path or path.endswith("/") else path
 
 
-def _look(drive: api.Drive, folder: list[str]) -> None:
-    """A file that has been seen is replaced, where an unseen one would be a conflict."""
+def _list_first(drive: api.Drive, folder: list[str]) -> None:
+    """List a folder, so that a write replaces the files in it. Replacing an unseen file would be a conflict."""
     with contextlib.suppress(api.Unavailable, api.NotFound):
         drive.listdir(names.join(*folder))
 
@@ -133,7 +133,7 @@ def mv(command: Subcommands, *, remote: str, path: str, new: str, **options: Any
     """Queue the move of a file or a folder. A file replaces a file."""
     drive = api.drive(remote)
     new = _into(new or "/", drive.stat(path).name)
-    _look(drive, names.split(new)[:-1])
+    _list_first(drive, names.split(new)[:-1])
     drive.rename(path, new)
     command.stdout.write("Queued.")
 

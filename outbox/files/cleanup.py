@@ -1,4 +1,4 @@
-"""The hourly job: orphaned blobs, old trash and cut-off uploads."""
+"""The hourly job, which deletes orphaned blobs, old trash and abandoned uploads."""
 
 import contextlib
 from collections import Counter
@@ -24,7 +24,7 @@ def tidy(budget: Budget) -> Counts:
     # In another order each time, so that one drive's large trash does not use up every budget.
     for remote in tree.drives().filter(mode=Remote.Mode.ACTIVE, down_since=None).order_by("?"):
         with contextlib.suppress(*db.UNAVAILABLE), tree.locked(remote.pk, briefly=True):
-            # What these wait for may have been moved or held along with a folder, which wakes nobody.
+            # The node that these wait for may have been moved or held with its folder, which unblocks nothing.
             waiting = PendingOp.objects.owed().filter(remote=remote, waits_for__in=[WaitsFor.MOVE_OUT, WaitsFor.NAME])
             queue.unblock(waiting)
         if budget.spent or remote.is_withdrawn or availability.is_throttled(remote):
@@ -41,7 +41,7 @@ def tidy(budget: Budget) -> Counts:
 def _empty(remote: Remote, budget: Budget) -> int:
     backend, now, emptied = backend_for(remote.get_endpoint()), datetime.now(UTC), 0
     unfinished = {op.target: op.started_at or now for op in PendingOp.objects.started().filter(remote=remote)}
-    # A move that is half done has a note among the uploads.
+    # A half-done S3 move has a marker among the uploads, so keep everything since the oldest started operation.
     backend.sweep(min([now, *(at.astimezone(UTC) for at in unfinished.values())]) - UPLOADS_ABANDONED_AFTER)
     old = (now - timedelta(days=options().retention_days)).timestamp()
     for entry in backend.listdir(TRASH) or ():

@@ -1,4 +1,4 @@
-"""What people do about operations and conflicts. Each change is audited, and none touches one in flight."""
+"""Staff actions on operations and conflicts. Each is audited, and none changes an operation that is in flight."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -11,10 +11,10 @@ from outbox.core import bulk
 from outbox.engine.actions import hurry
 from outbox.engine.cluster import wake
 from outbox.errors import InvalidArgument
-from outbox.files import availability, queue, settling, tree
+from outbox.files import availability, queue, settlement, tree
 from outbox.files.errors import NotSettled
 from outbox.files.models import Conflict, Node, PendingOp
-from outbox.files.reading import Reader
+from outbox.files.reader import Reader
 from outbox.models import Remote
 from outbox.models.logs import audit
 from outbox.remotes import lookup
@@ -24,7 +24,7 @@ Keep = Conflict.Keep
 
 
 def retry(operations: PendingOp | QuerySet[PendingOp], *, actor: object, reason: str = "") -> int:
-    """Make operations that are backing off due now, and have a drive that is down or full tried. Counts them."""
+    """End the backoffs of operations, and try a drive that is down or full at once. Returns how many."""
 
     def act(ops: list[PendingOp]) -> None:
         PendingOp.objects.filter(pk__in=[op.pk for op in ops]).update(due_at=timezone.now())
@@ -38,12 +38,12 @@ def retry(operations: PendingOp | QuerySet[PendingOp], *, actor: object, reason:
 
 
 def retriable(operations: QuerySet[PendingOp]) -> QuerySet[PendingOp]:
-    """Not a revision that is still settling, whose file may be half saved."""
+    """This leaves out a revision during its debounce, because its file may be half saved."""
     return operations.filter(due_at__isnull=False, ready_at__lte=timezone.now()) & PendingOp.objects.not_in_flight()
 
 
 def release(operations: PendingOp | QuerySet[PendingOp], *, actor: object, reason: str = "") -> int:
-    """Lift holds, so that files are uploaded under their transient names. Counts them."""
+    """Release held operations, so that their files are uploaded under their transient names. Returns how many."""
 
     def act(ops: list[PendingOp]) -> None:
         Node.objects.filter(pk__in=[op.node_id for op in ops]).update(held=False)
@@ -54,16 +54,16 @@ def release(operations: PendingOp | QuerySet[PendingOp], *, actor: object, reaso
 
 
 def settle(conflicts: Conflict | QuerySet[Conflict], keep: str, *, actor: object, reason: str = "") -> int:
-    """Keep "both", "ours" or "theirs". The side that is not kept goes to the remote's trash. Counts them.
+    """Keep "both", "ours" or "theirs". The side that is not kept goes to the remote's trash. Returns how many.
 
     A conflict whose sides have changed stays open, and then shows them as they are now. `NotSettled` names those.
     """
     rows = Conflict.objects.needing_attention().filter(pk__in=bulk.keys_of(conflicts)).order_by("pk")
-    # An instance holds the versions that its caller has seen.
+    # Use the caller's own instance, which has the versions that the caller saw.
     given = [conflicts for _row in rows] if isinstance(conflicts, Conflict) else list(rows)
     outcomes = settle_each(given, keep, actor=actor, reason=reason)
     settled = sum(not why for why in outcomes.values())
-    reasons = {conflict: why for conflict, why in outcomes.items() if why not in {"", settling.ALREADY_SETTLED}}
+    reasons = {conflict: why for conflict, why in outcomes.items() if why not in {"", settlement.ALREADY_SETTLED}}
     if not reasons:
         return settled
     told = " ".join(f"{conflict.path!r}: {why}" for conflict, why in reasons.items())
@@ -76,7 +76,7 @@ def settle_each(conflicts: Sequence[Conflict], keep: str, *, actor: object, reas
     """Returns for each conflict why it was not settled, or "" if it was."""
     if keep not in Keep.values:
         raise InvalidArgument(f"Keep one of {', '.join(Keep.values)}, not {keep!r}.")
-    outcomes = dict.fromkeys(conflicts, settling.ALREADY_SETTLED)
+    outcomes = dict.fromkeys(conflicts, settlement.ALREADY_SETTLED)
 
     def close(rows: list[Conflict]) -> None:
         Conflict.objects.filter(pk__in=[row.pk for row in rows]).update(settled_at=timezone.now(), kept=keep)
@@ -88,21 +88,26 @@ def settle_each(conflicts: Sequence[Conflict], keep: str, *, actor: object, reas
         chosen = Conflict.objects.filter(pk__in=some)
         _each_batch(chosen, Conflict.objects.needing_attention(), close, f"kept {keep}", actor, reason)
     # One reader for each remote, so that only the first conflict waits for a remote that hangs.
-    reader = functools.cache(lambda pk: Reader(Remote.objects.get(pk=pk), trusting=False))
+    reader = functools.cache(lambda pk: Reader(Remote.objects.get(pk=pk), for_application=False))
     for each in conflicts:
         if each.pk not in harmless:
-            outcomes[each] = settling.keep_one(each, keep, reader(each.remote_id), actor=actor, reason=reason)
+            outcomes[each] = settlement.keep_one(each, keep, reader(each.remote_id), actor=actor, reason=reason)
     return outcomes
 
 
 def _each_batch(
-    given: M | QuerySet[M], fit: QuerySet[M], act: Callable[[list[M]], None], action: str, actor: object, reason: str
+    given: M | QuerySet[M],
+    eligible: QuerySet[M],
+    act: Callable[[list[M]], None],
+    action: str,
+    actor: object,
+    reason: str,
 ) -> int:
-    """Act on those of the given rows that are still fit for it once their drive is locked."""
+    """Lock each drive, act on those of the given rows that are still eligible, and return how many there were."""
     count = 0
-    for remote_id, pks in bulk.by_remote(fit.filter(pk__in=bulk.keys_of(given))):
+    for remote_id, pks in bulk.by_remote(eligible.filter(pk__in=bulk.keys_of(given))):
         with tree.locked(remote_id):
-            if batch := list(fit.filter(pk__in=pks)):
+            if batch := list(eligible.filter(pk__in=pks)):
                 act(batch)
                 audit(((row, {}) for row in batch), action, actor=actor, reason=reason)
         count += len(batch)

@@ -1,7 +1,7 @@
 """Keeping one side of a conflict, and moving the other to the trash.
 
 A conflict's row records both sides as they were last shown. They are compared with the remote when someone chooses,
-and again by the drain just before the trash. If they differ, no file is touched and the conflict is open.
+and again by the drain just before the trash. If they differ, no file is touched, and the conflict is left open.
 """
 
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from outbox.core import bulk
 from outbox.files import changes, conflicts, names, queue, sides, staging, tree
 from outbox.files.errors import FileError
 from outbox.files.models import Conflict, Node, PendingOp
-from outbox.files.reading import Reader
+from outbox.files.reader import Reader
 from outbox.files.sides import Choice, Side
 from outbox.models.logs import audit
 
@@ -22,56 +22,56 @@ ALREADY_SETTLED = "Someone else has just settled it."
 
 
 @dataclass(frozen=True)
-class Found:
+class CurrentSide:
     """One side as it is now."""
 
     node: Node | None = None
     side: Side | None = None
 
 
-def look(conflict: Conflict, reader: Reader) -> tuple[Found, Found]:
-    """Our copy, and whatever has the contested name now. Raises Unavailable if the remote cannot be asked."""
+def current_sides(conflict: Conflict, reader: Reader) -> tuple[CurrentSide, CurrentSide]:
+    """Return our copy, and whatever has the original name now. Raises Unavailable if the remote is offline."""
     copy = Node.objects.filter(pk=conflict.ours_id or 0, removed_at=None).first()
-    ours = _found(reader, names.split(copy.path)) if copy else Found()
-    theirs = _found(reader, _contested(conflict))
-    return ours if ours.node == copy else Found(), Found() if copy and theirs.node == copy else theirs
+    ours = _current_side(reader, names.split(copy.path)) if copy else CurrentSide()
+    theirs = _current_side(reader, _current_path(conflict))
+    return ours if ours.node == copy else CurrentSide(), CurrentSide() if copy and theirs.node == copy else theirs
 
 
-def _contested(conflict: Conflict) -> list[str]:
-    """The conflict's path, in its folder's present place."""
+def _current_path(conflict: Conflict) -> list[str]:
+    """The conflict's path, allowing for a rename of its folder."""
     folder = Node.objects.filter(pk=conflict.folder_id or 0, removed_at=None).first()
     return names.split(names.join(folder.path, conflict.name) if folder else conflict.path)
 
 
-def _found(reader: Reader, path: list[str]) -> Found:
+def _current_side(reader: Reader, path: list[str]) -> CurrentSide:
     node, side = reader.side(path)
     if node and side and not node.is_folder:
         sha256 = side.sha256 or (node.base_sha256 if side.version == node.base_version else "")
         side = replace(side, sha256=sha256, is_own=bool(sha256) and node.ops.filter(sha256=sha256).exists())
-    return Found(node, side)
+    return CurrentSide(node, side)
 
 
 def refresh(conflict: Conflict, reader: Reader) -> None:
     """Bring an open conflict's row and instance up to date, for a page that is about to show it."""
-    ours, theirs = look(conflict, reader)
+    ours, theirs = current_sides(conflict, reader)
     if change := _change(conflict, ours, theirs):
         _record(conflict, ours, theirs, change=change)
 
 
-def _change(conflict: Conflict, ours: Found, theirs: Found) -> str:
+def _change(conflict: Conflict, ours: CurrentSide, theirs: CurrentSide) -> str:
     """How the sides differ from what this instance shows; empty if they do not."""
     sentences = []
     for label, stored, now in ((OURS, conflict.ours_shown, ours), (THEIRS, conflict.theirs_shown, theirs)):
         shown = sides.load(stored)
         if shown and shown.is_folder and not shown.version and now.node:
-            # Our folder was still being filled when the conflict was found. It is unchanged if it holds only our work.
+            # Our folder was still being filled when the conflict was found. It is unchanged if all in it is ours.
             shown = sides.known(now.node)
         if not sides.same(shown, now.side):
             sentences.append(sides.what_changed(label, now.side))
     return " ".join(sentences)
 
 
-def _record(conflict: Conflict, ours: Found, theirs: Found, **values: object) -> None:
+def _record(conflict: Conflict, ours: CurrentSide, theirs: CurrentSide, **values: object) -> None:
     values |= {"ours_shown": sides.dump(ours.side), "theirs_shown": sides.dump(theirs.side)}
     values |= {"theirs_id": theirs.node.pk} if theirs.node else {}
     if Conflict.objects.needing_attention().filter(pk=conflict.pk).update(**values):
@@ -84,7 +84,7 @@ def missing(conflict: Conflict, keep: str) -> str:
         return ""
     if keep == Keep.OURS:
         return "" if conflict.ours_shown else sides.what_changed(OURS, None)
-    # Where the conflict is that they deleted the file, to keep theirs is to accept that.
+    # If the conflict is that they deleted the file, keeping theirs accepts the deletion.
     is_deletion = conflict.cause == Cause.LOST and conflict.theirs_id is None
     return "" if conflict.theirs_shown or is_deletion else sides.what_changed(THEIRS, None)
 
@@ -92,20 +92,20 @@ def missing(conflict: Conflict, keep: str) -> str:
 def keep_one(conflict: Conflict, keep: str, reader: Reader, *, actor: object, reason: str) -> str:
     """Keep "ours" or "theirs", if both are as this instance shows them. Returns why it was not done, or ""."""
     try:
-        ours, theirs = look(conflict, reader)
+        ours, theirs = current_sides(conflict, reader)
     except FileError as error:
         return str(error)
     with tree.locked(conflict.remote_id):
         if not Conflict.objects.needing_attention().filter(pk=conflict.pk).exists():
             return ALREADY_SETTLED
         copy = Node.objects.filter(pk=conflict.ours_id or 0, removed_at=None).first()
-        path = _contested(conflict)
+        path = _current_path(conflict)
         there = tree.at(conflict.remote_id, path)
         if (copy, None if there == copy else there) != (ours.node, theirs.node):
             return "The application changed it just now. Look at it again."
-        going = copy if keep == Keep.THEIRS else None if there == copy else there
-        if going and not tree.at_rest(going):
-            if going == copy:
+        discarded = copy if keep == Keep.THEIRS else None if there == copy else there
+        if discarded and not tree.idle_subtree(discarded):
+            if discarded == copy:
                 return "Our copy is not on the remote yet, so the trash could not keep it."
             return "It has been written again, and that is not on the remote yet."
         if change := _change(conflict, ours, theirs):
@@ -117,9 +117,9 @@ def keep_one(conflict: Conflict, keep: str, reader: Reader, *, actor: object, re
             folder = tree.at(conflict.remote_id, path[:-1])
             if not folder or not folder.is_folder or copy in tree.walk(conflict.remote_id, path[:-1]):
                 return "Its folder is gone. Keep both, and move our copy where it should be."
-        if going:
-            changes.remove(going)
-            PendingOp.objects.queued().filter(node=going).update(settles=conflict)
+        if discarded:
+            changes.remove(discarded)
+            PendingOp.objects.queued().filter(node=discarded).update(settles=conflict)
         if copy and keep == Keep.OURS and folder:
             changes.move(copy, folder, path[-1])
         _record(conflict, ours, theirs, settled_at=timezone.now(), kept=keep)
@@ -127,38 +127,38 @@ def keep_one(conflict: Conflict, keep: str, reader: Reader, *, actor: object, re
     return ""
 
 
-def choice_of(conflict: Conflict, places: tree.Places) -> Choice:
+def choice_of(conflict: Conflict, remote_tree: tree.RemoteTree) -> Choice:
     """What the drain must find before it trashes the side that was not kept."""
     shown = {OURS: sides.load(conflict.ours_shown), THEIRS: sides.load(conflict.theirs_shown)}
-    kept, going = (OURS, THEIRS) if conflict.kept == Keep.OURS else (THEIRS, OURS)
-    choice = Choice(going=going, going_side=shown[going], kept=kept)
+    kept, discarded = (OURS, THEIRS) if conflict.kept == Keep.OURS else (THEIRS, OURS)
+    choice = Choice(discarded=discarded, discarded_side=shown[discarded], kept=kept)
     node = Node.objects.filter(pk=conflict.kept_id or 0).first()
     if node is None:
         return choice
     if node.removed_at:
         return replace(choice, kept_is_gone=True)
-    # Staged work is in our own hands, and the application may have written more since the choice.
+    # Staged content needs no check on the remote, and the application may have written more since the choice.
     if staging.staged_blob(node) or not node.is_on_remote:
         return choice
-    return replace(choice, kept_path=places.path(node.pk), kept_sides=[shown[kept], sides.known(node)])
+    return replace(choice, kept_path=remote_tree.path(node.pk), kept_sides=[shown[kept], sides.known(node)])
 
 
 def reopen(op: PendingOp, change: str) -> None:
-    """With the drive locked: undo a choice whose trash did not happen."""
-    conflict, going = Conflict.objects.get(pk=op.settles_id or 0), Node.objects.get(pk=op.node_id)
-    queue.drop([op, *PendingOp.objects.queued().filter(node=going)])
+    """Undo a choice whose trash was not carried out. The caller has the drive's lock."""
+    conflict, discarded = Conflict.objects.get(pk=op.settles_id or 0), Node.objects.get(pk=op.node_id)
+    queue.drop([op, *PendingOp.objects.queued().filter(node=discarded)])
     ours = conflict.ours
     if conflict.kept == Keep.OURS and ours and ours.parent and not ours.removed_at and ours.name == conflict.name:
         changes.move(ours, ours.parent, conflicts.name_for_copy(ours, ours.parent))
-    _restore(going)
+    _restore(discarded)
     conflict.settled_at, conflict.kept, conflict.change = None, "", f"Nothing was moved to the trash. {change}"
     audit([(conflict, {})], "reopened", actor=queue.DRAIN, reason=change)
     conflicts.report(conflict)
 
 
 def _restore(top: Node) -> None:
-    """Put a removed node back. If its place has been taken, forget it: it is then a stranger's file like any other."""
-    nodes = [top, *tree.beneath(top, "remote_parent")]
+    """Restore a removed node. If its path has been taken, forget it, so that it counts as someone else's file."""
+    nodes = [top, *tree.descendants(top, "remote_parent")]
     removed = [node for node in nodes if node.removed_at == top.removed_at]
     if top.parent is None or top.parent.removed_at or tree.child(top.parent, top.name):
         tree.forget(removed)
@@ -166,4 +166,4 @@ def _restore(top: Node) -> None:
     for some in bulk.chunks([node.pk for node in removed]):
         Node.objects.filter(pk__in=some).update(removed_at=None)
     top.removed_at = None
-    queue.align(top, moved=True)
+    queue.reconcile(top, moved=True)

@@ -1,7 +1,7 @@
-"""Whether an operation may start, and on which remote paths. All of this runs with the drive locked.
+"""Deciding whether an operation may start, and on which remote paths. Every function needs the drive's lock.
 
-An operation that must wait loses its due time and names the one that will wake it. So picking the next
-never passes over waiting ones, however many there are.
+A blocked operation has no due time, and points at the operation that will unblock it. So the query for due
+operations never reads blocked ones, however many there are.
 """
 
 import secrets
@@ -24,37 +24,40 @@ class _Wait:
     blocker: PendingOp
 
 
-class Order:
-    """For one turn."""
+class Ordering:
+    """The state of a drive's operations during one turn."""
 
     def __init__(self, remote_id: int, now: datetime) -> None:
         self.now = now
-        self.places = tree.Places()
+        self.remote_tree = tree.RemoteTree()
         self.started = list(PendingOp.objects.started().filter(remote_id=remote_id))
 
     def start(self, op: PendingOp) -> bool:
-        """Fix a queued operation to its remote paths, or else block it."""
-        node = self.places.node(op.node_id)
+        """Start a queued operation by storing its remote paths. If it must wait, block it and return False."""
+        node = self.remote_tree.node(op.node_id)
         placing = op.kind in {Kind.CREATE, Kind.MKDIR, Kind.RENAME}
-        folder = self.places.node(node.parent_id or 0) if placing else None
-        source = self.places.path(node.pk)
-        target = names.join(self.places.path(folder.pk), node.name) if folder and folder.is_on_remote else ""
+        folder = self.remote_tree.node(node.parent_id or 0) if placing else None
+        source = self.remote_tree.path(node.pk)
+        target = names.join(self.remote_tree.path(folder.pk), node.name) if folder and folder.is_on_remote else ""
         # A trash that settles a conflict also reads the side that was kept.
-        kept = self.places.path(op.settles.kept_id) if op.settles and op.settles.kept_id else ""
+        kept = self.remote_tree.path(op.settles.kept_id) if op.settles and op.settles.kept_id else ""
 
         wait = self._in_flight(op, source, target, kept) or self._earlier(op, folder) or self._needed(op, node, folder)
-        if wait and not (self._closes_circle(op, wait) or self._holds_name_up(op, wait)):
+        if wait and not (self._can_break_cycle(op, wait) or self._blocks_a_name(op, wait)):
             op.write(due_at=None, waits_for=wait.reason, blocked_by_id=wait.blocker.pk)
             if wait.reason != WaitsFor.FLIGHT:
-                # Mere order gives way to a need, so that it never closes a circle.
+                # Unblock operations that wait only for order, to avoid a dependency cycle.
                 queue.unblock(PendingOp.objects.filter(blocked_by=op, waits_for=WaitsFor.ORDER))
-            if wait.reason == WaitsFor.NAME and self._is_behind_hold(wait.blocker.waits_for, wait.blocker.blocked_by):
+            if wait.reason == WaitsFor.NAME and self._waits_for_held_folder(
+                wait.blocker.waits_for, wait.blocker.blocked_by
+            ):
                 queue.unblock(PendingOp.objects.filter(pk=wait.blocker.pk))
             return False
         if wait:
-            folder = self.places.node(node.remote_parent_id or 0)
-            aside = names.marked(node.remote_name, f" (moving {secrets.token_hex(4)})", is_folder=node.is_folder)
-            target = names.join(self.places.path(folder.pk), aside)
+            # Move the node to a temporary name, which frees its old name for the operation that waits for it.
+            folder = self.remote_tree.node(node.remote_parent_id or 0)
+            temporary = names.marked(node.remote_name, f" (moving {secrets.token_hex(4)})", is_folder=node.is_folder)
+            target = names.join(self.remote_tree.path(folder.pk), temporary)
         elif op.kind == Kind.REVISION:
             target = source
         elif op.kind == Kind.TRASH:
@@ -71,8 +74,8 @@ class Order:
         return None
 
     def _earlier(self, op: PendingOp, folder: Node | None) -> _Wait | None:
-        """An older operation on the node or a folder above it. A steady stream must not starve a folder's rename."""
-        above = self.places.chain(op.node_id) + (self.places.chain(folder.pk) if folder else [])
+        """Wait for an older operation on the node or its folders, so that new writes cannot starve a rename."""
+        above = self.remote_tree.chain(op.node_id) + (self.remote_tree.chain(folder.pk) if folder else [])
         misplaced = [each.pk for each in above if _is_misplaced(each) and not each.removed_at]
         if not misplaced:
             return None
@@ -82,58 +85,59 @@ class Order:
         return None
 
     def _needed(self, op: PendingOp, node: Node, folder: Node | None) -> _Wait | None:
-        """What the remote must have done before this can be."""
+        """Wait for an operation that this one depends on, such as the mkdir of its folder."""
         if folder and not folder.is_on_remote:
-            return _Wait(WaitsFor.FOLDER, _mover(folder))
-        if folder and node.is_folder and node in (above := self.places.chain(folder.pk)):
-            # On the remote, its new folder is still inside it.
-            return _Wait(WaitsFor.MOVE_OUT, _mover(next(filter(_is_misplaced, reversed(above)))))
-        occupants = self.places.occupants(folder.pk, node.name) if folder else []
+            return _Wait(WaitsFor.FOLDER, _next_move(folder))
+        if folder and node.is_folder and node in (above := self.remote_tree.chain(folder.pk)):
+            # On the remote, the destination is still inside the folder that is being moved.
+            return _Wait(WaitsFor.MOVE_OUT, _next_move(next(filter(_is_misplaced, reversed(above)))))
+        occupants = self.remote_tree.occupants(folder.pk, node.name) if folder else []
         for occupant in sorted(occupants, key=lambda each: each.remote_name != node.name):
-            # The remote may take another spelling for the same name, so wait for that to be free too if it will be.
+            # The remote may treat another spelling as the same name, so also wait for such a node to move away.
             if occupant.remote_name == node.name or (occupant != node and _moves().filter(node=occupant).exists()):
-                return _Wait(WaitsFor.NAME, _mover(occupant))
+                return _Wait(WaitsFor.NAME, _next_move(occupant))
         if op.kind == Kind.TRASH:
-            inside = tree.beneath(node, "remote_parent")
+            inside = tree.descendants(node, "remote_parent")
             removed = {each.pk for each in [node, *inside] if each.removed_at}
             leaving = [each.pk for each in inside if not each.removed_at and each.remote_parent_id in removed]
             movers = [op for some in bulk.chunks(leaving) for op in _moves().filter(node__in=some)]
             if movers:
-                # The newest, so that the folder is seldom walked twice.
+                # Wait for the newest, so that the folder seldom has to be scanned again.
                 return _Wait(WaitsFor.MOVE_OUT, max(movers, key=lambda each: each.pk))
         return None
 
-    def _closes_circle(self, op: PendingOp, wait: _Wait) -> bool:
-        """Whether waiting would close a circle, as in a swap, that this node can open by giving up its name.
+    def _can_break_cycle(self, op: PendingOp, wait: _Wait) -> bool:
+        """Whether waiting would form a dependency cycle, as in a swap, that this node can break by freeing its name.
 
-        Every circle has an operation that waits for a name. The one whose node has that name steps aside.
+        In every cycle, some operation waits for a name. If another node has that name, its operation is unblocked,
+        and breaks the cycle when it is next examined.
         """
         if wait.reason in {WaitsFor.FLIGHT, WaitsFor.ORDER} or not PendingOp.objects.filter(blocked_by=op).exists():
             return False
         reason, link, seen = wait.reason, wait.blocker, set()
-        holder = wait.blocker
+        owner = wait.blocker
         while link.blocked_by and link.pk != op.pk and link.pk not in seen:
             seen.add(link.pk)
-            holder = link if reason == WaitsFor.NAME else holder
+            owner = link if reason == WaitsFor.NAME else owner
             reason, link = link.waits_for, link.blocked_by
         if link.pk != op.pk:
             return False
         if reason != WaitsFor.NAME:
-            queue.unblock(PendingOp.objects.filter(pk=holder.pk))
+            queue.unblock(PendingOp.objects.filter(pk=owner.pk))
         return reason == WaitsFor.NAME
 
-    def _holds_name_up(self, op: PendingOp, wait: _Wait) -> bool:
-        """Whether it waits for a held folder, which may be for ever, while another waits for its node's name."""
+    def _blocks_a_name(self, op: PendingOp, wait: _Wait) -> bool:
+        """Whether it waits for a held folder, possibly for ever, while another operation waits for its name."""
         waiters = PendingOp.objects.filter(blocked_by=op, waits_for=WaitsFor.NAME)
         return (
             op.kind in {Kind.RENAME, Kind.TRASH}
-            and self._is_behind_hold(wait.reason, wait.blocker)
+            and self._waits_for_held_folder(wait.reason, wait.blocker)
             and waiters.exists()
         )
 
-    def _is_behind_hold(self, reason: str, blocker: PendingOp | None) -> bool:
+    def _waits_for_held_folder(self, reason: str, blocker: PendingOp | None) -> bool:
         pk = blocker.node_id if blocker and reason in {WaitsFor.FOLDER, WaitsFor.MOVE_OUT} else None
-        while pk and not ((node := self.places.node(pk)).held and not node.is_on_remote):
+        while pk and not ((node := self.remote_tree.node(pk)).held and not node.is_on_remote):
             pk = node.parent_id
         return pk is not None
 
@@ -146,6 +150,6 @@ def _moves() -> QuerySet[PendingOp]:
     return PendingOp.objects.owed().exclude(kind=Kind.REVISION)
 
 
-def _mover(node: Node) -> PendingOp:
+def _next_move(node: Node) -> PendingOp:
     """The operation that next changes where the remote has a node."""
     return min(_moves().filter(node=node), key=lambda op: op.pk)

@@ -11,7 +11,7 @@ from outbox.api import rename_remote, save_remote
 from outbox.files import api, testing
 from outbox.files.models import Conflict, PendingOp
 from outbox.models import AuditEntry
-from tests.files.support import drains, lose_the_answer, one_pass, owed, plain, read, synced, trashed, view
+from tests.files.support import drains, lose_the_answer, owed, plain, read, run_once, synced, trashed, view
 from tests.support.pages import act, confirm, page, row_url
 
 CONFLICTS = "/office/outbox_files/conflict/"
@@ -154,7 +154,7 @@ def test_their_deletion_can_be_kept_when_that_was_the_conflict(cloud, remote):
     remote.remove("a")
     testing.drain()
     settle("theirs")
-    one_pass()
+    run_once()
     assert (remote.tree(), trashed(remote)) == ({}, [b"ours"])
 
 
@@ -184,7 +184,7 @@ def test_the_sides_are_found_after_their_folder_is_renamed(cloud, remote):
 
 def test_only_keeping_both_works_offline(conflict, remote):
     remote.stop()
-    with pytest.raises(api.FileError, match="Only cloud can tell"):
+    with pytest.raises(api.FileError, match="cloud is unavailable"):
         settle("ours")
     assert (settle("both"), owed()) == (1, [])
 

@@ -1,0 +1,142 @@
+"""Keeping one node for each file, on a remote that treats several spellings as the same name.
+
+A node takes the name that the remote stores, and keeps the last other spelling that was used for it as its alias.
+Except for `refresh`, every function needs the drive's lock.
+"""
+
+from collections.abc import Mapping
+
+from django.db.models import Q
+
+from outbox.files import changes, conflicts, discovery, names, queue, tree
+from outbox.files.backends.base import Backend, Entry
+from outbox.files.models import Node, PendingOp
+
+Kind = PendingOp.Kind
+
+
+def refresh(backend: Backend, folder: Node, only: str | None, *, for_application: bool) -> bool:
+    """Update a folder's nodes from the remote, or only the one named `only`. False if the remote has nothing there."""
+    try:
+        matches = discovery.refresh(backend, folder, only, for_application=for_application)
+    except discovery.Ambiguous as ambiguous:
+        # The application asked about one name, so the other files in this listing get no baseline.
+        matches = discovery.refresh(backend, folder, None, for_application=False, also=[ambiguous.name]) or {}
+        _store_spellings(folder, matches)
+        stored = matches[ambiguous.name].name if ambiguous.name in matches else only
+        return discovery.refresh(backend, folder, stored, for_application=for_application, is_stored=True) is not None
+    _store_spellings(folder, matches or {})
+    return matches is not None
+
+
+def _store_spellings(folder: Node, matches: Mapping[str, Entry]) -> None:
+    if not matches:
+        return
+    with tree.locked(folder.remote_id):
+        for name, entry in matches.items():
+            if node := tree.occupant(folder.pk, name):
+                _respell(node, entry)
+            elif (existing := tree.occupant(folder.pk, entry.name)) and existing.is_in_place:
+                own = tree.child(folder, name)
+                if own is None:
+                    existing.write(alias=name)
+                elif own != existing and not own.held and not own.is_on_remote:
+                    _merge_into(own, existing)
+
+
+def _respell(node: Node, entry: Entry) -> None:
+    """Give a node the name that the remote stores."""
+    if existing := tree.occupant(node.remote_parent_id or 0, entry.name):
+        newer, older = sorted([node, existing], key=lambda each: -each.pk)
+        kept, extra = (older, newer) if tree.idle_subtree(newer) else (newer, older)
+        if not _forget_duplicate(extra, kept, entry.version) or kept != node:
+            return
+    _take_name(node, entry.name)
+
+
+def _take_name(node: Node, name: str) -> None:
+    """Rename a node, unless it is being moved or uploaded, or the name is taken. A later listing tries again."""
+    is_taken = Node.objects.filter(parent=node.parent_id, name=name, removed_at=None).exists()
+    is_taken = is_taken or bool(tree.occupant(node.parent_id or 0, name))
+    if node.is_in_place and not is_taken and not PendingOp.objects.started().filter(node=node).exists():
+        node.write(name=name, remote_name=name, alias=node.name)
+
+
+def _forget_duplicate(extra: Node, kept: Node, version: str) -> bool:
+    """Forget the second row for one file, unless work is owed for it. `version` is the file's current version."""
+    if not (nodes := tree.idle_subtree(extra)):
+        return False
+    tree.forget(nodes)
+    if kept.removed_at:
+        return True
+    if extra.base_version == version != kept.base_version:
+        # The application has seen this content under the other spelling.
+        fields = ("base_version", "base_size", "base_sha256", "seen_version")
+        kept.write(**{field: getattr(extra, field) for field in fields})
+    if kept.is_in_place and kept.parent_id == extra.parent_id and kept.name != extra.name:
+        kept.write(alias=extra.name)
+    return True
+
+
+def possible_duplicates(op: PendingOp, remote_tree: tree.RemoteTree) -> dict[str, Node]:
+    """Return, by remote path, the other nodes that may be this operation's file and that `drop_duplicate` accepts."""
+    rows = remote_tree.spelled_like(op.node_id)
+    return {remote_tree.path(row.pk): row for row in rows if tree.idle_subtree(row) or _takes_precedence(row, op)}
+
+
+def _takes_precedence(row: Node, op: PendingOp) -> bool:
+    """A file that is being moved or revised under one spelling must not be trashed under another."""
+    return op.kind == Kind.TRASH and not row.removed_at
+
+
+def drop_duplicate(op: PendingOp, other_id: int, entry: Entry) -> None:
+    """An operation's node and another are one file on the remote, so one of the two rows must go."""
+    node, other = (Node.objects.get(pk=pk) for pk in (op.node_id, other_id))
+    if not other.is_on_remote or _forget_duplicate(other, node, entry.version):
+        _take_name(node, entry.name)
+    elif _takes_precedence(other, op):
+        queue.drop(list(PendingOp.objects.owed().filter(node=node)))
+        tree.forget([node, *tree.descendants(node, "remote_parent")])
+
+
+def merge_with_target(op: PendingOp, twin_id: int) -> None:
+    """Merge a requeued operation's node with the existing node whose name its target spells, or make a conflict."""
+    node, existing = (Node.objects.get(pk=pk) for pk in (op.node_id, twin_id))
+    is_still_so = existing.is_in_place and (node.parent_id, node.name) == (existing.parent_id, op.target_name)
+    if is_still_so and not node.removed_at and existing.parent and not _merge_into(node, existing):
+        conflicts.collide(node, existing.parent, existing)
+
+
+def _merge_into(node: Node, existing: Node) -> bool:
+    """Apply the application's change as if it had used the existing node's spelling. False if it is a conflict."""
+    ops = list(PendingOp.objects.owed().filter(node=node).exclude(kind=Kind.REVISION))
+    if node.is_folder != existing.is_folder or len(ops) != 1 or ops[0].started_at:
+        return False
+    if node.is_folder:
+        if node.is_on_remote:
+            return False
+        _move_contents(node, existing)
+        changes.remove(node)
+    elif not _may_replace(ops[0], existing):
+        return False
+    elif not changes.save_draft_as(node, existing):
+        changes.remove(existing)
+        return True
+    if node.name != existing.name:
+        existing.write(alias=node.name)
+    return True
+
+
+def _may_replace(op: PendingOp, existing: Node) -> bool:
+    """A change may replace only a file that was known and fully uploaded by then. Two queued files are both kept."""
+    later = existing.ops.filter(Q(finished_at=None) | Q(finished_at__gte=op.created_at))
+    return existing.created_at < op.created_at and not later.exists() and not names.is_in_conflict(existing.name)
+
+
+def _move_contents(folder: Node, existing: Node) -> None:
+    for node in Node.objects.filter(parent=folder, removed_at=None):
+        there = tree.child(existing, node.name)
+        if there and not _merge_into(node, there):
+            conflicts.collide(node, existing, there)
+        elif Node.objects.filter(pk=node.pk, removed_at=None).update(parent=existing, alias=""):
+            queue.reconcile(Node.objects.get(pk=node.pk), moved=True)
