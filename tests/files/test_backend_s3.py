@@ -124,6 +124,20 @@ def test_a_copy_in_parts_keeps_its_headers_and_is_known_again(store, gateway, mo
     assert (head["ContentType"], list(head["Metadata"].values())) == ("video/mp4", ["them"])
 
 
+@pytest.mark.parametrize("content", [LARGE[:300_000], LARGE], ids=["small", "large"])
+@pytest.mark.parametrize("denied", ["", r"GET \S+\?tagging", r"(?is).*x-amz-tagging:"], ids=["none", "read", "write"])
+def test_a_revision_keeps_the_metadata_and_if_it_may_the_tags(store, gateway, content, denied):
+    old = {"Bucket": store.bucket, "Key": f"{store.keys}a"}
+    metadata = {"owner": "them", "mtime": "1700000000", "md5chksum": "of the old bytes"}
+    store.s3.put_object(**old, Body=b"old", Metadata=metadata, Tagging="team=a%20b%2Bc")
+    refusal = answer(403, b"<Error><Code>AccessDenied</Code></Error>")
+    gateway.intercept = lambda head: refusal if denied and re.match(denied, head) else None
+    put(gateway.backend, "a", content, replacing=gateway.backend.stat("a"))
+    kept = {name.lower(): value for name, value in store.s3.head_object(**old)["Metadata"].items()}
+    assert (store.tree(), kept) == ({"a": content}, {"owner": "them"})
+    assert store.s3.get_object_tagging(**old)["TagSet"] == ([] if denied else [{"Key": "team", "Value": "a b+c"}])
+
+
 def test_resuming_does_not_take_a_strangers_file_for_the_copy(store):
     for path, content in {"a/1": b"first", "a/2": b"ours", "b/2": b"else"}.items():
         store.write(path, content)

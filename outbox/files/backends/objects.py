@@ -8,9 +8,11 @@ import contextlib
 import hashlib
 import json
 import mimetypes
+import re
 from collections.abc import Callable, Iterator
 from datetime import datetime
 from typing import IO, Any
+from urllib.parse import quote, urlencode
 
 from outbox.core.text import one_line
 from outbox.files.backends.base import Entry, Failed, Offline, Ready, Versions
@@ -21,6 +23,7 @@ from outbox.files.backends.common import (
     half_done,
     may_clean_up,
     name_of,
+    not_replaceable,
     temporary_path,
     version_of,
 )
@@ -35,6 +38,8 @@ _FREE = {"IfNoneMatch": "*"}
 _CONTENT_HEADERS = "CacheControl ContentDisposition ContentEncoding ContentLanguage ContentType Metadata"
 # No copy inherits these: it would get the bucket's defaults.
 _STORAGE_HEADERS = "StorageClass ServerSideEncryption SSEKMSKeyId"
+# Metadata that describes the old bytes: checksums, times, and the keys of client-side encryption.
+_OF_CONTENT = re.compile(r"md5|sha-?\d|crc|checksum|hash|[acm]time$|modified|s3cmd-attrs|^x-amz-", re.IGNORECASE)
 
 Reply = dict[str, Any]
 
@@ -86,19 +91,43 @@ class Objects:
             source.seek(start + first)
             return _checked(Source(source, length, to_end=first + length == size))
 
-        def condition() -> dict[str, str]:
-            return {"IfMatch": f'"{version}"'} if (version := replacing()) else _FREE
+        def condition(version: str | None) -> dict[str, str]:
+            return {"IfMatch": f'"{version}"'} if version else _FREE
 
         def send_part(first: int, length: int, **part: Any) -> str:
             return _etag(self.bucket.call("upload_part", **part, **body(first, length)))
 
         if size > PART_SIZE:
-            etag = self._assemble(key, size, headers, send_part, condition)
+            etag = self._assemble(key, size, headers | self._inherited(key), send_part, lambda: condition(replacing()))
         else:
-            content = body(0, size)
-            etag = _etag(self.bucket.call_if("put_object", condition(), Key=key, **headers, **content), changes=True)
+            content, version = body(0, size), replacing()
+
+            def send(headers: Reply) -> Reply:
+                if isinstance(content["Body"], Source):
+                    content["Body"].seek(0)
+                reply: Reply = self.bucket.call_if("put_object", condition(version), Key=key, **headers, **content)
+                return reply
+
+            kept = self._inherited(key, version) if version else {}
+            etag = _etag(_with_tags_if_allowed(send, headers | kept), changes=True)
         self._verify(key, etag, size)
         return version_of(etag)
+
+    def _inherited(self, key: str, version: str = "") -> Reply:
+        """The user metadata and tags that a revision keeps. Given a `version`, raise if the object has another."""
+        head, tags = self.head(key), []
+        # Ask only if there are tags. A server that does not know this request could send the whole object.
+        if head and head["ResponseMetadata"]["HTTPHeaders"].get("x-amz-tagging-count", "0") != "0":
+            with contextlib.suppress(Refusal):
+                tags = self.bucket.call("get_object_tagging", Key=key).get("TagSet", [])
+            head = self.head(key)
+        if version and not (head and version_of(head["ETag"]) == version):
+            raise not_replaceable(key.removeprefix(self.bucket.prefix))
+        # boto3 can send only ASCII.
+        given = head.get("Metadata", {}).items() if head else ()
+        metadata = {name: value for name, value in given if (name + value).isascii() and not _OF_CONTENT.search(name)}
+        tagging = urlencode([(tag["Key"], tag["Value"]) for tag in tags], quote_via=quote)
+        return {name: value for name, value in (("Metadata", metadata), ("Tagging", tagging)) if value}
 
     def mark(self, key: str) -> None:
         reply = self.bucket.call("put_object", changes=True, Key=key, Body=b"", ContentType="application/x-directory")
@@ -179,7 +208,9 @@ class Objects:
     @contextlib.contextmanager
     def _multipart(self, key: str, headers: Reply) -> Iterator[dict[str, str]]:
         """Start a multipart upload, and store a marker for it, so that the sweep aborts only our own uploads."""
-        started = self.bucket.call("create_multipart_upload", Key=key, **headers)
+        started = _with_tags_if_allowed(
+            lambda sent: self.bucket.call("create_multipart_upload", Key=key, **sent), headers
+        )
         if "UploadId" not in started:
             raise Offline("The reply is not an S3 server's")
         upload, marker = {"Key": key, "UploadId": started["UploadId"]}, self.bucket.prefix + temporary_path()
@@ -242,6 +273,16 @@ class Objects:
         digest = hashlib.sha256()
         self.read(key, digest.update)
         return digest.digest()
+
+
+def _with_tags_if_allowed(send: Callable[[Reply], Reply], headers: Reply) -> Reply:
+    """Writing tags needs a permission of its own. Without it, the file is still written."""
+    try:
+        return send(headers)
+    except Refusal as refusal:
+        if refusal.status != 403 or "Tagging" not in headers:
+            raise
+    return send({name: value for name, value in headers.items() if name != "Tagging"})
 
 
 def _checked(source: Source) -> Reply:
