@@ -1,7 +1,6 @@
 """Crossings: claim what is offered, decide on the claim's reply, and owe the remote the verdict."""
 
 import contextlib
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -11,7 +10,7 @@ from django.db import transaction
 from django.db.models import Q
 from django.utils import timezone
 
-from escrow import duplicates, ledger, polling, queues, signals, wire
+from escrow import duplicates, ledger, queues, signals, wire
 from escrow.errors import InsufficientFunds, InvalidTransfer
 from escrow.models import Account, Crossing, Feed
 from escrow.models.offers import BUYIN, CASHOUT, VERDICTS
@@ -20,11 +19,8 @@ from escrow.sources import Offer, Source
 from escrow.values import MAX_NAME_LENGTH, name_problem, positive_cents, to_cents, to_units
 from outbox.core import log, sql
 from outbox.core.announcements import announce
-from outbox.core.backoff import Backoff
-from outbox.core.budget import Budget
-from outbox.core.jobs import Counts
+from outbox.core.backoff import RetryPolicy
 from outbox.core.leases import Changes, OwedQuerySet, from_now, write
-from outbox.core.outcomes import Done, Outcome, Refused, Retry
 from outbox.core.text import storable
 from outbox.engine.actions import probe_now
 from outbox.messages import actions, emitting, storing
@@ -34,7 +30,7 @@ from outbox.transport.reply import BadReply, Reply
 POLL = "escrow.poll"
 POLL_EVERY = 3
 # Between the times that a verdict is sent again, and between the claims of an approved crossing.
-REPEATS = Backoff(base=3, cap=300)
+REPEATS = RetryPolicy(base=3, cap=300)
 # Seconds that a decision keeps its place in the queue for the ledger.
 LEDGER_WAIT = 5
 
@@ -45,20 +41,9 @@ UNPAID = "It was approved, but the remote no longer holds it, so no money has mo
 State, Hold = Crossing.State, Crossing.Hold
 
 
-def poll(budget: Budget) -> Counts:
-    return polling.poll(_sources(), budget, at_once=True)
-
-
-def next_due() -> datetime | None:
-    # The broker asks all the time, and mostly nothing has a due time at all.
-    if not (sources := _sources()) or not sql.run("SELECT 1 FROM escrow_crossing WHERE due_at IS NOT NULL LIMIT 1"):
-        return None
-    return polling.next_due(sources, polls=False)
-
-
-def _sources() -> list["_Crossings"]:
+def sources() -> list[Source]:
     given = options()
-    return [_Crossings(remote=name, path=given.pending_path, interval=POLL_EVERY) for name in given.remotes]
+    return [_CrossingSource(remote=name, path=given.pending_path, interval=POLL_EVERY) for name in given.remotes]
 
 
 @dataclass(frozen=True)
@@ -88,7 +73,7 @@ class Terms:
         return f"{self.kind or 'no kind'} of {amount} for {self.account_name}"
 
 
-class _Crossings(Source[Crossing]):
+class _CrossingSource(Source):
     model: ClassVar[Any] = Crossing
 
     def new(self, feed: Feed, offer: Offer) -> Crossing:
@@ -112,7 +97,7 @@ class _Crossings(Source[Crossing]):
         return {"queued": row.state == State.OFFERED}
 
     def withdrawable(self) -> Q:
-        failed = Q(state=State.OFFERED, due_at=None, queued=False)
+        failed = Q(state=State.OFFERED, lease=None, queued=False)
         dropped = Q(state=State.APPROVED, attempts__gte=DROPPED_ATTEMPTS, last_error="HTTP 404", lease=None)
         # The first term lets the query use an index.
         undecided = Q(state__in=[State.OFFERED, State.APPROVED, State.REVIEW])
@@ -122,52 +107,39 @@ class _Crossings(Source[Crossing]):
         rows.filter(approved=True).update(flag=UNPAID)
         super().close(rows)
 
-    def polled(self) -> None:
-        queues.advance_all(self.remote_id)
+    def polled(self, feed: Feed) -> None:
+        queues.advance_all(feed.remote_id)
 
-    def take(self, limit: int, now: datetime) -> tuple[list[Crossing], bool]:
-        return queues.take(self.remote_id, limit, now)
-
-    def recorded(self, rows: Sequence[Crossing]) -> None:
-        queues.advance(self.remote_id, (row.account_name for row in rows if row.queued))
-
-    def perform(self, row: Crossing) -> Reply:
-        return wire.ask(row.remote, options().claim_path, wire.dumps({"guid": row.guid}).encode())
-
-    def settle(self, row: Crossing, reply: Reply | None, counts: Counter[str]) -> Outcome:
-        assert reply is not None
-        try:
-            members = _claim_of(row, reply)
-            if members["state"] != "claimed":
-                counts["closed"] += _close(row, wire.copy_of(members))
-                return Done()
-            # The copy first: its limit on size keeps a huge number from being worked on.
-            claim, terms = wire.copy_of(members), Terms.claimed(members)
-        except BadReply as problem:
-            return self._again(row, storable(str(problem), 300))
-        counts[_act(row, terms, claim)] += 1
-        return Done()
-
-    def fail(self, row: Crossing, error: Exception) -> Outcome:
-        return self._again(row, super().fail(row, error).error)
-
-    def _again(self, row: Crossing, error: str) -> Outcome:
-        if row.state == State.CLOSED:
-            write(row, state=State.APPROVED if row.approved else State.OFFERED, flag="")
-        if row.state == State.APPROVED:
-            return Retry(error=error, delay=REPEATS.delay(row.attempts))
-        return Refused(error=error)
+    def stored(self, feed: Feed, rows: Sequence[Crossing]) -> None:
+        queues.advance(feed.remote_id, (row.account_name for row in rows))
 
 
-def _claim_of(crossing: Crossing, reply: Reply) -> dict[str, Any]:
-    members = wire.read(reply)
-    if not isinstance(members, dict):
-        raise BadReply("The claim's reply is not an object")
-    if members.get("guid") != crossing.guid:
-        raise BadReply("The claim's reply is for another guid")
-    if not isinstance(members.get("state"), str):
-        raise BadReply("The claim's reply has no state")
-    return members
+@dataclass(frozen=True)
+class Claim:
+    """The reply to a claim."""
+
+    text: str
+    # None if the remote wants no answer.
+    terms: Terms | None
+
+    @classmethod
+    def read(cls, guid: str, reply: Reply) -> "Claim":
+        members = wire.read(reply)
+        if not isinstance(members, dict):
+            raise BadReply("The claim's reply is not an object")
+        if members.get("guid") != guid:
+            raise BadReply("The claim's reply is for another guid")
+        if not isinstance(members.get("state"), str):
+            raise BadReply("The claim's reply has no state")
+        # The copy is made first, because its size limit keeps a huge number from being converted.
+        return cls(wire.copy_of(members), Terms.claimed(members) if members["state"] == "claimed" else None)
+
+
+def record_claim(crossing: Crossing, claim: Claim) -> str:
+    """Act on a claim, with the ledger and the crossing locked. Returns the name to count it under, if any."""
+    if claim.terms is None:
+        return "closed" if _close(crossing, claim.text) else ""
+    return _act(crossing, claim.terms, claim.text)
 
 
 def _close(crossing: Crossing, claim: str) -> bool:
@@ -208,7 +180,6 @@ def _act(crossing: Crossing, terms: Terms, claim: str) -> str:
     if crossing.approved and terms != before:
         write(crossing, approved=False, held_for=Hold.TERMS)
         _flag(crossing, f"Approved as a {before}, and then claimed as a {terms}.")
-    lock_ledger()
     if terms.kind not in {BUYIN, CASHOUT}:
         decide(crossing, refusal="unknown_kind")
     elif terms.cents is None:

@@ -15,9 +15,14 @@ from escrow.models import BadRow, Feed
 from escrow.sources import Offer, Source
 from escrow.values import name_problem
 from outbox.core import bulk, db, log, sql
+from outbox.core.connections import borrow
 from outbox.core.leases import LEASE_MARGIN, differing, from_now
 from outbox.core.text import storable
+from outbox.engine.results import Failure, Result, result_of
+from outbox.remotes import lookup
+from outbox.transport.client import Client
 from outbox.transport.reply import BadReply
+from outbox.transport.urls import without_query
 
 # Bad rows kept for each feed until staff dismiss some, so that a broken remote cannot fill the table.
 MAX_BAD_ROWS = 100
@@ -26,32 +31,38 @@ MAX_BAD_ROWS = 100
 class Intake:
     """One poll of one feed, whose lease we hold."""
 
-    def __init__(self, source: Source[Any], feed: Feed, started_at: datetime) -> None:
+    def __init__(self, source: Source, feed: Feed, started_at: datetime) -> None:
         self.source, self.feed, self.started_at = source, feed, started_at
         # How many rows were listed, and why that was not the whole list.
         self.listed, self.error = 0, ""
         self.counts: Counter[str] = Counter()
         self._batch: list[Any] = []
 
-    def read(self) -> "Intake":
+    def read(self, client: Client) -> Result:
         """Poll, on a thread. The last batch is left for `finish`, so a short list needs no database connection here."""
-        try:
-            for members in listing.rows(self.feed.remote, self.feed.path, optional=self.source.optional):
-                if len(self._batch) == bulk.BATCH:
-                    db.patiently(self._store)
-                    self._batch = []
-                self._batch.append(members)
-                self.listed += 1
-        except BadReply as problem:
-            self.error = storable(str(problem), 300)
-        return self
+        with listing.download(client, self.feed.path) as (reply, rows):
+            if reply.status == 404 and self.source.optional:
+                return Result(reply=reply, data=self)
+            if not reply.ok:
+                return result_of(reply)
+            try:
+                for members in rows:
+                    if len(self._batch) == bulk.BATCH:
+                        with borrow():
+                            db.patiently(self._store)
+                        self._batch = []
+                    self._batch.append(members)
+                    self.listed += 1
+            except BadReply as problem:
+                self.error = storable(reply.problem or str(problem), 300)
+        return Result(failure=Failure.REJECTED if self.error else None, error=self.error, reply=reply, data=self)
 
     def _store(self) -> None:
         batch, seconds = _Batch(self, self._batch), self.feed.remote.config.timeout + LEASE_MARGIN
         if batch.is_empty and self.feed.due_at and self.feed.due_at > from_now(seconds / 2):
             return
         with db.write_transaction():
-            # This also locks the feed, as a turn does.
+            lookup.lock(self.feed.remote_id)
             if not self.feed.renew(seconds):
                 raise BadReply("Another worker has taken the poll over")
             sql.limit_waits()
@@ -59,14 +70,14 @@ class Intake:
         self.counts["bad_rows"] += bad_rows
 
     def finish(self) -> Counter[str]:
-        """Record the last batch, and close what is no longer offered, with the feed locked. Returns the counts."""
+        """Record the last batch, and close what is no longer offered, with the remote locked. Returns the counts."""
         bad_rows = _Batch(self, self._batch).write() if self._batch else 0
         if not self.error:
-            rows = self.source.rows().filter(self.source.withdrawable(), self.untried())
+            rows = self.source.model.objects.filter(self.source.withdrawable(), self.untried(), remote=self.feed.remote)
             if (gone := rows.exclude(listed_at=self.started_at)).exists():
                 unlocked = gone.select_for_update(skip_locked=True, no_key=True, of=["self"])
                 self.source.close(self.source.model.objects.filter(pk__in=unlocked.values("pk")))
-            self.source.polled()
+            self.source.polled(self.feed)
         return self.counts + Counter(bad_rows=bad_rows)
 
     def untried(self) -> Q:
@@ -126,13 +137,15 @@ class _Batch:
         for row in fresh:
             row.listed_at = self.started_at
         rows.bulk_create(fresh, ignore_conflicts=True)
-        self.source.recorded(fresh)
+        self.source.stored(self.feed, fresh)
 
         kept = self._bad_to_keep()
         for digest, bad in kept.items():
             text = storable(self.feed.remote.get_endpoint().redact(bad.text))
             BadRow.objects.create(feed=self.feed, digest=digest, text=text, problem=bad.problem)
-            log.warning("escrow.bad_row", remote=self.feed.remote.name, path=self.feed.path, problem=bad.problem)
+            log.warning(
+                "escrow.bad_row", remote=self.feed.remote.name, path=without_query(self.feed.path), problem=bad.problem
+            )
         return len(kept)
 
     def _make_due(self, rows: list[Any]) -> None:

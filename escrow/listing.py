@@ -8,14 +8,14 @@ import json
 import re
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from tempfile import SpooledTemporaryFile
 from typing import IO, Any
 
 from escrow import wire
-from outbox.errors import UnusableRemote
-from outbox.models import Remote
-from outbox.transport.client import NETWORK_ERRORS, client_for
+from outbox.transport import urls
+from outbox.transport.client import NETWORK_ERRORS, Client, cause_of
 from outbox.transport.reply import BadReply, Reply
 
 # Protects the disk. The rest of a longer list is read by later polls, as our answers shorten it.
@@ -36,42 +36,32 @@ class Unreadable:
     problem: str
 
 
-def rows(remote: Remote, path: str, *, optional: bool) -> Iterator[Any]:
-    """Yield each listed row, decoded or Unreadable. An `optional` path that answers 404 has none.
+@contextmanager
+def download(client: Client, path: str) -> Iterator[tuple[Reply, Iterator[Any]]]:
+    """Get a list within the remote's timeout. Gives the reply, and its rows, each decoded or Unreadable.
 
-    Raises BadReply if the list is not whole, after yielding the rows that did arrive.
+    If the list is not whole, the iterator raises BadReply after the rows that did arrive.
     """
     with SpooledTemporaryFile(_BLOCK) as file:
-        reply = _download(remote, path, file)
-        if reply.status == 404 and optional:
-            return
-        if not reply.ok:
-            raise BadReply(reply.error)
+        reply = _download(client, path, file)
         file.seek(0)
-        try:
-            yield from _Reader(file).elements()
-        except BadReply as problem:
-            raise BadReply(reply.problem or str(problem)) from None
+        yield reply, _Reader(file).elements()
 
 
-def _download(remote: Remote, path: str, file: IO[bytes]) -> Reply:
+def _download(client: Client, path: str, file: IO[bytes]) -> Reply:
+    reply, started = Reply(url=urls.public(client.endpoint.url, path)), time.monotonic()
     try:
-        client = client_for(remote.get_endpoint())
-    except UnusableRemote as error:
-        return Reply(url="", problem=str(error))
-    status, problem = None, ""
-    deadline = time.monotonic() + client.endpoint.timeout
-    try:
-        with client.transfer("GET", path, deadline=deadline) as response:
-            status = response.status_code
+        with client.transfer("GET", path, repeatable=True, deadline=started + client.endpoint.timeout) as response:
+            reply = replace(reply, status=response.status_code, headers=response.headers)
             while block := response.raw.read1(_BLOCK, decode_content=True):
                 file.write(block)
                 if file.tell() > MAX_REPLY_BYTES:
                     problem = f"The reply is longer than {MAX_REPLY_BYTES:,} bytes, so only its start was read"
+                    reply = replace(reply, problem=problem)
                     break
     except NETWORK_ERRORS as error:
-        problem = client.describe(error)
-    return Reply(url="", status=status, problem=problem)
+        reply = replace(reply, problem=client.describe(error), cause=cause_of(error))
+    return replace(reply, seconds=time.monotonic() - started)
 
 
 class _Reader:

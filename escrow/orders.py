@@ -2,36 +2,32 @@
 
 import itertools
 import zlib
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, ClassVar, TypeVar
 
 from django.db import transaction
-from django.db.models import Exists, F, Q
+from django.db.models import Q
 from django.utils import timezone
 
-from escrow import duplicates, ledger, polling, signals, wire
+from escrow import duplicates, ledger, signals, wire
 from escrow.errors import InvalidHandler
 from escrow.models import Account, Feed, Order, Transfer
 from escrow.sources import Offer, Source
 from escrow.values import Amount, name_problem
-from outbox.core import db, log, sql
+from outbox.core import log, sql
 from outbox.core.announcements import announce
-from outbox.core.backoff import Backoff
-from outbox.core.budget import Budget
-from outbox.core.jobs import Counts
-from outbox.core.leases import LEASE_MARGIN, Changes, OwedQuerySet, from_now
-from outbox.core.outcomes import Done, Outcome, Refused, Retry
+from outbox.core.backoff import RetryPolicy
+from outbox.core.leases import Changes
 from outbox.core.spelling import dotted_name
-from outbox.core.text import storable
 from outbox.errors import InvalidMessage
 from outbox.messages.payloads import clean_path
-from outbox.transport.reply import BadReply, Reply
+from outbox.transport.reply import BadReply
+from outbox.transport.urls import without_query
 
 ORDERS = "escrow.orders"
-BACKOFF = Backoff(base=30, cap=3600, jitter=0.1)
+BACKOFF = RetryPolicy(base=30, cap=3600, jitter=0.1)
 
 State = Order.State
 
@@ -63,7 +59,9 @@ H = TypeVar("H", bound=Callable[[Ticket], Verdict])
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Orders(Source[Order]):
+class Handler(Source):
+    """A function that decides the orders listed at one path."""
+
     model: ClassVar[Any] = Order
     optional: ClassVar[bool] = True
     handle: Callable[[Ticket], Verdict] = field(compare=False, repr=False)
@@ -79,35 +77,14 @@ class _Orders(Source[Order]):
 
     def offered_again(self, feed: Feed, row: Order, offer: Offer) -> Changes:
         if row.feed_id != feed.pk and (self.remote, row.feed.path) in handlers:
-            raise BadReply(f"Its guid belongs to an order from {row.feed.path}")
+            raise BadReply(f"Its guid belongs to an order from {without_query(row.feed.path)}")
         # An order follows its handler to a new path. Until it is decided, the remote may still change it.
         return {"feed_id": feed.pk} | ({} if row.decided_at else {"state": State.OFFERED, "offer": offer.text})
 
     def withdrawable(self) -> Q:
         return Q(state__in=[State.OFFERED, State.REVIEW], feed__path=self.path) & _not_in_flight()
 
-    def startable(self) -> OwedQuerySet[Order]:
-        # One at a time, so that the first to order is the first served; and none on the word of an old poll.
-        own = self.rows().filter(feed__path=self.path)
-        fresh = Q(feed__due_at__gt=timezone.now(), feed__lease__isnull=True, listed_at=F("feed__polled_at"))
-        return own.filter(fresh | ~Q(state=State.OFFERED)).exclude(Exists(own.in_flight()), lease__isnull=True)
-
-    def take(self, limit: int, now: datetime) -> tuple[list[Order], bool]:
-        return self.startable().filter(due_at__lte=now).order_by("due_at", "pk").take(1), False
-
-    def perform(self, row: Order) -> Reply | None:
-        with db.write_transaction():
-            if not Order.objects.still_leased([row]):
-                return None
-            if row.verdict is None:
-                if _needs_review(row):
-                    return None
-                self._decide(row)
-            # The row's lock has stood in for its lease, however long the handler took.
-            row.renew(row.remote.config.timeout + LEASE_MARGIN)
-        return wire.ask(row.remote, self.claim_path, bytes(row.verdict or b""))
-
-    def _decide(self, order: Order) -> None:
+    def decide(self, order: Order) -> None:
         """Run the handler. Its writes, its transfers and the stored verdict commit together or not at all."""
         with transaction.atomic():
             verdict = self.handle(Ticket(order))
@@ -124,32 +101,13 @@ class _Orders(Source[Order]):
         )
         announce(signals.order_decided, Order, order=order)
 
-    def settle(self, row: Order, reply: Reply | None, counts: Counter[str]) -> Outcome:
-        if reply is None or not reply.ok:
-            return self._unheard(row, reply.error if reply else "It was not sent")
-        Order.objects.write([(row, {"state": State.ANSWERED, "rest_until": None})])
-        counts["answered"] += 1
-        return Done()
-
-    def fail(self, row: Order, error: Exception) -> Outcome:
-        text = storable(f"{type(error).__name__}: {error}", 300)
-        if row.decided_at:
-            return self._unheard(row, text)
-        Order.objects.write([(row, {"rest_until": from_now(BACKOFF.delay(row.attempts))})])
-        return Refused(error=f"The handler raised {text}")
-
-    def _unheard(self, row: Order, error: str) -> Outcome:
-        # Not left to the next offer: if only the reply was lost there will be none, and we could not tell.
-        Order.objects.write([(row, {"state": State.DECIDED})])
-        return Retry(error=error, delay=BACKOFF.delay(row.attempts))
-
 
 def _not_in_flight() -> Q:
     return Q(lease=None) | Q(due_at__lte=timezone.now())
 
 
-def _needs_review(order: Order) -> bool:
-    """Hold a locked order for staff if it may duplicate another remote's, unless they have approved it as a new one."""
+def send_to_review(order: Order) -> bool:
+    """Send a locked order to review if it may be a duplicate that staff have not approved. Returns whether it went."""
     # Two remotes that are one service would otherwise run the handler side by side.
     sql.advisory_lock("escrow order", zlib.crc32(order.guid.encode()))
     found = duplicates.originals(order, {remote for remote, _path in handlers})
@@ -163,7 +121,7 @@ def _needs_review(order: Order) -> bool:
     return True
 
 
-handlers: dict[tuple[str, str], _Orders] = {}
+handlers: dict[tuple[str, str], Handler] = {}
 
 
 def order_handler(
@@ -196,17 +154,9 @@ def order_handler(
     def register(handle: H) -> H:
         if (other := handlers.get((remote, path))) and dotted_name(other.handle) != dotted_name(handle):
             raise InvalidHandler(f"{dotted_name(other.handle)} already handles {path!r} for {remote!r}.")
-        handlers[remote, path] = _Orders(
+        handlers[remote, path] = Handler(
             remote=remote, path=path, interval=interval, handle=handle, claim_path=claim_path, **statuses
         )
         return handle
 
     return register
-
-
-def poll(budget: Budget) -> Counts:
-    return polling.poll(handlers.values(), budget, at_once=False)
-
-
-def next_due() -> datetime | None:
-    return polling.next_due(handlers.values(), polls=True)

@@ -5,8 +5,11 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from escrow.crossings import Terms
+from escrow.kinds import CrossingPolls, OrderPolls
 from escrow.models import BadRow, Crossing, Feed, Order
+from outbox.engine.kinds import Kind
 from outbox.monitoring.panels import Panel, Trouble
+from outbox.remotes.health import Breaker, breakers_of
 
 _REVIEW = Q(state=Crossing.State.REVIEW)
 
@@ -16,9 +19,14 @@ def _unflagged() -> QuerySet[Crossing]:
 
 
 def _failing_polls() -> QuerySet[Feed]:
-    """Not those of a remote that is known to be down, which has an alert of its own."""
-    failing = Feed.objects.exclude(last_error="").select_related("remote")
-    return failing.filter(remote__mode="active", remote__down_since=None)
+    """A poll whose own breaker is open is left out, because the remote's alert then reports it."""
+    failing = Feed.objects.exclude(last_error="").filter(remote__mode="active").select_related("remote")
+    reported = [feed.pk for feed in failing for kind in (CrossingPolls(), OrderPolls()) if _is_down(kind, feed)]
+    return failing.exclude(pk__in=reported)
+
+
+def _is_down(kind: Kind[Feed], feed: Feed) -> bool:
+    return kind.owns(feed) and breakers_of(feed.remote.breakers).get(kind.name, Breaker()).is_open
 
 
 def _why_unheard(crossing: Crossing) -> str:

@@ -2,7 +2,7 @@
 
 A crossing is `queued` from when it is offered until its claim is recorded. One that must wait for an earlier one
 has no due time, and gets one when that one is recorded. So a claim costs the same however many are waiting.
-Every change here needs the feed's lock.
+Every change here needs the remote's lock.
 """
 
 from collections.abc import Iterable
@@ -70,6 +70,15 @@ def advance(remote_id: int, accounts: Iterable[str]) -> None:
             listed, pks = sql.among(firsts)
             statement = f"UPDATE escrow_crossing SET due_at = COALESCE(due_at, %s) WHERE id IN {listed}"
             sql.do(statement, [timezone.now(), *pks])
+
+
+def restore_order(remote_id: int) -> None:
+    """After an outage, queue again the crossings that it interrupted, so that they go in the order offered."""
+    sql.do(
+        """UPDATE escrow_crossing SET queued = TRUE
+        WHERE remote_id = %s AND due_at IS NOT NULL AND state = 'offered' AND lease IS NULL AND NOT queued""",
+        [remote_id],
+    )
 
 
 def advance_all(remote_id: int) -> None:

@@ -32,9 +32,10 @@ def under_review(row: Crossing | Order) -> list[object]:
 
 def _in_review(seen: Crossing | Order) -> Crossing | Order | None:
     """Lock the row, if it still waits for review as it was seen."""
+    if isinstance(seen, Crossing):
+        crossings.lock_ledger()
     row = type(seen).objects.filter(pk=seen.pk, state="review").select_for_update(no_key=True).first()
     if isinstance(row, Crossing):
-        crossings.lock_ledger()
         crossings.notice_original(row)
     return row if row and under_review(row) == under_review(seen) else None
 
@@ -100,9 +101,9 @@ def recover(
     source = lookup.get_remote(remote)
     offer = wire.dumps({"guid": checked_name(guid, "guid"), "matrix_user": account, "kind": kind, "amount": amount})
     with write_transaction():
+        crossings.lock_ledger()
         rows = Crossing.objects.select_for_update(no_key=True)
         crossing = rows.get_or_create(remote=source, guid=guid, defaults={"offer": offer})[0]
-        crossings.lock_ledger()
         if crossing.decided_at:
             decided = crossing.original if crossing.is_duplicate and crossing.original else crossing
             if decided.state == Crossing.State.SETTLED and crossings.Terms.of(decided) == terms:

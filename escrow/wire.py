@@ -4,9 +4,6 @@ import json
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
-from outbox.errors import UnusableRemote
-from outbox.models import Remote
-from outbox.transport.client import client_for
 from outbox.transport.reply import BadReply, Reply
 
 MAX_ROW_BYTES = 16 * 1024
@@ -36,19 +33,8 @@ _EXACT: dict[str, Any] = {"parse_float": _Number.parse, "parse_int": _whole, "pa
 DECODER = json.JSONDecoder(**_EXACT)
 
 
-def ask(remote: Remote, path: str, body: bytes) -> Reply:
-    """POST a body to the path."""
-    try:
-        client = client_for(remote.get_endpoint())
-    except UnusableRemote as error:
-        return Reply(url="", problem=str(error))
-    return client.call(path, body)
-
-
 def read(reply: Reply) -> Any:
-    """The JSON of a successful reply. Raises BadReply for anything else."""
-    if not reply.ok:
-        raise BadReply(reply.error)
+    """Raises BadReply if the body is not JSON."""
     return reply.json(**_EXACT)
 
 

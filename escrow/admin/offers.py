@@ -5,23 +5,21 @@ from typing import Any
 from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
-from django.utils import timezone
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
 from escrow import api, steering
-from escrow.admin.review import Counted, Reviewed, why_held, why_unpolled
+from escrow.admin.review import Counted, Reviewed, why_held
 from escrow.crossings import Terms
 from escrow.models import Account, BadRow, Crossing, Feed, Order, Transfer
-from escrow.queues import ahead_of
 from outbox.admin.base import Page, WholeValueSearch, may, permission
 from outbox.admin.display import badge, standing, time_column
 from outbox.admin.filters import ChoiceFilter
 from outbox.admin.logs import attempts_of
-from outbox.core.times import moment
 from outbox.engine import reasons
 from outbox.errors import OutboxError
 from outbox.models import Message
+from outbox.transport.urls import without_query
 
 _TONES = {"settled": "good", "answered": "good", "review": "bad"}
 _TONES |= dict.fromkeys(["refused", "duplicate", "closed"], "quiet")
@@ -66,25 +64,10 @@ class _OfferedAdmin(WholeValueSearch, Reviewed, _Steered):
 
     def why(self, row: Any) -> str:
         """Why an undecided row, or an order's verdict, is not moving."""
-        if row.is_in_flight:
-            return _("Being worked on now.")
-        if stopped := reasons.of_remote(row.remote):
-            return self.because(stopped, row.remote)
-        error = row.last_error.rstrip(".")
-        if row.due_at and row.due_at > timezone.now() and error:
-            return _("Backing off until %(time)s after: %(error)s.") % {"time": moment(row.due_at), "error": error}
-        if earlier := self.earlier(row):
-            return self.because(_("Behind an earlier crossing of its account."), earlier)
-        if not row.due_at:
-            text = _("Waiting to be offered again after: %(error)s.") if error else _("Waiting to be offered again.")
-            return self.because(text % {"error": error}, row.remote)
-        return _("Due, and waiting its turn.")
+        return self.because(*reasons.of_row(row))
 
     def waits_for_staff(self, row: Crossing | Order) -> str:
         return self.because(f"{why_held(row)} {_('Waiting for staff to approve or decline it.')}", row.original)
-
-    def earlier(self, row: Any) -> Crossing | None:
-        return None
 
     @admin.display(description=gettext_lazy("state"))
     def state_badge(self, row: Crossing | Order) -> str:
@@ -129,9 +112,6 @@ class CrossingAdmin(_OfferedAdmin):
         account = Account.objects.filter(name=crossing.account_name, system=False).first()
         return self.link(account, Account, account.pk) if account else crossing.account_name or "-"
 
-    def earlier(self, row: Crossing) -> Crossing | None:
-        return ahead_of(row)
-
     @admin.display(description=gettext_lazy("amount"))
     def sum(self, crossing: Crossing) -> str:
         return "-" if crossing.amount is None else f"{crossing.amount:,}"
@@ -151,7 +131,7 @@ class CrossingAdmin(_OfferedAdmin):
             return self.because(_("It moved nothing, and got the verdict of another remote's crossing."), row.original)
         if row.decided_at or row.state == Crossing.State.CLOSED:
             return ""
-        return self.because(why_unpolled(row), row.remote) or super().why(row)
+        return super().why(row)
 
     def story(self, request: HttpRequest, row: Crossing) -> dict[str, Any]:
         buttons = {"approve": _("Approve"), "decline": _("Decline")} if row.state == Crossing.State.REVIEW else {}
@@ -234,12 +214,16 @@ class OrderAdmin(_OfferedAdmin):
 
 
 class FeedAdmin(Page):
-    list_display = ["remote", "path", "health", "polled", "last_error"]
+    list_display = ["remote", "shown_path", "health", "polled", "last_error"]
     list_display_links = None
     list_select_related = ["remote"]
     fields = list_display
     empty_text = gettext_lazy("Nothing has been polled yet. Name a remote in the escrow settings.")
     polled = time_column("polled_at", gettext_lazy("last polled"))
+
+    @admin.display(description=gettext_lazy("path"), ordering="path")
+    def shown_path(self, feed: Feed) -> str:
+        return without_query(feed.path)
 
     @admin.display(description=gettext_lazy("state"))
     def health(self, feed: Feed) -> str:

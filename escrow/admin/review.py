@@ -12,13 +12,11 @@ from django.utils.translation import gettext_lazy, ngettext
 
 from escrow import api, ledger, steering
 from escrow.crossings import Terms, same_original
+from escrow.kinds.crossings import why_unpolled
 from escrow.models import Crossing, Order
-from escrow.options import options
 from escrow.values import to_units
 from outbox.admin.base import Page, permission
 from outbox.admin.display import grouped
-from outbox.core.schema import setting_name
-from outbox.engine import reasons
 
 
 class Changed(Exception):
@@ -49,13 +47,6 @@ def why_held(row: Crossing | Order) -> str:
         outcome = f"{row.original.status}, {same}"
     text = _("Its guid was decided under %(remote)s (%(outcome)s), which may be the same service by another name.")
     return text % {"remote": row.original.remote, "outcome": outcome}
-
-
-def why_unpolled(crossing: Crossing) -> str:
-    unlisted = crossing.remote.name not in options().remotes
-    return reasons.of_remote(crossing.remote) or (
-        _("Its remote is not in %s.") % setting_name("ESCROW", "REMOTES") if unlisted else ""
-    )
 
 
 def _if_approved(row: Crossing | Order) -> list[str]:

@@ -14,7 +14,7 @@ from escrow.values import MAX_NAME_LENGTH, to_units
 from outbox.core.leases import Changes, Leased, LeasedQuerySet, Owed, OwedQuerySet
 from outbox.core.outcomes import Outcome
 from outbox.models import Message, Remote
-from outbox.transport.urls import MAX_LENGTH
+from outbox.transport.urls import MAX_LENGTH, without_query
 
 VERDICTS = "escrow"
 BUYIN, CASHOUT = "buyin", "cashout"
@@ -41,7 +41,7 @@ class Feed(Leased):
         constraints = [models.UniqueConstraint(name="escrow_feed_one", fields=["remote", "path"])]
 
     def __str__(self) -> str:
-        return f"{self.remote} {self.path}"
+        return f"{self.remote} {without_query(self.path)}"
 
 
 class BadRow(models.Model):

@@ -14,10 +14,10 @@ SETTINGS = 'INSTALLED_APPS += ["escrow"]\nESCROW = {"REMOTES": ["casino"]}\n'
 PRELUDE = """
 import os, time, time_machine
 from django.db.models.signals import post_save
-from escrow import api, crossings, orders, polling, signals
+from escrow import api, crossings, kinds, orders, signals
 from escrow.models import Entry
 from outbox.core.budget import Budget
-from outbox.engine import executor
+from outbox.messages.kinds import Messages
 from outbox.testing import drain
 
 def die(*args, **kwargs):
@@ -47,13 +47,13 @@ def verdicts(receiver):
 # In this order each step is cut on both databases: for a crossing on one, and for an order on the other.
 CUTS = {
     "crossing after the claim": "crossings._act = die",
-    "order after its lease": "orders._Orders._decide = die",
+    "order after its lease": "orders.Handler.decide = die",
     "order inside the transaction": "orders.Order.write_if_leased = die",
     "crossing inside the transaction": "post_save.connect(die, Entry)",
     "crossing after the commit": "signals.crossing_decided.connect(die)",
     "order after the commit": "signals.order_decided.connect(die)",
-    "order after the verdict is sent": "orders._Orders.settle = die",
-    "crossing after the verdict is sent": "executor._Lane.record = die",
+    "order after the verdict is sent": "kinds.Orders.record_success = die",
+    "crossing after the verdict is sent": "Messages.apply = die",
 }
 
 

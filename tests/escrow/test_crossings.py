@@ -9,7 +9,7 @@ from django.core.management import call_command
 from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 
-from escrow import api, crossings, intake, signals, steering
+from escrow import api, intake, jobs, signals, steering
 from escrow.models import Account, BadRow, Crossing, Feed, Transfer
 from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from outbox import api as outbox
@@ -29,7 +29,7 @@ def fund(amount, account=ADA):
 
 def poll():
     """Poll and decide, and leave the verdicts unsent."""
-    return crossings.poll(Budget(30))
+    return jobs.run_crossings(Budget(30))
 
 
 def the_crossing():
@@ -327,8 +327,9 @@ def test_a_failing_poll_is_logged_when_it_starts_and_when_it_clears(casino, capl
     casino.instead.clear()
     for _ in range(4):
         drain()
-    assert [record.event for record in caplog.records] == ["escrow.poll_failing", "escrow.poll_recovered"]
-    assert (len(casino.server.requests), Attempt.objects.count()) == (8, 0)
+    events = [record.event for record in caplog.records if not record.event.startswith("breaker.")]
+    assert events == ["escrow.poll_failing", "escrow.poll_recovered"]
+    assert (len(casino.server.requests), Attempt.objects.count()) == (8, 1)
 
 
 def test_it_all_works_inside_a_tests_transaction(casino):
@@ -340,7 +341,7 @@ def test_it_all_works_inside_a_tests_transaction(casino):
 
 @pytest.mark.parametrize(("failures", "funded"), [(2, True), (3, False)])
 def test_a_buy_in_waits_a_few_polls_for_the_cash_out_that_pays_for_it(casino, failures, funded):
-    answers = [503] * failures
+    answers = [500] * failures
     casino.instead["claim"] = lambda request: answers.pop() if answers else casino(request)
     casino.offer("cashout", ADA, 5)
     buyin = casino.offer("buyin", ADA, 5)

@@ -8,13 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from escrow import api, crossings, listing, wire
+from escrow import api, jobs, listing, wire
 from escrow.models import BadRow, Crossing, Feed, Order
 from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from outbox.core import bulk
 from outbox.core.budget import Budget
 from outbox.remotes.lookup import get_remote
 from outbox.testing import Response, drain
+from outbox.transport.client import client_for
 from tests.support.helpers import sqlite_steps
 
 ROW = b'{"guid":"g"}'
@@ -66,9 +67,9 @@ def test_rows_that_wait_at_the_head_starve_none_behind_and_are_not_claimed_again
         casino.offer("cashout", "ada", 500)
         casino.offer("cashout", "ada", 1)
         casino.crossings[number] = {"guid": number, "state": "pending"}
-    crossings.poll(Budget(30))
+    jobs.run_crossings(Budget(30))
     casino.offer("cashout", "ada", 10)
-    crossings.poll(Budget(30))
+    jobs.run_crossings(Budget(30))
     assert (api.balance("ada"), len(casino.sent_to("claim")), BadRow.objects.count()) == (17, 15, 7)
 
 
@@ -164,14 +165,15 @@ def test_rows_are_read_as_the_standard_decoder_reads_them_wherever_blocks_end(ca
     monkeypatch.setattr(listing, "MAX_ROW_CHARACTERS", 24)
     leaves = st.none() | st.integers() | st.text('"\\[]{},é𝄞 a')
     values = st.recursive(leaves, lambda inner: st.lists(inner) | st.dictionaries(st.text('"}a'), inner), max_leaves=6)
-    remote = get_remote("casino")
+    client = client_for(get_remote("casino").get_endpoint())
 
     @given(st.lists(values, max_size=5), st.integers(1, 40))
     def check(rows, block):
         monkeypatch.setattr(listing, "_BLOCK", block)
         texts = [json.dumps(row, ensure_ascii=False) for row in rows]
         casino.instead["/rows"] = Response(body=f" [{', '.join(texts)}]\n".encode())
-        read = [getattr(row, "problem", row) for row in listing.rows(remote, "/rows", optional=False)]
+        with listing.download(client, "/rows") as (_, listed):
+            read = [getattr(row, "problem", row) for row in listed]
         assert read == [json.loads(text) if len(text) <= 24 else wire.TOO_LONG for text in texts]
 
     check()
@@ -192,7 +194,7 @@ class Until(Budget):
 @pytest.mark.only_on("sqlite")
 def test_a_verdict_costs_the_same_however_many_crossings_wait(casino):
     def settle(count):
-        crossings.poll(Until(casino, len(casino.sent_to("claim")) + count))
+        jobs.run_crossings(Until(casino, len(casino.sent_to("claim")) + count))
 
     def steps_with(count):
         for _ in range(count):

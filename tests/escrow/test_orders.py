@@ -5,6 +5,8 @@ from escrow import api, orders, signals, steering
 from escrow.models import BadRow, Feed, Order, Transfer
 from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from outbox.api import set_mode
+from outbox.core.jobs import registry
+from outbox.engine import executor
 from outbox.models import Message, Remote
 from outbox.site.demo import casino as demo
 from outbox.testing import Response, drain
@@ -80,7 +82,7 @@ def test_a_bounced_order_leaves_no_trace_and_offered_again_is_not_placed_for_fre
     assert (runs, api.balance("ada"), Invoice.objects.count()) == (["g"], 1100, 0)
 
 
-@pytest.mark.parametrize(("members", "cause"), [({"tip": "5"}, "InvalidTransfer"), ({"then": "odd"}, "its statuses")])
+@pytest.mark.parametrize(("members", "cause"), [({"tip": "5"}, "InvalidTransfer"), ({"then": "odd"}, "InvalidHandler")])
 def test_a_handler_that_raises_rolls_back_backs_off_is_shown_and_stops_no_other(
     casino, runs, next_poll, members, cause
 ):
@@ -201,12 +203,12 @@ def leave_undecided(casino):
 def test_an_order_that_keeps_killing_its_worker_is_set_aside(casino, runs, next_poll):
     casino.order(guid="killer")
     leave_undecided(casino)
-    for _ in range(2):
+    for _ in range(executor.SUSPECT_ATTEMPTS):
         with transaction.atomic():
             Order.objects.claim([Order.objects.get()], seconds=25)
     casino.order(guid="good")
     next_poll()
-    assert (runs, "WorkerLost" in Order.objects.needing_attention().get().last_error) == (["good"], True)
+    assert (runs, Order.objects.needing_attention().get().last_error) == (["good"], executor.LOST)
 
 
 def test_an_order_that_is_withdrawn_while_it_waits_is_never_charged(casino, runs, next_poll):
@@ -221,7 +223,7 @@ def test_a_remote_withdrawn_from_settings_leaves_nothing_due(casino, runs, setti
     drain()
     settings.OUTBOX = {}
     clock.shift(60)
-    assert orders.next_due() is None
+    assert registry[orders.ORDERS].next_due() is None
 
 
 def test_the_practice_casino_serves_a_handler_at_its_own_paths(casino):

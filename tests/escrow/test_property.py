@@ -6,7 +6,7 @@ import random
 import pytest
 from django.db.models import Sum
 
-from escrow import api, polling
+from escrow import api
 from escrow.models import Account, Crossing, Entry, Order
 from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from outbox import api as outbox
@@ -19,6 +19,12 @@ pytestmark = pytest.mark.thorough
 
 USERS = ["ada", "bob", "cy"]
 FLOOR = -20
+# The kinds of work whose results a crash loses.
+LOSSES = [{"crossing_polls", "order_polls"}, {"crossings", "orders"}, {"messages"}]
+
+
+def recording_all_but(lost, record=executor._Lane.record):
+    return lambda lane, *args, **options: None if lane.kind.name in lost else record(lane, *args, **options)
 
 
 def place(ticket):
@@ -56,7 +62,7 @@ def test_what_the_remote_was_told_is_what_the_ledger_did(casino, settings, clock
     def crash():
         # The requests are made, and their answers are never recorded.
         with monkeypatch.context() as patch:
-            patch.setattr(chance.choice([polling._Lane, executor._Lane]), "record", lambda *args, **options: None)
+            patch.setattr(executor._Lane, "record", recording_all_but(chance.choice(LOSSES)))
             drain()
 
     moves = [

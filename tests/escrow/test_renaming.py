@@ -5,7 +5,7 @@ from django.core.management import CommandError
 from django.db import connection
 from django.db.migrations.executor import MigrationExecutor
 
-from escrow import api, crossings, orders
+from escrow import api, jobs, orders
 from escrow.models import Account, Crossing, Order
 from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from outbox import api as outbox
@@ -115,7 +115,7 @@ def test_a_rename_during_a_claim_loses_no_answer(casino):
 
     casino.instead["claim"] = claim
     casino.offer("cashout", "ada", 40)
-    assert crossings.poll(Budget(5)) == {"settled": 1}
+    assert jobs.run_crossings(Budget(5)) == {"settled": 1}
 
 
 def test_rows_from_the_first_release_are_bound_to_their_remote_and_go_on(casino, serve, offer, settings):

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from capabilities import wire
 from capabilities.kinds import drift, projections
-from escrow import crossings, ledger, orders
+from escrow import crossings, ledger
+from escrow.kinds import Orders
 from outbox import api
 from outbox.documents import protocol, transport, visits
 from outbox.engine.results import Result
@@ -95,11 +96,11 @@ def break_crossings():
 def break_orders():
     """An order's handler runs each time that its verdict is sent."""
 
-    def perform(real, source, order):
-        order.verdict = None
-        return real(source, order)
+    def perform(real, kind, task, client):
+        task[0].verdict = None
+        return real(kind, task, client)
 
-    wrap(orders._Orders, "perform", perform)
+    wrap(Orders, "perform", perform)
     _forget_transfers("orders")
 
 

@@ -1,0 +1,10 @@
+"""Escrow's kinds of work. A poll makes the rows that it lists due, and the other two kinds work them off.
+
+Each has its own breaker, so polls that succeed say nothing about claims that fail.
+"""
+
+from escrow.kinds.crossings import Crossings
+from escrow.kinds.orders import Orders
+from escrow.kinds.polls import CrossingPolls, OrderPolls
+
+__all__ = ["CrossingPolls", "Crossings", "OrderPolls", "Orders"]
