@@ -129,3 +129,8 @@ def test_a_remote_that_is_only_pushed_to_stays_down_until_a_push_lands(crm, cloc
     assert (len(opened), len(closed), str(Snapshot.objects.get())) == (1, 0, "crm /state?…")
     crm.default = 200
     assert (api.push_snapshot("crm", "/state", {}), remote().is_down) == (True, False)
+
+
+def test_a_snapshot_is_not_sent_again_when_a_pooled_connection_is_cut(crm):
+    crm.script(200, Response(None))
+    assert ([api.push_snapshot("crm", "/state", {}) for _ in range(2)], len(crm.requests)) == ([True, False], 2)

@@ -134,7 +134,7 @@ class Snapshots(Kind[Snapshot]):
                     return Result(failure=Failure.INTERNAL, error=said)
                 if not snapshot.renew(self.lease_seconds(snapshot.remote)):
                     return Result(failure=Failure.INTERNAL, error="A newer push has started")
-        reply = client.post(snapshot.path, body, webhook_id=f"snap_{uuid.uuid4().hex}")
+        reply = client.post(snapshot.path, body, webhook_id=f"snap_{uuid.uuid4().hex}", repeatable=False)
         # The reply's text is not kept, because it may quote the body.
         return result_of(replace(reply, excerpt=""), data=len(body))
 

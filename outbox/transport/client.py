@@ -64,9 +64,9 @@ class Client:
         if endpoint.authorization:
             self._headers["Authorization"] = endpoint.authorization
 
-    def post(self, path: str, body: bytes, *, webhook_id: str) -> Reply:
+    def post(self, path: str, body: bytes, *, webhook_id: str, repeatable: bool = True) -> Reply:
         """Send a signed JSON body. Only an excerpt of the answer is read."""
-        return self._post(path, body, webhook_id, limit=0)
+        return self._post(path, body, webhook_id, limit=0, repeatable=repeatable)
 
     def call(self, path: str, body: bytes | None = None) -> Reply:
         """GET a JSON answer, or POST a signed JSON body for one."""
@@ -74,10 +74,10 @@ class Client:
             return self.request("GET", path, repeatable=True)
         return self._post(path, body, f"call_{uuid.uuid4().hex}", limit=MAX_JSON_BYTES)
 
-    def _post(self, path: str, body: bytes, webhook_id: str, *, limit: int) -> Reply:
+    def _post(self, path: str, body: bytes, webhook_id: str, *, limit: int, repeatable: bool = True) -> Reply:
         headers = signing.webhook_headers(webhook_id, body, self.endpoint.signing_secrets)
         headers["Content-Type"] = "application/json"
-        return self.request("POST", path, body=body, headers=headers, limit=limit, repeatable=True)
+        return self.request("POST", path, body=body, headers=headers, limit=limit, repeatable=repeatable)
 
     def request(
         self,

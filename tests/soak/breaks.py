@@ -62,8 +62,8 @@ def break_streams():
 def break_snapshots():
     """A snapshot that fails is sent again later, and not dropped."""
 
-    def post(real, client, path, body, *, webhook_id):
-        reply = real(client, path, body, webhook_id=webhook_id)
+    def post(real, client, path, body, *, webhook_id, **options):
+        reply = real(client, path, body, webhook_id=webhook_id, **options)
         if webhook_id.startswith("snap_") and reply.error:
             [name] = {name for name, provided in providers if provided == path}
             api.emit(name, path, body)
