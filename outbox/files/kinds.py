@@ -38,6 +38,9 @@ MAX_BLOCKED = 64
 _DUE_TIMES = f"""SELECT remote_id,
     (SELECT min(due_at) FROM {PendingOp._meta.db_table} WHERE remote_id = root.remote_id AND due_at IS NOT NULL)
 FROM {Node._meta.db_table} root WHERE parent_id IS NULL"""
+# Only started operations are in flight. The comparison is in a CASE so that their own small index is used.
+_IN_FLIGHT = f"""SELECT count(CASE WHEN due_at > %s THEN lease END) FROM {PendingOp._meta.db_table}
+WHERE remote_id = %s AND started_at IS NOT NULL"""
 
 
 @register
@@ -86,9 +89,8 @@ class Files(Kind[PendingOp]):
         return super().lock(remote)
 
     def room(self, turn: Turn) -> int:
-        # Only started operations are in flight, and those have an index of their own.
-        started = PendingOp.objects.started().filter(remote=turn.remote).values_list("lease", "due_at")
-        return turn.remote.config.concurrency - sum(bool(lease and at and at > turn.now) for lease, at in started)
+        in_flight: int = sql.run(_IN_FLIGHT, [turn.now, turn.remote.pk])[0][0]
+        return turn.remote.config.concurrency - in_flight
 
     def select(self, turn: Turn, limit: int) -> list[PendingOp]:
         """Start the oldest operations that may start, and block those that must wait for another."""
