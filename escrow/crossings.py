@@ -94,6 +94,9 @@ class _CrossingSource(Source):
         return Q(due_at=None, queued=False) & ~Q(state=State.REVIEW) & ~unheard & queues.may_rejoin()
 
     def offered_again(self, feed: Feed, row: Crossing, offer: Offer) -> Changes:
+        # One that was closed only because a list left it out takes its place in its account's queue again.
+        if row.state == State.CLOSED and row.claimed_at is None:
+            return {"state": State.OFFERED, "queued": True}
         return {"queued": row.state == State.OFFERED}
 
     def withdrawable(self) -> Q:
@@ -218,12 +221,32 @@ def _hold(crossing: Crossing, cents: int) -> bool:
     """Record why it needs an approval, if it does. Returns whether it needs one."""
     if crossing.approved or crossing.held_for:
         return not crossing.approved
-    above, limit = options().review_above, options().max_exposure
+    above = options().review_above
     if above is not None and to_units(cents) > above:
         write(crossing, held_for=Hold.AMOUNT)
-    elif crossing.kind == CASHOUT and limit is not None and to_units(ledger.exposure(crossing.remote) + cents) > limit:
+    elif exceeds_exposure(crossing):
         write(crossing, held_for=Hold.EXPOSURE)
     return bool(crossing.held_for)
+
+
+def exposure(remote: Remote) -> int:
+    """In cents. Remotes at the same origin that are no longer polled count too, since they may be its old names."""
+    total = 0
+    for chips in ledger.chips_accounts():
+        if chips.remote_id == remote.pk:
+            total -= chips.cents
+        elif (
+            chips.cents < 0 and (other := chips.remote) and (other.name not in options().remotes or other.is_withdrawn)
+        ):
+            total -= chips.cents * (duplicates.origin_of(other) == duplicates.origin_of(remote))
+    return total
+
+
+def exceeds_exposure(crossing: Crossing) -> bool:
+    limit = options().max_exposure
+    if crossing.kind != CASHOUT or limit is None:
+        return False
+    return to_units(exposure(crossing.remote) + (crossing.cents or 0)) > limit
 
 
 def same_original(crossing: Crossing) -> Crossing | None:
@@ -265,7 +288,7 @@ def answer(crossing: Crossing, verdict: bytes, **decision: Any) -> None:
     draft = emitting.draft(options().settled_path, verdict, key=crossing.guid)
     draft.priority = emitting.MAX_PRIORITY + 1
     [message] = storing.store(remote, [draft], namespace=VERDICTS)
-    write(crossing, **decision, verdict=verdict, message_id=message.pk, decided_at=timezone.now())
+    write(crossing, **decision, verdict=verdict, message_id=message.pk, **duplicates.decided_now(remote))
     if remote.is_down:
         # It has just answered a claim, so the verdict need not wait for the breaker's next probe.
         transaction.on_commit(lambda: probe_now(remote), robust=True)

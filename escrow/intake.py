@@ -155,7 +155,7 @@ class _Batch:
                 if offer := self._offer(row.guid):
                     # One that is due already keeps its place.
                     due = {"due_at": min(row.due_at or now, now), "listed_at": self.started_at}
-                    changed.append((row, differing(row, self.source.offered_again(self.feed, row, offer) | due)))
+                    changed.append((row, differing(row, due | self.source.offered_again(self.feed, row, offer))))
             except BadReply as problem:
                 self.bad.append(_unreadable(self.members[row.guid], str(problem)))
         self.source.model.objects.write((row, changes) for row, changes in changed if changes)

@@ -103,10 +103,10 @@ def scope_of(account: Account) -> str:
     return _SCOPES[account.purpose] + account.name.removeprefix(account.purpose)
 
 
-def exposure(remote: Remote) -> int:
-    """The cents by which a remote's settled cash-outs exceed its settled buy-ins."""
-    chips = _find_account(remote, Account.Purpose.CHIPS)
-    return -chips.cents if chips else 0
+def chips_accounts() -> list[Account]:
+    """Each remote's. Its balance is the remote's settled buy-ins less its settled cash-outs."""
+    # The range lets the query use the index of remotes' accounts.
+    return sql.select(Account, "WHERE remote_id > 0 AND purpose = %s", [Account.Purpose.CHIPS.value])
 
 
 def credit(account: str, amount: Amount, *, external_id: str, reason: str = "") -> Transfer:

@@ -117,10 +117,12 @@ class _Reader:
                 self._at = end
                 return value
         excerpt = text[start : start + _EXCERPT]
-        if self._skip_element() > MAX_ROW_CHARACTERS:
+        if (length := self._skip_element()) > MAX_ROW_CHARACTERS:
             return Unreadable(excerpt, wire.TOO_LONG)
         if isinstance(error, json.JSONDecodeError):
-            raise BadReply(f"The reply is not JSON: {error.msg}")
+            if not excerpt.startswith("{"):
+                raise BadReply(f"The reply is not JSON: {error.msg}")
+            return Unreadable(excerpt[:length], f"It is not JSON: {error.msg}")
         return Unreadable(excerpt, wire.TOO_DEEP)
 
     def _skip_element(self) -> int:

@@ -73,13 +73,18 @@ class Handler(Source):
         return Order(remote=feed.remote, feed=feed, guid=offer.members["guid"], offer=offer.text, due_at=timezone.now())
 
     def awaiting_offer(self, polled_at: datetime) -> Q:
-        return _not_in_flight() & ~Q(state=State.REVIEW)
+        return _not_in_flight()
 
     def offered_again(self, feed: Feed, row: Order, offer: Offer) -> Changes:
         if row.feed_id != feed.pk and (self.remote, row.feed.path) in handlers:
             raise BadReply(f"Its guid belongs to an order from {without_query(row.feed.path)}")
-        # An order follows its handler to a new path. Until it is decided, the remote may still change it.
-        return {"feed_id": feed.pk} | ({} if row.decided_at else {"state": State.OFFERED, "offer": offer.text})
+        # An order follows its handler to a new path.
+        changes: Changes = {"feed_id": feed.pk}
+        if row.decided_at:
+            return changes
+        # Until it is decided the remote may change it, and an approval is only for the offer that staff saw.
+        changes |= {"offer": offer.text, "approved": row.approved and row.offer == offer.text}
+        return changes | ({"due_at": None} if row.state == State.REVIEW else {"state": State.OFFERED})
 
     def withdrawable(self) -> Q:
         return Q(state__in=[State.OFFERED, State.REVIEW], feed__path=self.path) & _not_in_flight()
@@ -95,11 +100,24 @@ class Handler(Source):
             if accepted and transaction.get_rollback():
                 raise InvalidHandler("It accepted the order after a database error.")
             transaction.set_rollback(not accepted)
-        body = wire.dumps({"guid": order.guid, "status": verdict.status, "detail": str(verdict.detail)}).encode()
-        order.write_if_leased(
-            state=State.DECIDED, accepted=accepted, status=verdict.status, verdict=body, decided_at=timezone.now()
-        )
+        order.write_if_leased(**decision(order, verdict), accepted=accepted)
         announce(signals.order_decided, Order, order=order)
+
+
+def decision(order: Order, verdict: Verdict) -> Changes:
+    body = wire.dumps({"guid": order.guid, "status": verdict.status, "detail": str(verdict.detail)}).encode()
+    return {"state": State.DECIDED, "status": verdict.status, "verdict": body, **duplicates.decided_now(order.remote)}
+
+
+def repeats_original(order: Order) -> bool:
+    """Whether declining it repeats its original's verdict. An acceptance must not be taken for a different offer."""
+    return order.original is not None and (not order.original.accepted or order.original.offer == order.offer)
+
+
+def refusal_for(order: Order) -> str:
+    """The status for an order that staff decline: its handler's first refusal. Empty if there is none."""
+    handler = handlers.get((order.remote.name, order.feed.path))
+    return handler.refusals[0] if handler and handler.refusals else ""
 
 
 def _not_in_flight() -> Q:

@@ -7,15 +7,15 @@ from django.db import transaction
 from django.db.models import Model, QuerySet
 from django.utils import timezone
 
-from escrow import crossings, wire
-from escrow.errors import InvalidTransfer, TransferConflict
+from escrow import crossings, orders, wire
+from escrow.errors import InvalidHandler, InvalidTransfer, TransferConflict
 from escrow.models import BadRow, Crossing, Feed, Order
 from escrow.models.offers import BUYIN, CASHOUT
 from escrow.orders import ORDERS
 from escrow.values import MAX_BALANCE_CENTS, Amount, checked_name, positive_cents
 from outbox.core import bulk
 from outbox.core.db import write_transaction
-from outbox.core.leases import write
+from outbox.core.leases import Changes, write
 from outbox.engine.cluster import wake
 from outbox.messages import actions
 from outbox.models import AuditEntry, Message, Remote
@@ -66,16 +66,14 @@ def approve(crossing: Crossing | Order, *, actor: object, reason: str = "") -> b
 def decline(crossing: Crossing | Order, *, actor: object, reason: str = "") -> bool:
     """Answer a crossing or an order in review, and move nothing. False unless it is in review, as this instance has it.
 
-    A crossing is refused as `declined`. But a duplicate gets its original's verdict, which we must not contradict.
+    A crossing is refused as `declined`. An order gets its handler's first refusal, or raises InvalidHandler if it
+    has none. But a duplicate gets its original's verdict, which we must not contradict.
     """
     with write_transaction():
         if (row := _in_review(crossing)) is None:
             return False
         if isinstance(row, Order):
-            assert row.original is not None
-            repeated = {"status": row.original.status, "verdict": bytes(row.original.verdict or b"")}
-            now = timezone.now()
-            write(row, state=Order.State.DECIDED, accepted=False, decided_at=now, due_at=now, **repeated)
+            write(row, **_order_declined(row), accepted=False, due_at=timezone.now())
             wake(ORDERS)
         elif original := crossings.same_original(row):
             crossings.answer(row, bytes(original.verdict or b""), state=Crossing.State.DUPLICATE, flag="")
@@ -84,6 +82,17 @@ def decline(crossing: Crossing | Order, *, actor: object, reason: str = "") -> b
             crossings.decide(row, refusal="declined")
         _audit(row, "declined", actor, reason)
     return True
+
+
+def _order_declined(order: Order) -> Changes:
+    if order.original and orders.repeats_original(order):
+        repeated = {"verdict": bytes(order.original.verdict or b"")}
+        return orders.decision(order, orders.Verdict(order.original.status)) | repeated
+    if status := orders.refusal_for(order):
+        return orders.decision(order, orders.Verdict(status, "Declined by staff."))
+    raise InvalidHandler(
+        f"{order.guid!r} differs from the order that was accepted, and its handler has no refusals to answer with."
+    )
 
 
 def recover(

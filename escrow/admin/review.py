@@ -10,10 +10,11 @@ from django.utils.html import format_html, format_html_join
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext
 
-from escrow import api, ledger, steering
-from escrow.crossings import Terms, same_original
+from escrow import api, steering
+from escrow.crossings import Terms, exceeds_exposure, exposure, same_original
 from escrow.kinds.crossings import why_unpolled
 from escrow.models import Crossing, Order
+from escrow.orders import refusal_for, repeats_original
 from escrow.values import to_units
 from outbox.admin.base import Page, permission
 from outbox.admin.display import grouped
@@ -53,16 +54,23 @@ def _if_approved(row: Crossing | Order) -> list[str]:
     if isinstance(row, Order):
         return [_("Approve it only if it is a different order: its handler will run, and may charge, a second time.")]
     said = [_("Approve it only if it is a different crossing: its money moves as well.")] if row.original else []
-    if row.held_for == Crossing.Hold.EXPOSURE:
-        said.append(_("They are %s above them without it.") % f"{to_units(ledger.exposure(row.remote)):,}")
+    if exceeds_exposure(row):
+        if row.held_for != Crossing.Hold.EXPOSURE:
+            said.append(str(Crossing.Hold.EXPOSURE.label))
+        said.append(_("They are %s above them without it.") % f"{to_units(exposure(row.remote)):,}")
     if stopped := why_unpolled(row):
         said += [stopped, _("It cannot settle until that changes.")]
     return said
 
 
 def _if_declined(row: Crossing | Order) -> list[str]:
-    if isinstance(row, Order) or same_original(row):
+    if repeats_original(row) if isinstance(row, Order) else same_original(row):
         return [_("Decline it if it is the same one: the remote is told that first verdict again.")]
+    if isinstance(row, Order):
+        status = refusal_for(row)
+        return [
+            _("The remote is told %r.") % status if status else _("It cannot be declined: its handler has no refusals.")
+        ]
     return [_("The remote is told that it is declined.")]
 
 

@@ -79,6 +79,8 @@ class Offered(Owed):
     # Offers are passed over until then, which bounds how often they make us act.
     rest_until = models.DateTimeField(null=True)
     decided_at = models.DateTimeField(_("decided"), null=True)
+    # The remote's scheme, host and port when it was decided. Its name may since have been given to another service.
+    decided_origin = models.TextField(blank=True, default="", db_default="")
     # The bytes that the remote is told, however often it asks.
     verdict = models.BinaryField(_("verdict"), null=True)
     # Staff have approved it, as it now stands.
@@ -294,4 +296,4 @@ class Order(Offered):
     @property
     def is_duplicate(self) -> bool:
         """Staff declined it, so its verdict is that of its original and its handler never ran."""
-        return bool(self.decided_at and self.original_id and not self.approved)
+        return bool(self.decided_at and not self.approved and self.original and self.original.status == self.status)

@@ -8,11 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from escrow import api, jobs, listing, wire
+from escrow import api, jobs, kinds, listing, queues, wire
 from escrow.models import BadRow, Crossing, Feed, Order
 from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from outbox.core import bulk
 from outbox.core.budget import Budget
+from outbox.engine import executor
 from outbox.remotes.lookup import get_remote
 from outbox.testing import Response, drain
 from outbox.transport.client import client_for
@@ -98,6 +99,23 @@ def test_a_buy_in_goes_once_the_cash_out_before_it_is_withdrawn(casino):
     assert api.balance("ada") == 0
 
 
+def test_a_closed_cash_out_that_returns_goes_before_the_buy_in_that_it_pays_for(casino):
+    first = casino.offer("cashout", "ada", 5)
+    casino.instead["claim"] = 500
+    drain()
+    casino.instead = {"pending": Response(body=None)}
+    drain()
+    assert Crossing.objects.get().state == "closed"
+    casino.instead.clear()
+    buyin = casino.offer("buyin", "ada", 5)
+    polls = kinds.CrossingPolls()
+    polls.bring_forward()
+    executor.run([polls], Budget(30))
+    assert queues.ahead_of(Crossing.objects.get(guid=buyin)).guid == first
+    drain()
+    assert casino.verdicts[buyin][0]["ok"]
+
+
 def test_only_a_whole_list_closes_what_it_leaves_out(casino, small_batches):
     guids = [casino.offer("cashout", f"player {number}", 1) for number in range(8)]
     casino.instead["claim"] = 500
@@ -137,8 +155,10 @@ def test_a_list_that_is_cut_short_is_worked_off_from_its_head(casino, monkeypatc
     [
         (b'{"guid":"long","a":"%b"}' % (b'],\\"}\\\\' * 300_000), "longer than"),
         (b'{"guid":"deep","a":%b%b}' % (b"[" * 30_000, b"]" * 30_000), "nested"),
+        (b'{"guid":"tab","a":"\t"}', "control character"),
+        (b'{"a":}', "not JSON"),
     ],
-    ids=["long", "deep"],
+    ids=["long", "deep", "tab", "no value"],
 )
 def test_a_row_that_cannot_be_decoded_costs_no_other(casino, row, problem):
     casino.offer("cashout", "ada", 5, guid="g")
@@ -154,7 +174,7 @@ def test_a_compressed_list_is_read(casino):
     assert api.balance("ada") == 5
 
 
-@pytest.mark.parametrize("body", [b"", b"[1,]", b"[1 2]", b"[] []", b"[{]", b'[{"a":}]', b"nullish", b"[1"])
+@pytest.mark.parametrize("body", [b"", b"[1,]", b"[1 2]", b"[] []", b"[{]", b"nullish", b"[1"])
 def test_a_reply_that_is_not_json_fails_the_poll(casino, body):
     casino.instead["pending"] = Response(body=body)
     drain()

@@ -205,6 +205,55 @@ def test_declining_one_on_other_terms_does_not_say_ok(casino, moved, offer):
     assert (casino.verdicts["cash:7"][-1]["reason"], api.balance("ada")) == ("declined", 40)
 
 
+def test_a_guid_is_recognised_after_its_remotes_name_has_gone_to_another_service(casino, other, serve, offer):
+    assert offer() == (40, 7)
+    serve("a-new-token", arcade=casino.server.url, casino=other.server.url)
+    assert (offer(), len(in_review())) == ((40, 7), 2)
+
+
+def test_a_new_name_does_not_reset_the_exposure(casino, serve, offer):
+    offer(amount=10_000)
+    offer(amount=10_000, number=8)
+    serve("a-new-token", arcade=casino.server.url)
+    assert offer(amount=10_000, number=8)[0] == 10_000
+    assert Crossing.objects.get(remote__name="arcade").held_for == "exposure"
+
+
+def test_approving_a_possible_duplicate_shows_that_it_passes_the_exposure_limit(moved, offer, client, root):
+    offer(amount=10**9)
+    asked = act(client, CROSSINGS, "approve", in_review()[0])
+    assert "more than MAX_EXPOSURE above its buy-ins" in asked.content.decode()
+
+
+@pytest.mark.parametrize("approved_first", [False, True])
+def test_an_order_is_approved_only_as_staff_saw_it(casino, moved, offer, clock, approved_first):
+    offer()
+    seen = in_review()[1]
+    assert not approved_first or api.approve(seen, actor="ada")
+    casino.order(guid=seen.guid, created_at=2)
+    clock.shift(31)
+    drain()
+    assert (api.approve(seen, actor="ada"), fresh(seen).state, api.balance("bob")) == (False, "review", 7)
+    assert api.approve(fresh(seen), actor="ada")
+    drain()
+    assert (api.balance("bob"), '"created_at":2' in fresh(seen).offer) == (14, True)
+
+
+def test_declining_a_different_order_does_not_say_that_it_was_accepted(casino, moved, clock, client, root):
+    guid = casino.order(guid="siege_start:7", created_at=2)
+    clock.shift(31)
+    drain()
+    order = Order.objects.get(state="review")
+    with pytest.raises(api.InvalidHandler, match="no refusals"):
+        api.decline(order, actor="ada")
+    assert "no refusals" in confirm(client, act(client, ORDERS, "decline", order)).content.decode()
+    paths = {"pending_path": ORDERS_PENDING_PATH, "claim_path": ORDERS_CLAIM_PATH}
+    api.order_handler("arcade", **paths, accepts=["placed"], refusals=["bounced"])(reward)
+    confirm(client, act(client, ORDERS, "decline", order))
+    drain()
+    assert (casino.verdicts[guid][-1]["status"], api.balance("bob"), fresh(order).is_duplicate) == ("bounced", 7, False)
+
+
 def test_approving_one_that_is_not_a_duplicate_serves_it_once(moved, offer, client, root):
     offer()
     with pytest.raises(CommandError, match="already settled under casino"):
