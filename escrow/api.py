@@ -1,9 +1,9 @@
 """Everything that an application calls. See docs/escrow.md."""
 
+from escrow.actions import abandon_verdict, approve, decline, dismiss, recover, retry_orders, retry_verdicts
 from escrow.errors import EscrowError, InsufficientFunds, InvalidHandler, InvalidTransfer, TransferConflict
 from escrow.ledger import balance, correct, credit, debit
 from escrow.orders import Ticket, Verdict, order_handler
-from escrow.steering import abandon_verdict, approve, decline, dismiss, recover, retry_orders, retry_verdicts
 
 __all__ = [
     "EscrowError",

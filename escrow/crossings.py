@@ -1,4 +1,4 @@
-"""Crossings: claim what is offered, decide on the claim's reply, and owe the remote the verdict."""
+"""Deciding a crossing from the reply to its claim, and queuing the verdict."""
 
 import contextlib
 from collections.abc import Sequence
@@ -29,16 +29,16 @@ from outbox.transport.reply import BadReply, Reply
 
 POLL = "escrow.poll"
 POLL_EVERY = 3
-# Between the times that a verdict is sent again, and between the claims of an approved crossing.
+# The waits between repeats of a verdict, and between the claims of an approved crossing.
 REPEATS = RetryPolicy(base=3, cap=300)
-# Seconds that a decision keeps its place in the queue for the ledger.
+# Seconds that a turn waits for the ledger's lock before it is tried again.
 LEDGER_WAIT = 5
 
 # An approved crossing that no poll lists is closed once this many claims have failed, the last with a 404.
 DROPPED_ATTEMPTS = 8
-UNPAID = "It was approved, but the remote no longer holds it, so no money has moved. The approval stands if it returns."
+UNPAID = "It was approved, but the remote no longer has it, so no money has moved. The approval stands if it returns."
 
-State, Hold = Crossing.State, Crossing.Hold
+State, ReviewReason = Crossing.State, Crossing.ReviewReason
 
 
 def sources() -> list[Source]:
@@ -50,7 +50,7 @@ def sources() -> list[Source]:
 class Terms:
     account_name: str
     kind: str
-    # None where the amount is not a whole number of units above zero.
+    # None if the amount is not a whole number of units above zero.
     cents: int | None
 
     @classmethod
@@ -88,7 +88,7 @@ class _CrossingSource(Source):
         )
 
     def awaiting_offer(self, polled_at: datetime) -> Q:
-        # The remote lists a crossing until it hears the verdict. That is no new offer, unless the verdict has failed.
+        # The remote lists a crossing until it hears the verdict. Claim it again only if the verdict has failed.
         unsent = Q(message__state=Message.State.PENDING, message__last_error="")
         unheard = unsent | Q(message__finished_at__gt=polled_at)
         return Q(due_at=None, queued=False) & ~Q(state=State.REVIEW) & ~unheard & queues.may_rejoin()
@@ -104,7 +104,7 @@ class _CrossingSource(Source):
         dropped = Q(state=State.APPROVED, attempts__gte=DROPPED_ATTEMPTS, last_error="HTTP 404", lease=None)
         # The first term lets the query use an index.
         undecided = Q(state__in=[State.OFFERED, State.APPROVED, State.REVIEW])
-        return undecided & (failed | dropped | Q(state=State.REVIEW, held_for=Hold.DUPLICATE))
+        return undecided & (failed | dropped | Q(state=State.REVIEW, held_for=ReviewReason.DUPLICATE))
 
     def close(self, rows: OwedQuerySet[Crossing]) -> None:
         rows.filter(approved=True).update(flag=UNPAID)
@@ -142,13 +142,13 @@ def record_claim(crossing: Crossing, claim: Claim) -> str:
     """Act on a claim, with the ledger and the crossing locked. Returns the name to count it under, if any."""
     if claim.terms is None:
         return "closed" if _close(crossing, claim.text) else ""
-    return _act(crossing, claim.terms, claim.text)
+    return _act_on_terms(crossing, claim.terms, claim.text)
 
 
 def _close(crossing: Crossing, claim: str) -> bool:
-    """The remote wants no answer. Returns whether that is news."""
+    """Record that the remote wants no answer. Returns whether the crossing's state changed."""
     if crossing.decided_at:
-        _rest(crossing)
+        _delay_repeat(crossing)
     if crossing.decided_at or crossing.state == State.CLOSED:
         return False
     flag = UNPAID if crossing.approved else ""
@@ -156,7 +156,8 @@ def _close(crossing: Crossing, claim: str) -> bool:
     return True
 
 
-def _rest(crossing: Crossing) -> None:
+def _delay_repeat(crossing: Crossing) -> None:
+    """Ignore its offers for a while, and for longer each time."""
     write(crossing, repeats=crossing.repeats + 1, rest_until=from_now(REPEATS.delay(crossing.repeats + 1)))
 
 
@@ -166,28 +167,28 @@ def _flag(crossing: Crossing, flag: str) -> None:
         write(crossing, flag=flag)
 
 
-def _act(crossing: Crossing, terms: Terms, claim: str) -> str:
-    """What happens to a crossing that the remote holds as claimed. Returns a word to count it under."""
+def _act_on_terms(crossing: Crossing, terms: Terms, claim: str) -> str:
+    """Flag, repeat, review or decide a crossing that the remote reports as claimed. Returns a name for the counts."""
     before = Terms.of(crossing)
     if crossing.decided_at and terms != before:
-        # Our "ok" for one amount must not be taken for another, so this gets no verdict either.
+        # It gets no verdict, because the remote could apply our earlier "ok" to the new terms.
         _flag(crossing, f"Offered again on other terms: {terms}.")
-        _rest(crossing)
+        _delay_repeat(crossing)
         return "flagged"
     if crossing.message is not None and crossing.verdict is not None:
         actions.send_again(crossing.message, bytes(crossing.verdict))
-        _rest(crossing)
+        _delay_repeat(crossing)
         return "repeated"
 
     write(crossing, **vars(terms), claim=claim, claimed_at=timezone.now(), flag="")
     if crossing.approved and terms != before:
-        write(crossing, approved=False, held_for=Hold.TERMS)
+        write(crossing, approved=False, held_for=ReviewReason.TERMS)
         _flag(crossing, f"Approved as a {before}, and then claimed as a {terms}.")
     if terms.kind not in {BUYIN, CASHOUT}:
         decide(crossing, refusal="unknown_kind")
     elif terms.cents is None:
         decide(crossing, refusal="invalid_amount")
-    elif notice_original(crossing) or _hold(crossing, terms.cents):
+    elif record_original(crossing) or _needs_approval(crossing, terms.cents):
         write(crossing, state=State.REVIEW)
         log.warning("escrow.crossing_to_review", remote=crossing.remote.name, guid=crossing.guid)
     else:
@@ -196,7 +197,7 @@ def _act(crossing: Crossing, terms: Terms, claim: str) -> str:
 
 
 def lock_ledger() -> None:
-    """Decisions are made one at a time, so each sees the balances, the exposure and the guids of all before it."""
+    """Decisions are made one at a time, so that each sees the balances, exposure and guids of all earlier ones."""
     with sql.waiting(LEDGER_WAIT):
         ledger.lock()
 
@@ -208,24 +209,24 @@ def original_of(crossing: Crossing, *, paused_is_polled: bool = False) -> Crossi
     return max(found, key=lambda other: (Terms.of(other) == terms, other.state == State.SETTLED), default=None)
 
 
-def notice_original(crossing: Crossing) -> bool:
+def record_original(crossing: Crossing) -> bool:
     """Record an original that staff have not been shown, which ends any approval. Returns whether there is one."""
     original = original_of(crossing)
     if original is None or original.pk == crossing.original_id:
         return False
-    write(crossing, original_id=original.pk, approved=False, held_for=Hold.DUPLICATE)
+    write(crossing, original_id=original.pk, approved=False, held_for=ReviewReason.DUPLICATE)
     return True
 
 
-def _hold(crossing: Crossing, cents: int) -> bool:
+def _needs_approval(crossing: Crossing, cents: int) -> bool:
     """Record why it needs an approval, if it does. Returns whether it needs one."""
     if crossing.approved or crossing.held_for:
         return not crossing.approved
     above = options().review_above
     if above is not None and to_units(cents) > above:
-        write(crossing, held_for=Hold.AMOUNT)
+        write(crossing, held_for=ReviewReason.AMOUNT)
     elif exceeds_exposure(crossing):
-        write(crossing, held_for=Hold.EXPOSURE)
+        write(crossing, held_for=ReviewReason.EXPOSURE)
     return bool(crossing.held_for)
 
 
@@ -283,7 +284,7 @@ def decide(crossing: Crossing, *, refusal: str = "") -> None:
 
 
 def answer(crossing: Crossing, verdict: bytes, **decision: Any) -> None:
-    """Store a decision, and owe the remote its verdict."""
+    """Store a decision, and queue its verdict as a message."""
     remote = crossing.remote
     draft = emitting.draft(options().settled_path, verdict, key=crossing.guid)
     draft.priority = emitting.MAX_PRIORITY + 1

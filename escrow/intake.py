@@ -1,4 +1,4 @@
-"""Recording what a poll lists, a batch at a time: new rows are stored, and known ones are made due or noted."""
+"""Recording what a poll lists, in batches: new rows are stored, and known ones are made due or marked as listed."""
 
 import hashlib
 from collections import Counter
@@ -29,11 +29,11 @@ MAX_BAD_ROWS = 100
 
 
 class Intake:
-    """One poll of one feed, whose lease we hold."""
+    """One poll of one feed that this worker has leased."""
 
     def __init__(self, source: Source, feed: Feed, started_at: datetime) -> None:
         self.source, self.feed, self.started_at = source, feed, started_at
-        # How many rows were listed, and why that was not the whole list.
+        # How many rows were listed, and the error if the list was incomplete.
         self.listed, self.error = 0, ""
         self.counts: Counter[str] = Counter()
         self._batch: list[Any] = []
@@ -81,12 +81,12 @@ class Intake:
         return self.counts + Counter(bad_rows=bad_rows)
 
     def untried(self) -> Q:
-        """The list may predate our last request about any other row, and so says nothing about it."""
+        """Rows that have not been tried since the poll began. For any other, the list may be out of date."""
         return Q(tried_at=None) | Q(tried_at__lte=self.started_at)
 
 
 class _Batch:
-    """What some listed rows call for. That is worked out without a lock, because mostly it is nothing."""
+    """The writes that a batch of listed rows needs. They are worked out without a lock, as there are usually none."""
 
     def __init__(self, intake: Intake, listed: Iterable[Any]) -> None:
         self.source, self.feed, self.started_at = intake.source, intake.feed, intake.started_at
@@ -102,9 +102,9 @@ class _Batch:
             else:
                 self.members.setdefault(members["guid"], members)
 
-        rested = Q(rest_until=None) | Q(rest_until__lte=timezone.now())
-        self.awaiting = self.source.awaiting_offer(self.started_at) & rested & intake.untried()
-        # By guid alone, so that no planner can prefer an index that holds all of the remote's rows.
+        not_delayed = Q(rest_until=None) | Q(rest_until__lte=timezone.now())
+        self.awaiting = self.source.awaiting_offer(self.started_at) & not_delayed & intake.untried()
+        # Filter by guid alone, or the query planner may read all of the remote's rows through another index.
         found = self.source.model.objects.filter(guid__in=list(self.members))
         found = found.annotate(awaiting=self.awaiting, withdrawable=self.source.withdrawable())
         columns = ("guid", "pk", "remote_id", "awaiting", "withdrawable")
@@ -161,7 +161,7 @@ class _Batch:
         self.source.model.objects.write((row, changes) for row, changes in changed if changes)
 
     def _bad_to_keep(self) -> dict[str, Unreadable]:
-        """Those that we have not seen before and have room for, by digest."""
+        """The bad rows that are new and fit within MAX_BAD_ROWS, by digest."""
         if not self.bad or (room := MAX_BAD_ROWS - self.feed.bad_rows.filter(dismissed=False).count()) <= 0:
             return {}
         bad = {hashlib.sha256(each.text.encode(errors="replace")).hexdigest(): each for each in self.bad}

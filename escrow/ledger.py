@@ -1,7 +1,7 @@
 """Double entry, in cents.
 
-Every transfer first locks the account OUTSIDE, and holds it until its transaction ends. With one lock
-there is no order to get wrong, however many transfers a transaction makes.
+Every transfer first locks the account OUTSIDE, until its transaction ends. With a single lock,
+transfers cannot deadlock, however many a transaction makes.
 """
 
 from dataclasses import dataclass
@@ -76,7 +76,7 @@ class Book:
 
 
 def lock() -> Account:
-    """Hold the whole ledger still until the open transaction ends."""
+    """Lock the whole ledger until the open transaction ends."""
     found = sql.take(Account, 'WHERE name = %s AND "system"', [OUTSIDE], wait=True)
     rows = Account.objects.select_for_update(no_key=True)
     return found[0] if found else rows.get_or_create(name=OUTSIDE, system=True)[0]
@@ -93,7 +93,7 @@ def _account_of(remote: Remote, purpose: str) -> Account:
         return account
     name = f"{purpose}:{remote.name}"
     if Account.objects.filter(name=name, system=True).exists():
-        # It belongs to a remote that once had this name. No remote's name has a "#", and a scope is short.
+        # It belongs to a remote that once had this name. No remote's name has a "#", and a scope has limited length.
         name = f"{name[:50]}#{remote.pk}"
     return Account.objects.create(name=name, system=True, remote=remote, purpose=purpose)
 

@@ -30,7 +30,7 @@ _PUNCTUATION = re.compile(r'\\.?|["\[\]{},]', re.DOTALL)
 
 @dataclass(frozen=True)
 class Unreadable:
-    """A row that we cannot take."""
+    """A listed row that cannot be used."""
 
     text: str
     problem: str
@@ -40,7 +40,7 @@ class Unreadable:
 def download(client: Client, path: str) -> Iterator[tuple[Reply, Iterator[Any]]]:
     """Get a list within the remote's timeout. Gives the reply, and its rows, each decoded or Unreadable.
 
-    If the list is not whole, the iterator raises BadReply after the rows that did arrive.
+    If the list is incomplete, the iterator raises BadReply after the rows that did arrive.
     """
     with SpooledTemporaryFile(_BLOCK) as file:
         reply = _download(client, path, file)
@@ -68,7 +68,7 @@ class _Reader:
     """Feeds the elements of a JSON array to the standard decoder, one at a time."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        # A stray byte spoils the one string that holds it, and not the whole reply.
+        # An invalid byte affects only the string that contains it, and not the whole reply.
         blocks = iter(lambda: file.read(_BLOCK), b"")
         self._blocks = codecs.iterdecode(blocks, "utf-8-sig", "surrogateescape")
         self._text, self._at = "", 0

@@ -1,4 +1,4 @@
-"""Orders: a handler decides each once, and one request both claims it and answers it."""
+"""Order handlers. A handler decides each order once, and a single request both claims and answers it."""
 
 import itertools
 import zlib
@@ -39,7 +39,7 @@ class Verdict:
 
 
 class Ticket:
-    """What a handler is given: the remote's row, and the means to charge for it."""
+    """What a handler is given: the remote's row, and methods to charge for it."""
 
     def __init__(self, order: Order) -> None:
         self.order = order
@@ -96,7 +96,7 @@ class Handler(Source):
             if not isinstance(verdict, Verdict) or verdict.status not in self.accepts + self.refusals:
                 raise InvalidHandler(f"It must return a Verdict with one of its statuses, not {verdict!r}.")
             accepted = verdict.status in self.accepts
-            # A query that failed and was caught has spoiled the handler's writes, so they cannot be vouched for.
+            # If the handler caught a database error, its writes will be rolled back, so it cannot accept.
             if accepted and transaction.get_rollback():
                 raise InvalidHandler("It accepted the order after a database error.")
             transaction.set_rollback(not accepted)

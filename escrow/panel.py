@@ -1,4 +1,4 @@
-"""What the console is told about crossings and orders. They are about money, so nothing is ever trimmed."""
+"""The overview's panels for crossings and orders. These rows record money, so retention never deletes them."""
 
 from django.db.models import Q, QuerySet
 from django.utils.translation import gettext
@@ -65,7 +65,7 @@ CROSSINGS = Panel(
             title=_("Failing claims"),
             rows=lambda: _unflagged().filter(decided_at=None),
             since="offered_at",
-            advice=_("No money has moved. They are tried again by themselves."),
+            advice=_("No money has moved. They are retried automatically."),
             patience=60,
             among_owed=True,
         ),
@@ -92,7 +92,7 @@ CROSSINGS = Panel(
             remote="feed__remote",
             since="seen_at",
             why=lambda row: "",
-            advice=_("They get no answer. Have the remote mend them, then dismiss them."),
+            advice=_("They get no answer. Have the remote fix them, then dismiss them."),
         ),
     ],
 )

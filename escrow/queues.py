@@ -21,7 +21,7 @@ _FIRST = """(SELECT q.id FROM escrow_crossing q
     WHERE q.queued AND q.remote_id = {remote} AND q.account_name >= {account} AND q.account_name <= {account}
     ORDER BY q.account_name, q.id LIMIT 1)"""
 _ITS_FIRST = _FIRST.format(remote="c.remote_id", account="c.account_name")
-# What the crossing `c` waits for, or NULL. A buy-in also waits, for a few polls, for a cash-out whose claim has failed.
+# What the crossing `c` waits for, or NULL. A buy-in also waits for a cash-out until that has failed a few times.
 _AHEAD = f"""CASE WHEN c.queued THEN COALESCE(NULLIF({_ITS_FIRST}, c.id), CASE WHEN c.kind = 'buyin' THEN
     (SELECT p.id FROM escrow_crossing p
     WHERE p.state = 'offered' AND p.remote_id = c.remote_id AND p.account_name = c.account_name AND p.id < c.id
@@ -38,7 +38,7 @@ def ahead_of(crossing: Crossing) -> Crossing | None:
 
 
 def may_rejoin() -> Q:
-    """One that keeps failing waits until its account's later crossings have had their turn."""
+    """A crossing that keeps failing is queued again only after its account's later crossings are claimed."""
     later = Crossing.objects.filter(
         queued=True, remote=OuterRef("remote"), account_name=OuterRef("account_name"), pk__gt=OuterRef("pk")
     )
@@ -46,7 +46,7 @@ def may_rejoin() -> Q:
 
 
 def take(remote_id: int, limit: int, now: datetime) -> tuple[list[Crossing], bool]:
-    """Lock up to `limit` crossings whose turn it is. Also returns whether to look for more at once."""
+    """Lock up to `limit` due crossings that wait for no other. Also returns whether to look for more at once."""
     if not (rows := sql.take(Crossing, _DUE, [remote_id, now, limit])):
         return [], False
     listed, pks = sql.among([row.pk for row in rows])

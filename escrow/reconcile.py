@@ -1,4 +1,4 @@
-"""Checking the books against themselves. Each check is one query, so it is true while money is moving."""
+"""Checking that the books are consistent. Each check is one query, so it is valid while money is moving."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from django.db.models import Count, F, OuterRef, Q, Subquery, Sum, Window
 from django.db.models.functions import Coalesce
 
-from escrow import ledger, steering, wire
+from escrow import actions, ledger, wire
 from escrow.models import Account, Crossing, Entry, Order, Transfer
 from escrow.models.offers import BUYIN
 from escrow.values import to_units
@@ -14,7 +14,7 @@ from outbox.models import AuditEntry
 
 
 def mismatches() -> Iterator[str]:
-    """A sentence on each thing that does not add up."""
+    """One sentence for each inconsistency."""
     for check in (_balances, _transfers, _crossings, _orders):
         yield from check()
 
@@ -43,7 +43,7 @@ def _transfers() -> Iterator[str]:
         yield f"Transfer {transfer} belongs to no crossing or order."
 
 
-def _told(verdict: bytes | memoryview | None) -> dict[str, Any]:
+def _read_verdict(verdict: bytes | memoryview | None) -> dict[str, Any]:
     try:
         return dict(wire.loads(bytes(verdict or b"").decode()))
     except (TypeError, ValueError):
@@ -51,7 +51,7 @@ def _told(verdict: bytes | memoryview | None) -> dict[str, Any]:
 
 
 def _is_abandoned(crossing: Crossing) -> bool:
-    return AuditEntry.objects.about(crossing).filter(action=steering.ABANDONED).exists()
+    return AuditEntry.objects.about(crossing).filter(action=actions.ABANDONED).exists()
 
 
 def _is_booked(transfer: Transfer, account: Account, row: Crossing | Order, purpose: str) -> bool:
@@ -61,14 +61,14 @@ def _is_booked(transfer: Transfer, account: Account, row: Crossing | Order, purp
 
 
 def _crossings() -> Iterator[str]:
-    held = Entry.objects.filter(account__system=False, transfer=OuterRef("transfer")).values("cents_after")[:1]
-    decided = Crossing.objects.filter(decided_at__isnull=False).annotate(cents_after=Subquery(held))
+    balance = Entry.objects.filter(account__system=False, transfer=OuterRef("transfer")).values("cents_after")[:1]
+    decided = Crossing.objects.filter(decided_at__isnull=False).annotate(cents_after=Subquery(balance))
     for crossing in decided.select_related("remote", "message", "transfer__payer", "transfer__payee").iterator():
         name, transfer, message = f"Crossing {crossing} of {crossing.remote}", crossing.transfer, crossing.message
-        told = _told(crossing.verdict)
+        told = _read_verdict(crossing.verdict)
         done = {"guid": crossing.guid, "ok": transfer is not None, "reason": crossing.reason or None}
         if crossing.is_duplicate and crossing.original:
-            done = _told(crossing.original.verdict)
+            done = _read_verdict(crossing.original.verdict)
         if transfer:
             sides = (transfer.payer, transfer.payee)
             player, chips = sides if crossing.kind == BUYIN else sides[::-1]
@@ -98,6 +98,6 @@ def _orders() -> Iterator[str]:
         if not (is_its_own and _is_booked(transfer, system, order, Account.Purpose.ORDERS)):
             yield f"Order {order} of {order.remote} does not match its transfer {transfer}."
     for order in Order.objects.filter(decided_at__isnull=False).select_related("remote").iterator():
-        told = _told(order.verdict)
+        told = _read_verdict(order.verdict)
         if (told.get("guid"), told.get("status")) != (order.guid, order.status):
             yield f"Order {order} of {order.remote} has a verdict that does not say what was decided."

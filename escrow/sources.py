@@ -32,7 +32,7 @@ class Source(ABC):
 
     @abstractmethod
     def new(self, feed: Feed, offer: Offer) -> Offered:
-        """An unsaved row for a guid that we have not met."""
+        """An unsaved row for a guid that is new."""
 
     @abstractmethod
     def awaiting_offer(self, polled_at: datetime) -> Q:
@@ -40,18 +40,18 @@ class Source(ABC):
 
     @abstractmethod
     def offered_again(self, feed: Feed, row: Any, offer: Offer) -> Changes:
-        """What else changes as such a row becomes due. It may raise BadReply."""
+        """Further changes to a known row that is offered again. It may raise BadReply."""
 
     @abstractmethod
     def withdrawable(self) -> Q:
         """The undecided rows that are closed when a poll no longer lists them."""
 
     def close(self, rows: OwedQuerySet[Any]) -> None:
-        """Close those that a whole poll has not listed."""
+        """Close rows that a complete list has left out."""
         rows.update(state="closed", due_at=None, lease=None)
 
     def polled(self, feed: Feed) -> None:
-        """Called once a whole list is recorded."""
+        """Called once a complete list is recorded."""
         return
 
     def stored(self, feed: Feed, rows: Sequence[Any]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from django.conf import settings
 from django.test import override_settings
 
-from escrow.practice import Casino
+from escrow.fakes import Casino
 from escrow.reconcile import mismatches
 from outbox.testing import receiving
 

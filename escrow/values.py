@@ -7,7 +7,7 @@ from escrow.errors import InvalidTransfer
 from outbox.core.parsing import trimmed
 
 MAX_UNITS = 10**12
-# Far inside a 64-bit column, so that no sum of balances can overflow either.
+# Well below the limit of a 64-bit column, so that no sum of balances can overflow either.
 MAX_BALANCE_CENTS = 10**17
 MAX_NAME_LENGTH = 255
 _CENT = Decimal("0.01")
@@ -16,7 +16,7 @@ Amount = Decimal | int
 
 
 def to_cents(amount: object, what: str = "amount") -> int:
-    """Any sign. The caller's decimal context plays no part."""
+    """Accepts either sign, and does not depend on the caller's decimal context."""
     if isinstance(amount, bool) or not isinstance(amount, Amount):
         raise InvalidTransfer(f"The {what} must be a Decimal or an int, not {type(amount).__name__}.")
     value = Decimal(amount)
@@ -60,7 +60,7 @@ def name_problem(name: object) -> str:
         return "is empty"
     if len(name) > MAX_NAME_LENGTH:
         return f"is longer than {MAX_NAME_LENGTH} characters"
-    # Trimming could merge two names; keeping it would make two of what looks like one.
+    # Trimming could merge two names, and keeping the space would allow two names that look the same.
     if name != name.strip():
         return "has a space at one end"
     return "" if name.isprintable() else "holds a character that cannot be printed"

@@ -20,12 +20,12 @@ class _Number(Decimal):
         try:
             return cls(text)
         except InvalidOperation:
-            # An exponent too large for a Decimal must not cost the other rows of the reply.
+            # An exponent too large for a Decimal must not make the whole reply unreadable.
             return cls("NaN")
 
 
 def _whole(text: str) -> int | Decimal:
-    # int() refuses a very long one, which must not cost the other rows of the reply.
+    # int() refuses a very long one, which must not make the whole reply unreadable.
     return int(text) if len(text) < 100 else _Number(text)
 
 
@@ -54,7 +54,7 @@ def dumps(value: Any, depth: int = 0) -> str:
 
 
 def copy_of(row: Any) -> str:
-    """A row as it is stored. Raises BadReply if it is past our limits."""
+    """A row as it is stored. Raises BadReply if it is too long or too deep."""
     text = dumps(row)
     if len(text) > MAX_ROW_BYTES:
         raise BadReply(TOO_LONG)

@@ -22,7 +22,7 @@ from outbox.core.db import write_transaction
 
 
 class CorrectionForm(forms.Form):
-    # Plain text: a browser's number field drops a comma or a typographic minus sign without a word.
+    # Plain text: a browser's number field drops a comma or a typographic minus sign silently.
     amount = forms.CharField(
         label=gettext_lazy("Amount"), help_text=gettext_lazy("Such as 12.50, or -12.50 to take it away.")
     )
@@ -48,27 +48,27 @@ class CorrectionForm(forms.Form):
 
 
 class AccountAdmin(Page):
-    list_display = ["name", "holds", "kind", "opened"]
+    list_display = ["name", "shown_balance", "kind", "opened"]
     list_filter = ["system"]
     list_select_related = ["remote"]
     search_fields = ["name"]
     ordering = ["-system", "name"]
-    sortable_by = ["name", "holds"]
+    sortable_by = ["name", "shown_balance"]
     actions = ["correct"]
     empty_text = gettext_lazy("No accounts yet. The first transfer to a name opens its account.")
     csv_fields = ["name", "system", "balance", "created_at"]
-    fields = ["name", "holds", "kind", "opened"]
+    fields = ["name", "shown_balance", "kind", "opened"]
     opened = time_column("created_at", gettext_lazy("opened"))
 
     def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> tuple[Any, bool]:
-        """A whole name is found by its index. Only a part of one has to read every account."""
+        """A whole name is found by its index. Only a search for part of a name reads every account."""
         whole = queryset.filter(name=search_term.strip())
         if search_term and whole.exists():
             return whole, False
         return super().get_search_results(request, queryset, search_term)
 
     @admin.display(description=gettext_lazy("balance"), ordering="cents")
-    def holds(self, account: Account) -> str:
+    def shown_balance(self, account: Account) -> str:
         return f"{account.balance:,}"
 
     @admin.display(description=gettext_lazy("kind"))
@@ -99,16 +99,19 @@ class AccountAdmin(Page):
         form = CorrectionForm(request.POST if "amount" in request.POST else None, account)
         if form.is_valid():
             try:
-                return self._read_back(request, rows, account, **form.cleaned_data)
+                return self._confirm_correction(request, rows, account, **form.cleaned_data)
             except Changed:
                 return self.correct(request, rows)
-        title = _("Correct %(name)s, which holds %(balance)s") % {"name": account, "balance": self.holds(account)}
+        title = _("Correct %(name)s, whose balance is %(balance)s") % {
+            "name": account,
+            "balance": self.shown_balance(account),
+        }
         context = {"title": title, "form": form, "account": account, "from_row": "from_row" in request.POST}
         request.current_app = self.admin_site.name
         context |= self.admin_site.each_context(request) | {"opts": self.opts, "media": self.media}
         return TemplateResponse(request, "admin/escrow/account/correction.html", context | {"back": self.back(request)})
 
-    def _read_back(
+    def _confirm_correction(
         self, request: HttpRequest, rows: QuerySet[Account], account: Account, amount: Decimal, debt: bool
     ) -> HttpResponse:
         def act(reason: str) -> str:
@@ -125,7 +128,7 @@ class AccountAdmin(Page):
         figures = {
             "name": account,
             "amount": f"{amount.copy_abs():,}",
-            "before": self.holds(account),
+            "before": self.shown_balance(account),
             "after": f"{after:,}",
         }
         question = _("Add %(amount)s to %(name)s?") if amount > 0 else _("Take %(amount)s from %(name)s?")

@@ -8,8 +8,8 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
-from escrow import api, steering
-from escrow.admin.review import Counted, Reviewed, why_held
+from escrow import actions, api
+from escrow.admin.review import Counted, Reviewed, why_in_review
 from escrow.crossings import Terms
 from escrow.models import Account, BadRow, Crossing, Feed, Order, Transfer
 from outbox.admin.base import Page, WholeValueSearch, may, permission
@@ -23,7 +23,7 @@ from outbox.transport.urls import without_query
 
 _TONES = {"settled": "good", "answered": "good", "review": "bad"}
 _TONES |= dict.fromkeys(["refused", "duplicate", "closed"], "quiet")
-# Flags that a confirmation spells out.
+# The most flags that a confirmation page lists.
 _FLAGS_SHOWN = 20
 
 
@@ -37,8 +37,8 @@ class AttentionFilter(ChoiceFilter):
         return rows.filter(pk__in=(every.needing_attention() if choice == "needed" else every.owed()).values("pk"))
 
 
-class _Steered(Counted):
-    def steer(
+class _BulkActions(Counted):
+    def confirm_change(
         self,
         request: HttpRequest,
         rows: QuerySet[Any],
@@ -55,7 +55,7 @@ class _Steered(Counted):
         return self.confirmed(request, rows, act, question=self.question(question), effect=effect, shown=shown)
 
 
-class _OfferedAdmin(WholeValueSearch, Reviewed, _Steered):
+class _OfferedAdmin(WholeValueSearch, Reviewed, _BulkActions):
     list_filter = [AttentionFilter, "state", "remote", "offered_at"]
     search_fields = ["guid", "correlation_id"]
     ordering = ["-offered_at", "-pk"]
@@ -67,7 +67,7 @@ class _OfferedAdmin(WholeValueSearch, Reviewed, _Steered):
         return self.because(*reasons.of_row(row))
 
     def waits_for_staff(self, row: Crossing | Order) -> str:
-        return self.because(f"{why_held(row)} {_('Waiting for staff to approve or decline it.')}", row.original)
+        return self.because(f"{why_in_review(row)} {_('Waiting for staff to approve or decline it.')}", row.original)
 
     @admin.display(description=gettext_lazy("state"))
     def state_badge(self, row: Crossing | Order) -> str:
@@ -122,7 +122,11 @@ class CrossingAdmin(_OfferedAdmin):
         if row.flag:
             return row.flag
         if row.message and not row.message.finished_at:
-            moved = _("Money has moved, and the remote has not heard.") if row.transfer_id else _("Not heard yet.")
+            moved = (
+                _("Money has moved, and the remote has not heard.")
+                if row.transfer_id
+                else _("The remote has not heard the verdict yet.")
+            )
             sentence, blocker = reasons.of_row(row.message)
             return self.because(f"{moved} {sentence}", blocker or row.message)
         if row.message and row.message.state == Message.State.DISCARDED:
@@ -151,15 +155,19 @@ class CrossingAdmin(_OfferedAdmin):
         flags = dict(rows.exclude(flag="").order_by("pk").values_list("pk", "flag"))
         said = list(dict.fromkeys(flags.values()))
         more = [_("There are %s more.") % (len(said) - _FLAGS_SHOWN)] if len(said) > _FLAGS_SHOWN else []
-        effect = " ".join([*said[:_FLAGS_SHOWN], *more, _("A flag returns if such an offer does.")])
-        change = partial(steering.dismiss_shown, flags=flags)
-        return self.steer(request, rows.exclude(flag=""), change, _("Dismiss the flag of %s?"), effect, shown=flags)
+        effect = " ".join(
+            [*said[:_FLAGS_SHOWN], *more, _("A crossing is flagged again if the remote repeats the offer.")]
+        )
+        change = partial(actions.dismiss_shown, flags=flags)
+        return self.confirm_change(
+            request, rows.exclude(flag=""), change, _("Dismiss the flag of %s?"), effect, shown=flags
+        )
 
     @admin.action(description=gettext_lazy("Send the verdict now"), permissions=["review"])
     def retry(self, request: HttpRequest, rows: QuerySet[Crossing]) -> HttpResponse:
         unheard = rows.filter(message__in=Message.objects.retryable().not_in_flight())
         effect = _("No money moves. A parked verdict gets all of its attempts again.")
-        return self.steer(request, unheard, api.retry_verdicts, _("Send the verdict of %s now?"), effect)
+        return self.confirm_change(request, unheard, api.retry_verdicts, _("Send the verdict of %s now?"), effect)
 
     @admin.action(description=gettext_lazy("Abandon the verdict"), permissions=["review"])
     def abandon(self, request: HttpRequest, rows: QuerySet[Crossing]) -> HttpResponse | None:
@@ -210,7 +218,7 @@ class OrderAdmin(_OfferedAdmin):
     @admin.action(description=gettext_lazy("Retry now"), permissions=["retry"])
     def retry(self, request: HttpRequest, rows: Any) -> HttpResponse:
         effect = _("A handler runs again only if the remote still offers the order. A verdict is sent again.")
-        return self.steer(request, rows.retryable(), api.retry_orders, _("Retry %s?"), effect)
+        return self.confirm_change(request, rows.retryable(), api.retry_orders, _("Retry %s?"), effect)
 
 
 class FeedAdmin(Page):
@@ -230,7 +238,7 @@ class FeedAdmin(Page):
         return badge("bad", _("Failing")) if feed.last_error else badge("good", _("Answering"))
 
 
-class BadRowAdmin(_Steered):
+class BadRowAdmin(_BulkActions):
     list_display = ["problem", "feed", "seen", "dismissed"]
     list_filter = ["dismissed", "feed__remote", "seen_at"]
     list_select_related = ["feed__remote"]
@@ -243,7 +251,7 @@ class BadRowAdmin(_Steered):
     def story(self, request: HttpRequest, row: BadRow) -> dict[str, Any]:
         if row.dismissed:
             return {"notice": _("It has been dismissed.")}
-        return {"notice": _("It gets no answer until the remote mends it."), "buttons": {"dismiss": _("Dismiss")}}
+        return {"notice": _("It gets no answer until the remote fixes it."), "buttons": {"dismiss": _("Dismiss")}}
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
         return [*self.list_display, *(["text"] if may(request, "view_payload") else [])]
@@ -251,4 +259,4 @@ class BadRowAdmin(_Steered):
     @admin.action(description=gettext_lazy("Dismiss"), permissions=["review"])
     def dismiss(self, request: HttpRequest, rows: QuerySet[BadRow]) -> HttpResponse:
         effect = _("The same row is not shown again.")
-        return self.steer(request, rows.filter(dismissed=False), api.dismiss, _("Dismiss %s?"), effect)
+        return self.confirm_change(request, rows.filter(dismissed=False), api.dismiss, _("Dismiss %s?"), effect)

@@ -10,7 +10,7 @@ from django.utils.html import format_html, format_html_join
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext
 
-from escrow import api, steering
+from escrow import actions, api
 from escrow.crossings import Terms, exceeds_exposure, exposure, same_original
 from escrow.kinds.crossings import why_unpolled
 from escrow.models import Crossing, Order
@@ -21,7 +21,7 @@ from outbox.admin.display import grouped
 
 
 class Changed(Exception):
-    """Raised by an action that finds, under its lock, that what it showed no longer holds. It then asks again."""
+    """Raised by an action that finds, under its lock, that what it showed has changed. It then asks again."""
 
 
 class Counted(Page):
@@ -36,7 +36,7 @@ class Counted(Page):
     has_review_permission = permission("review_crossing")
 
 
-def why_held(row: Crossing | Order) -> str:
+def why_in_review(row: Crossing | Order) -> str:
     """Why a row is in review."""
     if row.original is None:
         assert isinstance(row, Crossing)
@@ -55,9 +55,9 @@ def _if_approved(row: Crossing | Order) -> list[str]:
         return [_("Approve it only if it is a different order: its handler will run, and may charge, a second time.")]
     said = [_("Approve it only if it is a different crossing: its money moves as well.")] if row.original else []
     if exceeds_exposure(row):
-        if row.held_for != Crossing.Hold.EXPOSURE:
-            said.append(str(Crossing.Hold.EXPOSURE.label))
-        said.append(_("They are %s above them without it.") % f"{to_units(exposure(row.remote)):,}")
+        if row.held_for != Crossing.ReviewReason.EXPOSURE:
+            said.append(str(Crossing.ReviewReason.EXPOSURE.label))
+        said.append(_("Without it, the exposure is %s.") % f"{to_units(exposure(row.remote)):,}")
     if stopped := why_unpolled(row):
         said += [stopped, _("It cannot settle until that changes.")]
     return said
@@ -101,7 +101,7 @@ class Reviewed(Counted):
 
         def line(row: Crossing | Order) -> tuple[object, ...]:
             name = Terms.of(row) if isinstance(row, Crossing) else row.guid
-            return name, row.remote, " ".join([why_held(row), *outcome(row)])
+            return name, row.remote, " ".join([why_in_review(row), *outcome(row)])
 
         lines = format_html_join("", "<strong>{}</strong> ({})<br>{}<br><br>", map(line, seen))
         try:
@@ -111,14 +111,14 @@ class Reviewed(Counted):
                 act,
                 question=self.question(question),
                 effect=format_html("{}{}", lines, effect),
-                shown=[steering.under_review(row) for row in seen],
+                shown=[actions.under_review(row) for row in seen],
             )
         except Changed:
             return self._review(request, rows, decide, question, outcome, effect)
 
     @admin.action(description=gettext_lazy("Approve"), permissions=["review"])
     def approve(self, request: HttpRequest, rows: QuerySet[Any]) -> HttpResponse | None:
-        effect = _("Each is claimed again, and money moves only if the remote still holds it on these terms.")
+        effect = _("Each is claimed again, and money moves only if the remote still has it on these terms.")
         if self.model is Order:
             effect = _("A handler runs only if the remote still offers the order.")
         return self._review(request, rows, api.approve, _("Approve %s?"), _if_approved, effect)

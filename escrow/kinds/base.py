@@ -61,7 +61,7 @@ class OfferedWork(Kind[Row]):
         else:
             write(row, **changes)
             self.record_failure(row, each)
-        # A row that is offered every three seconds is logged only when there is something new to say.
+        # A row that is offered every three seconds is logged only when its state or error changes.
         if before == (row.state, row.last_error):
             each.entries = []
 
@@ -74,7 +74,7 @@ class OfferedWork(Kind[Row]):
 
 
 def is_interrupted(each: Try[Any]) -> bool:
-    """Whether a try says nothing against its row: it spent no attempt, or its worker was lost for the first times."""
+    """Whether a failure is not blamed on the row: it spent no attempt, or it goes again at once after a lost worker."""
     return isinstance(each.outcome, Wait) or (isinstance(each.outcome, Retry) and not each.outcome.delay)
 
 

@@ -60,7 +60,7 @@ class Orders(OfferedWork[Order]):
                 if orders.send_to_review(order):
                     return _NOT_SENT
                 handler.decide(order)
-            # The row's lock has stood in for its lease, however long the handler took.
+            # The lease may have ended while the handler ran, but the row's lock kept other workers away.
             order.renew(self.lease_seconds(order.remote))
         return result_of(client.call(handler.claim_path, bytes(order.verdict or b"")))
 
@@ -70,7 +70,7 @@ class Orders(OfferedWork[Order]):
 
     def record_failure(self, order: Order, each: Try[Order]) -> None:
         if order.decided_at:
-            # It keeps a due time: if only the reply was lost, the remote will not offer it again.
+            # The verdict keeps its due time: if only the reply was lost, the remote will not offer it again.
             write(order, state=State.DECIDED)
         elif not is_interrupted(each):
             write(order, rest_until=from_now(self.retry.delay(order.attempts)))
@@ -78,7 +78,7 @@ class Orders(OfferedWork[Order]):
 
 
 def _queues(remote_id: int, name: str) -> list[OrderQuerySet]:
-    """For each of a remote's handlers, the orders that may start when they are due, first one first.
+    """For each of a remote's handlers, the orders that may start when they are due, earliest first.
 
     None starts while another is in flight, and an undecided one only if the latest poll listed it and is not outdated.
     """

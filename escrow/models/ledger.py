@@ -16,7 +16,7 @@ class Account(models.Model):
         ORDERS = "orders", _("Orders")
 
     name = models.CharField(_("name"), max_length=MAX_NAME_LENGTH)
-    # System accounts have names of their own, so no caller's or remote's name can reach one.
+    # System accounts have a separate namespace, so no name from a caller or a remote can refer to one.
     system = models.BooleanField(_("system account"), default=False, editable=False)
     cents = models.BigIntegerField(default=0, editable=False)
     created_at = models.DateTimeField(_("opened"), default=timezone.now, editable=False)
@@ -79,7 +79,7 @@ class Transfer(AppendOnly):
 
     @property
     def balance_after(self) -> Decimal:
-        """What the account that is not a system account held once this was posted."""
+        """The balance of the ordinary account after this transfer."""
         return to_units(self.entries.get(account__system=False).cents_after)
 
 

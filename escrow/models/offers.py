@@ -18,7 +18,7 @@ from outbox.transport.urls import MAX_LENGTH, without_query
 
 VERDICTS = "escrow"
 BUYIN, CASHOUT = "buyin", "cashout"
-# Tries that were cut off leave no error, so a row that kills its worker is known by their number.
+# From this many attempts a row counts as failing even with no error, since it may be killing its worker.
 SUSPECT_ATTEMPTS = 3
 _FAILING = ~Q(last_error="") | Q(attempts__gte=SUSPECT_ATTEMPTS)
 _FLAGGED = ~Q(flag="")
@@ -45,7 +45,7 @@ class Feed(Leased):
 
 
 class BadRow(models.Model):
-    """A row of a poll that we could not take, kept once however often it is offered."""
+    """A listed row that could not be used, stored once however often it is offered."""
 
     feed = models.ForeignKey(Feed, models.PROTECT, related_name="bad_rows", verbose_name=_("poll"), db_index=False)
     digest = models.CharField(max_length=64)
@@ -74,16 +74,16 @@ class Offered(Owed):
     # The polled copy, as JSON.
     offer = models.TextField(_("offer"))
     offered_at = models.DateTimeField(_("first offered"), default=timezone.now)
-    # The start of the last poll that listed it. It is kept up only while the row could be withdrawn.
+    # The start of the last poll that listed it. It is updated only while the row could be withdrawn.
     listed_at = models.DateTimeField(null=True)
-    # Offers are passed over until then, which bounds how often they make us act.
+    # Offers are ignored until then, which limits how often the row is tried.
     rest_until = models.DateTimeField(null=True)
     decided_at = models.DateTimeField(_("decided"), null=True)
     # The remote's scheme, host and port when it was decided. Its name may since have been given to another service.
     decided_origin = models.TextField(blank=True, default="", db_default="")
     # The bytes that the remote is told, however often it asks.
     verdict = models.BinaryField(_("verdict"), null=True)
-    # Staff have approved it, as it now stands.
+    # Staff have approved it on its present terms.
     approved = models.BooleanField(_("approved"), default=False)
 
     class Meta:
@@ -107,7 +107,7 @@ class CrossingQuerySet(OwedQuerySet["Crossing"]):
         return self._any(Q(state__in=["offered", "review", "approved"]), Q(message__in=_owed_verdicts()))
 
     def needing_attention(self) -> Self:
-        """To review, flagged or failing; with a parked verdict; or with money moved and the remote not told."""
+        """In review, flagged or failing, or with a verdict that is parked or has moved money and is undelivered."""
         return self._any(
             Q(state="review"),
             _FLAGGED,
@@ -140,7 +140,7 @@ class Crossing(Offered):
         # The remote had decided it already, or no longer has it. We moved nothing.
         CLOSED = "closed", _("Closed by the remote")
 
-    class Hold(models.TextChoices):
+    class ReviewReason(models.TextChoices):
         AMOUNT = "amount", _("It is above REVIEW_ABOVE.")
         EXPOSURE = "exposure", _("It would take the remote's cash-outs more than MAX_EXPOSURE above its buy-ins.")
         TERMS = "terms", _("Its terms changed after it was approved.")
@@ -148,7 +148,7 @@ class Crossing(Offered):
 
     state = models.CharField(_("state"), max_length=16, choices=State, default=State.OFFERED)
     # Why it went to review. From then on, only staff can let it move money.
-    held_for = models.CharField(max_length=16, choices=Hold, blank=True)
+    held_for = models.CharField(max_length=16, choices=ReviewReason, blank=True)
     # A crossing with the same guid that was decided under another remote, which may be the same service.
     original = models.ForeignKey("self", models.PROTECT, null=True, related_name="+", db_index=False)
     # It is offered, and waits for its claim in its account's order. See escrow/queues.py.

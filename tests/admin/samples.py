@@ -7,8 +7,8 @@ from django.apps import apps
 
 from capabilities import api as modules
 from escrow import api as escrow
+from escrow.fakes import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from escrow.models import Order
-from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from outbox import api
 from outbox.core.leases import from_now
 from outbox.documents import api as documents

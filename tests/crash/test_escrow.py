@@ -46,7 +46,7 @@ def verdicts(receiver):
 
 # In this order each step is cut on both databases: for a crossing on one, and for an order on the other.
 CUTS = {
-    "crossing after the claim": "crossings._act = die",
+    "crossing after the claim": "crossings._act_on_terms = die",
     "order after its lease": "orders.Handler.decide = die",
     "order inside the transaction": "orders.Order.write_if_leased = die",
     "crossing inside the transaction": "post_save.connect(die, Entry)",

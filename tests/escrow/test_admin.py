@@ -1,8 +1,8 @@
 import pytest
 
 from escrow import api
+from escrow.fakes import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from escrow.models import Account, BadRow, Crossing, Order, Transfer
-from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from escrow.testing import assert_reconciles
 from outbox.api import set_mode
 from outbox.models import Attempt, AuditEntry, Message

@@ -7,7 +7,7 @@ from django.core.management import CommandError, call_command
 from django.db import connection, transaction
 
 from escrow import api
-from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
+from escrow.fakes import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from outbox.testing import drain
 from tests.support.helpers import command
 
@@ -55,7 +55,10 @@ def test_reconcile_names_each_mismatch_and_fails(casino, damage, said):
 
 def test_a_correction_is_posted_once_and_balances_are_shown(casino):
     for _ in range(2):
-        assert escrow("correct", "ada", "12.50", "--external-id", "c1", "--reason", "r") == "ada held 12.50 after it.\n"
+        assert (
+            escrow("correct", "ada", "12.50", "--external-id", "c1", "--reason", "r")
+            == "The balance of ada after it was 12.50.\n"
+        )
     with pytest.raises(CommandError, match="below 0"):
         escrow("correct", "ada", "-20", "--external-id", "c2", "--reason", "r")
     escrow("correct", "ada", "-20", "--external-id", "c2", "--reason", "r", "--debt")

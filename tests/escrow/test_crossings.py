@@ -9,9 +9,9 @@ from django.core.management import call_command
 from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 
-from escrow import api, intake, jobs, signals, steering
+from escrow import actions, api, intake, jobs, signals
+from escrow.fakes import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from escrow.models import Account, BadRow, Crossing, Feed, Transfer
-from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from outbox import api as outbox
 from outbox.core.budget import Budget
 from outbox.messages import emitting, storing
@@ -231,7 +231,7 @@ def test_malformed_rows_are_shown_once_and_stop_no_other(casino, caplog):
     )
     casino.instead["pending"] = Response(body=rows)
     drain()
-    assert steering.dismiss(BadRow.objects.first(), actor="ada")
+    assert actions.dismiss(BadRow.objects.first(), actor="ada")
     drain()
     assert (api.balance(ADA), BadRow.objects.count(), BadRow.objects.filter(dismissed=False).count()) == (5, 6, 5)
     assert [record.event for record in caplog.records] == ["escrow.bad_row"] * 6
@@ -282,7 +282,7 @@ def test_a_decided_crossing_offered_on_other_terms_is_flagged_and_gets_no_answer
     flagged = Crossing.objects.needing_attention().get()
     assert flagged.flag == f"Offered again on other terms: {terms[0]} of {terms[2]}.00 for {terms[1]}."
     assert (Transfer.objects.count(), flagged.amount, len(casino.verdicts["g"])) == (1, 5, 1)
-    assert steering.dismiss(flagged, actor="ada")
+    assert actions.dismiss(flagged, actor="ada")
     assert not Crossing.objects.needing_attention().exists()
 
 

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from escrow import api, jobs, kinds, listing, queues, wire
+from escrow.fakes import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from escrow.models import BadRow, Crossing, Feed, Order
-from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from outbox.core import bulk
 from outbox.core.budget import Budget
 from outbox.engine import executor

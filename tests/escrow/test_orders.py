@@ -1,9 +1,9 @@
 import pytest
 from django.db import transaction
 
-from escrow import api, orders, signals, steering
+from escrow import actions, api, orders, signals
+from escrow.fakes import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from escrow.models import BadRow, Feed, Order, Transfer
-from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from outbox.api import set_mode
 from outbox.core.jobs import registry
 from outbox.engine import executor
@@ -94,7 +94,7 @@ def test_a_handler_that_raises_rolls_back_backs_off_is_shown_and_stops_no_other(
     tries = [(next_poll(35), runs.count("bad"))[1] for _ in range(3)]
     assert tries == [2, 2, 3]
     casino.order(guid="bad", tip=5, then=None)
-    assert steering.retry_orders(Order.objects.get(guid="bad"), actor="ada")
+    assert actions.retry_orders(Order.objects.get(guid="bad"), actor="ada")
     drain()
     assert (api.balance("ada"), list(Order.objects.owed())) == (25, [])
 
@@ -226,7 +226,7 @@ def test_a_remote_withdrawn_from_settings_leaves_nothing_due(casino, runs, setti
     assert registry[orders.ORDERS].next_due() is None
 
 
-def test_the_practice_casino_serves_a_handler_at_its_own_paths(casino):
+def test_the_fake_casino_serves_a_handler_at_its_own_paths(casino):
     paths = {"pending_path": "/shop/pending", "claim_path": "/shop/claim"}
     api.order_handler("casino", accepts=["placed"], **paths)(lambda ticket: api.Verdict("placed"))
     guid = casino.order()

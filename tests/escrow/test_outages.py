@@ -6,8 +6,8 @@ import pytest
 from django.db import connection, transaction
 
 from escrow import api, jobs, panel
+from escrow.fakes import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from escrow.models import Crossing, Feed, Order
-from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from outbox import api as outbox
 from outbox import signals
 from outbox.core.budget import Budget

@@ -7,8 +7,8 @@ import pytest
 from django.db.models import Sum
 
 from escrow import api
+from escrow.fakes import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from escrow.models import Account, Crossing, Entry, Order
-from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from outbox import api as outbox
 from outbox.engine import executor
 from outbox.models import Message

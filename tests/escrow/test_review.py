@@ -36,7 +36,7 @@ def test_the_limit_is_on_cash_outs_less_buy_ins_and_an_approval_pays_beyond_it(c
     drain()
     assert states() == ["settled", "settled", "review", "settled", "settled"]
     asked = act(client, CROSSINGS, "approve", Crossing.objects.get(state="review"))
-    assert "MAX_EXPOSURE above its buy-ins. They are 10,000.00 above" in asked.content.decode()
+    assert "MAX_EXPOSURE above its buy-ins. Without it, the exposure is 10,000.00" in asked.content.decode()
     confirm(client, asked)
     casino.offer("buyin", "@bob:x", 1)
     drain()

@@ -6,7 +6,7 @@ import re
 import django
 
 from escrow import api as escrow
-from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
+from escrow.fakes import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from escrow.testing import practising
 from outbox import api, testing
 from outbox.core import jobs

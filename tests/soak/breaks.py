@@ -88,7 +88,7 @@ def break_crossings():
         crossing.verdict = None
         return real(crossing, *rest)
 
-    wrap(crossings, "_act", act)
+    wrap(crossings, "_act_on_terms", act)
     _forget_transfers("chips")
 
 

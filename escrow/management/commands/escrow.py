@@ -16,7 +16,7 @@ from outbox.remotes.lookup import get_row
 
 
 class Command(Subcommands):
-    help = "Check and steer the ledger and its crossings."
+    help = "Check and correct the ledger, and review crossings."
 
     def add_subcommands(self, group: Group) -> None:
         group.add("reconcile", reconcile)
@@ -86,7 +86,7 @@ def correct(command: Subcommands, *, account: str, amount: Decimal, external_id:
     transfer = api.correct(
         account, amount, external_id=external_id, actor=actor(), reason=options["reason"], debt=options["debt"]
     )
-    command.stdout.write(f"{account} held {transfer.balance_after} after it.")
+    command.stdout.write(f"The balance of {account} after it was {transfer.balance_after}.")
 
 
 def recover(command: Subcommands, *, remote: str, guid: str, **options: Any) -> None:
@@ -99,12 +99,12 @@ def recover(command: Subcommands, *, remote: str, guid: str, **options: Any) -> 
 def approve(command: Subcommands, *, anyway: bool, **options: Any) -> None:
     """Approve a crossing that is waiting for review."""
     crossing = _crossing(**options)
-    # These two can follow an approval, so whoever runs the command again may not know of them.
+    # Both can happen after an approval, so someone who repeats the command may not know of them.
     if crossing.state == Crossing.State.REVIEW and not anyway:
         if original := crossing.original:
             said = f"Its guid is already {original.state} under {original.remote}, as a {Terms.of(original)}."
             raise CommandError(shown(f"{said} If this {Terms.of(crossing)} is another crossing, add --anyway."))
-        if crossing.held_for == Crossing.Hold.TERMS:
+        if crossing.held_for == Crossing.ReviewReason.TERMS:
             raise CommandError(shown(f"It is now a {Terms.of(crossing)}. To approve that, add --anyway."))
     _review(api.approve, crossing, options["reason"])
     command.stdout.write(shown(f"Approved a {Terms.of(crossing)}. It is settled once the remote has confirmed it."))
@@ -119,7 +119,7 @@ def decline(command: Subcommands, **options: Any) -> None:
 
 
 def abandon(command: Subcommands, *, reason: str, **options: Any) -> None:
-    """Stop owing the parked verdict of a crossing that the remote has dropped."""
+    """Discard the parked verdict of a crossing that the remote has dropped."""
     if not api.abandon_verdict(_crossing(**options), actor=actor(), reason=reason):
         raise CommandError("It has no parked verdict.")
     command.stdout.write("Abandoned. The decision stands.")

@@ -8,8 +8,8 @@ from datetime import timedelta
 from django.utils import timezone
 
 from escrow import api, wire
+from escrow.fakes import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH, Casino
 from escrow.models import Order
-from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH, Casino
 from outbox.api import snapshot_provider
 from outbox.contrib import pete
 from outbox.site.demo.fakes import remote

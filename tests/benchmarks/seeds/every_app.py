@@ -5,7 +5,7 @@ from pathlib import Path
 
 from capabilities import api as capabilities
 from capabilities.fakes import Registry
-from escrow.practice import Casino
+from escrow.fakes import Casino
 from outbox import api
 from outbox.documents.api import propose, publish
 from outbox.documents.testing import Peer

@@ -10,8 +10,8 @@ from django.db import connection, transaction
 from django.utils import timezone
 
 from escrow import api as escrow
+from escrow.fakes import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from escrow.models import Account, Crossing, Entry, Order, Transfer
-from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from escrow.testing import practising
 from outbox import api
 from outbox.documents.api import propose, publish

@@ -1,9 +1,9 @@
 from django.utils import timezone
 
 from escrow import api, kinds
+from escrow.fakes import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from escrow.models import Crossing, Feed
 from escrow.options import options
-from escrow.practice import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from outbox.core.budget import Budget
 from outbox.engine import executor
 from tests.contract.cases import Case

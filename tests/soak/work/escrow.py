@@ -5,7 +5,7 @@ import uuid
 from collections import Counter, defaultdict
 from decimal import Decimal
 
-from escrow import api, practice, reconcile
+from escrow import api, fakes, reconcile
 from escrow.models import Account, Crossing, Entry, Order
 from tests.soak.project import journal
 from tests.soak.work.base import Violation, Work, differences
@@ -19,7 +19,7 @@ class Escrow(Work):
     excused = (api.InsufficientFunds,)
 
     def install(self):
-        paths = {"pending_path": practice.ORDERS_PENDING_PATH, "claim_path": practice.ORDERS_CLAIM_PATH}
+        paths = {"pending_path": fakes.ORDERS_PENDING_PATH, "claim_path": fakes.ORDERS_CLAIM_PATH}
         api.order_handler("casino", **paths, accepts=["placed"], refusals=["bounced"], interval=2)(self.place)
 
     def place(self, ticket):
@@ -48,7 +48,7 @@ class Escrow(Work):
         }
 
     def serve(self, soak):
-        self.casino = practice.Casino()
+        self.casino = fakes.Casino()
         self.receive(soak, "casino", self.casino)
 
     def stir(self, rng):
@@ -99,9 +99,11 @@ class Escrow(Work):
         balances = Counter()
         for account, cents in wanted.values():
             balances[account] += cents
-        held = {account: cents for account, cents in stored["balances"].items() if cents}
+        stored_cents = {account: cents for account, cents in stored["balances"].items() if cents}
         # The plus drops a balance below zero, which no account may have.
-        yield from (Violation("books wrong", line) for line in [*differences(+balances, held), *stored["mismatches"]])
+        yield from (
+            Violation("books wrong", line) for line in [*differences(+balances, stored_cents), *stored["mismatches"]]
+        )
 
     def count(self, asked, stored, heard):
         answered = [row for row in heard if row["verdicts"]]

@@ -1,4 +1,4 @@
-"""What people do to crossings, orders and bad rows."""
+"""Staff actions on crossings, orders and bad rows."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -17,7 +17,7 @@ from outbox.core import bulk
 from outbox.core.db import write_transaction
 from outbox.core.leases import Changes, write
 from outbox.engine.cluster import wake
-from outbox.messages import actions
+from outbox.messages import actions as message_actions
 from outbox.models import AuditEntry, Message, Remote
 from outbox.models.logs import audit
 from outbox.remotes import lookup
@@ -26,17 +26,17 @@ ABANDONED = "abandoned its verdict"
 
 
 def under_review(row: Crossing | Order) -> list[object]:
-    """What an approval or a refusal is given for."""
+    """The facts that staff approve or decline. If they change, the row must be reviewed again."""
     return [row.pk, row.original_id, str(crossings.Terms.of(row)) if isinstance(row, Crossing) else row.offer]
 
 
 def _in_review(seen: Crossing | Order) -> Crossing | Order | None:
-    """Lock the row, if it still waits for review as it was seen."""
+    """Lock the row, if it is still in review and has not changed since it was read."""
     if isinstance(seen, Crossing):
         crossings.lock_ledger()
     row = type(seen).objects.filter(pk=seen.pk, state="review").select_for_update(no_key=True).first()
     if isinstance(row, Crossing):
-        crossings.notice_original(row)
+        crossings.record_original(row)
     return row if row and under_review(row) == under_review(seen) else None
 
 
@@ -47,9 +47,9 @@ def _audit(row: Crossing | Order, action: str, actor: object, reason: str) -> No
 
 
 def approve(crossing: Crossing | Order, *, actor: object, reason: str = "") -> bool:
-    """Let a crossing or an order in review go ahead. False unless it is in review, as this instance has it.
+    """Let a crossing or an order in review go ahead. False if it has left review or has changed.
 
-    A crossing is claimed again, and settled if the remote still holds it on the same terms. An order is handled.
+    A crossing is claimed again, and settled if the remote still has it on the same terms. An order is handled.
     """
     with write_transaction():
         if (row := _in_review(crossing)) is None:
@@ -64,7 +64,7 @@ def approve(crossing: Crossing | Order, *, actor: object, reason: str = "") -> b
 
 
 def decline(crossing: Crossing | Order, *, actor: object, reason: str = "") -> bool:
-    """Answer a crossing or an order in review, and move nothing. False unless it is in review, as this instance has it.
+    """Answer a crossing or an order in review, and move nothing. False if it has left review or has changed.
 
     A crossing is refused as `declined`. An order gets its handler's first refusal, or raises InvalidHandler if it
     has none. But a duplicate gets its original's verdict, which we must not contradict.
@@ -98,9 +98,9 @@ def _order_declined(order: Order) -> Changes:
 def recover(
     remote: str | Remote, guid: str, *, kind: str, account: str, amount: Amount, actor: object, reason: str
 ) -> bool:
-    """After a restore, settle a forgotten crossing on the remote's word, even into debt. False if it is settled.
+    """After a restore, settle a lost crossing from the remote's record, even into debt. False if already settled.
 
-    Unlike a correction it is known by its guid, so an offer of it, before or after, moves nothing more.
+    Unlike a correction it is stored under its guid, so an earlier or later offer of it moves no more money.
     """
     terms = crossings.Terms(checked_name(account, "account"), kind, cents := positive_cents(amount))
     if kind not in {BUYIN, CASHOUT}:
@@ -124,7 +124,7 @@ def recover(
         if original and original.state == Crossing.State.SETTLED and crossings.Terms.of(original) == terms:
             transaction.set_rollback(True)
             return False
-        # The chips have changed hands, so no floor applies. The decision then finds this transfer made.
+        # The remote has already moved the chips, so no floor applies. `decide` then reuses this transfer.
         change = -cents if kind == BUYIN else cents
         crossings.book_of(source).post(account, change, guid, reason=kind, floor=-MAX_BALANCE_CENTS)
         crossings.decide(crossing)
@@ -133,7 +133,7 @@ def recover(
 
 
 def _batches(chosen: Model | QuerySet[Any]) -> Iterator[Any]:
-    """The rows as they are now, a transaction's worth at a time."""
+    """Querysets of the chosen rows, each small enough for one transaction."""
     if isinstance(chosen, Model):
         yield type(chosen)._default_manager.filter(pk=chosen.pk)
         return
@@ -144,17 +144,17 @@ def _batches(chosen: Model | QuerySet[Any]) -> Iterator[Any]:
 def retry_verdicts(crossings: Crossing | QuerySet[Crossing], *, actor: object, reason: str = "") -> int:
     """Make verdicts that the remote has not heard due now. Returns how many."""
     verdicts = (Message.objects.filter(pk__in=rows.values("message")) for rows in _batches(crossings))
-    return sum(actions.retry(messages, actor=actor, reason=reason) for messages in verdicts)
+    return sum(message_actions.retry(messages, actor=actor, reason=reason) for messages in verdicts)
 
 
 def abandon_verdict(crossing: Crossing, *, actor: object, reason: str) -> bool:
-    """Stop owing a parked verdict, for a crossing that the remote has dropped. Returns whether it was parked.
+    """Discard a parked verdict, for a crossing that the remote has dropped. Returns whether it was parked.
 
     The decision and its transfer stand. If the remote offers the crossing again, it is told the same verdict.
     """
     with write_transaction():
         verdict = Crossing.objects.filter(pk=crossing.pk).values("message")
-        if done := actions.discard_parked(Message.objects.filter(pk__in=verdict), actor=actor, reason=reason):
+        if done := message_actions.discard_parked(Message.objects.filter(pk__in=verdict), actor=actor, reason=reason):
             AuditEntry.of(crossing, ABANDONED, actor=actor, reason=reason).save()
     return bool(done)
 
@@ -169,12 +169,14 @@ def dismiss_shown(rows: Model | QuerySet[Any], *, flags: Mapping[int, str], acto
     """Like `dismiss`, but leaves a crossing whose flag is no longer the one that `flags` has for it."""
     count = 0
     for batch in _batches(rows):
-        said, seen = ("flag", {"flag": ""}) if batch.model is Crossing else ("problem", {"dismissed": True})
+        text_field, seen = ("flag", {"flag": ""}) if batch.model is Crossing else ("problem", {"dismissed": True})
         with write_transaction():
             unseen = batch.exclude(**seen).order_by("pk").select_for_update(no_key=True)
             locked = [row for row in unseen if row.pk not in flags or row.flag == flags[row.pk]]
             count += batch.filter(pk__in=[row.pk for row in locked]).update(**seen)
-            audit(((row, {"said": getattr(row, said)}) for row in locked), "dismissed", actor=actor, reason=reason)
+            audit(
+                ((row, {"said": getattr(row, text_field)}) for row in locked), "dismissed", actor=actor, reason=reason
+            )
     return count
 
 
@@ -184,7 +186,7 @@ def retry_orders(orders: Order | QuerySet[Order], *, actor: object, reason: str 
     for batch in _batches(orders):
         with write_transaction():
             now = timezone.now()
-            # The feeds first, as a turn takes them.
+            # Feeds are locked before orders, as in a poll.
             feeds = (
                 Feed.objects.filter(pk__in=batch.retryable().values("feed"))
                 .order_by("pk")

@@ -15,13 +15,13 @@ ORDERS_CLAIM_PATH = "/api/mischief/claim"
 
 
 class Casino:
-    """Holds crossings and orders, and offers each until it has a verdict. It is an answer for a Receiver."""
+    """A fake remote that offers each crossing and order until it has a verdict. Give it to a Receiver."""
 
     def __init__(self) -> None:
         # By guid. Change a row, or its "state", to change what is offered.
         self.crossings: dict[str, dict[str, Any]] = {}
         self.orders: dict[str, dict[str, Any]] = {}
-        # Every verdict heard for each guid, repeats included.
+        # Every verdict received for each guid, repeats included.
         self.verdicts: dict[str, list[dict[str, Any]]] = {}
         self._lock = threading.Lock()
 
@@ -54,9 +54,9 @@ class Casino:
         return {
             paths.pending_path: lambda request: _waiting(self.crossings, "state"),
             paths.claim_path: self._claim,
-            paths.settled_path: lambda request: self._hear(request, self.crossings, "state"),
+            paths.settled_path: lambda request: self._record_verdict(request, self.crossings, "state"),
             **dict.fromkeys(claims, lambda request: _waiting(self.orders, "status")),
-            **dict.fromkeys(claims.values(), lambda request: self._hear(request, self.orders, "status")),
+            **dict.fromkeys(claims.values(), lambda request: self._record_verdict(request, self.orders, "status")),
         }
 
     def __call__(self, request: Request) -> Response:
@@ -73,7 +73,7 @@ class Casino:
             row["state"] = "claimed"
         return Response(body=dict(row))
 
-    def _hear(self, request: Request, rows: dict[str, dict[str, Any]], member: str) -> Response:
+    def _record_verdict(self, request: Request, rows: dict[str, dict[str, Any]], member: str) -> Response:
         verdict = request.json()
         self.verdicts.setdefault(verdict["guid"], []).append(verdict)
         if row := rows.get(verdict["guid"]):
