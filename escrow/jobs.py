@@ -1,7 +1,9 @@
 """This app's jobs."""
 
 from escrow import crossings, orders
-from escrow.kinds import CrossingPolls, Crossings, OrderPolls, Orders
+from escrow.kinds.crossings import Crossings
+from escrow.kinds.orders import Orders
+from escrow.kinds.polls import CrossingPolls, OrderPolls
 from escrow.models import Crossing
 from escrow.options import options
 from outbox.core.budget import Budget

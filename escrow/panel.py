@@ -5,7 +5,7 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from escrow.crossings import Terms
-from escrow.kinds import CrossingPolls, OrderPolls
+from escrow.kinds.polls import CrossingPolls, OrderPolls
 from escrow.models import BadRow, Crossing, Feed, Order
 from outbox.engine.kinds import Kind
 from outbox.monitoring.panels import Panel, Trouble

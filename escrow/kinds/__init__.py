@@ -3,8 +3,4 @@
 Each has its own breaker, so polls that succeed say nothing about claims that fail.
 """
 
-from escrow.kinds.crossings import Crossings
-from escrow.kinds.orders import Orders
-from escrow.kinds.polls import CrossingPolls, OrderPolls
-
-__all__ = ["CrossingPolls", "Crossings", "OrderPolls", "Orders"]
+from escrow.kinds import crossings, orders, polls  # noqa: F401

@@ -52,7 +52,7 @@ CUTS = {
     "crossing inside the transaction": "post_save.connect(die, Entry)",
     "crossing after the commit": "signals.crossing_decided.connect(die)",
     "order after the commit": "signals.order_decided.connect(die)",
-    "order after the verdict is sent": "kinds.Orders.record_success = die",
+    "order after the verdict is sent": "kinds.orders.Orders.record_success = die",
     "crossing after the verdict is sent": "Messages.apply = die",
 }
 

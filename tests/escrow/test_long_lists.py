@@ -108,7 +108,7 @@ def test_a_closed_cash_out_that_returns_goes_before_the_buy_in_that_it_pays_for(
     assert Crossing.objects.get().state == "closed"
     casino.instead.clear()
     buyin = casino.offer("buyin", "ada", 5)
-    polls = kinds.CrossingPolls()
+    polls = kinds.polls.CrossingPolls()
     polls.bring_forward()
     executor.run([polls], Budget(30))
     assert queues.ahead_of(Crossing.objects.get(guid=buyin)).guid == first

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from capabilities import wire
 from capabilities.kinds import drift, projections
 from escrow import crossings, ledger
-from escrow.kinds import Orders
+from escrow.kinds.orders import Orders
 from outbox import api
 from outbox.documents import protocol, transport, visits
 from outbox.engine.results import Result

@@ -44,7 +44,7 @@ class Crossings(_Casino):
 
     def owe(self):
         self.casino.offer("cashout", "ada", 5)
-        executor.run([kinds.CrossingPolls()], Budget(30))
+        executor.run([kinds.polls.CrossingPolls()], Budget(30))
 
     def is_done(self):
         return self.row().state == Crossing.State.SETTLED and api.balance("ada") == 5
@@ -55,7 +55,7 @@ class Orders(_Casino):
 
     def owe(self):
         self.casino.order()
-        executor.run([kinds.OrderPolls()], Budget(30))
+        executor.run([kinds.polls.OrderPolls()], Budget(30))
 
     def is_done(self):
         return self.row().state == "answered"
