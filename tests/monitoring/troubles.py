@@ -49,7 +49,7 @@ def trouble_escrow():
         raise ValueError(MARKUP)
 
     with practising("casino", REVIEW_ABOVE=100) as casino:
-        casino._hear = lambda *arguments: Response(410)
+        casino._record_verdict = lambda *arguments: Response(410)
         casino.offer("cashout", MARKUP, 500, guid=f"large{MARKUP}")
         casino.offer("cashout", "@ada:example.com", 5, guid="unheard")
         casino.crossings[""] = {"guid": "", "state": "pending"}
