@@ -94,6 +94,12 @@ class Messages(Kind[Message]):
                 announce(signals.message_delivered, Message, message=message)
         queue.advance_streams(message for message in written if message.finished_at)
 
+    def end_backoffs(self, turn: Turn) -> None:
+        """End only the short waits that the outage itself caused."""
+        soon = turn.now + timedelta(seconds=executor.FREE_RETRY)
+        waiting = turn.remote.messages.filter(line="timed", due_at__range=(turn.now, soon), lease=None)
+        waiting.exclude(tried_at=None).update(due_at=turn.now)
+
     def blocked_by(self, message: Message) -> Reason | None:
         if message.state == Message.State.PARKED:
             return _("Parked after: %s. It waits for a person.") % message.last_error.rstrip("."), None
