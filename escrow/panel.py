@@ -57,7 +57,7 @@ CROSSINGS = Panel(
             since="decided_at",
             why=_why_unheard,
             advice=_("The remote does not know what was decided. See why the verdict's message waits."),
-            patience=60,
+            alert_after=60,
             among_owed=True,
         ),
         Trouble(
@@ -66,7 +66,7 @@ CROSSINGS = Panel(
             rows=lambda: _unflagged().filter(decided_at=None),
             since="offered_at",
             advice=_("No money has moved. They are retried automatically."),
-            patience=60,
+            alert_after=60,
             among_owed=True,
         ),
         Trouble(
@@ -83,7 +83,7 @@ CROSSINGS = Panel(
             rows=_failing_polls,
             since="polled_at",
             advice=_("Nothing that the remote offers there is seen until a poll succeeds."),
-            patience=60,
+            alert_after=60,
         ),
         Trouble(
             name="bad_rows",
@@ -119,7 +119,7 @@ ORDERS = Panel(
             rows=lambda: Order.objects.needing_attention().exclude(_REVIEW),
             since="offered_at",
             advice=_("The handler is raising, or the verdict is not getting through. They are tried again."),
-            patience=60,
+            alert_after=60,
             among_owed=True,
         ),
     ],

@@ -56,7 +56,7 @@ SNAPSHOTS = Panel(
             rows=_dropping,
             since="pushed_at",
             advice=_("The remote's copy is growing stale. The next push replaces it."),
-            patience=300,
+            alert_after=300,
         )
     ],
 )

@@ -14,7 +14,7 @@ from capabilities.admin.deciding import Decide, shown
 from capabilities.models import DriftCheck, ModuleDecision
 from capabilities.options import options
 from outbox.admin.base import Page, may, permission
-from outbox.admin.display import badge, standing, time_column
+from outbox.admin.display import badge, state_cell, time_column
 from outbox.admin.logs import attempts_of
 from outbox.core.times import moment
 from outbox.models import AuditEntry, Remote
@@ -31,7 +31,7 @@ def _switch_badge(enabled: bool) -> str:
 class ModuleAdmin(Page):
     """With no filter, the list shows the catalogue: every module, with or without a decision."""
 
-    list_display = ["slug", "standing", "switch", "version", "attempts"]
+    list_display = ["slug", "state_cell", "switch", "version", "attempts"]
     list_filter = ["state"]
     ordering = ["slug"]
     actions = ["retry"]
@@ -68,8 +68,8 @@ class ModuleAdmin(Page):
         return badge(_TONES[decision.state], decision.get_state_display())
 
     @admin.display(description=gettext_lazy("projection"))
-    def standing(self, decision: ModuleDecision) -> str:
-        return standing(self.projection(decision), self.why(decision))
+    def state_cell(self, decision: ModuleDecision) -> str:
+        return state_cell(self.projection(decision), self.why(decision))
 
     @admin.display(description=gettext_lazy("config"))
     def settings(self, decision: ModuleDecision) -> str:
@@ -131,7 +131,7 @@ class ModuleAdmin(Page):
             "history": history if may(request, "view_auditentry") else (),
         }
 
-    def story(self, request: HttpRequest, row: ModuleDecision) -> dict[str, Any]:
+    def row_context(self, request: HttpRequest, row: ModuleDecision) -> dict[str, Any]:
         return {
             "notice": self.why(row),
             "buttons": {"retry": _("Retry now")} if _is_backing_off(row) else {},
@@ -191,9 +191,9 @@ class DriftCheckAdmin(Page):
     @admin.display(description=gettext_lazy("state"))
     def health(self, check: DriftCheck) -> str:
         state = badge("good", _("Answering")) if check.checked_at else badge("quiet", _("Not run yet"))
-        return standing(
+        return state_cell(
             badge("bad", _("Failing")) if check.last_error else state, registry.why_blocked() or check.last_error
         )
 
-    def story(self, request: HttpRequest, row: DriftCheck) -> dict[str, Any]:
+    def row_context(self, request: HttpRequest, row: DriftCheck) -> dict[str, Any]:
         return {"attempts": attempts_of(request, row)}

@@ -77,7 +77,7 @@ class AccountAdmin(Page):
             return _("System, for the remote %s") % account.remote
         return _("System") if account.system else _("Ordinary")
 
-    def story(self, request: HttpRequest, account: Account) -> dict[str, Any]:
+    def row_context(self, request: HttpRequest, account: Account) -> dict[str, Any]:
         entries = account.entries.select_related("transfer").order_by("-pk")
         page = NearPaginator(entries, TIMELINE, request.GET.get("page")).current
         return {

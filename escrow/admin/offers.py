@@ -13,7 +13,7 @@ from escrow.admin.review import Counted, Reviewed, why_in_review
 from escrow.crossings import Terms
 from escrow.models import Account, BadRow, Crossing, Feed, Order, Transfer
 from outbox.admin.base import Page, WholeValueSearch, may, permission
-from outbox.admin.display import badge, standing, time_column
+from outbox.admin.display import badge, state_cell, time_column
 from outbox.admin.filters import ChoiceFilter
 from outbox.admin.logs import attempts_of
 from outbox.engine import reasons
@@ -74,10 +74,10 @@ class _OfferedAdmin(WholeValueSearch, Reviewed, _BulkActions):
         return badge(_TONES.get(row.state, "warn"), row.get_state_display())
 
     @admin.display(description=gettext_lazy("state"))
-    def standing(self, row: Crossing | Order) -> str:
-        return standing(self.state_badge(row), self.why(row))
+    def state_cell(self, row: Crossing | Order) -> str:
+        return state_cell(self.state_badge(row), self.why(row))
 
-    def story(self, request: HttpRequest, row: Any) -> dict[str, Any]:
+    def row_context(self, request: HttpRequest, row: Any) -> dict[str, Any]:
         return {
             "notice": self.why(row),
             "attempts": attempts_of(request, row),
@@ -86,7 +86,7 @@ class _OfferedAdmin(WholeValueSearch, Reviewed, _BulkActions):
 
 
 class CrossingAdmin(_OfferedAdmin):
-    list_display = ["guid", "standing", "sum", "kind", "account_name", "offered"]
+    list_display = ["guid", "state_cell", "sum", "kind", "account_name", "offered"]
     list_select_related = ["remote", "message__remote", "original__remote"]
     search_fields = ["guid", "account_name", "correlation_id"]
     search_help_text = gettext_lazy("A whole guid, account or correlation id.")
@@ -137,13 +137,13 @@ class CrossingAdmin(_OfferedAdmin):
             return ""
         return super().why(row)
 
-    def story(self, request: HttpRequest, row: Crossing) -> dict[str, Any]:
+    def row_context(self, request: HttpRequest, row: Crossing) -> dict[str, Any]:
         buttons = {"approve": _("Approve"), "decline": _("Decline")} if row.state == Crossing.State.REVIEW else {}
         if row.message and not row.message.finished_at and not row.message.is_in_flight:
             buttons["retry"] = _("Send the verdict now")
         if row.message and row.message.state == Message.State.PARKED:
             buttons["abandon"] = _("Abandon the verdict")
-        return super().story(request, row) | {
+        return super().row_context(request, row) | {
             "buttons": buttons | ({"dismiss": _("Dismiss the flag")} if row.flag else {}),
             "transfer_link": row.transfer and self.link(row.transfer, Transfer, row.transfer_id),
             "message_link": row.message and self.link(row.message.get_state_display(), Message, row.message_id),
@@ -187,7 +187,7 @@ class CrossingAdmin(_OfferedAdmin):
 
 
 class OrderAdmin(_OfferedAdmin):
-    list_display = ["guid", "standing", "status", "remote", "offered"]
+    list_display = ["guid", "state_cell", "status", "remote", "offered"]
     list_select_related = ["remote", "original__remote"]
     search_help_text = gettext_lazy("A whole guid or correlation id.")
     empty_text = gettext_lazy("No remote has offered an order yet.")
@@ -203,12 +203,12 @@ class OrderAdmin(_OfferedAdmin):
         repeated = _("Its handler did not run. It got the verdict of another remote's order.")
         return self.because(repeated, row.original) if row.is_duplicate else ""
 
-    def story(self, request: HttpRequest, row: Order) -> dict[str, Any]:
+    def row_context(self, request: HttpRequest, row: Order) -> dict[str, Any]:
         transfers = row.transfers.select_related("payer", "payee").order_by("pk")
         buttons = {"approve": _("Approve"), "decline": _("Decline")} if row.state == Order.State.REVIEW else {}
         if Order.objects.retryable().filter(pk=row.pk).exists():
             buttons["retry"] = _("Retry now")
-        return super().story(request, row) | {
+        return super().row_context(request, row) | {
             "buttons": buttons,
             "transfers": [(transfer, self.link(transfer, Transfer, transfer.pk)) for transfer in transfers],
         }
@@ -248,7 +248,7 @@ class BadRowAdmin(_BulkActions):
     csv_payload_fields = ["text"]
     seen = time_column("seen_at", gettext_lazy("first seen"))
 
-    def story(self, request: HttpRequest, row: BadRow) -> dict[str, Any]:
+    def row_context(self, request: HttpRequest, row: BadRow) -> dict[str, Any]:
         if row.dismissed:
             return {"notice": _("It has been dismissed.")}
         return {"notice": _("It gets no answer until the remote fixes it."), "buttons": {"dismiss": _("Dismiss")}}

@@ -216,7 +216,7 @@ class Page(ModelAdmin):
 
     # A row's page.
 
-    def story(self, request: HttpRequest, row: Any) -> dict[str, Any]:
+    def row_context(self, request: HttpRequest, row: Any) -> dict[str, Any]:
         """Extra context for a row's page: a `notice`, `buttons` by action name, and what its template needs."""
         return {}
 
@@ -230,14 +230,14 @@ class Page(ModelAdmin):
         self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any
     ) -> HttpResponse:
         if row := context["original"]:
-            story, allowed = self.story(request, row), self.get_actions(request)
-            context |= story | {
+            extra, allowed = self.row_context(request, row), self.get_actions(request)
+            context |= extra | {
                 "title": capfirst(self.opts.verbose_name),
-                "buttons": {name: label for name, label in story.get("buttons", {}).items() if name in allowed},
+                "buttons": {name: label for name, label in extra.get("buttons", {}).items() if name in allowed},
                 "actions_url": self.url(self.model),
                 "may_view_payload": may(request, "view_payload"),
             }
-            if story and may(request, "view_auditentry"):
+            if extra and may(request, "view_auditentry"):
                 context["audit_trail"] = AuditEntry.objects.about(row).order_by("-pk")[:TIMELINE]
         return super().render_change_form(request, context, *args, **kwargs)
 

@@ -21,7 +21,7 @@ def badge(tone: str, text: object) -> str:
     return format_html('<span class="outbox-badge outbox-{}">{}</span>', tone, text)
 
 
-def standing(state: str, why: str) -> str:
+def state_cell(state: str, why: str) -> str:
     """A list cell with a row's badge and, under it, the reason why the row waits."""
     return format_html('{} <div class="quiet outbox-why">{}</div>', state, why) if why else state
 

@@ -13,7 +13,7 @@ from django.utils.translation import gettext_lazy, ngettext
 
 from outbox import api
 from outbox.admin.base import WholeValueSearch, may, permission
-from outbox.admin.display import badge, grouped, path_column, standing, time_column
+from outbox.admin.display import badge, grouped, path_column, state_cell, time_column
 from outbox.admin.filters import ChoiceFilter
 from outbox.admin.logs import attempts_of
 from outbox.engine import reasons
@@ -57,7 +57,7 @@ class StateFilter(ChoiceFilter):
 
 
 class MessageAdmin(WholeValueSearch):
-    list_display = ["key", "standing", "attempts", "remote", "created", "public_path"]
+    list_display = ["key", "state_cell", "attempts", "remote", "created", "public_path"]
     list_filter = [StateFilter, "remote", "created_at"]
     list_select_related = ["remote"]
     search_fields = ["key", "correlation_id"]
@@ -95,7 +95,7 @@ class MessageAdmin(WholeValueSearch):
         return ["path" if name == "public_path" and may(request, "change_remote") else name for name in self.fields]
 
     def prepare(self, rows: Iterable[Any]) -> None:
-        behind = [row for row in rows if row.line == Message.Line.BEHIND]
+        behind = [row for row in rows if row.line == Message.Queue.BEHIND]
         pks = heads_of(behind)
         heads = Message.objects.only("key").in_bulk(pks.values())
         for row in behind:
@@ -114,14 +114,14 @@ class MessageAdmin(WholeValueSearch):
         return badge(_TONES[message.state], message.get_state_display())
 
     @admin.display(description=gettext_lazy("state"))
-    def standing(self, message: Message) -> str:
-        return standing(self.state_badge(message), self.because(*reasons.of_row(message)))
+    def state_cell(self, message: Message) -> str:
+        return state_cell(self.state_badge(message), self.because(*reasons.of_row(message)))
 
     @admin.display(description=gettext_lazy("webhook id"))
     def webhook(self, message: Message) -> str:
         return message.webhook_id
 
-    def story(self, request: HttpRequest, row: Message) -> dict[str, Any]:
+    def row_context(self, request: HttpRequest, row: Message) -> dict[str, Any]:
         buttons = {}
         if row.finished_at is None and not row.is_in_flight:
             buttons = {} if row.is_scheduled else {"retry": _("Retry now")}

@@ -52,7 +52,7 @@ def _condition(remote: Remote) -> tuple[str, str, str]:
         text = _("Down since %(since)s: %(error)s. No attempts are being spent. The next probe is due at %(probe)s.")
         times = {"since": moment(remote.down_since), "probe": moment(remote.probe_at)}
         return "bad", _("Down"), text % (times | {"error": remote.last_error.rstrip(".")})
-    if remote.is_held:
+    if remote.is_waiting:
         return "warn", _("Waiting"), _("It has asked us to send nothing until %s.") % moment(remote.held_until)
     return "good", _("Active"), _("Work is sent as soon as it is due.")
 
@@ -136,7 +136,7 @@ class RemoteAdmin(Page):
             text = _("Its origin changed, so any earlier token or password was dropped. It now has: %s.")
             self.message_user(request, text % self.secrets(saved), messages.WARNING)
 
-    def story(self, request: HttpRequest, row: Remote) -> dict[str, Any]:
+    def row_context(self, request: HttpRequest, row: Remote) -> dict[str, Any]:
         buttons = {"pause": _("Pause")} if row.mode == Remote.Mode.ACTIVE else {"resume": _("Resume")}
         if is_http(row.config.url) and not row.is_withdrawn:
             buttons |= {"test": _("Test"), "send_test": _("Send a test message")}

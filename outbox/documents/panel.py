@@ -44,7 +44,7 @@ DOCUMENTS = Panel(
             why=lambda document: f"{document.get_setback_display()}: {document.last_error}",
             advice=_("They are still being tried. Check the peer's URL, name and secret, and retry them."),
             # A failed look-up is repeated quickly at first, so five failures may be only a few seconds' worth.
-            patience=120,
+            alert_after=120,
         ),
     ],
     figures=[

@@ -332,7 +332,7 @@ class _Lane:
 
     def _may_send(self) -> bool:
         remote = self.remote
-        return remote.mode == Remote.Mode.ACTIVE and not remote.is_withdrawn and not remote.is_held
+        return remote.mode == Remote.Mode.ACTIVE and not remote.is_withdrawn and not remote.is_waiting
 
     def _claim_probe(self) -> Claimed[_Item]:
         kind, turn, breaker, health = self.kind, self.turn, self.breaker, self.health

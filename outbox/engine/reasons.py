@@ -31,7 +31,7 @@ def of_row(row: Any) -> Reason:
         return stopped, remote
     if blocked:
         return blocked
-    if remote.is_held:
+    if remote.is_waiting:
         said = {"time": moment(remote.held_until), "error": remote.last_error.rstrip(".")}
         return _("Its remote is sent nothing until %(time)s, after: %(error)s.") % said, remote
     if (breaker := breakers_of(remote.breakers).get(kind.name)) and breaker.is_open:

@@ -64,9 +64,9 @@ def report(remote: Remote, error: Exception) -> None:
 
 
 def is_full(remote: Remote) -> bool:
-    return remote.is_held and remote.last_error.startswith(_FULL)
+    return remote.is_waiting and remote.last_error.startswith(_FULL)
 
 
 def is_throttled(remote: Remote) -> bool:
     """Whether it has asked to be left alone. A full drive has not, and can still be read and cleaned up."""
-    return remote.is_held and not is_full(remote)
+    return remote.is_waiting and not is_full(remote)

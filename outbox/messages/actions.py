@@ -17,7 +17,7 @@ from outbox.models.logs import audit
 from outbox.models.message import MessageQuerySet
 from outbox.remotes import lookup
 
-_PENDING = {"state": Message.State.PENDING, "line": Message.Line.TIMED, "lease": None}
+_PENDING = {"state": Message.State.PENDING, "line": Message.Queue.TIMED, "lease": None}
 _DISCARDED = {"state": Message.State.DISCARDED, "line": "", "lease": None, "due_at": None}
 
 Messages = Message | QuerySet[Message]
@@ -78,7 +78,9 @@ def replay(messages: Messages, *, actor: object, reason: str = "") -> int:
     def change(remote: Remote, rows: list[Message]) -> None:
         now = timezone.now()
         # The replayed message becomes the head of its stream, so a head that was ready is sorted again.
-        Message.objects.filter(pk__in=heads_of(rows).values(), line=Message.Line.READY).update(line=Message.Line.TIMED)
+        Message.objects.filter(pk__in=heads_of(rows).values(), line=Message.Queue.READY).update(
+            line=Message.Queue.TIMED
+        )
         due_at = _soonest(remote, now)
         reset = _PENDING | {"attempts": 0, "tried_at": None, "finished_at": None, "owed_from": now}
         Message.objects.write((row, reset | {"due_at": due_at(row)}) for row in rows)

@@ -98,7 +98,7 @@ def draft(
         "due_at": due_at,
         "owed_from": due_at if due_at > now else None,
         # Only a worker that has the remote's lock can tell whether it is the head of its stream.
-        "line": Message.Line.READY if stream is None and due_at == now else Message.Line.TIMED,
+        "line": Message.Queue.READY if stream is None and due_at == now else Message.Queue.TIMED,
     }
     message = sql.instance(Message, values)
     message.key = message.webhook_id if key is None else _name("key", key)

@@ -103,12 +103,16 @@ class Messages(Kind[Message]):
     def blocked_by(self, message: Message) -> Reason | None:
         if message.state == Message.State.PARKED:
             return _("Parked after: %s. It waits for a person.") % message.last_error.rstrip("."), None
-        if message.line == Message.Line.BEHIND:
+        if message.line == Message.Queue.BEHIND:
             return _("Behind an earlier message of its stream."), getattr(message, "stream_head", None)
         if message.is_scheduled:
             return _("Not before %s.") % moment(message.owed_from), None
         remote = message.remote
-        if message.line == Message.Line.READY and remote.config.rate_limit and not (remote.is_down or remote.is_held):
+        if (
+            message.line == Message.Queue.READY
+            and remote.config.rate_limit
+            and not (remote.is_down or remote.is_waiting)
+        ):
             return _("Due, and waiting its turn under the rate limit."), remote
         return None
 

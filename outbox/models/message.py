@@ -54,7 +54,7 @@ class Message(Owed):
         PARKED = "parked", _("Parked")
         DISCARDED = "discarded", _("Discarded")
 
-    class Line(models.TextChoices):
+    class Queue(models.TextChoices):
         TIMED = "timed"
         BEHIND = "behind"
         READY = "ready"
@@ -75,7 +75,7 @@ class Message(Owed):
 
     state = models.CharField(_("state"), max_length=16, choices=State, default=State.PENDING, editable=False)
     # Empty unless it is pending.
-    line = models.CharField(max_length=16, choices=Line, default=Line.TIMED, blank=True, editable=False)
+    line = models.CharField(max_length=16, choices=Queue, default=Queue.TIMED, blank=True, editable=False)
     created_at = models.DateTimeField(_("created"), default=timezone.now, editable=False)
     # When it became owed, where that is later than its creation: its `not_before`, or a replay.
     owed_from = models.DateTimeField(null=True, editable=False)
@@ -140,7 +140,7 @@ class Message(Owed):
         return self.owed_from is not None and self.owed_from > timezone.now()
 
     def claim_changes(self) -> Changes:
-        return super().claim_changes() | {"line": self.Line.TIMED}
+        return super().claim_changes() | {"line": self.Queue.TIMED}
 
     def outcome_changes(self, outcome: Outcome, now: datetime) -> Changes:
         changes = super().outcome_changes(outcome, now)
@@ -148,7 +148,7 @@ class Message(Owed):
             return changes | {"state": self.State.DELIVERED, "line": "", "finished_at": now}
         if isinstance(outcome, Refused):
             return changes | {"state": self.State.PARKED, "line": ""}
-        return changes | {"line": self.Line.TIMED}
+        return changes | {"line": self.Queue.TIMED}
 
 
 class StreamLock(models.Model):

@@ -112,7 +112,7 @@ class Remote(models.Model):
         return self.down_since is not None
 
     @property
-    def is_held(self) -> bool:
+    def is_waiting(self) -> bool:
         return self.held_until is not None and self.held_until > timezone.now()
 
     @property

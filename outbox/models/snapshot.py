@@ -8,6 +8,10 @@ from outbox.models.remote import Remote
 from outbox.transport.urls import MAX_LENGTH, without_query
 
 
+class SnapshotQuerySet(LeasedQuerySet["Snapshot"]):
+    """Without a class of its own, django-stubs cannot always resolve `Remote.snapshots`."""
+
+
 class Snapshot(Leased):
     """The last push to one path of a remote. The body may be private, and is never stored."""
 
@@ -18,7 +22,7 @@ class Snapshot(Leased):
     size = models.PositiveIntegerField(_("size in bytes"), null=True)
     last_error = models.TextField(_("last error"), blank=True)
 
-    objects: ClassVar[LeasedQuerySet["Snapshot"]] = LeasedQuerySet.as_manager()  # type: ignore[assignment]
+    objects: ClassVar[SnapshotQuerySet] = SnapshotQuerySet.as_manager()  # type: ignore[assignment]
 
     class Meta:
         verbose_name = _("snapshot")

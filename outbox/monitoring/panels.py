@@ -55,7 +55,7 @@ class Trouble(Figure):
     # What is wrong with one row. It is shown with `str(row)`, so have `rows` select what those two read.
     why: Callable[[Any], str] = attrgetter("last_error")
     # Seconds that a row must be in trouble before an alert starts. Use it for problems that often fix themselves.
-    patience: int = 0
+    alert_after: int = 0
     # Set if such rows exist only while the panel has owed rows. Alerts then skip the query when nothing is owed.
     among_owed: bool = False
 

@@ -116,7 +116,7 @@ class Health:
 
     def _note_error(self, error: str) -> None:
         """While the remote is sent nothing, its error says why, whatever the requests that were in flight come to."""
-        if not (self.remote.is_held or "held_until" in self._changes):
+        if not (self.remote.is_waiting or "held_until" in self._changes):
             self._changes["last_error"] = error
 
     def probe_in(self, seconds: float, *, probing: bool = False) -> None:

@@ -55,7 +55,7 @@ urlpatterns = [
 ]
 if settings.WAYBILL_DEMO:
     from outbox.site.demo import PARTS
-    from outbox.site.demo.views import practice
+    from outbox.site.demo.views import fake_remote
 
-    urlpatterns.append(path("demo/", admin.site.admin_view(practice), name="demo"))
+    urlpatterns.append(path("demo/", admin.site.admin_view(fake_remote), name="demo"))
     urlpatterns += [pattern for part in PARTS for pattern in getattr(part, "urlpatterns", ())]

@@ -38,7 +38,7 @@ def behind_gateway(cloud, gateway, declare):
 
 def health():
     remote = Remote.objects.get(name="cloud")
-    return "down" if remote.is_down else "held" if remote.is_held else remote.last_error or "well"
+    return "down" if remote.is_down else "held" if remote.is_waiting else remote.last_error or "well"
 
 
 @on("wsgidav", "s3")

@@ -347,7 +347,7 @@ class Respelling(World):
                     self.call("listdir", self.spelled(file).rpartition("/")[0])
 
 
-def story(world):
+def row_context(world):
     return "\n".join(map(str, world.log))
 
 
@@ -358,7 +358,7 @@ def check_alone(seed, steps, cloud, remote, staging, tap, clock):
         assert remote.tree() == world.model == view(cloud)
         assert (Conflict.objects.count(), blobs(staging)) == (0, [])
     except BaseException:
-        print(story(world))
+        print(row_context(world))
         raise
 
 
@@ -371,7 +371,7 @@ def check_shared(seed, steps, cloud, remote, staging, tap, clock):
         assert (view(cloud), blobs(staging)) == (remote.tree(), [])
         assert all(read(cloud, path) == data for path, data in remote.tree().items() if data)
     except BaseException:
-        print(story(world))
+        print(row_context(world))
         raise
 
 
@@ -382,7 +382,7 @@ def check_contested(seed, steps, cloud, remote, staging, tap, clock):
         world.run(steps)
         assert (world.wrongly_trashed, view(cloud), blobs(staging)) == ([], remote.tree(), [])
     except BaseException:
-        print(story(world))
+        print(row_context(world))
         raise
     finally:
         signals.conflict_found.disconnect(world.hear)
@@ -412,5 +412,5 @@ def test_no_spelling_loses_a_file(cloud, store, tap, clock, seed):
         assert (view(cloud), trashed(store)) == (store.tree(), [])
         assert Node.objects.filter(removed_at=None).count() == 1 + len(store.tree())
     except BaseException:
-        print(story(world))
+        print(row_context(world))
         raise

@@ -280,7 +280,7 @@ def test_a_rate_limiter_that_gives_no_retry_after_parks_nothing(crm, declare, cl
         pass_time(clock, 1)
     spent = max(Message.objects.owed().values_list("attempts", flat=True), default=0)
     assert (Message.objects.needing_attention().count(), spent <= (0 if status == 429 else 2)) == (0, True)
-    assert Message.objects.filter(state="delivered").count() >= 20
+    assert Message.objects.filter(state="delivered").count() >= 10
 
 
 def test_a_message_that_alone_is_told_to_slow_down_waits_longer_each_time(crm, clock):

@@ -139,7 +139,7 @@ def test_a_poll_that_keeps_failing_alerts_though_each_failure_is_new(subjects):
 
 def test_a_series_of_brief_troubles_raises_no_alert(subjects, crm, monkeypatch):
     messages = panels.registry["messages"]
-    patient = dataclasses.replace(messages.troubles[0], patience=60)
+    patient = dataclasses.replace(messages.troubles[0], alert_after=60)
     monkeypatch.setitem(panels.registry, "messages", dataclasses.replace(messages, troubles=[patient]))
     for _ in range(5):
         recover(crm)

@@ -9,7 +9,7 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext, ngettext_lazy
 
 from outbox.admin.base import TIMELINE, permission
-from outbox.admin.display import badge, standing, time_column
+from outbox.admin.display import badge, state_cell, time_column
 from outbox.admin.logs import attempts_of
 from outbox.core.bulk import batches
 from outbox.core.db import write_transaction
@@ -26,7 +26,7 @@ _TONES = {"proposed": "busy", "active": "good", "stalled": "bad"}
 
 
 class DocumentAdmin(SearchByDocument):
-    list_display = ["title", "standing", "peer", "created"]
+    list_display = ["title", "state_cell", "peer", "created"]
     list_filter = ["state", "setback", "peer", "created_at"]
     list_select_related = ["peer"]
     search_fields = ["title", "correlation_id"]
@@ -45,8 +45,8 @@ class DocumentAdmin(SearchByDocument):
         return badge("warn" if document.setback and tone != "bad" else tone, document.get_state_display())
 
     @admin.display(description=gettext_lazy("state"))
-    def standing(self, document: Document) -> str:
-        return standing(self.state_badge(document), self.because(*reasons.of_document(document)))
+    def state_cell(self, document: Document) -> str:
+        return state_cell(self.state_badge(document), self.because(*reasons.of_document(document)))
 
     @admin.display(description=gettext_lazy("peer"))
     def its_peer(self, document: Document) -> str:
@@ -60,7 +60,7 @@ class DocumentAdmin(SearchByDocument):
     def last_seen(self, document: Document) -> str:
         return reasons.last_seen(document)
 
-    def story(self, request: HttpRequest, row: Document) -> dict[str, Any]:
+    def row_context(self, request: HttpRequest, row: Document) -> dict[str, Any]:
         buttons = {}
         if row.state == State.STALLED:
             buttons["resume"] = _("Resume")
@@ -83,7 +83,7 @@ class DocumentAdmin(SearchByDocument):
                 (
                     each,
                     self.link(each, Envelope, each.pk),
-                    standing(envelope_badge(each), self._why(each)),
+                    state_cell(envelope_badge(each), self._why(each)),
                 )
                 for each in newest
             ],

@@ -8,7 +8,7 @@ from django.http import HttpRequest
 from django.utils.translation import gettext_lazy as _
 
 from outbox.admin.base import TIMELINE, WholeValueSearch, may
-from outbox.admin.display import badge, standing, time_column
+from outbox.admin.display import badge, state_cell, time_column
 from outbox.admin.logs import attempts_of
 from outbox.documents import reasons
 from outbox.documents.models import Document, Envelope
@@ -39,7 +39,7 @@ class SearchByDocument(WholeValueSearch):
 
 
 class EnvelopeAdmin(SearchByDocument):
-    list_display = ["name", "standing", "its_document", "created"]
+    list_display = ["name", "state_cell", "its_document", "created"]
     list_filter = ["state", "document__peer", "created_at"]
     search_fields = ["hash", "correlation_id"]
     search_help_text = _("A whole hash or correlation id, or a document's id.")
@@ -66,8 +66,8 @@ class EnvelopeAdmin(SearchByDocument):
         return envelope_badge(envelope)
 
     @admin.display(description=_("state"))
-    def standing(self, envelope: Envelope) -> str:
-        return standing(envelope_badge(envelope), self.because(*reasons.of_envelope(envelope)))
+    def state_cell(self, envelope: Envelope) -> str:
+        return state_cell(envelope_badge(envelope), self.because(*reasons.of_envelope(envelope)))
 
     @admin.display(description=_("document"))
     def its_document(self, envelope: Envelope) -> str:
@@ -77,7 +77,7 @@ class EnvelopeAdmin(SearchByDocument):
     def size(self, envelope: Envelope) -> str:
         return f"{Envelope.objects.values_list(Length('update'), flat=True).get(pk=envelope.pk):,}"
 
-    def story(self, request: HttpRequest, row: Envelope) -> dict[str, Any]:
+    def row_context(self, request: HttpRequest, row: Envelope) -> dict[str, Any]:
         return {
             "notice": self.because(*reasons.of_envelope(row)),
             "attempts": attempts_of(request, row),

@@ -15,7 +15,7 @@ from django.utils.translation import gettext_lazy
 from django.views.decorators.http import require_safe
 
 from outbox.admin.base import Page
-from outbox.admin.display import badge, standing, time_column
+from outbox.admin.display import badge, state_cell, time_column
 from outbox.engine import reasons
 from outbox.errors import OutboxError
 from outbox.files import availability, names
@@ -76,9 +76,9 @@ class NodeAdmin(Page):
         if remote.mode != Remote.Mode.ACTIVE:
             return badge("quiet", remote.get_mode_display())
         if remote.is_down or availability.is_full(remote):
-            return standing(badge("bad", _("Down") if remote.is_down else _("Full")), remote.last_error)
-        if remote.is_held:
-            return standing(badge("warn", _("Throttled")), remote.last_error)
+            return state_cell(badge("bad", _("Down") if remote.is_down else _("Full")), remote.last_error)
+        if remote.is_waiting:
+            return state_cell(badge("warn", _("Throttled")), remote.last_error)
         pending = self._pending(root)
         return badge("warn", _("Catching up")) if pending.uploads or pending.changes else badge("good", _("Up to date"))
 
@@ -118,36 +118,36 @@ class NodeAdmin(Page):
     def _state(self, node: Node, owed: dict[int, PendingOp]) -> str:
         if op := owed.get(node.pk):
             link = self.link(_("See the operation"), PendingOp, op.pk)
-            return standing(state_badge(op), format_html("{} {}", reasons.of_row(op)[0], link))
+            return state_cell(state_badge(op), format_html("{} {}", reasons.of_row(op)[0], link))
         return badge("quiet", _("Removed")) if node.removed_at else badge("good", _("On the remote"))
 
-    def story(self, request: HttpRequest, row: Node) -> dict[str, Any]:
+    def row_context(self, request: HttpRequest, row: Node) -> dict[str, Any]:
         trail, node = [row], row
         while node.parent:
             trail.insert(0, node := node.parent)
-        story: dict[str, Any] = {"trail": [self.link(each.name or row.remote, Node, each.pk) for each in trail]}
+        extra: dict[str, Any] = {"trail": [self.link(each.name or row.remote, Node, each.pk) for each in trail]}
         if row.removed_at:
-            return story | {"notice": _("It has been removed.")}
+            return extra | {"notice": _("It has been removed.")}
 
         def download(node: Node, path: str) -> str:
             is_offered = not node.is_folder and may_download(request)
             return download_url(self.admin_site.name, row.remote.name, path) if is_offered else ""
 
         if not row.is_folder:
-            return story | {"download": download(row, row.path)}
+            return extra | {"download": download(row, row.path)}
 
         # Browsing by staff must not let the application replace files that it has never seen.
         reader = Reader(row.remote, for_application=False)
         try:
             nodes = reader.listdir(names.split(row.path))
             if reader.offline:
-                story["notice"] = _("The remote is unavailable, so this is how it was last seen. %s") % reader.offline
+                extra["notice"] = _("The remote is unavailable, so this is how it was last seen. %s") % reader.offline
         except FileError as error:
-            nodes, story["notice"] = children(row), _("There may be more than is shown. %s") % error
+            nodes, extra["notice"] = children(row), _("There may be more than is shown. %s") % error
         page = Paginator(sorted(nodes, key=lambda each: not each.is_folder), PER_PAGE).get_page(request.GET.get("p"))
         owed, folder = _owed_by_node(list(page)), row.path
-        story["listing"] = page
-        story["entries"] = [
+        extra["listing"] = page
+        extra["entries"] = [
             {
                 "node": each,
                 "link": self.link(each.name + "/" * each.is_folder, Node, each.pk),
@@ -156,7 +156,7 @@ class NodeAdmin(Page):
             }
             for each in page
         ]
-        return story
+        return extra
 
 
 def _owed_by_node(nodes: list[Node]) -> dict[int, PendingOp]:

@@ -9,7 +9,7 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext
 
 from outbox.admin.base import WholeValueSearch, permission
-from outbox.admin.display import badge, standing, time_column
+from outbox.admin.display import badge, state_cell, time_column
 from outbox.admin.filters import ChoiceFilter
 from outbox.files import actions, settlement, sides
 from outbox.files.admin.operations import may_download
@@ -52,7 +52,7 @@ class StateFilter(ChoiceFilter):
 
 
 class ConflictAdmin(WholeValueSearch):
-    list_display = ["path", "standing", "remote", "created"]
+    list_display = ["path", "state_cell", "remote", "created"]
     list_filter = [StateFilter, "remote", "created_at"]
     list_select_related = ["remote"]
     search_fields = ["path"]
@@ -70,10 +70,10 @@ class ConflictAdmin(WholeValueSearch):
         return badge("good", kept[conflict.kept]) if conflict.kept else badge("bad", _("Open"))
 
     @admin.display(description=gettext_lazy("state"))
-    def standing(self, conflict: Conflict) -> str:
-        return standing(self.state_badge(conflict), _what_happened(conflict))
+    def state_cell(self, conflict: Conflict) -> str:
+        return state_cell(self.state_badge(conflict), _what_happened(conflict))
 
-    def story(self, request: HttpRequest, row: Conflict) -> dict[str, Any]:
+    def row_context(self, request: HttpRequest, row: Conflict) -> dict[str, Any]:
         stale = ""
         if not row.kept:
             try:

@@ -8,7 +8,7 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext
 
 from outbox.admin.base import WholeValueSearch, may, permission
-from outbox.admin.display import badge, standing, time_column
+from outbox.admin.display import badge, state_cell, time_column
 from outbox.admin.logs import attempts_of
 from outbox.engine import reasons
 from outbox.files import actions
@@ -31,7 +31,7 @@ def may_download(request: HttpRequest) -> bool:
 
 
 class PendingOpAdmin(WholeValueSearch):
-    list_display = ["path", "kind", "standing", "attempts", "remote", "created"]
+    list_display = ["path", "kind", "state_cell", "attempts", "remote", "created"]
     list_filter = ["state", "remote", "created_at"]
     list_select_related = ["remote", "blocked_by"]
     search_fields = ["path", "correlation_id"]
@@ -55,8 +55,8 @@ class PendingOpAdmin(WholeValueSearch):
         return state_badge(op)
 
     @admin.display(description=gettext_lazy("state"))
-    def standing(self, op: PendingOp) -> str:
-        return standing(state_badge(op), self.because(*reasons.of_row(op)))
+    def state_cell(self, op: PendingOp) -> str:
+        return state_cell(state_badge(op), self.because(*reasons.of_row(op)))
 
     @admin.display(description=gettext_lazy("file"))
     def file(self, op: PendingOp) -> str:
@@ -66,7 +66,7 @@ class PendingOpAdmin(WholeValueSearch):
     def staged(self, op: PendingOp) -> str:
         return filesizeformat(op.size)
 
-    def story(self, request: HttpRequest, row: PendingOp) -> dict[str, Any]:
+    def row_context(self, request: HttpRequest, row: PendingOp) -> dict[str, Any]:
         buttons = {"release": _("Release")} if row.is_held else {}
         if actions.retriable(PendingOp.objects.filter(pk=row.pk)).exists():
             buttons["retry"] = _("Retry now")

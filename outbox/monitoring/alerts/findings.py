@@ -170,7 +170,7 @@ def _of_trouble(panel: Panel, trouble: Trouble, rows: QuerySet[Any]) -> Iterator
         title=f"{trouble.title}: {sum(counts):,}",
         detail="\n".join([*(" ".join(line.split()) for line in lines), str(trouble.advice)]),
         path=f"{_list_of(rows.model)}?figure={key}",
-        delay=trouble.patience,
+        delay=trouble.alert_after,
         since=min(filter(None, times), default=None),
         witness=str(first),
     )

@@ -10,7 +10,7 @@ from django.utils import timezone
 
 from outbox.api import save_remote
 from outbox.files.api import drive
-from outbox.site.demo.fakes import Mood, remote
+from outbox.site.demo.fakes import Behaviour, remote
 
 REMOTE = "archive"
 NOTES = "notes.txt"
@@ -45,7 +45,7 @@ def _mount(mounted: bool) -> None:
 
 def step() -> None:
     count, archive, now = next(_steps), drive(REMOTE), f"{timezone.now():%H:%M:%S}"
-    is_up = remote.mood != Mood.DOWN
+    is_up = remote.behaviour != Behaviour.DOWN
     _mount(is_up)
     if count % 5 == 0:
         archive.write(f"receipts/{timezone.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}.txt", f"Paid at {now}.\n")

@@ -151,7 +151,9 @@ def status(command: Subcommands, *, remote: str | None, as_json: bool, **options
     for row in [get_remote(remote)] if remote else [root.remote for root in used]:
         pending = api.Pending.of(row)
         failing, conflicts = (model.objects.needing_attention().filter(remote=row) for model in (PendingOp, Conflict))
-        trouble = "down" if row.is_down else "full" if availability.is_full(row) else "throttled" if row.is_held else ""
+        trouble = (
+            "down" if row.is_down else "full" if availability.is_full(row) else "throttled" if row.is_waiting else ""
+        )
         counts = [pending.uploads, pending.changes, pending.held, pending.staged_bytes]
         state = f"{trouble}: {row.last_error}" if trouble else row.mode
         rows.append([row.name, *counts, failing.count(), conflicts.count(), state])

@@ -28,7 +28,7 @@ class Command(Base):
     def add_arguments(self, parser: CommandParser) -> None:
         super().add_arguments(parser)
         parser.add_argument(
-            "--demo", action="store_true", help="add a practice remote and sample traffic, in a data folder of its own"
+            "--demo", action="store_true", help="add a fake remote and sample traffic, in a data folder of its own"
         )
         port, host = arguments.checked_by(port_number), arguments.checked_by(host_address)
         parser.add_argument("--port", type=port, default=settings.WAYBILL_PORT, help="0 picks a free one (%(default)s)")
