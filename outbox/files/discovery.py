@@ -71,7 +71,7 @@ def changes_from(node: Node, entry: Entry, *, for_application: bool) -> dict[str
         if for_application or not node.seen_version:
             changes["seen_version"] = entry.version
     if not entry.is_folder and for_application and not node.base_version:
-        changes["base_version"] = entry.version
+        changes |= {"base_version": entry.version, "created_at": timezone.now()}
     return changes
 
 
@@ -146,14 +146,13 @@ def refresh(
             return look_up(path, only)
         if (listed := backend.listdir(path)) is None:
             return None
-        # nginx leaves names that start with a dot out of its listings, so ask about those that we know.
-        hidden = {name for name in [*before.remote, *also] if name.startswith(".")} - {each.name for each in listed}
+        unlisted = {*before.remote, *also} - {each.name for each in listed}
         above = path.split("/") if path else []
         entries = {each.name: each for each in listed if not names.problem([*above, each.name])}
         ours = before.remote.keys() | before.arriving
         unsent = [name for name, node in before.local.items() if not node.is_on_remote]
         matches = matching.stored_as(backend, path, [*ours, *unsent, *also], entries)
-        entries |= {name: each for name in hidden - matches.keys() if (each := backend.stat(names.join(path, name)))}
+        entries |= matching.hidden(backend, path, unlisted - matches.keys())
         # Our own files are compared under the spellings that their rows have.
         for name in matches.keys() & ours:
             entries[name] = matches[name]

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from django.db.models import Q
 
-from outbox.files import changes, conflicts, discovery, names, queue, tree
+from outbox.files import changes, conflicts, discovery, names, queue, staging, tree
 from outbox.files.backends.base import Backend, Entry
 from outbox.files.models import Node, PendingOp
 
@@ -23,7 +23,10 @@ def refresh(backend: Backend, folder: Node, only: str | None, *, for_application
         # The application asked about one name, so the other files in this listing get no baseline.
         matches = discovery.refresh(backend, folder, None, for_application=False, also=[ambiguous.name]) or {}
         _store_spellings(folder, matches)
-        stored = matches[ambiguous.name].name if ambiguous.name in matches else only
+        stored = matches[ambiguous.name].name if ambiguous.name in matches else ambiguous.name
+        if not tree.occupant(folder.pk, stored):
+            # The listing has added all that is new, so this is one of our files under another spelling.
+            return True
         return discovery.refresh(backend, folder, stored, for_application=for_application, is_stored=True) is not None
     _store_spellings(folder, matches or {})
     return matches is not None
@@ -69,7 +72,7 @@ def _forget_duplicate(extra: Node, kept: Node, version: str) -> bool:
     tree.forget(nodes)
     if kept.removed_at:
         return True
-    if extra.base_version == version != kept.base_version:
+    if extra.base_version == version != kept.base_version and not staging.staged_blob(kept):
         # The application has seen this content under the other spelling.
         fields = ("base_version", "base_size", "base_sha256", "seen_version")
         kept.write(**{field: getattr(extra, field) for field in fields})

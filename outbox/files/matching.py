@@ -20,6 +20,12 @@ def has_other_spellings(backend: Backend, folder: str, name: str) -> bool:
     return any(backend.stat(names.join(folder, other)) for other in sorted(others) if not names.problem([other]))
 
 
+def hidden(backend: Backend, folder: str, unlisted: Iterable[str]) -> dict[str, Entry]:
+    """Look up the names that start with a dot, because nginx leaves those out of its listings."""
+    dotted = (name for name in unlisted if name.startswith("."))
+    return {name: entry for name in dotted if (entry := backend.stat(names.join(folder, name)))}
+
+
 def stored_as(backend: Backend, folder: str, known: Iterable[str], listing: Mapping[str, Entry]) -> dict[str, Entry]:
     """Map each known name that is missing from a listing to the listed entry that the remote resolves it to."""
     if not (missing := set(known) - listing.keys()):
@@ -37,4 +43,8 @@ def stored_as(backend: Backend, folder: str, known: Iterable[str], listing: Mapp
             matches[name] = candidates[0]
         elif (stored := backend.stored_name(path) or "") in listing:
             matches[name] = listing[stored]
+    if matches:
+        # A name that has arrived since the listing is a file of its own, and not another spelling.
+        arrived = {entry.name for entry in backend.listdir(folder) or ()}
+        matches = {name: entry for name, entry in matches.items() if name not in arrived}
     return matches

@@ -210,7 +210,10 @@ def _rebase(before: Node, entry: Entry, sha256: str, size: int) -> None:
         node = Node.objects.get(pk=before.pk)
         if node.base_version == before.base_version and not node.removed_at and not staged_blob(node):
             base = {"base_version": entry.version, "base_sha256": sha256, "base_size": size}
-            node.write(**discovery.changes_from(node, entry, for_application=True) | base)
+            changes = discovery.changes_from(node, entry, for_application=True) | base
+            if entry.version != node.base_version:
+                changes["created_at"] = timezone.now()
+            node.write(**changes)
 
 
 def children(folder: Node) -> list[Node]:

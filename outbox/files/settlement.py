@@ -10,7 +10,7 @@ from django.utils import timezone
 
 from outbox.core import bulk
 from outbox.files import changes, conflicts, names, queue, sides, staging, tree
-from outbox.files.errors import FileError
+from outbox.files.errors import FileError, StagingError
 from outbox.files.models import Conflict, Node, PendingOp
 from outbox.files.reader import Reader
 from outbox.files.sides import Choice, Side
@@ -89,6 +89,18 @@ def missing(conflict: Conflict, keep: str) -> str:
     return "" if conflict.theirs_shown or is_deletion else sides.what_changed(THEIRS, None)
 
 
+def _unreadable(kept: Node | None) -> str:
+    """Why the staged bytes of the side to keep cannot be uploaded; empty if they can, or if there are none."""
+    nodes = [kept, *tree.descendants(kept, "parent")] if kept else []
+    try:
+        for node in nodes:
+            if blob := staging.staged_blob(node):
+                staging.open_blob(blob).close()
+    except StagingError as error:
+        return str(error)
+    return ""
+
+
 def keep_one(conflict: Conflict, keep: str, reader: Reader, *, actor: object, reason: str) -> str:
     """Keep "ours" or "theirs", if both are as this instance shows them. Returns why it was not done, or ""."""
     try:
@@ -111,12 +123,14 @@ def keep_one(conflict: Conflict, keep: str, reader: Reader, *, actor: object, re
         if change := _change(conflict, ours, theirs):
             _record(conflict, ours, theirs, change=change)
             return change
-        if why := missing(conflict, keep):
+        if why := missing(conflict, keep) or _unreadable(copy if keep == Keep.OURS else there):
             return why
         if copy and keep == Keep.OURS:
             folder = tree.at(conflict.remote_id, path[:-1])
             if not folder or not folder.is_folder or copy in tree.walk(conflict.remote_id, path[:-1]):
                 return "Its folder is gone. Keep both, and move our copy where it should be."
+            if discarded and discarded in tree.walk(conflict.remote_id, names.split(copy.path)):
+                return "Our copy is inside theirs. Keep both, or move it out first."
         if discarded:
             changes.remove(discarded)
             PendingOp.objects.queued().filter(node=discarded).update(settles=conflict)

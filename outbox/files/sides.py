@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from outbox.files import names, staging, tree
-from outbox.files.backends.base import Backend, Entry
+from outbox.files.backends.base import Backend, Entry, Failed, Offline
 from outbox.files.contents import LARGE, RemoteFile
 from outbox.files.models import Node
 
@@ -52,6 +52,16 @@ def on_remote(backend: Backend, path: str, entry: Entry | None = None) -> Side |
         return Side(is_folder=True, size=sum(each.size for each in files.values()), version=version)
     sha256 = RemoteFile(backend, path, entry).sha256 if entry.size <= LARGE else ""
     return Side(size=entry.size, version=entry.version, sha256=sha256)
+
+
+def as_found(backend: Backend, path: str, entry: Entry) -> Side | None:
+    """Their side of a new conflict. If we may not read it, the entry alone describes it, so that our work goes on."""
+    try:
+        return on_remote(backend, path, entry)
+    except Offline:
+        raise
+    except Failed:
+        return Side(is_folder=True) if entry.is_folder else Side(size=entry.size, version=entry.version)
 
 
 def known(node: Node) -> Side:

@@ -97,7 +97,7 @@ class Step:
             if collision.theirs:
                 path = collision.folder or self.op.target
                 collision.theirs = self._as_stored(path, collision.theirs)
-                collision.side = sides.on_remote(self.backend, path, collision.theirs)
+                collision.side = sides.as_found(self.backend, path, collision.theirs)
             raise
 
     def _as_stored(self, path: str, entry: Entry) -> Entry:
@@ -332,7 +332,7 @@ class Step:
         spared: dict[str, Entry] = {}
         pieces = self._unchanged(self.op.source, entry, spared, listed=True)
         reported = itertools.islice(spared.items(), MAX_SPARED)
-        spared_sides = {path: sides.on_remote(self.backend, path, each) for path, each in reported}
+        spared_sides = {path: sides.as_found(self.backend, path, each) for path, each in reported}
         for piece in pieces:
             self._trash_piece(piece)
             # From here on the trash is half done, whatever happens to the next piece.
@@ -363,7 +363,9 @@ class Step:
         """A folder's entries, under the spellings that our nodes have for them."""
         entries = {each.name: each for each in self.backend.listdir(path) or ()}
         known = self._names_in.get(folder.pk, set()) if folder else set()
-        for name, entry in matching.stored_as(self.backend, path, known, entries).items():
+        matches = matching.stored_as(self.backend, path, known, entries)
+        entries |= matching.hidden(self.backend, path, known - entries.keys() - matches.keys())
+        for name, entry in matches.items():
             if entry.name in entries and entry.name not in known:
                 entries[name] = entries.pop(entry.name)
         return entries

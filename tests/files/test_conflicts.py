@@ -7,6 +7,7 @@ import pytest
 
 from outbox.api import InvalidArgument
 from outbox.files import api, signals, testing
+from outbox.files.backends.base import Failed
 from outbox.files.models import Conflict, PendingOp
 from outbox.files.reader import Reader
 from outbox.models import AuditEntry
@@ -218,3 +219,23 @@ def test_a_repeated_folder_rename_knows_its_work_when_the_old_name_is_used_again
     remote.write("inbox/b", b"theirs")
     drains()
     assert (remote.tree(), conflicts()) == ({"done": None, "done/a": b"ours", "inbox": None, "inbox/b": b"theirs"}, [])
+
+
+@pytest.mark.parametrize(("theirs", "method"), [("a", "read"), ("a/x", "listdir")])
+def test_a_strangers_unreadable_file_or_folder_is_a_conflict(cloud, remote, tap, theirs, method):
+    cloud.write("a", b"ours")
+    remote.write(theirs, b"a stranger's")
+    tap.refuse(method, Failed("Permission denied"), "a")
+    drains()
+    assert (owed(), conflicts(), plain(remote.tree())["a (!)"]) == ([], [("taken", "a")], b"ours")
+    with pytest.raises(api.FileError, match="Permission denied"):
+        api.settle(Conflict.objects.get(), "ours", actor="ann")
+    assert api.settle(Conflict.objects.get(), "both", actor="ann") == 1
+
+
+def test_trashing_a_folder_spares_an_edited_dot_file(cloud, store):
+    synced(cloud, **{"d/.env": b"ours", "d/x": b"x"})
+    cloud.trash("d")
+    store.write("d/.env", b"their edit")
+    drains()
+    assert (store.tree(), trashed(store), owed()) == ({"d": None, "d/.env": b"their edit"}, [b"x"], [])

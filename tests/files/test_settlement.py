@@ -174,6 +174,33 @@ def test_a_folder_goes_only_with_the_content_that_was_shown(cloud, remote, keep,
     assert (remote.tree(), view(cloud)) == ({"a": None} | left,) * 2
 
 
+def test_our_copy_cannot_be_kept_while_it_is_inside_their_folder(cloud, remote):
+    cloud.write("a", b"ours")
+    remote.write("a/y", b"they")
+    drains(2)
+    cloud.rename(Conflict.objects.get().ours.path, "a/mine")
+    drains(2)
+    for told in ("Theirs has changed", "Our copy is inside theirs"):
+        with pytest.raises(api.FileError, match=told):
+            settle("ours")
+    assert (owed(), view(cloud)) == ([], {"a": None, "a/mine": b"ours", "a/y": b"they"})
+
+
+@pytest.mark.parametrize("keep", ["ours", "theirs"])
+def test_a_side_whose_staged_bytes_are_lost_cannot_be_kept(cloud, remote, conflict, staging, keep):
+    path = conflict.ours.path if keep == "ours" else "a"
+    read(cloud, path)
+    cloud.write(path, b"next")
+    with pytest.raises(api.FileError, match="later save by the application"):
+        settle(keep)
+    for blob in staging.iterdir():
+        blob.unlink()
+    with pytest.raises(api.FileError, match="cannot read the staged bytes"):
+        settle(keep)
+    drains(2)
+    assert (plain(remote.tree()), Conflict.objects.get().kept) == ({"a": b"they", "a (!)": b"ours"}, "")
+
+
 def test_the_sides_are_found_after_their_folder_is_renamed(cloud, remote):
     conflict = make_conflict(cloud, remote, "old/a")
     cloud.rename("old", "new")

@@ -11,9 +11,10 @@ from django.db import connection
 from outbox.files import api, discovery
 from outbox.files.backends.base import Entry, Failed
 from outbox.files.backends.webdav import WebDAV
-from outbox.files.models import Conflict, Node
+from outbox.files.models import Conflict, Node, PendingOp
 from tests.files.fixtures import ONCE
-from tests.files.support import conflicts, drains, lose_the_answer, owed, plain, read, synced, trashed, view
+from tests.files.support import conflicts, drains, lose_the_answer, owed, plain, read, run_once, synced, trashed, view
+from tests.files.test_repeats import send_without_answer
 
 # By store: how it stores a name, and another spelling of it.
 NAMES = {"IgnoringCase": ("café", "Café"), "Normalising": ("café", normalize("NFD", "café"))}
@@ -182,6 +183,66 @@ def test_a_file_that_the_server_stores_under_another_name_is_still_ours(cloud, s
     cloud.trash("folder")
     ends_as(cloud, store, {name: b"new"}, [b"trashed"])
     assert cloud.stat(name) == cloud.stat(other) == node
+
+
+@ignoring_case
+@pytest.mark.parametrize("look", ["listdir", "read"])
+def test_seeing_a_file_after_a_write_does_not_let_the_write_replace_it(cloud, store, look):
+    store.write("other", b"x")
+    store.write("notes", b"theirs")
+    assert cloud.exists("other")
+    cloud.write("Notes", b"ours")
+    assert cloud.listdir() if look == "listdir" else read(cloud, "notes")
+    drains()
+    assert plain(store.tree()) == {"notes": b"theirs", "Notes (!)": b"ours", "other": b"x"}
+
+
+@on("normalises")
+def test_a_lookup_under_another_spelling_does_not_let_a_queued_revision_replace_an_edit(cloud, store, names):
+    name, other = names
+    synced(cloud, **{other: b"base"})
+    cloud.write(other, b"ours")
+    cloud.rename(other, "moved")
+    store.write(name, b"their edit")
+    cloud.exists(name)
+    drains()
+    assert sorted(store.tree().values()) == [b"ours", b"their edit"]
+
+
+@on("normalises")
+@pytest.mark.parametrize("method", ["move", "put"])
+def test_a_lookup_under_another_spelling_does_not_make_a_file_conflict_with_itself(cloud, store, names, tap, method):
+    name, other = names
+    synced(cloud, a=b"only copy")
+    if method == "move":
+        cloud.rename("a", other)
+    else:
+        cloud.write(other, b"new")
+    tap.after(method, lose_the_answer)
+    run_once()
+    assert PendingOp.objects.started().exists()
+    cloud.exists(name)
+    drains()
+    assert (conflicts(), owed(), name in store.tree()) == ([], [], True)
+
+
+def test_a_rename_during_a_listing_does_not_merge_spellings_that_the_server_tells_apart(cloud, remote, tap):
+    synced(cloud, a=b"base")
+    cloud.rename("a", "A")
+    send_without_answer()
+    tap.after("listdir", drains)
+    assert cloud.listdir() == ["A"]
+    cloud.write("A", b"next")
+    ends_as(cloud, remote, {"A": b"next"})
+
+
+@ignoring_case
+def test_a_dot_file_that_is_stored_under_another_spelling_is_trashed_with_its_folder(cloud, store):
+    synced(cloud, **{"d/.Env": b"ours"})
+    store.remove("d/.Env")
+    store.write("d/.env", b"ours")
+    cloud.trash("d")
+    ends_as(cloud, store, {}, [b"ours"])
 
 
 def duplicate(node, name, folder=None):

@@ -20,6 +20,7 @@ class Node(models.Model):
     uid = models.UUIDField(default=uuid.uuid4)
     is_folder = models.BooleanField(_("folder"), default=False)
     # When we first knew of it.
+    # Reset when the application sees new content, which an earlier write under another spelling must not replace.
     created_at = models.DateTimeField(default=timezone.now)
 
     # Its place in the local tree. Only the root has no parent.
