@@ -3,21 +3,18 @@
 Two spellings count as the same name only if the remote has just shown that it treats them so.
 """
 
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from outbox.files import names
 from outbox.files.backends.base import Backend, Entry
-from outbox.files.backends.spellings import fold
+from outbox.files.backends.spellings import fold, other_spellings
 
 
 def has_other_spellings(backend: Backend, folder: str, name: str) -> bool:
     """Whether another spelling of the name exists too. If so, only a listing can show which one is stored."""
-    forms = {unicodedata.normalize(form, name) for form in ("NFC", "NFD")}
-    # Some remotes ignore the case of ASCII letters alone.
-    others = (forms | {name.swapcase(), name.encode().swapcase().decode()}) - {name}
-    return any(backend.stat(names.join(folder, other)) for other in sorted(others) if not names.problem([other]))
+    others = other_spellings(name)
+    return any(backend.stat(names.join(folder, other)) for other in others if not names.problem([other]))
 
 
 def hidden(backend: Backend, folder: str, unlisted: Iterable[str]) -> dict[str, Entry]:

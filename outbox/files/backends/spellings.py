@@ -38,7 +38,7 @@ def stored_name(backend: Backend, path: str) -> str | None:
     parent, name = parent_of(path), name_of(path)
     if not backend.stat(path):
         return None
-    if not any(backend.stat(posixpath.join(parent, other)) for other in _other_spellings(name)):
+    if not any(backend.stat(posixpath.join(parent, other)) for other in other_spellings(name)):
         return name
     listed = [entry.name for entry in backend.listdir(parent) or []]
     for key in _COMPARISONS:
@@ -49,7 +49,7 @@ def stored_name(backend: Backend, path: str) -> str | None:
     return name if backend.stat(path) else None
 
 
-def _other_spellings(name: str) -> list[str]:
+def other_spellings(name: str) -> list[str]:
     """One other spelling for each way that a remote may fold names. Some ignore case only in ASCII."""
     others = [unicodedata.normalize(form, name) for form in ("NFC", "NFD")]
     for in_ascii in (True, False):
