@@ -110,5 +110,5 @@ def test_the_authority_is_our_own_did():
     for authority in ("did:web:other.example", None, ""):
         with pytest.raises(api.InvalidConfig, match="only our own DID"):
             clean({"authority": authority}, did=DID)
-    with pytest.raises(api.InvalidConfig, match=r"set CAPABILITIES\['DID'\]"):
+    with pytest.raises(api.InvalidConfig, match=r"set 'DID' or"):
         clean(None, did="")

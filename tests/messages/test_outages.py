@@ -248,7 +248,7 @@ def test_a_retry_after_that_does_not_count_delays_nothing(crm, status, header):
     crm.script(Response(status, headers={"Retry-After": header}))
     emit()
     assert api.flush() == {"failed" if status == 500 else "deferred": 1}
-    assert not remote().is_held
+    assert not remote().is_waiting
 
 
 def test_a_retry_by_staff_probes_at_once(crm, clock):
@@ -266,7 +266,7 @@ def test_the_cause_of_a_retry_after_outlasts_the_answers_that_were_on_their_way(
     crm.script(Response(429, headers={"Retry-After": "120"}), other)
     emit_numbers(2)
     api.flush()
-    assert (len(crm.requests), remote().is_held, remote().last_error) == (2, True, "HTTP 429")
+    assert (len(crm.requests), remote().is_waiting, remote().last_error) == (2, True, "HTTP 429")
 
 
 @pytest.mark.parametrize("status", [429, 503])
