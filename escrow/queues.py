@@ -18,7 +18,7 @@ from outbox.core import bulk, sql
 # The first queued crossing of an account. Equality is spelled as a range, so that only the queue's index gives the
 # order. PostgreSQL could otherwise walk the primary key through all of history.
 _FIRST = """(SELECT q.id FROM escrow_crossing q
-    WHERE q.queued AND q.remote_id = {remote} AND q.account_name >= {account} AND q.account_name <= {account}
+    WHERE q.queued = TRUE AND q.remote_id = {remote} AND q.account_name >= {account} AND q.account_name <= {account}
     ORDER BY q.account_name, q.id LIMIT 1)"""
 _ITS_FIRST = _FIRST.format(remote="c.remote_id", account="c.account_name")
 # What the crossing `c` waits for, or NULL. A buy-in also waits for a cash-out until that has failed a few times.
@@ -40,7 +40,7 @@ def ahead_of(crossing: Crossing) -> Crossing | None:
 def may_rejoin() -> Q:
     """A crossing that keeps failing is queued again only after its account's later crossings are claimed."""
     later = Crossing.objects.filter(
-        queued=True, remote=OuterRef("remote"), account_name=OuterRef("account_name"), pk__gt=OuterRef("pk")
+        queued__in=[True], remote=OuterRef("remote"), account_name=OuterRef("account_name"), pk__gt=OuterRef("pk")
     )
     return Q(attempts__lt=SUSPECT_ATTEMPTS) | ~Q(Exists(later))
 

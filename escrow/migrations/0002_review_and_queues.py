@@ -147,8 +147,7 @@ class Migration(migrations.Migration):
         migrations.AddIndex(
             model_name="crossing",
             index=models.Index(
-                condition=models.Q(("queued", True)),
-                fields=["remote", "account_name", "id"],
+                fields=["queued", "remote", "account_name", "id"],
                 name="escrow_crossing_queued",
             ),
         ),

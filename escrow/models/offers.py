@@ -183,9 +183,8 @@ class Crossing(Offered):
         indexes = [
             models.Index(name="escrow_crossing_due", fields=["remote", "due_at"], condition=Q(due_at__isnull=False)),
             models.Index(name="escrow_crossing_state", fields=["state", "remote", "account_name", "id"]),
-            models.Index(
-                name="escrow_crossing_queued", fields=["remote", "account_name", "id"], condition=Q(queued=True)
-            ),
+            # Not partial: versions of Django spell a boolean condition differently, and SQLite then ignores the index.
+            models.Index(name="escrow_crossing_queued", fields=["queued", "remote", "account_name", "id"]),
             models.Index(name="escrow_crossing_flagged", fields=["id"], condition=_FLAGGED),
             models.Index(name="escrow_crossing_account", fields=["account_name"]),
             _original_index("escrow_crossing"),
