@@ -56,7 +56,9 @@ def escrow_rows(fixture):
     casino.offer("buyin", "ada", 1, guid="flagged")
     drain(housekeeping=True)
     placed = Order.objects.get(guid="placed")
-    Order.objects.create(remote=placed.remote, feed=placed.feed, guid="held", state="review", original=placed)
+    Order.objects.create(
+        remote=placed.remote, feed=placed.feed, guid="again", state="review", original=placed, offer=placed.offer
+    )
 
 
 def capabilities_rows(fixture):
