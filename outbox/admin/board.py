@@ -126,14 +126,13 @@ class Board:
             return linked(grouped(value), url, css if value else "outbox-zero")
 
         logged = viewer.list_url(Attempt, outcome__exact="done", remote__id__exact=remote and remote.pk)
-        successes = viewer.list_url(panel.model) if panel.successes else logged
         figures: Part = {
             "kind": panel.name,
             "title": linked(panel.title, viewer.list_url(panel.model)),
             "attention": count(
                 work.needing_attention, viewer.list_url(Attention, kind=panel.name, remote=remote), "outbox-alarm"
             ),
-            "success": work.last_success_at and linked(age(work.last_success_at, ago=True), successes),
+            "success": work.last_success_at and linked(age(work.last_success_at, ago=True), logged),
             "others": [
                 linked(f"{each.title}: {grouped(n)}", viewer.figure_url(panel, each.name, remote))
                 for each in panel.figures

@@ -9,9 +9,8 @@ A figure links to the admin list of its queryset's model, which needs no filter 
 who may view that list see the figure.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -81,8 +80,6 @@ class Panel:
     leased: str = ""
     # Other models whose attempts belong to this work.
     also_tried: Sequence[type[Model]] = ()
-    # For work that does not log every success: pairs of a remote's primary key and a time at which it succeeded.
-    successes: Callable[[], Iterable[tuple[int, datetime | None]]] | None = None
     troubles: Sequence[Trouble] = ()
     figures: Sequence[Figure] = ()
     # Removes what is finished and old, within the trimmer's budget. Never owed work, money or audit rows.

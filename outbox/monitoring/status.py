@@ -82,7 +82,7 @@ def _by_remote(panel: Panel, tried: dict[tuple[str, int], datetime | None]) -> S
                 (found[pk].troubles if figure in panel.troubles else found[pk].figures)[figure.name] = count
     subject_types = panel.subject_types()
     successes = [(pk, at) for (subject_type, pk), at in tried.items() if subject_type in subject_types]
-    for pk, at in (*successes, *(panel.successes() if panel.successes else ())):
+    for pk, at in successes:
         key = pk if panel.remote else None
         found[key] = combined([found[key], WorkStatus(last_success_at=at)])
     return dict(found)
