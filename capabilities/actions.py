@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from django.db import transaction
-from django.utils import timezone
 from django.utils.translation import gettext as _
 
 from capabilities import catalogue, registry, signals
@@ -14,7 +13,7 @@ from capabilities.kinds import drift
 from capabilities.models import ModuleDecision
 from capabilities.options import options
 from capabilities.reading import find_decision
-from outbox.core import db
+from outbox.core import clock, db
 from outbox.core.announcements import announce
 from outbox.core.leases import copy_of_row
 from outbox.core.text import is_storable
@@ -86,7 +85,7 @@ def enable(
     plan = plan_enable(slug, version, config=config, delegate=delegate)
     _check_generation(slug, generation, plan.generation)
     with db.write_transaction():
-        now = timezone.now()
+        now = clock.now()
         terms = {"enabled": True, "version": version, "config": plan.config, "enabled_at": now, "enabled_by": name}
         # Of two first enables, the unique slug makes one wait for the other, and then find its row.
         decision, first = ModuleDecision.objects.select_for_update(no_key=True).get_or_create(
@@ -107,7 +106,7 @@ def disable(slug: str, *, actor: object, reason: str | None = None, generation: 
     with db.write_transaction():
         decision = _enabled(slug, lock(slug))
         _check_generation(slug, generation, decision.generation + 1)
-        terms = {"enabled": False, "disabled_at": timezone.now(), "disabled_by": name, "reason": reason}
+        terms = {"enabled": False, "disabled_at": clock.now(), "disabled_by": name, "reason": reason}
         decision.write(**terms, **decision.restart_changes(), generation=decision.generation + 1)
         _publish(decision, "disabled", actor, reason)
     return decision
@@ -123,7 +122,7 @@ def retry(slug: str, *, actor: object, reason: str | None = None) -> bool:
         decision = lock(slug)
         if decision is None or decision.due_at is None or decision.is_in_flight:
             return False
-        decision.write(due_at=timezone.now())
+        decision.write(due_at=clock.now())
         AuditEntry.of(decision, "retried", actor=actor, reason=reason).save()
         wake(registry.PROJECT)
         if (remote := lookup.find_remote(options().registry)) and remote.is_down:

@@ -4,11 +4,11 @@ from typing import Any, ClassVar, Self
 import rfc8785
 from django.db import models
 from django.db.models import Q
-from django.utils import timezone
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from capabilities.catalogue import MAX_SLUG_LENGTH, MAX_VERSION_LENGTH
+from outbox.core import clock
 from outbox.core.leases import WORRYING_ATTEMPTS, Changes, Owed, OwedQuerySet
 from outbox.engine import reasons
 
@@ -101,7 +101,7 @@ class ModuleDecision(Owed):
 
     def restart_changes(self) -> Changes:
         """The changes that restart its projection. A request in flight keeps its lease, so none can overtake it."""
-        now = timezone.now()
+        now = clock.now()
         return {
             "state": self.State.PENDING,
             "attempts": 0,

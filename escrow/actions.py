@@ -5,7 +5,6 @@ from typing import Any
 
 from django.db import transaction
 from django.db.models import Model, QuerySet
-from django.utils import timezone
 
 from escrow import crossings, orders, wire
 from escrow.errors import InvalidHandler, InvalidTransfer, TransferConflict
@@ -13,7 +12,7 @@ from escrow.models import BadRow, Crossing, Feed, Order
 from escrow.models.offers import BUYIN, CASHOUT
 from escrow.orders import ORDERS
 from escrow.values import MAX_BALANCE_CENTS, Amount, checked_name, positive_cents
-from outbox.core import bulk
+from outbox.core import bulk, clock
 from outbox.core.db import write_transaction
 from outbox.core.leases import Changes, write
 from outbox.engine.cluster import wake
@@ -55,9 +54,9 @@ def approve(crossing: Crossing | Order, *, actor: object, reason: str = "") -> b
         if (row := _in_review(crossing)) is None:
             return False
         if isinstance(row, Crossing):
-            write(row, state=Crossing.State.APPROVED, approved=True, due_at=timezone.now(), flag="")
+            write(row, state=Crossing.State.APPROVED, approved=True, due_at=clock.now(), flag="")
         else:
-            write(row, state=Order.State.OFFERED, approved=True, due_at=timezone.now())
+            write(row, state=Order.State.OFFERED, approved=True, due_at=clock.now())
         _audit(row, "approved", actor, reason)
         wake(crossings.POLL if isinstance(row, Crossing) else ORDERS)
     return True
@@ -73,7 +72,7 @@ def decline(crossing: Crossing | Order, *, actor: object, reason: str = "") -> b
         if (row := _in_review(crossing)) is None:
             return False
         if isinstance(row, Order):
-            write(row, **_order_declined(row), accepted=False, due_at=timezone.now())
+            write(row, **_order_declined(row), accepted=False, due_at=clock.now())
             wake(ORDERS)
         elif original := crossings.same_original(row):
             crossings.answer(row, bytes(original.verdict or b""), state=Crossing.State.DUPLICATE, flag="")
@@ -185,7 +184,7 @@ def retry_orders(orders: Order | QuerySet[Order], *, actor: object, reason: str 
     count = 0
     for batch in _batches(orders):
         with write_transaction():
-            now = timezone.now()
+            now = clock.now()
             # Feeds are locked before orders, as in a poll.
             feeds = (
                 Feed.objects.filter(pk__in=batch.retryable().values("feed"))

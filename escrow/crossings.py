@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 
 from django.db import transaction
 from django.db.models import Q
-from django.utils import timezone
 
 from escrow import duplicates, ledger, queues, signals, wire
 from escrow.errors import InsufficientFunds, InvalidTransfer
@@ -17,7 +16,7 @@ from escrow.models.offers import BUYIN, CASHOUT, VERDICTS
 from escrow.options import options
 from escrow.sources import Offer, Source
 from escrow.values import MAX_NAME_LENGTH, name_problem, positive_cents, to_cents, to_units
-from outbox.core import log, sql
+from outbox.core import clock, log, sql
 from outbox.core.announcements import announce
 from outbox.core.backoff import RetryPolicy
 from outbox.core.leases import Changes, OwedQuerySet, from_now, write
@@ -152,7 +151,7 @@ def _close(crossing: Crossing, claim: str) -> bool:
     if crossing.decided_at or crossing.state == State.CLOSED:
         return False
     flag = UNPAID if crossing.approved else ""
-    write(crossing, state=State.CLOSED, claim=claim, claimed_at=timezone.now(), flag=flag)
+    write(crossing, state=State.CLOSED, claim=claim, claimed_at=clock.now(), flag=flag)
     return True
 
 
@@ -180,7 +179,7 @@ def _act_on_terms(crossing: Crossing, terms: Terms, claim: str) -> str:
         _delay_repeat(crossing)
         return "repeated"
 
-    write(crossing, **vars(terms), claim=claim, claimed_at=timezone.now(), flag="")
+    write(crossing, **vars(terms), claim=claim, claimed_at=clock.now(), flag="")
     if crossing.approved and terms != before:
         write(crossing, approved=False, held_for=ReviewReason.TERMS)
         _flag(crossing, f"Approved as a {before}, and then claimed as a {terms}.")

@@ -3,10 +3,8 @@
 from collections.abc import Collection
 from typing import Any, TypeVar
 
-from django.utils import timezone
-
 from escrow.models import Crossing, Order
-from outbox.core import sql
+from outbox.core import clock, sql
 from outbox.models import Remote
 from outbox.transport import urls
 
@@ -19,7 +17,7 @@ def origin_of(remote: Remote) -> str:
 
 def decided_now(remote: Remote) -> dict[str, Any]:
     """The columns that say when and where a crossing or an order was decided."""
-    return {"decided_at": timezone.now(), "decided_origin": origin_of(remote)}
+    return {"decided_at": clock.now(), "decided_origin": origin_of(remote)}
 
 
 def originals(row: R, polled: Collection[str], *, paused_is_polled: bool = False) -> list[R]:

@@ -7,14 +7,13 @@ from datetime import datetime
 from typing import Any
 
 from django.db.models import Q
-from django.utils import timezone
 
 from escrow import listing, wire
 from escrow.listing import Unreadable
 from escrow.models import BadRow, Feed
 from escrow.sources import Offer, Source
 from escrow.values import name_problem
-from outbox.core import bulk, db, log, sql
+from outbox.core import bulk, clock, db, log, sql
 from outbox.core.connections import borrow
 from outbox.core.leases import LEASE_MARGIN, differing, from_now
 from outbox.core.text import storable
@@ -102,7 +101,7 @@ class _Batch:
             else:
                 self.members.setdefault(members["guid"], members)
 
-        not_delayed = Q(rest_until=None) | Q(rest_until__lte=timezone.now())
+        not_delayed = Q(rest_until=None) | Q(rest_until__lte=clock.now())
         self.awaiting = self.source.awaiting_offer(self.started_at) & not_delayed & intake.untried()
         # Filter by guid alone, or the query planner may read all of the remote's rows through another index.
         found = self.source.model.objects.filter(guid__in=list(self.members))
@@ -149,7 +148,7 @@ class _Batch:
         return len(kept)
 
     def _make_due(self, rows: list[Any]) -> None:
-        now, changed = timezone.now(), []
+        now, changed = clock.now(), []
         for row in rows:
             try:
                 if offer := self._offer(row.guid):

@@ -9,14 +9,13 @@ from typing import Any, ClassVar, TypeVar
 
 from django.db import transaction
 from django.db.models import Q
-from django.utils import timezone
 
 from escrow import duplicates, ledger, signals, wire
 from escrow.errors import InvalidHandler
 from escrow.models import Account, Feed, Order, Transfer
 from escrow.sources import Offer, Source
 from escrow.values import Amount, name_problem
-from outbox.core import log, sql
+from outbox.core import clock, log, sql
 from outbox.core.announcements import announce
 from outbox.core.backoff import RetryPolicy
 from outbox.core.leases import Changes
@@ -70,7 +69,7 @@ class Handler(Source):
     refusals: tuple[str, ...]
 
     def new(self, feed: Feed, offer: Offer) -> Order:
-        return Order(remote=feed.remote, feed=feed, guid=offer.members["guid"], offer=offer.text, due_at=timezone.now())
+        return Order(remote=feed.remote, feed=feed, guid=offer.members["guid"], offer=offer.text, due_at=clock.now())
 
     def awaiting_offer(self, polled_at: datetime) -> Q:
         return _not_in_flight()
@@ -121,7 +120,7 @@ def refusal_for(order: Order) -> str:
 
 
 def _not_in_flight() -> Q:
-    return Q(lease=None) | Q(due_at__lte=timezone.now())
+    return Q(lease=None) | Q(due_at__lte=clock.now())
 
 
 def send_to_review(order: Order) -> bool:

@@ -9,11 +9,10 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from django.db.models import Exists, OuterRef, Q
-from django.utils import timezone
 
 from escrow.models import Crossing
 from escrow.models.offers import SUSPECT_ATTEMPTS
-from outbox.core import bulk, sql
+from outbox.core import bulk, clock, sql
 
 # The first queued crossing of an account. Equality is spelled as a range, so that only the queue's index gives the
 # order. PostgreSQL could otherwise walk the primary key through all of history.
@@ -69,7 +68,7 @@ def advance(remote_id: int, accounts: Iterable[str]) -> None:
         if firsts:
             listed, pks = sql.among(firsts)
             statement = f"UPDATE escrow_crossing SET due_at = COALESCE(due_at, %s) WHERE id IN {listed}"
-            sql.do(statement, [timezone.now(), *pks])
+            sql.do(statement, [clock.now(), *pks])
 
 
 def restore_order(remote_id: int) -> None:
@@ -86,5 +85,5 @@ def advance_all(remote_id: int) -> None:
     sql.do(
         f"""UPDATE escrow_crossing AS c SET due_at = %s
         WHERE state = 'offered' AND remote_id = %s AND queued AND due_at IS NULL AND {_AHEAD} IS NULL""",
-        [timezone.now(), remote_id],
+        [clock.now(), remote_id],
     )

@@ -5,14 +5,12 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from django.utils import timezone
-
 from capabilities import registry, signals, wire
 from capabilities.kinds import drift
 from capabilities.kinds.base import RegistryWork
 from capabilities.models import MIXED, ModuleDecision, merged
 from capabilities.wire import TaskResult
-from outbox.core import log
+from outbox.core import clock, log
 from outbox.core.announcements import announce
 from outbox.core.leases import copy_of_row
 from outbox.core.outcomes import Done, Refused, Retry, Wait
@@ -104,7 +102,7 @@ def _record(row: ModuleDecision, tried: Try[ModuleDecision], now: datetime) -> N
 
 
 def _note_unanswered(row: ModuleDecision, terms: str) -> None:
-    row.write(unanswered_at=timezone.now(), stray_terms=merged(row.stray_terms, terms))
+    row.write(unanswered_at=clock.now(), stray_terms=merged(row.stray_terms, terms))
     drift.check_within(drift.SOON)
 
 

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from django.db import transaction
-from django.utils import timezone
 from django.utils.translation import gettext as _
 
 from escrow.models import Crossing, Order
-from outbox.core import db, log, sql
+from outbox.core import clock, db, log, sql
 from outbox.core.backoff import Backoff
 from outbox.core.leases import copy_of_row, write
 from outbox.core.outcomes import Done, Refused, Retry, Wait
@@ -55,7 +54,7 @@ class OfferedWork(Kind[Row]):
             except Exception as error:
                 log.exception("escrow.row_failed", remote=turn.remote.name, guid=row.guid)
                 each.outcome = Retry(error=internal_error(error), delay=self.retry.delay(row.attempts))
-        changes = row.outcome_changes(each.outcome, timezone.now())
+        changes = row.outcome_changes(each.outcome, clock.now())
         if isinstance(each.outcome, Done):
             write(row, **changes, attempts=0)
         else:

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from django.db.models import Exists, F, Q
-from django.utils import timezone
 
 from escrow import orders
 from escrow.kinds.base import OfferedWork, is_interrupted, wait_for_offer
 from escrow.models import Order
 from escrow.models.offers import OrderQuerySet
-from outbox.core import db
+from outbox.core import clock, db
 from outbox.core.connections import borrow
 from outbox.core.leases import from_now, write
 from outbox.engine.kinds import Try, Turn, register
@@ -82,7 +81,7 @@ def _queues(remote_id: int, name: str) -> list[OrderQuerySet]:
 
     None starts while another is in flight, and an undecided one only if the latest poll listed it and is not outdated.
     """
-    listed = Q(feed__due_at__gt=timezone.now(), feed__lease__isnull=True, listed_at=F("feed__polled_at"))
+    listed = Q(feed__due_at__gt=clock.now(), feed__lease__isnull=True, listed_at=F("feed__polled_at"))
     paths = [path for remote, path in orders.handlers if remote == name]
     return [
         own.filter(listed | ~Q(state=State.OFFERED))

@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
-from django.utils import timezone
-
 from escrow import crossings, orders
 from escrow.intake import Intake
 from escrow.models import Feed
 from escrow.sources import Source
-from outbox.core import log
+from outbox.core import clock, log
 from outbox.core.backoff import RetryPolicy
 from outbox.core.db import write_transaction
 from outbox.core.leases import from_now
@@ -42,7 +40,7 @@ class _Polls(Kind[Feed]):
             return {}
         pks = dict(Remote.objects.filter(name__in={name for name, _path in sources}).values_list("name", "pk"))
         stored = {(pk, path): at for pk, path, at in Feed.objects.values_list("remote_id", "path", "due_at")}
-        now, due = timezone.now(), dict[int, datetime]()
+        now, due = clock.now(), dict[int, datetime]()
         for name, path in sources:
             if (pk := pks.get(name)) is not None:
                 at = stored.get((pk, path)) or now
@@ -113,7 +111,7 @@ class CrossingPolls(_Polls):
             return
         soon = Feed.objects.filter(path=sources[0].path, lease=None, due_at__lte=from_now(crossings.POLL_EVERY))
         with write_transaction():
-            now = timezone.now()
+            now = clock.now()
             Feed.objects.write((feed, {"due_at": now}) for feed in soon.take())
 
 

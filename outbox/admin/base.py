@@ -17,7 +17,6 @@ from django.db.models import DateTimeField, Model, Q, QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, HttpResponseRedirect
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, path
-from django.utils import timezone
 from django.utils.html import format_html
 from django.utils.text import capfirst
 from django.utils.translation import gettext as _
@@ -31,7 +30,7 @@ from outbox.admin.figures import FigureFilter
 from outbox.admin.filters import TimeFilter
 from outbox.admin.forms import ReasonForm
 from outbox.admin.lists import List, NearPaginator
-from outbox.core import log
+from outbox.core import clock, log
 from outbox.errors import OutboxError
 from outbox.models import Attempt, AuditEntry, Confirmation, Heartbeat
 
@@ -325,7 +324,7 @@ class Page(ModelAdmin):
     def asked_at(self, request: HttpRequest) -> datetime:
         """When the confirmation page for this request was shown, or now if it has not been shown yet."""
         confirmation: Confirmation | None = getattr(request, "confirmation", None)
-        return confirmation.asked_at if confirmation else timezone.now()
+        return confirmation.asked_at if confirmation else clock.now()
 
     def _action_label(self, request: HttpRequest) -> str:
         return f"{self.opts.label_lower}.{_action_name(request)}"

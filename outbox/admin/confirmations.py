@@ -8,9 +8,9 @@ from django.db import connection
 from django.db.models import QuerySet
 from django.db.models.expressions import RawSQL
 from django.http import HttpRequest
-from django.utils import timezone
 from django.utils.crypto import salted_hmac
 
+from outbox.core import clock
 from outbox.models.confirmation import LIFETIME, Confirmation
 
 # The hidden field that carries a confirmation's id.
@@ -19,7 +19,7 @@ FIELD = "confirmation"
 
 def posted(request: HttpRequest, action: str) -> Confirmation | None:
     """The confirmation that a request answers, unless it has been used, has expired or is for another action."""
-    unexpired = Confirmation.objects.filter(action=action, asked_at__gt=timezone.now() - LIFETIME)
+    unexpired = Confirmation.objects.filter(action=action, asked_at__gt=clock.now() - LIFETIME)
     try:
         return unexpired.filter(pk=request.POST.get(FIELD, "")).first()
     except ValidationError:

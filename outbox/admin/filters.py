@@ -8,9 +8,9 @@ from django.contrib import admin
 from django.contrib.admin.options import IncorrectLookupParameters
 from django.db.models import QuerySet
 from django.http import HttpRequest
-from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
+from outbox.core import clock
 from outbox.core.times import read_time
 
 _SPANS = {
@@ -63,7 +63,7 @@ class TimeFilter(admin.FieldListFilter):
         return [self.within, self.since, self.until]
 
     def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
-        recent = {self.since: timezone.now() - self.span} if self.span else {}
+        recent = {self.since: clock.now() - self.span} if self.span else {}
         return queryset.filter(**self.bounds).filter(**recent)
 
     def choices(self, changelist: Any) -> Iterator[Any]:

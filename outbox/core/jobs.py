@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
-from django.utils import timezone
-
+from outbox.core import clock
 from outbox.core.budget import Budget
 
 Counts = Mapping[str, int]
@@ -42,7 +41,7 @@ class Job:
 
     def is_due(self) -> bool:
         due_at = self.next_due() if self.next_due else None
-        return due_at is not None and due_at <= timezone.now()
+        return due_at is not None and due_at <= clock.now()
 
 
 registry: dict[str, Job] = {}

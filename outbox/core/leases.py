@@ -11,10 +11,9 @@ from datetime import datetime, timedelta
 from typing import Any, ClassVar, Self, TypeVar
 
 from django.db import models
-from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
-from outbox.core import sql
+from outbox.core import clock, sql
 from outbox.core.outcomes import Outcome, Retry, Wait
 
 # A lease lasts as long as the work may take, and this many seconds more in which to record it.
@@ -29,7 +28,7 @@ W = TypeVar("W", bound="Owed")
 
 
 def from_now(seconds: float) -> datetime:
-    return timezone.now() + timedelta(seconds=seconds)
+    return clock.now() + timedelta(seconds=seconds)
 
 
 def copy_of_row(row: M) -> M:
@@ -52,10 +51,10 @@ def differing(row: models.Model, changes: Changes) -> Changes:
 
 class LeasedQuerySet(models.QuerySet[L]):
     def in_flight(self) -> Self:
-        return self.filter(lease__isnull=False, due_at__gt=timezone.now())
+        return self.filter(lease__isnull=False, due_at__gt=clock.now())
 
     def not_in_flight(self) -> Self:
-        return self.filter(models.Q(lease__isnull=True) | models.Q(due_at__lte=timezone.now()))
+        return self.filter(models.Q(lease__isnull=True) | models.Q(due_at__lte=clock.now()))
 
     def take(self, limit: int | None = None) -> list[L]:
         """Lock up to `limit` of these rows for the open transaction, skipping locked ones."""
@@ -95,7 +94,7 @@ class Leased(models.Model):
 
     @property
     def is_in_flight(self) -> bool:
-        return self.lease is not None and self.due_at is not None and self.due_at > timezone.now()
+        return self.lease is not None and self.due_at is not None and self.due_at > clock.now()
 
     def claim_changes(self) -> Changes:
         return {}

@@ -6,6 +6,8 @@ from django.conf import settings
 from django.utils import formats, timezone
 from django.utils.translation import gettext as _
 
+from outbox.core import clock
+
 
 def read_time(text: str) -> datetime:
     """An ISO date or time, as the ORM takes it. With no zone it is in the reader's. Raises ValueError."""
@@ -28,7 +30,7 @@ def moment(value: datetime | None) -> str:
 
 def since(value: datetime) -> str:
     """How long it has been, in the largest unit of which there are two."""
-    seconds = max((timezone.now() - value).total_seconds(), 0)
+    seconds = max((clock.now() - value).total_seconds(), 0)
     units = ((86_400, _("%d d")), (3600, _("%d h")), (60, _("%d min")))
     size, unit = next((each for each in units if seconds >= 2 * each[0]), (1, _("%d s")))
     return unit % (seconds // size)

@@ -4,8 +4,8 @@ from functools import partial
 
 from django.db import transaction
 from django.db.models import Exists, OuterRef, Q, QuerySet
-from django.utils import timezone
 
+from outbox.core import clock
 from outbox.core.db import write_transaction
 from outbox.core.text import storable
 from outbox.documents import queue, states
@@ -32,7 +32,7 @@ def resume(document: Document, *, actor: object, reason: str = "") -> bool:
 def retry(document: Document, *, actor: object, reason: str = "") -> bool:
     """End its backoff, probe a peer that is down, and send again what awaits an answer and has sends left."""
     with write_transaction():
-        row, now = states.lock(document), timezone.now()
+        row, now = states.lock(document), clock.now()
         if not retryable(Document.objects.filter(pk=row.pk)).exists():
             return False
         if row.state == Document.State.ACTIVE:
@@ -48,7 +48,7 @@ def retry(document: Document, *, actor: object, reason: str = "") -> bool:
 
 def retryable(documents: QuerySet[Document]) -> QuerySet[Document]:
     """Those that `retry` would change."""
-    now = timezone.now()
+    now = clock.now()
     waiting = Envelope.objects.owed().filter(document=OuterRef("pk"), due_at__gt=now)
     timed = waiting.filter(direction__in=Envelope.Direction.values, line=Envelope.Queue.TIMED)
     awaiting = waiting.filter(line=Envelope.Queue.AWAITING).with_sends_left()

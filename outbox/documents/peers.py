@@ -2,8 +2,7 @@
 
 from datetime import datetime, timedelta
 
-from django.utils import timezone
-
+from outbox.core import clock
 from outbox.core.db import write_transaction
 from outbox.documents import queue, states
 from outbox.documents.http import HttpTransport
@@ -47,14 +46,14 @@ def looked_up(peer: Remote, node: str, setback: Setback | None, error: str, at: 
 
 def end_backoffs(peer: Remote) -> None:
     """The peer is back, so make due each document that is waiting after a failed look-up."""
-    now = timezone.now()
+    now = clock.now()
     for document in _backing_off(peer, now).exclude(setback=Setback.SEND_FAILED).take():
         queue.shorten_backoff(document, now)
 
 
 def heard_from(peer: Remote, node: str) -> None:
     """The peer has made a valid request, so end its documents' backoffs, and probe it if it was down."""
-    presence, now = _presence(peer, node), timezone.now()
+    presence, now = _presence(peer, node), clock.now()
     row, woken_at = Presence.objects.filter(pk=presence.pk), presence.woken_at
     if presence.heard_at is None or now - presence.heard_at > HEARD_GAP:
         row.update(heard_at=now)

@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 
 from django.db.models import Q
-from django.utils import timezone
 
-from outbox.core import schema
+from outbox.core import clock, schema
 from outbox.core.db import write_transaction
 from outbox.core.leases import write
 from outbox.core.schema import setting_name
@@ -48,7 +47,7 @@ def propose(peer: str | Remote, *, title: str, ack_timeout: int = ACK_TIMEOUT) -
         peer_node=remote.name,
         proposed_here=True,
         state=Document.State.PROPOSED,
-        due_at=timezone.now(),
+        due_at=clock.now(),
     )
     wake(queue.DELIVER)
     return document
@@ -67,7 +66,7 @@ def publish(document: Document, update: bytes) -> Envelope:
             raise DocumentStalled(f"The document {row.title!r} is stalled. {row.reason}")
         if row.is_over:
             raise DocumentClosed(f"The document {row.title!r} is {row.state}.")
-        ours, now = Envelope.objects.filter(document=row, direction=Envelope.Direction.OUT), timezone.now()
+        ours, now = Envelope.objects.filter(document=row, direction=Envelope.Direction.OUT), clock.now()
         last, previous = ours.order_by("-position").values_list("position", "hash").first() or (0, "")
         envelope = Envelope.objects.create(
             document=row,
@@ -115,7 +114,7 @@ def decide(envelope: Envelope, answer: Final) -> bool:
             raise DocumentClosed(f"The document {document.title!r} was closed before envelope {row} was answered.")
         if not states.answer_envelope(document, row, answer):
             return False
-        write(row, line=Envelope.Queue.READY, due_at=timezone.now())
+        write(row, line=Envelope.Queue.READY, due_at=clock.now())
         queue.reschedule(document)
         wake(queue.DELIVER)
     return True

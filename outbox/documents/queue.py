@@ -8,8 +8,7 @@ from datetime import datetime
 from operator import attrgetter
 from typing import Any
 
-from django.utils import timezone
-
+from outbox.core import clock
 from outbox.core.leases import write
 from outbox.documents.models import Document, Envelope
 from outbox.documents.models.log import EnvelopeQuerySet
@@ -64,7 +63,7 @@ def reschedule(document: Document, *, not_before: datetime | None = None) -> Non
             times.append(max(timed))
             continue
         # A ready envelope is due now, even if the machine that wrote it has a fast clock.
-        times += [min(at, timezone.now()) for at in _due_times(document, direction, Queue.READY, 1)]
+        times += [min(at, clock.now()) for at in _due_times(document, direction, Queue.READY, 1)]
         if direction == Direction.OUT:
             times += _due_times(document, direction, Queue.AWAITING, 1)
     due_at = min(times, default=None)

@@ -1,8 +1,8 @@
 """Why a document or an envelope is not moving, in a sentence, and the row that it waits for."""
 
-from django.utils import timezone
 from django.utils.translation import gettext as _
 
+from outbox.core import clock
 from outbox.core.times import moment
 from outbox.documents import queue
 from outbox.documents.models import Document, Envelope, Presence
@@ -23,7 +23,7 @@ def blocked_by(document: Document) -> Reason | None:
     """What a document waits for that the executor does not know of."""
     if document.due_at is None:
         return (document.reason, None) if document.reason else None
-    if document.due_at <= timezone.now():
+    if document.due_at <= clock.now():
         return None
     if document.setback:
         return _backing_off(document, document)
@@ -51,7 +51,7 @@ def _of_owed(envelope: Envelope, document: Document) -> Reason:
     if envelope.line == Queue.AWAITING:
         return _awaiting(envelope), None
     first = document.setback and queue.envelopes_in(document, envelope.direction, Queue.TIMED).first()
-    if not (first and first.due_at and first.due_at > timezone.now()):
+    if not (first and first.due_at and first.due_at > clock.now()):
         return of_row(document)
     if first == envelope:
         return _backing_off(envelope, document)

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from uuid import UUID
 
 from django.db import IntegrityError, transaction
-from django.utils import timezone
 
-from outbox.core import db, log, sql
+from outbox.core import clock, db, log, sql
 from outbox.core.budget import Budget
 from outbox.core.leases import write
 from outbox.documents import hooks, identity, peers, protocol, queue, states
@@ -46,7 +45,7 @@ def receive(peer: Remote, node: str, request: Request, *, peer_node: str | None 
 def _take(peer: Remote, node: str, peer_node: str | None, request: protocol.Parcel | protocol.Frame) -> list[Answer]:
     theirs = Session.objects.filter(peer=peer, uid=request.session, opener=Session.Opener.PEER)
     if isinstance(request, protocol.Seal):
-        theirs.filter(sealed_at=None).update(sealed_at=timezone.now())
+        theirs.filter(sealed_at=None).update(sealed_at=clock.now())
         return []
     session = theirs.first() or Session(peer=peer, uid=request.session, opener=Session.Opener.PEER)
     if session.sealed_at:

@@ -7,9 +7,8 @@ from dataclasses import replace
 from datetime import timedelta
 
 from django.db.models import F
-from django.utils import timezone
 
-from outbox.core import log
+from outbox.core import clock, log
 from outbox.core.leases import from_now, write
 from outbox.core.outcomes import Done, Outcome, Refused, Retry, Wait
 from outbox.documents import peers, queue, states, wire
@@ -67,7 +66,7 @@ def _setback_of(result: Result) -> Setback | None:
 
 def _record_lost(document: Document, lost: Try[Document]) -> None:
     write(document, lease=None)
-    first_rows = _first_rows(queue.due_rows(document, MAX_PARCEL, timezone.now()))
+    first_rows = _first_rows(queue.due_rows(document, MAX_PARCEL, clock.now()))
     for row in first_rows:
         # It goes again at once, unless it has failed before and may be what kills the worker.
         _back_off(document, row, Setback.SEND_FAILED, lost.result.error, None if row.failures else 0)
@@ -108,7 +107,7 @@ def _record_send(document: Document, row: Row, send: Send) -> str:
             _record_failure(document, row, send)
         return "failed"
     answer = send.answer
-    write(row, tried_at=timezone.now(), **({"sends": row.sends + 1} if isinstance(row, Envelope) else {}))
+    write(row, tried_at=clock.now(), **({"sends": row.sends + 1} if isinstance(row, Envelope) else {}))
     if isinstance(row, Document):
         if _is_owed(row) and isinstance(answer, Final):
             states.answer_proposal(document, answer)
@@ -129,7 +128,7 @@ def _record_failure(document: Document, row: Row, send: Send) -> None:
     error = send.receipt.error
     if _is_refused_for_good(send):
         log.warning("documents.answer_refused", document=document.pk, envelope=row.pk, error=error)
-        write(row, line="", due_at=None, tried_at=timezone.now(), last_error=error)
+        write(row, line="", due_at=None, tried_at=clock.now(), last_error=error)
     elif send.receipt.refusal == "closed" and direction_of(row) != Envelope.Direction.IN:
         abandoned = states.close(document, f"{document.peer} has closed it.")
         log.warning("documents.closed_by_peer", document=document.pk, peer=document.peer.name, abandoned=abandoned)
@@ -154,7 +153,7 @@ def _first_rows(rows: list[Row]) -> list[Row]:
 
 def _back_off(document: Document, row: Row, setback: Setback, error: str, delay: float | None = None) -> None:
     """Have a row wait for `delay` seconds, or else for its next step of the backoff, and note why on its document."""
-    now, failures = timezone.now(), row.failures + 1
+    now, failures = clock.now(), row.failures + 1
     if setback == Setback.NO_PEER:
         # It will not mend itself, so it needs attention at once.
         failures = max(failures, len(BACKOFF.seconds))
@@ -203,5 +202,5 @@ def _entry(send: Send) -> tuple[Outcome, Reply | None]:
 
 def _save_sealed(session: Session) -> Session:
     """The visit's own instance stays unsaved, because this transaction may be rolled back and tried again."""
-    times = {"opened_at": session.opened_at, "sealed_at": timezone.now()}
+    times = {"opened_at": session.opened_at, "sealed_at": clock.now()}
     return Session.objects.get_or_create(peer=session.peer, uid=session.uid, opener=session.opener, defaults=times)[0]

@@ -1,7 +1,6 @@
 """Sessions that an application opens, and which one a delivery travels in."""
 
-from django.utils import timezone
-
+from outbox.core import clock
 from outbox.core.db import write_transaction
 from outbox.core.leases import write
 from outbox.documents import states
@@ -19,7 +18,7 @@ def open_session(peer: str | Remote) -> Session:
 def seal_session(session: Session) -> bool:
     """Stop deliveries from using it. Returns whether it was open."""
     _check_opened_by_app(session)
-    return bool(Session.objects.filter(pk=session.pk, sealed_at=None).update(sealed_at=timezone.now()))
+    return bool(Session.objects.filter(pk=session.pk, sealed_at=None).update(sealed_at=clock.now()))
 
 
 def hint_session(document: Document, session: Session | None) -> None:

@@ -2,9 +2,8 @@
 
 from django.db import connection
 from django.db.models import F
-from django.utils import timezone
 
-from outbox.core import log, sql
+from outbox.core import clock, log, sql
 from outbox.core.announcements import announce
 from outbox.core.leases import write
 from outbox.documents import queue, signals
@@ -39,7 +38,7 @@ def limit_lock_waits() -> None:
 
 
 def _set_state(document: Document, state: str, reason: str = "") -> None:
-    write(document, state=state, reason=reason, changed_at=timezone.now())
+    write(document, state=state, reason=reason, changed_at=clock.now())
 
 
 def answer_proposal(document: Document, answer: Final) -> None:
@@ -62,7 +61,7 @@ def answer_envelope(document: Document, envelope: Envelope, answer: Final) -> bo
         envelope,
         state=Envelope.State.ADMITTED if isinstance(answer, Admit) else Envelope.State.REJECTED,
         reason="" if isinstance(answer, Admit) else answer.reason,
-        answered_at=timezone.now(),
+        answered_at=clock.now(),
         line="",
         due_at=None,
         failures=0,

@@ -3,9 +3,8 @@
 from typing import Any
 
 from django.db.models import Model, Q, QuerySet
-from django.utils import timezone
 
-from outbox.core import bulk
+from outbox.core import bulk, clock
 from outbox.core.db import write_transaction
 from outbox.engine.cluster import wake
 from outbox.engine.kinds import Row, kind_of
@@ -18,7 +17,7 @@ from outbox.remotes.lookup import DRAIN
 
 def enqueue(model: type[Row], remote: str | Remote, **fields: Any) -> Row:
     """Write a row that is due now, in the caller's transaction, and have the commit wake its job."""
-    row = model._default_manager.create(remote=lookup.get_remote(remote), due_at=timezone.now(), **fields)
+    row = model._default_manager.create(remote=lookup.get_remote(remote), due_at=clock.now(), **fields)
     wake(kind_of(model).job_name)
     return row
 
@@ -29,7 +28,7 @@ def retry(rows: Model | QuerySet[Any], *, actor: object, reason: str = "") -> in
     failed = kind.rows.owed().not_in_flight().filter(~Q(last_error=""))
     for remote_pk, pks in bulk.by_remote(failed.filter(pk__in=bulk.keys_of(rows))):
         with write_transaction():
-            remote, now = kind.lock(remote_pk), timezone.now()
+            remote, now = kind.lock(remote_pk), clock.now()
             taken = failed.filter(pk__in=pks).take()
             audit(((row, {}) for row in taken), "retried", actor=actor, reason=reason)
             kind.rows.write((row, {"due_at": now, **({} if row.due_at else {"attempts": 0})}) for row in taken)

@@ -13,14 +13,13 @@ from typing import Any
 
 from django.db import transaction
 from django.db.models import Min
-from django.utils import timezone
 from django_q.brokers.orm import ORM
 from django_q.conf import Conf
 from django_q.models import OrmQ, Schedule
 from django_q.signing import SignedPackage
 from django_q.tasks import async_task
 
-from outbox.core import db, jobs, log, sql
+from outbox.core import clock, db, jobs, log, sql
 from outbox.core.jobs import Counts, Job
 from outbox.engine.listener import Listener, notify
 from outbox.engine.runs import run_once
@@ -92,7 +91,7 @@ def sync_schedules() -> None:
             # It is created first and changed afterwards, because a new cron schedule would delay its first run.
             schedule = ours.filter(name=job.name).first() or ours.create(func=TASK, name=job.name)
             if schedule.cron != job.cron() or schedule.next_run is None:
-                schedule.next_run = timezone.now()
+                schedule.next_run = clock.now()
             # The next run of a cron schedule is counted from now, so missed ticks are skipped.
             schedule.schedule_type = Schedule.CRON
             schedule.cron = job.cron()
@@ -176,7 +175,7 @@ class Broker(ORM):  # type: ignore[misc]
 
     def _has_tasks(self) -> bool:
         free = f'SELECT 1 FROM {OrmQ._meta.db_table} WHERE "key" = %s AND "lock" < %s LIMIT 1'
-        return bool(sql.run(free, [self.list_key, timezone.now()]))
+        return bool(sql.run(free, [self.list_key, clock.now()]))
 
     def _tick(self) -> bool:
         """Request a run for each of our schedules that is due.
@@ -187,19 +186,19 @@ class Broker(ORM):  # type: ignore[misc]
             return False
         ours = Schedule.objects.filter(func=TASK, cluster__isnull=True, next_run__isnull=False).exclude(repeats=0)
         ticked = False
-        if (first := ours.aggregate(at=Min("next_run"))["at"]) and first <= timezone.now():
+        if (first := ours.aggregate(at=Min("next_run"))["at"]) and first <= clock.now():
             with db.write_transaction():
                 # Locked ones are another cluster's, or django-q2's scheduler's, which locks in an order of its own.
-                for schedule in ours.filter(next_run__lte=timezone.now()).select_for_update(skip_locked=True):
+                for schedule in ours.filter(next_run__lte=clock.now()).select_for_update(skip_locked=True):
                     Schedule.objects.filter(pk=schedule.pk).update(next_run=schedule.calculate_next_run())
                     if not Heartbeat.objects.filter(job=schedule.name).update(requested=True):
                         Heartbeat.objects.get_or_create(job=schedule.name, defaults={"requested": True})
                     ticked, self._look_at = True, 0.0
-        ahead = (first - timezone.now()).total_seconds() if first else LONGEST_SLEEP
+        ahead = (first - clock.now()).total_seconds() if first else LONGEST_SLEEP
         self._tick_at = time.monotonic() + min(max(ahead, 0 if ticked else HAND_OUT_GAP), LONGEST_SLEEP)
         return ticked
 
 
 def _package(job: Job) -> str:
     task = {"id": uuid.uuid4().hex, "name": job.name, "func": TASK, "args": (job.name,), "kwargs": {}}
-    return str(SignedPackage.dumps(task | _task_options(job) | {"started": timezone.now()}))
+    return str(SignedPackage.dumps(task | _task_options(job) | {"started": clock.now()}))

@@ -16,9 +16,8 @@ from datetime import datetime
 from typing import Any, Generic, Protocol, TypeVar
 
 from django.db import connection
-from django.utils import timezone
 
-from outbox.core import db, log, sql
+from outbox.core import clock, db, log, sql
 from outbox.core.announcements import deferring_announcements
 from outbox.core.budget import Budget
 from outbox.core.connections import borrow
@@ -173,7 +172,7 @@ class _Dispatcher(Generic[Key, Item, Result]):
             db.reconnect()
             return
         for key, due_at in due_times.items():
-            ahead = (due_at - timezone.now()).total_seconds()
+            ahead = (due_at - clock.now()).total_seconds()
             if ahead <= 0:
                 self.turns.setdefault(key, 0.0)
             else:

@@ -3,9 +3,7 @@
 import time
 from collections import Counter
 
-from django.utils import timezone
-
-from outbox.core import jobs, log
+from outbox.core import clock, jobs, log
 from outbox.core.budget import Budget
 from outbox.core.jobs import Counts, Job
 
@@ -45,7 +43,7 @@ def run_all(budget: Budget) -> Counts:
 
 def _falls_due(job: Job, budget: Budget) -> bool:
     due_at = job.next_due() if job.next_due and job.owed and job.owed() else None
-    return due_at is not None and (due_at - timezone.now()).total_seconds() < budget.remaining
+    return due_at is not None and (due_at - clock.now()).total_seconds() < budget.remaining
 
 
 def _run(job: Job, budget: Budget) -> Counts:

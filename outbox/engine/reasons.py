@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from django.utils import timezone
 from django.utils.translation import gettext as _
 
+from outbox.core import clock
 from outbox.core.times import moment
 from outbox.engine.kinds import Reason, registry
 from outbox.models import Remote
@@ -36,7 +36,7 @@ def of_row(row: Any) -> Reason:
         return _("Its remote is sent nothing until %(time)s, after: %(error)s.") % said, remote
     if (breaker := breakers_of(remote.breakers).get(kind.name)) and breaker.is_open:
         return _("Its remote is down: %(error)s.") % {"error": breaker.error.rstrip(".")}, remote
-    if row.due_at > timezone.now():
+    if row.due_at > clock.now():
         error = row.last_error.rstrip(".")
         text = _("Backing off until %(time)s after: %(error)s.") if error else _("Not before %(time)s.")
         return text % {"time": moment(row.due_at), "error": error}, None

@@ -4,9 +4,8 @@ import threading
 from collections.abc import Callable
 
 from django.db.models import Q
-from django.utils import timezone
 
-from outbox.core import db, log, sql
+from outbox.core import clock, db, log, sql
 from outbox.core.budget import Budget
 from outbox.core.connections import meanwhile
 from outbox.core.jobs import Counts, Job
@@ -48,7 +47,7 @@ class _ClusterBudget(Budget):
     def _close(self) -> bool:
         with self._lock:
             mine = self._row.filter(lease=self._heartbeat.lease)
-            vacant = Q(closing_until__isnull=True) | Q(closing_until__lte=timezone.now())
+            vacant = Q(closing_until__isnull=True) | Q(closing_until__lte=clock.now())
             self._closing = bool(mine.filter(vacant).update(lease=None, due_at=None, closing_until=from_now(LEASE)))
         if self._closing:
             self._call_successor()
@@ -57,12 +56,12 @@ class _ClusterBudget(Budget):
     def beat(self) -> None:
         with self._lock:
             if self._closing:
-                self._row.update(closing_until=from_now(LEASE), beat_at=timezone.now())
-            elif not self._heartbeat.write_if_leased(due_at=from_now(LEASE), beat_at=timezone.now()):
+                self._row.update(closing_until=from_now(LEASE), beat_at=clock.now())
+            elif not self._heartbeat.write_if_leased(due_at=from_now(LEASE), beat_at=clock.now()):
                 self.end()
 
     def release(self, counts: Counts, error: str) -> None:
-        report = {"beat_at": timezone.now(), "counts": dict(counts), "last_error": error}
+        report = {"beat_at": clock.now(), "counts": dict(counts), "last_error": error}
         if self._closing:
             self._row.update(closing_until=None, **report)
         else:
@@ -100,6 +99,6 @@ def _claim(job: Job) -> Heartbeat | None:
             # The flag is cleared either way, so that the next request is not mistaken for this one.
             Heartbeat.objects.write([(row, {"requested": False})])
             return None
-        now = timezone.now()
+        now = clock.now()
         Heartbeat.objects.claim([row], seconds=LEASE, requested=False, started_at=now, beat_at=now)
         return row

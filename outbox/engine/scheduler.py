@@ -3,9 +3,7 @@
 import time
 from datetime import datetime
 
-from django.utils import timezone
-
-from outbox.core import db, jobs
+from outbox.core import clock, db, jobs
 from outbox.core.jobs import Job
 from outbox.models.heartbeat import Heartbeat
 
@@ -63,4 +61,4 @@ class Scheduler:
                 # The run will meet the same error, report it, and wait before the next.
                 return True
         due_at = self._due_at[job.name]
-        return due_at is not None and due_at <= timezone.now()
+        return due_at is not None and due_at <= clock.now()

@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from django.db.models import Model, QuerySet
-from django.utils import timezone
 
-from outbox.core import bulk
+from outbox.core import bulk, clock
 from outbox.engine.actions import hurry
 from outbox.engine.cluster import wake
 from outbox.errors import InvalidArgument
@@ -27,7 +26,7 @@ def retry(operations: PendingOp | QuerySet[PendingOp], *, actor: object, reason:
     """End the backoffs of operations, and try a drive that is down or full at once. Returns how many."""
 
     def act(ops: list[PendingOp]) -> None:
-        PendingOp.objects.filter(pk__in=[op.pk for op in ops]).update(due_at=timezone.now())
+        PendingOp.objects.filter(pk__in=[op.pk for op in ops]).update(due_at=clock.now())
         remote = lookup.lock(ops[0].remote_id)
         if availability.is_full(remote):
             remote.write(held_until=None)
@@ -39,7 +38,7 @@ def retry(operations: PendingOp | QuerySet[PendingOp], *, actor: object, reason:
 
 def retriable(operations: QuerySet[PendingOp]) -> QuerySet[PendingOp]:
     """This leaves out a revision during its debounce, because its file may be half saved."""
-    return operations.filter(due_at__isnull=False, ready_at__lte=timezone.now()) & PendingOp.objects.not_in_flight()
+    return operations.filter(due_at__isnull=False, ready_at__lte=clock.now()) & PendingOp.objects.not_in_flight()
 
 
 def release(operations: PendingOp | QuerySet[PendingOp], *, actor: object, reason: str = "") -> int:
@@ -79,7 +78,7 @@ def settle_each(conflicts: Sequence[Conflict], keep: str, *, actor: object, reas
     outcomes = dict.fromkeys(conflicts, settlement.ALREADY_SETTLED)
 
     def close(rows: list[Conflict]) -> None:
-        Conflict.objects.filter(pk__in=[row.pk for row in rows]).update(settled_at=timezone.now(), kept=keep)
+        Conflict.objects.filter(pk__in=[row.pk for row in rows]).update(settled_at=clock.now(), kept=keep)
         outcomes.update(dict.fromkeys(rows, ""))
 
     # Where no file moves, the remote need not be asked.

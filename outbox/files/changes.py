@@ -3,9 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from django.db.models import F
-from django.utils import timezone
 
-from outbox.core import bulk
+from outbox.core import bulk, clock
 from outbox.files import names, queue, staging, tree
 from outbox.files.errors import AlreadyExists, InvalidPath, IsAFolder, NotAFolder, NotFound
 from outbox.files.models import Node, PendingOp
@@ -27,7 +26,7 @@ def write(remote_id: int, path: Path, blob: Blob, *, hold: bool) -> Node:
     elif node.is_folder:
         raise IsAFolder(f"{shown(path)} is a folder.")
     else:
-        node.write(size=blob.size, modified_at=timezone.now())
+        node.write(size=blob.size, modified_at=clock.now())
     queue.reconcile(node, blob=blob)
     return node
 
@@ -49,7 +48,7 @@ def make_folders(remote_id: int, path: Path, *, hold: bool = True, meant_new: bo
 
 
 def _add(folder: Node, name: str, *, hold: bool, **values: object) -> Node:
-    held, now = hold and names.is_transient(name), timezone.now()
+    held, now = hold and names.is_transient(name), clock.now()
     return Node.objects.create(
         remote_id=folder.remote_id, parent=folder, name=name, held=held, modified_at=now, **values
     )
@@ -117,7 +116,7 @@ def trash(node: Node) -> None:
 
 def remove(top: Node) -> list[Node]:
     """Remove a node and its descendants from the local tree, and return them."""
-    nodes, now = [top, *tree.descendants(top, "parent")], timezone.now()
+    nodes, now = [top, *tree.descendants(top, "parent")], clock.now()
     # Descendants that are inside the folder on the remote too are trashed with it. Others need their own operation.
     apart = {node.pk for node in nodes if node is top or node.remote_parent_id not in {None, node.parent_id}}
     for some in bulk.chunks([node.pk for node in nodes]):

@@ -14,6 +14,7 @@ from django.conf import settings
 from django.db.models import Q
 from django.utils import timezone
 
+from outbox.core import clock
 from outbox.files import matching, names, queue, tree
 from outbox.files.availability import check_root
 from outbox.files.backends.base import Backend, Entry, Failed
@@ -71,7 +72,7 @@ def changes_from(node: Node, entry: Entry, *, for_application: bool) -> dict[str
         if for_application or not node.seen_version:
             changes["seen_version"] = entry.version
     if not entry.is_folder and for_application and not node.base_version:
-        changes |= {"base_version": entry.version, "created_at": timezone.now()}
+        changes |= {"base_version": entry.version, "created_at": clock.now()}
     return changes
 
 

@@ -6,10 +6,9 @@ from dataclasses import replace
 from datetime import datetime
 
 from django.db import transaction
-from django.utils import timezone
 from django.utils.translation import gettext as _
 
-from outbox.core import db, log, sql
+from outbox.core import clock, db, log, sql
 from outbox.core.backoff import RetryPolicy
 from outbox.core.budget import Budget
 from outbox.core.jobs import Counts
@@ -148,7 +147,7 @@ class Files(Kind[PendingOp]):
             return _("A later change made it needless."), None
         if op.waits_for:
             return str(op.get_waits_for_display()), op.blocked_by
-        if op.due_at and op.ready_at > timezone.now() and not op.last_error:
+        if op.due_at and op.ready_at > clock.now() and not op.last_error:
             return _("Waiting a moment, in case the file is written again."), None
         return None
 

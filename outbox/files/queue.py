@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from django.db.models import F, QuerySet
-from django.utils import timezone
 
-from outbox.core import bulk
+from outbox.core import bulk, clock
 from outbox.engine.cluster import wake
 from outbox.files import staging
 from outbox.files.models import Node, PendingOp
@@ -37,7 +36,7 @@ def reconcile(node: Node, *, blob: Blob | None = None, moved: bool = False) -> N
         kind: next((op for op in queued if op.kind == kind or (op.blob and kind in UPLOADS)), None) for kind in kinds
     }
     drop([op for op in queued if op not in kept.values()])
-    now = timezone.now()
+    now = clock.now()
     for kind, op in kept.items():
         changes: dict[str, object] = {"kind": kind, "path": node.path}
         if content and kind in UPLOADS:
@@ -95,7 +94,7 @@ def drop(ops: Sequence[PendingOp]) -> None:
 
 def end(ops: Sequence[PendingOp], state: str) -> None:
     """Finish operations, release their blobs, and unblock the operations that waited for them."""
-    ending = PendingOp.ending(state, timezone.now())
+    ending = PendingOp.ending(state, clock.now())
     PendingOp.objects.write((op, ending) for op in ops)
     staging.release([op.blob for op in ops if op.blob])
     for some in bulk.chunks(ops):

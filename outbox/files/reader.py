@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from typing import IO, TypeVar
 
 from django.db import transaction
-from django.utils import timezone
 
+from outbox.core import clock
 from outbox.errors import UnusableRemote
 from outbox.files import availability, discovery, duplicates, sides, staging, tree
 from outbox.files.backends import backend_for
@@ -36,7 +36,7 @@ class Reader:
         self.offline = "It is switched off" if remote.mode == Remote.Mode.OFF else ""
         if not self.offline and availability.is_throttled(remote):
             self.offline = remote.last_error or "It has asked us to wait"
-        self._is_presumed_down = not self.offline and remote.probe_at is not None and remote.probe_at > timezone.now()
+        self._is_presumed_down = not self.offline and remote.probe_at is not None and remote.probe_at > clock.now()
         if self._is_presumed_down:
             self.offline = remote.last_error or "It is down"
         # The remote has just said that it lacks the folder that `_find` reached.
@@ -212,7 +212,7 @@ def _rebase(before: Node, entry: Entry, sha256: str, size: int) -> None:
             base = {"base_version": entry.version, "base_sha256": sha256, "base_size": size}
             changes = discovery.changes_from(node, entry, for_application=True) | base
             if entry.version != node.base_version:
-                changes["created_at"] = timezone.now()
+                changes["created_at"] = clock.now()
             node.write(**changes)
 
 

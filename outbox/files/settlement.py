@@ -6,9 +6,7 @@ and again by the drain just before the trash. If they differ, no file is touched
 
 from dataclasses import dataclass, replace
 
-from django.utils import timezone
-
-from outbox.core import bulk
+from outbox.core import bulk, clock
 from outbox.files import changes, conflicts, names, queue, sides, staging, tree
 from outbox.files.errors import FileError, StagingError
 from outbox.files.models import Conflict, Node, PendingOp
@@ -136,7 +134,7 @@ def keep_one(conflict: Conflict, keep: str, reader: Reader, *, actor: object, re
             PendingOp.objects.queued().filter(node=discarded).update(settles=conflict)
         if copy and keep == Keep.OURS and folder:
             changes.move(copy, folder, path[-1])
-        _record(conflict, ours, theirs, settled_at=timezone.now(), kept=keep)
+        _record(conflict, ours, theirs, settled_at=clock.now(), kept=keep)
         audit([(conflict, {})], f"kept {keep}", actor=actor, reason=reason)
     return ""
 

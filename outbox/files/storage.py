@@ -12,9 +12,9 @@ from django.core.exceptions import ImproperlyConfigured, SuspiciousFileOperation
 from django.core.files import File
 from django.core.files.storage import Storage
 from django.core.files.utils import validate_file_name
-from django.utils import timezone
 from django.utils.deconstruct import deconstructible
 
+from outbox.core import clock
 from outbox.files import names
 from outbox.files.errors import NotFound
 from outbox.files.links import download_url
@@ -78,7 +78,7 @@ class WriteBehindStorage(Storage):
         return self.drive.stat(name).size
 
     def get_modified_time(self, name: str) -> datetime:
-        return self.drive.stat(name).modified_at or timezone.now()
+        return self.drive.stat(name).modified_at or clock.now()
 
     def url(self, name: str | None) -> str:
         if self.base_url is not None:

@@ -1,8 +1,7 @@
 """Helpers for the tests of an application that writes files. They work in `TestCase` and in pytest."""
 
-from django.utils import timezone
-
 from outbox import testing
+from outbox.core import clock
 from outbox.core.jobs import Counts
 from outbox.engine.actions import probe_now
 from outbox.files import tree
@@ -17,7 +16,7 @@ def drain(*, timeout: float = 30.0) -> Counts:
     tree.drives().update(held_until=None)
     for remote in tree.drives().filter(down_since__isnull=False):
         probe_now(remote)
-    now = timezone.now()
+    now = clock.now()
     PendingOp.objects.owed().filter(ready_at__gt=now).update(ready_at=now)
     PendingOp.objects.not_in_flight().filter(due_at__gt=now).update(due_at=now)
     return testing.drain(timeout=timeout)

@@ -5,9 +5,8 @@ from contextlib import contextmanager
 from typing import Literal
 
 from django.db.models import QuerySet
-from django.utils import timezone
 
-from outbox.core import bulk, db, sql
+from outbox.core import bulk, clock, db, sql
 from outbox.files import names
 from outbox.files.models import Node, PendingOp
 from outbox.models import Remote
@@ -109,7 +108,7 @@ def forget(nodes: Sequence[Node]) -> None:
     """Remove nodes from both trees, because the remote no longer has them. Nothing may be owed for them."""
     for some in bulk.chunks([node.pk for node in nodes]):
         Node.objects.filter(pk__in=some).update(**OFF_REMOTE)
-        Node.objects.filter(pk__in=some, removed_at=None).update(removed_at=timezone.now())
+        Node.objects.filter(pk__in=some, removed_at=None).update(removed_at=clock.now())
 
 
 class RemoteTree:

@@ -4,9 +4,9 @@ from datetime import datetime
 from typing import Any
 
 from django.core.management.base import CommandError
-from django.utils import timezone
 
 from outbox import api
+from outbox.core import clock
 from outbox.core.times import moment
 from outbox.management import arguments
 from outbox.management.subcommands import Group, Subcommands, actor, misuse
@@ -32,7 +32,7 @@ def add_to(group: Group) -> None:
 def retry(command: Subcommands, **options: Any) -> None:
     """End the backoffs of owed messages. A parked one gets all of its attempts again."""
     rows = _owed(Message.objects.owed(), "owed message", **options)
-    if scheduled := rows.filter(owed_from__gt=timezone.now()).first():
+    if scheduled := rows.filter(owed_from__gt=clock.now()).first():
         problem = f"{scheduled.key!r} is not to be sent before {moment(scheduled.owed_from)}"
         raise CommandError(f"{problem}, and a retry ends only backoffs. Nothing was changed.")
     _steer(command, api.retry, rows, "due now", **options)

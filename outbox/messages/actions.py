@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterable
 from datetime import datetime
 
 from django.db.models import QuerySet
-from django.utils import timezone
 
-from outbox.core import bulk, sql
+from outbox.core import bulk, clock, sql
 from outbox.core.db import write_transaction
 from outbox.core.leases import Changes
 from outbox.engine.actions import hurry
@@ -31,7 +30,7 @@ def retry(messages: Messages, *, actor: object, reason: str = "") -> int:
     """
 
     def change(remote: Remote, rows: list[Message]) -> None:
-        due_at = _soonest(remote, timezone.now())
+        due_at = _soonest(remote, clock.now())
 
         def due(row: Message) -> Changes:
             attempts = {"attempts": 0} if row.state == Message.State.PARKED else {}
@@ -61,7 +60,7 @@ def _discard(messages: Messages, eligible: Eligible, actor: object, reason: str)
         raise InvalidMessage("A discard needs a reason.")
 
     def change(remote: Remote, rows: list[Message]) -> None:
-        over = _DISCARDED | {"finished_at": timezone.now()}
+        over = _DISCARDED | {"finished_at": clock.now()}
         Message.objects.write((row, over) for row in rows)
         queue.advance_streams(rows)
         hurry(remote)
@@ -76,7 +75,7 @@ def replay(messages: Messages, *, actor: object, reason: str = "") -> int:
     """
 
     def change(remote: Remote, rows: list[Message]) -> None:
-        now = timezone.now()
+        now = clock.now()
         # The replayed message becomes the head of its stream, so a head that was ready is sorted again.
         Message.objects.filter(pk__in=heads_of(rows).values(), line=Message.Queue.READY).update(
             line=Message.Queue.TIMED
@@ -102,7 +101,7 @@ def _soonest(remote: Remote, now: datetime) -> Callable[[Message], datetime | No
 
 def send_test(remote: str | Remote, path: str = "/", *, actor: object, reason: str = "") -> Message:
     """Queue a message of the type `waybill.test`, ahead of the backlog."""
-    payload = {"type": "waybill.test", "timestamp": timezone.now(), "data": {}}
+    payload = {"type": "waybill.test", "timestamp": clock.now(), "data": {}}
     with write_transaction():
         row = lookup.lock(lookup.get_http_remote(remote).pk)
         message = emitting.emit(row, path, payload, priority=emitting.MAX_PRIORITY)
@@ -127,8 +126,8 @@ def send_again(message: Message, body: bytes) -> None:
         remote = lookup.lock(message.remote_id)
         row = Message.objects.filter(pk=message.pk).not_in_flight()
         row.exclude(state=Message.State.PENDING).update(attempts=0)
-        row.exclude(finished_at=None).update(owed_from=timezone.now())
-        row.update(**_PENDING, due_at=timezone.now(), finished_at=None, body=body)
+        row.exclude(finished_at=None).update(owed_from=clock.now())
+        row.update(**_PENDING, due_at=clock.now(), finished_at=None, body=body)
         hurry(remote)
 
 

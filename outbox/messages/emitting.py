@@ -10,7 +10,7 @@ from typing import Any
 from django.conf import settings
 from django.utils import timezone
 
-from outbox.core import sql
+from outbox.core import clock, sql
 from outbox.core.text import is_storable
 from outbox.errors import InvalidMessage
 from outbox.messages import payloads
@@ -54,7 +54,7 @@ def emit_many(remote: str | Remote, messages: Iterable[Mapping[str, Any]]) -> li
     Returns a row for each, in order; no rows if the remote is off.
     """
     row = get_http_remote(remote)
-    drafts, now = [], timezone.now()
+    drafts, now = [], clock.now()
     for index, members in enumerate(messages):
         try:
             drafts.append(_draft_from(members, now))
@@ -86,7 +86,7 @@ def draft(
     """Check the arguments and freeze them into an unsaved row."""
     if isinstance(priority, bool) or not isinstance(priority, int) or abs(priority) > MAX_PRIORITY:
         raise InvalidMessage(f"The priority must be a whole number within ±{MAX_PRIORITY:,}.")
-    now = now or timezone.now()
+    now = now or clock.now()
     due_at = now if not_before is None else max(now, _moment(not_before))
     values = _DEFAULTS | {
         "uid": _new_uid(),

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from django.db import transaction
-from django.utils import timezone
 from django.utils.translation import gettext as _
 
 from outbox import signals
-from outbox.core import db, log
+from outbox.core import clock, db, log
 from outbox.core.announcements import announce
 from outbox.core.backoff import RetryPolicy
 from outbox.core.budget import Budget
@@ -154,4 +153,4 @@ def flush_remote(remote: Remote, *, timeout: float) -> Counts:
 
 
 def next_assist_due() -> datetime | None:
-    return timezone.now() if queue.busy_remotes() else None
+    return clock.now() if queue.busy_remotes() else None

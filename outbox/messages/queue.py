@@ -7,9 +7,7 @@ can be left waiting for a message that has just finished. Each condition is that
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 
-from django.utils import timezone
-
-from outbox.core import sql
+from outbox.core import clock, sql
 from outbox.core.leases import from_now
 from outbox.models import Message, Remote
 
@@ -33,7 +31,7 @@ def due_times() -> dict[int, datetime]:
             (SELECT due_at FROM outbox_message WHERE remote_id = r.id AND line = 'timed' ORDER BY due_at LIMIT 1)
         FROM outbox_remote r WHERE mode = 'active'"""
     )
-    now, due = timezone.now(), {}
+    now, due = clock.now(), {}
     for pk, paced, ready, timed in rows:
         if first := now if ready else sql.moment(timed):
             due[pk] = max(first, paced_until - SOON) if (paced_until := sql.moment(paced)) else first

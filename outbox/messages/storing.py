@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from django.db import DEFAULT_DB_ALIAS, transaction
-from django.utils import timezone
 
-from outbox.core import db, log, sql
+from outbox.core import clock, db, log, sql
 from outbox.engine.cluster import wake
 from outbox.models import Message, Remote, StreamLock
 from outbox.remotes.lookup import DRAIN, accepting
@@ -70,7 +69,7 @@ def _lock_streams(remote: Remote, drafts: list[Message]) -> None:
     if streams := sorted({message.stream for message in drafts if message.stream is not None}):
         sql.insert(
             StreamLock,
-            {"remote_id": remote.pk, "locked_at": timezone.now()},
+            {"remote_id": remote.pk, "locked_at": clock.now()},
             [{"stream": stream} for stream in streams],
             then="ON CONFLICT (remote_id, stream) DO UPDATE SET locked_at = excluded.locked_at",
         )

@@ -3,10 +3,9 @@
 from typing import ClassVar
 
 from django.db import models
-from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
-from outbox.core import jobs, sql
+from outbox.core import clock, jobs, sql
 from outbox.core.leases import Leased, LeasedQuerySet
 
 # Seconds that a tick may be late. A stock broker's scheduler runs only every 30.
@@ -50,10 +49,10 @@ class Heartbeat(Leased):
     def is_stale(self) -> bool:
         if self.beat_at is None:
             return True
-        return (timezone.now() - self.beat_at).total_seconds() > jobs.registry[self.job].every + GRACE
+        return (clock.now() - self.beat_at).total_seconds() > jobs.registry[self.job].every + GRACE
 
     @property
     def is_free(self) -> bool:
         """Whether a run may start: none is in progress, and none has just failed."""
         # We never set a wait as long as GRACE, so such a wait means that the clock has been set back.
-        return self.due_at is None or not 0 < (self.due_at - timezone.now()).total_seconds() < GRACE
+        return self.due_at is None or not 0 < (self.due_at - clock.now()).total_seconds() < GRACE

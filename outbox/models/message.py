@@ -7,6 +7,7 @@ from django.db.models import Q
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
+from outbox.core import clock
 from outbox.core.leases import Changes, Owed, OwedQuerySet
 from outbox.core.outcomes import Done, Outcome, Refused
 from outbox.models.remote import Remote
@@ -31,7 +32,7 @@ class MessageQuerySet(OwedQuerySet["Message"]):
 
     def retryable(self) -> Self:
         """Owed, and not waiting for its `not_before`."""
-        return self.filter(OWED).exclude(owed_from__gt=timezone.now())
+        return self.filter(OWED).exclude(owed_from__gt=clock.now())
 
     def discardable(self) -> Self:
         return self.filter(OWED, namespace="")
@@ -137,7 +138,7 @@ class Message(Owed):
     @property
     def is_scheduled(self) -> bool:
         """Whether its `not_before` is still to come."""
-        return self.owed_from is not None and self.owed_from > timezone.now()
+        return self.owed_from is not None and self.owed_from > clock.now()
 
     def claim_changes(self) -> Changes:
         return super().claim_changes() | {"line": self.Queue.TIMED}

@@ -6,6 +6,7 @@ from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 from django.views.decorators.debug import sensitive_variables
 
+from outbox.core import clock
 from outbox.core.leases import differing, write
 from outbox.core.schema import setting_name
 from outbox.errors import UnusableRemote
@@ -113,7 +114,7 @@ class Remote(models.Model):
 
     @property
     def is_waiting(self) -> bool:
-        return self.held_until is not None and self.held_until > timezone.now()
+        return self.held_until is not None and self.held_until > clock.now()
 
     @property
     def config(self) -> RemoteConfig:

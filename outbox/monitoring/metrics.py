@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
 
-from django.utils import timezone
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from outbox.core import clock
 from outbox.models import Alert, Heartbeat, Remote
 from outbox.models.tally import BOUNDS, BUCKETS, OUTCOMES
 from outbox.monitoring import panels, status, tallies
@@ -79,7 +79,7 @@ def _work(names: Mapping[int, str]) -> Iterator[Metric]:
             if panel.owed:
                 waiting.add_metric(labels, work.waiting)
                 in_flight.add_metric(labels, work.in_flight)
-                age = (timezone.now() - work.oldest_at).total_seconds() if work.oldest_at else 0
+                age = (clock.now() - work.oldest_at).total_seconds() if work.oldest_at else 0
                 oldest.add_metric(labels, max(age, 0))
             if work.last_success_at:
                 success.add_metric(labels, work.last_success_at.timestamp())

@@ -15,10 +15,10 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from django.db.models import Expression, Model, Q, QuerySet
-from django.utils import timezone
 from django.utils.text import capfirst, format_lazy
 from django.utils.translation import gettext_lazy as _
 
+from outbox.core import clock
 from outbox.core.leases import Leased
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ class Panel:
         if not self.leased and not issubclass(self.model, Leased):
             return Q(pk__isnull=True)
         prefix = f"{self.leased}__" if self.leased else ""
-        return Q(**{f"{prefix}lease__isnull": False, f"{prefix}due_at__gt": timezone.now()})
+        return Q(**{f"{prefix}lease__isnull": False, f"{prefix}due_at__gt": clock.now()})
 
     def waiting(self) -> Q:
         return ~self.in_flight() & ~(self.stopped or Q())

@@ -8,9 +8,8 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from django.db.models import Exists, ManyToOneRel, OuterRef, QuerySet
-from django.utils import timezone
 
-from outbox.core import sql
+from outbox.core import clock, sql
 from outbox.core.budget import Budget
 from outbox.core.db import write_transaction
 from outbox.core.jobs import Counts
@@ -29,7 +28,7 @@ class Trimmer:
     """The argument of a panel's `trim`. Other work, such as emptying a trash, must check `budget` itself."""
 
     def __init__(self, budget: Budget, days: float) -> None:
-        now = timezone.now()
+        now = clock.now()
         self.budget = budget
         # Rows that finished before this time lose their payloads.
         self.old = now - timedelta(days=days)
@@ -94,13 +93,13 @@ def next_due() -> datetime | None:
     """Now, if the last run ran out of time."""
     # The counts come as JSON text or as a dict, depending on the driver.
     last = sql.run("SELECT counts FROM outbox_heartbeat WHERE job = %s", [PRUNE])
-    return timezone.now() if any(UNFINISHED in counts for (counts,) in last) else None
+    return clock.now() if any(UNFINISHED in counts for (counts,) in last) else None
 
 
 def _trim_monitoring(trimmer: Trimmer) -> None:
     tallies.fold(trimmer.budget)
     trimmer.delete("alerts", Alert.objects.filter(cleared_at__lt=trimmer.old))
-    trimmer.delete("confirmations", Confirmation.objects.filter(asked_at__lt=timezone.now() - LIFETIME))
+    trimmer.delete("confirmations", Confirmation.objects.filter(asked_at__lt=clock.now() - LIFETIME))
 
 
 def _trim_attempts(trimmer: Trimmer) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 
 from django.conf import settings
 from django.db.models import F, Max, Sum
-from django.utils import timezone
 
+from outbox.core import clock
 from outbox.core.budget import Budget
 from outbox.core.db import write_transaction
 from outbox.models import Remote, Tally
@@ -42,7 +42,7 @@ def _moment(minute: int) -> datetime:
 
 def series(*, minutes: int, count: int, remote: Remote | None = None) -> list[Period]:
     """The last `count` periods of so many minutes each, oldest first. The last has not ended."""
-    last = minute_of(timezone.now()) // minutes
+    last = minute_of(clock.now()) // minutes
     numbers = range(last - count + 1, last + 1)
     rows = Tally.objects.filter(minute__gte=numbers[0] * minutes, **({"remote": remote} if remote else {}))
     sums: Any = rows.values(number=F("minute") / minutes).annotate(
@@ -66,7 +66,7 @@ def last_successes() -> dict[tuple[str, int], datetime | None]:
 
 def fold(budget: Budget) -> None:
     """Merge the rows of minutes that the charts no longer show separately. The totals do not change."""
-    this_hour = minute_of(timezone.now()) // HOUR * HOUR
+    this_hour = minute_of(clock.now()) // HOUR * HOUR
     old = Tally.objects.filter(minute__lt=this_hour - HOUR)
     for remote in list(old.values_list("remote_id", flat=True).distinct()):
         if budget.spent:

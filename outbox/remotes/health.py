@@ -10,10 +10,9 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from django.conf import settings
-from django.utils import timezone
 
 from outbox import signals
-from outbox.core import log
+from outbox.core import clock, log
 from outbox.core.announcements import announce
 from outbox.core.backoff import Backoff
 from outbox.models import Remote
@@ -70,7 +69,7 @@ class Health:
     """Collects what one kind's requests show of a locked remote. Nothing is written until `save`."""
 
     def __init__(self, remote: Remote, kind: str) -> None:
-        self.remote, self.now = remote, timezone.now()
+        self.remote, self.now = remote, clock.now()
         self._breakers = breakers_of(remote.breakers)
         self.breaker = self._breakers.setdefault(kind, Breaker())
         self._changes: dict[str, Any] = {}

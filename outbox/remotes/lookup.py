@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from django.utils import timezone
-
-from outbox.core import sql
+from outbox.core import clock, sql
 from outbox.core.db import write_transaction
 from outbox.core.schema import setting_name
 from outbox.core.text import is_storable
@@ -81,7 +79,7 @@ def note_success(remote: Remote) -> None:
     with write_transaction():
         # Not waited for: whoever holds the lock is most likely hearing from the remote too.
         for locked in sql.take(Remote, "WHERE id = %s", [remote.pk]):
-            locked.write(last_success_at=timezone.now())
+            locked.write(last_success_at=clock.now())
 
 
 def columns_of(config: RemoteConfig) -> dict[str, Any]:

@@ -9,12 +9,11 @@ from typing import Any
 from django.contrib.admin.forms import AdminAuthenticationForm
 from django.core.exceptions import ValidationError
 from django.db.models import F
-from django.utils import timezone
 from django.utils.crypto import salted_hmac
 from django.utils.translation import gettext as _
 from django.views.decorators.debug import sensitive_variables
 
-from outbox.core import log
+from outbox.core import clock, log
 from outbox.core.backoff import Backoff
 from outbox.core.db import write_transaction
 from outbox.site.models import LoginCount
@@ -40,7 +39,7 @@ class Login:
 
     def begin(self) -> int:
         """Return the seconds left to wait. If that is 0, count a failure in advance, to limit concurrent attempts."""
-        now = timezone.now()
+        now = clock.now()
         LoginCount.objects.filter(expires_at__lt=now).delete()
         with write_transaction():
             fresh = {"tried_at": now, "expires_at": now + FORGET_AFTER}
@@ -65,7 +64,7 @@ class Login:
 
     def succeeded(self) -> None:
         pair, *others = self.counted
-        LoginCount.objects.filter(pk=pair).update(failures=0, known=True, expires_at=timezone.now() + KNOWN_FOR)
+        LoginCount.objects.filter(pk=pair).update(failures=0, known=True, expires_at=clock.now() + KNOWN_FOR)
         for pk in others:
             LoginCount.objects.filter(pk=pk, failures__gt=0).update(failures=F("failures") - 1)
 
@@ -74,7 +73,7 @@ def _wait(row: LoginCount, free: int) -> int:
     if row.failures < free:
         return 0
     wait = WAITS.floor(row.failures - free + 1)
-    return max(math.ceil(min(wait, wait - (timezone.now() - row.tried_at).total_seconds())), 0)
+    return max(math.ceil(min(wait, wait - (clock.now() - row.tried_at).total_seconds())), 0)
 
 
 class LoginForm(AdminAuthenticationForm):

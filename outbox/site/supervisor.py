@@ -7,9 +7,8 @@ import subprocess
 from datetime import timedelta
 
 from django.db.models import Max
-from django.utils import timezone
 
-from outbox.core import db, log
+from outbox.core import clock, db, log
 from outbox.core.connections import meanwhile
 from outbox.models import Heartbeat, Remote
 from outbox.monitoring import status
@@ -45,11 +44,11 @@ class Supervisor:
 
     def start(self) -> None:
         self.process = child.start(child.__name__, environment=os.environ)
-        self._watched_since = timezone.now()
+        self._watched_since = clock.now()
 
     def check(self) -> None:
         if self.process.poll() is not None:
-            if timezone.now() - self._watched_since < RESTART_GAP:
+            if clock.now() - self._watched_since < RESTART_GAP:
                 return
             log.warning("cluster.restarted", cause=f"it exited with status {self.process.returncode}")
         elif self._has_stalled():
@@ -62,16 +61,16 @@ class Supervisor:
     def _has_stalled(self) -> bool:
         try:
             newest = Heartbeat.objects.aggregate(at=Max("beat_at"))["at"]
-            if timezone.now() - max(newest or self._watched_since, self._watched_since) <= STALL:
+            if clock.now() - max(newest or self._watched_since, self._watched_since) <= STALL:
                 return False
-            asked_at = timezone.now()
+            asked_at = clock.now()
             with db.write_transaction():
-                if timezone.now() - asked_at < timedelta(seconds=0.5):
+                if clock.now() - asked_at < timedelta(seconds=0.5):
                     return True
         except db.UNAVAILABLE:
             db.reconnect()
         # The database is down or locked, so workers cannot write either. A restart would lose their results.
-        self._watched_since = timezone.now()
+        self._watched_since = clock.now()
         return False
 
     def stop(self) -> None:

@@ -6,9 +6,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import Any, TypeVar
 
-from django.utils import timezone
-
-from outbox.core import log
+from outbox.core import clock, log
 from outbox.core.backoff import RetryPolicy
 from outbox.core.budget import Budget
 from outbox.core.connections import borrow
@@ -108,7 +106,7 @@ class Snapshots(Kind[Snapshot]):
         rows = list(named.values_list("pk", "name", "snapshots__path", "snapshots__due_at"))
         pks = {name: pk for pk, name, _, _ in rows}
         stored = {(name, path): due_at for _, name, path, due_at in rows}
-        now, due = timezone.now(), dict[int, datetime]()
+        now, due = clock.now(), dict[int, datetime]()
         for name, path in providers:
             if name in pks:
                 at = stored.get((name, path)) or now

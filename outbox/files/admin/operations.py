@@ -3,13 +3,13 @@ from typing import Any
 from django.contrib import admin
 from django.http import HttpRequest, HttpResponse
 from django.template.defaultfilters import filesizeformat
-from django.utils import timezone
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext
 
 from outbox.admin.base import WholeValueSearch, may, permission
 from outbox.admin.display import badge, state_cell, time_column
 from outbox.admin.logs import attempts_of
+from outbox.core import clock
 from outbox.engine import reasons
 from outbox.files import actions
 from outbox.files.links import download_url
@@ -21,7 +21,7 @@ def state_badge(op: PendingOp) -> str:
         return badge("good" if op.state == PendingOp.State.DONE else "quiet", op.get_state_display())
     if op.is_in_flight:
         return badge("busy", _("In flight"))
-    if op.alarm_at and op.alarm_at <= timezone.now():
+    if op.alarm_at and op.alarm_at <= clock.now():
         return badge("bad", _("Failing"))
     return badge("quiet", _("Held")) if op.is_held else badge("warn", op.get_state_display())
 

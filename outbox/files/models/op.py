@@ -6,6 +6,7 @@ from django.db.models import Q
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
+from outbox.core import clock
 from outbox.core.leases import Owed, OwedQuerySet, differing, write
 from outbox.files.models.conflict import Conflict
 from outbox.files.models.node import Node
@@ -23,7 +24,7 @@ class PendingOpQuerySet(OwedQuerySet["PendingOp"]):
 
     def needing_attention(self) -> Self:
         """Those that keep failing, or have waited long because of a denial or a full or throttled drive."""
-        return self.filter(alarm_at__lte=timezone.now())
+        return self.filter(alarm_at__lte=clock.now())
 
     def held(self) -> Self:
         return self.owed().filter(waits_for=PendingOp.WaitsFor.RELEASE)
@@ -156,7 +157,7 @@ class PendingOp(Owed):
     @property
     def may_still_apply(self) -> bool:
         """Whether a request that got no answer may still take effect."""
-        return self.unanswered_at is not None and timezone.now() < self.unanswered_at + LONGEST_REQUEST
+        return self.unanswered_at is not None and clock.now() < self.unanswered_at + LONGEST_REQUEST
 
     @property
     def target_name(self) -> str:

@@ -8,11 +8,10 @@ from datetime import datetime
 from typing import Any
 
 from django.db.models import Count, Min, Model, Q, QuerySet
-from django.utils import timezone
 from django.utils.timesince import timesince
 from django.utils.translation import gettext as _
 
-from outbox.core import db, jobs
+from outbox.core import clock, db, jobs
 from outbox.core.leases import from_now
 from outbox.models import Heartbeat, Message, Remote
 from outbox.monitoring import panels
@@ -43,7 +42,7 @@ class Finding:
 
     @property
     def is_due(self) -> bool:
-        age = (timezone.now() - self.since).total_seconds() if self.since else 0
+        age = (clock.now() - self.since).total_seconds() if self.since else 0
         return not self.delay or age >= self.delay
 
 
@@ -146,7 +145,7 @@ def _of_backlog(panel: Panel, owed: QuerySet[Any]) -> Iterator[Finding]:
         yield Finding(
             key=f"{panel.name}.overdue{suffix}",
             title=title % {"work": panel.title, "remote": remote},
-            detail=detail % {"age": timesince(since, timezone.now())},
+            detail=detail % {"age": timesince(since, clock.now())},
             path=f"{_list_of(panel.model)}?figure={panel.name}.owed{suffix}",
             delay=math.inf if is_down else BACKLOG_DELAY,
             witness="down" if is_down else "",

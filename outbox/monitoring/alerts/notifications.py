@@ -5,11 +5,10 @@ from datetime import datetime
 
 from django.conf import settings
 from django.core import mail as django_mail
-from django.utils import timezone
 from django.utils.translation import gettext as _
 
 from outbox import signals
-from outbox.core import db, log
+from outbox.core import clock, db, log
 from outbox.core.announcements import announce
 from outbox.core.leases import from_now
 from outbox.core.times import local
@@ -65,7 +64,7 @@ def deliver() -> None:
 
 def mail() -> None:
     """Send one mail for all changes since the last mail. If that fails, it is retried later."""
-    due = Alert.objects.filter(mail_owed=True).exclude(due_at__gt=timezone.now()).order_by("pk")
+    due = Alert.objects.filter(mail_owed=True).exclude(due_at__gt=clock.now()).order_by("pk")
     if not due.exists():
         return
     with db.write_transaction():

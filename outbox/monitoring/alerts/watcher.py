@@ -4,8 +4,8 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from django.conf import settings
-from django.utils import timezone
 
+from outbox.core import clock
 from outbox.core.budget import Budget
 from outbox.core.db import write_transaction
 from outbox.core.jobs import Counts
@@ -40,7 +40,7 @@ def watch_from_outside() -> None:
 
 def _check(heartbeats: list[Heartbeat] | None) -> None:
     found = [*findings.of_jobs(heartbeats or []), *findings.of_remotes(), *findings.of_work()]
-    by_key, now = {finding.key: finding for finding in found}, timezone.now()
+    by_key, now = {finding.key: finding for finding in found}, clock.now()
     alerts = Alert.objects.filter(cleared_at=None).order_by("pk")
     known = set(alerts.values_list("key", flat=True))
     fresh = [Alert(key=each.key, witness=each.witness, seen_at=now) for each in found if each.key not in known]

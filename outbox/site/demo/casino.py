@@ -5,13 +5,12 @@ import random
 import time
 from datetime import timedelta
 
-from django.utils import timezone
-
 from escrow import api, wire
 from escrow.fakes import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH, Casino
 from escrow.models import Order
 from outbox.api import snapshot_provider
 from outbox.contrib import pete
+from outbox.core import clock
 from outbox.site.demo.fakes import remote
 from outbox.site.demo.messages import REMOTE
 
@@ -44,7 +43,7 @@ def place(ticket: api.Ticket) -> api.Verdict:
         if name not in known:
             return api.Verdict("bounced_ineligible", f"There is no such {what}.")
     # The orders that were placed are the contracts, so placing one needs no write of its own.
-    live = Order.objects.filter(accepted=True, decided_at__gt=timezone.now() - CONTRACT)
+    live = Order.objects.filter(accepted=True, decided_at__gt=clock.now() - CONTRACT)
     if any(wire.loads(order.offer)["target_token"] == target for order in live):
         return api.Verdict("bounced_ineligible", f"{ADVENTURERS[target]} is already under contract.")
     fee = FEES[tier][ticket.data.get("signed") is True]

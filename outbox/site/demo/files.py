@@ -6,9 +6,9 @@ import secrets
 from pathlib import Path
 
 from django.conf import settings
-from django.utils import timezone
 
 from outbox.api import save_remote
+from outbox.core import clock
 from outbox.files.api import drive
 from outbox.site.demo.fakes import Behaviour, remote
 
@@ -44,11 +44,11 @@ def _mount(mounted: bool) -> None:
 
 
 def step() -> None:
-    count, archive, now = next(_steps), drive(REMOTE), f"{timezone.now():%H:%M:%S}"
+    count, archive, now = next(_steps), drive(REMOTE), f"{clock.now():%H:%M:%S}"
     is_up = remote.behaviour != Behaviour.DOWN
     _mount(is_up)
     if count % 5 == 0:
-        archive.write(f"receipts/{timezone.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}.txt", f"Paid at {now}.\n")
+        archive.write(f"receipts/{clock.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}.txt", f"Paid at {now}.\n")
         if is_up and len(receipts := archive.listdir("receipts")) > RECEIPTS_KEPT:
             archive.trash(f"receipts/{receipts[0]}")
     if count % 15 == 0:
