@@ -1,8 +1,8 @@
 """Everything that an application calls. See docs/api.md."""
 
 from outbox.errors import InvalidArgument, InvalidMessage, InvalidRemote, OutboxError, UnknownRemote, UnusableRemote
-from outbox.messages.actions import discard, replay, retry, send_test
-from outbox.messages.emitting import emit, emit_many
+from outbox.messages.actions import discard, replay, reschedule, retry, send_test
+from outbox.messages.emitting import aemit, emit, emit_many
 from outbox.messages.kinds import flush
 from outbox.remotes.actions import (
     RemoteCheck,
@@ -24,6 +24,7 @@ __all__ = [
     "RemoteCheck",
     "UnknownRemote",
     "UnusableRemote",
+    "aemit",
     "check_remote",
     "discard",
     "emit",
@@ -33,6 +34,7 @@ __all__ = [
     "push_snapshot",
     "rename_remote",
     "replay",
+    "reschedule",
     "retire_secrets",
     "retry",
     "rotate_secret",

@@ -1,6 +1,8 @@
 from typing import TYPE_CHECKING, Any
 
 from django import forms
+from django.utils import timezone
+from django.utils.text import format_lazy
 from django.utils.translation import gettext_lazy as _
 from django.views.decorators.debug import sensitive_variables
 
@@ -17,6 +19,10 @@ else:
 
 _KEPT = _("Never shown again. Leave it empty to keep what is stored.")
 
+# Each has a box that removes it. The client certificate's removes its key too.
+REMOVABLE = ("token", "signing_secrets", "headers", "oauth2", "client_cert", "ca_bundle")
+OAUTH2_FIELDS = ("oauth2_token_url", "oauth2_client_id", "oauth2_client_secret", "oauth2_scope")
+
 
 class ReasonForm(forms.Form):
     reason = forms.CharField(label=_("Reason"), max_length=1000, widget=forms.Textarea({"rows": 3}))
@@ -25,6 +31,21 @@ class ReasonForm(forms.Form):
 def _secret(label: Any, help_text: Any = _KEPT, *, strip: bool = True) -> forms.CharField:
     widget = forms.PasswordInput({"autocomplete": "new-password", "class": "vTextField"})
     return forms.CharField(label=label, help_text=help_text, required=False, strip=strip, widget=widget)
+
+
+class _WriteOnlyTextarea(forms.Textarea):
+    def format_value(self, value: Any) -> None:
+        return None
+
+
+def _secret_lines(label: Any, help_text: Any) -> forms.CharField:
+    widget = _WriteOnlyTextarea({"rows": 3, "autocomplete": "off", "spellcheck": "false", "class": "vLargeTextField"})
+    return forms.CharField(label=label, help_text=format_lazy("{} {}", help_text, _KEPT), required=False, widget=widget)
+
+
+def _line(label: Any, help_text: Any = "") -> forms.CharField:
+    widget = forms.TextInput({"autocomplete": "off", "class": "vTextField"})
+    return forms.CharField(label=label, help_text=help_text, required=False, widget=widget)
 
 
 class RemoteForm(ModelForm):
@@ -36,6 +57,18 @@ class RemoteForm(ModelForm):
         _("Signing secrets"),
         _("whsec_…, with a space between two while you rotate. They replace what is stored; empty keeps it."),
     )
+    headers = _secret_lines(_("Headers"), _("One on each line, as X-Api-Key: value. They replace all that are stored."))
+    oauth2_token_url = _line(_("Token URL"), _("These four replace what is stored. Leave them all empty to keep it."))
+    oauth2_client_id = _line(_("Client id"))
+    oauth2_client_secret = _secret(_("Client secret"), _("Never shown again."))
+    oauth2_scope = _line(_("Scope"), _("Optional. Put a space between two."))
+    client_cert = _secret_lines(_("Client certificate"), _("PEM text, followed by any intermediate certificates."))
+    client_key = _secret_lines(_("Client key"), _("PEM text, with no passphrase."))
+    ca_bundle = _secret_lines(_("CA bundle"), _("PEM text: the authorities to trust in place of the usual ones."))
+    remove_headers = forms.BooleanField(label=_("Remove the headers"), required=False)
+    remove_oauth2 = forms.BooleanField(label=_("Remove the OAuth2 client"), required=False)
+    remove_client_cert = forms.BooleanField(label=_("Remove the client certificate and its key"), required=False)
+    remove_ca_bundle = forms.BooleanField(label=_("Remove the CA bundle"), required=False)
     remove_token = forms.BooleanField(label=_("Remove the token"), required=False)
     remove_signing_secrets = forms.BooleanField(label=_("Remove the signing secrets"), required=False)
     reason = forms.CharField(
@@ -52,7 +85,7 @@ class RemoteForm(ModelForm):
         help_texts = {
             "url": _(
                 "Its path and query are encrypted, and shown only to those who may edit it. "
-                "Changing its scheme, host or port drops the token, the username and the password."
+                "Changing its scheme, host or port drops all of its credentials but the signing secrets."
             )
         }
 
@@ -69,16 +102,19 @@ class RemoteForm(ModelForm):
 
     def full_clean(self) -> None:
         super().full_clean()
-        for name in SECRET_FIELDS if self.errors else ():
-            if self.data.get(name) and name not in self.errors:
+        for name in (*SECRET_FIELDS, "oauth2_client_secret") if self.errors else ():
+            if name in self.fields and self.data.get(name) and name not in self.errors:
                 self.add_error(name, _("Enter it again: secrets are not sent back to the browser."))
 
     @sensitive_variables()
     def values(self) -> dict[str, Any]:
         """What the person has changed, as arguments for `save_remote`."""
         data = self.cleaned_data
-        values = {name: None for name in ("token", "signing_secrets") if data.get(f"remove_{name}")}
+        values = {name: None for name in REMOVABLE if data.get(f"remove_{name}")}
         values |= {name: data[name] for name in self.changed_data if name in CLEANERS}
+        if any(data.get(name) for name in OAUTH2_FIELDS):
+            # All are given together, so that a stored secret never follows a new token URL.
+            values["oauth2"] = {name.removeprefix("oauth2_"): data.get(name) for name in OAUTH2_FIELDS}
         return values | ({"username": data["username"]} if data["password"] else {})
 
     @sensitive_variables()
@@ -91,6 +127,9 @@ class RemoteForm(ModelForm):
             remote = self.instance if self.instance.pk else Remote(name=self.cleaned_data["name"])
             actions.plan_changes(remote, self.values(), guarded=True)
         except InvalidRemote as error:
+            if error.field == "oauth2":
+                self.add_error("oauth2_token_url", f"{_('The OAuth2 client')} {error.problem}.")
+                return
             field = error.field if error.field in self.fields else None
             self.add_error(field, f"{self.fields[field].label} {error.problem}." if field else str(error))
 
@@ -99,6 +138,16 @@ class TestMessageForm(ReasonForm):
     path = forms.CharField(
         label=_("Path"), required=False, help_text=_("It is added to the remote's URL. Leave it empty to add nothing.")
     )
+
+
+class RescheduleForm(ReasonForm):
+    not_before = forms.DateTimeField(label=_("Not before"), widget=forms.DateTimeInput({"type": "datetime-local"}))
+    field_order = ["not_before"]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        text = _("In the time zone %s. A time in the past means now.")
+        self.fields["not_before"].help_text = text % timezone.get_current_timezone_name()
 
 
 class RenameForm(ReasonForm):

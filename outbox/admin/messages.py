@@ -3,6 +3,7 @@ import io
 import json
 import uuid
 from collections.abc import Iterable
+from datetime import datetime
 from typing import Any
 
 from django.contrib import admin
@@ -15,12 +16,14 @@ from outbox import api
 from outbox.admin.base import WholeValueSearch, may, permission
 from outbox.admin.display import badge, grouped, path_column, state_cell, time_column
 from outbox.admin.filters import ChoiceFilter
+from outbox.admin.forms import RescheduleForm
 from outbox.admin.logs import attempts_of
+from outbox.core.times import moment
 from outbox.engine import reasons
 from outbox.messages.actions import heads_of
 from outbox.models import Message
 
-_TONES = {"pending": "warn", "delivered": "good", "parked": "bad", "discarded": "quiet"}
+_TONES = {"pending": "warn", "delivered": "good", "parked": "bad", "discarded": "quiet", "expired": "quiet"}
 MAX_SHOWN = 100_000
 
 
@@ -48,7 +51,7 @@ class StateFilter(ChoiceFilter):
     labels = {"owed": gettext_lazy("Owed"), "in_flight": gettext_lazy("In flight"), **dict(Message.State.choices)}
 
     def narrow(self, rows: Any, choice: str) -> Any:
-        if choice in {"delivered", "discarded"}:
+        if choice in {"delivered", "discarded", "expired"}:
             return rows.filter(state=choice)
         owed = Message.objects.owed()
         chosen = {"owed": owed, "in_flight": owed.in_flight()}.get(choice, owed.filter(state=choice))
@@ -64,31 +67,36 @@ class MessageAdmin(WholeValueSearch):
     search_help_text = gettext_lazy("A whole key, webhook id or correlation id, or the stream of an owed message.")
     empty_text = gettext_lazy("No messages yet. Emit one from your code, or send a test message from a remote's page.")
     ordering = ["-created_at", "-pk"]
-    actions = ["retry", "replay", "discard"]
+    actions = ["retry", "reschedule", "replay", "discard"]
     csv_fields = [
         *("key", "webhook_id", "remote", "public_path", "stream", "priority"),
         *("state", "attempts", "last_error", "created_at", "finished_at"),
+        *("method", "content_type", "expires_at"),
     ]
-    csv_payload_fields = ["body"]
+    csv_payload_fields = ["body", "headers"]
     fields = [
         "state_badge",
         "remote",
+        "method",
         "public_path",
+        "content_type",
         "key",
         "webhook",
         "stream",
         "priority",
         "attempts",
         "created",
+        "expires",
         "finished",
     ]
 
     created = time_column("created_at", gettext_lazy("created"))
+    expires = time_column("expires_at", gettext_lazy("expires"))
     finished = time_column("finished_at", gettext_lazy("finished"))
     public_path = path_column()
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Message]:
-        return Message.objects.defer("body")
+        return Message.objects.defer("body", "headers")
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
         # Whoever may edit remotes may also see the query of a path.
@@ -125,18 +133,23 @@ class MessageAdmin(WholeValueSearch):
         buttons = {}
         if row.finished_at is None and not row.is_in_flight:
             buttons = {} if row.is_scheduled else {"retry": _("Retry now")}
-            buttons |= {} if row.namespace else {"discard": _("Discard")}
+            buttons |= {} if row.namespace else {"reschedule": _("Reschedule"), "discard": _("Discard")}
         elif Message.objects.filter(pk=row.pk).replayable().exists():
             buttons = {"replay": _("Replay")}
         self.prepare([row])
+        notice = self.because(*reasons.of_row(row))
+        if row.state == Message.State.EXPIRED:
+            notice = _("It was not known to be delivered by %s, so it was given up.") % moment(row.expires_at)
         return {
-            "notice": self.because(*reasons.of_row(row)),
+            "notice": notice,
             "buttons": buttons,
             "payload": formatted(bytes(row.body or b"")) if may(request, "view_payload") else "",
+            "headers": "\n".join(map(": ".join, (row.headers or {}).items())) if may(request, "view_payload") else "",
             "attempts": attempts_of(request, row),
         }
 
     has_retry_permission = permission("retry_message")
+    has_reschedule_permission = permission("reschedule_message")
     has_replay_permission = permission("replay_message")
     has_discard_permission = permission("discard_message")
 
@@ -156,6 +169,22 @@ class MessageAdmin(WholeValueSearch):
         rows = rows.retryable().not_in_flight()
         return self.confirmed(request, rows, act, question=question, effect=effect)
 
+    @admin.action(description=gettext_lazy("Reschedule"), permissions=["reschedule"])
+    def reschedule(self, request: HttpRequest, rows: Any) -> HttpResponse:
+        def act(not_before: datetime, reason: str) -> str:
+            count = api.reschedule(rows, not_before, actor=request.user, reason=reason)
+            return ngettext("%s message was rescheduled.", "%s messages were rescheduled.", count) % grouped(count)
+
+        def question(count: int) -> str:
+            return ngettext("Reschedule %s message?", "Reschedule %s messages?", count) % grouped(count)
+
+        effect = _(
+            "Each message waits until this time, and so do the later messages of its stream. "
+            "Parked messages get all of their attempts again. Verdicts and any in flight are skipped."
+        )
+        rows = rows.reschedulable().not_in_flight()
+        return self.confirmed(request, rows, act, question=question, effect=effect, form_class=RescheduleForm)
+
     @admin.action(description=gettext_lazy("Replay"), permissions=["replay"])
     def replay(self, request: HttpRequest, rows: Any) -> HttpResponse:
         def act(reason: str) -> str:
@@ -169,6 +198,7 @@ class MessageAdmin(WholeValueSearch):
         rows = rows.replayable().filter(finished_at__lte=self.asked_at(request))
         effect = _(
             "Each delivered message is sent again with the same id, so a receiver that has it can tell. "
+            "An expired message is sent in spite of its expiry. "
             "Verdicts, and any whose payload retention has removed, are skipped."
         )
         return self.confirmed(request, rows, act, question=question, effect=effect)

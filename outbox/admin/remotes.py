@@ -14,7 +14,7 @@ from django.utils.translation import gettext_lazy, ngettext
 from outbox import api
 from outbox.admin.base import Page, may, permission
 from outbox.admin.display import badge, grouped, time_column
-from outbox.admin.forms import RemoteForm, RenameForm, RotationForm, TestMessageForm
+from outbox.admin.forms import OAUTH2_FIELDS, RemoteForm, RenameForm, RotationForm, TestMessageForm
 from outbox.core.db import write_transaction
 from outbox.core.times import moment
 from outbox.errors import InvalidRemote, OutboxError, UnusableRemote
@@ -22,7 +22,7 @@ from outbox.models import Message, Remote
 from outbox.remotes.actions import add_remote
 from outbox.remotes.config import RemoteConfig
 from outbox.remotes.lookup import declared_columns, lock
-from outbox.transport.urls import is_http, origin
+from outbox.transport.urls import is_http, origin, public
 
 
 def retry_summary(config: RemoteConfig) -> str:
@@ -97,23 +97,33 @@ class RemoteAdmin(Page):
         return remote
 
     def get_readonly_fields(self, request: HttpRequest, obj: Remote | None = None) -> list[str]:
-        return ["name", "source", "secrets", "policy", *self.list_display[1:]] if obj else []
+        return ["name", "source", "handler", "secrets", "policy", *self.list_display[1:]] if obj else []
 
     def get_fieldsets(self, request: HttpRequest, obj: Remote | None = None) -> Any:
         general = ["name", "url"]
         access = ["token", "username", "password", "signing_secrets"]
         retries = ["retry_base", "retry_cap", "retry_attempts"]
+        may_edit = not obj or self.has_change_permission(request, obj)
+        # Each section is folded away, and has the boxes that remove what is stored.
+        rarer = [
+            (_("Headers"), ["headers"], ["remove_headers"]),
+            (_("OAuth2"), list(OAUTH2_FIELDS), ["remove_oauth2"]),
+            (_("TLS"), ["client_cert", "client_key", "ca_bundle"], ["remove_client_cert", "remove_ca_bundle"]),
+        ]
+        folded = [(title, {"fields": own + boxes * bool(obj), "classes": ["collapse"]}) for title, own, boxes in rarer]
         if obj:
-            may_edit = self.has_change_permission(request, obj)
             general = ["condition", "pending", "parked", "last_success", "source", "url" if may_edit else "address"]
             access = ["secrets", *([*access, "remove_token", "remove_signing_secrets"] if may_edit else ["username"])]
             retries = ["policy", *retries]
+        credentials = [(_("Credentials"), {"fields": access}), *(folded if may_edit else [])]
+        if obj and obj.config.handler:
+            general[-1], credentials = "handler", []
         return [
             (None, {"fields": general}),
-            (_("Credentials"), {"fields": access}),
+            *credentials,
             (_("Limits"), {"fields": ["timeout", "concurrency", "rate_limit"]}),
             (_("Retries"), {"fields": retries}),
-            *([(None, {"fields": ["reason"]})] if not obj or self.has_change_permission(request, obj) else []),
+            *([(None, {"fields": ["reason"]})] if may_edit else []),
         ]
 
     def changeform_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
@@ -133,12 +143,18 @@ class RemoteAdmin(Page):
         before = lock(obj.pk)
         saved = api.save_remote(before.name, **values)
         if before.sealed_secrets != saved.sealed_secrets and origin(before.url) != origin(saved.url):
-            text = _("Its origin changed, so any earlier token or password was dropped. It now has: %s.")
+            text = _(
+                "Its origin changed, so any earlier token or password was dropped, "
+                "with any headers, OAuth2 client and certificates."
+                " It now has: %s."
+            )
             self.message_user(request, text % self.secrets(saved), messages.WARNING)
 
     def row_context(self, request: HttpRequest, row: Remote) -> dict[str, Any]:
         buttons = {"pause": _("Pause")} if row.mode == Remote.Mode.ACTIVE else {"resume": _("Resume")}
-        if is_http(row.config.url) and not row.is_withdrawn:
+        if row.config.handler:
+            buttons["test"] = _("Test")
+        elif is_http(row.config.url) and not row.is_withdrawn:
             buttons |= {"test": _("Test"), "send_test": _("Send a test message")}
             with contextlib.suppress(UnusableRemote):
                 if not row.is_declared:
@@ -156,6 +172,10 @@ class RemoteAdmin(Page):
     @admin.display(description=gettext_lazy("URL"))
     def address(self, remote: Remote) -> str:
         return remote.public_url
+
+    @admin.display(description=gettext_lazy("handler"))
+    def handler(self, remote: Remote) -> str:
+        return remote.config.handler
 
     @admin.display(description=gettext_lazy("pending"))
     def pending(self, remote: Any) -> str:
@@ -183,6 +203,10 @@ class RemoteAdmin(Page):
             endpoint.token and _("a token"),
             endpoint.password and _("a password"),
             count and ngettext("%d signing secret", "%d signing secrets", count) % count,
+            endpoint.headers and _("headers (%s)") % ", ".join(name for name, _value in endpoint.headers),
+            endpoint.oauth2 and _("an OAuth2 client at %s") % public(endpoint.oauth2.token_url),
+            endpoint.client_cert and _("a client certificate"),
+            endpoint.ca_bundle and _("a CA bundle"),
         )
         return ", ".join(str(each) for each in present if each) or _("none")
 

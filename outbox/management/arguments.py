@@ -25,8 +25,10 @@ def add_dry_run(parser: ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="say what would be done, and change nothing")
 
 
-def add_time(parser: ArgumentParser, flag: str, *, help: str) -> None:
-    parser.add_argument(flag, type=_time, metavar="TIME", help=f"{help}, as 2030-01-31T14:00 or with a zone")
+def add_time(parser: ArgumentParser, flag: str, *, help: str, required: bool = False) -> None:
+    parser.add_argument(
+        flag, type=_time, required=required, metavar="TIME", help=f"{help}, as 2030-01-31T14:00 or with a zone"
+    )
 
 
 def _time(text: str) -> datetime:

@@ -2,19 +2,25 @@
 
 import json
 import os
+import pickle
+import tempfile
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 from django.core.management.base import CommandError
-from django.db import transaction
+from django.db import reset_queries, transaction
 
-from outbox.core import parsing
+from outbox.core import parsing, sql
 from outbox.errors import InvalidMessage
 from outbox.management import arguments, inputs
 from outbox.management.subcommands import Group, Subcommands, misuse
-from outbox.messages import emitting, storing
+from outbox.messages import emitting, payloads, storing
 from outbox.models import Message, Remote
+from outbox.models.message import JSON
 from outbox.options import options as outbox_options
-from outbox.remotes import lookup
+from outbox.remotes import headers, lookup
+
+_PASSED_ON = ("stream", "priority", "not_before", "expires_at", "method", "headers", "content_type")
 
 
 def add_to(group: Group) -> None:
@@ -30,48 +36,97 @@ def add_to(group: Group) -> None:
     priority = arguments.number(int, -emitting.MAX_PRIORITY, emitting.MAX_PRIORITY)
     parser.add_argument("--priority", type=priority, default=0, metavar="N", help="higher goes first (0)")
     arguments.add_time(parser, "--not-before", help="do not send it before this time")
+    arguments.add_time(parser, "--expires-at", help="give it up if it has not been sent by this time")
+    parser.add_argument("--method", default="POST", help="POST unless given; with another, '' or null is no body")
+    parser.add_argument(
+        "--header", dest="headers", action="append", default=[], metavar="HEADER", help="'Name: value'; may be repeated"
+    )
+    parser.add_argument(
+        "--content-type", metavar="TYPE", help=f"with {payloads.FORM} a JSON object is encoded; other types go as given"
+    )
 
 
 def emit(command: Subcommands, *, remote: str, payload: str, **options: Any) -> None:
     """Queue a message, or one for each line of a file. If any line is invalid, nothing is queued."""
-    row, file = lookup.get_http_remote(remote), inputs.file_named_by(payload)
+    row, file = lookup.get_message_remote(remote), inputs.file_named_by(payload)
     by_line = options["lines"] or (file or "").lower().endswith((".jsonl", ".ndjson"))
     if by_line and options["key"] is not None:
         raise misuse("One --key would make every line a repeat of the first. Use --key-from.")
-    limit = None if by_line else outbox_options().max_payload_bytes
-    text = payload if file is None else inputs.read_text(file, limit=limit)
-    if by_line:
-        lines = enumerate(parsing.lines(text), start=1)
-        drafts = [_draft(line, options, f"Line {number}: ") for number, line in lines if line]
-        if not drafts:
+    try:
+        options["headers"] = headers.parse("\n".join(options["headers"])) or None
+    except ValueError as error:
+        raise misuse(f"The headers {error}.") from None
+    options["method"] = payloads.clean_method(options["method"])
+    given = options["content_type"]
+    options["content_type"] = JSON if given is None else payloads.clean_content_type(given)
+    drafts = _line_drafts(payload, file, options) if by_line else [_draft(_whole(payload, file, options), options, "")]
+    # The checked rows wait in a file, so that slow input holds no lock and long input takes no memory.
+    with tempfile.SpooledTemporaryFile(storing.BATCH_BYTES) as spool:
+        count = 0
+        for batch in storing.batches(drafts):
+            pickle.dump([vars(draft) for draft in batch], spool)
+            count += 1
+        if not count:
             raise CommandError("There are no lines to queue: the input is empty.")
-    else:
-        drafts = [_draft(parsing.trimmed(text), options, "")]
-    if row.mode == Remote.Mode.OFF:
-        raise CommandError(f"The remote {remote!r} is off. Nothing was queued.")
-    with transaction.atomic():
-        stored = storing.store(row, drafts)
-    new = sum(message.uid == draft.uid for message, draft in zip(stored, drafts, strict=True))
-    repeats = f" {len(stored) - new} had been emitted before." if new < len(stored) else ""
-    command.stdout.write(f"Queued {new}.{repeats}")
+        if row.mode == Remote.Mode.OFF:
+            raise CommandError(f"The remote {remote!r} is off. Nothing was queued.")
+        spool.seek(0)
+        new, repeats = _store(row, (pickle.load(spool) for _ in range(count)))
+    command.stdout.write(f"Queued {new}." + (f" {repeats} had been emitted before." if repeats else ""))
 
 
-def _draft(text: str, options: dict[str, Any], where: str) -> Message:
+@transaction.atomic
+def _store(remote: Remote, batches: Iterable[list[dict[str, Any]]]) -> tuple[int, int]:
+    """Returns how many messages are new, and how many are repeats."""
+    new = total = 0
+    for batch in batches:
+        drafts = [sql.instance(Message, values) for values in batch]
+        new += sum(row.uid == draft.uid for row, draft in zip(storing.store(remote, drafts), drafts, strict=True))
+        total += len(drafts)
+        # With DEBUG on, Django keeps each statement.
+        reset_queries()
+    return new, total - new
+
+
+def _whole(payload: str, file: str | None, options: dict[str, Any]) -> str | bytes:
+    limit = outbox_options().max_payload_bytes
+    if payloads.is_json(options["content_type"]) or payloads.is_form(options["content_type"]):
+        return parsing.trimmed(payload if file is None else inputs.read_text(file, limit=limit))
+    return payload if file is None else inputs.read_bytes(file, limit=limit)
+
+
+def _line_drafts(payload: str, file: str | None, options: dict[str, Any]) -> Iterator[Message]:
+    limit = outbox_options().max_payload_bytes
+    lines = parsing.lines(payload) if file is None else inputs.read_lines(file, limit=limit)
+    return (_draft(line, options, f"Line {number}: ") for number, line in enumerate(lines, start=1) if line)
+
+
+def _draft(given: str | bytes, options: dict[str, Any], where: str) -> Message:
     try:
-        value = json.loads(text, parse_constant=_refuse)
-        # The text itself is sent, so that no number is rounded.
-        body = text.encode()
-    except (ValueError, RecursionError) as error:
-        raise CommandError(f"{where}The payload is not JSON: {_cause(error, text, alone=not where)}") from None
-    key, member = options["key"], options["key_from"]
-    if member is not None and (key := value.get(member) if isinstance(value, dict) else None) is None:
-        raise CommandError(f"{where}The payload has no member {member!r} to take its key from.")
-    try:
-        return emitting.draft(
-            options["path"], body, key=key, **{name: options[name] for name in ("stream", "priority", "not_before")}
-        )
+        # This refuses a payload that is too large before it is parsed.
+        payload: object = payloads.freeze(given.encode() if isinstance(given, str) else given)
+        value, content_type = None, options["content_type"]
+        if not given and (options["method"] != "POST" or not content_type):
+            payload = None
+        elif isinstance(given, str) and payloads.is_json(content_type):
+            # The text itself is sent, so that no number is rounded.
+            value = _parsed(given, where)
+            payload = None if value is None else payload
+        elif isinstance(given, str) and payloads.is_form(content_type) and given.startswith(("{", "[")):
+            payload = value = _parsed(given, where, parse_float=str)
+        key, member = options["key"], options["key_from"]
+        if member is not None and (key := value.get(member) if isinstance(value, dict) else None) is None:
+            raise CommandError(f"{where}The payload has no member {member!r} to take its key from.")
+        return emitting.draft(options["path"], payload, key=key, **{name: options[name] for name in _PASSED_ON})
     except InvalidMessage as error:
         raise CommandError(f"{where}{error}") from None
+
+
+def _parsed(text: str, where: str, **hooks: Any) -> Any:
+    try:
+        return json.loads(text, parse_constant=_refuse, **hooks)
+    except (ValueError, RecursionError) as error:
+        raise CommandError(f"{where}The payload is not JSON: {_cause(error, text, alone=not where)}") from None
 
 
 def _cause(error: Exception, text: str, *, alone: bool) -> str:

@@ -1,6 +1,7 @@
-"""`outbox retry`, `discard` and `replay`, which choose their messages alike."""
+"""`outbox retry`, `reschedule`, `discard` and `replay`, which choose their messages alike."""
 
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from django.core.management.base import CommandError
@@ -16,7 +17,7 @@ from outbox.remotes import lookup
 
 
 def add_to(group: Group) -> None:
-    for run in (retry, discard, replay):
+    for run in (retry, reschedule, discard, replay):
         parser = group.add(run.__name__, run)
         parser.add_argument("keys", nargs="*", metavar="KEY", help="the keys of the messages")
         if run is replay:
@@ -24,6 +25,8 @@ def add_to(group: Group) -> None:
             arguments.add_time(parser, "--until", help="and before then")
         else:
             parser.add_argument("--parked", action="store_true", help="every parked message")
+        if run is reschedule:
+            arguments.add_time(parser, "--not-before", help="the new earliest time to send them", required=True)
         arguments.add_remote(parser, "--remote", help="only those of this remote")
         arguments.add_dry_run(parser)
         arguments.add_reason(parser, required=run is discard)
@@ -38,6 +41,12 @@ def retry(command: Subcommands, **options: Any) -> None:
     _steer(command, api.retry, rows, "due now", **options)
 
 
+def reschedule(command: Subcommands, *, not_before: datetime, **options: Any) -> None:
+    """Give owed messages another earliest time. A parked one gets all of its attempts again."""
+    rows = _owed(Message.objects.reschedulable(), "message that can be rescheduled", **options)
+    _steer(command, partial(api.reschedule, not_before=not_before), rows, "rescheduled", **options)
+
+
 def discard(command: Subcommands, **options: Any) -> None:
     """Give owed messages up for good."""
     rows = _owed(Message.objects.discardable(), "message that can be discarded", **options)
@@ -45,14 +54,16 @@ def discard(command: Subcommands, **options: Any) -> None:
 
 
 def replay(command: Subcommands, *, since: datetime | None, until: datetime | None, **options: Any) -> None:
-    """Send delivered messages again, with the same ids."""
+    """Send delivered messages again, with the same ids. An expired one is sent only if its key is given."""
     if not (options["keys"] or (since and options["remote"])):
         raise misuse("Give the keys of messages, or --since and --remote.")
     if since and until and until <= since:
         raise misuse("--until must be later than --since.")
     limits = {"created_at__gte": since, "created_at__lt": until}
     rows = Message.objects.replayable().filter(**{name: value for name, value in limits.items() if value})
-    _steer(command, api.replay, _chosen(rows, "delivered message with a payload", **options), "owed again", **options)
+    rows = rows if options["keys"] else rows.filter(state=Message.State.DELIVERED)
+    rows = _chosen(rows, "expired or delivered message with a payload", **options)
+    _steer(command, api.replay, rows, "owed again", **options)
 
 
 def _owed(rows: MessageQuerySet, what: str, *, parked: bool, **options: Any) -> MessageQuerySet:

@@ -15,19 +15,30 @@ from outbox.management import arguments, inputs
 from outbox.management.subcommands import Group, Subcommands, actor, misuse
 from outbox.models import Remote
 from outbox.options import options as outbox_options
-from outbox.remotes import lookup
+from outbox.remotes import lookup, pem
 from outbox.remotes.actions import add_remote
-from outbox.remotes.config import CLEANERS, SECRET_FIELDS
+from outbox.remotes.config import CLEANERS
 from outbox.transport import signing
 
 # This is far longer than any secret.
 _MAX_INPUT = 64 * 1024
+# The secrets that take a line of standard input each, in this order, and those that take a whole file.
+_LINES = ("url", "token", "password", "headers", "signing_secrets")
+_DOCUMENTS = ("oauth2", *pem.FIELDS)
 _URL_HELP = "https://..., or for a drive also s3://... or file:///...; - reads it from standard input"
 _SETTINGS = {
     "token": ("TOKEN", "the bearer token; - reads it from standard input, which keeps it out of `ps`"),
     "username": ("NAME", "for basic auth"),
     "password": ("PASSWORD", "for basic auth; - reads it from standard input"),
     "signing_secrets": ("SECRETS", "whsec_..., with commas between; - reads standard input; 'new' makes one"),
+    "headers": ("HEADER", "'Name: value', for every request; repeat it for more; - reads one from standard input"),
+    "oauth2": (
+        "JSON",
+        "an object with TOKEN_URL, CLIENT_ID, CLIENT_SECRET and SCOPE; or @FILE, or - for standard input",
+    ),
+    "client_cert": ("FILE", "for mutual TLS: a PEM file, whose text is stored; or the text"),
+    "client_key": ("FILE", "the client certificate's key, in the same way"),
+    "ca_bundle": ("FILE", "the authorities to trust for this remote, in the same way"),
     "timeout": ("SECONDS", "for a whole request"),
     "concurrency": ("N", "requests in flight at once"),
     "rate_limit": ("N", "messages a second"),
@@ -60,7 +71,10 @@ def add_to(parent: Group) -> None:
     for name, url in (("add", "url"), ("set", "--url")):
         parsers[name].add_argument(url, metavar="URL", help=_URL_HELP)
         for field, (metavar, text) in _SETTINGS.items():
-            parsers[name].add_argument(_flag(field), metavar=metavar, help=text)
+            if field == "headers":
+                parsers[name].add_argument("--header", dest=field, action="append", metavar=metavar, help=text)
+            else:
+                parsers[name].add_argument(_flag(field), metavar=metavar, help=text)
     parsers["rename"].add_argument("name", metavar="NEW_NAME", help="the name to give it")
     parsers["send-test"].add_argument("path", nargs="?", default="/", metavar="PATH", help="beneath its URL (/)")
     parsers["rotate"].add_argument("--secret", help="whsec_..., if the receiver made it; - reads standard input")
@@ -69,7 +83,7 @@ def add_to(parent: Group) -> None:
 
 
 def _flag(field: str) -> str:
-    return f"--{field.replace('_', '-')}"
+    return "--header" if field == "headers" else f"--{field.replace('_', '-')}"
 
 
 def show(command: Subcommands, *, as_json: bool, **options: Any) -> None:
@@ -98,7 +112,7 @@ def _save(command: Subcommands, save: Callable[..., Remote], name: str, options:
     values = {field: options[field] for field in CLEANERS if options[field] is not None}
     if not values:
         raise misuse("Give at least one setting. --help lists them.")
-    values |= _read_secrets([field for field in ("url", *SECRET_FIELDS) if values.get(field) == inputs.STDIN])
+    values |= _read_inputs(values)
     made, listed = None, parsing.words(values.get("signing_secrets", ""))
     if "new" in listed:
         made = listed[listed.index("new")] = signing.new_secret()
@@ -109,6 +123,24 @@ def _save(command: Subcommands, save: Callable[..., Remote], name: str, options:
         subject = {"name": "The name", "url": "The URL"}.get(error.field) or _flag(error.field)
         raise CommandError(f"{subject} {error.problem}.") from None
     command.stdout.write(f"Saved {name}." + (f" Its signing secret, shown only now: {made}" if made else ""))
+
+
+@sensitive_variables()
+def _read_inputs(values: dict[str, Any]) -> dict[str, str]:
+    """The text of the values that are given as `-` or `@FILE`, and of all the headers."""
+    headers = values.get("headers", [])
+    if headers.count(inputs.STDIN) > 1:
+        raise misuse("Only one header can be read from standard input.")
+    piped = [field for field in _LINES if inputs.STDIN in (headers if field == "headers" else [values.get(field)])]
+    files = {field: file for field in _DOCUMENTS if (file := inputs.file_named_by(values.get(field, "")))}
+    if bool(piped) + list(files.values()).count(inputs.STDIN) > 1:
+        raise misuse("JSON or PEM text takes all of standard input. Give the other values as files or arguments.")
+    read = _read_secrets(piped) | {field: inputs.read_text(file, limit=pem.MAX_BYTES) for field, file in files.items()}
+    if empty := [field for field in files if not parsing.trimmed(read[field])]:
+        raise CommandError(f"The input for {_flag(empty[0])} is empty.")
+    if headers:
+        read["headers"] = "\n".join(read["headers"] if each == inputs.STDIN else each for each in headers)
+    return read
 
 
 def rename(command: Subcommands, *, remote: str, name: str, reason: str, **options: Any) -> None:

@@ -1,1 +1,1 @@
-"""Messages: written by `emitting`, sent by `drain`, judged by `rules`, put right by `steering`."""
+"""Messages: `emitting` writes them, `kinds` sends them, and `actions` has what staff do to them."""

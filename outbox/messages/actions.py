@@ -8,6 +8,7 @@ from django.db.models import QuerySet
 from outbox.core import bulk, clock, sql
 from outbox.core.db import write_transaction
 from outbox.core.leases import Changes
+from outbox.core.times import moment
 from outbox.engine.actions import hurry
 from outbox.errors import InvalidMessage
 from outbox.messages import emitting, queue
@@ -42,6 +43,33 @@ def retry(messages: Messages, *, actor: object, reason: str = "") -> int:
     return _act(messages, MessageQuerySet.retryable, change, "retried", actor, reason)
 
 
+def reschedule(messages: Messages, not_before: datetime, *, actor: object, reason: str = "") -> int:
+    """Give owed messages another earliest time; a parked one gets all of its attempts again. Returns how many.
+
+    Raises InvalidMessage, and changes nothing, if one of them would expire first.
+    """
+    not_before = emitting.clean_time("not_before", not_before)
+    chosen = Message.objects.filter(pk__in=bulk.keys_of(messages)).reschedulable().only("key", "expires_at")
+    if late := chosen.filter(expires_at__lte=not_before).first():
+        raise InvalidMessage(f"{late.key!r} expires at {moment(late.expires_at)}, so it would never be sent.")
+
+    def change(remote: Remote, rows: list[Message]) -> None:
+        now = clock.now()
+        soonest, start = _soonest(remote, now), max(now, not_before)
+
+        def moved(row: Message) -> Changes:
+            attempts = {"attempts": 0} if row.state == Message.State.PARKED else {}
+            # A message that was due already, and still is, keeps its age.
+            owed_from = {"owed_from": start} if start > now or row.is_scheduled else {}
+            return _PENDING | {"due_at": max(start, soonest(row) or now)} | attempts | owed_from
+
+        Message.objects.write((row, moved(row)) for row in rows)
+        hurry(remote)
+
+    eligible = MessageQuerySet.reschedulable
+    return _act(messages, eligible, change, "rescheduled", actor, reason, not_before=not_before.isoformat())
+
+
 def discard(messages: Messages, *, actor: object, reason: str) -> int:
     """Give owed messages up for good, which frees their streams. Returns how many.
 
@@ -69,9 +97,9 @@ def _discard(messages: Messages, eligible: Eligible, actor: object, reason: str)
 
 
 def replay(messages: Messages, *, actor: object, reason: str = "") -> int:
-    """Owe delivered messages once more, with the same bytes and the same id. Returns how many.
+    """Owe delivered or expired messages once more, with the same bytes and the same id. Returns how many.
 
-    Each takes its old place in its stream. One whose payload retention has removed is left.
+    Each takes its old place in its stream, and no longer expires. One whose payload retention has removed is left.
     """
 
     def change(remote: Remote, rows: list[Message]) -> None:
@@ -81,7 +109,7 @@ def replay(messages: Messages, *, actor: object, reason: str = "") -> int:
             line=Message.Queue.TIMED
         )
         due_at = _soonest(remote, now)
-        reset = _PENDING | {"attempts": 0, "tried_at": None, "finished_at": None, "owed_from": now}
+        reset = _PENDING | {"attempts": 0, "tried_at": None, "finished_at": None, "owed_from": now, "expires_at": None}
         Message.objects.write((row, reset | {"due_at": due_at(row)}) for row in rows)
         hurry(remote)
 
@@ -138,14 +166,15 @@ def _act(
     action: str,
     actor: object,
     reason: str,
+    **detail: str,
 ) -> int:
     changed = 0
     for remote_pk, pks in bulk.by_remote(eligible(Message.objects.filter(pk__in=bulk.keys_of(messages)))):
         with write_transaction():
             remote = lookup.lock(remote_pk)
             free = eligible(Message.objects.filter(pk__in=pks)).not_in_flight()
-            rows = list(free.only("key", "state", "stream").select_for_update(no_key=True))
-            audit(((row, {"was": row.state}) for row in rows), action, actor=actor, reason=reason)
+            rows = list(free.only("key", "state", "stream", "owed_from").select_for_update(no_key=True))
+            audit(((row, {"was": row.state, **detail}) for row in rows), action, actor=actor, reason=reason)
             if rows:
                 change(remote, rows)
             changed += len(rows)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
+from asgiref.sync import sync_to_async
 from django.conf import settings
 from django.utils import timezone
 
@@ -17,10 +18,28 @@ from outbox.messages import payloads
 from outbox.messages.storing import store, store_directly
 from outbox.models import Message, Remote
 from outbox.models.message import MAX_KEY_LENGTH
-from outbox.remotes.lookup import get_http_remote
+from outbox.remotes.lookup import get_message_remote
+
+try:
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    _propagator: TraceContextTextMapPropagator | None = TraceContextTextMapPropagator()
+except ImportError:
+    _propagator = None
 
 MAX_PRIORITY = 1_000_000
-_MEMBERS = ("path", "payload", "key", "stream", "priority", "not_before")
+_MEMBERS = (
+    "path",
+    "payload",
+    "key",
+    "stream",
+    "priority",
+    "not_before",
+    "expires_at",
+    "method",
+    "headers",
+    "content_type",
+)
 _DEFAULTS = {field.attname: field.get_default() for field in Message._meta.concrete_fields}
 
 Name = str | int | uuid.UUID
@@ -35,17 +54,38 @@ def emit(
     stream: Name | None = None,
     priority: int = 0,
     not_before: datetime | None = None,
+    expires_at: datetime | None = None,
+    method: str = "POST",
+    headers: Mapping[str, str | int] | None = None,
+    content_type: str | None = None,
 ) -> Message | None:
-    """Owe the remote a POST of `payload` to `path`. Returns the row, or None if the remote is off.
+    """Owe the remote a request that sends `payload` to `path`. Returns the row, or None if the remote is off.
 
     A repeated `key` returns the first row and changes nothing. Messages of one `stream` are sent one
-    at a time, in order. A higher `priority` goes first.
+    at a time, in order. A higher `priority` goes first. The payload is sent as JSON unless
+    `content_type` says otherwise, and None with a method other than POST is no body.
     """
-    message = draft(path, payload, key=key, stream=stream, priority=priority, not_before=not_before)
+    message = draft(
+        path,
+        payload,
+        key=key,
+        stream=stream,
+        priority=priority,
+        not_before=not_before,
+        expires_at=expires_at,
+        method=method,
+        headers=headers,
+        content_type=content_type,
+    )
     if store_directly(remote, message):
         return message
-    row = get_http_remote(remote)
+    row = get_message_remote(remote)
     return None if row.mode == Remote.Mode.OFF else store(row, [message])[0]
+
+
+async def aemit(remote: str | Remote, path: str, payload: object, **options: Any) -> Message | None:
+    """`emit` for async code. Django has no async transactions, so the message is committed by itself."""
+    return await sync_to_async(emit)(remote, path, payload, **options)
 
 
 def emit_many(remote: str | Remote, messages: Iterable[Mapping[str, Any]]) -> list[Message]:
@@ -53,7 +93,7 @@ def emit_many(remote: str | Remote, messages: Iterable[Mapping[str, Any]]) -> li
 
     Returns a row for each, in order; no rows if the remote is off.
     """
-    row = get_http_remote(remote)
+    row = get_message_remote(remote)
     drafts, now = [], clock.now()
     for index, members in enumerate(messages):
         try:
@@ -81,17 +121,28 @@ def draft(
     stream: Name | None = None,
     priority: int = 0,
     not_before: datetime | None = None,
+    expires_at: datetime | None = None,
+    method: str = "POST",
+    headers: Mapping[str, str | int] | None = None,
+    content_type: str | None = None,
     now: datetime | None = None,
 ) -> Message:
     """Check the arguments and freeze them into an unsaved row."""
     if isinstance(priority, bool) or not isinstance(priority, int) or abs(priority) > MAX_PRIORITY:
         raise InvalidMessage(f"The priority must be a whole number within ±{MAX_PRIORITY:,}.")
     now = now or clock.now()
-    due_at = now if not_before is None else max(now, _moment(not_before))
+    due_at = now if not_before is None else max(now, clean_time("not_before", not_before))
+    if expires_at is not None:
+        expires_at = clean_time("expires_at", expires_at)
+        if not_before is not None and expires_at <= clean_time("not_before", not_before):
+            raise InvalidMessage("expires_at must be later than not_before, or the message could never be sent.")
     values = _DEFAULTS | {
         "uid": _new_uid(),
         "path": payloads.clean_path(path),
-        "body": payloads.freeze(payload),
+        **payloads.freeze_request(method, payload, content_type),
+        "headers": None if headers is None else payloads.clean_headers(headers),
+        "traceparent": _traceparent(),
+        "expires_at": expires_at,
         "stream": None if stream is None else _name("stream", stream),
         "priority": priority,
         "created_at": now,
@@ -103,6 +154,13 @@ def draft(
     message = sql.instance(Message, values)
     message.key = message.webhook_id if key is None else _name("key", key)
     return message
+
+
+def _traceparent() -> str:
+    carrier: dict[str, str] = {}
+    if _propagator:
+        _propagator.inject(carrier)
+    return carrier.get("traceparent", "")
 
 
 def _new_uid() -> uuid.UUID:
@@ -124,13 +182,15 @@ def _name(what: str, value: object) -> str:
     return name
 
 
-def _moment(value: object) -> datetime:
+def clean_time(name: str, value: object) -> datetime:
     if not isinstance(value, datetime):
-        raise InvalidMessage(f"not_before must be a datetime, not {type(value).__name__}.")
+        raise InvalidMessage(f"{name} must be a datetime, not {type(value).__name__}.")
     if value.year > 9000:
-        raise InvalidMessage("not_before must be before the year 9001.")
-    if timezone.is_aware(value):
-        return value if settings.USE_TZ else timezone.make_naive(value, timezone.get_default_timezone())
-    if settings.USE_TZ:
-        raise InvalidMessage("not_before has no time zone.")
-    return value
+        raise InvalidMessage(f"{name} must be before the year 9001.")
+    if timezone.is_naive(value) and settings.USE_TZ:
+        raise InvalidMessage(f"{name} has no time zone.")
+    # A time such as datetime.min has no equivalent in some zones, and any time in the past means the same.
+    value = value if value.year >= 1900 else value.replace(year=1904)
+    if timezone.is_naive(value) or settings.USE_TZ:
+        return value
+    return timezone.make_naive(value, timezone.get_default_timezone())

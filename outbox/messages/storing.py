@@ -1,6 +1,7 @@
 """Writing checked messages in the caller's transaction."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from operator import attrgetter
 from typing import Any
 
 from django.db import DEFAULT_DB_ALIAS, transaction
@@ -14,6 +15,12 @@ from outbox.remotes.lookup import DRAIN, accepting
 BATCH = 500
 BATCH_BYTES = 4 * 1024 * 1024
 _COLUMNS = ("path", "body", "key", "stream", "priority", "line", "created_at", "due_at", "owed_from")
+# These are written only if they differ from the database's defaults.
+_OPTIONAL = {
+    name: Message._meta.get_field(name).get_default()  # type: ignore[union-attr]
+    for name in ("method", "content_type", "headers", "traceparent", "expires_at")
+}
+_REQUEST = attrgetter("path", "method", "content_type", "headers")
 _FRESH = {"state": "pending", "attempts": 0, "last_error": ""}
 # A repeat is skipped, because an error would break the caller's transaction.
 _UNLESS_REPEATED = 'ON CONFLICT ("key", remote_id, namespace) DO NOTHING'
@@ -28,6 +35,7 @@ def store_directly(remote: str | Remote, message: Message) -> bool:
     if not fit or message.stream is not None or not (taking := accepting(name)):
         return False
     values = _FRESH | {"namespace": "", "uid": message.uid.hex} | {each: vars(message)[each] for each in _COLUMNS}
+    values |= {name: value for name, default in _OPTIONAL.items() if (value := vars(message)[name]) != default}
     then = "" if message.key == message.webhook_id else _UNLESS_REPEATED
     with transaction.atomic(savepoint=False):
         written = sql.run(
@@ -51,7 +59,7 @@ def store(remote: Remote, drafts: list[Message], *, namespace: str = "") -> list
     stored = {}
     with transaction.atomic(savepoint=False):
         _lock_streams(remote, drafts)
-        for batch in _batches(_in_insertion_order(drafts) if keyed else drafts):
+        for batch in batches(_in_insertion_order(drafts) if keyed else drafts):
             ids = _insert(shared, batch, keyed=keyed)
             for message in batch:
                 if pk := ids.get(message.uid.hex):
@@ -89,7 +97,7 @@ def _in_insertion_order(drafts: list[Message]) -> list[Message]:
     return sorted(drafts, key=lambda message: message.key)
 
 
-def _batches(drafts: list[Message]) -> Iterator[list[Message]]:
+def batches(drafts: Iterable[Message]) -> Iterator[list[Message]]:
     batch: list[Message] = []
     size = 0
     for message in drafts:
@@ -105,9 +113,11 @@ def _batches(drafts: list[Message]) -> Iterator[list[Message]]:
 def _insert(shared: dict[str, Any], batch: list[Message], *, keyed: bool) -> dict[str, int]:
     """Returns the id of each row that is new, by its uid."""
     first = vars(batch[0])
+    used = [name for name, default in _OPTIONAL.items() if any(vars(row)[name] != default for row in batch)]
+    names = (*_COLUMNS, *used)
     # Most columns are alike throughout, and are then converted and sent once.
-    shared = shared | {name: first[name] for name in _COLUMNS if all(vars(row)[name] is first[name] for row in batch)}
-    columns = [name for name in (*_COLUMNS, *["id"] * (first["id"] is not None)) if name not in shared]
+    shared = shared | {name: first[name] for name in names if all(vars(row)[name] is first[name] for row in batch)}
+    columns = [name for name in (*names, *["id"] * (first["id"] is not None)) if name not in shared]
     rows = [{"uid": message.uid.hex} | {name: vars(message)[name] for name in columns} for message in batch]
     then = _UNLESS_REPEATED if keyed else ""
     if transaction.get_connection().vendor == "postgresql":
@@ -122,6 +132,6 @@ def _firsts(remote: Remote, namespace: str, repeats: list[Message]) -> dict[str,
     firsts = {row.key: row for row in rows.using(DEFAULT_DB_ALIAS)}
     for message in repeats:
         first = firsts[message.key]
-        if first.body is not None and (bytes(first.body), first.path) != (message.body, message.path):
+        if first.body is not None and (bytes(first.body), _REQUEST(first)) != (message.body, _REQUEST(message)):
             log.warning("message.repeat_differs", remote=remote.name, key=message.key, id=first.pk)
     return firsts

@@ -1,6 +1,7 @@
+import json
 import uuid
 from datetime import datetime
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from django.db import models
 from django.db.models import Q
@@ -14,10 +15,13 @@ from outbox.models.remote import Remote
 from outbox.transport.urls import MAX_LENGTH
 
 MAX_KEY_LENGTH = 255
+JSON = "application/json"
 
 OWED = Q(finished_at__isnull=True)
 PARKED = OWED & Q(due_at__isnull=True)
-DISCARDED = Q(state="discarded")
+# Written with OR, because SQLite does not use an index on IN for a query of one state.
+GIVEN_UP = Q(state="discarded") | Q(state="expired")
+EXPIRING = Q(state="pending", expires_at__isnull=False)
 IN_STREAM = Q(stream__isnull=False, state__in=["pending", "parked"])
 
 
@@ -37,12 +41,15 @@ class MessageQuerySet(OwedQuerySet["Message"]):
     def discardable(self) -> Self:
         return self.filter(OWED, namespace="")
 
+    def reschedulable(self) -> Self:
+        return self.filter(OWED, namespace="")
+
     def replayable(self) -> Self:
-        return self.filter(state="delivered", namespace="", body__isnull=False)
+        return self.filter(state__in=["delivered", "expired"], namespace="", body__isnull=False)
 
 
 class Message(Owed):
-    """One POST that is owed to a remote.
+    """One request that is owed to a remote.
 
     A pending message is in one of three queues, named by `line`, so that a claim reads only rows that can go:
     *timed* (waiting for `due_at`, or in flight until then), *behind* an earlier message of its stream,
@@ -54,6 +61,7 @@ class Message(Owed):
         DELIVERED = "delivered", _("Delivered")
         PARKED = "parked", _("Parked")
         DISCARDED = "discarded", _("Discarded")
+        EXPIRED = "expired", _("Expired")
 
     class Queue(models.TextChoices):
         TIMED = "timed"
@@ -66,6 +74,14 @@ class Message(Owed):
     path = models.CharField(_("path"), max_length=MAX_LENGTH, blank=True)
     # The bytes that every attempt sends. None once retention has trimmed them.
     body = models.BinaryField(_("payload"), null=True)
+    # These have defaults in the database, so that a plain `emit` need not write them.
+    method = models.CharField(_("method"), max_length=16, default="POST", db_default="POST")
+    # Empty if the request has no body.
+    content_type = models.CharField(_("content type"), max_length=255, blank=True, default=JSON, db_default=JSON)
+    # The W3C trace context of the call to `emit`.
+    traceparent = models.CharField(max_length=55, blank=True, default="", db_default="", editable=False)
+    # None if there are none. They count as payload, so retention trims them with the body.
+    headers = models.JSONField(_("headers"), null=True, blank=True)
     # Mostly random bits, so that two installations that share a receiver never use the same id.
     uid = models.UUIDField(default=uuid.uuid4, unique=True, editable=False)
     key = models.CharField(_("key"), max_length=MAX_KEY_LENGTH)
@@ -80,6 +96,7 @@ class Message(Owed):
     created_at = models.DateTimeField(_("created"), default=timezone.now, editable=False)
     # When it became owed, where that is later than its creation: its `not_before`, or a replay.
     owed_from = models.DateTimeField(null=True, editable=False)
+    expires_at = models.DateTimeField(_("expires"), null=True, editable=False)
     finished_at = models.DateTimeField(_("finished"), null=True, editable=False)
 
     objects: ClassVar[MessageQuerySet] = MessageQuerySet.as_manager()  # type: ignore[assignment]
@@ -93,6 +110,7 @@ class Message(Owed):
             ("retry_message", "Can retry message"),
             ("discard_message", "Can discard message"),
             ("replay_message", "Can replay message"),
+            ("reschedule_message", "Can reschedule message"),
         ]
         # outbox.messages.queue repeats these conditions, because SQLite uses a partial index only for a query that
         # writes its condition the same way. None uses a boolean, since Django versions write those differently.
@@ -101,6 +119,7 @@ class Message(Owed):
             models.Index(name="outbox_message_timed", fields=["remote", "due_at"], condition=Q(line="timed")),
             models.Index(name="outbox_message_leased", fields=["remote", "due_at"], condition=Q(lease__isnull=False)),
             models.Index(name="outbox_message_stream", fields=["remote", "stream", "id"], condition=IN_STREAM),
+            models.Index(name="outbox_message_expiring", fields=["remote", "expires_at"], condition=EXPIRING),
             # Used both to find owed messages (NULL) and by retention.
             models.Index(name="outbox_message_finished", fields=["finished_at"]),
             models.Index(
@@ -111,10 +130,8 @@ class Message(Owed):
             # For the admin's list, newest first, under each of its filters.
             models.Index(name="outbox_message_created", fields=["created_at", "id"]),
             models.Index(name="outbox_message_remote", fields=["remote", "created_at", "id"]),
-            models.Index(name="outbox_message_discarded", fields=["created_at", "id"], condition=DISCARDED),
-            models.Index(
-                name="outbox_message_discarded_for", fields=["remote", "created_at", "id"], condition=DISCARDED
-            ),
+            models.Index(name="outbox_message_given_up", fields=["created_at", "id"], condition=GIVEN_UP),
+            models.Index(name="outbox_message_given_up_for", fields=["remote", "created_at", "id"], condition=GIVEN_UP),
         ]
         constraints = [
             models.UniqueConstraint(name="outbox_message_key", fields=["key", "remote", "namespace"]),
@@ -122,7 +139,7 @@ class Message(Owed):
                 name="outbox_message_state",
                 condition=(Q(state="pending", due_at__isnull=False, line__in=["timed", "behind", "ready"]) & OWED)
                 | Q(due_at__isnull=True, lease__isnull=True, line="")
-                & ((Q(state="parked") & OWED) | (Q(state__in=["delivered", "discarded"]) & ~OWED)),
+                & ((Q(state="parked") & OWED) | (Q(state__in=["delivered", "discarded", "expired"]) & ~OWED)),
             ),
             models.CheckConstraint(name="outbox_message_owed_has_body", condition=~OWED | Q(body__isnull=False)),
         ]
@@ -139,6 +156,10 @@ class Message(Owed):
     def is_scheduled(self) -> bool:
         """Whether its `not_before` is still to come."""
         return self.owed_from is not None and self.owed_from > clock.now()
+
+    def json(self) -> Any:
+        """The payload, parsed."""
+        return json.loads(bytes(self.body or b""))
 
     def claim_changes(self) -> Changes:
         return super().claim_changes() | {"line": self.Queue.TIMED}

@@ -1,4 +1,5 @@
-from dataclasses import replace
+import functools
+from operator import attrgetter
 from typing import Any
 
 from django.db import models
@@ -9,12 +10,17 @@ from django.views.decorators.debug import sensitive_variables
 from outbox.core import clock
 from outbox.core.leases import differing, write
 from outbox.core.schema import setting_name
-from outbox.errors import UnusableRemote
+from outbox.errors import InvalidRemote, UnusableRemote
 from outbox.options import options
-from outbox.remotes import vault
-from outbox.remotes.config import MAX_NAME_LENGTH, PLAIN_FIELDS, RemoteConfig
+from outbox.remotes import pem, vault
+from outbox.remotes.config import MAX_NAME_LENGTH, PLAIN_FIELDS, SECRET_FIELDS, RemoteConfig
 from outbox.transport import urls
-from outbox.transport.endpoint import Endpoint
+from outbox.transport.endpoint import Endpoint, OAuth2
+from outbox.transport.guard import Network
+
+# Every turn asks for its remote's config and endpoint, so they are cached, for this many remotes.
+_CACHED = 16_384
+_plain_values = attrgetter(*PLAIN_FIELDS)
 
 
 class Remote(models.Model):
@@ -119,35 +125,62 @@ class Remote(models.Model):
     @property
     def config(self) -> RemoteConfig:
         """Its settings as they are now. A stored remote's secrets and the path of its URL are left encrypted."""
-        return options().remotes.get(self.name) or RemoteConfig(**{name: getattr(self, name) for name in PLAIN_FIELDS})
+        return options().remotes.get(self.name) or _stored_config(_plain_values(self))
 
     @property
     def public_url(self) -> str:
-        return urls.public(self.config.url)
+        """Where its work goes, without secrets: its URL, or the dotted path of its handler."""
+        return self.config.handler or urls.public(self.config.url)
 
     @sensitive_variables()
     def whole_url(self) -> str:
         """The URL with its path and query. Raises UnusableRemote if they cannot be read."""
-        if self.is_withdrawn:
-            raise UnusableRemote(f"{self.name} is no longer in {setting_name('OUTBOX', 'REMOTES')}.")
+        self._refuse_withdrawn()
         return self.config.url if self.is_declared else str(vault.unseal(self.sealed_url).get("url", self.url))
 
     @sensitive_variables()
     def get_endpoint(self) -> Endpoint:
-        url, config, guard = self.whole_url(), self.config, None
-        if not self.is_declared:
-            config = replace(config, **vault.unseal(self.sealed_secrets))
-            guard = options().allowed_networks if self.source == self.Source.ADMIN else None
-        return Endpoint(
-            url=url,
-            timeout=config.timeout,
-            username=config.username,
-            token=config.token,
-            password=config.password,
-            signing_secrets=tuple(config.signing_secrets),
-            guard=guard,
-        )
+        """Raises UnusableRemote if its secrets or its certificate files cannot be read."""
+        if declared := options().remotes.get(self.name):
+            try:
+                return _declared_endpoint(declared, **pem.load(declared))
+            except InvalidRemote as error:
+                subject = setting_name("OUTBOX", "REMOTES", self.name, error.field.upper())
+                raise UnusableRemote(f"{subject} {error.problem}.") from None
+        self._refuse_withdrawn()
+        guard = options().allowed_networks if self.source == self.Source.ADMIN else None
+        sealed = (self.sealed_url, self.sealed_secrets)
+        return _stored_endpoint(self.url, self.timeout, self.username, guard, sealed, vault.keys())
+
+    def _refuse_withdrawn(self) -> None:
+        if self.is_withdrawn:
+            raise UnusableRemote(f"{self.name} is no longer in {setting_name('OUTBOX', 'REMOTES')}.")
 
     def write(self, **changes: Any) -> None:
         """Change this locked row, and only the columns that differ."""
         write(self, **differing(self, changes))
+
+
+@functools.lru_cache(maxsize=_CACHED)
+def _stored_config(values: tuple[Any, ...]) -> RemoteConfig:
+    return RemoteConfig(**dict(zip(PLAIN_FIELDS, values, strict=True)))
+
+
+@functools.lru_cache(maxsize=_CACHED)
+@sensitive_variables()
+def _declared_endpoint(config: RemoteConfig, **pem_texts: str) -> Endpoint:
+    values = {name: getattr(config, name) for name in ("url", "handler", "timeout", "username", *SECRET_FIELDS)}
+    return Endpoint(**values | pem_texts)
+
+
+@functools.lru_cache(maxsize=_CACHED)
+@sensitive_variables()
+def _stored_endpoint(
+    url: str, timeout: float, username: str, guard: tuple[Network, ...] | None, sealed: tuple[str, str], keys: object
+) -> Endpoint:
+    """`keys` is an argument so that the cache does not open secrets whose key has been taken away."""
+    values = {"url": url} | vault.unseal(sealed[0]) | vault.unseal(sealed[1])
+    values["signing_secrets"] = tuple(values.get("signing_secrets", ()))
+    values["headers"] = tuple(values.get("headers", {}).items())
+    values["oauth2"] = OAuth2(**values["oauth2"]) if "oauth2" in values else None
+    return Endpoint(**values, timeout=timeout, username=username, guard=guard)

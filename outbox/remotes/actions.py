@@ -17,13 +17,23 @@ from outbox.errors import InvalidRemote, UnusableRemote
 from outbox.models import AuditEntry, Remote
 from outbox.models.logs import name_of
 from outbox.options import options
-from outbox.remotes import renaming, vault
-from outbox.remotes.config import CLEANERS, PLAIN_FIELDS, SECRET_FIELDS, check_name, parse
+from outbox.remotes import pem, renaming, vault
+from outbox.remotes.config import (
+    CLEANERS,
+    HTTP_FIELDS,
+    PLAIN_FIELDS,
+    SECRET_FIELDS,
+    RemoteConfig,
+    check_name,
+    load_handler,
+    parse,
+    secrets_of,
+)
 from outbox.remotes.lookup import (
     columns_of,
     copy_declared,
     declared_columns,
-    get_http_remote,
+    get_message_remote,
     get_remote,
     get_row,
     lock,
@@ -32,8 +42,8 @@ from outbox.remotes.lookup import (
 from outbox.transport import guard, signing, urls
 from outbox.transport.client import client_for
 
-# What a request reveals to whoever receives it. A signature reveals nothing of its secret.
-CREDENTIALS = ("username", "token", "password")
+# What must not follow a remote to another origin. A signature reveals nothing of its secret.
+CREDENTIALS = ("username", "token", "password", *HTTP_FIELDS)
 # The least that Standard Webhooks allows.
 MIN_SECRET_BYTES = 24
 # Each lengthens every request.
@@ -64,7 +74,7 @@ def save_remote(name: str, *, actor: object, reason: str = "", guarded: bool = F
     """Create a remote, or change the settings that are given. None or "" clears one.
 
     `guarded` is for a URL from someone other than the operator: it may reach only public addresses,
-    and a stored token or password does not follow it to another origin.
+    stored credentials do not follow it to another origin, and no file is read for a certificate.
     """
     with write_transaction():
         remote = Remote.objects.select_for_update(no_key=True).filter(name=name).first()
@@ -126,6 +136,8 @@ def plan_changes(remote: Remote, given: dict[str, Any], *, guarded: bool) -> dic
         given = dict.fromkeys(CREDENTIALS) | given
     if "username" in given and not given["username"] and remote.username:
         given = {"password": None} | given
+    if "client_cert" in given and (not given["client_cert"] or "PRIVATE KEY-----" in str(given["client_cert"])):
+        given = {"client_key": None} | given
     try:
         secrets = vault.unseal(remote.sealed_secrets)
     except UnusableRemote:
@@ -133,8 +145,15 @@ def plan_changes(remote: Remote, given: dict[str, Any], *, guarded: bool) -> dic
         secrets = None
     config = parse(columns_of(remote.config) | (secrets or {}) | given)
     changes |= differing(remote, {name: getattr(config, name) for name in PLAIN_FIELDS if name != "url"})
-    wanted = {name: getattr(config, name) for name in SECRET_FIELDS} | {"signing_secrets": [*config.signing_secrets]}
-    if given.keys() & SECRET_FIELDS and {name: value for name, value in wanted.items() if value} != secrets:
+    if config.oauth2 and guarded and "oauth2" in given:
+        # The guard covers both of a remote's URLs or neither, so it applies while either is from the admin.
+        _check_reach(config.url, "url")
+        _check_reach(config.oauth2.token_url, "oauth2")
+        changes |= differing(remote, {"source": Remote.Source.ADMIN})
+    elif config.oauth2 and "oauth2" not in given and remote.source == Remote.Source.ADMIN:
+        changes.pop("source", None)
+    wanted = secrets_of(config) | _pem_texts(config, guarded=guarded)
+    if given.keys() & SECRET_FIELDS and wanted != secrets:
         if secrets is None and "signing_secrets" not in given:
             problem = "must be given again or removed too, because the stored ones cannot be read with this SECRET_KEY"
             raise InvalidRemote("signing_secrets", problem)
@@ -143,6 +162,14 @@ def plan_changes(remote: Remote, given: dict[str, Any], *, guarded: bool) -> dic
             raise InvalidRemote("signing_secrets", f"must each hold at least {MIN_SECRET_BYTES} bytes")
         changes["sealed_secrets"] = vault.seal(wanted)
     return changes
+
+
+@sensitive_variables()
+def _pem_texts(config: RemoteConfig, *, guarded: bool) -> dict[str, str]:
+    """A stored remote keeps the text of its certificates, and never a path."""
+    if guarded and (paths := [name for name in pem.FIELDS if pem.is_path(getattr(config, name))]):
+        raise InvalidRemote(paths[0], "must be PEM text, which starts with -----BEGIN")
+    return {name: text for name, text in pem.load(config).items() if text}
 
 
 @sensitive_variables()
@@ -157,7 +184,7 @@ def _url_changes(remote: Remote, given: dict[str, Any], *, guarded: bool) -> dic
         if url == remote.whole_url():
             return {}
     if guarded:
-        _check_reach(url)
+        _check_reach(url, "url")
     return _url_columns(url) | {"source": Remote.Source.ADMIN if guarded else Remote.Source.API}
 
 
@@ -217,7 +244,9 @@ def check_remote(remote: str | Remote, *, actor: object) -> RemoteCheck:
     """GET the remote's URL with its credentials, here and now. It sends none of its work, whatever its mode."""
     # Refused before the request, which could not be taken back.
     name_of(actor)
-    row = get_http_remote(remote)
+    row = get_message_remote(remote)
+    if row.config.handler:
+        return _check_handler(row, actor)
     reply = client_for(row.get_endpoint()).request("GET", "", limit=0)
     ok = reply.ok or reply.status in _ALIVE
     if reply.status is None:
@@ -238,13 +267,25 @@ def check_remote(remote: str | Remote, *, actor: object) -> RemoteCheck:
     return RemoteCheck(ok=ok, status=reply.status, text=text)
 
 
-def _check_reach(url: str) -> None:
+def _check_handler(remote: Remote, actor: object) -> RemoteCheck:
+    """The handler is not called, because it would act on what it was given."""
+    said = {"name": remote.name, "handler": remote.config.handler}
+    try:
+        load_handler(remote.config.handler)
+        ok, text = True, _("The handler of %(name)s, %(handler)s, can be imported. It was not called.") % said
+    except InvalidRemote as error:
+        ok, text = False, _("The handler of %(name)s %(problem)s.") % (said | {"problem": error.problem})
+    AuditEntry.of(remote, "tested", actor=actor, found=text).save()
+    return RemoteCheck(ok=ok, status=None, text=text)
+
+
+def _check_reach(url: str, field: str) -> None:
     """Refuse at once what could never be reached. A host name is checked when it is dialled."""
     if not urls.is_http(url):
-        raise InvalidRemote("url", "must start with https:// or http://")
+        raise InvalidRemote(field, "must start with https:// or http://")
     address = guard.literal_address(urls.origin(url)[1] or "")
     if address and not guard.is_allowed(address, options().allowed_networks):
-        raise InvalidRemote("url", f"cannot be used: {guard.BlockedAddress(address)}")
+        raise InvalidRemote(field, f"cannot be used: {guard.BlockedAddress(address)}")
 
 
 @sensitive_variables()

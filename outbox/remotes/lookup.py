@@ -6,7 +6,7 @@ from outbox.core import clock, sql
 from outbox.core.db import write_transaction
 from outbox.core.schema import setting_name
 from outbox.core.text import is_storable
-from outbox.errors import InvalidMessage, InvalidRemote, UnknownRemote
+from outbox.errors import InvalidMessage, InvalidRemote, OutboxError, UnknownRemote, UnusableRemote
 from outbox.models import Remote
 from outbox.options import options
 from outbox.remotes import renaming
@@ -48,19 +48,31 @@ def get_row(name: str) -> Remote:
     return Remote.objects.filter(name=name).first() or get_remote(name)
 
 
-def get_http_remote(name: str | Remote) -> Remote:
+def get_message_remote(name: str | Remote) -> Remote:
+    """A remote that takes messages: over HTTP, or through its handler."""
     remote = get_remote(name)
-    if not urls.is_http(remote.config.url):
+    if not (remote.config.handler or urls.is_http(remote.config.url)):
         raise InvalidMessage(f"The remote {remote.name!r} holds files: its URL is not http(s).")
     return remote
 
 
+def get_http_remote(name: str | Remote) -> Remote:
+    return with_url(get_message_remote(name), InvalidMessage)
+
+
+def with_url(remote: Remote, error: type[OutboxError] = UnusableRemote) -> Remote:
+    """Return the remote, for work that is not a message, unless it has a handler."""
+    if remote.config.handler:
+        raise error(f"The remote {remote.name!r} has a HANDLER and no URL, so it takes only what is emitted to it.")
+    return remote
+
+
 def accepting(name: object) -> str:
-    """As SQL on its row, with its name to fill in: that `get_http_remote` finds it, and it is not off."""
+    """As SQL on its row, with its name to fill in: that `get_message_remote` finds it, and it is not off."""
     if not isinstance(name, str) or not is_storable(name):
         return ""
     if declared := options().remotes.get(name):
-        return "name = %s AND mode <> 'off'" if urls.is_http(declared.url) else ""
+        return "name = %s AND mode <> 'off'" if declared.handler or urls.is_http(declared.url) else ""
     return "name = %s AND mode <> 'off' AND source <> 'settings' AND substr(url, 1, 4) = 'http'"
 
 

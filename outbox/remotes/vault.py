@@ -44,11 +44,15 @@ def seal(secrets: Mapping[str, Any]) -> str:
     return _VERSION + _fernet(settings.SECRET_KEY).encrypt(json.dumps(present).encode()).decode()
 
 
+def keys() -> tuple[str | bytes, ...]:
+    return (settings.SECRET_KEY, *settings.SECRET_KEY_FALLBACKS)
+
+
 @sensitive_variables()
 def unseal(sealed: str) -> dict[str, Any]:
     if not sealed:
         return {}
-    for secret_key in (settings.SECRET_KEY, *settings.SECRET_KEY_FALLBACKS):
+    for secret_key in keys():
         if secrets := _open(sealed, secret_key):
             return secrets
     raise UnusableRemote(

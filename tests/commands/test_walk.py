@@ -25,6 +25,7 @@ from tests.support.processes import ROOT
 
 # For a required argument, by its name: a value that parses. Any other is given a name.
 SOUND = {"amount": "1", "kind": "buyin", "payload": "{}", "path": "/a", "module": "git-trust"}
+SOUND |= {"not_before": "2099-01-01"}
 ODD = [
     "",
     " ",
@@ -110,7 +111,7 @@ def test_the_manual_has_each_command_with_its_flags_and_no_others():
     rows = {}
     for usage in re.findall(r"(?m)^\| `([a-z].*?)` \|", page):
         words = re.match(r"[a-z][a-z -]*[a-z]\b", usage)[0]
-        rows[words] = set(re.findall(r"--[a-z-]+", usage.replace("SETTING", settings)))
+        rows[words] = set(re.findall(r"--[a-z0-9-]+", usage.replace("SETTING", settings)))
     assert rows == {words: flags(parser) for words, parser in LEAVES.items()}
 
 
@@ -149,7 +150,7 @@ def test_each_name_that_is_unknown_is_refused_by_that_name(world):
     for words, parser in SUBCOMMANDS.items():
         for name in names & {action.dest for action in own_arguments(parser)}:
             if (words, name) not in {("outbox remote add", "remote"), ("escrow recover", "guid")}:
-                needed = {"keys": "erp"} if words in {"outbox retry", "outbox discard", "outbox replay"} else {}
+                needed = {"keys": "erp"} if "keys" in {action.dest for action in own_arguments(parser)} else {}
                 with pytest.raises(CommandError, match="nobody"):
                     run(*command_line(words, world, **needed | {name: "nobody"}))
                 tried += 1
