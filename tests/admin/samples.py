@@ -3,6 +3,8 @@
 To cover another app, add a function to SAMPLES and its actions and addresses to ACTIONS and VIEWS.
 """
 
+import uuid
+
 from django.apps import apps
 
 from capabilities import api as modules
@@ -14,6 +16,7 @@ from outbox.core.leases import from_now
 from outbox.documents import api as documents
 from outbox.files.api import drive
 from outbox.files.models import PendingOp
+from outbox.models.heartbeat import Cluster
 from outbox.testing import Response, drain
 from outbox.transport.signing import new_secret
 from tests.documents.support import deliver, stall
@@ -35,6 +38,7 @@ def outbox_rows(fixture):
         api.flush()
     emit(stream=500), emit(remote="paused")
     api.push_snapshot("crm", "/stock", {})
+    Cluster(id=uuid.uuid4(), name="waybill", host="web-1", pid=7).beat()
 
 
 def escrow_rows(fixture):
