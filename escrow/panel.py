@@ -6,8 +6,9 @@ from django.utils.translation import gettext_lazy as _
 
 from escrow.crossings import Terms
 from escrow.kinds.polls import CrossingPolls, OrderPolls
-from escrow.models import BadRow, Crossing, Feed, Order
+from escrow.models import Account, BadRow, Crossing, Feed, Order
 from outbox.engine.kinds import Kind
+from outbox.models import Remote
 from outbox.monitoring.panels import Panel, Trouble
 from outbox.remotes.health import Breaker, breakers_of
 
@@ -34,6 +35,11 @@ def _why_unheard(crossing: Crossing) -> str:
     return f"{moved} {crossing.message.last_error if crossing.message else ''}".strip()
 
 
+def _holding(remote: Remote) -> str:
+    chips = Account.objects.filter(remote=remote, purpose=Account.Purpose.CHIPS).exclude(cents=0).first()
+    return f"it holds money: the balance of {chips} is {chips.balance}" if chips else ""
+
+
 CROSSINGS = Panel(
     name="crossings",
     title=_("Crossings"),
@@ -41,6 +47,7 @@ CROSSINGS = Panel(
     owed=Crossing.objects.owed,
     since="offered_at",
     stopped=_REVIEW,
+    in_use=_holding,
     troubles=[
         Trouble(
             name="review",

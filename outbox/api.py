@@ -13,6 +13,7 @@ from outbox.remotes.actions import (
     save_remote,
     set_mode,
 )
+from outbox.remotes.deleting import delete_remote
 from outbox.remotes.lookup import is_enabled
 from outbox.snapshots.kinds import push_snapshot, snapshot_provider
 
@@ -26,6 +27,7 @@ __all__ = [
     "UnusableRemote",
     "aemit",
     "check_remote",
+    "delete_remote",
     "discard",
     "emit",
     "emit_many",

@@ -22,10 +22,7 @@ class OutboxConfig(loading.App):
     }
 
     def ready(self) -> None:
-        from outbox.engine.cluster import take_over_qcluster
-
         super().ready()
-        take_over_qcluster()
         _hide_declared_urls()
         post_migrate.connect(_keep_in_step, sender=self)
 

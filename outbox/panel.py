@@ -7,14 +7,17 @@ from django.utils.translation import gettext_lazy as _
 from outbox.core.leases import from_now
 from outbox.models import Message, Snapshot, StreamLock
 from outbox.models.message import PARKED
+from outbox.monitoring.naming import without_customers
 from outbox.monitoring.panels import Panel, Trouble
 from outbox.monitoring.retention import Trimmer
+from outbox.remotes.deleting import purge
 
 
 def _trim(trimmer: Trimmer) -> None:
     trimmer.update("payloads", Message.objects.filter(finished_at__lt=trimmer.old, body__isnull=False), body=None)
     trimmer.delete("messages", Message.objects.filter(finished_at__lt=trimmer.forgotten))
     trimmer.delete("stream_locks", StreamLock.objects.filter(locked_at__lt=trimmer.old))
+    purge(trimmer)
 
 
 MESSAGES = Panel(
@@ -28,7 +31,7 @@ MESSAGES = Panel(
         Trouble(
             name="parked",
             title=_("Parked messages"),
-            rows=lambda: Message.objects.needing_attention().defer("body"),
+            rows=lambda: without_customers(Message.objects.needing_attention().defer("body")),
             since="tried_at",
             advice=_("They are not sent again by themselves. Fix the cause and retry them, or discard them."),
             among_owed=True,

@@ -27,12 +27,12 @@ from django.views.decorators.http import require_safe
 from outbox.admin import confirmations, export
 from outbox.admin.display import admin_url
 from outbox.admin.figures import FigureFilter
-from outbox.admin.filters import TimeFilter
+from outbox.admin.filters import RemoteFilter, TimeFilter
 from outbox.admin.forms import ReasonForm
 from outbox.admin.lists import List, NearPaginator
 from outbox.core import clock, log
 from outbox.errors import OutboxError
-from outbox.models import Attempt, AuditEntry, Confirmation, Heartbeat
+from outbox.models import Attempt, AuditEntry, Confirmation, Heartbeat, Remote
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]
@@ -164,11 +164,13 @@ class Page(ModelAdmin):
         return NearPaginator(queryset, per_page, request.GET.get("p"))
 
     def get_list_filter(self, request: HttpRequest) -> list[Any]:
-        def is_time(name: object) -> bool:
-            return isinstance(name, str) and isinstance(get_fields_from_path(self.model, name)[-1], DateTimeField)
+        def ours(given: object) -> object:
+            field = get_fields_from_path(self.model, given)[-1] if isinstance(given, str) else None
+            if isinstance(field, DateTimeField):
+                return given, TimeFilter
+            return (given, RemoteFilter) if field and field.related_model is Remote else given
 
-        own = [(each, TimeFilter) if is_time(each) else each for each in super().get_list_filter(request)]
-        return [FigureFilter, *own]
+        return [FigureFilter, *map(ours, super().get_list_filter(request))]
 
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[Any], search_term: str
@@ -216,7 +218,10 @@ class Page(ModelAdmin):
     # A row's page.
 
     def row_context(self, request: HttpRequest, row: Any) -> dict[str, Any]:
-        """Extra context for a row's page: a `notice`, `buttons` by action name, and what its template needs."""
+        """Extra context for a row's page: a `notice`, `buttons` by action name, and what its template needs.
+
+        `audited` is the subject of its audit entries, if that is another row.
+        """
         return {}
 
     def get_object(self, request: HttpRequest, object_id: str, from_field: str | None = None) -> Any:
@@ -237,7 +242,7 @@ class Page(ModelAdmin):
                 "may_view_payload": may(request, "view_payload"),
             }
             if extra and may(request, "view_auditentry"):
-                context["audit_trail"] = AuditEntry.objects.about(row).order_by("-pk")[:TIMELINE]
+                context["audit_trail"] = AuditEntry.objects.about(extra.get("audited", row)).order_by("-pk")[:TIMELINE]
         return super().render_change_form(request, context, *args, **kwargs)
 
     # Actions.
@@ -280,12 +285,14 @@ class Page(ModelAdmin):
         effect: str,
         shown: object = None,
         needs_reason: bool = False,
+        deletes: bool = False,
         form_class: type[ReasonForm] = ReasonForm,
     ) -> HttpResponse:
         """Run an action in two steps: ask, then call `act` with the form's values and show what it returns.
 
         `rows` are those that the action would change, and `question` may be a function of their number. On the second
         step the action is given no others. `shown` is whatever else the page shows: if that changes, it asks again.
+        An action that `deletes` its rows ends on the list.
         """
         keys, back = list(rows.order_by().values_list("pk", flat=True)), self.back(request)
         if not keys:
@@ -294,7 +301,7 @@ class Page(ModelAdmin):
             return HttpResponseRedirect(back)
         confirmation: Confirmation | None = getattr(request, "confirmation", None)
         form = form_class(request.POST if confirmation and "confirmed" in request.POST else None)
-        form.fields["reason"].required = needs_reason
+        form.fields["reason"].required = needs_reason or deletes
         fingerprint = confirmations.fingerprint(shown)
         if confirmation and confirmation.shown != fingerprint:
             confirmation = None
@@ -305,7 +312,7 @@ class Page(ModelAdmin):
                 return self._already_confirmed(request)
             try:
                 self.message_user(request, act(**form.cleaned_data), messages.SUCCESS)
-                return HttpResponseRedirect(back)
+                return HttpResponseRedirect(self.url(self.model) if deletes else back)
             except OutboxError as error:
                 confirmation = None
                 form.add_error(None, str(error))

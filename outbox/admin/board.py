@@ -1,11 +1,12 @@
 """The parts of the overview and of the needs-attention list, for one viewer."""
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import or_
 from typing import Any
 
 from django.conf import settings
-from django.db.models import F
+from django.db.models import F, Q
 from django.db.models.functions import Coalesce
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
@@ -17,13 +18,13 @@ from outbox.admin.remotes import remote_badge
 from outbox.admin.running import alert_badge, job_badge
 from outbox.admin.viewer import Viewer
 from outbox.models import Alert, Attempt, Attention, Heartbeat, Overview, Remote
-from outbox.monitoring import status
+from outbox.monitoring import naming, status
 from outbox.monitoring.panels import Panel, Trouble
 from outbox.monitoring.status import WorkStatus
 from outbox.options import options
 from outbox.remotes.lookup import DRAIN
 
-# The most to show of: remotes, down remotes in the headline, alerts, and the rows of one trouble.
+# The most to show of: remotes, down or paused remotes in the headline, alerts, and the rows of one trouble.
 REMOTES = 25
 NAMED = 5
 ALERTS = 6
@@ -39,15 +40,38 @@ class Board:
         self.viewer, self.remote = viewer, remote
         self.panels = [panel for panel in viewer.panels() if kind in {"", panel.name}]
         self.kinds = [panel for panel in self.panels if viewer.may_view(panel.model)]
-        self.statuses = status.by_kind(self.panels)
+        self.own_count = naming.own().count()
+        named = [remote] if remote else self._worth_naming()
+        self.statuses = status.by_kind(self.panels, named)
         if remote:
             self.statuses = {
                 name: {pk: each for pk, each in found.items() if pk == remote.pk}
                 for name, found in self.statuses.items()
             }
         self.heartbeats = Heartbeat.of_every_job()
-        self.all_remotes = {each.pk: each for each in Remote.objects.order_by("name")}
-        self.shown_remotes = ([remote] if remote else [*self.all_remotes.values()]) if viewer.may_view(Remote) else []
+        self.shown_remotes = named if viewer.may_view(Remote) else []
+
+    def _worth_naming(self) -> list[Remote]:
+        """Every remote if they are few. Otherwise the first few of each sort that could be among the most urgent."""
+        own = naming.own().order_by("name")
+        if self.own_count <= REMOTES:
+            return list(own)
+        running = own.exclude(mode=Remote.Mode.OFF)
+        sorts = [own, running, running.filter(mode=Remote.Mode.PAUSED), running.filter(down_since__isnull=False)]
+        for panel in self.panels:
+            work = [(panel.owed, panel.remote), *((trouble.rows, trouble.remote) for trouble in panel.troubles)]
+            for rows, lookup in work:
+                if rows and lookup:
+                    sorts.append(running.filter(pk__in=status.with_remote(rows(), lookup).values("remote_pk")))
+        return list(own.filter(reduce(or_, (Q(pk__in=sort.values("pk")[:REMOTES]) for sort in sorts))))
+
+    def _in_state(self, **state: Any) -> tuple[list[Remote], int]:
+        """The first few remotes that are in a state, and how many more there are."""
+        if not self.shown_remotes:
+            return [], 0
+        rows = (Remote.objects.filter(pk=self.remote.pk) if self.remote else naming.own()).filter(**state)
+        first = list(rows.order_by("name")[:NAMED])
+        return first, rows.count() - NAMED if len(first) == NAMED else 0
 
     def _whole(self, panel: Panel) -> WorkStatus:
         return status.combined(self.statuses[panel.name].values())
@@ -73,13 +97,13 @@ class Board:
     def outages(self) -> list[Part]:
         """What is wrong with remotes and jobs, the worst first."""
         found = []
-        down = [each for each in self.shown_remotes if each.is_down and each.mode == Remote.Mode.ACTIVE]
-        for remote in down[:NAMED]:
+        down, rest = self._in_state(mode=Remote.Mode.ACTIVE, down_since__isnull=False)
+        for remote in down:
             text = linked(_("%(remote)s is down") % {"remote": remote.name}, self.viewer.row_url(remote))
             found.append({"text": text, "age": age(remote.down_since), "note": remote.last_error})
-        if rest := len(down[NAMED:]):
+        if rest:
             text = ngettext("%d more remote is down", "%d more remotes are down", rest) % rest
-            found.append({"text": linked(text, self.viewer.list_url(Remote))})
+            found.append({"text": linked(text, self.viewer.list_url(Remote, health="down"))})
         for each in self.heartbeats if self.viewer.may_view(Heartbeat) else ():
             if each.last_error:
                 text = linked(_("The job %(job)s is failing") % {"job": each.job}, self.viewer.list_url(Heartbeat))
@@ -87,7 +111,9 @@ class Board:
         return found
 
     def paused(self) -> list[str]:
-        return [linked(each, self.viewer.row_url(each)) for each in self.shown_remotes if each.mode == "paused"]
+        paused, rest = self._in_state(mode=Remote.Mode.PAUSED)
+        more = linked(_("%s more") % grouped(rest), self.viewer.list_url(Remote, mode__exact="paused"))
+        return [*(linked(each, self.viewer.row_url(each)) for each in paused), *([more] if rest else [])]
 
     @cached_property
     def attention(self) -> Part:
@@ -174,10 +200,13 @@ class Board:
             }
             for remote in (sorted(shown, key=urgency)[:REMOTES] if shown[REMOTES:] else shown)
         ]
-        return {"rows": rows, "more": len(shown[REMOTES:]), "url": self.viewer.list_url(Remote)}
+        more = max(self.own_count - REMOTES, 0) if shown and not self.remote else 0
+        return {"rows": rows, "more": more, "url": self.viewer.list_url(Remote)}
 
     def charts(self) -> list[Part]:
-        return charts(self.viewer, self.remote) if self.viewer.may_view(Attempt) else []
+        # Customers' endpoints share their counts, so one has no charts of its own.
+        is_counted = not (self.remote and self.remote.is_customers)
+        return charts(self.viewer, self.remote) if is_counted and self.viewer.may_view(Attempt) else []
 
     def jobs(self) -> list[Part]:
         url = self.viewer.list_url(Heartbeat)
@@ -214,7 +243,7 @@ class Board:
                 "trouble": trouble,
                 "count": grouped(count),
                 "url": self.viewer.figure_url(panel, trouble.name, self.remote),
-                "rows": [self._row(trouble, row) for row in self._oldest(trouble)],
+                "rows": self._rows(trouble),
                 "more": count > ROWS and grouped(count - ROWS),
             }
             for panel, trouble, count in self._troubles()
@@ -225,8 +254,12 @@ class Board:
         # Ordered by an expression, so that the database does not scan the time index of the whole table.
         return rows.annotate(listed_since=Coalesce(trouble.since, trouble.since)).order_by("listed_since", "pk")[:ROWS]
 
-    def _row(self, trouble: Trouble, row: Any) -> Part:
-        remote = self.all_remotes.get(row.remote_pk)
+    def _rows(self, trouble: Trouble) -> list[Part]:
+        rows = list(self._oldest(trouble))
+        remotes = Remote.objects.in_bulk({row.remote_pk for row in rows} - {None})
+        return [self._row(trouble, row, remotes.get(row.remote_pk)) for row in rows]
+
+    def _row(self, trouble: Trouble, row: Any, remote: Remote | None) -> Part:
         return {
             "pk": row.pk,
             "name": linked(str(row)[:200], self.viewer.row_url(row)),

@@ -12,6 +12,8 @@ from django.utils.translation import gettext_lazy as _
 
 from outbox.core import clock
 from outbox.core.times import read_time
+from outbox.models import Remote
+from outbox.monitoring import naming
 
 _SPANS = {
     "hour": (_("Last hour"), timedelta(hours=1)),
@@ -38,6 +40,19 @@ class ChoiceFilter(admin.SimpleListFilter):
         if choice not in self.labels:
             raise IncorrectLookupParameters
         return self.narrow(queryset, choice)
+
+
+class RemoteFilter(admin.RelatedFieldListFilter):
+    """It offers only the remotes that monitoring names. Any other is chosen by a link on that remote's page."""
+
+    def field_choices(self, field: Any, request: HttpRequest, model_admin: Any) -> Any:
+        given = [int(text) for text in self.lookup_val or () if text.isascii() and text.isdigit() and len(text) < 19]
+        remotes = [*naming.named(), *Remote.objects.filter(pk__in=given[:1])]
+        return list({remote.pk: remote.name for remote in remotes}.items())
+
+    def has_output(self) -> bool:
+        # A filter with no output is not applied.
+        return bool(self.used_parameters) or super().has_output()
 
 
 class TimeFilter(admin.FieldListFilter):

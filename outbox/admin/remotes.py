@@ -14,11 +14,14 @@ from django.utils.translation import gettext_lazy, ngettext
 from outbox import api
 from outbox.admin.base import Page, may, permission
 from outbox.admin.display import badge, grouped, time_column
+from outbox.admin.filters import ChoiceFilter
 from outbox.admin.forms import OAUTH2_FIELDS, RemoteForm, RenameForm, RotationForm, TestMessageForm
 from outbox.core.db import write_transaction
 from outbox.core.times import moment
 from outbox.errors import InvalidRemote, OutboxError, UnusableRemote
 from outbox.models import Message, Remote
+from outbox.monitoring import naming
+from outbox.monitoring.status import with_remote
 from outbox.remotes.actions import add_remote
 from outbox.remotes.config import RemoteConfig
 from outbox.remotes.lookup import declared_columns, lock
@@ -61,13 +64,22 @@ def remote_badge(remote: Remote) -> str:
     return badge(*_condition(remote)[:2])
 
 
+class HealthFilter(ChoiceFilter):
+    title = gettext_lazy("health")
+    parameter_name = "health"
+    labels = {"down": gettext_lazy("Down")}
+
+    def narrow(self, rows: Any, choice: str) -> Any:
+        return rows.filter(down_since__isnull=False)
+
+
 class RemoteAdmin(Page):
     form = RemoteForm
     list_display = ["name", "condition", "address", "pending", "parked", "last_success"]
-    list_filter = ["mode"]
+    list_filter = ["mode", HealthFilter]
     ordering = ["name"]
     search_fields = ["name"]
-    actions = ["pause", "resume", "switch_off", "test", "send_test", "rotate", "retire", "rename"]
+    actions = ["pause", "resume", "switch_off", "test", "send_test", "rotate", "retire", "rename", "remove"]
     empty_text = gettext_lazy("No remotes yet. Add one here, or declare it in the settings.")
 
     last_success = time_column("last_success_at", gettext_lazy("last success"))
@@ -76,15 +88,20 @@ class RemoteAdmin(Page):
         return may(request, "add_remote")
 
     def has_change_permission(self, request: HttpRequest, obj: Remote | None = None) -> bool:
-        return may(request, "change_remote") and not (obj and obj.is_declared)
+        return may(request, "change_remote") and not (obj and (obj.is_declared or obj.source in naming.NOT_OWN))
 
     has_pause_permission = permission("pause_remote")
     has_test_permission = permission("test_remote")
     has_rotate_permission = permission("rotate_remote")
 
+    def listed(self, rows: QuerySet[Any]) -> QuerySet[Any]:
+        """Customers' endpoints have a list of their own."""
+        return rows.exclude(source__in=naming.NOT_OWN)
+
     def prepare(self, rows: Iterable[Any]) -> None:
         counts: dict[int, Counter[str]] = defaultdict(Counter)
-        for state, pk, count in Message.objects.owed().values_list("state", "remote").annotate(Count("pk")):
+        owed = with_remote(Message.objects.owed(), "remote").filter(remote_pk__in=[remote.pk for remote in rows])
+        for state, pk, count in owed.values_list("state", "remote_pk").annotate(Count("pk")):
             counts[pk][state] = count
         for remote in rows:
             remote.owed_counts = counts[remote.pk]
@@ -151,6 +168,10 @@ class RemoteAdmin(Page):
             self.message_user(request, text % self.secrets(saved), messages.WARNING)
 
     def row_context(self, request: HttpRequest, row: Remote) -> dict[str, Any]:
+        if row.source in naming.NOT_OWN:
+            endpoint = getattr(row, "webhook_endpoint", None)
+            gone = row.source == Remote.Source.DELETED or not endpoint
+            return {"notice": _("It has been deleted.") if gone else self.because(_("It is managed here:"), endpoint)}
         buttons = {"pause": _("Pause")} if row.mode == Remote.Mode.ACTIVE else {"resume": _("Resume")}
         if row.config.handler:
             buttons["test"] = _("Test")
@@ -162,7 +183,7 @@ class RemoteAdmin(Page):
                     if len(row.get_endpoint().signing_secrets) > 1:
                         buttons["retire"] = _("Retire old secrets")
         if not row.is_declared:
-            buttons["rename"] = _("Rename")
+            buttons |= {"rename": _("Rename"), "remove": _("Delete")}
         return {"notice": _condition(row)[2], "buttons": buttons}
 
     @admin.display(description=gettext_lazy("state"))
@@ -297,6 +318,21 @@ class RemoteAdmin(Page):
         return self.confirmed(
             request, rows, act, question=question, effect=effect, shown=remote.name, form_class=RenameForm
         )
+
+    @admin.action(description=gettext_lazy("Delete"), permissions=["change"])
+    def remove(self, request: HttpRequest, rows: QuerySet[Remote]) -> HttpResponse | None:
+        if not (remote := self.only_one(request, rows)):
+            return None
+
+        def act(reason: str) -> str:
+            api.delete_remote(remote, actor=request.user, reason=reason)
+            return _("The remote %s was deleted.") % remote
+
+        effect = _(
+            "Its secrets, its messages with their keys, and its attempts are deleted too. "
+            "A remote that is owed anything, or that holds money, cannot be deleted."
+        )
+        return self.confirmed(request, rows, act, question=_("Delete %s?") % remote, effect=effect, deletes=True)
 
     def _set_mode(
         self,

@@ -14,6 +14,7 @@ from outbox.errors import InvalidRemote
 from outbox.management import arguments, inputs
 from outbox.management.subcommands import Group, Subcommands, actor, misuse
 from outbox.models import Remote
+from outbox.monitoring import naming
 from outbox.options import options as outbox_options
 from outbox.remotes import lookup, pem
 from outbox.remotes.actions import add_remote
@@ -57,6 +58,7 @@ def add_to(parent: Group) -> None:
         "add": add,
         "set": change,
         "rename": rename,
+        "delete": delete,
         "pause": pause,
         "resume": resume,
         "off": switch_off,
@@ -90,7 +92,7 @@ def show(command: Subcommands, *, as_json: bool, **options: Any) -> None:
     """List the remotes."""
     for name in outbox_options().remotes:
         lookup.get_remote(name)
-    rows = [[row.name, row.mode, row.source, row.public_url] for row in Remote.objects.order_by("name")]
+    rows = [[row.name, row.mode, row.source, row.public_url] for row in naming.own().order_by("name")]
     command.table(["name", "mode", "source", "url"], rows, as_json=as_json)
 
 
@@ -150,6 +152,12 @@ def rename(command: Subcommands, *, remote: str, name: str, reason: str, **optio
     except InvalidRemote as error:
         raise CommandError(f"The {error}") from None
     command.stdout.write(f"{remote} is now named {name}.")
+
+
+def delete(command: Subcommands, *, remote: str, reason: str, **options: Any) -> None:
+    """Delete a remote that is owed nothing and holds no money, with its messages and attempts."""
+    api.delete_remote(remote, actor=actor(), reason=reason)
+    command.stdout.write(f"Deleted {remote}.")
 
 
 def pause(command: Subcommands, **options: Any) -> None:

@@ -101,7 +101,19 @@ def replay(messages: Messages, *, actor: object, reason: str = "") -> int:
 
     Each takes its old place in its stream, and no longer expires. One whose payload retention has removed is left.
     """
+    return _replay(messages, MessageQuerySet.replayable, actor, reason)
 
+
+def resend(messages: Messages, *, actor: object, reason: str = "") -> int:
+    """Like `replay`, for messages that are not pending, whatever has become of them."""
+
+    def eligible(rows: MessageQuerySet) -> MessageQuerySet:
+        return rows.filter(namespace="", body__isnull=False).exclude(state=Message.State.PENDING)
+
+    return _replay(messages, eligible, actor, reason)
+
+
+def _replay(messages: Messages, eligible: Eligible, actor: object, reason: str) -> int:
     def change(remote: Remote, rows: list[Message]) -> None:
         now = clock.now()
         # The replayed message becomes the head of its stream, so a head that was ready is sorted again.
@@ -113,7 +125,7 @@ def replay(messages: Messages, *, actor: object, reason: str = "") -> int:
         Message.objects.write((row, reset | {"due_at": due_at(row)}) for row in rows)
         hurry(remote)
 
-    return _act(messages, MessageQuerySet.replayable, change, "replayed", actor, reason)
+    return _act(messages, eligible, change, "replayed", actor, reason)
 
 
 def _soonest(remote: Remote, now: datetime) -> Callable[[Message], datetime | None]:

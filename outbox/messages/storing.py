@@ -1,6 +1,7 @@
 """Writing checked messages in the caller's transaction."""
 
-from collections.abc import Iterable, Iterator
+import secrets
+from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -24,6 +25,7 @@ _REQUEST = attrgetter("path", "method", "content_type", "headers")
 _FRESH = {"state": "pending", "attempts": 0, "last_error": ""}
 # A repeat is skipped, because an error would break the caller's transaction.
 _UNLESS_REPEATED = 'ON CONFLICT ("key", remote_id, namespace) DO NOTHING'
+_RELOCK = "ON CONFLICT (remote_id, stream) DO UPDATE SET locked_at = excluded.locked_at"
 
 
 def store_directly(remote: str | Remote, message: Message) -> bool:
@@ -72,6 +74,32 @@ def store(remote: Remote, drafts: list[Message], *, namespace: str = "") -> list
     return [stored[message.key] for message in drafts]
 
 
+def store_copies(remotes: Sequence[int], draft: Message, *, discarded: str = "") -> None:
+    """Write a copy of a draft for each remote, in one statement. None of them may have its key yet.
+
+    Call `lock_stream` first. With `discarded`, the copies are not owed, and have that text as their last error.
+    """
+    if not remotes:
+        return
+    shared = _FRESH | {"namespace": ""} | {name: vars(draft)[name] for name in _COLUMNS}
+    shared |= {name: value for name, default in _OPTIONAL.items() if (value := vars(draft)[name]) != default}
+    if discarded:
+        shared |= {"state": "discarded", "line": "", "due_at": None}
+        shared |= {"finished_at": draft.created_at, "last_error": discarded}
+    # The first half of a uid is its time and version. The second is its variant and 62 random bits.
+    rows = [{"remote_id": pk, "uid": f"{draft.uid.hex[:16]}{2 << 62 | secrets.randbits(62):x}"} for pk in remotes]
+    sql.insert(Message, shared, rows)
+    if not discarded:
+        wake(DRAIN)
+
+
+def lock_stream(remotes: Sequence[int], stream: str | None) -> None:
+    """Lock one stream of several remotes, until the open transaction ends."""
+    if remotes and stream is not None:
+        rows = [{"remote_id": pk} for pk in sorted(remotes)]
+        sql.insert(StreamLock, {"stream": stream, "locked_at": clock.now()}, rows, then=_RELOCK)
+
+
 def _lock_streams(remote: Remote, drafts: list[Message]) -> None:
     # In one order, so that two batches cannot deadlock.
     if streams := sorted({message.stream for message in drafts if message.stream is not None}):
@@ -79,7 +107,7 @@ def _lock_streams(remote: Remote, drafts: list[Message]) -> None:
             StreamLock,
             {"remote_id": remote.pk, "locked_at": clock.now()},
             [{"stream": stream} for stream in streams],
-            then="ON CONFLICT (remote_id, stream) DO UPDATE SET locked_at = excluded.locked_at",
+            then=_RELOCK,
         )
 
 

@@ -36,11 +36,14 @@ class Remote(models.Model):
         OFF = "off", _("Off")
 
     class Source(models.TextChoices):
-        """Where the URL came from. Only a URL from the admin is restricted to public addresses."""
+        """Where the URL came from. One from the admin or from a customer is restricted to public addresses."""
 
         SETTINGS = "settings", _("Settings")
         API = "api", _("Command or code")
         ADMIN = "admin", _("Admin")
+        CUSTOMER = "customer", _("Customer's endpoint")
+        # All that is left of a deleted remote that the ledger, or other lasting rows, point at.
+        DELETED = "deleted", _("Deleted")
 
     name = models.CharField(_("name"), max_length=MAX_NAME_LENGTH, unique=True)
     mode = models.CharField(_("mode"), max_length=16, choices=Mode, default=Mode.ACTIVE, editable=False)
@@ -115,6 +118,18 @@ class Remote(models.Model):
         return self.source == self.Source.SETTINGS and not self.is_declared
 
     @property
+    def is_customers(self) -> bool:
+        """It is a customer's webhook endpoint. Monitoring counts all of those together, and alerts on none."""
+        return self.source == self.Source.CUSTOMER
+
+    @property
+    def guard(self) -> tuple[Network, ...] | None:
+        """The private networks that it may reach, or None if it may reach any address."""
+        if self.is_customers:
+            return options().endpoint_networks
+        return options().allowed_networks if self.source == self.Source.ADMIN and not self.is_declared else None
+
+    @property
     def is_down(self) -> bool:
         return self.down_since is not None
 
@@ -148,9 +163,8 @@ class Remote(models.Model):
                 subject = setting_name("OUTBOX", "REMOTES", self.name, error.field.upper())
                 raise UnusableRemote(f"{subject} {error.problem}.") from None
         self._refuse_withdrawn()
-        guard = options().allowed_networks if self.source == self.Source.ADMIN else None
         sealed = (self.sealed_url, self.sealed_secrets)
-        return _stored_endpoint(self.url, self.timeout, self.username, guard, sealed, vault.keys())
+        return _stored_endpoint(self.url, self.timeout, self.username, self.guard, sealed, vault.keys())
 
     def _refuse_withdrawn(self) -> None:
         if self.is_withdrawn:

@@ -31,7 +31,8 @@ class Tally(models.Model):
 
     # Minutes since 1970.
     minute = models.IntegerField()
-    remote = models.ForeignKey(Remote, models.PROTECT, related_name="+", db_index=False)
+    # None for customers' endpoints, which share their rows because there may be thousands of them.
+    remote = models.ForeignKey(Remote, models.PROTECT, null=True, related_name="+", db_index=False)
     subject_type = models.CharField(max_length=100)
     done_at = models.DateTimeField(null=True)
 
@@ -66,15 +67,17 @@ class Tally(models.Model):
             if (milliseconds := attempt["duration_ms"]) is not None:
                 counts["total_ms"] += milliseconds
                 counts[BUCKETS[bisect_left(BOUNDS, milliseconds)]] += 1
+        pk = None if remote.is_customers else remote.pk
+        matches = f"remote_id = {pk:d}" if pk else "remote_id IS NULL"
         for subject_type, counts in kinds.items():
-            key = {"minute": minute_of(at), "remote_id": remote.pk, "subject_type": subject_type}
+            key = {"minute": minute_of(at), "remote_id": pk, "subject_type": subject_type}
             done_at = at if "done" in counts else None
             additions = "".join(f'"{column}" = "{column}" + %s, ' for column in counts)
             found = sql.change(
                 f"""UPDATE outbox_tally SET {additions}done_at = COALESCE(%s, done_at) WHERE id = (
-                    SELECT id FROM outbox_tally WHERE minute = %s AND remote_id = %s AND subject_type = %s
+                    SELECT id FROM outbox_tally WHERE minute = %s AND {matches} AND subject_type = %s
                     LIMIT 1{sql.locking(skip_locked=True)})""",
-                [*counts.values(), done_at, *key.values()],
+                [*counts.values(), done_at, key["minute"], subject_type],
             )
             if not found:
                 sql.insert(cls, key | {"done_at": done_at}, [{column: counts[column] for column in COLUMNS}])

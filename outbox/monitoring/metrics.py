@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
 
+from django.db.models import Count, Q
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -11,7 +12,7 @@ from prometheus_client.registry import Collector
 from outbox.core import clock
 from outbox.models import Alert, Heartbeat, Remote
 from outbox.models.tally import BOUNDS, BUCKETS, OUTCOMES
-from outbox.monitoring import panels, status, tallies
+from outbox.monitoring import naming, panels, status, tallies
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -24,12 +25,20 @@ def text() -> bytes:
 
 class _Database(Collector):
     def collect(self) -> Iterator[Metric]:
-        remotes = list(Remote.objects.order_by("name"))
-        names = {remote.pk: remote.name for remote in remotes}
+        remotes = naming.named()
+        groups = _groups(remotes)
+        names = {remote.pk: remote.name for remote in remotes} | {pk: naming.GROUPS[pk] for pk in groups}
         yield from _running()
-        yield from _remotes(remotes)
-        yield from _work(names)
-        yield from _attempts(names)
+        yield from _remotes(remotes, groups)
+        yield from _work(remotes, names)
+        yield from _attempts(remotes, names)
+
+
+def _groups(remotes: list[Remote]) -> dict[int, list[int]]:
+    """For each group that has remotes: how many of them are down, and how many are active."""
+    rows = naming.with_group(Remote.objects.exclude(source=Remote.Source.DELETED), "pk", [each.pk for each in remotes])
+    counted = rows.values_list("group").annotate(Count("down_since"), active=Count("pk", filter=Q(mode="active")))
+    return {pk: counts for pk, *counts in counted if pk in naming.GROUPS}
 
 
 def _gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
@@ -54,16 +63,19 @@ def _running() -> Iterator[Metric]:
     yield from (healthy, alerts, stale, failing, beat)
 
 
-def _remotes(remotes: list[Remote]) -> Iterator[Metric]:
-    down = _gauge("remote_down", "1 while any of the remote's breakers is open.", "remote")
-    active = _gauge("remote_active", "1 unless the remote is paused or off.", "remote")
+def _remotes(remotes: list[Remote], groups: Mapping[int, list[int]]) -> Iterator[Metric]:
+    down = _gauge("remote_down", "1 while any of the remote's breakers is open. For a group, how many.", "remote")
+    active = _gauge("remote_active", "1 unless the remote is paused or off. For a group, how many.", "remote")
     for remote in remotes:
         down.add_metric([remote.name], remote.is_down)
         active.add_metric([remote.name], remote.mode == Remote.Mode.ACTIVE)
+    for pk, (down_count, active_count) in groups.items():
+        down.add_metric([naming.GROUPS[pk]], down_count)
+        active.add_metric([naming.GROUPS[pk]], active_count)
     yield from (down, active)
 
 
-def _work(names: Mapping[int, str]) -> Iterator[Metric]:
+def _work(remotes: list[Remote], names: Mapping[int, str]) -> Iterator[Metric]:
     by = ("kind", "remote")
     waiting = _gauge("waiting", "Owed rows that will move by themselves, and are not in flight.", *by)
     in_flight = _gauge("in_flight", "Rows that a worker has leased.", *by)
@@ -71,11 +83,14 @@ def _work(names: Mapping[int, str]) -> Iterator[Metric]:
     success = _gauge("last_success_timestamp_seconds", "When such work last succeeded.", *by)
     troubles = _gauge("needing_attention", "Rows that need a person.", *by, "trouble")
     figures = _gauge("rows", "Other rows that an app counts.", *by, "figure")
-    for kind, found in status.by_kind().items():
+    for kind, found in status.by_kind(named=remotes).items():
         panel = panels.registry[kind]
         # Export zeros too, because an alerting rule cannot compare a missing series.
         for pk in dict.fromkeys([*(names if panel.remote else [None]), *found]):
-            work, labels = found.get(pk, status.WorkStatus()), [kind, names.get(pk or 0, "")]
+            work, labels = (
+                found.get(pk, status.WorkStatus()),
+                [kind, (names.get(pk) or naming.GROUPS[pk]) if pk else ""],
+            )
             if panel.owed:
                 waiting.add_metric(labels, work.waiting)
                 in_flight.add_metric(labels, work.in_flight)
@@ -90,12 +105,12 @@ def _work(names: Mapping[int, str]) -> Iterator[Metric]:
     yield from (waiting, in_flight, oldest, success, troubles, figures)
 
 
-def _attempts(names: Mapping[int, str]) -> Iterator[Metric]:
+def _attempts(remotes: list[Remote], names: Mapping[int, str]) -> Iterator[Metric]:
     kinds = {subject: panel.name for panel in panels.registry.values() for subject in panel.subject_types()}
     sums: dict[tuple[str, int], Counter[str]] = {
         (panel.name, pk): Counter() for panel in panels.registry.values() if panel.owed for pk in names
     }
-    for (subject_type, pk), counts in tallies.totals().items():
+    for (subject_type, pk), counts in tallies.totals([remote.pk for remote in remotes]).items():
         sums.setdefault((kinds.get(subject_type, subject_type), pk), Counter()).update(counts)
     attempts = CounterMetricFamily("waybill_attempts", "Attempts, by outcome.", labels=["kind", "remote", "outcome"])
     durations = HistogramMetricFamily(
@@ -103,7 +118,7 @@ def _attempts(names: Mapping[int, str]) -> Iterator[Metric]:
     )
     bounds = [*(str(bound / 1000) for bound in BOUNDS), "+Inf"]
     for (kind, pk), counts in sums.items():
-        labels = [kind, names.get(pk, "")]
+        labels = [kind, names.get(pk) or naming.GROUPS[pk]]
         for outcome in OUTCOMES:
             attempts.add_metric([*labels, outcome], counts[outcome])
         if counts:

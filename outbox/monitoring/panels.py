@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from django_stubs_ext import StrOrPromise
 
     from outbox.engine.kinds import Kind
+    from outbox.models import Remote
     from outbox.monitoring.retention import Trimmer
 
 Rows = Callable[[], QuerySet[Any]]
@@ -84,6 +85,8 @@ class Panel:
     figures: Sequence[Figure] = ()
     # Removes what is finished and old, within the trimmer's budget. Never owed work, money or audit rows.
     trim: "Callable[[Trimmer], object] | None" = None
+    # Why this app still needs a remote that is owed nothing, such as money in it. Empty if it may be deleted.
+    in_use: "Callable[[Remote], str] | None" = None
 
     def in_flight(self) -> Q:
         if not self.leased and not issubclass(self.model, Leased):

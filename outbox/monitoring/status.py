@@ -1,7 +1,7 @@
 """The current status: heartbeats, and the work owed to each remote by kind. It works without a cluster."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -9,8 +9,7 @@ from typing import Any
 from django.db.models import Count, F, IntegerField, Min, QuerySet, Value
 
 from outbox.models import Alert, Heartbeat, Remote
-from outbox.models.heartbeat import Cluster
-from outbox.monitoring import panels, tallies
+from outbox.monitoring import naming, panels, tallies
 from outbox.monitoring.panels import Panel
 
 
@@ -35,7 +34,7 @@ class WorkStatus:
         return {name: getattr(self, name) for name in names}
 
 
-# By the primary key of a remote, or None for work that names no remote.
+# By the primary key of a remote or of one of `naming.GROUPS`, or None for work that names no remote.
 StatusByRemote = dict[int | None, WorkStatus]
 
 
@@ -56,18 +55,19 @@ def with_remote(rows: QuerySet[Any], lookup: str | None) -> Any:
     return rows.annotate(remote_pk=F(lookup) + 0 if lookup else Value(None, IntegerField())).order_by()
 
 
-def by_kind(kinds: Iterable[Panel] | None = None) -> dict[str, StatusByRemote]:
-    """For each kind of work, the status of each remote that has or has had such work."""
-    tried = tallies.last_successes()
-    return {panel.name: _by_remote(panel, tried) for panel in (panels.registry.values() if kinds is None else kinds)}
+def by_kind(kinds: Iterable[Panel] | None = None, named: Iterable[Remote] | None = None) -> dict[str, StatusByRemote]:
+    """For each kind of work, the status of each named remote, and each group of others, that has had such work."""
+    pks = [remote.pk for remote in (naming.named() if named is None else named)]
+    tried, chosen = tallies.last_successes(pks), panels.registry.values() if kinds is None else kinds
+    return {panel.name: _by_remote(panel, pks, tried) for panel in chosen}
 
 
-def _by_remote(panel: Panel, tried: dict[tuple[str, int], datetime | None]) -> StatusByRemote:
+def _by_remote(panel: Panel, named: Collection[int], tried: dict[tuple[str, int], datetime | None]) -> StatusByRemote:
     found: StatusByRemote = defaultdict(WorkStatus)
     if panel.owed:
         counted = (
-            with_remote(panel.owed(), panel.remote)
-            .values_list("remote_pk")
+            naming.with_group(panel.owed(), panel.remote, named)
+            .values_list("group")
             .annotate(
                 waiting_count=Count("pk", filter=panel.waiting()),
                 in_flight_count=Count("pk", filter=panel.in_flight()),
@@ -78,7 +78,8 @@ def _by_remote(panel: Panel, tried: dict[tuple[str, int], datetime | None]) -> S
             if oldest_at or waiting or in_flight:
                 found[pk] = WorkStatus(waiting=waiting, in_flight=in_flight, oldest_at=oldest_at)
     for figure in (*panel.troubles, *panel.figures):
-        for pk, count in with_remote(figure.rows(), figure.remote).values_list("remote_pk").annotate(Count("pk")):
+        rows = naming.with_group(figure.rows(), figure.remote, named)
+        for pk, count in rows.values_list("group").annotate(Count("pk")):
             if count:
                 (found[pk].troubles if figure in panel.troubles else found[pk].figures)[figure.name] = count
     subject_types = panel.subject_types()
@@ -94,23 +95,21 @@ def is_healthy(heartbeats: Sequence[Heartbeat] = ()) -> bool:
 
 
 def report() -> dict[str, Any]:
-    heartbeats, work = Heartbeat.of_every_job(), by_kind()
+    remotes = naming.named()
+    heartbeats, work = Heartbeat.of_every_job(), by_kind(named=remotes)
     return {
         "healthy": is_healthy(heartbeats),
         "jobs": [
             {"name": beat.job, "stale": beat.is_stale, "beat_at": beat.beat_at, "last_error": beat.last_error}
             for beat in heartbeats
         ],
-        "clusters": [
-            {"name": each.name, "host": each.host, "pid": each.pid, "stale": each.is_stale, "beat_at": each.beat_at}
-            for each in Cluster.objects.order_by("host", "pid")
-        ],
         "alerts": list(Alert.objects.open().order_by("pk").values("key", "title", "started_at")),
         "work": [_kind(panels.registry[name], combined(found.values())) for name, found in work.items()],
         "remotes": [
             _remote(remote, {name: found[remote.pk] for name, found in work.items() if remote.pk in found})
-            for remote in Remote.objects.order_by("name")
+            for remote in remotes
         ],
+        "remotes_not_listed": naming.own().count() - len(remotes),
     }
 
 

@@ -1,6 +1,7 @@
 """Reading and merging the counts of attempts."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -13,6 +14,7 @@ from outbox.core.budget import Budget
 from outbox.core.db import write_transaction
 from outbox.models import Remote, Tally
 from outbox.models.tally import BUCKETS, COLUMNS, minute_of
+from outbox.monitoring import naming
 
 HOUR = 60
 DAY = 24 * HOUR
@@ -52,23 +54,30 @@ def series(*, minutes: int, count: int, remote: Remote | None = None) -> list[Pe
     return [Period(start=_moment(n * minutes), end=_moment((n + 1) * minutes), **found.get(n, {})) for n in numbers]
 
 
-def totals() -> dict[tuple[str, int], dict[str, int]]:
-    """All-time totals by subject type and remote. It is one statement, so it never sees half of a merge."""
-    rows = Tally.objects.values_list("subject_type", "remote_id").annotate(*(Sum(column) for column in COLUMNS))
+def _grouped(named: Collection[int] | None) -> Any:
+    pks = [remote.pk for remote in naming.named()] if named is None else named
+    return naming.with_group(Tally.objects.all(), "remote", pks).values_list("subject_type", "group")
+
+
+def totals(named: Collection[int] | None = None) -> dict[tuple[str, int], dict[str, int]]:
+    """All-time totals by subject type and remote or group. It is one statement, so it never sees half of a merge."""
+    rows = _grouped(named).annotate(*(Sum(column) for column in COLUMNS))
     return {(kind, remote): dict(zip(COLUMNS, sums, strict=True)) for kind, remote, *sums in rows}
 
 
-def last_successes() -> dict[tuple[str, int], datetime | None]:
-    """The time of the last success, for each subject type and remote that has had an attempt."""
-    rows = Tally.objects.values_list("subject_type", "remote_id").annotate(Max("done_at"))
-    return {(kind, remote): at for kind, remote, at in rows}
+def last_successes(named: Collection[int] | None = None) -> dict[tuple[str, int], datetime | None]:
+    """The time of the last success, for each subject type and remote or group that has had an attempt."""
+    return {(kind, remote): at for kind, remote, at in _grouped(named).annotate(Max("done_at"))}
 
 
 def fold(budget: Budget) -> None:
     """Merge the rows of minutes that the charts no longer show separately. The totals do not change."""
     this_hour = minute_of(clock.now()) // HOUR * HOUR
     old = Tally.objects.filter(minute__lt=this_hour - HOUR)
-    for remote in list(old.values_list("remote_id", flat=True).distinct()):
+    unmerged = (
+        old.alias(past_hour=F("minute") % HOUR).exclude(minute=0).exclude(past_hour=0, minute__gt=this_hour - DAY)
+    )
+    for remote in list(unmerged.values_list("remote_id", flat=True).distinct()):
         if budget.spent:
             return
         with write_transaction():

@@ -1,7 +1,6 @@
 """What staff do to remotes, in the admin, by command or in the settings."""
 
 import contextlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,6 +59,8 @@ def set_mode(remote: str | Remote, mode: str, *, actor: object, reason: str = ""
     pk = remote.pk if isinstance(remote, Remote) else get_row(remote).pk
     with write_transaction():
         row = lock(pk)
+        if row.source == Remote.Source.DELETED:
+            raise InvalidRemote("remote", "has been deleted")
         if row.mode == mode:
             return False
         action = {"active": "resumed", "paused": "paused", "off": "switched off"}[mode]
@@ -184,6 +185,9 @@ def _url_changes(remote: Remote, given: dict[str, Any], *, guarded: bool) -> dic
     with contextlib.suppress(UnusableRemote):
         if url == remote.whole_url():
             return {}
+    if remote.is_customers:
+        _check_reach(url, "url", "endpoint_networks")
+        return _url_columns(url)
     if guarded:
         _check_reach(url, "url")
     return _url_columns(url) | {"source": Remote.Source.ADMIN if guarded else Remote.Source.API}
@@ -241,26 +245,13 @@ class RemoteCheck:
     text: str
 
 
-# Apps add tests of their own here, for remotes that a plain GET says nothing about. Each returns None for the others.
-remote_tests: set[Callable[[Remote], RemoteCheck | None]] = set()
-
-
 def check_remote(remote: str | Remote, *, actor: object) -> RemoteCheck:
-    """Test the remote with its credentials, here and now. It sends none of its work, whatever its mode."""
+    """GET the remote's URL with its credentials, here and now. It sends none of its work, whatever its mode."""
     # Refused before the request, which could not be taken back.
     name_of(actor)
     row = get_message_remote(remote)
     if row.config.handler:
         return _check_handler(row, actor)
-    check = next(filter(None, (test(row) for test in remote_tests)), None) or _check_by_get(row)
-    AuditEntry.of(row, "tested", actor=actor, found=check.text).save()
-    if check.ok:
-        note_success(row)
-        probe_now(row)
-    return check
-
-
-def _check_by_get(row: Remote) -> RemoteCheck:
     reply = client_for(row.get_endpoint()).request("GET", "", limit=0)
     ok = reply.ok or reply.status in _ALIVE
     if reply.status is None:
@@ -274,6 +265,10 @@ def _check_by_get(row: Remote) -> RemoteCheck:
     else:
         text = _("The remote %(name)s answered in %(ms)d ms, with %(error)s.")
     text %= {"name": row.name, "error": reply.error.rstrip("."), "status": reply.status, "ms": reply.seconds * 1000}
+    AuditEntry.of(row, "tested", actor=actor, found=text).save()
+    if ok:
+        note_success(row)
+        probe_now(row)
     return RemoteCheck(ok=ok, status=reply.status, text=text)
 
 
@@ -289,13 +284,14 @@ def _check_handler(remote: Remote, actor: object) -> RemoteCheck:
     return RemoteCheck(ok=ok, status=None, text=text)
 
 
-def _check_reach(url: str, field: str) -> None:
+def _check_reach(url: str, field: str, allowing: str = "allowed_networks") -> None:
     """Refuse at once what could never be reached. A host name is checked when it is dialled."""
     if not urls.is_http(url):
         raise InvalidRemote(field, "must start with https:// or http://")
     address = guard.literal_address(urls.origin(url)[1] or "")
-    if address and not guard.is_allowed(address, options().allowed_networks):
-        raise InvalidRemote(field, f"cannot be used: {guard.BlockedAddress(address)}")
+    if address and not guard.is_allowed(address, getattr(options(), allowing)):
+        problem = f"{address} is not a public address, and not in {setting_name('OUTBOX', allowing.upper())}"
+        raise InvalidRemote(field, f"cannot be used: {problem}")
 
 
 @sensitive_variables()

@@ -21,7 +21,7 @@ def start(module: str, *, environment: Mapping[str, str], **options: Any) -> "su
         [sys.executable, "-P", "-m", module],
         env={"DJANGO_SETTINGS_MODULE": SETTINGS, **environment, "PYTHONPATH": search},
         stdin=subprocess.PIPE,
-        # Ctrl-C must reach `up` alone, which stops its children in order.
+        # django-q2 hangs if a signal reaches its whole process group.
         start_new_session=True,
         **options,
     )

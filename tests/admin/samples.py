@@ -30,6 +30,7 @@ def outbox_rows(fixture):
     crm = fixture("crm")
     api.save_remote("stored", actor="ada", url=crm.url, **SECRETS)
     api.save_remote("paused", actor="ada", url=crm.url, username="me", password="the-stored-password")
+    api.save_remote("unused", actor="ada", url=crm.url)
     api.set_mode("paused", "paused", actor="ada", reason="A rest")
     for answer, remote in ((200, "crm"), (410, "stored"), (500, "crm")):
         # It echoes what it was sent, as a careless remote does.
@@ -102,7 +103,7 @@ SAMPLES = [documents_rows, outbox_rows, escrow_rows, capabilities_rows, files_ro
 ACTIONS = {
     "outbox.message": dict.fromkeys(("retry", "replay", "discard"), "operator"),
     "outbox.remote": dict.fromkeys(("pause", "resume", "test", "send_test", "rotate", "retire"), "operator")
-    | {"switch_off": "", "rename": ""},
+    | {"switch_off": "", "rename": "", "remove": ""},
     "escrow.account": {"correct": "treasurer"},
     "escrow.crossing": dict.fromkeys(("approve", "decline", "retry", "abandon", "dismiss"), "treasurer"),
     "escrow.order": {"retry": "operator treasurer", "approve": "treasurer", "decline": "treasurer"},

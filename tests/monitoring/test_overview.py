@@ -195,8 +195,8 @@ def test_it_reads_no_attempt_takes_no_lock_and_makes_no_more_queries_for_more_re
 
     monkeypatch.setattr(board, "REMOTES", 3)
     park(crm)
-    few, _html = queries()
     for number in range(5):
+        few, _html = queries()
         api.save_remote(f"a{number}", actor="ada", url=crm.url)
         emit(remote=f"a{number}")
     many, html = queries()

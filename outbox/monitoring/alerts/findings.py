@@ -14,7 +14,7 @@ from django.utils.translation import gettext as _
 from outbox.core import clock, db, jobs
 from outbox.core.leases import from_now
 from outbox.models import Heartbeat, Message, Remote
-from outbox.monitoring import panels
+from outbox.monitoring import naming, panels
 from outbox.monitoring.alerts.notifications import KEY_PREFIX
 from outbox.monitoring.panels import Panel, Trouble
 from outbox.monitoring.status import with_remote
@@ -26,6 +26,9 @@ FAILING = "job.failing."
 WORKERS_DELAY = 30
 # Seconds before overdue work raises an alert, so that a backlog can drain after an outage or a retry.
 BACKLOG_DELAY = 600
+# The most remotes that have an alert of their own for one cause. The rest share one.
+MAX_SEPARATE = 20
+_OTHERS = naming.GROUPS[naming.OTHERS]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,15 +76,27 @@ def of_jobs(heartbeats: list[Heartbeat]) -> Iterator[Finding]:
             )
 
 
+def _down() -> QuerySet[Remote]:
+    return naming.own().filter(mode=Remote.Mode.ACTIVE, down_since__isnull=False)
+
+
 def of_remotes() -> Iterator[Finding]:
-    for remote in Remote.objects.filter(mode=Remote.Mode.ACTIVE, down_since__isnull=False):
-        if remote.name != options().alert_remote or _is_owed_more_than_alerts(remote):
+    """An alert for each of the remotes that have been down longest, and one for all of the rest."""
+    down = _down().order_by("down_since", "pk")
+    for place, remote in enumerate(down[: MAX_SEPARATE + 1]):
+        name, title = remote.name, _("%(remote)s is down") % {"remote": remote.name}
+        path = f"{_list_of(Remote)}{remote.pk}/change/"
+        if place == MAX_SEPARATE:
+            name, title = _OTHERS, _("Other remotes that are down: %s") % f"{down.count() - MAX_SEPARATE:,}"
+            path = f"{_list_of(Remote)}?health=down"
+        if name != options().alert_remote or _is_owed_more_than_alerts(remote):
             detail = _("%(error)s. Its work is kept, spends no attempts, and is sent when it is back.")
+            error = remote.last_error if name == remote.name else f"{remote}: {remote.last_error}"
             yield Finding(
-                key=f"remote.down.{remote.name}",
-                title=_("%(remote)s is down") % {"remote": remote.name},
-                detail=detail % {"error": remote.last_error.rstrip(".")},
-                path=f"{_list_of(Remote)}{remote.pk}/change/",
+                key=f"remote.down.{name}",
+                title=title,
+                detail=detail % {"error": error.rstrip(".")},
+                path=path,
                 delay=options().alert_delay,
                 since=remote.down_since,
             )
@@ -132,11 +147,15 @@ def _reporting_faults(found: list[Finding], key: str, rows: object) -> Iterator[
 
 def _of_backlog(panel: Panel, owed: QuerySet[Any]) -> Iterator[Finding]:
     """Find overdue work that has no error: it is paused, throttled, blocked, or arriving faster than it is sent."""
-    rows = with_remote(_without_alerts(owed).exclude(panel.stopped or Q()), panel.remote)
-    for pk, since in rows.values_list("remote_pk").annotate(oldest_since=Min(panel.since)):
-        if not since or since > from_now(-options().alert_age):
-            continue
-        remote = Remote.objects.get(pk=pk) if pk else None
+    ours = naming.without_customers(_without_alerts(owed).exclude(panel.stopped or Q()), panel.remote)
+    oldest = with_remote(ours, panel.remote).values_list("remote_pk").annotate(oldest_since=Min(panel.since))
+    overdue = oldest.filter(oldest_since__lte=from_now(-options().alert_age)).order_by("oldest_since", "remote_pk")
+    down = Q(remote_pk__in=_down().values("pk")) if panel.remote else Q(pk__in=[])
+    chosen = list(overdue.exclude(down)[: MAX_SEPARATE + 1])
+    # The last stands for all of the rest.
+    chosen[MAX_SEPARATE:] = [(None, since) for _pk, since in chosen[MAX_SEPARATE:]]
+    for pk, since in [*chosen, *overdue.filter(down)[:MAX_SEPARATE]]:
+        remote = Remote.objects.filter(pk=pk).first() if pk else None
         title = _("%(work)s for %(remote)s are overdue") if remote else _("%(work)s are overdue")
         detail = _("The oldest has been owed for %(age)s. Each row says why it waits.")
         suffix = f".{remote.name}" if remote else ""
