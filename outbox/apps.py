@@ -1,8 +1,6 @@
-from contextlib import suppress
 from typing import Any
 
 from django.apps import apps
-from django.conf import settings
 from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.migrations.executor import MigrationExecutor
 from django.db.models.signals import post_migrate
@@ -16,29 +14,17 @@ class OutboxConfig(loading.App):
     verbose_name = _("Outbox")
     outbox_groups = {
         "operator": [
-            *("view_payload", "retry_message", "replay_message", "discard_message"),
+            *("view_payload", "retry_message", "reschedule_message", "replay_message", "discard_message"),
             *("pause_remote", "test_remote", "rotate_remote"),
         ]
     }
 
     def ready(self) -> None:
+        from outbox.remotes.config import hide_from_error_reports
+
         super().ready()
-        _hide_declared_urls()
+        hide_from_error_reports()
         post_migrate.connect(_keep_in_step, sender=self)
-
-
-class _SecretUrl(str):
-    def __repr__(self) -> str:
-        return "'[secret]'"
-
-
-def _hide_declared_urls() -> None:
-    """Django's error reports list the settings. They hide TOKEN and PASSWORD by their names, but not URL."""
-    # The system check reports settings of any other shape.
-    with suppress(AttributeError, KeyError, TypeError):
-        for remote in getattr(settings, "OUTBOX", {})["REMOTES"].values():
-            if isinstance(remote["URL"], str):
-                remote["URL"] = _SecretUrl(remote["URL"])
 
 
 def _keep_in_step(using: str, **kwargs: Any) -> None:

@@ -14,6 +14,7 @@ from outbox.core.leases import Leased
 from outbox.core.schema import setting_name
 from outbox.engine.cluster import BROKER
 from outbox.models import Remote
+from outbox.remotes.checks import check_declared
 
 _USE_OURS = "Start from ours: `from outbox.conf import Q_CLUSTER`, or merge it: {**Q_CLUSTER, ...}."
 
@@ -135,4 +136,12 @@ def missing_remotes(names: Iterable[str], databases: Sequence[str] | None, text:
     return [Warning(text.format(name), hint=hint, id=id) for name in sorted(missing)]
 
 
-CHECKS = (check_options, check_alert_remote, check_cluster, check_routing, check_database, check_reverse_accessors)
+CHECKS = (
+    check_options,
+    check_declared,
+    check_alert_remote,
+    check_cluster,
+    check_routing,
+    check_database,
+    check_reverse_accessors,
+)

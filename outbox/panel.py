@@ -14,7 +14,8 @@ from outbox.remotes.deleting import purge
 
 
 def _trim(trimmer: Trimmer) -> None:
-    trimmer.update("payloads", Message.objects.filter(finished_at__lt=trimmer.old, body__isnull=False), body=None)
+    untrimmed = Message.objects.filter(finished_at__lt=trimmer.old, body__isnull=False)
+    trimmer.update("payloads", untrimmed, body=None, headers=None)
     trimmer.delete("messages", Message.objects.filter(finished_at__lt=trimmer.forgotten))
     trimmer.delete("stream_locks", StreamLock.objects.filter(locked_at__lt=trimmer.old))
     purge(trimmer)

@@ -32,7 +32,7 @@ def clean_ack_timeout(seconds: object) -> int:
 
 def propose(peer: str | Remote, *, title: str, ack_timeout: int = ACK_TIMEOUT) -> Document:
     """Start a document with a peer. It can be published to at once."""
-    node, remote = our_node(), lookup.get_remote(peer)
+    node, remote = our_node(), lookup.with_url(lookup.get_remote(peer))
     if remote.name == node:
         raise InvalidDocument(f"{node!r} is our own {setting_name('OUTBOX', 'NODE')}. Use the peer's name.")
     try:

@@ -12,7 +12,7 @@ from outbox.remotes import lookup
 
 def open_session(peer: str | Remote) -> Session:
     """Deliveries to the peer reuse it, and leave it open, until `seal_session`. This uses no network."""
-    return Session.objects.create(peer=lookup.get_remote(peer), opener=Session.Opener.APP)
+    return Session.objects.create(peer=lookup.with_url(lookup.get_remote(peer)), opener=Session.Opener.APP)
 
 
 def seal_session(session: Session) -> bool:

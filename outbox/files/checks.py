@@ -21,7 +21,8 @@ def check_options(**kwargs: Any) -> list[CheckMessage]:
         problems.append(f"{setting_name('OUTBOX', 'STAGING_DIR')} cannot be a folder, because {nearest} is not one.")
     for name, config in outbox_options.read()[0].remotes.items():
         try:
-            backend_for(Endpoint(url=config.url))
+            if not config.handler:
+                backend_for(Endpoint(url=config.url))
         except UnusableRemote as error:
             problems.append(f"{setting_name('OUTBOX', 'REMOTES', name, 'URL')}: {error}")
     return [Error(problem, id="outbox_files.E001") for problem in problems]

@@ -15,7 +15,7 @@ from outbox.files.models import Node, PendingOp
 from outbox.files.names import PathLike
 from outbox.files.reader import Reader
 from outbox.models import Remote
-from outbox.remotes.lookup import get_remote
+from outbox.remotes.lookup import get_remote, with_url
 from outbox.transport.endpoint import Endpoint
 
 
@@ -48,7 +48,7 @@ class Pending:
 
 def drive(remote: str | Remote) -> "Drive":
     """The files of a remote. Its URL picks the back end: `https://` WebDAV, `s3://` S3, `file://` a folder."""
-    return Drive(get_remote(remote).name)
+    return Drive(with_url(get_remote(remote)).name)
 
 
 @dataclass(frozen=True)

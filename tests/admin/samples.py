@@ -101,7 +101,7 @@ SAMPLES = [documents_rows, outbox_rows, escrow_rows, capabilities_rows, files_ro
 
 # Which groups may take each action. An administrator may take all.
 ACTIONS = {
-    "outbox.message": dict.fromkeys(("retry", "replay", "discard"), "operator"),
+    "outbox.message": dict.fromkeys(("retry", "reschedule", "replay", "discard"), "operator"),
     "outbox.remote": dict.fromkeys(("pause", "resume", "test", "send_test", "rotate", "retire"), "operator")
     | {"switch_off": "", "rename": "", "remove": ""},
     "escrow.account": {"correct": "treasurer"},
@@ -126,6 +126,7 @@ ARGUMENTS = {"<slug:slug>": "polls"}
 ANSWERS = {
     "reason": "Because",
     "path": "/",
+    "not_before": "2099-01-01T00:00",
     "name": "renamed",
     "secret": new_secret(),
     "amount": "1",
