@@ -50,12 +50,6 @@ def _cluster_problems(cluster: dict[str, Any]) -> Iterator[CheckMessage]:
             hint="Turn it on for at least one cluster.",
             id="outbox.W001",
         )
-    if isinstance(workers := cluster.get("workers"), int) and 0 < workers < 3:
-        yield Warning(
-            f"With Q_CLUSTER['workers'] at {workers}, a remote that hangs can delay the others.",
-            hint="Use at least 3: they mostly wait on the network.",
-            id="outbox.W002",
-        )
 
 
 def check_routing(**kwargs: Any) -> list[CheckMessage]:

@@ -12,10 +12,8 @@ Q_CLUSTER: dict[str, Any] = {
     "name": "waybill",
     "orm": "default",
     "broker_class": "outbox.engine.cluster.Broker",
+    # These three govern the host's own tasks. Our jobs have their own workers and timeouts.
     "workers": 8,
-    # The time that a task spends prefetched counts against `retry`, and delays our runs.
-    "queue_limit": 2,
-    # These two govern the host's own tasks; each of our jobs carries its own timeout.
     "timeout": 300,
     "retry": 900,
     # By default a failed task is run again for ever.

@@ -18,7 +18,7 @@ def _watch(budget: Budget) -> Counts:
 
 
 JOBS = (
-    job_for(DRAIN, [messages.Messages()], run=messages.drain),
+    job_for(DRAIN, [messages.Messages()], run=messages.drain, is_resident=True),
     Job(name=messages.ASSIST, run=messages.assist, every=30, next_due=messages.next_assist_due),
     job_for(snapshots.PUSH, [snapshots.Snapshots()], every=30, run=snapshots.push_due, owed=None),
     Job(name=watcher.WATCH, run=_watch, every=15, housekeeping=True),

@@ -33,7 +33,10 @@ def _admin_url(value: Any) -> str:
 @dataclass(frozen=True, kw_only=True)
 class Options(Schema):
     # These belong to the other apps of outbox, and are accepted whether or not those are installed.
-    other_keys = ("STAGING_DIR", "NODE", "PEERS", "DOCUMENTS_TRANSPORT", "MAX_ENDPOINTS")
+    other_keys = (
+        *("STAGING_DIR", "MAX_FILE_BYTES", "FILE_CACHE_DIR", "FILE_CACHE_BYTES"),
+        *("NODE", "PEERS", "DOCUMENTS_TRANSPORT", "MAX_ENDPOINTS"),
+    )
 
     remotes: Annotated[Mapping[str, RemoteConfig], DictOf(valid_name, RemoteConfig)] = field(default_factory=dict)
     allowed_networks: Annotated[tuple[Network, ...], _networks] = ()

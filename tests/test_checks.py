@@ -88,7 +88,6 @@ def test_a_blank_value_means_the_default_but_a_password_keeps_its_spaces(setting
         (Q_CLUSTER | {"timeout": 60, "retry": 60}, "E003"),
         (Q_CLUSTER | {"orm": "other"}, "E004"),
         (Q_CLUSTER | {"scheduler": False}, "W001"),
-        (Q_CLUSTER | {"workers": 1}, "W002"),
     ],
 )
 def test_an_unsafe_cluster_is_caught(settings, cluster, code):

@@ -7,8 +7,9 @@ from outbox.admin.logs import AttemptAdmin, AuditAdmin
 from outbox.admin.messages import MessageAdmin
 from outbox.admin.overview import AttentionAdmin, OverviewAdmin
 from outbox.admin.remotes import RemoteAdmin
-from outbox.admin.running import AlertAdmin, HeartbeatAdmin, SnapshotAdmin
+from outbox.admin.running import AlertAdmin, ClusterAdmin, HeartbeatAdmin, SnapshotAdmin
 from outbox.models import Alert, Attempt, Attention, AuditEntry, Heartbeat, Message, Overview, Remote, Snapshot
+from outbox.models.heartbeat import Cluster
 
 __all__ = ["register"]
 
@@ -21,6 +22,7 @@ def register(site: admin.AdminSite) -> None:
         Attempt: AttemptAdmin,
         AuditEntry: AuditAdmin,
         Heartbeat: HeartbeatAdmin,
+        Cluster: ClusterAdmin,
         Alert: AlertAdmin,
         Overview: OverviewAdmin,
         Attention: AttentionAdmin,

@@ -1,4 +1,4 @@
-"""The pages for snapshots, jobs and alerts."""
+"""The pages for snapshots, jobs, clusters and alerts."""
 
 from django.contrib import admin
 from django.db.models import QuerySet
@@ -11,6 +11,7 @@ from outbox.admin.base import Page
 from outbox.admin.display import badge, path_column, time_column
 from outbox.core import jobs
 from outbox.models import Alert, Heartbeat
+from outbox.models.heartbeat import Cluster
 
 
 def job_badge(heartbeat: Heartbeat) -> str:
@@ -53,6 +54,19 @@ class HeartbeatAdmin(Page):
     @admin.display(description=_("last run"))
     def last_counts(self, heartbeat: Heartbeat) -> str:
         return ", ".join(f"{count} {name}" for name, count in heartbeat.counts.items()) or "-"
+
+
+class ClusterAdmin(Page):
+    list_display = ["host", "pid", "name", "health", "started", "beat"]
+    list_display_links = None
+    ordering = ["host", "pid"]
+    fields = list_display
+    started = time_column("started_at", _("started"))
+    beat = time_column("beat_at", _("last heartbeat"))
+
+    @admin.display(description=_("state"))
+    def health(self, cluster: Cluster) -> str:
+        return badge("bad", _("Stale")) if cluster.is_stale else badge("good", _("Alive"))
 
 
 class AlertAdmin(Page):

@@ -6,7 +6,7 @@ import time
 class Budget:
     """Work in flight is always finished, because cutting it short would mean doing it twice."""
 
-    # How long a run that has no work left waits for more.
+    # How long a run that has no work left waits for more. If it is infinite, so does a run that has found none.
     linger = 0.0
 
     def __init__(self, seconds: float) -> None:
@@ -21,7 +21,7 @@ class Budget:
         return not self.remaining
 
     def end(self) -> None:
-        self._deadline = 0.0
+        self._deadline = min(self._deadline, time.monotonic())
 
     def extend(self, seconds: float) -> None:
         self._deadline = time.monotonic() + seconds

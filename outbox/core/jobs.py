@@ -28,6 +28,8 @@ class Job:
     owed: Callable[[], int] | None = None
     # It delivers nothing, so an application's tests do not run it.
     housekeeping: bool = False
+    # In a cluster it always has a run, which waits for work, so that none has to be started when work arrives.
+    is_resident: bool = False
 
     def __post_init__(self) -> None:
         self.cron()

@@ -5,6 +5,7 @@ so a slow, locked or broken lane delays no other. The executor says what a turn 
 """
 
 import functools
+import math
 import queue
 import threading
 import time
@@ -115,7 +116,7 @@ class _Dispatcher(Generic[Key, Item, Result]):
         self.turns: dict[Key, float] = {}
         self.stuck_since: dict[Key, float] = {}
         self.look_at = 0.0
-        self.linger_until = 0.0
+        self.linger_until = math.inf if budget.linger == math.inf else 0.0
 
     def run(self) -> Counts:
         with self.cleanup:

@@ -6,6 +6,7 @@ from collections import Counter
 from outbox.core import clock, jobs, log
 from outbox.core.budget import Budget
 from outbox.core.jobs import Counts, Job
+from outbox.engine import clock_steps
 
 PAUSE = 0.2
 
@@ -32,6 +33,7 @@ def owed() -> int:
 def run_all(budget: Budget) -> Counts:
     """Run each job, then go on while something that is owed falls due within the budget."""
     counts: Counter[str] = Counter()
+    clock_steps.catch_up()
     for job in jobs.registry.values():
         counts.update(_run(job, budget))
     while not budget.spent and (waiting := [job for job in jobs.registry.values() if _falls_due(job, budget)]):

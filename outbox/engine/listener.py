@@ -13,6 +13,8 @@ CHANNEL = "waybill"
 # Seconds between polls of a quiet database, and of one that never stops changing.
 QUICKEST = 0.008
 SLOWEST = 0.064
+# Seconds between queries on a connection that only listens, which would never notice that it has been lost.
+PING_EVERY = 10.0
 
 
 def notify() -> None:
@@ -26,7 +28,9 @@ def notify() -> None:
 class Listener:
     """Holds a connection of its own. Use it from one thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, poll_every: float = QUICKEST) -> None:
+        """`poll_every` is the seconds between polls of SQLite."""
+        self._poll_every, self._ping_at = poll_every, time.monotonic() + PING_EVERY
         self._database: Any = connections.create_connection(DEFAULT_DB_ALIAS)
         self._version: int | None = None
         self._pause = 0.0
@@ -69,6 +73,9 @@ class Listener:
 
     def _heard(self, seconds: float) -> bool:
         if self._database.vendor == "postgresql":
+            if time.monotonic() > self._ping_at:
+                self._ping_at = time.monotonic() + PING_EVERY
+                self._database.connection.execute("SELECT 1")
             heard = bool(list(self._database.connection.notifies(timeout=seconds, stop_after=1)))
             self.is_proven |= heard
             return heard
@@ -76,7 +83,7 @@ class Listener:
         while not self._version_changed():
             if time.monotonic() >= deadline:
                 return False
-            time.sleep(QUICKEST)
+            time.sleep(self._poll_every)
         # Pause before the next poll, however soon the caller returns.
         self._pause = self._pause or QUICKEST
         return True

@@ -1,7 +1,10 @@
 """One run of a job in a django-q2 worker, under the job's lease."""
 
+import math
 import threading
+import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from django.db.models import Q
 
@@ -16,6 +19,18 @@ from outbox.models.heartbeat import Heartbeat
 LEASE = 3.0
 RENEW_EVERY = 1.0
 WAIT_AFTER_FAILURE = 5.0
+# The seconds that one run of a resident job lasts. Its worker starts the next at once.
+RESIDENT_BUDGET = 60.0
+# A run that has not looked at its spent budget for this many seconds may be hung, so its job is handed over for it.
+OVERDUE = 30.0
+
+_stopping = False
+
+
+def stop() -> None:
+    """Have every run in this process start nothing more, and record what is in flight. A signal handler may call it."""
+    global _stopping
+    _stopping = True
 
 
 class _ClusterBudget(Budget):
@@ -27,17 +42,36 @@ class _ClusterBudget(Budget):
 
     linger = 1.0
 
-    def __init__(self, job: Job, heartbeat: Heartbeat, call_successor: Callable[[], None]) -> None:
-        super().__init__(job.budget)
+    def __init__(self, job: Job, heartbeat: Heartbeat, call_successor: Callable[[], None], *, resident: bool) -> None:
+        super().__init__(RESIDENT_BUDGET if resident else job.budget)
+        if resident:
+            self.linger = math.inf
+        # A resident run prefers to end when nothing is in flight, since a handover leaves a short gap.
+        self._stay_until = time.monotonic() + 2 * RESIDENT_BUDGET if resident else 0.0
+        # It may not end for a long time, so it clears the error of the run before as soon as it is under way.
+        self._cleared = {"last_error": ""} if resident else {}
         self._heartbeat = heartbeat
         self._row = Heartbeat.objects.filter(job=job.name)
         self._call_successor = call_successor
         self._closing = False
         self._lock = threading.Lock()
 
+    @property
+    def remaining(self) -> float:
+        return 0.0 if _stopping else super().remaining
+
+    def end(self) -> None:
+        self._stay_until = 0.0
+        super().end()
+
     def hand_over(self) -> bool:
+        if _stopping:
+            # Another cluster can take the job while this run waits for its last requests.
+            with suppress(*db.UNAVAILABLE):
+                self._close()
+            return True
         try:
-            if self._close():
+            if time.monotonic() >= self._stay_until and self._close():
                 return True
         except db.UNAVAILABLE:
             db.reconnect()
@@ -46,6 +80,8 @@ class _ClusterBudget(Budget):
 
     def _close(self) -> bool:
         with self._lock:
+            if self._closing:
+                return True
             mine = self._row.filter(lease=self._heartbeat.lease)
             vacant = Q(closing_until__isnull=True) | Q(closing_until__lte=clock.now())
             self._closing = bool(mine.filter(vacant).update(lease=None, due_at=None, closing_until=from_now(LEASE)))
@@ -54,10 +90,12 @@ class _ClusterBudget(Budget):
         return self._closing or not mine.exists()
 
     def beat(self) -> None:
+        if time.monotonic() > self._deadline + OVERDUE:
+            self._close()
         with self._lock:
             if self._closing:
                 self._row.update(closing_until=from_now(LEASE), beat_at=clock.now())
-            elif not self._heartbeat.write_if_leased(due_at=from_now(LEASE), beat_at=clock.now()):
+            elif not self._heartbeat.write_if_leased(due_at=from_now(LEASE), beat_at=clock.now(), **self._cleared):
                 self.end()
 
     def release(self, counts: Counts, error: str) -> None:
@@ -69,12 +107,16 @@ class _ClusterBudget(Budget):
             self._heartbeat.write_if_leased(lease=None, due_at=due_at, **report)
 
 
-def run_once(job: Job, call_successor: Callable[[], None] = lambda: None) -> Counts | None:
+def run_once(job: Job, call_successor: Callable[[], None] = lambda: None, *, resident: bool = False) -> Counts | None:
     """Run the job once and return its counts; None if it failed or another run has the lease."""
-    heartbeat = _claim(job)
+    try:
+        heartbeat = _claim(job)
+    except db.UNAVAILABLE as failure:
+        log.warning("database.unavailable", error=str(failure))
+        return None
     if heartbeat is None:
         return None
-    budget = _ClusterBudget(job, heartbeat, call_successor)
+    budget = _ClusterBudget(job, heartbeat, call_successor, resident=resident)
     counts: Counts | None = None
     # This stays if django-q2's timeout, which is a SystemExit, ends the run.
     error = "The run was cut off."
@@ -87,7 +129,9 @@ def run_once(job: Job, call_successor: Callable[[], None] = lambda: None) -> Cou
             log.exception("job.failed", job=job.name)
             error = ascii(failure)[:500]
         finally:
-            budget.release(counts or {}, error)
+            # If this fails, the lease runs out by itself.
+            with suppress(*db.UNAVAILABLE):
+                budget.release(counts or {}, error)
     return counts
 
 

@@ -1,5 +1,6 @@
-"""`outbox status`."""
+"""`outbox status` and `outbox alive`."""
 
+import socket
 from collections import Counter
 from collections.abc import Mapping
 from datetime import datetime
@@ -8,8 +9,10 @@ from typing import Any
 from django.core.management.base import CommandError
 
 from outbox.core import times
+from outbox.engine.cluster import cluster_name
 from outbox.management import arguments
 from outbox.management.subcommands import Group, Subcommands
+from outbox.models.heartbeat import Cluster
 from outbox.monitoring import status
 
 _FIGURES = ["waiting", "in_flight", "attention", "oldest", "last_success"]
@@ -17,6 +20,19 @@ _FIGURES = ["waiting", "in_flight", "attention", "oldest", "last_success"]
 
 def add_to(group: Group) -> None:
     arguments.add_json(group.add("status", show))
+    group.add("alive", alive)
+
+
+def alive(command: Subcommands, **options: Any) -> None:
+    """Exit 0 if a cluster on this machine has a fresh heartbeat, otherwise 1. It suits a liveness probe."""
+    running = [each for each in Cluster.on_this_machine().filter(name=cluster_name()) if each.has_process]
+    if not running:
+        raise CommandError(f"No cluster is running on {socket.gethostname()}.")
+    newest = max(running, key=lambda each: each.beat_at)
+    said = f"The last heartbeat of the cluster on {newest} was {_age(newest.beat_at)}."
+    if newest.is_stale:
+        raise CommandError(said)
+    command.stdout.write(said)
 
 
 def show(command: Subcommands, *, as_json: bool, **options: Any) -> None:
@@ -33,6 +49,7 @@ def show(command: Subcommands, *, as_json: bool, **options: Any) -> None:
 def _print(command: Subcommands, report: dict[str, Any]) -> None:
     command.table(["job", "state", "heartbeat", "last_error"], map(_job, report["jobs"]))
     for columns, rows in (
+        (["cluster", "machine", "process", "state", "heartbeat"], [_cluster(row) for row in report["clusters"]]),
         (["alert", "started"], [[row["title"], _age(row["started_at"])] for row in report["alerts"]]),
         (["work", *_FIGURES, ""], [_kind(row) for row in report["work"]]),
         (["remote", "state", *_FIGURES, "last_error"], [_remote(row) for row in report["remotes"]]),
@@ -47,6 +64,10 @@ def _print(command: Subcommands, report: dict[str, Any]) -> None:
 def _job(row: dict[str, Any]) -> list[object]:
     state = "stale" if row["stale"] else "failing" if row["last_error"] else "ok"
     return [row["name"], state, _age(row["beat_at"]), row["last_error"]]
+
+
+def _cluster(row: dict[str, Any]) -> list[object]:
+    return [row["name"], row["host"], row["pid"], "stale" if row["stale"] else "ok", _age(row["beat_at"])]
 
 
 def _kind(row: dict[str, Any]) -> list[object]:

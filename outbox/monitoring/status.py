@@ -9,6 +9,7 @@ from typing import Any
 from django.db.models import Count, F, IntegerField, Min, QuerySet, Value
 
 from outbox.models import Alert, Heartbeat, Remote
+from outbox.models.heartbeat import Cluster
 from outbox.monitoring import naming, panels, tallies
 from outbox.monitoring.panels import Panel
 
@@ -102,6 +103,10 @@ def report() -> dict[str, Any]:
         "jobs": [
             {"name": beat.job, "stale": beat.is_stale, "beat_at": beat.beat_at, "last_error": beat.last_error}
             for beat in heartbeats
+        ],
+        "clusters": [
+            {"name": each.name, "host": each.host, "pid": each.pid, "stale": each.is_stale, "beat_at": each.beat_at}
+            for each in Cluster.objects.order_by("host", "pid")
         ],
         "alerts": list(Alert.objects.open().order_by("pk").values("key", "title", "started_at")),
         "work": [_kind(panels.registry[name], combined(found.values())) for name, found in work.items()],

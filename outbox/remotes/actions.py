@@ -1,6 +1,7 @@
 """What staff do to remotes, in the admin, by command or in the settings."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -245,13 +246,26 @@ class RemoteCheck:
     text: str
 
 
+# Apps add tests of their own here, for remotes that a plain GET says nothing about. Each returns None for the others.
+remote_tests: set[Callable[[Remote], RemoteCheck | None]] = set()
+
+
 def check_remote(remote: str | Remote, *, actor: object) -> RemoteCheck:
-    """GET the remote's URL with its credentials, here and now. It sends none of its work, whatever its mode."""
+    """Test the remote with its credentials, here and now. It sends none of its work, whatever its mode."""
     # Refused before the request, which could not be taken back.
     name_of(actor)
     row = get_message_remote(remote)
     if row.config.handler:
         return _check_handler(row, actor)
+    check = next(filter(None, (test(row) for test in remote_tests)), None) or _check_by_get(row)
+    AuditEntry.of(row, "tested", actor=actor, found=check.text).save()
+    if check.ok:
+        note_success(row)
+        probe_now(row)
+    return check
+
+
+def _check_by_get(row: Remote) -> RemoteCheck:
     reply = client_for(row.get_endpoint()).request("GET", "", limit=0)
     ok = reply.ok or reply.status in _ALIVE
     if reply.status is None:
@@ -265,10 +279,6 @@ def check_remote(remote: str | Remote, *, actor: object) -> RemoteCheck:
     else:
         text = _("The remote %(name)s answered in %(ms)d ms, with %(error)s.")
     text %= {"name": row.name, "error": reply.error.rstrip("."), "status": reply.status, "ms": reply.seconds * 1000}
-    AuditEntry.of(row, "tested", actor=actor, found=text).save()
-    if ok:
-        note_success(row)
-        probe_now(row)
     return RemoteCheck(ok=ok, status=reply.status, text=text)
 
 

@@ -21,7 +21,7 @@ def start(module: str, *, environment: Mapping[str, str], **options: Any) -> "su
         [sys.executable, "-P", "-m", module],
         env={"DJANGO_SETTINGS_MODULE": SETTINGS, **environment, "PYTHONPATH": search},
         stdin=subprocess.PIPE,
-        # django-q2 hangs if a signal reaches its whole process group.
+        # Ctrl-C must reach `up` alone, which stops its children in order.
         start_new_session=True,
         **options,
     )

@@ -1,25 +1,21 @@
-"""Running `qcluster` as a child, and restarting it when it dies or hangs."""
+"""Running `qcluster` as a child, and restarting it when it exits."""
 
 import contextlib
 import os
 import signal
 import subprocess
-from datetime import timedelta
+import time
 
-from django.db.models import Max
-
-from outbox.core import clock, db, log
+from outbox.core import db, log
 from outbox.core.connections import meanwhile
-from outbox.models import Heartbeat, Remote
+from outbox.engine import clock_steps
+from outbox.models import Remote
 from outbox.monitoring import status
 from outbox.monitoring.alerts import watcher
 from outbox.site import child
 
-# This is three missed heartbeats. django-q2 cannot detect such a stall: when an idle worker is killed,
-# the others wait for ever on its lock and still look alive.
-STALL = timedelta(seconds=45)
 # This keeps a cluster that cannot start from being restarted in a tight loop.
-RESTART_GAP = timedelta(seconds=3)
+RESTART_GAP = 3.0
 STOP_MARGIN = 15.0
 WATCH_EVERY = 10.0
 
@@ -28,6 +24,7 @@ def alert_if_dead() -> None:
     """Send the alert from this process, because a dead cluster cannot send it."""
     try:
         if not status.is_healthy():
+            clock_steps.catch_up()
             watcher.watch_from_outside()
     except db.UNAVAILABLE:
         raise
@@ -44,34 +41,13 @@ class Supervisor:
 
     def start(self) -> None:
         self.process = child.start(child.__name__, environment=os.environ)
-        self._watched_since = clock.now()
+        self._started_at = time.monotonic()
 
     def check(self) -> None:
-        if self.process.poll() is not None:
-            if clock.now() - self._watched_since < RESTART_GAP:
-                return
+        if self.process.poll() is not None and time.monotonic() - self._started_at >= RESTART_GAP:
             log.warning("cluster.restarted", cause=f"it exited with status {self.process.returncode}")
-        elif self._has_stalled():
-            log.warning("cluster.restarted", cause="its heartbeat stopped")
-        else:
-            return
-        self.kill()
-        self.start()
-
-    def _has_stalled(self) -> bool:
-        try:
-            newest = Heartbeat.objects.aggregate(at=Max("beat_at"))["at"]
-            if clock.now() - max(newest or self._watched_since, self._watched_since) <= STALL:
-                return False
-            asked_at = clock.now()
-            with db.write_transaction():
-                if clock.now() - asked_at < timedelta(seconds=0.5):
-                    return True
-        except db.UNAVAILABLE:
-            db.reconnect()
-        # The database is down or locked, so workers cannot write either. A restart would lose their results.
-        self._watched_since = clock.now()
-        return False
+            self.kill()
+            self.start()
 
     def stop(self) -> None:
         """Stop the cluster, and wait as long as its requests in flight can take."""

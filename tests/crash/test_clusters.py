@@ -15,6 +15,7 @@ from tests.support.processes import is_running, until
 pytestmark = pytest.mark.slow
 
 STOCK = 'Q_CLUSTER = {"orm": "default", "timeout": 60, "retry": 120, "workers": 3}\n'
+SHORT_RUNS = "INSTALLED_APPS += ['tests.crash.hurried']\n"
 BACKLOG = "emit_many('crm', [{{'path': '/', 'payload': {{'n': n}}, 'stream': {stream}}} for n in range({count})])"
 
 
@@ -42,17 +43,6 @@ def test_a_commit_reaches_the_remote_signed_beside_the_hosts_own_tasks(project, 
     assert (Webhook(secret).verify(request.body, dict(request.headers)), result) == ({"n": 1}, 2)
     assert cluster.stop() == 0
     assert project.query("SELECT func FROM django_q_task") == [("math.floor",)]
-
-
-@pytest.mark.only_on("sqlite")
-def test_the_stock_brokers_scheduler_runs_every_job(project, receiver):
-    project.configure({"crm": {"URL": receiver.url, "RETRY": {"BASE": 3}}}, STOCK)
-    receiver.script(500)
-    backlog(project, 1)
-    project.cluster()
-    project.wait_until_beating()
-    project.wait_until_nothing_is_owed()
-    assert (numbers(receiver), project.count("django_q_task")) == ([0, 0], 0)
 
 
 def test_an_idle_cluster_beats_and_logs_nothing_with_use_tz_off(project, receiver):
@@ -126,24 +116,24 @@ message_delivered.connect(note)
     assert sorted(numbers(receiver)) == [0, 1, 1, 2, 3]
 
 
-def test_a_graceful_stop_sends_nothing_twice_and_charges_nothing_unsent(project, receiver):
+def test_sigterm_to_the_whole_group_sends_nothing_twice_and_charges_nothing_unsent(project, receiver):
     project.configure({"crm": {"URL": receiver.url, "CONCURRENCY": 4}})
     receiver.default = Response(delay=0.2)
     backlog(project, 2000)
     cluster = project.cluster()
     receiver.wait_for(10)
     children = cluster.descendants()
-    assert cluster.stop() == 0
+    os.killpg(cluster.process.pid, signal.SIGTERM)
+    assert (cluster.wait(), cluster.output, project.count("outbox_cluster")) == (0, "", 0)
     sent = len(receiver.requests)
     counts = project.query("SELECT state, attempts, count(*) FROM outbox_message GROUP BY 1, 2 ORDER BY 1")
     assert counts == [("delivered", 1, sent), ("pending", 0, 2000 - sent)]
     assert not any(map(is_running, children))
 
 
-@pytest.mark.parametrize("broker", ["Q_CLUSTER = {**Q_CLUSTER, 'workers': 2}", STOCK], ids=["ours", "stock"])
-def test_a_remote_that_hangs_past_many_passes_delays_no_other(project, receiver, broker):
+def test_a_remote_that_hangs_past_many_passes_delays_no_other(project, receiver):
     with Receiver(gate := Gate()) as hanging, gate:
-        project.configure({"crm": {"URL": hanging.url, "TIMEOUT": 200}, "erp": {"URL": receiver.url}}, broker)
+        project.configure({"crm": {"URL": hanging.url, "TIMEOUT": 200}, "erp": {"URL": receiver.url}}, SHORT_RUNS)
         backlog(project, 100)
         project.cluster()
         hanging.wait_for(16)

@@ -5,7 +5,7 @@ import pytest
 from django.utils import timezone
 
 from outbox.core.budget import Budget
-from outbox.engine import foreground
+from outbox.engine import foreground, runs
 from outbox.engine.runs import run_once
 from outbox.models import Heartbeat
 from tests.support.helpers import in_background
@@ -78,6 +78,13 @@ def test_a_run_that_has_lost_its_lease_stops_and_leaves_the_new_one_alone(regist
 
     assert run_once(register(run, budget=600)) == {"stopped": True}
     assert Heartbeat.objects.get().lease == "another"
+
+
+def test_a_run_that_hangs_past_its_budget_is_handed_over(register, monkeypatch):
+    monkeypatch.setattr(runs, "OVERDUE", 0)
+    monkeypatch.setattr(runs, "RENEW_EVERY", 0.05)
+    job = register(lambda budget: {"free": until(lambda: Heartbeat.objects.get().is_free)}, budget=0)
+    assert run_once(job) == {"free": True}
 
 
 def test_in_the_foreground_a_job_that_raises_stops_no_other(register):

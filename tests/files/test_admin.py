@@ -36,7 +36,8 @@ def test_what_only_staff_have_seen_is_still_a_strangers(cloud, remote, client, r
     assert (remote.tree()["a"], conflicts()) == (b"theirs", [("changed", "a")])
 
 
-def test_staged_bytes_need_their_own_permission_and_are_an_attachment(cloud, remote, client, staff):
+def test_staged_bytes_need_their_own_permission_and_are_an_attachment(cloud, remote, client, staff, settings):
+    settings.OUTBOX = settings.OUTBOX | {"FILE_CACHE_BYTES": 0}
     cloud.write(HOSTILE, b"<script>")
     query = {"remote": "cloud", "path": HOSTILE}
     for permissions in (["view_node", "view_pendingop"], ["view_payload"]):

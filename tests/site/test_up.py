@@ -5,12 +5,7 @@ import stat
 
 import pytest
 import requests
-from django.db import connection, transaction
-from django.utils import timezone
 
-from outbox.models import Heartbeat
-from outbox.site.supervisor import Supervisor
-from tests.support.helpers import in_background
 from tests.support.processes import is_running, until
 
 pytestmark = pytest.mark.slow
@@ -85,44 +80,9 @@ def test_a_cluster_that_dies_is_started_again_and_leaves_no_orphans(site, receiv
     assert "cluster.restarted" in up.output
 
 
-def test_a_cluster_whose_heartbeat_stops_is_restarted(transactional_db, site, monkeypatch, clock):
-    site.migrated(".")
-    monkeypatch.chdir(site.path)
-    for name in os.environ.keys() - site.env.keys():
-        monkeypatch.delenv(name)
-    # The cluster has a database of its own, so the heartbeats that are watched are the test's to write.
-    supervisor = Supervisor()
-    first = supervisor.process
-    try:
-        for _ in range(3):
-            clock.shift(40)
-            Heartbeat.objects.update(beat_at=timezone.now())
-            supervisor.check()
-        assert supervisor.process is first
-        clock.shift(46)
-        supervisor.check()
-        assert (first.returncode, supervisor.process.poll()) == (-signal.SIGKILL, None)
-    finally:
-        supervisor.kill()
-
-
 def test_the_cluster_stops_by_itself_when_up_is_killed(site):
     up = site.migrated(".").up()
     until(lambda: is_healthy(up))
     children = up.descendants()
     up.stop(signal.SIGKILL)
     assert until(lambda: not any(map(is_running, children)))
-
-
-@pytest.mark.only_on("sqlite")
-def test_a_locked_database_is_not_taken_for_a_hung_cluster(transactional_db, monkeypatch, clock):
-    monkeypatch.setattr(Supervisor, "start", lambda self: setattr(self, "_watched_since", timezone.now()))
-    supervisor = Supervisor()
-    clock.shift(100)
-
-    def check():
-        connection.cursor().execute("PRAGMA busy_timeout = 10")
-        return supervisor._has_stalled()
-
-    with transaction.atomic(), in_background(check) as stalled:
-        assert stalled.result(30) is False

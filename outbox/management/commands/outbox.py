@@ -6,15 +6,17 @@ from contextlib import contextmanager
 from typing import Any
 
 from django.core.management.base import CommandError
+from django.db import connection
 from tqdm import tqdm
 
 from outbox.core.budget import Budget
 from outbox.core.connections import meanwhile
 from outbox.core.schema import DAY
-from outbox.engine import foreground
+from outbox.engine import clock_steps, foreground
 from outbox.management import arguments, emit_command, message_commands, remote_command, status_command
 from outbox.management.status_command import listed
 from outbox.management.subcommands import Group, Subcommands
+from outbox.models.heartbeat import Cluster
 from outbox.monitoring import retention
 from outbox.monitoring.alerts import watcher
 from outbox.options import MAX_DAYS
@@ -22,6 +24,12 @@ from outbox.options import MAX_DAYS
 
 class Command(Subcommands):
     help = "See and steer what is owed to remotes."
+
+    def prepare(self, **options: Any) -> None:
+        # A probe runs every few seconds, so it does without the system checks and the migration graph.
+        is_probe = options["run"] is status_command.alive
+        if not (is_probe and Cluster._meta.db_table in connection.introspection.table_names()):
+            super().prepare(**options)
 
     def add_subcommands(self, group: Group) -> None:
         for part in (status_command, remote_command, emit_command, message_commands):
@@ -38,6 +46,7 @@ class Command(Subcommands):
 
 def watch(command: Subcommands, **options: Any) -> None:
     """Look for trouble once, and send the alerts. From cron, it tells of a dead cluster."""
+    clock_steps.catch_up()
     watcher.watch_from_outside()
 
 

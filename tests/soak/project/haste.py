@@ -6,7 +6,6 @@ from datetime import timedelta
 from capabilities import registry
 from capabilities.kinds import drift
 from escrow import crossings, orders
-from outbox.documents.models import log
 from outbox.files import cleanup, staging
 from outbox.files.kinds import Files
 from outbox.remotes import health
@@ -26,7 +25,6 @@ def shorten_waits():
             change(module, LEASE_MARGIN=LEASE_MARGIN)
     for backoff in (health.PROBES, crossings.REPEATS, orders.BACKOFF, registry.RETRY, Files.retry):
         change(backoff, base=0.5, cap=2)
-    change(log.BACKOFF, seconds=(0.5, 0.5, 1, 1, 2))
     change(drift, SOON=2, LATEST=timedelta(seconds=10))
     change(staging, ABANDONED_AFTER=3)
     change(cleanup, UPLOADS_ABANDONED_AFTER=timedelta())

@@ -4,7 +4,7 @@ from django.db import migrations, models
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("outbox", "0005_requests"),
+        ("outbox", "0006_clusters"),
     ]
 
     operations = [
