@@ -20,7 +20,6 @@ VARIABLES = (*map(str.upper, schema.cleaners(Variables)), *Variables.other_keys)
 _DEMO = {
     "DATABASE_URL": "",
     "FEATURE_PETE_NEWS": "",
-    "WAYBILL_CAPABILITIES": "",
     "WAYBILL_ESCROW": '{"REMOTES": ["practice"], "REVIEW_ABOVE": 1000}',
     "WAYBILL_NODE": "demo",
     "WAYBILL_PEERS": "",

@@ -11,7 +11,7 @@ from outbox.conf import Q_CLUSTER as Q_CLUSTER
 from outbox.conf import SQLITE_OPTIONS
 from outbox.core import schema
 from outbox.site.environment import Environment, variable_names
-from outbox.site.identity import DEMO, capabilities_setting
+from outbox.site.identity import capabilities_setting
 from outbox.site.stored import stored_secret
 
 _env = Environment(Path(".env"))
@@ -81,7 +81,7 @@ if WAYBILL_DEMO:
     OUTBOX.setdefault("ALERT_DELAY", 2)
 if _url:
     OUTBOX["ADMIN_URL"] = f"{_url.geturl()}/admin/"
-CAPABILITIES = capabilities_setting(DEMO if WAYBILL_DEMO else _values.waybill_capabilities, WAYBILL_DATA_DIR)
+CAPABILITIES = capabilities_setting(_values.waybill_capabilities, WAYBILL_DATA_DIR, demo=WAYBILL_DEMO)
 ESCROW = _values.waybill_escrow
 if _pete and isinstance(ESCROW.setdefault("REMOTES", []), list):
     ESCROW["REMOTES"] += ["pete"]
