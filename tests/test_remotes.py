@@ -8,6 +8,7 @@ from standardwebhooks import Webhook
 from outbox import api
 from outbox.models import AuditEntry, Message, Remote
 from outbox.remotes import vault
+from outbox.remotes.lookup import copy_declared
 from outbox.transport.signing import new_secret
 from tests.support.helpers import emit, emit_numbers, fresh, remote
 
@@ -172,3 +173,25 @@ def test_a_new_signing_secret_must_be_long_but_stored_and_declared_ones_go_on(re
     api.rotate_secret("crm", shortest_allowed, actor="ada")
     emit(), emit(remote="fixed"), api.flush()
     assert [Webhook(short).verify(each.body, dict(each.headers)) for each in receiver.requests] == [{"n": 0}] * 2
+
+
+def test_declared_remotes_are_copied_in_a_fixed_number_of_queries(db, declare, django_assert_max_num_queries):
+    for number in range(20):
+        declare(f"r{number}", URL=f"https://r{number}.example")
+    # Two of these are BEGIN and COMMIT.
+    with django_assert_max_num_queries(4):
+        copy_declared()
+    with django_assert_max_num_queries(1):
+        copy_declared()
+    api.set_mode("r3", "paused", actor="ada")
+    declare("r3", RATE_LIMIT=5), declare("r4", URL="https://moved.example")
+    with django_assert_max_num_queries(4):
+        copy_declared()
+    assert (remote("r3").rate_limit, remote("r3").mode, remote("r4").url) == (5, "paused", "https://moved.example")
+
+
+def test_a_stored_remotes_endpoint_is_made_once_for_each_change(db):
+    api.save_remote("crm", actor="ada", url="https://crm.example/v1", token="old")
+    assert (remote().get_endpoint() is remote().get_endpoint(), remote().config is remote().config) == (True, True)
+    api.save_remote("crm", actor="ada", token="new", concurrency=3)
+    assert (remote().get_endpoint().token, remote().config.concurrency) == ("new", 3)

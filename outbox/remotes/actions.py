@@ -33,7 +33,6 @@ from outbox.remotes.config import (
 from outbox.remotes.lookup import (
     columns_of,
     copy_declared,
-    declared_columns,
     get_message_remote,
     get_remote,
     get_row,
@@ -310,19 +309,19 @@ def sync_remotes() -> None:
     # A row that an older release wrote has the whole URL of a declared remote.
     for pk, url in Remote.objects.filter(source=Remote.Source.SETTINGS, fingerprint="").values_list("pk", "url"):
         Remote.objects.filter(pk=pk).update(url=urls.public(url))
-    copy_declared()
-    for name in options().remotes:
-        with write_transaction():
-            lock(get_remote(name).pk).write(**declared_columns(name))
-    for pk in Remote.objects.exclude(source=Remote.Source.SETTINGS).values_list("pk", flat=True):
-        with write_transaction():
-            remote = lock(pk)
-            try:
-                # The secrets first: if they do not open, this may be the wrong key to encrypt the URL with.
-                remote.write(sealed_secrets=vault.reseal(remote.sealed_secrets))
-                if remote.sealed_url:
-                    remote.write(sealed_url=vault.reseal(remote.sealed_url))
-                else:
-                    remote.write(**_url_columns(remote.url))
-            except UnusableRemote as error:
-                log.warning("remote.unusable", remote=remote.name, error=str(error))
+    copy_declared(take_over=True)
+    for row in Remote.objects.exclude(source=Remote.Source.SETTINGS):
+        try:
+            if _resealed(row):
+                with write_transaction():
+                    remote = lock(row.pk)
+                    remote.write(**_resealed(remote))
+        except UnusableRemote as error:
+            log.warning("remote.unusable", remote=row.name, error=str(error))
+
+
+@sensitive_variables()
+def _resealed(remote: Remote) -> dict[str, Any]:
+    """The columns that change. If the secrets do not open, this may be the wrong key to encrypt the URL with too."""
+    url = {"sealed_url": vault.reseal(remote.sealed_url)} if remote.sealed_url else _url_columns(remote.url)
+    return differing(remote, url | {"sealed_secrets": vault.reseal(remote.sealed_secrets)})

@@ -2,8 +2,11 @@
 
 from typing import Any
 
+from django.db.models import Q
+
 from outbox.core import clock, sql
 from outbox.core.db import write_transaction
+from outbox.core.leases import differing
 from outbox.core.schema import setting_name
 from outbox.core.text import is_storable
 from outbox.errors import InvalidMessage, InvalidRemote, OutboxError, UnknownRemote, UnusableRemote
@@ -109,12 +112,29 @@ def declared_columns(name: str) -> dict[str, Any]:
     }
 
 
-def copy_declared() -> None:
-    """Bring the rows of declared remotes up to date, so that a later rename in settings is recognised."""
-    # New names first: one may take over a row whose old name has been given to another remote.
-    for name in options().remotes:
-        get_remote(name)
-    for name in options().remotes:
-        remote, columns = get_remote(name), declared_columns(name)
-        if remote.source == Remote.Source.SETTINGS and remote.fingerprint != columns["fingerprint"]:
-            Remote.objects.filter(pk=remote.pk, name=name).update(**columns)
+def copy_declared(*, take_over: bool = False) -> None:
+    """Bring the rows of declared remotes up to date, so that a later rename in settings is recognised.
+
+    This is one query, and one more if anything has changed. A stored remote whose name is now declared keeps its row,
+    with its secrets, unless `take_over` is set.
+    """
+    if not (declared := options().remotes):
+        return
+    rows = _declared_rows()
+    # New names first: one may take over a row whose old name has been given to another remote, which is then new too.
+    for name in [*declared, *declared]:
+        if name not in rows and {row.fingerprint for row in rows.values()} & set(fingerprints(declared[name])):
+            renaming.follow_settings(name)
+            rows = _declared_rows()
+    changed = []
+    for name in declared:
+        row, columns = rows.get(name), declared_columns(name)
+        if row is None or ((take_over or row.source == Remote.Source.SETTINGS) and differing(row, columns)):
+            changed.append(Remote(name=name, **columns))
+    Remote.objects.bulk_create(changed, update_conflicts=True, unique_fields=["name"], update_fields=list(columns))
+
+
+def _declared_rows() -> dict[str, Remote]:
+    """The rows of remotes that are declared, or once were, by name."""
+    rows = Remote.objects.filter(Q(source=Remote.Source.SETTINGS) | Q(name__in=list(options().remotes)))
+    return {row.name: row for row in rows}
