@@ -20,12 +20,14 @@ class OutboxConfig(loading.App):
     }
 
     def ready(self) -> None:
+        from outbox.dumps import receivers
         from outbox.engine.cluster import take_over_qcluster
         from outbox.remotes.config import hide_from_error_reports
 
         super().ready()
         take_over_qcluster()
         hide_from_error_reports()
+        receivers.connect()
         post_migrate.connect(_keep_in_step, sender=self)
 
 
