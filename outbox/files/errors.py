@@ -42,7 +42,7 @@ class NotSettled(FileError):
 
 
 class StagingError(FileError, OSError):
-    """The staging folder is not set, is full, or lacks a file's bytes."""
+    """A file is too large to stage, there is no room for it, or its staged bytes cannot be read."""
 
 
 class Unavailable(FileError, OSError):

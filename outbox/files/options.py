@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from outbox.core.parsing import local_path
-from outbox.core.schema import Schema, setting
+from outbox.core.schema import Schema, number, setting
+
+MIB = 1024 * 1024
 
 
 def _folder(value: Any) -> Path:
@@ -23,6 +25,9 @@ class Options(Schema):
     partial = True
 
     staging_dir: Annotated[Path | None, _folder] = None
+    max_file_bytes: Annotated[int, number(int, 1, 16 * 1024 * MIB)] = 256 * MIB
+    file_cache_dir: Annotated[Path | None, _folder] = None
+    file_cache_bytes: Annotated[int, number(int, 0, 2**50)] = 512 * MIB
 
 
 options, read = setting("OUTBOX", Options)

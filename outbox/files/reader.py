@@ -2,41 +2,68 @@
 
 import functools
 import hashlib
-import tempfile
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from typing import IO, TypeVar
 
 from django.db import transaction
 
 from outbox.core import clock
 from outbox.errors import UnusableRemote
-from outbox.files import availability, discovery, duplicates, sides, staging, tree
+from outbox.files import availability, cache, discovery, duplicates, sides, staging, tree
 from outbox.files.backends import backend_for
 from outbox.files.backends.base import Backend, Entry, Failed, Offline
+from outbox.files.cache import Copy
 from outbox.files.changes import shown
+from outbox.files.contents import LARGE
 from outbox.files.errors import IsAFolder, NotAFolder, NotFound, StagingError, Unavailable
 from outbox.files.models import Node
-from outbox.files.options import staging_dir
 from outbox.files.sides import Side
-from outbox.files.staging import staged_blob
+from outbox.files.staging import Blob, staged_blob
 from outbox.models import Remote
 
 T = TypeVar("T")
 Path = Sequence[str]
 
+# Seconds of silence after which a hurried reader does without an answer, and for which its process then asks no more.
+BRIEF_TIMEOUT = 3
+SILENT_PAUSE = 15
+# The breaker opens only after the commit, and one transaction may make many calls.
+_silent_until: dict[tuple[int, str], float] = {}
+
+
+@dataclass(frozen=True)
+class Opened:
+    file: IO[bytes]
+    sha256: str
+    size: int
+    # A Unix time.
+    modified_at: float | None
+
 
 class Reader:
-    """Serves one call. With `for_application`, the files that it sees get a baseline, and can then be replaced."""
+    """Serves one call. With `for_application`, the files that it sees get a baseline, and can then be replaced.
 
-    def __init__(self, remote: Remote, *, for_application: bool = True) -> None:
+    A `hurried` reader waits only briefly for an answer that it can do without. One that does not `insist` never asks
+    a remote that is presumed to be down.
+    """
+
+    def __init__(
+        self, remote: Remote, *, for_application: bool = True, hurried: bool = False, insist: bool = True
+    ) -> None:
         self.remote = remote
-        self.for_application = for_application
+        self.for_application, self.hurried, self.insist = for_application, hurried, insist
+        self._is_guessing = False
         # Why the remote is not asked. While its breaker is open, it is asked only if no local answer exists.
         self.offline = "It is switched off" if remote.mode == Remote.Mode.OFF else ""
         if not self.offline and availability.is_throttled(remote):
             self.offline = remote.last_error or "It has asked us to wait"
-        self._is_presumed_down = not self.offline and remote.probe_at is not None and remote.probe_at > clock.now()
+        is_silent = hurried and _silent_until.get(_place(remote), 0) > time.time()
+        is_open = remote.probe_at is not None and remote.probe_at > clock.now()
+        self._is_presumed_down = not self.offline and (is_open or is_silent)
         if self._is_presumed_down:
             self.offline = remote.last_error or "It is down"
         # The remote has just said that it lacks the folder that `_find` reached.
@@ -46,7 +73,7 @@ class Reader:
         try:
             return read()
         except Unavailable:
-            if not self._is_presumed_down:
+            if not (self._is_presumed_down and self.insist):
                 raise
         self._is_presumed_down, self.offline = False, ""
         return read()
@@ -54,13 +81,21 @@ class Reader:
     def _ask(self, request: Callable[[Backend], T], path: Path, *, needed: bool) -> T | None:
         """Make a request. If the remote is offline, raise if its answer is `needed`, and otherwise return None."""
         if not self.offline:
+            is_optional, began = self._is_guessing or (self.hurried and not needed), time.time()
             try:
-                return request(backend_for(self.remote.get_endpoint()))
+                endpoint = self.remote.get_endpoint()
+                if is_optional and endpoint.timeout > BRIEF_TIMEOUT:
+                    endpoint = replace(endpoint, timeout=BRIEF_TIMEOUT)
+                return request(backend_for(endpoint))
             except (Offline, UnusableRemote) as error:
                 self.offline = str(error)
+                if time.time() - began >= BRIEF_TIMEOUT:
+                    _silent_until[_place(self.remote)] = time.time() + SILENT_PAUSE
                 transaction.on_commit(functools.partial(availability.report, self.remote, error), robust=True)
             except Failed as error:
-                raise Unavailable(f"Cannot read {shown(path)} on {self.remote}: {error}.") from None
+                if not is_optional:
+                    raise Unavailable(f"Cannot read {shown(path)} on {self.remote}: {error}.") from None
+                self.offline = str(error)
         if needed:
             raise self._unknown(path)
         return None
@@ -77,6 +112,16 @@ class Reader:
     def find(self, path: Path, *, fresh: bool) -> Node | None:
         """Return the node at a path. The remote is asked about unknown names, and with `fresh` about the last one."""
         return self._asking_if_needed(lambda: self._find(path, fresh=fresh))
+
+    def guess(self, path: Path, *, fresh: bool) -> Node | None:
+        """Like `find`, but if the remote does not answer soon, a name that is not known counts as missing."""
+        self._is_guessing = True
+        try:
+            return self._find(path, fresh=fresh)
+        except Unavailable:
+            return None
+        finally:
+            self._is_guessing = False
 
     def _find(self, path: Path, *, fresh: bool) -> Node | None:
         known = tree.at(self.remote.pk, path)
@@ -158,9 +203,13 @@ class Reader:
         return self._asking_if_needed(read)
 
     def open(self, path: Path) -> IO[bytes]:
-        return self._asking_if_needed(lambda: self._open(path))
+        return self.read(path).file
 
-    def _open(self, path: Path) -> IO[bytes]:
+    def read(self, path: Path, *, max_age: float = 0) -> Opened:
+        """With `max_age`, a cached copy is trusted for that many seconds, and then for as long as its version lasts."""
+        return self._asking_if_needed(lambda: self._read(path, max_age))
+
+    def _read(self, path: Path, max_age: float) -> Opened:
         failure: Exception = NotFound(f"There is no {shown(path)}.")
         # The drain may finish an upload, or the application move the file, between any two of these steps.
         for attempt in range(3):
@@ -171,45 +220,93 @@ class Reader:
                 raise IsAFolder(f"{shown(path)} is a folder.")
             try:
                 blob = staged_blob(node)
-                if file := staging.open_blob(blob) if blob else self._download(node, path):
-                    return file
+                if opened := _staged(node, blob) if blob else self._uploaded(node, path, max_age):
+                    return opened
             except StagingError as error:
                 failure = error
         raise failure
 
-    def _download(self, node: Node, path: Path) -> IO[bytes] | None:
-        """Download to a temporary file, so that the caller can seek, and a slow reader ties up no connection."""
-        before, spill = Node.objects.get(pk=node.pk), staging_dir()
+    def _uploaded(self, node: Node, path: Path, max_age: float) -> Opened | None:
+        """The remote's content, from the cache if that is current or the remote is offline."""
+        before = Node.objects.get(pk=node.pk)
+        known = cache.copy_of(before)
         with ExitStack() as cleanup:
-            file = tempfile.SpooledTemporaryFile(staging.CHUNK, dir=str(spill) if spill and spill.is_dir() else None)  # noqa: SIM115
-            cleanup.callback(file.close)
-
-            def read(backend: Backend, remote_path: str) -> Entry | None:
-                file.seek(0)
-                file.truncate()
-                return backend.read(remote_path, file.write)
-
-            entry = self._ask(
-                lambda backend: discovery.request_at(node.pk, lambda at: read(backend, at))[1], path, needed=True
-            )
-            if entry is None:
+            cached = known and cache.open_content(known.sha256, known.size)
+            found = (known, cleanup.enter_context(cached)) if known and cached else None
+            if not (found and 0 <= time.time() - found[0].checked_at < max_age):
+                request = functools.partial(_fetch, cached=found, trusts_version=bool(max_age))
+                answer = self._ask(
+                    lambda backend: discovery.request_at(node.pk, functools.partial(request, backend))[1],
+                    path,
+                    needed=not found,
+                )
+                if answer:
+                    found = answer[0], cleanup.enter_context(answer[1])
+                    cache.remember(before, answer[0])
+                elif not self.offline:
+                    return None
+            if not found:
                 return None
+            copy, file = found
             if self.for_application:
-                file.seek(0)
-                _rebase(before, entry, hashlib.file_digest(file, "sha256").hexdigest(), file.tell())
-            file.seek(0)
+                _rebase(before, copy)
             cleanup.pop_all()
-            return file
+        if cached and cached is not file:
+            cached.close()
+        return Opened(file, copy.sha256, copy.size, copy.modified_at or _timestamp(before.modified_at))
 
 
-def _rebase(before: Node, entry: Entry, sha256: str, size: int) -> None:
+def _place(remote: Remote) -> tuple[int, str]:
+    return remote.pk, remote.url
+
+
+def _timestamp(moment: datetime | None) -> float | None:
+    return moment.timestamp() if moment else None
+
+
+def _staged(node: Node, blob: Blob) -> Opened:
+    file = cache.open_content(blob.sha256, blob.size) if blob.is_in_database else None
+    if file is None:
+        file = staging.open_blob(blob)
+        if blob.is_in_database:
+            cache.keep(blob.sha256, blob.size, file)
+    return Opened(file, blob.sha256, blob.size, _timestamp(node.modified_at))
+
+
+def _fetch(
+    backend: Backend, path: str, *, cached: tuple[Copy, IO[bytes]] | None, trusts_version: bool
+) -> tuple[Copy, IO[bytes]] | None:
+    """Download to a temporary file, so that the caller can seek, and a slow reader ties up no connection."""
+    now = time.time()
+    if cached and (trusts_version or not backend.coarse_versions or cached[0].size > LARGE):
+        if not (entry := backend.stat(path)) or entry.is_folder:
+            return None
+        if (entry.version, entry.size) == (cached[0].version, cached[0].size):
+            return replace(cached[0], checked_at=now), cached[1]
+    with ExitStack() as cleanup:
+        file = cleanup.enter_context(staging.spool())
+        if not (entry := backend.read(path, file.write)):
+            return None
+        file.seek(0)
+        sha256, size = hashlib.file_digest(file, "sha256").hexdigest(), file.tell()  # type: ignore[arg-type]
+        if not cached or cached[0].sha256 != sha256:
+            cache.keep(sha256, size, file)
+        file.seek(0)
+        cleanup.pop_all()
+    modified_at = _timestamp(entry.modified_at)
+    return Copy(version=entry.version, sha256=sha256, size=size, modified_at=modified_at, checked_at=now), file
+
+
+def _rebase(before: Node, copy: Copy) -> None:
     """Make content that the application has read the node's baseline, so that its next write may replace it."""
-    if (before.base_version, before.base_sha256) == (entry.version, sha256):
+    if (before.base_version, before.base_sha256) == (copy.version, copy.sha256):
         return
+    modified_at = datetime.fromtimestamp(copy.modified_at, UTC) if copy.modified_at else None
+    entry = Entry(name=before.name, size=copy.size, version=copy.version, modified_at=modified_at)
     with tree.locked(before.remote_id):
         node = Node.objects.get(pk=before.pk)
         if node.base_version == before.base_version and not node.removed_at and not staged_blob(node):
-            base = {"base_version": entry.version, "base_sha256": sha256, "base_size": size}
+            base = {"base_version": entry.version, "base_sha256": copy.sha256, "base_size": copy.size}
             changes = discovery.changes_from(node, entry, for_application=True) | base
             if entry.version != node.base_version:
                 changes["created_at"] = clock.now()

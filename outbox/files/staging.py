@@ -1,4 +1,4 @@
-"""The staging folder. Until its upload, a blob in here is the only copy of a file.
+"""Staging, in a folder or else in the database. Until its upload, a blob is the only copy of a file.
 
 An operation's row refers to its blob. A blob is deleted only after the commit that removes the last such reference.
 """
@@ -7,6 +7,7 @@ import contextlib
 import hashlib
 import os
 import re
+import tempfile
 import time
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
@@ -17,11 +18,13 @@ from typing import IO, Any
 from django.db import connection, transaction
 from django.utils.crypto import salted_hmac
 
-from outbox.core import bulk, db, log
-from outbox.files import tree
+from outbox.core import bulk, db, log, sql
+from outbox.core.connections import borrow
+from outbox.core.schema import setting_name
+from outbox.files import cache, chunks, tree
 from outbox.files.errors import FileError, StagingError
-from outbox.files.models import Node, PendingOp
-from outbox.files.options import staging_dir
+from outbox.files.models import Node, PendingOp, StagingFolder
+from outbox.files.options import options, staging_dir
 
 CHUNK = 1024 * 1024
 # Seconds since its last byte before an unreferenced blob is deleted. Until then a call may still be writing it.
@@ -40,6 +43,10 @@ class Blob:
     def of(cls, op: PendingOp) -> "Blob":
         return cls(name=op.blob, size=op.size, sha256=op.sha256)
 
+    @property
+    def is_in_database(self) -> bool:
+        return self.name.startswith(chunks.PREFIX)
+
 
 def staged_blob(node: Node) -> Blob | None:
     """The newest bytes that are waiting to be uploaded."""
@@ -50,7 +57,21 @@ def staged_blob(node: Node) -> Blob | None:
 def folder() -> Path:
     if path := staging_dir():
         return path
-    raise StagingError("Set OUTBOX['STAGING_DIR'] to a folder on a lasting disk, where files wait for their upload.")
+    raise StagingError(f"It was staged in a folder. Set {setting_name('OUTBOX', 'STAGING_DIR')} to that folder.")
+
+
+def remember_folder() -> None:
+    """Record the staging folder, so that its blobs are found if the setting is changed or removed."""
+    if path := staging_dir():
+        table = StagingFolder._meta.db_table
+        unknown = f"NOT EXISTS (SELECT 1 FROM {table} WHERE path = %s)"
+        sql.do(f"INSERT INTO {table} (path) SELECT %s WHERE {unknown}", [str(path)] * 2)
+
+
+def _former_folders() -> list[Path]:
+    with borrow():
+        paths = set(map(Path, StagingFolder.objects.order_by("path").values_list("path", flat=True)))
+    return sorted(paths - {staging_dir()})
 
 
 def _owner() -> str:
@@ -60,49 +81,91 @@ def _owner() -> str:
 
 
 @contextlib.contextmanager
-def _on_disk() -> Iterator[None]:
+def _writing_to(place: str) -> Iterator[None]:
     try:
         yield
     except FileError:
         raise
     except OSError as error:
-        failure = StagingError(f"Cannot write to the staging folder {folder()}: {error.strerror or error}.")
-        raise failure from error
+        raise StagingError(f"Cannot write to {place}: {error.strerror or error}.") from error
+
+
+def spool() -> IO[bytes]:
+    """A temporary file, which stays in memory while it is small."""
+    path = staging_dir()
+    return tempfile.SpooledTemporaryFile(CHUNK, dir=str(path) if path and path.is_dir() else None)
+
+
+def staged(remote_id: int, content: Content) -> contextlib.AbstractContextManager[Blob]:
+    """Store the content durably. If the block raises, the blob is removed."""
+    pieces = _pieces(content)
+    return _in_folder(remote_id, pieces) if staging_dir() else _in_database(pieces)
 
 
 @contextlib.contextmanager
-def staged(remote_id: int, content: Content) -> Iterator[Blob]:
-    """Sync the content to disk. If the block raises, the blob is removed."""
-    chunks, digest, size = _chunks(content), hashlib.sha256(), 0
+def _in_folder(remote_id: int, pieces: Iterable[memoryview]) -> Iterator[Blob]:
     path = folder() / f"{_owner()}-{remote_id}-{uuid.uuid4().hex}"
-    with _on_disk():
+    place = f"the staging folder {path.parent}"
+    with _writing_to(place):
         _make(path.parent)
         # Unbuffered, so that closing it after a full disk cannot fail again.
-        file = path.open("xb", buffering=0)
+        file = path.open("x+b", buffering=0)
     try:
         with file:
-            # Errors from the caller's own stream are not turned into StagingError.
-            for chunk in chunks:
-                digest.update(chunk)
-                size += len(chunk)
-                with _on_disk():
-                    while chunk:
-                        chunk = chunk[file.write(chunk) :]
-            with _on_disk():
+            blob = _fill(file, pieces, path.name, place)
+            with _writing_to(place):
                 os.fsync(file.fileno())
                 _sync(path.parent)
+            cache.keep(blob.sha256, blob.size, file)
     except BaseException:
         path.unlink(missing_ok=True)
         raise
     try:
-        yield Blob(name=path.name, size=size, sha256=digest.hexdigest())
+        yield blob
     except FileError:
         # After any other error the commit may have gone through, so the blob is left to the sweep.
         path.unlink(missing_ok=True)
         raise
 
 
-def _chunks(content: Any) -> Iterator[memoryview]:
+@contextlib.contextmanager
+def _in_database(pieces: Iterable[memoryview]) -> Iterator[Blob]:
+    # The content is read to its end first, so that a slow source does not keep SQLite locked.
+    with spool() as file:
+        blob = _fill(file, _limited(pieces), f"{chunks.PREFIX}{uuid.uuid4().hex}", "a temporary file")
+        cache.keep(blob.sha256, blob.size, file)
+        file.seek(0)
+        with db.write_transaction():
+            chunks.write(blob.name, file)
+            yield blob
+
+
+def _limited(pieces: Iterable[memoryview]) -> Iterator[memoryview]:
+    limit, size = options().max_file_bytes, 0
+    for piece in pieces:
+        if (size := size + len(piece)) > limit:
+            raise StagingError(
+                f"A file that is staged in the database may have at most {limit:,} bytes. "
+                f"Raise {setting_name('OUTBOX', 'MAX_FILE_BYTES')}, or set {setting_name('OUTBOX', 'STAGING_DIR')}."
+            )
+        yield piece
+
+
+def _fill(file: IO[bytes], pieces: Iterable[bytes | memoryview], name: str, place: str) -> Blob:
+    digest, size = hashlib.sha256(), 0
+    # Errors from the caller's own stream are not turned into StagingError.
+    for piece in pieces:
+        digest.update(piece)
+        size += len(piece)
+        with _writing_to(place):
+            while piece:
+                # In parts, or a temporary file would first take all of a large piece into memory.
+                piece = piece[file.write(piece[:CHUNK]) :]
+            file.flush()
+    return Blob(name=name, size=size, sha256=digest.hexdigest())
+
+
+def _pieces(content: Any) -> Iterator[memoryview]:
     pieces: Iterable[Any]
     if isinstance(content, bytes | bytearray | memoryview | str):
         pieces = [content]
@@ -135,12 +198,43 @@ def _sync(path: Path) -> None:
 
 def confirm(blob: Blob) -> None:
     """Check that the blob still exists. The drive's lock then keeps the sweep from it until the transaction ends."""
+    if blob.is_in_database:
+        return
     if not (folder() / blob.name).exists():
         raise StagingError("The write was idle for so long that its staged bytes were deleted. Write it again.")
+    remember_folder()
 
 
 def open_blob(blob: Blob) -> IO[bytes]:
-    path = folder() / blob.name
+    try:
+        return _from_database(blob) if blob.is_in_database else _from_folder(blob)
+    except db.UNAVAILABLE as error:
+        raise StagingError(f"The staged bytes cannot be read, because the database is unavailable: {error}") from error
+
+
+def _from_database(blob: Blob) -> IO[bytes]:
+    """Copy it out whole, so that it can still be read after the upload has deleted its rows."""
+    with contextlib.ExitStack() as cleanup:
+        file = cleanup.enter_context(spool())
+        if (found := _fill(file, chunks.read(blob.name), blob.name, "a temporary file")) != blob:
+            raise StagingError(
+                f"The staged bytes in the database are missing or damaged: {found.size:,} of {blob.size:,} are there."
+            )
+        file.seek(0)
+        cleanup.pop_all()
+        return file
+
+
+def _find(name: str) -> Path:
+    """Where a blob is on this machine, or else where it should be."""
+    if (current := staging_dir()) and os.path.lexists(current / name):
+        return current / name
+    paths = [each / name for each in _former_folders()]
+    return next(filter(os.path.lexists, paths), paths[0] if paths and not current else None) or folder() / name
+
+
+def _from_folder(blob: Blob) -> IO[bytes]:
+    path = _find(blob.name)
     try:
         file = path.open("rb")
     except OSError as error:
@@ -163,17 +257,32 @@ def release(names: Collection[str]) -> None:
 def _delete_unclaimed(names: Sequence[str]) -> int:
     deleted = 0
     for some in bulk.chunks(names):
-        for name in set(some) - set(PendingOp.objects.owed().filter(blob__in=some).values_list("blob", flat=True)):
-            (folder() / name).unlink(missing_ok=True)
-            deleted += 1
+        unclaimed = set(some) - set(PendingOp.objects.owed().filter(blob__in=some).values_list("blob", flat=True))
+        in_database = {name for name in unclaimed if name.startswith(chunks.PREFIX)}
+        chunks.delete(sorted(in_database))
+        for name in unclaimed - in_database:
+            with contextlib.suppress(StagingError):
+                path = _find(name)
+                # A copy of the database remembers the original's folder, and must not delete from it.
+                if path.parent == staging_dir() or name.startswith(_owner()):
+                    path.unlink(missing_ok=True)
+        deleted += len(unclaimed)
     return deleted
 
 
 def sweep() -> int:
     """Delete the blobs that a rollback or a crash has left, and count them."""
-    path = staging_dir()
-    if path is None or not path.is_dir():
-        return 0
+    # A blob in the database is committed with its operation, so it needs neither an age nor a lock.
+    swept = _delete_unclaimed(chunks.names())
+    swept += sum(
+        _sweep_folder(path) for path in [staging_dir(), *_former_folders()] if path and os.access(path, os.R_OK)
+    )
+    if swept:
+        log.info("files.swept", count=swept)
+    return swept
+
+
+def _sweep_folder(path: Path) -> int:
     old: dict[int, list[str]] = {}
     ours = re.compile(_owner() + r"-(\d+)-[0-9a-f]{32}")
     with os.scandir(path) as entries:
@@ -188,6 +297,4 @@ def sweep() -> int:
             for some in bulk.batches(names):
                 with tree.locked(remote_id, briefly=True):
                     swept += _delete_unclaimed(some)
-    if swept:
-        log.info("files.swept", count=swept)
     return swept

@@ -380,8 +380,6 @@ def test_the_staging_folder_is_checked(cloud, settings, tmp_path):
         assert cause in problem.msg
     settings.OUTBOX = settings.OUTBOX | {"STAGING_DIR": None}
     assert checks.run_checks(tags=["outbox"]) == []
-    with pytest.raises(api.StagingError, match="Set OUTBOX"):
-        cloud.write("a", b"x")
 
 
 def test_the_test_helpers_give_a_drive_in_a_folder(db):

@@ -1,5 +1,6 @@
 from outbox.files.models.conflict import Conflict
 from outbox.files.models.node import Node
 from outbox.files.models.op import PendingOp
+from outbox.files.models.staged import StagedChunk, StagingFolder
 
-__all__ = ["Conflict", "Node", "PendingOp"]
+__all__ = ["Conflict", "Node", "PendingOp", "StagedChunk", "StagingFolder"]
