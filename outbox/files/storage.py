@@ -1,37 +1,67 @@
 """A drive as a Django storage."""
 
 import contextlib
-import io
-import secrets
+import os
+import posixpath
+from collections.abc import Iterator
+from contextvars import ContextVar
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from pathlib import PurePosixPath
+from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from django.contrib.admin.sites import all_sites
 from django.core.exceptions import ImproperlyConfigured, SuspiciousFileOperation
 from django.core.files import File
 from django.core.files.storage import Storage
-from django.core.files.utils import validate_file_name
 from django.utils.deconstruct import deconstructible
 
 from outbox.core import clock
-from outbox.files import names
-from outbox.files.errors import NotFound
-from outbox.files.links import download_url
+from outbox.files import links, names
+from outbox.files.errors import InvalidPath, NotFound
+from outbox.files.handles import StoredFile
+from outbox.files.names import PathLike
 
 if TYPE_CHECKING:
     from outbox.files.drives import Drive
+    from outbox.files.saved import SavedFiles
 
 __all__ = ["WriteBehindStorage"]
+
+# Django does not pass this on to `_save`, which needs it if another transaction has just taken the name.
+_max_length: ContextVar[int | None] = ContextVar("max_length", default=None)
 
 
 @deconstructible(path="outbox.files.storage.WriteBehindStorage")
 class WriteBehindStorage(Storage):
-    """Saves to the local disk, and uploads in the background. `base_url` is where a view of yours serves files."""
+    """Saves in the caller's transaction, and uploads in the background. docs/files.md describes the options."""
 
-    def __init__(self, remote: str, *, base_url: str | None = None) -> None:
-        self.remote = remote
-        self.base_url = base_url
+    def __init__(
+        self,
+        # It has a default because sorl-thumbnail creates a field's storage with no arguments, and never uses that one.
+        remote: str = "",
+        *,
+        location: PathLike = "",
+        allow_overwrite: bool = False,
+        base_url: str | None = None,
+        expires: int = 3600,
+        public: bool = False,
+        trusted: bool = False,
+        redirect: bool | str = False,
+    ) -> None:
+        for option, value in {"allow_overwrite": allow_overwrite, "public": public, "trusted": trusted}.items():
+            if not isinstance(value, bool):
+                raise _bad_option(option, "True or False", value)
+        if type(expires) is not int or expires < 1:
+            raise _bad_option("expires", "a whole number of seconds", expires)
+        if not (isinstance(redirect, bool) or str(redirect).startswith(("https://", "http://"))):
+            raise _bad_option("redirect", "True, False or a URL", redirect)
+        try:
+            self.folder = names.split(location)
+        except InvalidPath as error:
+            raise ImproperlyConfigured(f"The storage's option 'location' is refused. {error}") from None
+        self.remote, self.location, self.allow_overwrite = remote, names.join(*self.folder), allow_overwrite
+        self.base_url, self.expires, self.redirect = base_url, expires, redirect
+        self.public, self.trusted = public, trusted
 
     @property
     def drive(self) -> "Drive":
@@ -40,67 +70,99 @@ class WriteBehindStorage(Storage):
 
         return Drive(self.remote)
 
-    def get_available_name(self, name: str, max_length: int | None = None) -> str:
-        """Add a random suffix, so that the name is unique without asking the remote."""
-        validate_file_name(name, allow_relative_path=True)
-        *folders, last = str(name).split("/")
-        mark = f"_{secrets.token_hex(6)}"
-        room = names.MAX_NAME_BYTES
-        if max_length is not None:
-            room = min(room, max_length - sum(len(folder) + 1 for folder in folders))
-        if room <= len(mark):
-            raise SuspiciousFileOperation(f"There is no room for a unique name in {name!r}. Raise the max_length.")
-        return names.join(*folders, names.marked(last, mark, limit=room))
+    def files(self) -> "SavedFiles":
+        from outbox.files.saved import SavedFiles
+
+        if not self.remote:
+            raise _bad_option("remote", "the name of a drive", self.remote)
+        return SavedFiles(self.remote)
+
+    def path_on_drive(self, name: PathLike) -> list[str]:
+        text = posixpath.normpath(os.fspath(name))
+        if text.partition("/")[0] == ".." or (text.startswith("/") and text.strip("/")):
+            raise SuspiciousFileOperation(f"The name {text[:120]!r} leads outside the storage.")
+        return names.split(names.join(self.location, text))
+
+    def is_name_available(self, name: str, max_length: int | None = None) -> bool:
+        if (max_length and len(name) > max_length) or _bytes(posixpath.basename(name)) > names.MAX_NAME_BYTES:
+            return False
+        return self.allow_overwrite or not self.files().guess(self.path_on_drive(name), look=False)
+
+    def get_alternative_name(self, file_root: str, file_ext: str) -> str:
+        end = file_ext if self.allow_overwrite else super().get_alternative_name("", file_ext)
+        if _bytes(end) >= names.MAX_NAME_BYTES:
+            raise SuspiciousFileOperation(f"The extension {file_ext[:120]!r} leaves no room for a name.")
+        return names.shortened(file_root, names.MAX_NAME_BYTES - _bytes(end)) + end
+
+    def save(self, name: str | None, content: IO[Any], max_length: int | None = None) -> str:
+        token = _max_length.set(max_length)
+        try:
+            return super().save(name, content, max_length)
+        finally:
+            _max_length.reset(token)
 
     def _save(self, name: str, content: "File[Any]") -> str:
-        self.drive.write(name, content, hold=False)
-        return name
+        if self.allow_overwrite:
+            self.files().replace(path := self.path_on_drive(name), content)
+        else:
+            path = list(self.files().create(map(self.path_on_drive, self._candidates(name)), content))
+        return names.join(*path[len(self.folder) :])
+
+    def _candidates(self, name: str) -> Iterator[str]:
+        yield name
+        path = PurePosixPath(name)
+        extension = "".join(path.suffixes)
+        while True:
+            other = self.get_alternative_name(path.name.removesuffix(extension), extension)
+            yield self.get_available_name(str(path.with_name(other)), _max_length.get())
 
     def _open(self, name: str, mode: str = "rb") -> "File[Any]":
-        if set(mode) - set("rbt"):
-            raise ValueError(f"This storage opens files only to read them, not with the mode {mode!r}. Use save().")
-        file = self.drive.open(name)
-        return _Opened(file if "b" in mode else io.TextIOWrapper(file, encoding="utf-8"), name, self, mode)
+        return StoredFile(self, os.fspath(name), mode)
 
     def delete(self, name: str) -> None:
-        """Moves it to the remote's trash."""
+        """Moves a file or an empty folder to the remote's trash."""
+        if not name or (path := self.path_on_drive(name)) == self.folder:
+            raise ValueError("The name must be given to delete().")
         with contextlib.suppress(NotFound):
-            self.drive.trash(name)
+            self.files().delete(path)
 
     def exists(self, name: str) -> bool:
-        return self.drive.exists(name)
+        """While the drive is down, a name that is not known counts as missing."""
+        try:
+            return self.files().guess(self.path_on_drive(name), look=True) is not None
+        except InvalidPath:
+            return False
 
     def listdir(self, path: str) -> tuple[list[str], list[str]]:
-        nodes = self.drive.scandir(path)
-        return [node.name for node in nodes if node.is_folder], [node.name for node in nodes if not node.is_folder]
+        place = self.path_on_drive(path)
+        try:
+            nodes = self.files().listdir(place)
+        except NotFound:
+            # The storage's own folder is made by the first save.
+            if place != self.folder:
+                raise
+            nodes = {}
+        return [name for name in nodes if nodes[name].is_folder], [name for name in nodes if not nodes[name].is_folder]
 
     def size(self, name: str) -> int:
-        return self.drive.stat(name).size
+        return self.files().stat(self.path_on_drive(name)).size
 
     def get_modified_time(self, name: str) -> datetime:
-        return self.drive.stat(name).modified_at or clock.now()
+        return self.files().stat(self.path_on_drive(name)).modified_at or clock.now()
 
-    def url(self, name: str | None) -> str:
+    # A drive keeps only one time for a file.
+    get_created_time = get_accessed_time = get_modified_time
+
+    def url(self, name: PathLike | None) -> str:
+        path = self.path_on_drive(os.fspath(name or "").lstrip("/"))
         if self.base_url is not None:
-            return f"{self.base_url.rstrip('/')}/{quote(name or '')}"
-        for site in sorted(all_sites, key=lambda site: (site.name != "admin", site.name)):
-            if url := download_url(site.name, self.remote, name or ""):
-                return url
-        raise ImproperlyConfigured("No admin site has the files app's pages, so give the storage a base_url.")
+            return f"{self.base_url.rstrip('/')}/{quote(names.join(*path[len(self.folder) :]))}"
+        return links.url_for(self, path)
 
 
-class _Opened(File):  # type: ignore[type-arg]
-    """Knows its size and can be opened again, which the stock class can do only for a path on this machine."""
+def _bytes(text: str) -> int:
+    return len(text.encode(errors="replace"))
 
-    def __init__(self, file: Any, name: str, storage: WriteBehindStorage, mode: str) -> None:
-        super().__init__(file, name)
-        self.storage, self.mode = storage, mode
-        raw = getattr(file, "buffer", file)
-        self.size = raw.seek(0, io.SEEK_END)
-        raw.seek(0)
 
-    def open(self, mode: str | None = None, *args: Any, **kwargs: Any) -> "_Opened":
-        if self.closed:
-            self.file = self.storage.open(self.name or "", mode or self.mode).file
-        self.seek(0)
-        return self
+def _bad_option(option: str, wanted: str, value: object) -> ImproperlyConfigured:
+    return ImproperlyConfigured(f"The storage's option {option!r} must be {wanted}, not {value!r}.")

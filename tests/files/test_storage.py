@@ -1,17 +1,28 @@
+"""What is particular to our storage. test_storage_contract.py has what it shares with Django's."""
+
 import html
 import re
+import socket
 
 import pytest
-from django.core.exceptions import SuspiciousFileOperation
-from django.core.files.base import ContentFile
-from django.core.files.storage import storages
+from django.contrib.staticfiles.storage import ManifestFilesMixin, staticfiles_storage
+from django.core.exceptions import ImproperlyConfigured, SuspiciousFileOperation
 from django.core.files.uploadedfile import SimpleUploadedFile
+from django.db import transaction
 
-from outbox.files import testing
+from outbox.files import api, reader, testing
+from outbox.files.models import Conflict
 from outbox.files.storage import WriteBehindStorage
-from tests.files.support import trashed
+from tests.files.support import conflicts, plain, trashed
+from tests.files.test_storage_contract import get, put
 from tests.host.models import Invoice
+from tests.support.helpers import command, race
 from tests.support.pages import page
+
+
+@pytest.fixture
+def storage(cloud):
+    return WriteBehindStorage("cloud")
 
 
 @pytest.mark.parametrize("store", ["wsgidav"], indirect=True)
@@ -20,7 +31,7 @@ def test_a_file_field_uploads_through_the_admin_while_the_remote_is_down(cloud, 
     upload = SimpleUploadedFile("März bill.html", b"<script>alert(1)</script>")
     assert client.post("/admin/host/invoice/add/", {"scan": upload}).status_code == 302
     invoice = Invoice.objects.get()
-    assert re.fullmatch(r"scans/März_bill_[0-9a-f]{12}\.html", invoice.scan.name)
+    assert invoice.scan.name == "scans/März_bill.html"
 
     def served():
         link = re.search(r'Currently: <a href="([^"]+)"', page(client, f"/admin/host/invoice/{invoice.pk}/change/"))
@@ -35,41 +46,133 @@ def test_a_file_field_uploads_through_the_admin_while_the_remote_is_down(cloud, 
     assert store.tree()[invoice.scan.name] == served() == b"<script>alert(1)</script>"
 
 
-def test_names_are_unique_without_the_remote_and_never_held(cloud, remote, tap):
-    storage = WriteBehindStorage("cloud")
-    saved = [storage.save(name, ContentFile(b"x")) for name in ("a.txt", "a.txt", "work.tmp/a.part", "~$a")]
-    assert (len(set(saved)), tap.calls) == (4, [])
+def test_a_name_that_a_stranger_holds_is_not_taken(storage, remote):
+    remote.write("a.txt", b"theirs")
+    name = put(storage, "a.txt", b"ours")
     testing.drain()
-    assert sorted(remote.tree()) == sorted([*saved, "work.tmp"])
+    assert (remote.tree(), conflicts()) == ({"a.txt": b"theirs", name: b"ours"}, [])
+    assert put(WriteBehindStorage("cloud", allow_overwrite=True), "a.txt", b"replaced") == "a.txt"
+    testing.drain()
+    assert (remote.tree()["a.txt"], conflicts()) == (b"replaced", [])
 
 
-def test_a_name_fits_its_field():
-    storage = WriteBehindStorage("cloud")
-    name = storage.get_available_name("scans/" + "x" * 200 + ".pdf", max_length=100)
-    assert (len(name), name[-4:]) == (100, ".pdf")
-    for name, limit in (("scans/a.pdf", 15), ("../a.pdf", 100)):
-        with pytest.raises(SuspiciousFileOperation):
-            storage.get_available_name(name, max_length=limit)
+def saved_offline(storage, remote, name, theirs):
+    remote.write(theirs, b"theirs")
+    remote.stop()
+    assert (storage.exists(name), put(storage, name, b"ours")) == (False, name)
+    remote.start()
+    testing.drain()
+    testing.drain()
+    return Conflict.objects.get()
 
 
-def test_it_is_a_whole_storage(cloud, remote, settings):
-    options = {"remote": "cloud", "base_url": "/media"}
-    settings.STORAGES = {"scans": {"BACKEND": "outbox.files.storage.WriteBehindStorage", "OPTIONS": options}}
-    storage = storages["scans"]
-    name = storage.save("a b/é.txt", ContentFile("héllo".encode()))
-    for _ in ("staged", "on the remote"):
-        with storage.open(name) as file:
-            assert (file.size, b"".join(file.chunks())) == (6, "héllo".encode())
-        with file.open("r") as again:
-            assert again.read() == "héllo"
-        assert (storage.exists(name), storage.size(name)) == (True, 6)
-        assert (storage.listdir(""), storage.listdir("a b")) == ((["a b"], []), ([], [name[4:]]))
-        assert storage.get_modified_time(name) == cloud.stat(name).modified_at
+@pytest.mark.parametrize(
+    ("theirs", "ours"), [("in/a.txt", "in/a (!).txt"), ("in/a.txt/b", "in/a (!).txt"), ("in", "in (!)/a.txt")]
+)
+def test_a_name_that_was_saved_offline_opens_our_bytes_for_good(storage, remote, clock, theirs, ours):
+    conflict = saved_offline(storage, remote, "in/a.txt", theirs)
+    assert (get(storage, "in/a.txt"), plain(remote.tree())[ours]) == (b"ours", b"ours")
+    api.settle(conflict, "both", actor="ada")
+    assert (get(storage, "in/a.txt"), storage.size("in/a.txt"), storage.exists("in/a.txt")) == (b"ours", 4, True)
+    assert (storage.listdir(""), storage.listdir("in")) == ((["in"], []), ([], ["a.txt"]))
+    with storage.open("in/a.txt", "ab") as file:
+        file.write(b" and more")
+    testing.drain()
+    assert get(storage, put(storage, "in/a.txt", b"another")) == b"another"
+    storage.delete("in/a.txt")
+    testing.drain()
+    assert (remote.tree()[theirs], trashed(remote)) == (b"theirs", [b"ours and more"])
+
+
+@pytest.mark.parametrize("keep", ["ours", "theirs"])
+def test_staff_decide_what_the_name_opens_by_keeping_one_side(storage, remote, keep):
+    api.settle(saved_offline(storage, remote, "a.txt", "a.txt"), keep, actor="ada")
+    for _ in ("at once", "after the drain"):
+        assert (get(storage, "a.txt"), storage.listdir("")) == (keep.encode(), ([], ["a.txt"]))
         testing.drain()
-    assert storage.url(name).startswith("/media/a%20b/%C3%A9_")
-    with pytest.raises(ValueError, match="only to read"):
-        storage.open(name, "wb")
-    storage.delete(name)
-    storage.delete(name)
+
+
+def test_an_overwrite_that_meets_a_strangers_change_keeps_both(cloud, remote):
+    storage = WriteBehindStorage("cloud", allow_overwrite=True)
+    put(storage, "a")
     testing.drain()
-    assert (storage.exists(name), trashed(remote)) == (False, ["héllo".encode()])
+    put(storage, "a", b"ours")
+    remote.write("a", b"theirs")
+    testing.drain()
+    assert (get(storage, "a"), plain(remote.tree())) == (b"ours", {"a": b"theirs", "a (!)": b"ours"})
+
+
+@pytest.mark.parametrize("in_database", [False, True])
+def test_racing_saves_of_one_name_never_overwrite_each_other(transactional_db, storage, remote, settings, in_database):
+    settings.OUTBOX = settings.OUTBOX | ({"STAGING_DIR": None} if in_database else {})
+    contents = [b"%d" % number for number in range(6)]
+    saving = transaction.atomic(lambda content: put(storage, "new/a long name.txt", content, max_length=20))
+    names = race(*(lambda content=content: saving(content) for content in contents))
+    assert ("new/a long name.txt" in names, max(map(len, names))) == (True, 20)
+    for _ in range(3):
+        testing.drain()
+    assert (remote.tree(), conflicts()) == ({"new": None} | dict(zip(names, contents, strict=True)), [])
+
+
+def test_a_drive_that_hangs_delays_only_the_first_call_of_a_transaction(db, staging, declare, monkeypatch, tap):
+    monkeypatch.setattr(reader, "BRIEF_TIMEOUT", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        declare("hanging", URL=f"http://127.0.0.1:{silent.getsockname()[1]}/", TIMEOUT=300)
+        storage = WriteBehindStorage("hanging")
+        for name in "abc":
+            assert (storage.exists(name), put(storage, name), get(storage, name)) == (False, name, b"x")
+    assert tap.calls == [("stat", "a")]
+
+
+def test_a_name_is_shortened_to_what_a_drive_can_hold(storage):
+    name = put(storage, f"{'語' * 90}.pdf", max_length=100)
+    assert (bool(re.fullmatch(r"語{81}_\w{7}\.pdf", name)), get(storage, name)) == (True, b"x")
+    with pytest.raises(SuspiciousFileOperation):
+        put(storage, f"a.{'x' * 300}")
+
+
+def test_a_block_that_raises_leaves_the_old_content(storage):
+    put(storage, "a", b"old")
+    with pytest.raises(ZeroDivisionError), storage.open("a", "wb") as file:
+        file.write(b"half") / 0
+    assert get(storage, "a") == b"old"
+
+
+def test_a_field_is_written_through_its_file(cloud):
+    invoice = Invoice.objects.create(scan=SimpleUploadedFile("a.txt", b"old"))
+    for each in (invoice, Invoice.objects.get()):
+        with each.scan.open("ab") as file:
+            file.write(b"+")
+    assert Invoice.objects.get().scan.read() == b"old++"
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"remote": ""}, {"public": "False"}, {"expires": 0}, {"expires": None}, {"redirect": "cdn"}, {"location": "../a"}],
+)
+def test_a_mistaken_option_is_named(option):
+    with pytest.raises(ImproperlyConfigured, match=f"option '{next(iter(option))}'"):
+        WriteBehindStorage(**{"remote": "cloud"} | option).exists("a")
+
+
+class Manifest(ManifestFilesMixin, WriteBehindStorage):
+    pass
+
+
+@pytest.mark.urls("tests.files.urls")
+def test_collectstatic_keeps_every_name_and_copies_only_once(cloud, remote, settings, tmp_path, client):
+    (source := tmp_path / "assets").mkdir()
+    (source / "site.css").write_text("a { background: url(dot.png) }")
+    (source / "dot.png").write_bytes(b"dot")
+    settings.STATICFILES_DIRS = [source]
+    settings.STATICFILES_FINDERS = ["django.contrib.staticfiles.finders.FileSystemFinder"]
+    options = {"remote": "cloud", "location": "static", "public": True, "trusted": True}
+    settings.STORAGES = {"staticfiles": {"BACKEND": f"{__name__}.Manifest", "OPTIONS": options}}
+    for said in ("2 static files copied", "0 static files copied"):
+        assert said in command("collectstatic", "--noinput")
+        for _ in range(3):
+            testing.drain()
+    assert (len(remote.tree()), remote.tree()["static/dot.png"], conflicts()) == (6, b"dot", [])
+    sheet = client.get(staticfiles_storage.url("site.css"))
+    assert sheet["Content-Type"] == "text/css; charset=utf-8"
+    assert client.get("/files/cloud/static/" + re.search('"(.*)"', sheet.getvalue().decode())[1]).getvalue() == b"dot"
