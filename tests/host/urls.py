@@ -12,4 +12,5 @@ urlpatterns = [
     path("admin/", admin.site.urls),
     path("outbox/", include("outbox.urls")),
     path("documents/", include("outbox.documents.urls")),
+    path("files/", include("outbox.files.urls")),
 ]
