@@ -16,6 +16,7 @@ INSTALLED_APPS = [
     "outbox",
     "outbox.files",
     "outbox.documents",
+    "outbox.webhooks",
     "escrow",
     "capabilities",
     "tests.host",

@@ -79,6 +79,8 @@ OUTBOX: dict[str, Any] = {
 }
 if WAYBILL_DEMO:
     OUTBOX.setdefault("ALERT_DELAY", 2)
+    # The sample customers' endpoints are on the fake remote.
+    OUTBOX.setdefault("ENDPOINT_NETWORKS", ["127.0.0.1"])
 if _url:
     OUTBOX["ADMIN_URL"] = f"{_url.geturl()}/admin/"
 CAPABILITIES = capabilities_setting(_values.waybill_capabilities, WAYBILL_DATA_DIR, demo=WAYBILL_DEMO)
@@ -97,6 +99,7 @@ INSTALLED_APPS = [
     "outbox",
     "outbox.files",
     "outbox.documents",
+    "outbox.webhooks",
     "escrow",
     "capabilities",
     "outbox.site",

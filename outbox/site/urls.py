@@ -52,6 +52,7 @@ urlpatterns = [
     path("admin/", admin.site.urls),
     path("outbox/", include("outbox.urls")),
     path("documents/", include("outbox.documents.urls")),
+    path("webhooks/", include("outbox.webhooks.urls")),
 ]
 if settings.WAYBILL_DEMO:
     from outbox.site.demo import PARTS

@@ -3,8 +3,6 @@
 To cover another app, add a function to SAMPLES and its actions and addresses to ACTIONS and VIEWS.
 """
 
-import uuid
-
 from django.apps import apps
 
 from capabilities import api as modules
@@ -16,9 +14,10 @@ from outbox.core.leases import from_now
 from outbox.documents import api as documents
 from outbox.files.api import drive
 from outbox.files.models import PendingOp
-from outbox.models.heartbeat import Cluster
 from outbox.testing import Response, drain
 from outbox.transport.signing import new_secret
+from outbox.webhooks import api as webhooks
+from outbox.webhooks import catalogue
 from tests.documents.support import deliver, stall
 from tests.host.urls import office
 from tests.support.helpers import emit
@@ -39,7 +38,6 @@ def outbox_rows(fixture):
         api.flush()
     emit(stream=500), emit(remote="paused")
     api.push_snapshot("crm", "/stock", {})
-    Cluster(id=uuid.uuid4(), name="waybill", host="web-1", pid=7).beat()
 
 
 def escrow_rows(fixture):
@@ -96,8 +94,18 @@ def documents_rows(fixture):
     deliver()
 
 
+def webhooks_rows(fixture):
+    fixture("settings").OUTBOX |= {"ENDPOINT_NETWORKS": ["127.0.0.1"]}
+    fixture("monkeypatch").setattr(catalogue, "registry", {})
+    webhooks.register_event("invoice.paid")
+    for _ in range(2):
+        endpoint = webhooks.add_endpoint("acme", fixture("crm").url, events=["*"], actor="ada")
+    webhooks.pause_endpoint(endpoint, actor="ada")
+    webhooks.publish("acme", "invoice.paid", {})
+
+
 # Documents first, since they move the clock.
-SAMPLES = [documents_rows, outbox_rows, escrow_rows, capabilities_rows, files_rows]
+SAMPLES = [documents_rows, outbox_rows, escrow_rows, capabilities_rows, files_rows, webhooks_rows]
 
 # Which groups may take each action. An administrator may take all.
 ACTIONS = {
@@ -112,6 +120,8 @@ ACTIONS = {
     "outbox_documents.document": dict.fromkeys(("resume", "retry", "close"), "operator"),
     "outbox_files.pendingop": dict.fromkeys(("retry", "release"), "operator"),
     "outbox_files.conflict": dict.fromkeys(("keep_both", "keep_ours", "keep_theirs"), "operator"),
+    "outbox_webhooks.endpoint": dict.fromkeys(("pause", "enable", "recover", "send_test"), "operator")
+    | {"open_portal": "", "remove": ""},
 }
 # Which groups may use each of our own admin URLs, by its name.
 VIEWS = {

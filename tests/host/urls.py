@@ -4,7 +4,7 @@ from django.contrib import admin
 from django.urls import include, path
 
 office = admin.AdminSite(name="office")
-for app in ("outbox", "outbox.files", "outbox.documents", "escrow", "capabilities"):
+for app in ("outbox", "outbox.files", "outbox.documents", "outbox.webhooks", "escrow", "capabilities"):
     import_module(f"{app}.admin").register(office)
 
 urlpatterns = [
@@ -13,4 +13,5 @@ urlpatterns = [
     path("outbox/", include("outbox.urls")),
     path("documents/", include("outbox.documents.urls")),
     path("files/", include("outbox.files.urls")),
+    path("webhooks/", include("outbox.webhooks.urls")),
 ]

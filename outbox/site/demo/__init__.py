@@ -13,11 +13,11 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from outbox.core.connections import meanwhile
-from outbox.site.demo import casino, documents, files, messages, modules
+from outbox.site.demo import casino, documents, files, messages, modules, webhooks
 from outbox.site.demo.fakes import remote
 
 # The first declares the fake remote.
-PARTS: list[Any] = [messages, casino, modules, files, documents]
+PARTS: list[Any] = [messages, casino, modules, files, documents, webhooks]
 
 
 def install() -> None:

@@ -1,0 +1,1 @@
+"""Webhooks for the customers of an application. See docs/webhooks.md."""

@@ -1,0 +1,179 @@
+"""Admin pages. They register on Django's default site; call `register` for a site of your own."""
+
+from collections.abc import Callable
+from typing import Any
+
+from django.contrib import admin, messages
+from django.core.exceptions import ImproperlyConfigured
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.utils.html import format_html
+from django.utils.translation import gettext as _
+from django.utils.translation import gettext_lazy, ngettext
+
+from outbox.admin.base import WholeValueSearch, may, permission, register_pages
+from outbox.admin.display import badge, grouped, time_column
+from outbox.admin.filters import ChoiceFilter
+from outbox.admin.messages import formatted
+from outbox.core.times import moment
+from outbox.models import AuditEntry, Message
+from outbox.webhooks import actions, api
+from outbox.webhooks.models import Endpoint, Event
+from outbox.webhooks.portal import wording
+
+__all__ = ["register"]
+
+
+class StateFilter(ChoiceFilter):
+    title = gettext_lazy("state")
+    parameter_name = "state__exact"
+    labels = {**dict(Endpoint.State.choices), "failing": gettext_lazy("Failing")}
+
+    def narrow(self, rows: Any, choice: str) -> Any:
+        return rows.in_state(choice)
+
+
+class EndpointAdmin(WholeValueSearch):
+    list_display = ["name", "condition", "tenant", "address", "subscription", "last_success"]
+    list_filter = [StateFilter]
+    list_select_related = ["remote"]
+    search_fields = ["tenant", "remote__name"]
+    search_help_text = gettext_lazy("A whole tenant, or an endpoint's id.")
+    empty_text = gettext_lazy("No endpoints yet. Customers add them in the portal.")
+    ordering = ["-pk"]
+    actions = ["pause", "enable", "recover", "send_test", "open_portal", "remove"]
+    csv_fields = ["public_id", "tenant", "address", "description", "subscription", "state", "created_at"]
+    fields = ["condition", "tenant", "address", "description", "subscription", "sent", "last_success", "created"]
+
+    created = time_column("created_at", gettext_lazy("created"))
+    has_operate_permission = permission("operate_endpoint")
+    has_manage_permission = permission("manage_endpoint")
+
+    @admin.display(description=gettext_lazy("id"))
+    def name(self, endpoint: Endpoint) -> str:
+        return endpoint.public_id
+
+    @admin.display(description=gettext_lazy("state"))
+    def condition(self, endpoint: Endpoint) -> str:
+        return badge(*wording.endpoint_badge(endpoint))
+
+    @admin.display(description=gettext_lazy("URL"))
+    def address(self, endpoint: Endpoint) -> str:
+        return endpoint.remote.public_url
+
+    @admin.display(description=gettext_lazy("events"))
+    def subscription(self, endpoint: Endpoint) -> str:
+        return ", ".join(endpoint.events)
+
+    @admin.display(description=gettext_lazy("last success"))
+    def last_success(self, endpoint: Endpoint) -> str:
+        return moment(endpoint.remote.last_success_at)
+
+    @admin.display(description=gettext_lazy("deliveries"))
+    def sent(self, endpoint: Endpoint) -> str:
+        owed = _("%s owed") % grouped(endpoint.deliveries.owed().count())
+        return self.link(owed, Message, query=f"?remote__id__exact={endpoint.remote_id}")
+
+    def row_context(self, request: HttpRequest, row: Endpoint) -> dict[str, Any]:
+        names = {"active": ["pause", "send_test", "recover"], "paused": ["enable", "recover"], "disabled": ["enable"]}
+        buttons = {name: getattr(self, name).short_description for name in (*names[row.state], "open_portal", "remove")}
+        notice = ""
+        if row.state == Endpoint.State.DISABLED:
+            notice = row.get_disabled_reason_display()
+        elif wording.is_failing(row):
+            said = {"since": moment(row.failing_since), "error": row.remote.last_error.rstrip(".")}
+            notice = _("Failing since %(since)s: %(error)s.") % said
+        return {"notice": notice, "buttons": buttons, "audited": row.remote}
+
+    def _for_each(
+        self, request: HttpRequest, rows: QuerySet[Endpoint], do: Callable[..., object], question: str, effect: str
+    ) -> HttpResponse:
+        def act(reason: str) -> str:
+            chosen = list(rows)
+            for endpoint in chosen:
+                do(endpoint, actor=request.user, reason=reason)
+            return ngettext("Done for %s endpoint.", "Done for %s endpoints.", len(chosen)) % grouped(len(chosen))
+
+        def ask(count: int) -> str:
+            return question % (ngettext("%s endpoint", "%s endpoints", count) % grouped(count))
+
+        return self.confirmed(request, rows, act, question=ask, effect=effect, deletes=do is api.delete_endpoint)
+
+    @admin.action(description=gettext_lazy("Pause"), permissions=["operate"])
+    def pause(self, request: HttpRequest, rows: Any) -> HttpResponse:
+        effect = _("Events are still queued, but none is sent. The customer can resume it in the portal.")
+        return self._for_each(request, rows.in_state("active"), api.pause_endpoint, _("Pause %s?"), effect)
+
+    @admin.action(description=gettext_lazy("Enable"), permissions=["operate"])
+    def enable(self, request: HttpRequest, rows: Any) -> HttpResponse:
+        effect = _("Queued events are sent at once. Those that it missed while it was disabled wait for Recover.")
+        return self._for_each(
+            request, rows.exclude(remote__mode="active"), api.enable_endpoint, _("Enable %s?"), effect
+        )
+
+    @admin.action(description=gettext_lazy("Recover"), permissions=["operate"])
+    def recover(self, request: HttpRequest, rows: Any) -> HttpResponse:
+        def everything(endpoint: Endpoint, **who: Any) -> None:
+            actions.recover(endpoint, endpoint.created_at, **who)
+
+        effect = _("Every delivery that failed or was missed is owed again, unless retention has removed its payload.")
+        return self._for_each(request, rows.exclude(remote__mode="off"), everything, _("Recover %s?"), effect)
+
+    @admin.action(description=gettext_lazy("Send a test event"), permissions=["operate"])
+    def send_test(self, request: HttpRequest, rows: Any) -> HttpResponse:
+        effect = _('A signed event of the type "webhook.test" goes ahead of the backlog. The customer sees it.')
+        return self._for_each(request, rows.exclude(remote__mode="off"), api.send_test, _("Test %s?"), effect)
+
+    @admin.action(description=gettext_lazy("Delete"), permissions=["manage"])
+    def remove(self, request: HttpRequest, rows: Any) -> HttpResponse:
+        effect = _("What is still owed is never sent, and the secrets and the history of deliveries are deleted.")
+        return self._for_each(request, rows, api.delete_endpoint, _("Delete %s?"), effect)
+
+    @admin.action(description=gettext_lazy("Open the portal"), permissions=["manage"])
+    def open_portal(self, request: HttpRequest, rows: QuerySet[Endpoint]) -> HttpResponse | None:
+        if not (endpoint := self.only_one(request, rows)):
+            return None
+        try:
+            url = api.portal_url(endpoint.tenant, actor=request.user, back_url=self.url(Endpoint))
+        except ImproperlyConfigured as error:
+            self.message_user(request, str(error), messages.ERROR)
+            return None
+        AuditEntry.of(endpoint.remote, "opened the portal", actor=request.user).save()
+        return HttpResponseRedirect(url)
+
+
+class EventAdmin(WholeValueSearch):
+    list_display = ["public_id", "type", "tenant", "is_test", "created"]
+    list_filter = ["created_at"]
+    search_fields = ["public_id", "key", "tenant"]
+    search_help_text = gettext_lazy("A whole id, key or tenant.")
+    empty_text = gettext_lazy("Nothing has been published yet.")
+    ordering = ["-created_at", "-pk"]
+    csv_fields = ["public_id", "type", "tenant", "key", "stream", "is_test", "created_at"]
+    csv_payload_fields = ["body"]
+
+    created = time_column("created_at", gettext_lazy("created"))
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Event]:
+        return Event.objects.defer("body")
+
+    def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
+        private = ["payload"] if may(request, "view_payload") else []
+        return ["type", "tenant", "key", "stream", "is_test", "created", "sent", *private]
+
+    @admin.display(description=gettext_lazy("deliveries"))
+    def sent(self, event: Event) -> str:
+        return self.link(grouped(event.deliveries.count()), Message, query=f"?q={event.public_id}")
+
+    @admin.display(description=gettext_lazy("payload"))
+    def payload(self, event: Event) -> str:
+        if event.body is None:
+            return _("Retention has removed it.")
+        return format_html("<pre>{}</pre>", formatted(bytes(event.body)))
+
+
+def register(site: admin.AdminSite) -> None:
+    register_pages(site, {Endpoint: EndpointAdmin, Event: EventAdmin})
+
+
+register(admin.site)

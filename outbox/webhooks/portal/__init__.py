@@ -1,0 +1,1 @@
+"""The pages in which a customer manages its own endpoints."""

@@ -1,0 +1,91 @@
+"""What the portal tells a customer. An error's own text is never shown: it may name our settings or addresses."""
+
+import re
+from urllib.parse import urlsplit
+from urllib.request import getproxies_environment
+
+from django.utils.translation import gettext as _
+
+from outbox.models import Attempt, Message
+from outbox.options import options
+from outbox.transport import guard
+from outbox.webhooks.errors import InvalidEndpoint
+from outbox.webhooks.models import Endpoint
+from outbox.webhooks.publishing import MISSED
+
+# The tone of a badge, and its label.
+Badge = tuple[str, str]
+
+
+def done(name: str) -> str:
+    """What is said after an action, by the name that its redirect gives."""
+    return {
+        "added": _("The endpoint was added. Reveal its signing secret, and send it a test."),
+        "saved": _("Your changes were saved."),
+        "paused": _("The endpoint was paused."),
+        "enabled": _("The endpoint was enabled."),
+        "recovered": _("The deliveries that it missed were queued again."),
+        "nothing": _("It has missed nothing since that time."),
+        "rotated": _("The endpoint has a new signing secret."),
+        "resent": _("It was queued again."),
+        "deleted": _("The endpoint was deleted."),
+    }.get(name, "")
+
+
+def problem(error: InvalidEndpoint) -> str:
+    if "public address" in error.problem:
+        return _("The URL must lead to a public address.")
+    if "credentials" in error.problem:
+        return _("The URL must not hold a username or a password.")
+    if "SECRET_KEY" in error.problem:
+        return _("There is a fault on our side. Please contact support.")
+    subjects = {"url": _("The URL"), "tenant": _("Your account"), "events": _("The list of events")}
+    return f"{subjects.get(error.field) or _('The %s') % error.field} {error.problem}."
+
+
+def failure(error: str) -> str:
+    """Why an attempt failed."""
+    if status := re.match(r"HTTP (\d{3})\b", error):
+        return (_("HTTP %s: redirects are not followed") if status[1][0] == "3" else "HTTP %s") % status[1]
+    causes = (
+        (MISSED, _("The endpoint was disabled")),
+        ("proxy|worker|SECRET_KEY|internal error", _("A fault on our side")),
+        ("public address", _("The URL does not lead to a public address")),
+        (r"resolve|name or service|no address|\bDNS\b|nodename", _("The host name was not found")),
+        (r"certificate|\bTLS\b|\bSSL", _("The TLS certificate or handshake was not accepted")),
+        ("timed out|timeout|no reply|no answer|within", _("No reply in time")),
+        ("refused|connect|closed|reset|empty reply", _("The connection failed")),
+    )
+    found = (text for pattern, text in causes if re.search(pattern, error, re.IGNORECASE))
+    return next(found, _("The request failed")) if error else ""
+
+
+def may_show_reply(attempt: Attempt) -> bool:
+    """Whether the reply is sure to have come from a public address.
+
+    The guard ensures that, unless it has been told to allow private networks, or a proxy makes the connection.
+    """
+    parts = urlsplit(attempt.url)
+    if getproxies_environment().keys() & {parts.scheme, "all"}:
+        return False
+    address = guard.literal_address(parts.hostname or "")
+    return guard.is_allowed(address) if address else not options().endpoint_networks
+
+
+def endpoint_badge(endpoint: Endpoint) -> Badge:
+    if endpoint.state == Endpoint.State.ACTIVE and is_failing(endpoint):
+        return "warn", _("Failing")
+    return {"active": "good", "paused": "quiet", "disabled": "bad"}[endpoint.state], str(endpoint.state.label)
+
+
+def is_failing(endpoint: Endpoint) -> bool:
+    since, success = endpoint.failing_since, endpoint.remote.last_success_at
+    return since is not None and not (success and success > since)
+
+
+def delivery_badge(message: Message) -> Badge:
+    if message.state == Message.State.DELIVERED:
+        return "good", _("Delivered")
+    if message.state == Message.State.PENDING:
+        return ("warn", _("Retrying")) if message.last_error else ("busy", _("Queued"))
+    return "bad", _("Failed") if message.tried_at else _("Missed")
