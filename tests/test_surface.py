@@ -18,13 +18,13 @@ from django.dispatch import Signal
 
 ROOT = Path(__file__).parent.parent
 PINNED = ROOT / "tests" / "surface.txt"
-APPS = ("outbox", "outbox.files", "outbox.documents", "escrow", "capabilities")
+APPS = ("outbox", "outbox.files", "outbox.documents", "outbox.webhooks", "escrow", "capabilities")
 MODULES = (
     *(f"{app}.{room}" for app in APPS for room in ("api", "models", "signals", "testing", "admin")),
     *("outbox.conf", "outbox.contrib.pete", "outbox.files.storage", "capabilities.transport"),
     *("outbox.documents.protocol", "outbox.documents.receiving", "outbox.documents.transport"),
 )
-URLS = ("outbox.urls", "outbox.documents.urls")
+URLS = ("outbox.urls", "outbox.documents.urls", "outbox.webhooks.urls")
 OWED = "objects.owed objects.needing_attention"
 ENTRY = "at subject_type subject_id objects.about"
 # The rest of a model is ours to change.
@@ -43,6 +43,9 @@ ATTRIBUTES = {
     f"objects.pending objects.undecided {OWED}",
     "Session": "uid peer sealed_at",
     "Delivery": "document envelope kind session opened_session at",
+    "Endpoint": "public_id tenant url secret events description state remote deliveries created_at failing_since "
+    "disabled_at disabled_reason objects.failing objects.disabled",
+    "Event": "public_id tenant type data key stream is_test deliveries created_at",
     "Account": "name system balance cents",
     "Transfer": "external_id amount cents balance_after payer payee reason created_at",
     "Crossing": f"remote guid state kind account_name amount cents reason transfer {OWED}",

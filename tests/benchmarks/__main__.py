@@ -12,7 +12,7 @@ import traceback
 
 from tests.benchmarks import report
 from tests.benchmarks.databases import PostgreSQL, SQLite
-from tests.benchmarks.measures import buy_in, console, drain, emit, files, hanging, idle, large, latency, tune
+from tests.benchmarks.measures import buy_in, console, drain, emit, files, hanging, idle, large, latency, tune, webhooks
 from tests.benchmarks.rig import Rig
 from tests.benchmarks.senders import PEERS
 from tests.support import postgres
@@ -27,6 +27,7 @@ USUAL = {
     "large": large.measure,
     "idle": idle.measure,
     "buy-in": buy_in.measure,
+    "webhooks": webhooks.measure,
 }
 ON_REQUEST = {
     "files-memory": files.memory,

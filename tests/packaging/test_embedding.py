@@ -9,7 +9,7 @@ from tests.support.processes import ROOT, Folder, until
 
 pytestmark = pytest.mark.slow
 
-APPS = ["escrow", "capabilities", "outbox.files", "outbox.documents"]
+APPS = ["escrow", "capabilities", "outbox.files", "outbox.documents", "outbox.webhooks"]
 PAGE = (ROOT / "docs/embedding.md").read_text()
 FROM_THE_MANUAL = re.search(r"## django-q2.*?```python\n(.*?)```", PAGE, re.S)[1]
 

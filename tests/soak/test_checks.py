@@ -30,6 +30,13 @@ def documents(judged):
 
 ADA, TERMS = "ada", {"version": "1.0", "config": {"quorum": 5}}
 SOUND = {
+    "webhooks": {
+        "asked": [
+            {"name": name, "type": "user.created", "key": key, "stream": "s"} for name, key in ("ak", "bl", "ck")
+        ],
+        "stored": {},
+        "heard": [arrival(name) | {"path": path} for path in ("/all", "/users") for name in "aba"],
+    },
     "messages": {
         "asked": [
             {"name": "a", "key": "k", "stream": "s"},
@@ -84,6 +91,10 @@ SOUND = {
 }
 # A kind of work, what is done to its record, and what must be said.
 DOCTORED = [
+    ("webhooks", "del heard[1]", "event lost"),
+    ("webhooks", "del heard[0]", "stream out of order"),
+    ("webhooks", "heard[2]['path'] = '/invoices'", "event unasked"),
+    ("webhooks", "heard[2]['id'] = 'msg_other'", "event changed"),
     ("messages", "del heard[1]", "message lost"),
     ("messages", "del heard[0]", "stream out of order"),
     ("messages", "heard[2]['sent_at'] += 1", "stream out of order"),

@@ -12,11 +12,12 @@ SECRET_KEY = "for the soak only"
 ALLOWED_HOSTS = ["127.0.0.1"]
 ROOT_URLCONF = "tests.soak.project.application"
 INSTALLED_APPS = ["django_q", "outbox", "outbox.files", "outbox.documents", "escrow", "capabilities"]
-INSTALLED_APPS += ["tests.soak.project"]
+INSTALLED_APPS += ["outbox.webhooks", "tests.soak.project"]
 SQLITE = {"ENGINE": "django.db.backends.sqlite3", "NAME": Path("db.sqlite3").resolve(), "OPTIONS": SQLITE_OPTIONS}
 DATABASES = {"default": environ.Env.db_url_config(SOAK["database"]) if SOAK["database"] else SQLITE}
 Q_CLUSTER = {**Q_CLUSTER}
 OUTBOX = {"NODE": SOAK["node"], "REMOTES": SOAK["remotes"], "STAGING_DIR": str(Path("staging").resolve())}
+OUTBOX["ENDPOINT_NETWORKS"] = ["127.0.0.1"]
 if SOAK["node"] == HOME:
     # Nobody reviews crossings here, and in a long run the cash-outs may outgrow any limit.
     ESCROW = {"REMOTES": ["casino"], "MAX_EXPOSURE": None}

@@ -11,8 +11,9 @@ from tests.soak.work.files import Files
 from tests.soak.work.messages import Messages
 from tests.soak.work.modules import Modules
 from tests.soak.work.snapshots import Snapshots
+from tests.soak.work.webhooks import Webhooks
 
-KINDS = (Messages, Snapshots, Escrow, Modules, Files, Documents)
+KINDS = (Messages, Webhooks, Snapshots, Escrow, Modules, Files, Documents)
 
 
 @functools.cache
