@@ -4,6 +4,7 @@ import random
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
+from typing import Any
 
 from django.db import OperationalError, transaction
 from django.db.models import F
@@ -32,9 +33,13 @@ class Documents(Kind[Document]):
     """
 
     name, model, job = "documents", Document, queue.DELIVER
-    # Nothing is ever given up. `recording` sets the waits, because each direction of a document backs off separately.
     retry = RetryPolicy(base=1, cap=600)
     is_batched = True
+
+    @property
+    def rows(self) -> Any:
+        """The engine looks for a row's remote under this name."""
+        return Document.objects.annotate(remote_id=F("peer"))
 
     def remote_of(self, document: Document) -> Remote:
         return document.peer
@@ -89,7 +94,7 @@ class Documents(Kind[Document]):
         return [row for row in rows if row.pk not in locked]
 
     def apply(self, turn: Turn, tries: Sequence[Try[Document]]) -> None:
-        recording.record(turn, tries)
+        recording.record(turn, tries, self.retry)
 
     def end_backoffs(self, turn: Turn) -> None:
         peers.end_backoffs(turn.remote)

@@ -47,8 +47,7 @@ def looked_up(peer: Remote, node: str, setback: Setback | None, error: str, at: 
 def end_backoffs(peer: Remote) -> None:
     """The peer is back, so make due each document that is waiting after a failed look-up."""
     now = clock.now()
-    for document in _backing_off(peer, now).exclude(setback=Setback.SEND_FAILED).take():
-        queue.shorten_backoff(document, now)
+    _make_due(_backing_off(peer, now).exclude(setback=Setback.SEND_FAILED), now)
 
 
 def heard_from(peer: Remote, node: str) -> None:
@@ -67,9 +66,15 @@ def heard_from(peer: Remote, node: str) -> None:
             states.limit_lock_waits()
             if should_probe:
                 probe_now(peer)
-            if sum(queue.shorten_backoff(document, at) for document in waiting.take()) or should_probe:
+            if _make_due(waiting, at) or should_probe:
                 row.update(woken_at=at)
                 wake(queue.DELIVER)
+
+
+def _make_due(documents: DocumentQuerySet, at: datetime) -> bool:
+    taken = documents.take()
+    documents.write((each, {"due_at": at}) for each in taken)
+    return bool(taken)
 
 
 def _backing_off(peer: Remote, until: datetime) -> DocumentQuerySet:

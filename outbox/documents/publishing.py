@@ -80,7 +80,7 @@ def publish(document: Document, update: bytes) -> Envelope:
             line=Envelope.Queue.READY,
             due_at=now,
         )
-        if row.due_at is None or row.due_at > now:
+        if row.due_at is None or (row.due_at > now and not row.setback):
             queue.reschedule(row)
         wake(queue.DELIVER)
     return envelope
@@ -88,9 +88,7 @@ def publish(document: Document, update: bytes) -> Envelope:
 
 def updates(document: Document) -> Iterator[bytes]:
     """Ours that the peer has not rejected, and the peer's that we have admitted, in the order of their arrival here."""
-    if not isinstance(document, Document):
-        raise InvalidDocument(f"Expected a Document, not {type(document).__name__}.")
-    return _updates(document)
+    return _updates(states.checked(document))
 
 
 def _updates(document: Document) -> Iterator[bytes]:

@@ -26,8 +26,11 @@ def blocked_by(document: Document) -> Reason | None:
     if document.due_at <= clock.now():
         return None
     if document.setback:
-        return _backing_off(document, document)
-    awaiting = queue.envelopes_in(document, Envelope.Direction.OUT, Queue.AWAITING).first()
+        error, time = document.last_error.rstrip("."), moment(document.due_at)
+        values = {"setback": document.get_setback_display(), "error": error, "time": time}
+        blocker = None if document.setback == Setback.SEND_FAILED else document.peer
+        return _("%(setback)s: %(error)s. The next try is at %(time)s.") % values, blocker
+    awaiting = queue.awaiting(document).first()
     return (_awaiting(awaiting), awaiting) if awaiting else None
 
 
@@ -48,21 +51,9 @@ def _of_owed(envelope: Envelope, document: Document) -> Reason:
         return of_row(document)
     if document.state == State.PROPOSED:
         return _("The proposal has not been answered yet."), document
-    if envelope.line == Queue.AWAITING:
+    if envelope.line == Queue.AWAITING and not envelope.last_error:
         return _awaiting(envelope), None
-    first = document.setback and queue.envelopes_in(document, envelope.direction, Queue.TIMED).first()
-    if not (first and first.due_at and first.due_at > clock.now()):
-        return of_row(document)
-    if first == envelope:
-        return _backing_off(envelope, document)
-    return _("Behind an earlier envelope. %s.") % document.get_setback_display(), first
-
-
-def _backing_off(row: Document | Envelope, document: Document) -> Reason:
-    setback = Setback(document.setback or Setback.SEND_FAILED)
-    values = {"setback": setback.label, "error": row.last_error.rstrip("."), "time": moment(row.due_at)}
-    blocker = None if setback == Setback.SEND_FAILED else document.peer
-    return _("%(setback)s: %(error)s. The next try is at %(time)s.") % values, blocker
+    return of_row(document)
 
 
 def _awaiting(envelope: Envelope) -> str:

@@ -4,19 +4,18 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from datetime import timedelta
 
 from django.db.models import F
 
 from outbox.core import clock, log
-from outbox.core.leases import from_now, write
+from outbox.core.backoff import Backoff
+from outbox.core.leases import WORRYING_ATTEMPTS, from_now, write
 from outbox.core.outcomes import Done, Outcome, Refused, Retry, Wait
 from outbox.documents import peers, queue, states, wire
 from outbox.documents.errors import AlreadyAnswered
 from outbox.documents.models import Delivery, Document, Envelope, Session
-from outbox.documents.models.log import BACKOFF
 from outbox.documents.models.peers import Setback
-from outbox.documents.protocol import MAX_PARCEL, Admit, Final, Reject
+from outbox.documents.protocol import Admit, Final, Reject
 from outbox.documents.queue import Row, direction_of
 from outbox.documents.visits import Batch, Send, Visit
 from outbox.engine.kinds import Try, Turn
@@ -35,19 +34,19 @@ FINAL_REFUSALS = {"unknown_document", "unknown_envelope", "contradiction"}
 _DELIVERIES = {"proposal": Delivery.Kind.PROPOSAL, "out": Delivery.Kind.ENVELOPE, "in": Delivery.Kind.ANSWER}
 
 
-def record(turn: Turn, tries: Sequence[Try[Document]]) -> None:
+def record(turn: Turn, tries: Sequence[Try[Document]], backoff: Backoff) -> None:
     documents = Document.objects.in_bulk([each.row.pk for each in tries])
     for each in tries:
         document, each.counted_as = documents[each.row.pk], ""
         document.peer = turn.remote
         if each.task is None:
-            _record_lost(document, each)
+            _record_lost(document, each, backoff)
             continue
         batch = each.task.batches[document.pk]
         # What a visit did after it lost its lease is logged too, though it changes no row.
         _log(each, batch)
         if each.is_leased:
-            counts = _record_batch(document, batch, each)
+            counts = _record_batch(document, batch, each, backoff)
             turn.counts.update(counts + Counter(attempted=counts.total()))
     for each in {id(each.task): each for each in tries if each.task}.values():
         if each.result.failure not in {Failure.LOCAL, Failure.INTERNAL}:
@@ -64,33 +63,46 @@ def _setback_of(result: Result) -> Setback | None:
     return Setback.SEND_FAILED if result.failure is Failure.INTERNAL else None
 
 
-def _record_lost(document: Document, lost: Try[Document]) -> None:
+def _record_lost(document: Document, lost: Try[Document], backoff: Backoff) -> None:
     write(document, lease=None)
-    first_rows = _first_rows(queue.due_rows(document, MAX_PARCEL, clock.now()))
-    for row in first_rows:
+    rows = queue.due_rows(document, 1, clock.now())
+    for row in rows:
+        _note_setback(document, row, Setback.SEND_FAILED, lost.result.error)
         # It goes again at once, unless it has failed before and may be what kills the worker.
-        _back_off(document, row, Setback.SEND_FAILED, lost.result.error, None if row.failures else 0)
-    lost.entries = [(row, lost.outcome, None) for row in first_rows]
+        write(document, due_at=from_now(backoff.delay(document.failures) if document.failures > 1 else 0))
+    lost.entries = [(row, lost.outcome, None) for row in rows]
     queue.reschedule(document)
 
 
-def _record_batch(document: Document, batch: Batch, tried: Try[Document]) -> Counter[str]:
-    delay = tried.outcome.delay if isinstance(tried.outcome, Wait) else None
-    next_at = from_now(delay or 0)
-    write(document, lease=None, due_at=next_at)
+def _record_batch(document: Document, batch: Batch, tried: Try[Document], backoff: Backoff) -> Counter[str]:
+    # A document that has had its turn goes behind those that have not.
+    write(document, lease=None, due_at=clock.now() if batch.sends else tried.started_at)
     _return_attempts(document, [row for row in batch.rows if row not in batch.offered])
     # Read again, because the peer may have answered them, or staff closed the document, while we were sending.
     envelopes = Envelope.objects.defer("update").in_bulk([row.pk for row in batch.rows if isinstance(row, Envelope)])
     current: dict[Row, Row] = {row: envelopes[row.pk] if isinstance(row, Envelope) else document for row in batch.rows}
-    counts = Counter(_record_send(document, current.pop(each.row), each) for each in batch.sends)
+    sends = [replace(each, row=current.pop(each.row)) for each in batch.sends]
+    counts = Counter(_record_send(document, each) for each in sends)
+    failed = [each for each in sends if each.receipt.error and _is_owed(each.row, document)]
+    # Progress ends a run of failures, unless it was in the other direction.
+    if sends and all(any(_precedes(taken, each) for taken in sends) for each in failed):
+        write(document, **queue.NO_SETBACK)
+    delay = tried.outcome.delay if isinstance(tried.outcome, Wait) else None
+    unsent, setback = [row for row in current.values() if _is_owed(row, document)], _setback_of(tried.result)
+    if failed:
+        _note_setback(document, failed[-1].row, Setback.SEND_FAILED, failed[-1].receipt.error)
+    elif setback and unsent:
+        _note_setback(document, unsent[0], setback, tried.result.error)
     if tried.result.failure:
         counts["deferred"] = len(current)
-        if setback := _setback_of(tried.result):
-            for row in _first_rows([row for row in current.values() if _is_owed(row)]):
-                _back_off(document, row, setback, tried.result.error, delay)
-    # A document that has had its turn goes behind those that have not.
-    queue.reschedule(document, not_before=next_at if counts else None)
+    queue.reschedule(document)
+    if failed or (tried.result.failure and unsent and document.due_at):
+        write(document, due_at=from_now(backoff.delay(document.failures or 1) if delay is None else delay))
     return counts
+
+
+def _precedes(taken: Send, failed: Send) -> bool:
+    return not taken.receipt.error and direction_of(taken.row) == direction_of(failed.row)
 
 
 def _return_attempts(document: Document, unsent: list[Row]) -> None:
@@ -100,73 +112,65 @@ def _return_attempts(document: Document, unsent: list[Row]) -> None:
         write(document, attempts=document.attempts - 1)
 
 
-def _record_send(document: Document, row: Row, send: Send) -> str:
+def _record_send(document: Document, send: Send) -> str:
     """Returns the name that it is counted under."""
+    row = send.row
     if send.receipt.error:
-        if _is_owed(row):
-            _record_failure(document, row, send)
+        if _is_owed(row, document):
+            _record_refusal(document, send)
         return "failed"
     answer = send.answer
     write(row, tried_at=clock.now(), **({"sends": row.sends + 1} if isinstance(row, Envelope) else {}))
     if isinstance(row, Document):
-        if _is_owed(row) and isinstance(answer, Final):
+        if _is_owed(row, document) and isinstance(answer, Final):
             states.answer_proposal(document, answer)
     elif not row.is_ours:
-        write(row, line="", due_at=None, failures=0, last_error="")
+        write(row, line="", due_at=None, last_error="")
         return "delivered"
     elif isinstance(answer, Final):
         try:
             states.answer_envelope(document, row, answer)
         except AlreadyAnswered as error:
             log.warning("documents.contradiction", document=document.pk, error=str(error))
-    elif _is_owed(row):
-        write(row, line=Envelope.Queue.AWAITING, due_at=from_now(document.ack_timeout), failures=0, last_error="")
+    elif _is_owed(row, document):
+        write(row, line=Envelope.Queue.AWAITING, due_at=from_now(document.ack_timeout), last_error="")
     return {Admit: "delivered", Reject: "rejected"}.get(type(answer), "sent")
 
 
-def _record_failure(document: Document, row: Row, send: Send) -> None:
-    error = send.receipt.error
+def _record_refusal(document: Document, send: Send) -> None:
+    row, error = send.row, send.receipt.error
     if _is_refused_for_good(send):
         log.warning("documents.answer_refused", document=document.pk, envelope=row.pk, error=error)
         write(row, line="", due_at=None, tried_at=clock.now(), last_error=error)
     elif send.receipt.refusal == "closed" and direction_of(row) != Envelope.Direction.IN:
         abandoned = states.close(document, f"{document.peer} has closed it.")
         log.warning("documents.closed_by_peer", document=document.pk, peer=document.peer.name, abandoned=abandoned)
-    else:
-        _back_off(document, row, Setback.SEND_FAILED, error)
 
 
-def _is_owed(row: Row) -> bool:
-    return row.state == Document.State.PROPOSED if isinstance(row, Document) else row.due_at is not None
+def _is_owed(row: Row, document: Document) -> bool:
+    if isinstance(row, Document):
+        return row.state == Document.State.PROPOSED
+    return row.due_at is not None and not (row.is_ours and document.is_over)
 
 
 def _is_refused_for_good(send: Send) -> bool:
     return direction_of(send.row) == Envelope.Direction.IN and send.receipt.refusal in FINAL_REFUSALS
 
 
-def _first_rows(rows: list[Row]) -> list[Row]:
-    """The rows that the rest wait behind: the proposal, or else the first in each direction."""
-    if rows and isinstance(rows[0], Document):
-        return rows[:1]
-    return list({direction_of(row): row for row in reversed(rows)}.values())
-
-
-def _back_off(document: Document, row: Row, setback: Setback, error: str, delay: float | None = None) -> None:
-    """Have a row wait for `delay` seconds, or else for its next step of the backoff, and note why on its document."""
-    now, failures = clock.now(), row.failures + 1
+def _note_setback(document: Document, row: Row, setback: Setback, error: str) -> None:
+    now, failures = clock.now(), document.failures + 1
     if setback == Setback.NO_PEER:
         # It will not mend itself, so it needs attention at once.
-        failures = max(failures, len(BACKOFF.seconds))
+        failures = max(failures, WORRYING_ATTEMPTS)
     elif setback != document.setback == Setback.AWAY:
         # The time that the peer was away does not lengthen the backoff, since it may be back only briefly.
         failures = 1
     if setback != document.setback or (setback == Setback.SEND_FAILED and error != document.last_error):
         say = log.info if setback == Setback.AWAY else log.warning
         say(EVENTS[setback], document=document.pk, peer=document.peer.name, error=error)
-    failed = {"failures": failures, "tried_at": now, "last_error": error}
-    queued = {"line": Envelope.Queue.TIMED} if isinstance(row, Envelope) else {}
-    write(row, **failed, **queued, due_at=now + timedelta(seconds=BACKOFF.delay(failures) if delay is None else delay))
-    write(document, **failed, setback=setback, setback_at=document.setback_at or now)
+    for each in {row, document}:
+        write(each, tried_at=now, last_error=error)
+    write(document, failures=failures, setback=setback, setback_at=document.setback_at or now)
 
 
 def _log(tried: Try[Document], batch: Batch) -> None:

@@ -17,11 +17,15 @@ State = Document.State
 LOCK_WAIT = 5.0
 
 
-def lock(document: Document) -> Document:
-    """The document as it is now, locked for the open transaction."""
+def checked(document: object) -> Document:
     if not isinstance(document, Document):
         raise InvalidDocument(f"Expected a Document, not {type(document).__name__}.")
-    if not (rows := sql.take(Document, "WHERE id = %s", [document.pk], wait=True)):
+    return document
+
+
+def lock(document: Document) -> Document:
+    """The document as it is now, locked for the open transaction."""
+    if not (rows := sql.take(Document, "WHERE id = %s", [checked(document).pk], wait=True)):
         raise InvalidDocument(f"The document {document.title!r} is not in the database.")
     return rows[0]
 
@@ -64,7 +68,6 @@ def answer_envelope(document: Document, envelope: Envelope, answer: Final) -> bo
         answered_at=clock.now(),
         line="",
         due_at=None,
-        failures=0,
         last_error="",
     )
     if envelope.is_ours:

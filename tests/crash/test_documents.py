@@ -118,6 +118,6 @@ def test_a_restart_keeps_the_backoff(project, receiver):
             waits.append([tried, (document.due_at - document.tried_at).seconds])
         print(json.dumps(waits))
     """
-    assert project.run(process.format(times=[0, 1, 6])) == [[True, 1], [True, 5], [True, 30]]
-    assert project.run(process.format(times=[35, 36])) == [[False, 30], [True, 120]]
+    assert project.run(process.format(times=[0, 1, 3])) == [[True, 1], [True, 2], [True, 4]]
+    assert project.run(process.format(times=[6, 7])) == [[False, 4], [True, 8]]
     assert len(receiver.requests) == 4

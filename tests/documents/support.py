@@ -11,6 +11,7 @@ from outbox.core import log
 from outbox.core.budget import Budget
 from outbox.documents import api, protocol
 from outbox.documents.jobs import JOBS
+from outbox.documents.models import Envelope
 from tests.support.helpers import fresh, seconds_until
 
 
@@ -33,12 +34,17 @@ def seen(peer):
 
 def wait_of(row):
     """Its wait as it was set, however long ago that was."""
+    return round((_waiting(row).due_at - fresh(row).tried_at).total_seconds())
+
+
+def _waiting(row):
+    """An envelope waits for its own answer, and otherwise for its document."""
     row = fresh(row)
-    return round((row.due_at - row.tried_at).total_seconds())
+    return row.document if isinstance(row, Envelope) and (row.line == "ready" or row.last_error) else row
 
 
 def skip_to(clock, row):
-    clock.shift(seconds_until(fresh(row).due_at) + 0.01)
+    clock.shift(seconds_until(_waiting(row).due_at) + 0.01)
 
 
 def stall(document, peer, clock):

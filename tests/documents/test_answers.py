@@ -44,10 +44,9 @@ def test_a_document_stalls_after_exactly_five_real_sends_and_resumes_on_a_late_a
             skip_to(clock, envelope)
         assert (deliver(), fresh(envelope).sends) == ({"attempted": 1, "sent": 1}, sends)
         clock.shift(500)
-        assert (deliver(), fresh(document).state) == ({}, "active")
+        assert (api.retry(document, actor="ada"), deliver(), fresh(document).state) == (False, {}, "active")
         if sends < 5:
             skip_to(clock, envelope)
-    assert api.retry(document, actor="ada") is False
     skip_to(clock, envelope)
     successor = api.publish(document, b"next")
     assert (deliver(), fresh(document).state, len(stalled)) == ({}, "stalled", 1)

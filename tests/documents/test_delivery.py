@@ -138,7 +138,7 @@ def test_the_four_cases_stay_apart(document, paris, monkeypatch, declare, caplog
     first, second = publish(document, 2)
     cases(paris, monkeypatch, declare)[case]()
     assert deliver() == {"attempted": 2, "deferred": 2}
-    assert (fresh(document).setback, wait_of(first), fresh(document).due_at) == (setback, 1, fresh(first).due_at)
+    assert (fresh(document).setback, wait_of(first)) == (setback, 1)
     assert [(each.sends, each.attempts) for each in map(fresh, (first, second))] == [(0, 0), (0, 0)]
     (record,) = caplog.records
     assert (record.event, record.fields["document"]) == (f"documents.{event}", document.pk)
@@ -185,7 +185,7 @@ def go_down(clock, *peers):
 
 
 def back_off_to_the_cap(clock, envelope):
-    for _ in range(4):
+    for _ in range(10):
         deliver()
         skip_to(clock, envelope)
     deliver()
@@ -238,7 +238,7 @@ def test_a_fault_of_this_machine_during_a_visit_is_no_setback(document, paris, c
     def lose_the_database(document):
         raise OperationalError
 
-    (envelope,) = publish(document, 1)
+    publish(document, 1)
     with monkeypatch.context() as patch:
         if fault == "no database":
             patch.setattr(sessions, "find_open", lose_the_database)
@@ -246,7 +246,7 @@ def test_a_fault_of_this_machine_during_a_visit_is_no_setback(document, paris, c
             reply = Reply(url="", problem="Too many open files", cause=Cause.LOCAL)
             patch.setattr(HttpTransport, "deliver", lambda self, parcel: Receipt(error=reply.problem, reply=reply))
         assert deliver() == {"attempted": 1, "deferred": 1}
-    assert (fresh(document).setback, fresh(envelope).failures, fresh(document).peer.last_error) == ("", 0, "")
+    assert (fresh(document).setback, fresh(document).failures, fresh(document).peer.last_error) == ("", 0, "")
     clock.shift(1)
     assert deliver()["delivered"] == 1
 
@@ -282,7 +282,17 @@ def test_a_peers_requests_cannot_make_a_failing_document_retry_in_a_loop(documen
     for _ in range(10):
         paris.send(protocol.Hello())
         tries += deliver().get("attempted", 0)
-    assert (tries, seconds_until(fresh(envelope).due_at) <= 60) == (1, True)
+    assert (tries, seconds_until(fresh(document).due_at) <= 60) == (1, True)
+
+
+def test_a_network_that_fails_in_every_visit_but_carries_something_never_lengthens_the_backoff(document, paris, clock):
+    publish(document, 5)
+    paris.receiver.script(paris, 502)
+    deliver()
+    for _ in range(4):
+        skip_to(clock, document)
+        paris.receiver.script(paris, paris, 502)
+        assert (deliver()["delivered"], wait_of(document)) == (1, 1)
 
 
 class Faulty(HttpTransport):
@@ -305,7 +315,7 @@ def test_an_exception_fails_that_envelope_alone_and_blocks_later_ones(document, 
         ("pending", 1, 0),
         ("pending", 1, 0),
     ]
-    for wait in (1, 5, 30, 120, 600, 600):
+    for wait in (1, 2, 4, 8):
         assert wait_of(envelopes[2]) == wait
         assert fresh(envelopes[2]).last_error == "Internal error (RuntimeError); see the log."
         skip_to(clock, envelopes[2])

@@ -42,7 +42,7 @@ def test_a_proposal_is_offered_until_it_is_answered(paris, clock):
         waits.append(wait_of(document))
         assert deliver() == {}
         skip_to(clock, document)
-    assert (waits, seen(paris), fresh(document).attempts) == ([1, 5, 30, 120, 600, 600, 600], [], 7)
+    assert (waits, seen(paris), fresh(document).attempts) == ([1, 2, 4, 8, 16, 32, 64], [], 7)
     paris.proposals = api.Admit()
     assert deliver() == {"attempted": 3, "delivered": 3}
 

@@ -16,6 +16,7 @@ from outbox.core.db import write_transaction
 from outbox.documents import actions, reasons, states
 from outbox.documents.admin.envelopes import SearchByDocument, envelope_badge
 from outbox.documents.models import Document, Envelope, Session
+from outbox.engine.actions import retry
 from outbox.models import Remote
 
 State = Document.State
@@ -64,7 +65,7 @@ class DocumentAdmin(SearchByDocument):
         buttons = {}
         if row.state == State.STALLED:
             buttons["resume"] = _("Resume")
-        if not row.is_in_flight and actions.retryable(Document.objects.filter(pk=row.pk)).exists():
+        if row.last_error and not row.is_in_flight:
             buttons["retry"] = _("Retry now")
         if not row.is_over:
             buttons["close"] = _("Close")
@@ -124,8 +125,14 @@ class DocumentAdmin(SearchByDocument):
     @admin.action(description=gettext_lazy("Retry now"), permissions=["retry"])
     def retry(self, request: HttpRequest, rows: QuerySet[Document]) -> HttpResponse:
         question = ngettext_lazy("Retry %d document?", "Retry %d documents?")
-        effect = _("They are tried again now. Sending an unanswered envelope again counts towards its limit of sends.")
-        return self._confirm_each(request, actions.retryable(rows), actions.retry, question, effect=effect)
+        rows = rows.not_in_flight().exclude(last_error="")  # type: ignore[attr-defined]
+
+        def act(reason: str) -> str:
+            count = retry(rows, actor=request.user, reason=reason)
+            return ngettext("%d document is due now.", "%d documents are due now.", count) % count
+
+        effect = _("Their backoffs end, and a peer that is down is probed.")
+        return self.confirmed(request, rows, act, question=lambda count: str(question % count), effect=effect)
 
     @admin.action(description=gettext_lazy("Close"), permissions=["close"])
     def close(self, request: HttpRequest, rows: QuerySet[Document]) -> HttpResponse:

@@ -20,7 +20,7 @@ _TONES = {"admitted": "good", "rejected": "bad", "abandoned": "quiet", "undecide
 def envelope_badge(envelope: Envelope) -> str:
     if envelope.line == Envelope.Queue.AWAITING:
         return badge("warn", _("Awaiting an answer"))
-    waiting = "warn" if envelope.line == Envelope.Queue.TIMED else "busy"
+    waiting = "warn" if envelope.last_error else "busy"
     return badge(_TONES.get(envelope.state, waiting), envelope.get_state_display())
 
 

@@ -8,14 +8,12 @@ from django.db.models import F, Q
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
-from outbox.core.backoff import Steps
-from outbox.core.leases import Changes, Owed, OwedQuerySet
+from outbox.core.leases import WORRYING_ATTEMPTS, Changes, Owed, OwedQuerySet
 from outbox.documents.models.peers import Session, Setback
 from outbox.documents.protocol import MAX_CHARACTERS, Admit, Answer, Later, Reject
 from outbox.models import Remote
 from outbox.remotes.config import MAX_NAME_LENGTH
 
-BACKOFF = Steps((1, 5, 30, 120, 600))
 ACK_TIMEOUT = 600
 # How many times the peer may take an envelope without answering it, before the document stalls.
 SENDS = 5
@@ -25,7 +23,7 @@ STALLED = Q(state="stalled")
 # A document whose peer is only away never needs attention. The remote shows as down instead.
 _AT_FAULT = Q(setback__in=[each for each in Setback.values if each != Setback.AWAY])
 # A closed document still offers our late answers, but staff have done all that they can about it.
-FAILING = _AT_FAULT & Q(failures__gte=len(BACKOFF.seconds)) & ~Q(state="closed")
+FAILING = _AT_FAULT & Q(failures__gte=WORRYING_ATTEMPTS) & ~Q(state="closed")
 
 
 class DocumentQuerySet(OwedQuerySet["Document"]):
@@ -43,8 +41,8 @@ class DocumentQuerySet(OwedQuerySet["Document"]):
 class Document(Owed):
     """A log that is shared with one peer.
 
-    While it is proposed, its attempts and due time are those of the proposal. After that, `due_at` is a copy of the
-    time at which its envelopes are next due, so that a run finds them without reading any that must wait.
+    While it is proposed, its attempts and due time are those of the proposal. After that, `due_at` is the end of its
+    backoff, or else the time at which its envelopes are next due.
     """
 
     class State(models.TextChoices):
@@ -71,7 +69,7 @@ class Document(Owed):
     reason = models.TextField(_("reason"), blank=True, editable=False)
     created_at = models.DateTimeField(_("created"), default=timezone.now, db_index=True, editable=False)
     changed_at = models.DateTimeField(_("in this state since"), default=timezone.now, editable=False)
-    # Its last setback, and how many there have been in a row. Empty once nothing is backing off.
+    # Its last setback, and how many there have been in a row. Empty unless it is backing off.
     setback = models.CharField(_("setback"), max_length=16, choices=Setback, blank=True, editable=False)
     setback_at = models.DateTimeField(null=True, editable=False)
     failures = models.PositiveIntegerField(default=0, editable=False)
@@ -134,20 +132,17 @@ class EnvelopeQuerySet(models.QuerySet["Envelope"]):
         """The peer's that the gate has answered with Later()."""
         return self.filter(state="undecided")
 
-    def with_sends_left(self) -> Self:
-        return self.filter(sends__lt=F("send_limit"))
-
     def needing_attention(self) -> Self:
         """Those that have stalled their document, or that keep it failing."""
         stalling = Q(line="awaiting", sends__gte=F("send_limit"), document__in=Document.objects.filter(STALLED))
-        return self.filter(DUE, stalling | Q(line="timed", document__in=Document.objects.filter(FAILING)))
+        return self.filter(DUE, stalling | ~Q(last_error="") & Q(document__in=Document.objects.filter(FAILING)))
 
 
 class Envelope(models.Model):
     """One update, from either side.
 
-    While it is owed (ours, or our answer to the peer's), `line` names its queue: *ready*, *timed* while it backs off,
-    or *awaiting* an answer. It has no lease of its own, because a visit leases its whole document.
+    While it is owed (ours, or our answer to the peer's), `line` names its queue: *ready*, or *awaiting* an answer.
+    The lease and the backoff are its document's.
     """
 
     class Direction(models.TextChoices):
@@ -163,7 +158,6 @@ class Envelope(models.Model):
 
     class Queue(models.TextChoices):
         READY = "ready"
-        TIMED = "timed"
         AWAITING = "awaiting"
 
     document = models.ForeignKey(
@@ -186,8 +180,6 @@ class Envelope(models.Model):
     attempts = models.PositiveIntegerField(_("attempts"), default=0)
     sends = models.PositiveIntegerField(_("sends"), default=0)
     send_limit = models.PositiveIntegerField(default=SENDS)
-    # Failed look-ups and sends in a row, which set its step of the backoff.
-    failures = models.PositiveIntegerField(default=0)
     tried_at = models.DateTimeField(_("last tried"), null=True)
     last_error = models.TextField(_("last error"), blank=True)
 
@@ -222,8 +214,8 @@ class Envelope(models.Model):
             ),
             models.CheckConstraint(
                 name="outbox_envelope_owed",
-                condition=DUE & Q(direction="out", state="pending", line__in=["ready", "timed", "awaiting"])
-                | DUE & Q(direction="in", answered_at__isnull=False, line__in=["ready", "timed"])
+                condition=DUE & Q(direction="out", state="pending", line__in=["ready", "awaiting"])
+                | DUE & Q(direction="in", answered_at__isnull=False, line="ready")
                 | Q(due_at__isnull=True, line="") & ~Q(state="pending"),
             ),
         ]

@@ -4,7 +4,8 @@ from collections import Counter, defaultdict
 
 from django.conf import settings
 
-from outbox.documents import api
+from outbox.core.backoff import RetryPolicy
+from outbox.documents import api, kinds
 from outbox.documents.models import Document, Envelope
 from outbox.transport.signing import new_secret
 from tests.soak.project import HOME, PEER, journal
@@ -22,6 +23,7 @@ class Documents(Work):
 
     def install(self):
         api.gate(self.judge)
+        kinds.Documents.retry = RetryPolicy(base=0.5, cap=2)
 
     def judge(self, envelope):
         journal.note("judged", update=label(envelope.update))

@@ -102,9 +102,9 @@ def resume(command: Subcommands, *, document: str, reason: str, **options: Any) 
 
 
 def retry(command: Subcommands, *, document: str, reason: str, **options: Any) -> None:
-    """End a document's backoff, and send again what awaits an answer."""
+    """End a document's backoff."""
     if not api.retry(_find(document), actor=actor(), reason=reason):
-        raise CommandError("It has nothing to retry.")
+        raise CommandError("It has nothing to retry: its last try did not fail, or a try is in progress.")
     command.stdout.write("It is due now.")
 
 
