@@ -1,6 +1,6 @@
 """Everything that an application calls. See docs/documents.md."""
 
-from outbox.documents.actions import close, resume, retry
+from outbox.documents.actions import admit, close, reject, resume, retry
 from outbox.documents.errors import AlreadyAnswered, DocumentClosed, DocumentError, DocumentStalled, InvalidDocument
 from outbox.documents.hooks import gate, proposal_hook
 from outbox.documents.protocol import Admit, Later, Reject
@@ -16,6 +16,7 @@ __all__ = [
     "InvalidDocument",
     "Later",
     "Reject",
+    "admit",
     "close",
     "decide",
     "gate",
@@ -24,6 +25,7 @@ __all__ = [
     "proposal_hook",
     "propose",
     "publish",
+    "reject",
     "resume",
     "retry",
     "seal_session",

@@ -26,10 +26,10 @@ class Peer:
         self.proposals: Final | Callable[[str], Final] = Admit()
         self.gate: Answer | Callable[[bytes], Answer] = Admit()
         # Every request that it has verified, in order.
-        self.requests: list[protocol.Request] = []
+        self.requests: list[protocol.Request | protocol.Query] = []
         self._received: defaultdict[UUID, list[protocol.Update]] = defaultdict(list)
         self._answers: dict[str, Answer] = {}
-        self._chains: defaultdict[UUID, list[str]] = defaultdict(list)
+        self._sent: defaultdict[UUID, list[protocol.Update]] = defaultdict(list)
         self._session = uuid4()
 
     def updates(self, document: Document) -> list[bytes]:
@@ -46,13 +46,13 @@ class Peer:
 
     def publish(self, document: Document, update: bytes) -> Envelope:
         """Send us its next envelope, and return our row of it."""
-        chain = self._chains[document.uid]
-        position, previous = len(chain) + 1, chain[-1] if chain else ""
+        chain = self._sent[document.uid]
+        position, previous = len(chain) + 1, chain[-1].hash if chain else ""
         digest = protocol.digest(document.uid, self.name, position, previous, update)
         envelope = protocol.Update(position=position, previous=previous, hash=digest, update=update)
         parcel = protocol.Parcel(session=self._session, document=document.uid, envelopes=(envelope,))
         (self._answers[digest],) = self.send(parcel)
-        chain.append(digest)
+        chain.append(envelope)
         return document.envelopes.get(direction=Envelope.Direction.IN, position=position)
 
     def decide(self, envelope: Envelope, answer: Final) -> None:
@@ -79,12 +79,24 @@ class Peer:
             return Response(401, body={"error": "unauthorized"})
         try:
             self.requests.append(asked := wire.load(request.path.rpartition("/")[2], request.json()))
-            status, fields = 200, wire.dump_reply(asked, self._take(asked))
+            if isinstance(asked, protocol.Query):
+                status, fields = 200, wire.plain(self._find(asked))
+            else:
+                status, fields = 200, wire.dump_reply(asked, self._take(asked))
         except Refusal as refusal:
             status, fields = views.STATUSES.get(refusal.code, 409), {"error": refusal.code, "message": refusal.message}
         body = json.dumps(fields).encode()
         signature = signing.webhook_headers(wire.REPLY_ID + headers["webhook-id"], body, [self.secret])
         return Response(status, body=body, headers=signature)
+
+    def _find(self, query: protocol.Query) -> protocol.Found:
+        """It lists no documents, and returns envelopes one at a time."""
+        if isinstance(query, protocol.Compare):
+            return protocol.Listing(documents=(), next=0)
+        chain = (self._sent if query.sender == self.name else self._received)[query.document]
+        rest = chain[query.after :] or chain[-1:]
+        copies = tuple(protocol.Copy(envelope=each, answer=self._answers[each.hash]) for each in rest[:1])
+        return protocol.Page(copies=copies, more=len(rest) > 1, closed=False)
 
     def _take(self, request: protocol.Request) -> list[Answer]:
         if isinstance(request, protocol.Proposal):
@@ -98,7 +110,9 @@ class Peer:
     def _judge(self, received: list[protocol.Update], envelope: protocol.Update) -> Answer:
         if envelope.position > len(received) + 1:
             raise Refusal("gap", f"The next position is {len(received) + 1}.")
-        if envelope.position > len(received):
+        if envelope.position > len(received) and envelope.previous == (received[-1].hash if received else ""):
             self._answers[envelope.hash] = self.gate(envelope.update) if callable(self.gate) else self.gate
             received.append(envelope)
+        if envelope.position > len(received) or received[envelope.position - 1].hash != envelope.hash:
+            raise Refusal("fork", f"We have another envelope at position {envelope.position}.")
         return self._answers[envelope.hash]

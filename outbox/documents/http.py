@@ -6,7 +6,7 @@ from typing import Any
 
 from outbox.documents import wire
 from outbox.documents.models.peers import Setback
-from outbox.documents.protocol import Frame, Hello, Parcel, Refusal, Request, one_line
+from outbox.documents.protocol import Frame, Hello, Parcel, Query, Refusal, Request, one_line
 from outbox.documents.transport import Receipt
 from outbox.errors import UnusableRemote
 from outbox.models import Remote
@@ -15,7 +15,9 @@ from outbox.transport.client import client_for
 from outbox.transport.reply import Cause, Reply
 
 
-def signed(request: Request, *, sender: str, recipient: str, keys: Sequence[str]) -> tuple[bytes, dict[str, str]]:
+def signed(
+    request: Request | Query, *, sender: str, recipient: str, keys: Sequence[str]
+) -> tuple[bytes, dict[str, str]]:
     """A request's body and headers."""
     body = wire.dump(request, sender=sender, recipient=recipient)
     headers = signing.webhook_headers(wire.REQUEST_ID + secrets.token_hex(16), body, keys)
@@ -39,11 +41,14 @@ class HttpTransport:
     def send_frame(self, frame: Frame) -> Receipt:
         return self._post(frame)
 
-    def _post(self, request: Request) -> Receipt:
+    def query(self, request: Query) -> Receipt:
+        return self._post(request)
+
+    def _post(self, request: Request | Query) -> Receipt:
         keys = self.endpoint.signing_secrets
         body, headers = signed(request, sender=self.node, recipient=self.peer_node, keys=keys)
         client = client_for(self.endpoint)
-        reply = client.request("POST", wire.path_of(request), body=body, headers=headers)
+        reply = client.request("POST", wire.path_of(request), body=body, headers=headers, limit=wire.MAX_BODY_BYTES)
         # The id is new each time, so no earlier reply, and no request, can be mistaken for the reply to this one.
         is_ours = reply.headers.get("webhook-id") == wire.REPLY_ID + headers["webhook-id"]
         if not (is_ours and signing.is_signed(reply.headers, reply.body, keys)):
@@ -53,6 +58,8 @@ class HttpTransport:
             fields = wire.load_object(reply.body)
             if "error" in fields:
                 return Receipt(error=self._quote(fields), refusal=str(fields["error"]), reply=reply)
+            if isinstance(request, Query):
+                return Receipt(found=wire.load_found(request, fields), reply=reply)
             return Receipt(answers=wire.load_reply(request, fields), reply=reply)
         except Refusal as fault:
             return Receipt(error=f"The reply is malformed. {fault.message}", reply=reply)

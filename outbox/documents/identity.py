@@ -1,6 +1,6 @@
 """Which remotes are peers, and the node names that they use. A remote's own name can change."""
 
-from django.db.models import Exists, OuterRef, Q
+from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from outbox.documents.models import Document, Envelope
 from outbox.documents.options import options
@@ -17,11 +17,21 @@ def is_peer(remote: Remote) -> bool:
     return Document.objects.filter(peer=remote).exclude(proposed_here=False, state=State.DECLINED).exists()
 
 
-def node_of(peer: Remote) -> str:
-    """The name to propose to: that of the newest document which the peer is known to have, or else the remote's."""
+def known_to(peer: Remote) -> QuerySet[Document]:
+    """The documents that the peer is known to have had."""
     answered = Envelope.objects.filter(document=OuterRef("pk"), answered_at__isnull=False)
-    known = ~Q(proposed_here=True, state__in=[State.PROPOSED, State.CLOSED]) | Exists(answered)
-    return Document.objects.filter(known, peer=peer).values_list("peer_node", flat=True).last() or peer.name
+    known = ~Q(proposed_here=True, state__in=[State.PROPOSED, State.CLOSED], proof="") | Exists(answered)
+    return Document.objects.filter(known, peer=peer)
+
+
+def names_for(peer: Remote) -> tuple[str, str]:
+    """Our name and the peer's in the newest document that it has, or else our NODE and the remote's name."""
+    return known_to(peer).values_list("node", "peer_node").last() or (options().node or "", peer.name)
+
+
+def node_of(peer: Remote) -> str:
+    """The name to propose to."""
+    return names_for(peer)[1]
 
 
 def remotes_known_as(node: str) -> list[Remote]:

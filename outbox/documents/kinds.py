@@ -1,8 +1,9 @@
-"""Documents as a kind of work. One task is a visit to a peer, which carries what is due of several documents."""
+"""The kinds of work: visits to a peer, which carry what is due of several documents, and repairs."""
 
 import random
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
@@ -12,11 +13,12 @@ from django.db.models import F
 from outbox.core import sql
 from outbox.core.backoff import RetryPolicy
 from outbox.core.leases import write
-from outbox.documents import identity, peers, queue, reasons, recording, states
-from outbox.documents.models import Document, Envelope
+from outbox.core.outcomes import Done
+from outbox.documents import fetching, identity, peers, queue, reasons, recording, states
+from outbox.documents.models import Document, Envelope, Repair
 from outbox.documents.visits import Batch, Visit
 from outbox.engine.kinds import Kind, Reason, Try, Turn, register
-from outbox.engine.results import Result
+from outbox.engine.results import Failure, Result
 from outbox.models import Remote
 from outbox.transport.client import Client
 
@@ -101,6 +103,36 @@ class Documents(Kind[Document]):
 
     def blocked_by(self, document: Document) -> Reason | None:
         return reasons.blocked_by(document)
+
+
+@register
+class Repairs(Kind[Repair]):
+    """Its turns lock no document. A repair locks its own in `perform`, to store what it has fetched."""
+
+    name, model, job = "repairs", Repair, queue.DELIVER
+    retry = RetryPolicy(base=1, cap=600)
+
+    def perform(self, repair: Repair, client: Client) -> Result:
+        result = fetching.run(repair)
+        if result.failure and not repair.document_id:
+            # Nothing is known to be owed to this peer, so a comparison that fails does not show it as down.
+            return replace(result, failure=Failure.LOCAL)
+        return result
+
+    def apply(self, turn: Turn, tries: Sequence[Try[Repair]]) -> None:
+        for each in tries:
+            document, result = each.row.document, each.result
+            each.counted_as = "fetched" if document and not result.failure else ""
+            if document is None or result is fetching.IMPOSSIBLE or (result.failure and document.is_over):
+                # Whatever has come of these, they are not tried again until the next comparison or refusal.
+                each.outcome, each.entries = Done(), []
+            if not each.is_leased:
+                continue
+            changes = each.row.outcome_changes(each.outcome, turn.now)
+            if isinstance(each.outcome, Done):
+                step = None if result.failure else result.data
+                changes |= {"attempts": 0, "due_at": step and turn.now} | vars(step or fetching.START)
+            Repair.objects.filter(pk=each.row.pk).update(**changes)
 
 
 def _lock(turn: Turn, pks: list[int]) -> dict[int, Document]:

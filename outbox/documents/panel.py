@@ -4,7 +4,7 @@ from django.db.models import Q
 from django.utils.translation import gettext_lazy as _
 
 from outbox.documents.models import Delivery, Document, Envelope, Session
-from outbox.documents.models.log import FAILING, STALLED
+from outbox.documents.models.log import FAILING, STALLED, UNHEALED
 from outbox.monitoring.panels import Figure, Panel, Trouble
 from outbox.monitoring.retention import Trimmer
 
@@ -38,13 +38,22 @@ DOCUMENTS = Panel(
         Trouble(
             name="failing",
             title=_("Failing documents"),
-            rows=lambda: Document.objects.filter(FAILING).exclude(STALLED),
+            rows=lambda: Document.objects.filter(FAILING).exclude(STALLED).exclude(UNHEALED),
             remote="peer",
             since="setback_at",
             why=lambda document: f"{document.get_setback_display()}: {document.last_error}",
             advice=_("They are still being tried. Check the peer's URL, name and secret, and retry them."),
-            # A failed look-up is repeated quickly at first, so five failures may be only a few seconds' worth.
+            # A failed look-up is repeated quickly at first, so eight failures may be only a few seconds' worth.
             alert_after=120,
+        ),
+        Trouble(
+            name="unhealed",
+            title=_("Documents that cannot heal"),
+            rows=lambda: Document.objects.filter(UNHEALED).exclude(STALLED).select_related("repair"),
+            remote="peer",
+            since="repair__requested_at",
+            why=lambda document: document.repair.last_error if hasattr(document, "repair") else "",
+            advice=_("They lack something that the peer has, and are still being tried. Each says what is wrong."),
         ),
     ],
     figures=[

@@ -2,15 +2,17 @@
 
 import hashlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from uuid import UUID
 
 from outbox.documents.errors import InvalidDocument
 
-__all__ = ["Hello", "LateAnswer", "Parcel", "Proposal", "Refusal", "Seal", "Update"]
+__all__ = ["Compare", "Fetch", "Hello", "LateAnswer", "Parcel", "Proposal", "Refusal", "Seal", "Update"]
 
 MAX_UPDATE_BYTES = 1024 * 1024
 MAX_PARCEL = 100
+# The most documents or envelopes in the reply to a query.
+MAX_PAGE = 200
 # Of a title, and of a reason.
 MAX_CHARACTERS = 200
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -28,12 +30,18 @@ def clean_title(title: object) -> str:
 
 
 @dataclass(frozen=True)
-class Admit:
+class _Proven:
+    # Set only between peers: a proof, for whoever gives the answer, that the answer is theirs.
+    proof: str = field(default="", kw_only=True, compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Admit(_Proven):
     """Yes, to a proposal or to an envelope."""
 
 
 @dataclass(frozen=True)
-class Reject:
+class Reject(_Proven):
     """No, for good. The peer is told the first 200 characters of the reason, as one line."""
 
     reason: str = ""
@@ -66,6 +74,8 @@ class Update:
     previous: str
     hash: str
     update: bytes
+    id: str = ""
+    proof: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +92,7 @@ class Proposal:
     session: UUID
     document: UUID
     title: str
+    proof: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +109,67 @@ class Seal:
     session: UUID
 
 
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """How far one side has got with a document, in its own terms: `node` is its name, and `proof` is its proof."""
+
+    document: UUID
+    title: str
+    node: str
+    peer_node: str
+    proof: str
+    peer_proof: str
+    # The position of its last envelope that the other side has taken, and that of the last which it has received.
+    sent: int
+    received: int
+    # Of the last that it has received.
+    hash: str
+    id: str
+    # How many of its own await an answer, and how many of the other side's have yet to hear one from it.
+    awaiting: int
+    undecided: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compare:
+    """Asks for a Listing of the shared documents."""
+
+    after: int
+    # A recipient that has forgotten all of them can tell by this that the sender is a peer.
+    newest: Summary | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Listing:
+    documents: tuple[Summary, ...]
+    # The `after` for the rest, or 0.
+    next: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fetch:
+    """Asks for a Page of the envelopes that one node has sent."""
+
+    document: UUID
+    sender: str
+    after: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Copy:
+    envelope: Update
+    answer: Answer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Page:
+    copies: tuple[Copy, ...]
+    more: bool
+    closed: bool
+
+
+Query = Compare | Fetch
+Found = Listing | Page
 Frame = Proposal | LateAnswer | Seal
 Request = Hello | Parcel | Frame
 

@@ -1,6 +1,9 @@
 """What an application writes and reads. None of it uses the network."""
 
+import heapq
+import secrets
 from collections.abc import Iterator
+from itertools import islice
 
 from django.db.models import Q
 
@@ -76,6 +79,8 @@ def publish(document: Document, update: bytes) -> Envelope:
             previous=previous,
             hash=protocol.digest(row.uid, row.node, last + 1, previous, update),
             update=update,
+            uid=secrets.token_hex(16),
+            sequence=states.next_sequence(row),
             state=Envelope.State.PENDING,
             line=Envelope.Queue.READY,
             due_at=now,
@@ -86,17 +91,38 @@ def publish(document: Document, update: bytes) -> Envelope:
     return envelope
 
 
-def updates(document: Document) -> Iterator[bytes]:
-    """Ours that the peer has not rejected, and the peer's that we have admitted, in the order of their arrival here."""
-    return _updates(states.checked(document))
+class Updates(Iterator[bytes]):
+    """The updates that were in a log at one moment. `cursor` marks that moment."""
+
+    def __init__(self, pks: list[int], cursor: int) -> None:
+        self._updates, self.cursor = self._read(iter(pks)), cursor
+
+    def __next__(self) -> bytes:
+        return next(self._updates)
+
+    @staticmethod
+    def _read(pks: Iterator[int]) -> Iterator[bytes]:
+        while chunk := list(islice(pks, CHUNK)):
+            found = dict(Envelope.objects.filter(pk__in=chunk).values_list("pk", "update"))
+            yield from (bytes(found[pk]) for pk in chunk)
 
 
-def _updates(document: Document) -> Iterator[bytes]:
+def updates(document: Document, *, after: int | None = None) -> Updates:
+    """Ours that the peer has not rejected, and the peer's that we have admitted.
+
+    With the `cursor` of an earlier result as `after`, only those that have joined the log since, in that order.
+    """
     counted = Q(direction=Envelope.Direction.OUT) & ~Q(state="rejected") | Q(state="admitted")
-    rows, last = Envelope.objects.filter(counted, document=document).order_by("pk").values_list("pk", "update"), 0
-    while chunk := list(rows.filter(pk__gt=last)[:CHUNK]):
-        last = chunk[-1][0]
-        yield from (bytes(update) for _pk, update in chunk)
+    rows = Envelope.objects.filter(counted, document=states.checked(document))
+    if after is None:
+        found = list(rows.order_by("position").values_list("pk", "sequence", "direction"))
+        # In the order of arrival, but each sender's in its own order, which differs after healing.
+        found = list(heapq.merge(*([each for each in found if each[2] == side] for side in Envelope.Direction.values)))
+    elif type(after) is int and 0 <= after < 2**63:
+        found = list(rows.filter(sequence__gt=after).order_by("sequence").values_list("pk", "sequence", "direction"))
+    else:
+        raise InvalidDocument(f"after must be the cursor of an earlier result, not {after!r:.80}.")
+    return Updates([each[0] for each in found], max((each[1] or 0 for each in found), default=after or 0))
 
 
 def decide(envelope: Envelope, answer: Final) -> bool:

@@ -16,6 +16,12 @@ State, Queue = Document.State, Envelope.Queue
 def of_document(document: Document) -> Reason:
     if document.state == State.STALLED:
         return _("%(reason)s Sending and publishing have stopped.") % {"reason": document.reason}, None
+    repair = getattr(document, "repair", None)
+    if repair and repair.due_at and not (document.is_over or of_remote(document.peer)):
+        if repair.last_error:
+            values = {"error": repair.last_error.rstrip("."), "time": moment(repair.due_at)}
+            return _("Healing failed: %(error)s. The next try is at %(time)s.") % values, None
+        return _("Fetching whatever the peer has of it that we lack."), None
     return of_row(document)
 
 
@@ -36,7 +42,7 @@ def blocked_by(document: Document) -> Reason | None:
 
 def of_envelope(envelope: Envelope) -> Reason:
     if envelope.state == Envelope.State.UNDECIDED:
-        return _("Waiting for the application to admit or reject it."), None
+        return _("Waiting for the application or staff to admit or reject it."), None
     if envelope.due_at is None:
         is_refused = envelope.last_error and envelope.answered_at
         return (_("The peer refused our answer: %s") % envelope.last_error if is_refused else envelope.reason), None

@@ -3,23 +3,22 @@
 from collections.abc import Sequence
 from uuid import UUID
 
-from django.db import IntegrityError, transaction
+from django.db import transaction
 
 from outbox.core import clock, db, log, sql
 from outbox.core.budget import Budget
-from outbox.core.leases import write
-from outbox.documents import hooks, identity, peers, protocol, queue, states
+from outbox.documents import comparing, identity, judging, peers, proofs, protocol, queue, repairs, states
 from outbox.documents.errors import AlreadyAnswered
 from outbox.documents.models import Delivery, Document, Envelope, Session
-from outbox.documents.protocol import Admit, Answer, Later, Refusal, Reject, Request
-from outbox.documents.publishing import clean_ack_timeout
+from outbox.documents.options import options
+from outbox.documents.protocol import Admit, Answer, Found, Query, Refusal, Reject, Request
 from outbox.engine.cluster import wake
 from outbox.models import Remote
 
-__all__ = ["receive"]
+__all__ = ["query", "receive"]
 
-# Seconds after which the rest of a parcel is left for another request, since the document is locked meanwhile.
-JUDGING = 0.5
+# Another peer's document gets the same refusal, so that its existence is not revealed.
+_UNKNOWN = ("unknown_document", "We share no such document.")
 
 
 def receive(peer: Remote, node: str, request: Request, *, peer_node: str | None = None) -> list[Answer]:
@@ -27,19 +26,53 @@ def receive(peer: Remote, node: str, request: Request, *, peer_node: str | None 
 
     `peer_node` is the name that the sender gave, which may differ from that of a remote that has been renamed.
     """
-    if not identity.is_peer(peer):
-        raise Refusal("unauthorized", f"This remote is not a peer of {node}, which must list it in OUTBOX['PEERS'].")
+    _check_peer(peer, node)
     answers = []
     if not isinstance(request, protocol.Hello):
-        with db.write_transaction():
-            states.limit_lock_waits()
-            answers = _take(peer, node, peer_node, request)
+        try:
+            with db.write_transaction():
+                states.limit_lock_waits()
+                answers = _take(peer, node, peer_node, request)
+        except Refusal as refusal:
+            if refusal.code in {"unknown_document", *repairs.SIGNS_OF_LOSS}:
+                # It may be we who have been restored. With no document, all are compared.
+                repairs.request(peer, _find(peer, node, vars(request)["document"]))
+            raise
+    _note_heard(peer, node)
+    return answers
+
+
+def query(peer: Remote, node: str, request: Query) -> Found:
+    """Like `receive`, for a Compare or a Fetch. Returns what the reply carries."""
+    if (newest := getattr(request, "newest", None)) and options().peers is None and not identity.is_peer(peer):
+        # We may have forgotten the very documents that made it a peer.
+        comparing.recover(peer, newest, as_proposal=False)
+        if identity.is_peer(peer):
+            repairs.request(peer)
+    _check_peer(peer, node)
+    _note_heard(peer, node)
+    if isinstance(request, protocol.Compare):
+        return comparing.listing_for(peer, request.after)
+    if (document := _find(peer, node, request.document)) is None:
+        raise Refusal(*_UNKNOWN)
+    return comparing.page_of(document, comparing.OUT if request.sender == node else comparing.IN, request.after)
+
+
+def _check_peer(peer: Remote, node: str) -> None:
+    if not identity.is_peer(peer):
+        raise Refusal("unauthorized", f"This remote is not a peer of {node}, which must list it in OUTBOX['PEERS'].")
+
+
+def _note_heard(peer: Remote, node: str) -> None:
     try:
         peers.heard_from(peer, node)
     except db.UNAVAILABLE as error:
         # The request is committed, so it must still be answered. Our own backoffs just run their course.
         log.warning("database.unavailable", error=str(error))
-    return answers
+
+
+def _find(peer: Remote, node: str, uid: UUID) -> Document | None:
+    return Document.objects.filter(uid=uid, peer=peer, node=node).first()
 
 
 def _take(peer: Remote, node: str, peer_node: str | None, request: protocol.Parcel | protocol.Frame) -> list[Answer]:
@@ -54,8 +87,7 @@ def _take(peer: Remote, node: str, peer_node: str | None, request: protocol.Parc
         return [_take_proposal(peer, node, peer_node or identity.node_of(peer), request, session)]
     document = _lock(peer, node, request.document)
     if document is None:
-        # Another peer's document gets the same refusal, so that its existence is not revealed.
-        raise Refusal("unknown_document", "We share no such document.")
+        raise Refusal(*_UNKNOWN)
     if isinstance(request, protocol.Parcel):
         return _take_parcel(document, request, session)
     _take_answer(document, request, session)
@@ -78,46 +110,31 @@ def _save_deliveries(session: Session, kind: str, document: Document, envelopes:
 
 
 def _take_proposal(peer: Remote, node: str, peer_node: str, proposal: protocol.Proposal, session: Session) -> Answer:
-    try:
-        # The unique id is what makes two copies of a proposal wait for each other.
-        with transaction.atomic():
-            document = Document.objects.create(
-                uid=proposal.document,
-                title=proposal.title,
-                peer=peer,
-                node=node,
-                peer_node=peer_node,
-                proposed_here=False,
-                state=Document.State.ACTIVE,
-            )
-    except IntegrityError:
-        known = _lock(peer, node, proposal.document)
-        if known is None or known.proposed_here or known.title != proposal.title:
-            raise Refusal("conflict", "That id belongs to another document.") from None
-        return Reject(known.reason) if known.state == Document.State.DECLINED else Admit()
-    _save_deliveries(session, Delivery.Kind.PROPOSAL, document, [None])
-    answer = hooks.judge_proposal(document)
-    ack_timeout = clean_ack_timeout(document.ack_timeout)
-    # The hook may have published to it, or closed it.
-    document = states.lock(document)
-    write(document, ack_timeout=ack_timeout)
-    if isinstance(answer, Reject) or not document.is_over:
-        states.answer_proposal(document, answer)
-    queue.reschedule(document)
-    return answer
+    names = {"node": node, "peer_node": peer_node}
+    answer = judging.take_document(
+        Document(uid=proposal.document, title=proposal.title, peer=peer, proof=proposal.proof, **names)
+    )
+    document = _lock(peer, node, proposal.document)
+    if document is None or document.proposed_here or document.title != proposal.title:
+        raise Refusal("conflict", "That id belongs to another document.")
+    if answer:
+        _save_deliveries(session, Delivery.Kind.PROPOSAL, document, [None])
+    if document.state == Document.State.DECLINED:
+        return Reject(document.reason)
+    # Only a peer that sends proofs keeps ours.
+    return Admit(proof=proposal.proof and proofs.of_document(document))
 
 
 def _take_parcel(document: Document, parcel: protocol.Parcel, session: Session) -> list[Answer]:
-    known_envelopes, budget = _check(document, parcel), Budget(JUDGING)
+    known_envelopes, budget = _check(document, parcel), Budget(judging.JUDGING)
     answers: list[Answer] = []
     stored: list[Envelope] = []
     for update in parcel.envelopes:
         known = known_envelopes.get(update.position)
         if known and known.state != Envelope.State.ABANDONED:
-            answers.append(known.answer)
+            answers.append(proofs.answer_of(known) if update.proof else known.answer)
             continue
-        # Read again, since the gate may have closed it.
-        if document.is_over or (stored and hooks.has_gate() and states.lock(document).is_over):
+        if document.is_over:
             if not answers:
                 raise Refusal("closed", "The document is closed.")
             break
@@ -125,7 +142,7 @@ def _take_parcel(document: Document, parcel: protocol.Parcel, session: Session) 
             break
         try:
             with transaction.atomic():
-                envelope = _judge(document, update)
+                judging.ask_gate(document, envelope := judging.store(document, update))
         except Exception:
             if not answers:
                 raise
@@ -133,7 +150,7 @@ def _take_parcel(document: Document, parcel: protocol.Parcel, session: Session) 
             log.exception("documents.receive_failed", peer=document.peer.name)
             break
         stored.append(envelope)
-        answers.append(envelope.answer)
+        answers.append(proofs.answer_of(envelope) if update.proof else envelope.answer)
     _save_deliveries(session, Delivery.Kind.ENVELOPE, document, stored)
     return answers
 
@@ -152,7 +169,7 @@ def _check(document: Document, parcel: protocol.Parcel) -> dict[int, Envelope]:
         if position <= before:
             raise Refusal("malformed", "The positions must rise.")
         before = position
-        if known and known.hash != each.hash:
+        if known and not known.matches(each):
             raise Refusal("fork", f"We have another envelope at position {position}.")
         if known:
             continue
@@ -162,23 +179,6 @@ def _check(document: Document, parcel: protocol.Parcel) -> dict[int, Envelope]:
             raise Refusal("fork", f"Position {position} does not follow the envelope before it.")
         last, last_hash = position, each.hash
     return stored
-
-
-def _judge(document: Document, update: protocol.Update) -> Envelope:
-    envelope = Envelope.objects.create(
-        document=document,
-        direction=Envelope.Direction.IN,
-        state=Envelope.State.UNDECIDED,
-        sender=document.peer_node,
-        **vars(update),
-    )
-    answer = hooks.judge_envelope(envelope)
-    if hooks.has_gate():
-        # The gate may have called decide() on it, and the first answer is final.
-        envelope.refresh_from_db(fields=["state", "reason", "answered_at"])
-    if not (envelope.answered_at or isinstance(answer, Later)):
-        states.answer_envelope(document, envelope, answer)
-    return envelope
 
 
 def _take_answer(document: Document, late: protocol.LateAnswer, session: Session) -> None:

@@ -11,7 +11,7 @@ from outbox.core import clock, log
 from outbox.core.backoff import Backoff
 from outbox.core.leases import WORRYING_ATTEMPTS, from_now, write
 from outbox.core.outcomes import Done, Outcome, Refused, Retry, Wait
-from outbox.documents import peers, queue, states, wire
+from outbox.documents import peers, queue, repairs, states, wire
 from outbox.documents.errors import AlreadyAnswered
 from outbox.documents.models import Delivery, Document, Envelope, Session
 from outbox.documents.models.peers import Setback
@@ -52,6 +52,9 @@ def record(turn: Turn, tries: Sequence[Try[Document]], backoff: Backoff) -> None
         if each.result.failure not in {Failure.LOCAL, Failure.INTERNAL}:
             setback, at = _setback_of(each.result), each.started_at or turn.now
             peers.looked_up(turn.remote, each.task.node, setback, each.result.error, at)
+        if each.result.reply and each.result.reply.status == 401:
+            # It may have been restored, and have forgotten that we are its peer. A comparison shows it that we are.
+            repairs.request(turn.remote)
 
 
 def _setback_of(result: Result) -> Setback | None:
@@ -139,12 +142,13 @@ def _record_send(document: Document, send: Send) -> str:
 
 def _record_refusal(document: Document, send: Send) -> None:
     row, error = send.row, send.receipt.error
+    if send.receipt.refusal in repairs.SIGNS_OF_LOSS:
+        repairs.request(document.peer, document)
     if _is_refused_for_good(send):
         log.warning("documents.answer_refused", document=document.pk, envelope=row.pk, error=error)
         write(row, line="", due_at=None, tried_at=clock.now(), last_error=error)
     elif send.receipt.refusal == "closed" and direction_of(row) != Envelope.Direction.IN:
-        abandoned = states.close(document, f"{document.peer} has closed it.")
-        log.warning("documents.closed_by_peer", document=document.pk, peer=document.peer.name, abandoned=abandoned)
+        states.close_as_peer_has(document)
 
 
 def _is_owed(row: Row, document: Document) -> bool:
@@ -200,7 +204,8 @@ def _entry(send: Send) -> tuple[Outcome, Reply | None]:
         return Refused(error=error) if _is_refused_for_good(send) else Retry(error=error, delay=0), reply
     if reply and send.answer:
         # Its own answer alone, and not those of its whole parcel.
-        reply = replace(reply, excerpt=json.dumps(wire.dump_answer(send.answer)))
+        answer = {name: value for name, value in wire.plain(send.answer).items() if name != "proof"}
+        reply = replace(reply, excerpt=json.dumps(answer))
     return Done(), reply
 
 

@@ -41,6 +41,14 @@ def limit_lock_waits() -> None:
         sql.run("SELECT set_config('lock_timeout', %s, true)", [f"{LOCK_WAIT * 1000:.0f}ms"])
 
 
+def next_sequence(document: Document) -> int:
+    """It follows the clock, so that a cursor from before a restore is still behind all that is added after it."""
+    # Plain SQL, since this runs for every update.
+    table = Envelope._meta.db_table
+    [(last,)] = sql.run(f"SELECT max(sequence) FROM {table} WHERE document_id = %s", [document.pk])
+    return max(int(last or 0) + 1, int(clock.now().timestamp() * 1_000_000))
+
+
 def _set_state(document: Document, state: str, reason: str = "") -> None:
     write(document, state=state, reason=reason, changed_at=clock.now())
 
@@ -51,7 +59,7 @@ def answer_proposal(document: Document, answer: Final) -> None:
         close(document, answer.reason, state=State.DECLINED)
         return
     _set_state(document, State.ACTIVE)
-    write(document, **queue.NO_SETBACK)
+    write(document, proof=answer.proof or document.proof, **queue.NO_SETBACK)
     announce(signals.document_admitted, Document, document=document)
 
 
@@ -69,6 +77,7 @@ def answer_envelope(document: Document, envelope: Envelope, answer: Final) -> bo
         line="",
         due_at=None,
         last_error="",
+        **{"proof": answer.proof} if envelope.is_ours else {"sequence": next_sequence(document)},
     )
     if envelope.is_ours:
         if isinstance(answer, Reject):
@@ -105,3 +114,8 @@ def close(document: Document, reason: str, *, state: str = State.CLOSED) -> int:
     abandoned = unanswered.update(state=Envelope.State.ABANDONED, line="", due_at=None)
     announce(signals.document_closed, Document, document=document)
     return abandoned
+
+
+def close_as_peer_has(document: Document) -> None:
+    abandoned = close(document, f"{document.peer} has closed it.")
+    log.warning("documents.closed_by_peer", document=document.pk, peer=document.peer.name, abandoned=abandoned)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from outbox.documents.protocol import Answer, Frame, Parcel
+from outbox.documents.protocol import Answer, Found, Frame, Parcel
 from outbox.models import Remote
 from outbox.transport.reply import Reply
 
@@ -17,6 +17,8 @@ class Receipt:
 
     # To a proposal, or to a parcel's envelopes from the first on.
     answers: Sequence[Answer] = ()
+    # The reply to a query.
+    found: Found | None = None
     error: str = ""
     # Of a look-up: "away", "unknown" or, if empty, "lookup_failed". Of a send: "away" if the peer has gone.
     setback: str = ""
@@ -27,7 +29,10 @@ class Receipt:
 
 
 class Transport(Protocol):
-    """Made for one visit to a peer, and used on one thread. Each call ends within the remote's timeout."""
+    """Made for one visit to a peer, and used on one thread. Each call ends within the remote's timeout.
+
+    For healing it also needs `query(request) -> Receipt`, which carries a Compare or a Fetch.
+    """
 
     # The name to address. It starts as the remote's, and is set before the first call if the remote has been renamed.
     peer_node: str

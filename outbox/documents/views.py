@@ -17,7 +17,7 @@ from outbox.core import db, log
 from outbox.documents import identity, receiving, wire
 from outbox.documents.models import Document
 from outbox.documents.options import options
-from outbox.documents.protocol import Refusal
+from outbox.documents.protocol import Query, Refusal
 from outbox.errors import InvalidRemote, UnusableRemote
 from outbox.models import Remote
 from outbox.remotes import config
@@ -56,8 +56,11 @@ def endpoint(request: HttpRequest, kind: str) -> HttpResponse:
     try:
         caller = _verify(request)
         asked = wire.load(kind, caller.fields)
-        answers = receiving.receive(caller.peer, caller.node, asked, peer_node=caller.peer_node)
-        content = wire.dump_reply(asked, answers)
+        if isinstance(asked, Query):
+            content = wire.plain(receiving.query(caller.peer, caller.node, asked))
+        else:
+            answers = receiving.receive(caller.peer, caller.node, asked, peer_node=caller.peer_node)
+            content = wire.dump_reply(asked, answers)
     except Refusal as refused:
         refusal = refused
         if caller:

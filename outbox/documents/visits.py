@@ -12,7 +12,7 @@ from outbox.core.budget import Budget
 from outbox.core.connections import borrow
 from outbox.core.leases import LEASE_MARGIN, from_now
 from outbox.core.text import internal_error, storable
-from outbox.documents import peers, protocol, sessions, states
+from outbox.documents import peers, proofs, protocol, sessions, states
 from outbox.documents.models import Document, Envelope, Session
 from outbox.documents.models.peers import Setback
 from outbox.documents.protocol import Admit, Answer, Final, Frame, Parcel
@@ -165,16 +165,12 @@ def _first_parcel(rows: list[Row]) -> list[Row]:
 def _request_for(document: Document, rows: list[Row], session: Session) -> Parcel | Frame:
     first, where = rows[0], {"session": session.uid, "document": document.uid}
     if isinstance(first, Document):
-        return protocol.Proposal(title=first.title, **where)
-    if isinstance(answer := first.answer, Final):
+        return protocol.Proposal(title=first.title, proof=proofs.of_document(first), **where)
+    if isinstance(answer := proofs.answer_of(first), Final):
         return protocol.LateAnswer(position=first.position, hash=first.hash, answer=answer, **where)
     # The updates are read only now, so that a visit has one parcel in memory at a time.
     found = Envelope.objects.filter(pk__in=[row.pk for row in rows]).order_by("position")
-    envelopes = tuple(
-        protocol.Update(position=position, previous=previous, hash=digest, update=bytes(update))
-        for position, previous, digest, update in found.values_list("position", "previous", "hash", "update")
-    )
-    return Parcel(envelopes=envelopes, **where)
+    return Parcel(envelopes=tuple(map(proofs.update_of, found)), **where)
 
 
 def _send(transport: Transport, request: Parcel | Frame) -> Receipt:

@@ -4,12 +4,27 @@ import base64
 import json
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import is_dataclass
 from typing import Any
 from uuid import UUID
 
 from outbox.documents import protocol
 from outbox.documents.errors import InvalidDocument
-from outbox.documents.protocol import MAX_CHARACTERS, MAX_UPDATE_BYTES, Admit, Answer, Later, Refusal, Reject, Request
+from outbox.documents.protocol import (
+    MAX_CHARACTERS,
+    MAX_PAGE,
+    MAX_UPDATE_BYTES,
+    Admit,
+    Answer,
+    Found,
+    Later,
+    Query,
+    Refusal,
+    Reject,
+    Request,
+)
+from outbox.errors import InvalidRemote
+from outbox.remotes.config import check_name
 
 # The largest update in base64, with room for an encoder that escapes its slashes.
 MAX_BODY_BYTES = 2 * 1024 * 1024
@@ -24,36 +39,52 @@ TYPES: dict[type, str] = {
     protocol.Parcel: "envelopes",
     protocol.LateAnswer: "answer",
     protocol.Seal: "seal",
+    protocol.Compare: "compare",
+    protocol.Fetch: "fetch",
 }
 _ANSWERS: dict[type, str] = {Admit: "admitted", Reject: "rejected", Later: "later"}
 _UUID = r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 _HASH = r"[0-9a-f]{64}"
 
 
-def path_of(request: Request) -> str:
+def path_of(request: Request | Query) -> str:
     return f"/v1/{TYPES[type(request)]}"
 
 
-def dump(request: Request, *, sender: str, recipient: str) -> bytes:
-    fields: dict[str, Any] = {"type": TYPES[type(request)], "from": sender, "to": recipient}
-    for name, value in vars(request).items():
-        if name == "answer":
-            fields |= dump_answer(value)
-        elif name == "envelopes":
-            fields[name] = [vars(each) | {"update": base64.b64encode(each.update).decode()} for each in value]
-        else:
-            fields[name] = str(value) if isinstance(value, UUID) else value
-    return json.dumps(fields).encode()
+def dump(request: Request | Query, *, sender: str, recipient: str) -> bytes:
+    return json.dumps({"type": TYPES[type(request)], "from": sender, "to": recipient, **plain(request)}).encode()
 
 
-def dump_answer(answer: Answer) -> dict[str, str]:
-    return {"answer": _ANSWERS[type(answer)], **vars(answer)}
+def plain(value: Any) -> Any:
+    """A value of the protocol, for JSON. An answer's fields join those of its owner. Empty options are left out."""
+    if isinstance(value, tuple | list):
+        return [plain(each) for each in value]
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    if not is_dataclass(value):
+        return str(value) if isinstance(value, UUID) else value
+    fields = {name: plain(each) for name, each in vars(value).items() if each or name not in {"id", "proof", "newest"}}
+    if isinstance(value, Answer):
+        return {"answer": _ANSWERS[type(value)], **fields}
+    answer = fields.pop("answer", {})
+    return fields | answer
 
 
 def dump_reply(request: Request, answers: Sequence[Answer]) -> dict[str, Any]:
     if isinstance(request, protocol.Parcel):
-        return {"answers": [dump_answer(each) for each in answers]}
-    return dump_answer(answers[0]) if answers else {}
+        return {"answers": plain(list(answers))}
+    return dict(plain(answers[0])) if answers else {}
+
+
+def load_found(query: Query, fields: Mapping[str, Any]) -> Found:
+    if isinstance(query, protocol.Compare):
+        summaries = tuple(map(_summary, _objects(fields, "documents", MAX_PAGE, least=0)))
+        return protocol.Listing(documents=summaries, next=_number(fields, "next"))
+    copies = tuple(
+        protocol.Copy(envelope=_envelope(_object(each, "envelope")), answer=_answer(each))
+        for each in _objects(fields, "copies", MAX_PAGE, least=0)
+    )
+    return protocol.Page(copies=copies, more=fields.get("more") is True, closed=fields.get("closed") is True)
 
 
 def load_reply(request: Request, fields: Mapping[str, Any]) -> list[Answer]:
@@ -73,23 +104,24 @@ def load_object(body: bytes) -> dict[str, Any]:
     return fields
 
 
-def load(kind: str, fields: Mapping[str, Any]) -> Request:
+def load(kind: str, fields: Mapping[str, Any]) -> Request | Query:
     """A request whose sender has been verified. Fields that we do not know are ignored."""
     if fields.get("type") != kind:
         raise _malformed("type", f"{kind!r}, as in the path")
     if kind == "hello":
         return protocol.Hello()
-    session = UUID(_text(fields, "session", _UUID, "a UUID in lower case"))
+    if kind == "compare":
+        newest = _summary(_object(fields, "newest")) if "newest" in fields else None
+        return protocol.Compare(after=_number(fields, "after"), newest=newest)
+    if kind == "fetch":
+        sender, after = _node(fields, "sender"), _number(fields, "after")
+        return protocol.Fetch(document=_uuid(fields, "document"), sender=sender, after=after)
+    session = _uuid(fields, "session")
     if kind == "seal":
         return protocol.Seal(session=session)
-    document = UUID(_text(fields, "document", _UUID, "a UUID in lower case"))
+    document = _uuid(fields, "document")
     if kind == "proposal":
-        try:
-            return protocol.Proposal(
-                session=session, document=document, title=protocol.clean_title(fields.get("title"))
-            )
-        except InvalidDocument as error:
-            raise Refusal("malformed", str(error)) from None
+        return protocol.Proposal(session=session, document=document, title=_title(fields), proof=_proof(fields))
     if kind == "envelopes":
         envelopes = tuple(map(_envelope, _objects(fields, "envelopes", protocol.MAX_PARCEL)))
         return protocol.Parcel(session=session, document=document, envelopes=envelopes)
@@ -100,16 +132,60 @@ def load(kind: str, fields: Mapping[str, Any]) -> Request:
     return protocol.LateAnswer(session=session, document=document, answer=answer, **_position_and_hash(fields))
 
 
+def _summary(fields: Mapping[str, Any]) -> protocol.Summary:
+    values: dict[str, Any] = {name: _number(fields, name) for name in ("sent", "received", "awaiting", "undecided")}
+    values |= {name: _node(fields, name) for name in ("node", "peer_node")}
+    values |= {name: _proof(fields, name) for name in ("proof", "peer_proof")}
+    values |= {"hash": _hash_or_empty(fields, "hash"), "id": _id(fields)}
+    return protocol.Summary(document=_uuid(fields, "document"), title=_title(fields), **values)
+
+
 def _envelope(fields: Mapping[str, Any]) -> protocol.Update:
-    previous = _text(fields, "previous", f"({_HASH})?", "64 hex digits in lower case, or empty")
-    return protocol.Update(previous=previous, update=_update(fields.get("update")), **_position_and_hash(fields))
+    values = {"previous": _hash_or_empty(fields, "previous"), "id": _id(fields), "proof": _proof(fields)}
+    return protocol.Update(update=_update(fields.get("update")), **values | _position_and_hash(fields))
 
 
 def _position_and_hash(fields: Mapping[str, Any]) -> dict[str, Any]:
-    position = fields.get("position")
-    if type(position) is not int or not 1 <= position <= MAX_POSITION:
-        raise _malformed("position", "a whole number from 1")
+    position = _number(fields, "position", least=1)
     return {"position": position, "hash": _text(fields, "hash", _HASH, "64 hex digits in lower case")}
+
+
+def _hash_or_empty(fields: Mapping[str, Any], name: str) -> str:
+    return _text(fields, name, f"({_HASH})?", "64 hex digits in lower case, or empty")
+
+
+def _uuid(fields: Mapping[str, Any], name: str) -> UUID:
+    return UUID(_text(fields, name, _UUID, "a UUID in lower case"))
+
+
+def _id(fields: Mapping[str, Any]) -> str:
+    return _text(fields, "id", "[0-9a-f]{32}", "32 hex digits in lower case") if "id" in fields else ""
+
+
+def _proof(fields: Mapping[str, Any], name: str = "proof") -> str:
+    return _text(fields, name, "[!-~]{0,200}", "up to 200 visible ASCII characters") if name in fields else ""
+
+
+def _number(fields: Mapping[str, Any], name: str, least: int = 0) -> int:
+    number = fields.get(name)
+    if type(number) is not int or not least <= number <= MAX_POSITION:
+        raise _malformed(name, f"a whole number from {least}")
+    return number
+
+
+def _node(fields: Mapping[str, Any], name: str) -> str:
+    try:
+        check_name(node := _text(fields, name, ".+", "a node's name"))
+    except InvalidRemote:
+        raise _malformed(name, "a node's name") from None
+    return node
+
+
+def _title(fields: Mapping[str, Any]) -> str:
+    try:
+        return protocol.clean_title(fields.get("title"))
+    except InvalidDocument as error:
+        raise Refusal("malformed", str(error)) from None
 
 
 def _answer(fields: Mapping[str, Any]) -> Answer:
@@ -117,16 +193,22 @@ def _answer(fields: Mapping[str, Any]) -> Answer:
     if answer not in _ANSWERS.values():
         raise _malformed("answer", "'admitted', 'rejected' or 'later'")
     if answer != "rejected":
-        return Admit() if answer == "admitted" else Later()
+        return Admit(proof=_proof(fields)) if answer == "admitted" else Later()
     if not isinstance(reason, str | None):
         raise _malformed("reason", "text")
-    return Reject(reason or "")
+    return Reject(reason or "", proof=_proof(fields))
 
 
-def _objects(fields: Mapping[str, Any], name: str, most: int) -> list[dict[str, Any]]:
+def _object(fields: Mapping[str, Any], name: str) -> dict[str, Any]:
+    if not isinstance(value := fields.get(name), dict):
+        raise _malformed(name, "an object")
+    return value
+
+
+def _objects(fields: Mapping[str, Any], name: str, most: int, least: int = 1) -> list[dict[str, Any]]:
     value = fields.get(name)
-    if not (isinstance(value, list) and 0 < len(value) <= most and all(isinstance(each, dict) for each in value)):
-        raise _malformed(name, f"a list of 1 to {most} objects")
+    if not (isinstance(value, list) and least <= len(value) <= most and all(isinstance(each, dict) for each in value)):
+        raise _malformed(name, f"a list of {least} to {most} objects")
     return value
 
 

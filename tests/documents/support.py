@@ -11,7 +11,7 @@ from outbox.core import log
 from outbox.core.budget import Budget
 from outbox.documents import api, protocol
 from outbox.documents.jobs import JOBS
-from outbox.documents.models import Envelope
+from outbox.documents.models import Envelope, Repair
 from tests.support.helpers import fresh, seconds_until
 
 
@@ -59,7 +59,9 @@ def stall(document, peer, clock):
 
 
 def everything():
-    return {model: list(model.objects.values()) for model in apps.get_app_config("outbox_documents").get_models()}
+    """But for repairs, which a refusal may start."""
+    models = apps.get_app_config("outbox_documents").get_models()
+    return {model: list(model.objects.values()) for model in models if model is not Repair}
 
 
 def events(caplog):

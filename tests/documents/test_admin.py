@@ -9,12 +9,12 @@ from django.core.management import CommandError
 
 from outbox import api as outbox
 from outbox.documents import api, protocol
-from outbox.documents.admin import documents as document_admin
+from outbox.documents.admin import base as document_admin
 from outbox.documents.models import Document
 from outbox.documents.panel import PANELS
 from outbox.models import Attempt, AuditEntry
 from outbox.monitoring import groups
-from tests.documents.support import deliver, publish, stall
+from tests.documents.support import asked, deliver, publish, stall
 from tests.support.helpers import command, fresh
 from tests.support.pages import MARKUP, act, confirm, page, row_url
 
@@ -50,7 +50,7 @@ def test_every_waiting_row_says_why(client, root, paris, clock, declare):
     declare("paris", SIGNING_SECRETS=[])
     retry_with()
     says(document, "The document has no peer: paris cannot be a peer: it has no signing secret.")
-    assert [list(trouble.rows()) for trouble in PANELS[0].troubles] == [[], [document]]
+    assert [list(trouble.rows()) for trouble in PANELS[0].troubles] == [[], [document], []]
     declare("paris", SIGNING_SECRETS=[paris.secret])
     paris.gate = api.Later()
     retry_with()
@@ -58,7 +58,7 @@ def test_every_waiting_row_says_why(client, root, paris, clock, declare):
 
     api.gate(lambda envelope: api.Later())
     theirs = paris.publish(document, b"theirs")
-    says(theirs, "Waiting for the application to admit or reject it.")
+    says(theirs, "Waiting for the application or staff to admit or reject it.")
     assert [figure.rows().count() for figure in PANELS[0].figures] == [0, 1]
     api.decide(theirs, api.Admit())
     outbox.set_mode("paris", "paused", actor="ada")
@@ -72,7 +72,7 @@ def test_every_waiting_row_says_why(client, root, paris, clock, declare):
     deliver()
     says(document, "Envelope 1 reached paris 5 times, and has no answer 600 s after the last.")
     says(second, "Its document is stalled.")
-    assert [list(trouble.rows()) for trouble in PANELS[0].troubles] == [[document], []]
+    assert [list(trouble.rows()) for trouble in PANELS[0].troubles] == [[document], [], []]
     assert PANELS[0].owed().filter(PANELS[0].waiting()).count() == 0
     assert re.search("Present when looked up at.*Last heard from at", text := page(client, row_url(document)))
     assert ("The transport opened it." in text, "The peer opened it. 1 delivery." in text) == (True, True)
@@ -119,25 +119,25 @@ def test_an_action_covers_only_the_documents_that_it_counted_and_acts_once(
     else:
         # It is due, so there is no wait to end.
         publish(other, 1)
-    asked = act(client, DOCUMENTS, action, document, other, select_across=1)
-    assert " 1 " in asked.context["title"]
+    question = act(client, DOCUMENTS, action, document, other, select_across=1)
+    assert " 1 " in question.context["title"]
     paris.receiver.script(paris, 500)
     deliver()
     late = paris.propose("Late")
     if action == "resume":
         api.retry(other, actor="bob")
         stall(other, paris, clock)
-    assert "1 document " in confirm(client, asked, reason="Why").text
-    assert "already been confirmed" in confirm(client, asked, reason="Why").text
+    assert "1 document " in confirm(client, question, reason="Why").text
+    assert "already been confirmed" in confirm(client, question, reason="Why").text
     acted_on = AuditEntry.objects.filter(actor=root.email).values_list("subject_id", flat=True)
     assert (list(acted_on), fresh(late).state) == ([document.pk], "active")
 
 
 def test_closing_asks_again_if_the_stalled_document_has_recovered(client, root, document, paris, clock):
     envelope = stall(document, paris, clock)
-    asked = act(client, DOCUMENTS, "close", document)
+    question = act(client, DOCUMENTS, "close", document)
     paris.decide(envelope, api.Admit())
-    again = confirm(client, asked, reason="It is stuck")
+    again = confirm(client, question, reason="It is stuck")
     assert ("This has changed" in again.text, fresh(document).state) == (True, "active")
     confirm(client, again, reason="Even so")
     assert fresh(document).state == "closed"
@@ -145,10 +145,10 @@ def test_closing_asks_again_if_the_stalled_document_has_recovered(client, root, 
 
 def test_resuming_asks_again_about_a_newer_stall(client, root, document, paris, clock):
     stall(document, paris, clock)
-    asked = act(client, DOCUMENTS, "resume", document)
+    question = act(client, DOCUMENTS, "resume", document)
     api.resume(document, actor="bob")
     stall(document, paris, clock)
-    assert ("This has changed" in confirm(client, asked).text, fresh(document).state) == (True, "stalled")
+    assert ("This has changed" in confirm(client, question).text, fresh(document).state) == (True, "stalled")
 
 
 def test_a_document_that_recovers_during_the_confirmation_is_left_open(
@@ -157,7 +157,38 @@ def test_a_document_that_recovers_during_the_confirmation_is_left_open(
     envelope, batches = stall(document, paris, clock), document_admin.batches
     monkeypatch.setattr(document_admin, "batches", lambda keys: paris.decide(envelope, api.Admit()) or batches(keys))
     said = act(client, DOCUMENTS, "close", document, confirmed=1, reason="It is stuck").text
-    assert ("0 documents were changed." in said, fresh(document).state) == (True, "active")
+    assert ("Nothing was done" in said, fresh(document).state) == (True, "active")
+
+
+@pytest.mark.parametrize(("action", "answer"), [("admit", api.Admit()), ("reject", api.Reject("Why"))])
+def test_staff_decide_an_undecided_envelope_and_the_peer_hears(client, staff, document, paris, action, answer):
+    api.gate(lambda envelope: api.Later())
+    theirs, ours = paris.publish(document, b"theirs"), api.publish(document, b"ours")
+    button = f'<button class="button" name="action" value="{action}">'
+    staff("view_envelope")
+    act(client, ENVELOPES, action, theirs, confirmed=1, reason="Why")
+    assert (button in page(client, row_url(theirs)), fresh(theirs).state) == (False, "undecided")
+    member = staff("view_envelope", "decide_envelope")
+    assert (button in page(client, row_url(theirs)), button in page(client, row_url(ours))) == (True, False)
+    said = confirm(client, act(client, ENVELOPES, action, theirs, ours), reason="Why").text
+    deliver()
+    entry = AuditEntry.objects.about(theirs).get()
+    assert (paris.answer_to(theirs), entry.actor, entry.reason) == (answer, member.email, "Why")
+    assert (f"1 envelope was {entry.action}." in said, button in page(client, row_url(theirs))) == (True, False)
+
+
+def test_a_decision_that_loses_to_the_application_says_so(client, root, document, paris, monkeypatch):
+    api.gate(lambda envelope: api.Later())
+    lost, won = paris.publish(document, b"one"), paris.publish(document, b"two")
+    monkeypatch.setattr(document_admin, "batches", lambda keys: api.decide(lost, api.Admit()) and [keys])
+    said = act(client, ENVELOPES, "reject", lost, won, confirmed=1, reason="No").text
+    assert ("1 envelope was rejected." in said, "1 had changed, and was left alone." in said) == (True, True)
+    assert (fresh(lost).state, fresh(won).state) == ("admitted", "rejected")
+
+
+@pytest.mark.parametrize("text", ["\ufeffMinutes", "👩\u200d💻", "Auf\u200clage"])
+def test_text_with_format_characters_is_shown_as_text(client, root, document, text):
+    assert f"<pre>{text}</pre>" in page(client, row_url(api.publish(document, text.encode())))
 
 
 def test_text_stays_text_and_updates_need_their_permission(client, staff, paris):
@@ -176,14 +207,16 @@ def test_text_stays_text_and_updates_need_their_permission(client, staff, paris)
 
 
 def test_lists_are_searched_and_filtered(client, root, document, rome):
-    (envelope,), (other,) = publish(document, 1), publish(rome.propose("Other"), 1)
+    (envelope,), (other,) = publish(document, 1), publish(rome.propose("Straße Ärger"), 1)
     deliver()
 
     def found(url, **query):
         return list(client.get(url, query).context["cl"].result_list)
 
-    for term in (f" {document.uid} ", document.uid.hex.upper(), "Minutes "):
+    for term in (f" {document.uid} ", document.uid.hex.upper(), "Minutes ", "mINUTES"):
         assert found(DOCUMENTS, q=term) == [document]
+    assert found(DOCUMENTS, q="STRASSE a\u0308rger") == [other.document]
+    assert found(ENVELOPES, q=envelope.hash.upper()) == [envelope]
     assert found(ENVELOPES, q=str(document.uid)) == found(ENVELOPES, q=envelope.hash) == [envelope]
     assert found(DOCUMENTS, peer__id__exact=other.document.peer_id, state__exact="active") == [other.document]
     assert found(ENVELOPES, q=Attempt.objects.about(other).get().correlation_id) == [other, envelope]
@@ -223,6 +256,33 @@ def test_the_command_starts_shows_and_changes_a_document(paris, clock, tmp_path,
         "is closed": ["publish", uid, tmp_path / "update"],
         "not stalled": ["resume", uid],
         "The peer is away": ["test", "paris"],
+    }.items():
+        with pytest.raises(CommandError, match=cause):
+            run(*arguments)
+
+
+def test_the_command_decides_envelopes_and_asks_for_a_comparison(document, paris, declare):
+    api.gate(lambda envelope: api.Later())
+    first, second = paris.publish(document, b"one"), paris.publish(document, b"two")
+    publish(document, 50)
+    uid = document.uid
+    assert re.search("paris #1 +undecided", run("show", uid))
+    assert [run("admit", uid, each) for each in ("paris #1", "1")] == [
+        "Admitted paris #1.\n",
+        "paris #1 was already admitted.\n",
+    ]
+    assert run("reject", uid, "#2", "--reason", "Too long") == "Rejected paris #2.\n"
+    run("compare", "paris")
+    deliver()
+    assert (paris.answer_to(first), paris.answer_to(second)) == (api.Admit(), api.Reject("Too long"))
+    assert (AuditEntry.objects.about(second).get().action, len(asked(paris, protocol.Compare))) == ("rejected", 1)
+    declare("crm", URL=paris.receiver.url)
+    for cause, arguments in {
+        "first answer is final": ["admit", uid, 2],
+        "no envelope at position '3'": ["admit", uid, 3],
+        "no envelope at position 'berlin #1'": ["admit", uid, "berlin #1"],
+        "reason": ["reject", uid, 1, "--reason", " "],
+        "not a peer": ["compare", "crm"],
     }.items():
         with pytest.raises(CommandError, match=cause):
             run(*arguments)

@@ -14,6 +14,7 @@ from outbox.monitoring.retention import prune
 from outbox.testing import drain
 from tests.documents.support import deliver, publish, seen, skip_to, wait_of
 from tests.support.helpers import fresh, race, sqlite_steps
+from tests.support.resetting import Snapshot as Backup
 
 
 def test_a_document_is_published_to_at_once_with_no_network_and_arrives_after_its_proposal(paris, heard):
@@ -69,6 +70,35 @@ def test_updates_are_in_the_order_of_arrival_and_leave_out_what_either_side_reje
     assert list(api.updates(document)) == [b"theirs", *many]
 
 
+def test_a_cursor_gives_each_update_once_and_a_late_admission_when_it_is_admitted(document, paris, clock):
+    def since(cursor):
+        found = api.updates(document, after=cursor)
+        return list(found), found.cursor
+
+    api.gate(lambda envelope: api.Later() if envelope.update.startswith(b"late") else api.Admit())
+    assert since(None) == since(0) == ([], 0)
+    late, never = paris.publish(document, b"late"), paris.publish(document, b"late, bad")
+    api.publish(document, b"ours"), paris.publish(document, b"theirs")
+    found, cursor = since(None)
+    deliver()
+    assert (found, since(cursor)) == ([b"ours", b"theirs"], ([], cursor))
+    clock.shift(-3600)
+    api.publish(document, b"next"), api.decide(late, api.Admit()), api.decide(never, api.Reject())
+    found, cursor = since(cursor)
+    assert (found, since(cursor)[0]) == ([b"next", b"late"], [])
+    assert since(None) == ([b"late", b"ours", b"theirs", b"next"], cursor)
+
+
+def test_a_restored_side_heals_from_the_fake_peer(document, paris, clock):
+    backup = Backup()
+    publish(document, 3), deliver(), paris.publish(document, b"theirs")
+    backup.restore()
+    api.publish(document, b"new")
+    deliver()
+    assert paris.updates(document) == [b"0", b"1", b"2", b"new"]
+    assert list(api.updates(document)) == [b"0", b"1", b"2", b"new", b"theirs"]
+
+
 def test_concurrent_publishers_cannot_fork_the_chain(document, paris):
     race(*[lambda: publish(document, 10)] * 4)
     chain = list(document.envelopes.order_by("pk"))
@@ -100,6 +130,7 @@ def test_bad_input_is_refused_by_cause(paris, document, declare, settings):
         ("1,048,577", lambda: api.publish(document, bytes(protocol.MAX_UPDATE_BYTES + 1))),
         ("Expected a Document", lambda: api.publish(document.uid, b"")),
         ("Expected a Document", lambda: api.updates(document.pk)),
+        *(("the cursor", lambda c=c: api.updates(document, after=c)) for c in ("1", -1, True, 2**63)),
         ("not in the database", lambda: api.publish(Document(), b"")),
         ("reason must be text", lambda: api.Reject(404)),
     ]:
@@ -130,14 +161,14 @@ def test_a_bad_setting_fails_the_check(settings, values):
     assert (error.id, f"OUTBOX[{min(values)!r}] must be" in error.msg) == ("outbox_documents.E001", True)
 
 
-def test_an_idle_look_is_two_queries_and_none_where_the_app_is_unused(document, settings, caplog):
+def test_an_idle_look_is_three_queries_and_none_where_the_app_is_unused(document, settings, caplog):
     caplog.set_level("INFO", "waybill")
     with CaptureQueriesContext(connection) as queries:
         assert JOBS[0].next_due() is None
-        assert len(queries) == 2
-        assert (deliver(), len(queries), caplog.records) == ({}, 4, [])
+        assert len(queries) == 3
+        assert (deliver(), len(queries), caplog.records) == ({}, 6, [])
         settings.OUTBOX = {}
-        assert (JOBS[0].next_due(), len(queries)) == (None, 4)
+        assert (JOBS[0].next_due(), len(queries)) == (None, 6)
 
 
 @pytest.mark.only_on("sqlite")
@@ -165,7 +196,7 @@ def test_no_query_of_a_run_or_a_request_reads_a_whole_table(document, paris, clo
             model.objects.owed().count(), model.objects.needing_attention().count()
     cursor = connection.cursor()
     steps = {row[3] for sql, params in statements for row in cursor.execute(f"EXPLAIN QUERY PLAN {sql}", params)}
-    over_owed_rows = ("outbox_envelope_line", "outbox_document_due")
+    over_owed_rows = ("outbox_envelope_line", "outbox_document_due", "outbox_repair_due")
     scans = [step for step in steps if step.startswith("SCAN") and not step.endswith(over_owed_rows)]
     assert [step for step in scans if "documents" in step] == []
 
@@ -180,6 +211,7 @@ def test_the_cost_of_an_exchange_does_not_grow_with_the_log(document, paris):
         paris.decide(envelope, api.Admit())
         paris.publish(document, b"theirs")
         JOBS[0].next_due()
+        list(api.updates(document, after=envelope.sequence))
 
     # In a transaction, so that the run keeps to this connection.
     with transaction.atomic():

@@ -14,7 +14,7 @@ from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
 from outbox import api as outbox
-from outbox.documents import api, protocol, receiving, signals, wire
+from outbox.documents import api, judging, protocol, signals, wire
 from outbox.documents.models import Document, Envelope
 from outbox.testing import drain
 from outbox.transport import signing
@@ -29,7 +29,7 @@ ALL_ADMITTED = (200, {"answers": [ADMITTED[1]]})
 @pytest.fixture
 def them(paris, monkeypatch):
     # However loaded the machine, a parcel is answered whole.
-    monkeypatch.setattr(receiving, "JUDGING", 600)
+    monkeypatch.setattr(judging, "JUDGING", 600)
     return Stranger(Client(enforce_csrf_checks=True), "paris", paris.secret)
 
 
@@ -167,7 +167,7 @@ def test_what_we_signed_ourselves_is_never_taken_for_the_peers(document, paris, 
     outbox.emit("paris", "/v1/proposal", json.loads(them.body("proposal", document=str(uuid.uuid4()), title="Forged")))
     drain()
     before = everything()
-    assert {each.path[4:] for each in paris.receiver.requests} == set(wire.TYPES.values())
+    assert {each.path[4:] for each in paris.receiver.requests} == set(wire.TYPES.values()) - {"compare", "fetch"}
     for request in paris.receiver.requests:
         signature = {name: value for name, value in request.headers.items() if name.startswith("webhook-")}
         for sender, recipient in (("berlin", "paris"), ("paris", "berlin"), ("berlin", "berlin")):
@@ -263,7 +263,7 @@ def test_a_parcel_is_answered_as_far_as_it_can_be(them, monkeypatch):
     closing = them.chain(them.propose(), b"close", b"two")
     assert [them.send(*closing) for _ in range(2)] == [["admitted"]] * 2
     assert (refusal(them.send(closing[1])), Envelope.objects.count()) == ((409, "closed"), 2)
-    monkeypatch.setattr(receiving, "JUDGING", 0)
+    monkeypatch.setattr(judging, "JUDGING", 0)
     slow = them.chain(them.propose(), b"one", b"two", b"three")
     assert (them.send(*slow), them.send(*slow[1:])) == (["admitted"], ["admitted"])
 
@@ -301,6 +301,7 @@ JSON = st.recursive(
     max_leaves=4,
 )
 FIELDS = ["type", "from", "to", "session", "document", "title", "position", "previous", "hash", "update", "envelopes"]
+FIELDS += ["id", "proof", "after", "sender", "newest"]
 
 
 @pytest.mark.thorough
@@ -309,6 +310,7 @@ def test_no_body_or_header_makes_the_receiver_fail(them, document, paris):
     (ours,) = publish(document, 1)
     deliver()
     valid = them.envelope(document.uid, 1, "", b"one") | {"title": "A", "answer": "rejected", "reason": "No"}
+    valid |= {"after": 0, "sender": "paris"}
     statuses = set()
 
     @hypothesis_settings(max_examples=300)

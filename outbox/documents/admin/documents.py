@@ -3,20 +3,19 @@ from collections.abc import Callable
 from typing import Any
 
 from django.contrib import admin
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext as _
-from django.utils.translation import gettext_lazy, ngettext, ngettext_lazy
+from django.utils.translation import gettext_lazy, ngettext_lazy
 
 from outbox.admin.base import TIMELINE, permission
 from outbox.admin.display import badge, state_cell, time_column
 from outbox.admin.logs import attempts_of
-from outbox.core.bulk import batches
 from outbox.core.db import write_transaction
 from outbox.documents import actions, reasons, states
-from outbox.documents.admin.envelopes import SearchByDocument, envelope_badge
+from outbox.documents.admin.base import DocumentsPage
+from outbox.documents.admin.envelopes import envelope_badge
 from outbox.documents.models import Document, Envelope, Session
-from outbox.engine.actions import retry
 from outbox.models import Remote
 
 State = Document.State
@@ -26,11 +25,11 @@ SESSIONS = 10
 _TONES = {"proposed": "busy", "active": "good", "stalled": "bad"}
 
 
-class DocumentAdmin(SearchByDocument):
+class DocumentAdmin(DocumentsPage):
     list_display = ["title", "state_cell", "peer", "created"]
     list_filter = ["state", "setback", "peer", "created_at"]
-    list_select_related = ["peer"]
-    search_fields = ["title", "correlation_id"]
+    list_select_related = ["peer", "repair"]
+    search_fields = ["folded_title", "correlation_id"]
     search_help_text = gettext_lazy("A whole title, id or correlation id.")
     empty_text = gettext_lazy("No documents yet. One starts with a proposal, from this side or from a peer.")
     uid_field = "uid"
@@ -65,7 +64,7 @@ class DocumentAdmin(SearchByDocument):
         buttons = {}
         if row.state == State.STALLED:
             buttons["resume"] = _("Resume")
-        if row.last_error and not row.is_in_flight:
+        if _failed(Document.objects.filter(pk=row.pk)).exists():
             buttons["retry"] = _("Retry now")
         if not row.is_over:
             buttons["close"] = _("Close")
@@ -96,21 +95,20 @@ class DocumentAdmin(SearchByDocument):
         return self.because(sentence, None if isinstance(blocker, Document) else blocker)
 
     def _confirm_each(
-        self, request: HttpRequest, rows: QuerySet[Document], action: Callable[..., bool], question: Any, **asking: Any
+        self, request: HttpRequest, rows: QuerySet[Document], action: Callable[..., bool], done: Any, **asking: Any
     ) -> HttpResponse:
         """Confirm an action. It applies to a document only in the state in which staff saw it."""
         shown = {pk: (state, since) for pk, state, since in rows.values_list("pk", "state", "changed_at")}
 
-        def apply_if_unchanged(pk: int, reason: str) -> bool:
+        def apply(pk: int, reason: str) -> bool:
+            if action is actions.retry:
+                # It is harmless in any state, and takes the remote's lock, which comes before a document's.
+                return action(Document(pk=pk), actor=request.user, reason=reason)
             with write_transaction():
                 row = states.lock(Document(pk=pk))
                 return (row.state, row.changed_at) == shown[pk] and action(row, actor=request.user, reason=reason)
 
-        def act(reason: str) -> str:
-            count = sum(apply_if_unchanged(pk, reason) for keys in batches(list(shown)) for pk in keys)
-            return ngettext("%d document was changed.", "%d documents were changed.", count) % count
-
-        return self.confirmed(request, rows, act, question=lambda count: str(question % count), shown=shown, **asking)
+        return self.confirm_each(request, rows, apply, done, shown=shown, **asking)
 
     has_resume_permission = permission("resume_document")
     has_retry_permission = permission("retry_document")
@@ -120,26 +118,30 @@ class DocumentAdmin(SearchByDocument):
     def resume(self, request: HttpRequest, rows: QuerySet[Document]) -> HttpResponse:
         question = ngettext_lazy("Resume %d stalled document?", "Resume %d stalled documents?")
         effect = _("Publishing works again, and each unanswered envelope is sent up to five more times.")
-        return self._confirm_each(request, rows.filter(state=State.STALLED), actions.resume, question, effect=effect)
+        done = ngettext_lazy("%d document was resumed.", "%d documents were resumed.")
+        rows = rows.filter(state=State.STALLED)
+        return self._confirm_each(request, rows, actions.resume, done, question=question, effect=effect)
 
     @admin.action(description=gettext_lazy("Retry now"), permissions=["retry"])
     def retry(self, request: HttpRequest, rows: QuerySet[Document]) -> HttpResponse:
         question = ngettext_lazy("Retry %d document?", "Retry %d documents?")
-        rows = rows.not_in_flight().exclude(last_error="")  # type: ignore[attr-defined]
-
-        def act(reason: str) -> str:
-            count = retry(rows, actor=request.user, reason=reason)
-            return ngettext("%d document is due now.", "%d documents are due now.", count) % count
-
         effect = _("Their backoffs end, and a peer that is down is probed.")
-        return self.confirmed(request, rows, act, question=lambda count: str(question % count), effect=effect)
+        done = ngettext_lazy("%d document is due now.", "%d documents are due now.")
+        return self._confirm_each(request, _failed(rows), actions.retry, done, question=question, effect=effect)
 
     @admin.action(description=gettext_lazy("Close"), permissions=["close"])
     def close(self, request: HttpRequest, rows: QuerySet[Document]) -> HttpResponse:
         rows = rows.exclude(state__in=[State.DECLINED, State.CLOSED])
         question = ngettext_lazy("Close %d document?", "Close %d documents?")
         effect = _("Envelopes with no answer are abandoned, and neither side can add any more. This cannot be undone.")
-        return self._confirm_each(request, rows, actions.close, question, effect=effect, needs_reason=True)
+        done = ngettext_lazy("%d document was closed.", "%d documents were closed.")
+        asking = {"question": question, "effect": effect, "needs_reason": True}
+        return self._confirm_each(request, rows, actions.close, done, **asking)
+
+
+def _failed(rows: QuerySet[Document]) -> QuerySet[Document]:
+    """Those that Retry would change."""
+    return rows.filter(~Q(last_error="") & Q(lease=None) | Q(repair__last_error__gt="", repair__lease=None))
 
 
 def _sessions(document: Document) -> list[tuple[Session, int]]:

@@ -1,7 +1,8 @@
 """Documents and their envelopes. Whoever changes either holds the document's row lock."""
 
+import unicodedata
 import uuid
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from django.db import models
 from django.db.models import F, Q
@@ -10,7 +11,7 @@ from django.utils.translation import gettext_lazy as _
 
 from outbox.core.leases import WORRYING_ATTEMPTS, Changes, Owed, OwedQuerySet
 from outbox.documents.models.peers import Session, Setback
-from outbox.documents.protocol import MAX_CHARACTERS, Admit, Answer, Later, Reject
+from outbox.documents.protocol import MAX_CHARACTERS, Admit, Answer, Later, Reject, Update
 from outbox.models import Remote
 from outbox.remotes.config import MAX_NAME_LENGTH
 
@@ -24,6 +25,11 @@ STALLED = Q(state="stalled")
 _AT_FAULT = Q(setback__in=[each for each in Setback.values if each != Setback.AWAY])
 # A closed document still offers our late answers, but staff have done all that they can about it.
 FAILING = _AT_FAULT & Q(failures__gte=WORRYING_ATTEMPTS) & ~Q(state="closed")
+UNHEALED = Q(repair__due_at__isnull=False, repair__attempts__gte=WORRYING_ATTEMPTS) & ~Q(state="closed")
+
+
+def folded(title: str) -> str:
+    return unicodedata.normalize("NFKC", title).casefold()[:MAX_CHARACTERS]
 
 
 class DocumentQuerySet(OwedQuerySet["Document"]):
@@ -34,8 +40,9 @@ class DocumentQuerySet(OwedQuerySet["Document"]):
         return self.filter(pk__in=due.union(stalled))
 
     def needing_attention(self) -> Self:
-        """Stalled, or open and failing again and again for a cause other than the peer being away."""
-        return self.filter(STALLED | FAILING)
+        """Stalled, or open and failing to send or to heal again and again, but not because the peer is away."""
+        troubled, unhealed = (Document.objects.filter(each).values("pk") for each in (STALLED | FAILING, UNHEALED))
+        return self.filter(pk__in=troubled.union(unhealed))
 
 
 class Document(Owed):
@@ -54,6 +61,8 @@ class Document(Owed):
 
     uid = models.UUIDField(_("id"), default=uuid.uuid4, unique=True, editable=False)
     title = models.CharField(_("title"), max_length=MAX_CHARACTERS)
+    # For the admin's search, since SQLite knows only ASCII's cases.
+    folded_title = models.CharField(max_length=MAX_CHARACTERS, editable=False)
     peer = models.ForeignKey(Remote, models.PROTECT, related_name="documents", db_index=False, verbose_name=_("peer"))
     # Our NODE when it began. The peer knows it by that name, so it keeps it when the setting changes.
     node = models.CharField(_("our name"), max_length=MAX_NAME_LENGTH, editable=False)
@@ -61,6 +70,8 @@ class Document(Owed):
     # It can change until our proposal is first sent.
     peer_node = models.CharField(_("the peer's name"), max_length=MAX_NAME_LENGTH, editable=False)
     proposed_here = models.BooleanField(_("proposed here"), editable=False)
+    # The peer's proof that it proposed or admitted this, which we keep in case it is restored from a backup.
+    proof = models.TextField(blank=True, editable=False)
     ack_timeout = models.PositiveIntegerField(_("seconds to wait for an answer"), default=ACK_TIMEOUT)
     hinted_session = models.ForeignKey(Session, models.SET_NULL, related_name="+", null=True, editable=False)
 
@@ -94,7 +105,7 @@ class Document(Owed):
             models.Index(name="outbox_document_peer_node", fields=["peer", "peer_node"]),
             models.Index(name="outbox_document_state", fields=["state", "id"]),
             models.Index(name="outbox_document_setback", fields=["setback", "id"]),
-            models.Index(name="outbox_document_title", fields=["title"]),
+            models.Index(name="outbox_document_folded_title", fields=["folded_title"]),
         ]
         constraints = [
             models.CheckConstraint(
@@ -105,6 +116,10 @@ class Document(Owed):
 
     def __str__(self) -> str:
         return self.title
+
+    def save(self, **options: Any) -> None:
+        self.folded_title = folded(self.title)
+        super().save(**options)
 
     @property
     def is_over(self) -> bool:
@@ -183,8 +198,13 @@ class Envelope(models.Model):
     tried_at = models.DateTimeField(_("last tried"), null=True)
     last_error = models.TextField(_("last error"), blank=True)
 
-    # Last, so that SQLite reads the other columns without paging through it.
     update = models.BinaryField(_("update"))
+    # Its sender's id for it, which stays when healing gives it another position and hash. An old peer sends none.
+    uid = models.CharField(max_length=32, blank=True)
+    # The peer's proof that it wrote this or, for one of ours, that it gave this answer.
+    proof = models.TextField(blank=True)
+    # Rises in the order in which the document's updates joined its log. It is the cursor of `updates`.
+    sequence = models.PositiveBigIntegerField(null=True)
 
     objects: ClassVar[EnvelopeQuerySet] = EnvelopeQuerySet.as_manager()  # type: ignore[assignment]
 
@@ -192,12 +212,14 @@ class Envelope(models.Model):
         verbose_name = _("envelope")
         verbose_name_plural = _("envelopes")
         default_permissions = ["view"]
+        permissions = [("decide_envelope", "Can admit or reject envelope")]
         indexes = [
             models.Index(
                 name="outbox_envelope_line", fields=["document", "direction", "line", "position"], condition=DUE
             ),
             models.Index(name="outbox_envelope_awaiting", fields=["document", "due_at"], condition=Q(line="awaiting")),
             models.Index(name="outbox_envelope_log", fields=["document", "id"]),
+            models.Index(name="outbox_envelope_sequence", fields=["document", "sequence"]),
             models.Index(name="outbox_envelope_state", fields=["state", "id"]),
             models.Index(name="outbox_envelope_hash", fields=["hash"]),
         ]
@@ -226,6 +248,10 @@ class Envelope(models.Model):
     @property
     def is_ours(self) -> bool:
         return self.direction == self.Direction.OUT
+
+    def matches(self, update: Update) -> bool:
+        """The same bytes, published again after a restore, have the same hash and another id."""
+        return self.hash == update.hash and (self.uid == update.id or not (self.uid and update.id))
 
     @property
     def answer(self) -> Answer:

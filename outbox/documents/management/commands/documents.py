@@ -1,10 +1,12 @@
+import re
 from typing import Any
 from uuid import UUID
 
 from django.core.management.base import CommandError
 
-from outbox.documents import api, identity, peers, reasons
-from outbox.documents.models import Document
+from outbox.core.schema import setting_name
+from outbox.documents import api, identity, peers, reasons, repairs
+from outbox.documents.models import Document, Envelope
 from outbox.documents.models.peers import Setback
 from outbox.documents.options import our_node
 from outbox.documents.protocol import MAX_UPDATE_BYTES
@@ -16,7 +18,7 @@ SHOWN = 50
 
 
 class Command(Subcommands):
-    help = "List, start, resume, retry and close shared documents."
+    help = "List, start and look after shared documents, and decide their envelopes."
 
     def add_subcommands(self, group: Group) -> None:
         parser = group.add("list", list_documents)
@@ -24,16 +26,19 @@ class Command(Subcommands):
         arguments.add_remote(parser, "--peer", help="only those shared with this peer")
         arguments.add_json(parser)
         arguments.add_remote(group.add("test", check), "peer", help="the peer's remote")
+        arguments.add_remote(group.add("compare", compare), "peer", help="the peer's remote")
         parser = group.add("propose", propose)
         arguments.add_remote(parser, "peer", help="the peer's remote")
         parser.add_argument("title", metavar="TITLE", help="one line, which both sides see")
-        for run in (show, publish, resume, retry, close):
+        for run in (show, publish, admit, reject, resume, retry, close):
             parser = group.add(run.__name__, run)
             parser.add_argument("document", metavar="DOCUMENT", help="its id, as `documents list` shows it")
+            if run in {admit, reject}:
+                parser.add_argument("position", metavar="POSITION", help="of the peer's envelope: 3 for paris #3")
             if run is publish:
                 parser.add_argument("file", metavar="FILE", help="whose bytes are the update; - for standard input")
             elif run is not show:
-                arguments.add_reason(parser, required=run is close)
+                arguments.add_reason(parser, required=run in {close, reject})
 
 
 def _find(text: str) -> Document:
@@ -43,9 +48,18 @@ def _find(text: str) -> Document:
         raise CommandError(f"No document has the id {text!r}. `documents list` shows them.") from None
 
 
+def _find_envelope(document: str, position: str) -> Envelope:
+    row = _find(document)
+    number = re.fullmatch(rf"(?:{re.escape(row.peer_node)})? ?#?([0-9]{{1,16}})", position.strip(), re.IGNORECASE)
+    found = number and row.envelopes.filter(direction=Envelope.Direction.IN, position=int(number[1])).first()
+    if not found:
+        raise CommandError(f"{row.peer} has sent it no envelope at position {position!r}. `documents show` lists them.")
+    return found
+
+
 def list_documents(command: Subcommands, *, state: str | None, peer: str | None, **options: Any) -> None:
     """Show each document, and why it waits."""
-    rows = Document.objects.select_related("peer").order_by("pk")
+    rows = Document.objects.select_related("peer", "repair").order_by("pk")
     rows = rows.filter(state=state) if state else rows
     rows = rows.filter(peer=get_row(peer)) if peer else rows
     command.table(
@@ -59,16 +73,17 @@ def list_documents(command: Subcommands, *, state: str | None, peer: str | None,
 
 
 def show(command: Subcommands, *, document: str, **options: Any) -> None:
-    """Show a document, its peer and its newest envelopes."""
+    """Show a document, its peer, its newest envelopes and those that are undecided."""
     row = _find(document)
     command.stdout.write(shown(f"{row}: {row.state}. {reasons.of_document(row)[0]}".strip()))
     command.stdout.write(f"{row.peer}: {reasons.last_seen(row)}\n\n")
-    newest = list(row.envelopes.defer("update").order_by("-pk")[:SHOWN])
+    envelopes = row.envelopes.defer("update")
+    listed = {*envelopes.order_by("-pk")[:SHOWN], *envelopes.undecided().order_by("pk")[:SHOWN]}
     command.table(
         ["envelope", "state", "sends", "why"],
         [
             [each, each.state, each.sends if each.is_ours else None, reasons.of_envelope(each)[0]]
-            for each in newest[::-1]
+            for each in sorted(listed, key=lambda each: each.pk)
         ],
     )
 
@@ -82,6 +97,15 @@ def check(command: Subcommands, *, peer: str, **options: Any) -> None:
     command.stdout.write(f"{remote} is there.")
 
 
+def compare(command: Subcommands, *, peer: str, **options: Any) -> None:
+    """Have a worker compare our documents with a peer's now, and fetch what we lack."""
+    our_node()
+    if not identity.is_peer(remote := get_remote(peer)):
+        raise CommandError(f"{remote} is not a peer. List it in {setting_name('OUTBOX', 'PEERS')}.")
+    repairs.request(remote)
+    command.stdout.write("The comparison is due. The audit log will show anything that is healed.")
+
+
 def propose(command: Subcommands, *, peer: str, title: str, **options: Any) -> None:
     """Start a document with a peer, and print its id."""
     command.stdout.write(str(api.propose(peer, title=title).uid))
@@ -92,6 +116,18 @@ def publish(command: Subcommands, *, document: str, file: str, **options: Any) -
     row = _find(document)
     update = inputs.read_bytes(file, limit=MAX_UPDATE_BYTES)
     command.stdout.write(f"Published as {api.publish(row, update)}.")
+
+
+def admit(command: Subcommands, *, document: str, position: str, reason: str, **options: Any) -> None:
+    """Admit an undecided envelope of the peer's."""
+    changed = api.admit(envelope := _find_envelope(document, position), actor=actor(), reason=reason)
+    command.stdout.write(f"Admitted {envelope}." if changed else f"{envelope} was already admitted.")
+
+
+def reject(command: Subcommands, *, document: str, position: str, reason: str, **options: Any) -> None:
+    """Reject an undecided envelope of the peer's, for good. The peer is told the reason."""
+    changed = api.reject(envelope := _find_envelope(document, position), actor=actor(), reason=reason)
+    command.stdout.write(f"Rejected {envelope}." if changed else f"{envelope} was already rejected.")
 
 
 def resume(command: Subcommands, *, document: str, reason: str, **options: Any) -> None:
