@@ -31,13 +31,3 @@ class RetryPolicy(Backoff):
 
     def longest(self) -> float:
         return self.cap * (1 + random.random() * self.jitter)
-
-
-@dataclass(frozen=True)
-class Steps:
-    """The seconds to wait after each failure in a row. The last is kept for ever."""
-
-    seconds: tuple[float, ...]
-
-    def delay(self, failures: int) -> float:
-        return self.seconds[min(failures, len(self.seconds)) - 1]

@@ -3,6 +3,8 @@
 To cover another app, add a function to SAMPLES and its actions and addresses to ACTIONS and VIEWS.
 """
 
+from unittest import mock
+
 from django.apps import apps
 
 from capabilities import api as modules
@@ -12,6 +14,7 @@ from escrow.models import Order
 from outbox import api
 from outbox.core.leases import from_now
 from outbox.documents import api as documents
+from outbox.documents import hooks
 from outbox.files.api import drive
 from outbox.files.models import PendingOp
 from outbox.testing import Response, drain
@@ -92,6 +95,8 @@ def documents_rows(fixture):
     waiting = paris.propose("Waiting")
     paris.publish(waiting, b"theirs"), documents.publish(waiting, b"ours")
     deliver()
+    with mock.patch.dict(hooks.registry, gate=lambda envelope: documents.Later()):
+        paris.publish(waiting, b"undecided")
 
 
 def webhooks_rows(fixture):
@@ -118,6 +123,7 @@ ACTIONS = {
     "escrow.badrow": {"dismiss": "treasurer"},
     "capabilities.moduledecision": {"retry": "operator governor"},
     "outbox_documents.document": dict.fromkeys(("resume", "retry", "close"), "operator"),
+    "outbox_documents.envelope": dict.fromkeys(("admit", "reject"), "operator"),
     "outbox_files.pendingop": dict.fromkeys(("retry", "release"), "operator"),
     "outbox_files.conflict": dict.fromkeys(("keep_both", "keep_ours", "keep_theirs"), "operator"),
     "outbox_webhooks.endpoint": dict.fromkeys(("pause", "enable", "recover", "send_test"), "operator")

@@ -88,7 +88,7 @@ def documents():
         publish(document, b"owed")
     api.set_mode(document.peer, "paused", actor="ada")
     return [
-        Copy(document, {"title": TEXT, "due_at": "NULL", "state": "'closed'"}, searched=True),
+        Copy(document, {"title": TEXT, "folded_title": TEXT, "due_at": "NULL", "state": "'closed'"}, searched=True),
         Copy(answered, {"hash": TEXT, "previous": TEXT, "position": ID}, searched=True),
         Copy(Session.objects.first()),
         Copy(Delivery.objects.get(envelope=answered), {"envelope_id": ID, "session_id": ID}),
