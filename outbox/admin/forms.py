@@ -110,7 +110,7 @@ class RemoteForm(ModelForm):
     def values(self) -> dict[str, Any]:
         """What the person has changed, as arguments for `save_remote`."""
         data = self.cleaned_data
-        values = {name: None for name in REMOVABLE if data.get(f"remove_{name}")}
+        values: dict[str, Any] = {name: None for name in REMOVABLE if data.get(f"remove_{name}")}
         values |= {name: data[name] for name in self.changed_data if name in CLEANERS}
         if any(data.get(name) for name in OAUTH2_FIELDS):
             # All are given together, so that a stored secret never follows a new token URL.

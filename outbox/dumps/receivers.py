@@ -85,7 +85,7 @@ def _advance_sequences(using: str) -> None:
     connection = connections[using]
     tables = {model._meta.label_lower: model._meta.db_table for model in apps.get_models() if model._meta.auto_field}
     for log in (model for model in apps.get_models() if issubclass(model, Entry)):
-        named = QuerySet(log, using=using).filter(subject_type__in=tables).values_list("subject_type")
+        named: Any = QuerySet(log, using=using).filter(subject_type__in=tables).values_list("subject_type")
         for label, last in list(named.annotate(Max("subject_id"))):
             with connection.cursor() as cursor:
                 for statement in _ADVANCE[connection.vendor]:

@@ -53,7 +53,7 @@ def read_bytes(file: str, *, limit: int | None, read_at_most: int | None = None)
     """Refuse a file that is longer than `read_at_most`, which defaults to `limit`. The error quotes `limit`."""
     most = read_at_most or limit
     with _opened(file) as stream:
-        data = stream.read(most + 1 if most else -1)
+        data: bytes = stream.read(most + 1 if most else -1)
     if most and len(data) > most:
         raise CommandError(f"Cannot use {_label(file)}: it is over {limit:,} bytes.")
     return data

@@ -147,7 +147,7 @@ def plan_changes(remote: Remote, given: dict[str, Any], *, guarded: bool) -> dic
         secrets = None
     config = parse(columns_of(remote.config) | (secrets or {}) | given)
     changes |= differing(remote, {name: getattr(config, name) for name in PLAIN_FIELDS if name != "url"})
-    if config.oauth2 and guarded and "oauth2" in given:
+    if config.oauth2 and guarded and "oauth2" in given and not remote.is_customers:
         # The guard covers both of a remote's URLs or neither, so it applies while either is from the admin.
         _check_reach(config.url, "url")
         _check_reach(config.oauth2.token_url, "oauth2")
