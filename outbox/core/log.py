@@ -19,7 +19,7 @@ def correlated() -> Iterator[None]:
         correlation_id.reset(token)
 
 
-def _event(level: int, name: str, fields: dict[str, object], *, exc_info: bool = False) -> None:
+def _event(level: int, name: str, fields: dict[str, object], *, exc_info: BaseException | bool = False) -> None:
     if not logger.isEnabledFor(level):
         return
     if correlation_id.get():
@@ -37,5 +37,6 @@ def warning(name: str, /, **fields: object) -> None:
     _event(logging.WARNING, name, fields)
 
 
-def exception(name: str, /, **fields: object) -> None:
-    _event(logging.ERROR, name, fields, exc_info=True)
+def exception(name: str, error: BaseException | None = None, /, **fields: object) -> None:
+    """Log the traceback of `error`, or of the exception that is being handled."""
+    _event(logging.ERROR, name, fields, exc_info=error or True)

@@ -2,12 +2,14 @@
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC
 from email.utils import parsedate_to_datetime
 from enum import Enum, auto
 from typing import Any
+
+from urllib3 import HTTPHeaderDict
 
 MAX_EXCERPT_BYTES = 4096
 MAX_JSON_BYTES = 1024 * 1024
@@ -58,7 +60,12 @@ def retry_after(status: int | None, headers: Mapping[str, str]) -> float | None:
     return min(max(seconds, 1.0), MAX_RETRY_AFTER)
 
 
-@dataclass(frozen=True, kw_only=True)
+def headers_of(pairs: Iterable[tuple[str, str]]) -> Mapping[str, str]:
+    """Headers that are looked up in any letter case. The values of a repeated one are joined with commas."""
+    return HTTPHeaderDict([(name, value) for name, value in pairs])
+
+
+@dataclass(kw_only=True, slots=True)
 class Reply:
     # The URL without its secret parts.
     url: str

@@ -17,7 +17,7 @@ def new_secret() -> str:
     return PREFIX + base64.b64encode(secrets.token_bytes(32)).decode()
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=2048)
 def key_of(secret: str) -> bytes:
     encoded = secret.removeprefix(PREFIX).rstrip("=")
     try:

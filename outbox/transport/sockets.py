@@ -71,7 +71,7 @@ def _set_timeout(sock: socket.socket, limits: Limits) -> None:
         sock.settimeout(left)
 
 
-def resolve(host: str, port: int | None) -> list[str]:
+def resolve(host: str, port: int | None, limits: Limits) -> list[str]:
     """Look a host up on a thread, since the resolver takes no timeout."""
     answer: queue.SimpleQueue[list[str] | Exception] = queue.SimpleQueue()
 
@@ -87,7 +87,7 @@ def resolve(host: str, port: int | None) -> list[str]:
     except RuntimeError:
         raise OSError(errno.EAGAIN, "No thread can be started") from None
     try:
-        addresses = answer.get(timeout=_time_left(_limits.get()))
+        addresses = answer.get(timeout=_time_left(limits))
     except queue.Empty:
         raise TimeoutError from None
     if isinstance(addresses, Exception):
@@ -98,9 +98,8 @@ def resolve(host: str, port: int | None) -> list[str]:
 
 
 class _TimedReader(io.RawIOBase):
-    def __init__(self, raw: Any, sock: socket.socket, start: bytes) -> None:
+    def __init__(self, raw: Any, sock: socket.socket) -> None:
         self._raw = raw
-        self._start = io.BytesIO(start)
         self._sock = sock
         self._limits = _limits.get()
 
@@ -108,8 +107,6 @@ class _TimedReader(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> Any:
-        if count := self._start.readinto(buffer):
-            return count
         _set_timeout(self._sock, self._limits)
         return self._raw.readinto(buffer)
 
@@ -118,12 +115,10 @@ class _TimedReader(io.RawIOBase):
         super().close()
 
 
-class TimedResponse(http.client.HTTPResponse):
-    """`start` is what has been read from the socket already."""
-
-    def __init__(self, sock: socket.socket, *args: Any, start: bytes = b"", **kwargs: Any) -> None:
+class _TimedResponse(http.client.HTTPResponse):
+    def __init__(self, sock: socket.socket, *args: Any, **kwargs: Any) -> None:
         super().__init__(sock, *args, **kwargs)
-        self.fp = io.BufferedReader(_TimedReader(self.fp.detach(), sock, start))
+        self.fp = io.BufferedReader(_TimedReader(self.fp.detach(), sock))
 
     def _read_status(self) -> tuple[str, int, str]:
         # http.client skips only status 100. It would treat a 102 or a 103 as the response, and then read the real
@@ -133,7 +128,7 @@ class TimedResponse(http.client.HTTPResponse):
 
 
 class _Connection(HTTPConnection):
-    response_class = TimedResponse
+    response_class = _TimedResponse
     _unsent: bytes | None = None
     _used = False
     _cut_short = False
@@ -149,7 +144,7 @@ class _Connection(HTTPConnection):
 
     def _new_conn(self) -> socket.socket:
         limits = _limits.get()
-        addresses = resolve(self._dns_host, self.port)
+        addresses = resolve(self._dns_host, self.port, limits)
         if limits.guard is not None:
             # Connect to the addresses that were checked, so that a second DNS look-up cannot replace them.
             allowed = [address for address in addresses if is_allowed(address, limits.guard)]
@@ -181,7 +176,7 @@ class _Connection(HTTPConnection):
             self._write(self._unsent)
         except OSError as error:
             self._cut_short = True
-            if limits.deadline is None and limits.progress.sent and wait_for_read(self.sock, timeout=0):
+            if limits.progress.sent and wait_for_read(self.sock, timeout=0):
                 # A server that refuses an upload may answer and stop reading. On this error urllib3 reads the answer.
                 raise BrokenPipeError from error
             raise
@@ -205,19 +200,6 @@ class _Connection(HTTPConnection):
             self._unsent = b""
             self._write(data)
 
-    def put(self, request: bytes) -> bool:
-        """Send a whole request. False if the server hung up on it, perhaps with an answer that says why."""
-        self._used = True
-        try:
-            self._write(request)
-        except (BrokenPipeError, ConnectionResetError):
-            return False
-        return True
-
-    def get(self, count: int) -> bytes:
-        _set_timeout(self.sock, _limits.get())
-        return bytes(self.sock.recv(count))
-
     def _write(self, data: bytes) -> None:
         limits, view = _limits.get(), memoryview(data)
         while view:
@@ -230,24 +212,10 @@ class _SecureConnection(_Connection, HTTPSConnection):
 
 
 class _Pool(HTTPConnectionPool):
-    """A pool that also lends out its connections. tests/transport checks what this assumes about urllib3."""
-
     ConnectionCls = _Connection
 
-    def lend(self) -> Any:
-        return self._get_conn()
 
-    def connect(self, connection: Any, *, tunnel: bool) -> None:
-        if connection.is_closed and tunnel:
-            self._prepare_proxy(connection)
-        elif connection.is_closed:
-            connection.connect()
-
-    def take_back(self, connection: Any) -> None:
-        self._put_conn(connection)
-
-
-class _SecurePool(_Pool, HTTPSConnectionPool):
+class _SecurePool(HTTPSConnectionPool):
     ConnectionCls = _SecureConnection
 
 

@@ -11,6 +11,8 @@ MAX_LENGTH = 2000
 # Servers commonly take a request line of 8 KiB. Only what is stored must keep to MAX_LENGTH.
 MAX_SENT_LENGTH = 8000
 DEFAULT_PORTS = {"http": 80, "https": 443}
+# More than a run has requests in flight.
+CACHED = 2048
 HIDDEN = "…"
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f\\\ud800-\udfff]")
 _ELSEWHERE = re.compile(r"//|[a-z][a-z0-9+.-]*:/", re.IGNORECASE)
@@ -54,7 +56,7 @@ def clean_url(url: str) -> str:
     return url
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=CACHED)
 def clean_path(path: str, *, limit: int = MAX_LENGTH) -> str:
     """Check that a path stays beneath the remote's URL, and return it with its leading slash."""
     if len(path) >= limit:
@@ -71,7 +73,7 @@ def clean_path(path: str, *, limit: int = MAX_LENGTH) -> str:
     return path if path[:1] in {"", "/", "?"} else f"/{path}"
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=CACHED)
 def join(url: str, path: str) -> str:
     """Add a path to a remote's URL. Where both have a query, the URL's comes first."""
     base, _, base_query = url.partition("?")
@@ -80,7 +82,7 @@ def join(url: str, path: str) -> str:
     return f"{joined}?{base_query}{'&' if query else ''}{query}" if base_query else joined + mark + query
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=CACHED)
 def public(url: str, path: str = "") -> str:
     """A remote's URL, with a path added and its secret parts hidden.
 

@@ -10,6 +10,25 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from outbox.transport.client import Client
+from outbox.transport.curl import CurlClient
+from outbox.transport.endpoint import Endpoint
+
+
+@pytest.fixture(params=[Client, CurlClient])
+def client(request):
+    """`client(url_or_port, ...)` makes a client of each kind in turn."""
+
+    def make(where, **options):
+        return request.param(Endpoint(url=f"http://127.0.0.1:{where}" if isinstance(where, int) else where, **options))
+
+    return make
+
+
+@pytest.fixture
+def post(client):
+    return lambda where, body=b"{}", **options: client(where, **options).post("/hook", body, webhook_id="msg_1")
+
 
 @pytest.fixture
 def raw_server():
@@ -26,8 +45,11 @@ def raw_server():
                         connection = listening.accept()[0]
                     except OSError:
                         return
-                    with connection, contextlib.suppress(OSError):
-                        talk(connection)
+                    threading.Thread(target=converse, args=[connection], daemon=True).start()
+
+            def converse(connection):
+                with connection, contextlib.suppress(OSError):
+                    talk(connection)
 
             threading.Thread(target=serve, daemon=True).start()
             return listening.getsockname()[1]

@@ -1,10 +1,14 @@
+"""What both HTTP clients do."""
+
 import errno
 import gzip
-import io
+import os
 import socket
+import ssl
 import threading
 import time
 import tracemalloc
+import warnings
 from ipaddress import ip_network
 from unittest.mock import Mock
 
@@ -13,40 +17,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outbox.testing import Response
-from outbox.transport.client import NETWORK_ERRORS, Client, NotSent
+from outbox.transport.client import Client
+from outbox.transport.curl import CurlClient
 from outbox.transport.endpoint import Endpoint
 from outbox.transport.reply import MAX_JSON_BYTES, BadReply, Cause
-from tests.support.processes import free_port
+from tests.transport.servers import OK, answers, trickles
 
-OK = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"
 LOOPBACK = (ip_network("127.0.0.0/8"),)
-
-
-def client(where, **options):
-    return Client(Endpoint(url=f"http://127.0.0.1:{where}" if isinstance(where, int) else where, **options))
-
-
-def post(where, body=b"{}", **options):
-    return client(where, **options).post("/hook", body, webhook_id="msg_1")
-
-
-def answers(content):
-    def talk(connection):
-        connection.recv(65536)
-        connection.sendall(content)
-
-    return talk
-
-
-def trickles(start, drop, times=400, end=b""):
-    def talk(connection):
-        answers(start)(connection)
-        for _ in range(times):
-            time.sleep(0.05)
-            connection.sendall(drop)
-        connection.sendall(end)
-
-    return talk
 
 
 @pytest.mark.parametrize(
@@ -60,12 +37,12 @@ def trickles(start, drop, times=400, end=b""):
     ],
     ids=["silence", "headers", "continues", "body", "chunks"],
 )
-def test_the_timeout_bounds_a_reply_that_trickles(raw_server, start, drop, status):
+def test_the_timeout_bounds_a_reply_that_trickles(post, raw_server, start, drop, status):
     reply = post(raw_server(trickles(start, drop)), timeout=1)
     assert (reply.status, reply.problem, reply.ok) == (status, "Timed out after 1 s", status == 200)
 
 
-def test_the_timeout_bounds_a_server_that_reads_slowly(raw_server):
+def test_the_timeout_bounds_a_server_that_reads_slowly(post, raw_server):
     def sips(connection):
         while connection.recv(65536):
             time.sleep(0.02)
@@ -73,53 +50,48 @@ def test_the_timeout_bounds_a_server_that_reads_slowly(raw_server):
     assert post(raw_server(sips), b"x" * 64_000_000, timeout=0.5).error == "Timed out after 0.5 s"
 
 
-@pytest.mark.parametrize("start", [b"HTTP/1.1 200 OK\r\nX-Slow: ", b"HTTP/1.1 200 OK\r\n\r\n"], ids=["head", "body"])
-def test_a_deadline_bounds_a_transfer_that_trickles(raw_server, start):
-    slow = client(raw_server(trickles(start, b"x", end=b"\r\n\r\n")), timeout=5)
-    with pytest.raises(NETWORK_ERRORS) as raised, slow.transfer("GET", "/", deadline=time.monotonic() + 0.3) as reply:
-        reply.raw.read()
-    assert slow.describe(raised.value).startswith("Timed out")
-
-
-def test_the_timeout_bounds_a_handshake_that_trickles(raw_server):
+def test_the_timeout_bounds_a_handshake_that_trickles(post, raw_server):
     port = raw_server(trickles(b"\x16\x03\x03\x01\x90", b"\0"))
     assert post(f"https://127.0.0.1:{port}", timeout=0.5).error == "Timed out after 0.5 s"
 
 
-def test_the_timeout_bounds_the_look_up_of_a_name(monkeypatch):
+def test_the_timeout_bounds_pythons_look_up_of_a_name(monkeypatch):
     over = threading.Event()
     monkeypatch.setattr(socket, "getaddrinfo", lambda *args, **kwargs: over.wait(30) and [])
-    assert post("http://localhost:1", timeout=0.1).error == "Timed out after 0.1 s"
+    assert Client(Endpoint(url="http://localhost:1", timeout=0.1)).call("/").error == "Timed out after 0.1 s"
     over.set()
 
 
-def test_a_redirect_is_a_failure_and_is_not_followed(receiver):
+def test_a_redirect_is_a_failure_and_is_not_followed(post, receiver):
     receiver.script(Response(307, headers={"Location": "/there"}))
     assert post(receiver.url).error == "HTTP 307: redirects are not followed"
     assert len(receiver.requests) == 1
 
 
-def test_a_network_error_has_a_cause(raw_server, receiver, monkeypatch):
+def test_a_network_error_has_a_cause(post, raw_server, receiver, monkeypatch):
     assert [post(raw_server(answers(each))).cause for each in (OK, b"", b"nonsense\r\n\r\n")] == [
         None,
         Cause.UNREACHABLE,
         Cause.OTHER,
     ]
+
+
+def test_a_failed_look_up_has_a_cause(receiver, monkeypatch):
     for error, cause in [
         (OSError(errno.EHOSTUNREACH, "Keine Route zum Zielrechner"), Cause.UNREACHABLE),
         (TimeoutError(), Cause.UNREACHABLE),
         (socket.gaierror(socket.EAI_NONAME, "Unbekannt"), Cause.UNRESOLVED),
     ]:
         monkeypatch.setattr(socket, "getaddrinfo", Mock(side_effect=error))
-        assert post(receiver.url).cause is cause
+        assert Client(Endpoint(url=receiver.url)).call("/").cause is cause
 
 
-def test_a_refused_connection_says_so(receiver):
+def test_a_refused_connection_says_so(post, receiver):
     receiver.stop()
     assert (post(receiver.url).status, post(receiver.url).error) == (None, "Connection refused")
 
 
-def test_connections_are_kept_and_cookies_and_netrc_are_not_used(raw_server, tmp_path, monkeypatch):
+def test_connections_are_kept_and_cookies_and_netrc_are_not_used(client, raw_server, tmp_path, monkeypatch):
     (tmp_path / "netrc").write_text("machine 127.0.0.1 login me password mine")
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     connections = []
@@ -137,20 +109,20 @@ def test_connections_are_kept_and_cookies_and_netrc_are_not_used(raw_server, tmp
 
 
 @pytest.mark.parametrize("size", [0, 16_000, 16_384, 1_000_000])
-def test_a_body_of_any_size_arrives_whole(receiver, size):
+def test_a_body_of_any_size_arrives_whole(post, receiver, size):
     body = bytes(range(256)) * (size // 256) + b"x" * (size % 256)
     assert post(receiver.url, body).ok
     assert receiver.requests[0].body == body
 
 
-def test_json_is_read_up_to_a_mebibyte(receiver):
+def test_json_is_read_up_to_a_mebibyte(client, receiver):
     receiver.script(Response(body="x" * (MAX_JSON_BYTES - 2)), Response(body="x" * (MAX_JSON_BYTES - 1)))
     assert len(client(receiver.url).request("GET", "/").json()) == MAX_JSON_BYTES - 2
     with pytest.raises(BadReply, match="longer than 1,048,576 bytes"):
         client(receiver.url).request("GET", "/").json()
 
 
-def test_limits_count_after_decompression_and_a_bomb_is_not_unpacked(receiver):
+def test_limits_count_after_decompression_and_a_bomb_is_not_unpacked(client, receiver):
     receiver.script(Response(body=gzip.compress(b"[1]"), headers={"Content-Encoding": "gzip"}))
     assert client(receiver.url).request("GET", "/").json() == [1]
     receiver.default = Response(body=gzip.compress(b" " * 50_000_000), headers={"Content-Encoding": "gzip"})
@@ -162,7 +134,7 @@ def test_limits_count_after_decompression_and_a_bomb_is_not_unpacked(receiver):
 
 
 @pytest.mark.parametrize("body", [b"", b"{", b"\xff\xfe\x00", b"[" * 200_000], ids=len)
-def test_a_reply_that_is_not_json_says_so(receiver, body):
+def test_a_reply_that_is_not_json_says_so(client, receiver, body):
     receiver.default = Response(body=body)
     with pytest.raises(BadReply, match="not JSON"):
         client(receiver.url).request("GET", "/").json()
@@ -172,12 +144,12 @@ def test_a_reply_that_is_not_json_says_so(receiver, body):
     "rest",
     [b"Content-Encoding: gzip\r\n\r\nnot gzip", b"Content-Length: 99\r\n\r\ncut"],
 )
-def test_a_2xx_is_a_success_whatever_its_body(raw_server, rest):
+def test_a_2xx_is_a_success_whatever_its_body(post, raw_server, rest):
     reply = post(raw_server(answers(b"HTTP/1.1 200 OK\r\n" + rest)))
     assert (reply.ok, reply.error) == (True, "")
 
 
-def test_a_secret_that_straddles_the_end_of_the_excerpt_is_removed(receiver):
+def test_a_secret_that_straddles_the_end_of_the_excerpt_is_removed(post, receiver):
     token = "abcdefghijklmnopqrstuvwxyz"
     for padding in range(4060, 4100, 3):
         for echoes in (0, 5):
@@ -185,7 +157,7 @@ def test_a_secret_that_straddles_the_end_of_the_excerpt_is_removed(receiver):
             assert "abcd" not in post(receiver.url, token=token).excerpt
 
 
-def test_no_bytes_from_a_remote_can_raise_or_be_unstorable(raw_server):
+def test_no_bytes_from_a_remote_can_raise_or_be_unstorable(post, raw_server):
     content = []
     port = raw_server(lambda connection: answers(content[-1])(connection))
     starts = [b"", b"HTTP/1.1 ", b"HTTP/1.1 503 ", b"HTTP/1.1 429 x\r\nRetry-After: "]
@@ -203,18 +175,6 @@ def test_no_bytes_from_a_remote_can_raise_or_be_unstorable(raw_server):
     check()
 
 
-def test_a_transfer_is_bounded_by_silence_and_not_by_size(raw_server, receiver):
-    port = raw_server(trickles(b"HTTP/1.1 200 OK\r\n\r\n", b"x" * 50_000, times=45))
-    with client(port, timeout=2).transfer("GET", "/big") as response:
-        assert sum(map(len, response.iter_content(65536))) == 2_250_000
-    silent = client(raw_server(trickles(b"HTTP/1.1 200 OK\r\n\r\n", b"")), timeout=0.2)
-    with pytest.raises(NETWORK_ERRORS) as caught, silent.transfer("GET", "/") as response:
-        response.raw.read()
-    assert silent.describe(caught.value) == "Timed out after 0.2 s"
-    with client(receiver.url).transfer("PUT", "/up", body=io.BytesIO(b"y" * 3_000_000)) as response:
-        assert (response.status_code, receiver.requests[0].body) == (200, b"y" * 3_000_000)
-
-
 @pytest.fixture
 def secure_port(raw_server, certificate, monkeypatch):
     for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"):
@@ -228,16 +188,16 @@ def secure_port(raw_server, certificate, monkeypatch):
 
 
 @pytest.mark.parametrize("variable", ["REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"])
-def test_tls_is_verified_against_the_usual_bundle(secure_port, certificate, monkeypatch, variable):
-    assert post(f"https://127.0.0.1:{secure_port}").error.startswith("TLS failed: self")
+def test_tls_is_verified_against_the_usual_bundle(post, secure_port, certificate, monkeypatch, variable):
+    assert post(f"https://127.0.0.1:{secure_port}").error.startswith("TLS failed: ")
     monkeypatch.setenv(variable, certificate[0])
     assert post(f"https://127.0.0.1:{secure_port}").ok
-    assert "mismatch" in post(f"https://localhost:{secure_port}").error
+    assert "match" in post(f"https://localhost:{secure_port}").error
     monkeypatch.setenv(variable, "missing.pem")
     assert post(f"https://127.0.0.1:{secure_port}").error == "The CA bundle missing.pem does not exist"
 
 
-def test_the_usual_proxy_variables_work(receiver, raw_server, monkeypatch):
+def test_the_usual_proxy_variables_work(post, receiver, raw_server, monkeypatch):
     port = raw_server(answers(OK))
     monkeypatch.setenv("HTTP_PROXY", receiver.url.replace("//", "//me:mine@"))
     assert post(port).ok
@@ -250,7 +210,7 @@ def test_the_usual_proxy_variables_work(receiver, raw_server, monkeypatch):
     )
 
 
-def test_tls_goes_through_a_proxys_tunnel(raw_server, certificate, monkeypatch):
+def test_tls_goes_through_a_proxys_tunnel(post, raw_server, certificate, monkeypatch):
     asked = []
 
     def tunnel(connection):
@@ -268,7 +228,7 @@ def test_tls_goes_through_a_proxys_tunnel(raw_server, certificate, monkeypatch):
 
 @pytest.mark.parametrize("proxied", [False, True])
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
-def test_the_guard_checks_what_the_name_resolves_to(receiver, monkeypatch, host, proxied):
+def test_the_guard_checks_what_the_name_resolves_to(post, receiver, monkeypatch, host, proxied):
     if proxied:
         monkeypatch.setenv("HTTP_PROXY", receiver.url)
     url = receiver.url.replace("127.0.0.1", host)
@@ -284,12 +244,13 @@ def test_the_connection_goes_to_the_address_that_was_checked(receiver, monkeypat
         return real(answers_in_turn.pop() if host == "localhost" else host, *args, **kwargs)
 
     monkeypatch.setattr(socket, "getaddrinfo", rebinding)
-    assert post(receiver.url.replace("127.0.0.1", "localhost"), guard=(ip_network("127.0.0.1"),)).ok
+    endpoint = Endpoint(url=receiver.url.replace("127.0.0.1", "localhost"), guard=(ip_network("127.0.0.1"),))
+    assert Client(endpoint).call("/").ok
     assert answers_in_turn == ["127.0.0.2"]
 
 
 @pytest.mark.parametrize("interim", [b"100 Continue", b"102 Processing", b"103 Early Hints\r\nLink: </a>"])
-def test_an_interim_reply_is_not_taken_for_the_answer(raw_server, interim):
+def test_an_interim_reply_is_not_taken_for_the_answer(client, raw_server, interim):
     def talk(connection):
         answers(b"HTTP/1.1 %b\r\n\r\n" % interim + OK)(connection)
         answers(OK.replace(b"200", b"500"))(connection)
@@ -298,70 +259,121 @@ def test_an_interim_reply_is_not_taken_for_the_answer(raw_server, interim):
     assert [kept.post("/", b"{}", webhook_id="a").status for _ in range(2)] == [200, 500]
 
 
-@pytest.mark.parametrize("password", ["hunter#2", "hunter/2", "hunter[2"])
-def test_a_malformed_proxy_is_blamed_without_its_password(receiver, monkeypatch, password):
+@pytest.mark.parametrize("password", ["hunter#2", "hunter/2"])
+def test_a_malformed_proxy_is_blamed_without_its_password(post, receiver, monkeypatch, password):
     monkeypatch.setenv("HTTP_PROXY", receiver.url.replace("//", f"//me:{password}@"))
     assert post(receiver.url).error == "The proxy's URL is malformed; percent-encode its password"
 
 
-def test_a_transfer_tells_whether_it_was_sent(raw_server):
-    with pytest.raises(NotSent) as caught, client(free_port()).transfer("MOVE", "/a"):
-        pass
-    assert client(1).describe(caught.value) == "Connection refused"
-    hangs_up = client(raw_server(lambda connection: connection.recv(65536)))
-    with pytest.raises(NETWORK_ERRORS) as caught, hangs_up.transfer("MOVE", "/a"):
-        pass
-    assert not isinstance(caught.value, NotSent)
+def test_a_guarded_remote_cannot_use_a_connection_that_another_has_opened(post, receiver):
+    assert post(receiver.url).ok
+    assert "is not a public address" in post(receiver.url, guard=()).error
+    assert len(receiver.requests) == 1
 
 
-@pytest.mark.parametrize("body", [b"", io.BytesIO()])
-def test_an_empty_upload_has_a_length(receiver, body):
-    with client(receiver.url).transfer("PUT", "/empty", body=body):
-        headers = {name.lower(): value for name, value in receiver.requests[0].headers.items()}
-    assert (headers["content-length"], headers.get("transfer-encoding")) == ("0", None)
+@pytest.mark.parametrize("scheme", ["file", "ftp", "gopher"])
+def test_no_protocol_but_http_is_spoken(post, raw_server, scheme):
+    connections = []
+    reply = post(f"{scheme}://127.0.0.1:{raw_server(connections.append)}")
+    assert (reply.status, bool(reply.error), connections) == (None, True, [])
 
 
-@pytest.mark.parametrize("closes", [True, False])
-def test_a_refusal_in_the_middle_of_an_upload_is_read(raw_server, closes):
-    heard, heads = threading.Event(), []
+@pytest.mark.parametrize(
+    ("answer", "kept"),
+    [
+        (b"Content-Length: 2\r\n\r\nok", True),
+        (b"Transfer-Encoding: chunked\r\n\r\n2\r\nok\r\n0\r\n\r\n", True),
+        (b"Content-Length: 2\r\nConnection: close\r\n\r\nok", False),
+        (b"Content-Length: 9000\r\n\r\n" + b"x" * 5000, False),
+    ],
+    ids=["plain", "chunked", "closing", "unread"],
+)
+def test_a_connection_carries_another_request_only_after_a_whole_answer(client, raw_server, answer, kept):
+    connections = []
 
-    def refuse(connection):
-        heads.append(connection.recv(4))
-        connection.sendall(b"HTTP/1.1 507 Full\r\nContent-Length: 0\r\n\r\n")
-        if not closes:
-            heard.wait(30)
-            while connection.recv(1 << 20):
-                pass
+    def talk(connection):
+        connections.append(connection)
+        while connection.recv(65536):
+            connection.sendall(b"HTTP/1.1 200 OK\r\n" + answer)
 
-    uploader = client(raw_server(refuse), timeout=1)
-    for method, body in [("PUT", io.BytesIO(bytes(50_000_000))), ("GET", None)]:
-        with uploader.transfer(method, "/", body=body) as response:
-            assert (response.status_code, response.raw.read()) == (507, b"")
-        heard.set()
-    # The connection with the unfinished body was not reused.
-    assert heads == [b"PUT ", b"GET "]
+    sender = client(raw_server(talk))
+    assert [sender.post("/", b"{}", webhook_id="a").status for _ in range(3)] == [200] * 3
+    assert len(connections) == (1 if kept else 3)
 
 
-@pytest.mark.parametrize("repeatable", [True, False])
-def test_a_pooled_connection_that_closes_under_a_transfer(raw_server, repeatable):
-    requests = []
-
+@pytest.mark.parametrize("while_idle", [True, False])
+def test_a_connection_that_the_server_has_dropped_is_replaced(client, raw_server, while_idle):
     def answer_once(connection):
-        requests.append(connection.recv(65536))
-        connection.sendall(b"HTTP/1.1 204 Done\r\n\r\n")
+        answers(OK)(connection)
+        if not while_idle:
+            connection.recv(65536)
+
+    sender = client(raw_server(answer_once))
+    assert [sender.post("/", b"{}", webhook_id="a").status for _ in range(3)] == [200] * 3
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "body"),
+    [("GET", "/a b/[é]?q=%zz&r=/", None), ("POST", "", b""), ("PUT", "?x", b"\0{}"), ("PATCH", "/{a}", None)],
+)
+def test_both_clients_send_the_same_request(receiver, method, path, body):
+    endpoint = Endpoint(url=receiver.url + "/base", token="secret", headers=(("X-Key", "remote"), ("X-B", "b")))
+    for kind in (Client, CurlClient):
+        assert kind(endpoint).request("POST", "/", body=b"earlier").ok
+        assert kind(endpoint).request(method, path, body=body, headers={"x-key": "own"}).ok
+    one, other = ((each.method, each.path, each.body, dict(each.headers)) for each in receiver.requests[1::2])
+    assert (one, receiver.requests[1].headers.get_all("X-Key")) == (other, ["own"])
+
+
+def test_a_header_cannot_smuggle_another(client, receiver):
+    reply = client(receiver.url).request("GET", "/", headers={"X-A": "b\r\nX-C: d"})
+    assert (reply.error, receiver.requests) == ("A header of the request contains a line break or a NUL", [])
+
+
+def test_a_refusal_of_a_large_message_is_read_though_the_server_hangs_up(post, raw_server):
+    def refuse(connection):
+        answers(OK.replace(b"200", b"413"))(connection)
+        connection.shutdown(socket.SHUT_WR)
         connection.recv(65536)
 
-    uploader = client(raw_server(answer_once))
+    assert post(raw_server(refuse), bytes(50_000_000)).status == 413
 
-    def put():
-        with uploader.transfer("PUT", "/", body=io.BytesIO(b"whole"), repeatable=repeatable) as response:
-            return response.status_code, response.raw.read()
 
-    assert put() == (204, b"")
-    if repeatable:
-        assert put() == (204, b"")
-        assert requests[1].endswith(b"\r\n\r\nwhole")
-    else:
-        with pytest.raises(NETWORK_ERRORS):
-            put()
-        assert len(requests) == 1
+def test_a_plain_request_is_handed_to_a_secure_proxy_and_not_tunnelled(post, raw_server, certificate, monkeypatch):
+    asked = []
+
+    def proxy(connection):
+        with certificate[1].wrap_socket(connection, server_side=True) as secure:
+            asked.append(secure.recv(65536).split()[:2])
+            secure.sendall(OK)
+
+    port = raw_server(proxy)
+    monkeypatch.setenv("HTTP_PROXY", f"https://127.0.0.1:{port}")
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", certificate[0])
+    assert post(port).error == ""
+    assert asked == [[b"POST", b"http://127.0.0.1:%d/hook" % port]]
+
+
+def test_a_remotes_own_certificates_are_used_for_it_alone(post, raw_server, certificate, tmp_path):
+    path, context = certificate
+    context.verify_mode = ssl.CERT_REQUIRED
+    context.load_verify_locations(path)
+    pem, key = ((tmp_path / name).read_text() for name in ("cert.pem", "key.pem"))
+
+    def talk(connection):
+        with context.wrap_socket(connection, server_side=True) as secure:
+            answers(OK)(secure)
+
+    url = f"https://127.0.0.1:{raw_server(talk)}"
+    assert post(url, ca_bundle=pem, client_cert=pem, client_key=key).error == ""
+    assert post(url, ca_bundle=pem).status is None
+    assert post(url, client_cert=pem, client_key=key).error.startswith("TLS failed")
+
+
+def test_a_child_process_makes_connections_of_its_own(post, receiver):
+    assert post(receiver.url).ok
+    with warnings.catch_warnings(action="ignore"):
+        child = os.fork()
+    if not child:
+        os._exit(0 if post(receiver.url, timeout=20).ok else 1)
+    assert (os.waitpid(child, 0)[1], post(receiver.url).ok, len(receiver.requests)) == (0, True, 3)

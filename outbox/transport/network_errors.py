@@ -1,0 +1,48 @@
+"""The exceptions of a request that failed, as a sentence and a cause."""
+
+import errno
+import http.client
+import socket
+import ssl
+
+import urllib3
+
+from outbox.transport.guard import BlockedAddress
+from outbox.transport.reply import Cause
+
+# Every exception that a network failure or a malformed reply can raise.
+NETWORK_ERRORS = (OSError, ValueError, http.client.HTTPException, urllib3.exceptions.HTTPError, BlockedAddress)
+_NO_ROUTE = {errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH, errno.ENETDOWN}
+_EXHAUSTED = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EAGAIN}
+
+
+def root_of(error: BaseException) -> BaseException:
+    while not isinstance(error, TimeoutError | ssl.SSLError | ConnectionResetError | ConnectionRefusedError):
+        if not (cause := error.__cause__ if error.__suppress_context__ else error.__context__):
+            break
+        error = cause
+    return error
+
+
+def describe(error: BaseException, timeout: float) -> str:
+    """The text may hold a secret that the server has echoed."""
+    error = root_of(error)
+    if isinstance(error, TimeoutError):
+        return f"Timed out after {timeout:g} s"
+    if isinstance(error, socket.gaierror):
+        return f"The name does not resolve: {error.strerror}"
+    if isinstance(error, ssl.SSLError):
+        return f"TLS failed: {getattr(error, 'verify_message', None) or error.strerror or error}"
+    text = getattr(error, "strerror", None) or str(error)
+    return text if isinstance(error, OSError | BlockedAddress) else f"Malformed reply: {type(error).__name__}: {text}"
+
+
+def cause_of(error: BaseException) -> Cause:
+    error = root_of(error)
+    if isinstance(error, socket.gaierror):
+        return Cause.UNRESOLVED
+    if getattr(error, "errno", None) in _EXHAUSTED and not isinstance(error, ssl.SSLError):
+        return Cause.LOCAL
+    if isinstance(error, TimeoutError | ConnectionError) or getattr(error, "errno", None) in _NO_ROUTE:
+        return Cause.UNREACHABLE
+    return Cause.OTHER
