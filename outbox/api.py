@@ -3,6 +3,7 @@
 from outbox.errors import InvalidArgument, InvalidMessage, InvalidRemote, OutboxError, UnknownRemote, UnusableRemote
 from outbox.messages.actions import discard, replay, reschedule, retry, send_test
 from outbox.messages.emitting import aemit, emit, emit_many
+from outbox.messages.handlers import Delivered, Park, Retry, reply_handler
 from outbox.messages.kinds import flush
 from outbox.remotes.actions import (
     RemoteCheck,
@@ -18,11 +19,14 @@ from outbox.remotes.lookup import is_enabled
 from outbox.snapshots.kinds import push_snapshot, snapshot_provider
 
 __all__ = [
+    "Delivered",
     "InvalidArgument",
     "InvalidMessage",
     "InvalidRemote",
     "OutboxError",
+    "Park",
     "RemoteCheck",
+    "Retry",
     "UnknownRemote",
     "UnusableRemote",
     "aemit",
@@ -36,6 +40,7 @@ __all__ = [
     "push_snapshot",
     "rename_remote",
     "replay",
+    "reply_handler",
     "reschedule",
     "retire_secrets",
     "retry",

@@ -3,6 +3,7 @@
 from outbox.core.budget import Budget
 from outbox.core.jobs import Counts, Job
 from outbox.engine.executor import close_orphaned_breakers, job_for
+from outbox.messages import expiry
 from outbox.messages import kinds as messages
 from outbox.monitoring import retention
 from outbox.monitoring.alerts import watcher
@@ -14,6 +15,7 @@ def _watch(budget: Budget) -> Counts:
     # Settings can change with a restart alone, and no `migrate`.
     copy_declared()
     close_orphaned_breakers()
+    expiry.expire_due()
     return watcher.watch(budget)
 
 

@@ -1,12 +1,12 @@
 """The monitoring panels for messages and snapshots."""
 
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.db.models.functions import Coalesce
 from django.utils.translation import gettext_lazy as _
 
 from outbox.core.leases import from_now
 from outbox.models import Message, Snapshot, StreamLock
-from outbox.models.message import PARKED
+from outbox.models.message import PARKED, UNHANDLED
 from outbox.monitoring.naming import without_customers
 from outbox.monitoring.panels import Panel, Trouble
 from outbox.monitoring.retention import Trimmer
@@ -19,6 +19,12 @@ def _trim(trimmer: Trimmer) -> None:
     trimmer.delete("messages", Message.objects.filter(finished_at__lt=trimmer.forgotten))
     trimmer.delete("stream_locks", StreamLock.objects.filter(locked_at__lt=trimmer.old))
     purge(trimmer)
+
+
+def _unhandled() -> QuerySet[Message]:
+    """Not those whose handler has only just been called. A parked one is listed as parked."""
+    is_late = ~Q(last_error="") | Q(created_at__lt=from_now(-60))
+    return Message.objects.filter(UNHANDLED, is_late, state="pending").defer("body", "unhandled_reply")
 
 
 MESSAGES = Panel(
@@ -36,7 +42,14 @@ MESSAGES = Panel(
             since="tried_at",
             advice=_("They are not sent again by themselves. Fix the cause and retry them, or discard them."),
             among_owed=True,
-        )
+        ),
+        Trouble(
+            name="unhandled",
+            title=_("Replies that their handler has not finished with"),
+            rows=_unhandled,
+            since="created_at",
+            advice=_("The reply handler is slow, or has raised an exception; see the log. No request is repeated."),
+        ),
     ],
     trim=_trim,
 )

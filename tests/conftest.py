@@ -15,8 +15,10 @@ from capabilities import catalogue
 from escrow import orders
 from outbox.documents import hooks
 from outbox.files import access
+from outbox.messages import handlers
 from outbox.snapshots import kinds as snapshot_kinds
 from outbox.testing import Receiver
+from outbox.transport import oauth
 from tests.host.models import Member
 from tests.support import postgres
 from tests.support.project import Project
@@ -168,6 +170,8 @@ def heard():
 @pytest.fixture(autouse=True)
 def own_registries(monkeypatch):
     monkeypatch.setattr(snapshot_kinds, "providers", {})
+    monkeypatch.setattr(handlers, "reply_handlers", dict(handlers.reply_handlers))
+    monkeypatch.setattr(oauth, "_tokens", {})
     monkeypatch.setattr(orders, "handlers", {})
     monkeypatch.setattr(hooks, "registry", {})
     monkeypatch.setattr(access, "hooks", {})

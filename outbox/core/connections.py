@@ -35,9 +35,10 @@ class ConnectionPool:
 
 
 @contextmanager
-def borrow() -> Iterator[None]:
+def borrow(pool: ConnectionPool | None = None) -> Iterator[None]:
     """On a thread of the dispatcher's, use one of its shared connections. Make no request while holding it."""
-    if (pool := getattr(_thread, "pool", None)) is None:
+    shared = getattr(_thread, "pool", None)
+    if (pool := pool or shared) is None:
         yield
         return
     own, borrowed = connections[DEFAULT_DB_ALIAS], pool.free.get()
@@ -48,7 +49,7 @@ def borrow() -> Iterator[None]:
         if borrowed.errors_occurred:
             borrowed.errors_occurred = False
             reconnect()
-        connections[DEFAULT_DB_ALIAS], _thread.pool = own, pool
+        connections[DEFAULT_DB_ALIAS], _thread.pool = own, shared
         pool.free.put(borrowed)
 
 

@@ -63,7 +63,7 @@ class LeasedQuerySet(models.QuerySet[L]):
 
     def claim(self, rows: Sequence[L], *, seconds: float, **changes: Any) -> None:
         """Lease rows that were taken in the open transaction."""
-        changes.update(lease=secrets.token_hex(8), due_at=from_now(seconds))
+        changes = {"lease": secrets.token_hex(8), "due_at": from_now(seconds), **changes}
         self.write((row, changes | row.claim_changes()) for row in rows)
 
     def still_leased(self, rows: Sequence[L]) -> list[L]:
@@ -144,6 +144,10 @@ class Owed(Leased):
     def claim_changes(self) -> Changes:
         # The attempt is counted now, so that a row that kills its worker runs out of attempts.
         return {"attempts": self.attempts + 1}
+
+    def release_changes(self, now: datetime) -> Changes:
+        """What undoes the claim of a row that was never started."""
+        return {"lease": None, "due_at": now, "attempts": self.attempts - 1}
 
     def outcome_changes(self, outcome: Outcome, now: datetime) -> Changes:
         """What recording an outcome writes. A kind of work extends this with its own state."""

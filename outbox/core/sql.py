@@ -3,11 +3,10 @@
 import functools
 import json
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import datetime
-from itertools import chain
 from typing import Any, TypeVar
 
 from django.db import DEFAULT_DB_ALIAS, connections
@@ -17,13 +16,8 @@ from django.db.models.base import ModelState
 M = TypeVar("M", bound=Model)
 
 # Rows in one statement, which keeps its parameters within every limit.
-_BATCH = 256
+_BATCH = 512
 _BRIEF = "100ms"
-_bundle: ContextVar[list[tuple[str, Iterable[object]]] | None] = ContextVar("bundle", default=None)
-
-
-class _Ours(str):
-    """A statement from this module, and not from the ORM."""
 
 
 def _as_text(value: bytes | datetime) -> str:
@@ -59,63 +53,18 @@ def run(statement: str, params: Iterable[object] = ()) -> list[tuple[Any, ...]]:
         return list(cursor.fetchall()) if cursor.description else []
 
 
-def do(statement: str, params: Iterable[object] = ()) -> None:
-    """Like `run`, where no answer is wanted."""
-    if (bundle := _bundle.get()) is None:
-        change(statement, params)
-    else:
-        bundle.append((statement, params))
-
-
-def change(statement: str, params: Iterable[object]) -> int:
-    """Like `run`, for the number of rows that an UPDATE changes."""
+def do(statement: str, params: Iterable[object] = ()) -> int:
+    """Like `run`, for a statement that changes rows. Returns how many."""
     with _cursor(statement, params) as cursor:
         return int(cursor.rowcount)
 
 
 @contextmanager
 def _cursor(statement: str, params: Iterable[object]) -> Iterator[Any]:
-    connection, bundle = connections[DEFAULT_DB_ALIAS], _bundle.get() or []
-    statements, values = zip(*bundle, (statement, params), strict=True)
-    bundle.clear()
+    connection = connections[DEFAULT_DB_ALIAS]
     with connection.cursor() as cursor:
-        cursor.execute(_Ours(";".join(statements)), _adapted(connection, chain(*values)))  # type: ignore[arg-type]
-        for _ in statements[1:]:
-            cursor.nextset()
+        cursor.execute(statement, _adapted(connection, params))  # type: ignore[arg-type]
         yield cursor
-
-
-@contextmanager
-def bundling() -> Iterator[None]:
-    """In the open transaction, send statements that want no answer along with the next that does.
-
-    A round trip to PostgreSQL costs as much as a small statement. The first query or savepoint of the ORM's sends
-    what waits, and ends the bundling.
-    """
-    connection: Any = connections[DEFAULT_DB_ALIAS]
-    # It takes psycopg 3, and a cursor that fills the parameters in itself.
-    cursor_class = getattr(connection.connection, "cursor_factory", None) or object
-    if not issubclass(cursor_class, getattr(connection.Database, "ClientCursor", ())):
-        yield
-        return
-
-    def end() -> None:
-        if bundle := _bundle.get():
-            change(*bundle.pop())
-        _bundle.set(None)
-
-    def end_for_others(execute: Callable[..., Any], statement: str, *rest: Any) -> Any:
-        if not isinstance(statement, _Ours):
-            end()
-        return execute(statement, *rest)
-
-    token = _bundle.set([])
-    try:
-        with connection.execute_wrapper(end_for_others):
-            yield
-            end()
-    finally:
-        _bundle.reset(token)
 
 
 def moment(value: str | datetime | None) -> datetime | None:
@@ -142,14 +91,25 @@ def advisory_lock(kind: str, number: int) -> None:
 
 def select(model: type[M], clauses: str, params: Sequence[Any]) -> list[M]:
     """The rows that the clauses pick, from WHERE on."""
+    return instances(model, run(f"SELECT {columns(model)} FROM {model._meta.db_table} {clauses}", params))
+
+
+@functools.cache
+def columns(model: type[Model]) -> str:
+    return quoted(field.attname for field in model._meta.concrete_fields)
+
+
+def instances(model: type[M], found: Iterable[Sequence[Any]]) -> list[M]:
+    """Instances from what `run` returns for a model's `columns`."""
     connection: Any = connections[DEFAULT_DB_ALIAS]
-    statement, names, converted = _reading(model, connection.vendor)
-    rows = [dict(zip(names, row, strict=True)) for row in run(f"{statement} {clauses}", params)]
+    names, converted = _reading(model, connection.vendor)
+    rows = [dict(zip(names, row, strict=True)) for row in found]
     for field in converted if rows else ():
+        name, column = field.attname, field.cached_col
         for convert in _converters(field):
             for row in rows:
-                if row[field.attname] is not None:
-                    row[field.attname] = convert(row[field.attname], field.cached_col, connection)
+                if row[name] is not None:
+                    row[name] = convert(row[name], column, connection)
     return [saved(instance(model, row)) for row in rows]
 
 
@@ -159,10 +119,9 @@ def take(model: type[M], clauses: str, params: Sequence[Any], *, wait: bool = Fa
 
 
 @functools.cache
-def _reading(model: type[Model], vendor: str) -> tuple[str, list[str], list[Any]]:
+def _reading(model: type[Model], vendor: str) -> tuple[list[str], list[Any]]:
     fields = model._meta.concrete_fields
-    names = [field.attname for field in fields]
-    return f"SELECT {quoted(names)} FROM {model._meta.db_table}", names, list(filter(_converters, fields))
+    return [field.attname for field in fields], list(filter(_converters, fields))
 
 
 def _converters(field: Any) -> Any:
@@ -184,11 +143,11 @@ def saved(row: M, **values: object) -> M:
     return row
 
 
-def among(pks: Sequence[object]) -> tuple[str, Sequence[object]]:
-    """What follows IN, and its parameters. PostgreSQL's driver takes longer to bind a number than we to write it."""
-    if connections[DEFAULT_DB_ALIAS].vendor == "postgresql" and all(type(pk) is int for pk in pks):
-        return f"({', '.join(map(str, pks))})", ()
-    return marks(len(pks)), pks
+def among(pks: Collection[object]) -> tuple[str, Sequence[object]]:
+    """What follows IN, and its parameters. Numbers are written out: that is quicker, and there may be any number."""
+    if all(type(pk) is int for pk in pks):
+        return f"({', '.join(map(str, pks)) or 'NULL'})", ()
+    return marks(len(pks)), list(pks)
 
 
 def update(model: type[Model], pks: Sequence[object], changes: Mapping[str, object]) -> None:
@@ -211,9 +170,7 @@ def insert(
     if connection.vendor == "postgresql":
         # One parameter for all: the driver parses a statement with many anew each time.
         source = f"SELECT {'%s, ' * len(shared)}{quoted(rows[0])} FROM json_populate_recordset(NULL::{table}, %s)"
-        return (run if "RETURNING" in then else do)(
-            f"{into} {source} {then}", [*shared.values(), _JSON.encode(rows)]
-        ) or []
+        return run(f"{into} {source} {then}", [*shared.values(), _JSON.encode(rows)])
     common = _adapted(connection, shared.values())
     with connection.cursor() as cursor:
         values: Any = [common + _adapted(connection, row.values()) for row in rows]

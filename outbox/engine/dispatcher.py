@@ -1,7 +1,7 @@
-"""The loop of a run: claim what can start now, perform it on threads, record it, and claim more.
+"""The loop of a run: claim work, start it, record it, and claim more.
 
-Work is divided into lanes, one for each kind and remote. A lane's turn is one short transaction of its own,
-so a slow, locked or broken lane delays no other. The executor says what a turn does.
+A turn is one short transaction for the lanes of one kind. A lane whose remote is locked, or whose turn raises, goes
+on by itself, so it delays no other. The executor says what a turn does.
 """
 
 import functools
@@ -10,11 +10,9 @@ import queue
 import threading
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from datetime import datetime
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol
 
 from django.db import connection
 
@@ -23,99 +21,76 @@ from outbox.core.announcements import deferring_announcements
 from outbox.core.budget import Budget
 from outbox.core.connections import borrow
 from outbox.core.jobs import Counts
+from outbox.core.text import internal_error
+from outbox.engine.lanes import AHEAD_SECONDS, FAILURE_PAUSE, Claimed, Due, Key, Lane, Offer, Places, Standing
 from outbox.engine.listener import Listener
+from outbox.engine.results import Failure, Result
 from outbox.engine.threads import Threads
 
-Key = TypeVar("Key", bound=Hashable)
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-# Requests in flight in one process. A lane with none may always start one more.
-MAX_THREADS = 256
 LOOK_EVERY = 0.2
-# A turn costs about as much for one row as for sixteen, so wait about this long for more to finish. A longer wait
-# would leave a slow remote below its concurrency.
+# Looking for work takes longer the more lanes have some, so each lane adds this many seconds between two looks.
+LOOK_GAP = 0.0005
+# A turn costs about as much for one row as for sixteen, so it waits for more to finish: briefly if places stand
+# empty meanwhile, and longer if rows that were claimed ahead are filling them.
 GATHER = 0.002
+GATHER_AHEAD = 0.025
 # Seconds before a lane's next turn if the database was unavailable (growing to the longest), or the turn raised.
 SHORTEST_PAUSE = 0.05
 LONGEST_PAUSE = 1.0
-# The most turns that wait for a lock at once, each on a thread with a shared connection.
+# The most lanes of one standing that begin at once, and the most turns that wait for a lock on other threads.
+MAX_BEGINNING = 32
 MAX_WAITING = 2
 
-
-@dataclass(frozen=True)
-class Finished(Generic[Item, Result]):
-    item: Item
-    result: Result | Exception
+# For each lane whose remote was not locked, what it has claimed; and the outcomes that were recorded, by name.
+Ended = tuple[Mapping[Key, Claimed], Counter[str]]
 
 
-@dataclass(frozen=True)
-class Claimed(Generic[Item]):
-    items: Sequence[Item] = ()
-    # Set where a limit, and not a lack of work, stopped the claim: seconds until it is worth another.
-    again_in: float | None = None
-    skipped_locked: bool = False
-
-
-@dataclass(frozen=True)
-class _Ended(Generic[Item]):
-    counts: Counter[str]
-    claimed: Claimed[Item]
-    postponed: Sequence[Finished[Item, Any]]
-
-
-class Lane(Protocol[Item, Result]):
-    """One turn of one lane. Both methods run in the same transaction."""
-
-    # The outcomes that this turn has recorded, by name.
-    counts: Counter[str]
-
-    def record(self, finished: Sequence[Finished[Item, Result]]) -> Sequence[Finished[Item, Result]] | None:
-        """Returns those that must wait for a later turn, because their rows are locked."""
-
-    def claim(self, room: int, running: int) -> Claimed[Item]:
-        """Lease up to `room` items, beside the `running` that this run has in flight."""
-
-
-class Work(Protocol[Key, Item, Result]):
-    def due_times(self) -> Mapping[Key, datetime]:
+class Work(Protocol):
+    def due_lanes(self) -> Sequence[Due]:
         """When each lane that has work can next start some."""
 
-    def open(self, key: Key) -> Lane[Item, Result]:
-        """Begin a lane's turn in the open transaction, taking whatever lock it needs."""
+    def new_work(self) -> Iterable[Key] | None:
+        """The lanes that have just been given work, or None if only `due_lanes` can tell."""
 
-    def perform(self, item: Item) -> Result:
+    def shares_turns(self, key: Key) -> bool:
+        """Whether the lane's turns may be taken together with others of its kind."""
+
+    def take_turn(self, offers: Sequence[Offer]) -> Ended:
+        """Record and claim, in the open transaction."""
+
+    def start(self, item: Any, then: Callable[[Result | Exception], object]) -> bool:
+        """Begin an item without blocking, if that can be done."""
+
+    def perform(self, item: Any) -> Result:
         """Runs on a thread, with no transaction open."""
 
 
-def dispatch(work: Work[Key, Item, Result], budget: Budget) -> Counts:
+def dispatch(work: Work, budget: Budget) -> Counts:
     """Serve every lane until nothing is due or the budget is spent, and count the outcomes."""
     return _Dispatcher(work, budget).run()
 
 
-class _Dispatcher(Generic[Key, Item, Result]):
-    def __init__(self, work: Work[Key, Item, Result], budget: Budget) -> None:
-        self.work = work
-        self.budget = budget
+class _Dispatcher:
+    def __init__(self, work: Work, budget: Budget) -> None:
+        self.work, self.budget = work, budget
         self.counts: Counter[str] = Counter()
         self.claiming = True
         # Work is performed on this thread where others could not see its rows, which happens only in tests.
         self.inline = db.is_private()
         self.announcements: deque[Callable[[], object]] = deque()
-        self.threads = Threads()
-        self.cleanup = ExitStack()
-        self.listening = False
-        # Results from the threads. None only ends a wait: something has been committed, or a turn has ended.
-        self.inbox: queue.SimpleQueue[tuple[Key, Finished[Item, Result]] | None] = queue.SimpleQueue()
-        # The lanes whose turn is on another thread, and those turns once they have ended.
-        self.waiting: set[Key] = set()
-        self.ended: deque[tuple[Key, int, _Ended[Item] | Exception]] = deque()
-        self.running: Counter[Key] = Counter()
-        self.unrecorded: defaultdict[Key, list[Finished[Item, Result]]] = defaultdict(list)
-        # When each lane's next turn is, by the monotonic clock.
-        self.turns: dict[Key, float] = {}
-        self.stuck_since: dict[Key, float] = {}
-        self.look_at = 0.0
+        self.threads, self.cleanup, self.places = Threads(), ExitStack(), Places()
+        self.lock = threading.Lock()
+        # The lanes that are busy or have a turn to come, and the last known standing of every lane.
+        self.lanes: dict[Key, Lane] = {}
+        self.standings: dict[Key, Standing] = {}
+        # An entry ends a wait. True means that something has been committed.
+        self.inbox: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        # Turns that were taken on other threads.
+        self.ended: deque[tuple[list[Offer], Ended | Exception]] = deque()
+        self.listening = self.has_news = False
+        self.has_started = True
+        # Times are by the monotonic clock.
+        self.look_at = self.may_look_at = 0.0
         self.linger_until = math.inf if budget.linger == math.inf else 0.0
 
     def run(self) -> Counts:
@@ -126,29 +101,37 @@ class _Dispatcher(Generic[Key, Item, Result]):
             finally:
                 # Also on a timeout or Ctrl-C: what was sent must be recorded, or it is sent again.
                 self.claiming = False
-                self.turns = dict.fromkeys(self.unrecorded, 0.0)
-                while self.in_flight() or self.announcements:
+                with self.lock:
+                    for lane in self.lanes.values():
+                        lane.release_ahead()
+                        lane.turn_at = 0.0
+                while self.is_busy() or self.announcements:
                     self.take_turns()
                     self.announce()
-                    self.wait()
+                    if self.is_busy():
+                        self.wait(LOOK_EVERY)
         return dict(+self.counts)
 
     def serve(self) -> None:
-        while not self.should_stop():
-            idle = not self.in_flight() and not self.turns and time.monotonic() >= self.linger_until
-            if idle or time.monotonic() >= self.look_at:
-                self.look()
-            started = self.take_turns()
+        while not (self.budget.spent and (not self.is_busy() or self.budget.hand_over())):
+            if self.is_over():
+                if not self.has_started:
+                    return
+                self.has_started, self.look_at, self.may_look_at = False, 0.0, 0.0
+            self.look()
+            has_begun = self.take_turns()
             self.announce()
-            if idle and not (started or self.turns or time.monotonic() < self.linger_until):
-                return
-            self.wait()
+            if not self.is_over():
+                if self.budget.linger and not self.listening:
+                    self.listen()
+                seconds = (0 if has_begun else FAILURE_PAUSE) if self.places else LOOK_EVERY
+                self.wait(min(seconds, self.look_at - time.monotonic()))
 
-    def in_flight(self) -> bool:
-        return self.running.total() > 0 or bool(self.waiting) or any(self.unrecorded.values())
+    def is_busy(self) -> bool:
+        return any(lane.is_busy for lane in self.lanes.values())
 
-    def should_stop(self) -> bool:
-        return self.budget.spent and (not self.in_flight() or self.budget.hand_over())
+    def is_over(self) -> bool:
+        return not (self.lanes or self.places) and time.monotonic() >= self.linger_until
 
     def announce(self) -> None:
         """Send the signals of the last turns. While receivers are slow, answers are still recorded in time."""
@@ -157,58 +140,60 @@ class _Dispatcher(Generic[Key, Item, Result]):
             while self.announcements and time.monotonic() < until:
                 self.announcements.popleft()()
             if self.announcements:
-                self.collect()
                 claiming, self.claiming = self.claiming, False
                 self.take_turns()
                 self.claiming = claiming
 
+    # Finding work.
+
     def look(self) -> None:
-        self.look_at = time.monotonic() + LOOK_EVERY
+        now, has_news, self.has_news = time.monotonic(), self.has_news, False
+        if not has_news and now < self.look_at:
+            return
         try:
-            due_times = self.work.due_times()
+            if (has_news or now < self.may_look_at) and (new := self.work.new_work()) is not None:
+                for key in new:
+                    self.note_due(key, self.standings.get(key, Standing.UNKNOWN), first=True)
+                # The new work starts before the full look, which finds what else the commit may have changed.
+                self.look_at = min(max(self.may_look_at, min(self.look_at, now + 0.02)), now + LOOK_EVERY)
+            else:
+                self.look_at = now + LOOK_EVERY
+                self.note_all(self.work.due_lanes())
         except db.UNAVAILABLE:
-            if not self.in_flight():
+            if not self.is_busy():
                 raise
             # Giving up now would leave every lane waiting for the slowest request.
+            self.look_at = now + LOOK_EVERY
             db.reconnect()
-            return
-        for key, due_at in due_times.items():
-            ahead = (due_at - clock.now()).total_seconds()
-            if ahead <= 0:
-                self.turns.setdefault(key, 0.0)
+
+    def note_all(self, lanes: Sequence[Due]) -> None:
+        now, moment = time.monotonic(), clock.now()
+        self.may_look_at = now + LOOK_GAP * len(lanes)
+        self.standings = {key: standing for key, _, standing in lanes}
+        # Their order has been worked out afresh. The others keep their places in their queues.
+        self.places.forget(Standing.UNKNOWN)
+        for key, at, standing in lanes:
+            if at <= moment:
+                self.note_due(key, standing)
             else:
-                self.look_at = min(self.look_at, time.monotonic() + ahead)
+                self.look_at = min(self.look_at, max(now + (at - moment).total_seconds(), self.may_look_at))
 
-    def wait(self) -> None:
-        """Sleep until a request finishes, something is committed, or a turn or a look is due."""
-        now = time.monotonic()
-        if not self.in_flight() and not (self.claiming and (self.turns or now < self.linger_until)):
-            return
-        if self.claiming and self.budget.linger and not self.listening:
-            self.listen()
-        until = min([self.look_at if self.claiming else now + LOOK_EVERY, *self.next_turns().values()])
-        if not self.ended and self.collect(until - now):
-            until = time.monotonic() + GATHER
-            while self.running.total() and time.monotonic() < until and self.collect(GATHER):
-                pass
+    def note_due(self, key: Key, standing: Standing, *, first: bool = False) -> None:
+        if lane := self.lanes.get(key):
+            with self.lock:
+                lane.turn_at = 0.0 if lane.turn_at == math.inf else lane.turn_at
+        else:
+            self.places.queue(key, standing, first=first and standing is Standing.UNKNOWN)
 
-    def collect(self, seconds: float = 0.0) -> bool:
-        """Empty the inbox, waiting up to `seconds` for the first entry. True if a result came."""
-        came = False
+    def wait(self, seconds: float) -> None:
+        """Sleep until a turn is due or something is committed, and for `seconds` at most."""
+        turn_at = min((lane.turn_at for lane in self.lanes.values() if not lane.is_waiting), default=math.inf)
         try:
-            entry = self.inbox.get(timeout=max(seconds, 0))
+            self.has_news |= self.inbox.get(timeout=max(min(seconds, turn_at - time.monotonic()), 0))
             while True:
-                if entry is None:
-                    self.look_at = 0.0
-                else:
-                    key, finished = entry
-                    self.running[key] -= 1
-                    self.unrecorded[key].append(finished)
-                    self.turns[key] = 0.0
-                    came = True
-                entry = self.inbox.get_nowait()
+                self.has_news |= self.inbox.get_nowait()
         except queue.Empty:
-            return came
+            return
 
     def listen(self) -> None:
         over = threading.Event()
@@ -217,7 +202,7 @@ class _Dispatcher(Generic[Key, Item, Result]):
             listener = Listener()
             while not over.is_set():
                 if listener.wait(0.03):
-                    self.inbox.put(None)
+                    self.inbox.put(True)
             listener.close()
 
         thread = threading.Thread(target=relay, name="waybill-listener", daemon=True)
@@ -226,143 +211,204 @@ class _Dispatcher(Generic[Key, Item, Result]):
         self.cleanup.callback(thread.join)
         self.cleanup.callback(over.set)
 
-    def next_turns(self) -> dict[Key, float]:
-        return {key: at for key, at in self.turns.items() if key not in self.waiting}
+    # Turns.
 
     def take_turns(self) -> bool:
-        """Give a turn to each lane whose time has come. True if any started something."""
-        started = False
+        """Give a turn to each lane whose time has come. Returns whether any of them had waited for a place."""
         while self.ended:
-            started |= self.end_turn(*self.ended.popleft())
-        for key in [key for key, at in self.next_turns().items() if at <= time.monotonic()]:
-            if not self.claiming and not self.unrecorded[key]:
-                self.turns.pop(key, None)
-            elif key in self.stuck_since and self.may_wait():
-                self.wait_for_turn(key)
+            self.end_turn(*self.ended.popleft())
+        with self.lock:
+            now, lanes = time.monotonic(), list(self.lanes.values())
+            due = [lane for lane in lanes if lane.turn_at <= now and not lane.is_waiting]
+            given = self.places.share_out(lanes, due, MAX_BEGINNING) if self.claiming else {}
+            begun = [self.lanes.setdefault(key, Lane(key, standing)) for key, (standing, _) in given.items()]
+            has_begun = not set(begun) <= set(due)
+            groups: defaultdict[object, list[tuple[Lane, int]]] = defaultdict(list)
+            for lane in dict.fromkeys([*due, *begun]):
+                if lane.is_waiting:
+                    continue
+                if lane.key in given or lane.finished or lane.ahead:
+                    is_shared = lane.stuck_since is None and self.work.shares_turns(lane.key)
+                    group = (lane.key[0], lane.standing) if is_shared else lane
+                    groups[group].append((lane, given[lane.key][1] if lane.key in given else 0))
+                else:
+                    self.rest(lane, None)
+        for members in groups.values():
+            if members[0][0].stuck_since is not None and self.may_wait():
+                self.turn_elsewhere(*members[0])
             else:
-                started |= self.end_turn(key, *self.turn_here(key))
+                self.turn_here(members)
             self.linger_until = time.monotonic() + self.budget.linger
-        return started
+        return has_begun
 
     def may_wait(self) -> bool:
         # On SQLite every lane needs the same lock, so there is nothing to gain.
-        return not self.inline and connection.vendor == "postgresql" and len(self.waiting) < MAX_WAITING
+        waiting = sum(lane.is_waiting for lane in self.lanes.values())
+        return not self.inline and connection.vendor == "postgresql" and waiting < MAX_WAITING
 
-    def turn_here(self, key: Key) -> tuple[int, _Ended[Item] | Exception]:
-        def current() -> tuple[Sequence[Finished[Item, Result]], int, int]:
-            # Results are collected once the lock is taken, or a long wait could make our own rows look lost.
-            self.collect()
-            return self.unrecorded[key], self.room(key), self.running[key]
+    def offer(self, lane: Lane, places: int) -> Offer:
+        with self.lock:
+            if lane.ahead and time.monotonic() >= lane.ahead[0][2]:
+                lane.release_ahead()
+            ahead = lane.wanted_ahead(places) if not self.inline else 0
+            lane.turn_at, lane.has_failed = math.inf, False
+            return Offer(lane.key, list(lane.finished), lane.running + len(lane.ahead), places, ahead)
+
+    def turn_here(self, members: Sequence[tuple[Lane, int]]) -> None:
+        offers: list[Offer] = []
+
+        def make_offers() -> list[Offer]:
+            offers.extend(self.offer(lane, places) for lane, places in members)
+            return offers
 
         token = sql.impatient.set(not self.inline)
         try:
-            ended = self.turn(key, current)
+            ended = self.turn(make_offers)
         finally:
             sql.impatient.reset(token)
-        return len(self.unrecorded[key]), ended
+        self.end_turn(offers or make_offers(), ended)
 
-    def wait_for_turn(self, key: Key) -> None:
+    def turn_elsewhere(self, lane: Lane, places: int) -> None:
         """Take a turn on another thread, where it can wait for a lock without holding up the other lanes."""
-        state = list(self.unrecorded[key]), self.room(key), self.running[key]
 
         def take() -> None:
-            with borrow():
-                ended = self.turn(key, lambda: state)
-            self.ended.append((key, len(state[0]), ended))
-            self.inbox.put(None)
+            offers = []
+            try:
+                with borrow():
+                    offers = [self.offer(lane, places)]
+                    ended = self.turn(lambda: offers)
+            except Exception as error:
+                ended = error
+            self.ended.append((offers or [Offer(lane.key)], ended))
+            self.inbox.put(False)
 
-        self.waiting.add(key)
-        self.turns.pop(key)
-        self.submit(take)
+        self.threads.submit(take)
+        lane.is_waiting = True
 
-    def turn(
-        self, key: Key, state: Callable[[], tuple[Sequence[Finished[Item, Result]], int, int]]
-    ) -> _Ended[Item] | Exception:
+    def turn(self, make_offers: Callable[[], list[Offer]]) -> Ended | Exception:
         try:
-            with deferring_announcements(self.announcements), db.write_transaction(), sql.bundling():
+            with deferring_announcements(self.announcements), db.write_transaction():
                 sql.limit_waits()
-                lane = self.work.open(key)
-                finished, room, running = state()
-                postponed = lane.record(finished) if finished else None
-                claimed = lane.claim(room, running) if self.claiming else Claimed[Item]()
-                return _Ended(lane.counts, claimed, postponed or ())
+                # Results are collected only now, or a long wait for SQLite's lock could make our own rows look lost.
+                return self.work.take_turn(make_offers())
         except Exception as error:
             if not isinstance(error, db.UNAVAILABLE):
-                log.exception("lane.failed", lane=str(key))
+                log.exception("lane.failed")
             return error
 
-    def end_turn(self, key: Key, recorded: int, ended: _Ended[Item] | Exception) -> bool:
-        self.waiting.discard(key)
+    def end_turn(self, offers: Sequence[Offer], ended: Ended | Exception) -> None:
         if isinstance(ended, db.UNAVAILABLE):
-            self.postpone(key, ended)
-        elif isinstance(ended, Exception):
-            self.record_singly(key)
-        if isinstance(ended, Exception):
-            return False
-        was_stuck = self.stuck_since.pop(key, None) is not None
-        self.turns.pop(key, None)
-        if rest := self.unrecorded.pop(key, [])[recorded:]:
-            self.unrecorded[key], self.turns[key] = rest, 0.0
-        elif ended.claimed.again_in is not None:
-            self.turns[key] = time.monotonic() + ended.claimed.again_in
-        if ended.postponed or ended.claimed.skipped_locked:
-            self.unrecorded[key] += ended.postponed
-            self.stuck_since[key] = now = time.monotonic()
-            self.turns[key] = 0.0 if rest else now + (LOOK_EVERY if was_stuck else SHORTEST_PAUSE)
-        self.counts.update(ended.counts)
-        for item in ended.claimed.items:
-            self.start(key, item)
-        return bool(ended.claimed.items)
+            db.reconnect()
+        elif not isinstance(ended, Exception):
+            self.counts.update(ended[1])
+        for offer in offers:
+            lane = self.lanes[offer.key]
+            lane.is_waiting = False
+            if not isinstance(ended, Exception) and offer.key in ended[0]:
+                self.go_on(lane, offer, ended[0][offer.key])
+            elif not isinstance(ended, Exception) or (len(offers) > 1 and not isinstance(ended, db.UNAVAILABLE)):
+                # Its remote was locked, or the fault may be another lane's. Its next turn is one of its own.
+                lane.stuck_since, lane.turn_at = time.monotonic(), 0.0
+            elif isinstance(ended, db.UNAVAILABLE):
+                self.postpone(lane, ended)
+            else:
+                self.record_singly(lane)
 
-    def room(self, key: Key) -> int:
-        """The lane's fair share of the threads, less what it has."""
-        share = MAX_THREADS // len({key, *self.turns, *+self.running})
-        free = min(share - self.running[key], MAX_THREADS - self.running.total())
-        return max(free, 0 if self.running[key] else 1)
+    def go_on(self, lane: Lane, offer: Offer, claimed: Claimed) -> None:
+        now, again_in = time.monotonic(), claimed.again_in
+        if failures := sum(bool(result and result.failure is Failure.OUTAGE) for _, result in offer.finished):
+            self.places.note_failures(failures)
+        was_stuck, lane.stuck_since = lane.stuck_since is not None, None
+        if claimed.postponed or claimed.skipped_locked:
+            lane.stuck_since, again_in = now, LOOK_EVERY if was_stuck else SHORTEST_PAUSE
+        with self.lock:
+            lane.finished[: len(offer.finished)] = claimed.postponed
+            lane.running += len(claimed.items)
+            lane.ahead.extend((item, claimed.places, now + AHEAD_SECONDS) for item in claimed.ahead)
+            if not self.claiming:
+                lane.release_ahead()
+            lane.stock = len(lane.ahead)
+            items = [*claimed.items, *iter(lambda: lane.next_ahead(now), None)]
+            if len(lane.finished) > len(claimed.postponed) and lane.turn_at == math.inf:
+                again_in = 0.0
+            self.rest(lane, again_in, lane.turn_at)
+        self.has_started |= bool(items)
+        for item in items:
+            self.start(lane, item)
 
-    def start(self, key: Key, item: Item) -> None:
-        if self.inline:
-            self.perform(key, item)
-        else:
-            self.submit(functools.partial(self.perform, key, item))
-        self.running[key] += 1
+    def rest(self, lane: Lane, again_in: float | None, latest: float = math.inf) -> None:
+        """Set the time of a lane's next turn, or forget a lane that needs none."""
+        lane.turn_at = latest if again_in is None else min(latest, time.monotonic() + again_in)
+        if lane.ahead:
+            lane.turn_at = min(lane.turn_at, lane.ahead[0][2])
+        if not lane.is_busy and lane.turn_at == math.inf:
+            self.standings[lane.key] = self.lanes.pop(lane.key).standing
 
-    def submit(self, task: Callable[[], None]) -> None:
-        self.threads.grow_to(self.running.total() + len(self.waiting) + 1)
-        self.threads.submit(task)
+    def postpone(self, lane: Lane, error: Exception) -> None:
+        now = time.monotonic()
+        lane.stuck_since = lane.stuck_since or now
+        stuck_for = now - lane.stuck_since
+        with self.lock:
+            lane.turn_at = now + min(max(stuck_for, SHORTEST_PAUSE), LONGEST_PAUSE)
+            if stuck_for > LONGEST_PAUSE:
+                log.warning("database.unavailable", lane=str(lane.key), error=str(error))
+            if stuck_for > db.PATIENCE and lane.finished:
+                log.warning("result.abandoned", lane=str(lane.key), count=len(lane.finished))
+                lane.finished = []
 
-    def perform(self, key: Key, item: Item) -> None:
+    def record_singly(self, lane: Lane) -> None:
+        """After a turn that raised, record its results one by one: the fault may be a single row's."""
+        self.counts["errors"] += 1
+        for finished in list(lane.finished):
+            try:
+                with db.write_transaction():
+                    claimed, counts = self.work.take_turn([Offer(lane.key, [finished])])
+                self.counts.update(counts)
+                kept = claimed[lane.key].postponed
+            except db.UNAVAILABLE:
+                kept = [finished]
+            except Exception:
+                log.exception("result.lost", lane=str(lane.key))
+                kept = []
+            with self.lock:
+                lane.finished = [*lane.finished[1:], *kept]
+        lane.turn_at = time.monotonic() + LONGEST_PAUSE
+
+    # Requests.
+
+    def start(self, lane: Lane, item: Any) -> None:
+        """Any thread may call this. The item is counted as running already."""
+        then = functools.partial(self.finish, lane, item, time.monotonic())
+        try:
+            if self.inline:
+                self.perform(item, then)
+            elif not self.work.start(item, then):
+                self.threads.submit(functools.partial(self.perform, item, then))
+        except Exception as error:
+            then(error)
+
+    def perform(self, item: Any, then: Callable[[Result | Exception], None]) -> None:
         result: Result | Exception
         try:
             result = self.work.perform(item)
         except BaseException as error:
-            log.exception("work.failed", lane=str(key))
             # Even a SystemExit must not end the thread, or the dispatcher would wait for ever.
             result = error if isinstance(error, Exception) else RuntimeError(repr(error))
-        self.inbox.put((key, Finished(item, result)))
+        then(result)
 
-    def postpone(self, key: Key, error: Exception) -> None:
-        db.reconnect()
+    def finish(self, lane: Lane, item: Any, started: float, result: Result | Exception) -> None:
+        """Called on the thread that made the request, which also fills its place, so that needs no turn."""
+        if isinstance(result, Exception):
+            log.exception("work.failed", result, lane=str(lane.key))
+            result = Result(failure=Failure.INTERNAL, error=internal_error(result), data=result)
         now = time.monotonic()
-        stuck_for = now - self.stuck_since.setdefault(key, now)
-        self.turns[key] = now + min(max(stuck_for, SHORTEST_PAUSE), LONGEST_PAUSE)
-        if stuck_for > LONGEST_PAUSE:
-            log.warning("database.unavailable", lane=str(key), error=str(error))
-        if stuck_for > db.PATIENCE and self.unrecorded[key]:
-            log.warning("result.abandoned", lane=str(key), count=len(self.unrecorded.pop(key)))
-
-    def record_singly(self, key: Key) -> None:
-        """After a turn that raised, record its results one by one: the fault may be a single row's."""
-        self.counts["errors"] += 1
-        for finished in self.unrecorded.pop(key, []):
-            try:
-                with db.write_transaction():
-                    lane = self.work.open(key)
-                    postponed = lane.record([finished])
-                self.unrecorded[key] += postponed or ()
-                self.counts.update(lane.counts)
-            except db.UNAVAILABLE:
-                self.unrecorded[key].append(finished)
-            except Exception:
-                log.exception("result.lost", lane=str(key))
-        self.turns[key] = time.monotonic() + LONGEST_PAUSE
+        with self.lock:
+            lane.add_result(item, result, now - started)
+            following = lane.next_ahead(now)
+            turn_at = now + (GATHER_AHEAD if 2 * len(lane.ahead) > lane.stock else GATHER if lane.running else 0)
+            if is_sooner := turn_at < lane.turn_at:
+                lane.turn_at = turn_at
+        if following:
+            self.start(lane, following)
+        if is_sooner:
+            self.inbox.put(False)

@@ -1,7 +1,7 @@
 """A kind of work says what is particular to it. The executor does the rest."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
@@ -14,7 +14,8 @@ from outbox.core.outcomes import Done, Outcome, Refused, Retry, Wait
 from outbox.engine.results import Result
 from outbox.models import Remote
 from outbox.remotes import health, lookup
-from outbox.transport.client import Client
+from outbox.transport.base import BaseClient
+from outbox.transport.client import client_for
 from outbox.transport.reply import Reply
 
 if TYPE_CHECKING:
@@ -27,12 +28,16 @@ Reason = tuple[str, Model | None]
 
 @dataclass
 class Turn:
-    """One short transaction for one kind and one remote, whose lock it holds. It records results, and then claims."""
+    """One remote's part in a short transaction that holds its lock. It records results, and then claims."""
 
     remote: Remote
     now: datetime
-    # How many of the remote's rows this process has in flight.
+    # How many of the remote's rows this run has in flight, or has claimed ahead.
     running: int = 0
+    # The name of this run in its leases.
+    holder: str = ""
+    # How many of the rows that are selected will start at once. Any others are claimed ahead.
+    at_once: int = 0
     # Whether the breaker is open, so that the one row that is selected will be its probe.
     is_probe: bool = False
     # `select` sets this where a limit, and not a lack of work, stopped it: seconds until another turn is worthwhile.
@@ -44,7 +49,7 @@ class Turn:
     data: Any = None
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, slots=True)
 class Try(Generic[Row]):
     """A finished try, for `apply` to record. It may change `outcome`, `counted_as` and `entries`."""
 
@@ -85,19 +90,33 @@ class Kind(Generic[Row]):
     failures_to_open: ClassVar[int] = health.FAILURES_TO_OPEN
     probes: ClassVar[Backoff] = health.PROBES
     # A request that shows whether the remote is back. Without one, the probe is a row.
-    probe: Callable[[Client], Result] | None = None
+    probe: Callable[[Any], Result] | None = None
     # Whether `perform` can take longer than a lease. `renew` is then called every few seconds while it runs.
     renews_leases: ClassVar[bool] = False
     # Whether the rows that one turn claims are performed together. `prepare` then returns one task, each row gets its
     # result, `room` and the limit of `select` count tasks, and an outage is never blamed on one row.
     is_batched: ClassVar[bool] = False
+    # Whether it is tuned for throughput. Rows are then claimed ahead, many remotes share a transaction, and successes
+    # are applied before the remote's lock is taken. It needs the hooks that end in `_many`.
+    is_high_volume: ClassVar[bool] = False
 
     def __repr__(self) -> str:
         return self.name
 
-    def perform(self, task: Any, client: Client, /) -> Result:
+    def perform(self, task: Any, client: Any, /) -> Result:
         """Make the request. It runs on a thread with no transaction open, and queries only within `borrow()`."""
         raise NotImplementedError
+
+    def can_start(self, task: Any, client: Any, /) -> bool:
+        """Whether `start` can take the place of `perform`, so that the request needs no thread."""
+        return False
+
+    def start(self, task: Any, client: Any, then: Callable[[Result | Exception], object], /) -> None:
+        """Begin the request without blocking, and call `then` when it ends."""
+        raise NotImplementedError
+
+    def client_for(self, remote: Remote) -> BaseClient:
+        return client_for(lookup.with_url(remote).get_endpoint())
 
     @property
     def title(self) -> "StrOrPromise":
@@ -125,6 +144,13 @@ class Kind(Generic[Row]):
     def due_times(self) -> Mapping[int, datetime]:
         """When each remote's next row is due, by its primary key. The executor allows for the remote's state."""
         return dict(self.rows.filter(due_at__isnull=False).values_list("remote_id").annotate(Min("due_at")))
+
+    def due_time(self, remote: Remote) -> datetime | None:
+        return self.due_times().get(remote.pk)
+
+    def new_work(self) -> Iterable[int] | None:
+        """The remotes that have been given rows since the last call, if that is cheaper to find than `due_times`."""
+        return None
 
     def lock(self, remote: int) -> Remote:
         """Take the locks that begin a turn. A kind that needs others before the remote's states their order here."""
@@ -162,6 +188,26 @@ class Kind(Generic[Row]):
     def apply(self, turn: Turn, tries: Sequence[Try[Row]]) -> None:
         """Write the outcomes, and end the leases."""
         self.rows.record([(each.row, each.outcome) for each in tries if each.is_leased], turn.now)
+
+    def unblock(self, tries: Sequence[Try[Row]]) -> None:
+        """Let rows go that waited for those that have just been applied. The remotes' locks are held."""
+
+    def lock_many(self, remotes: Sequence[int]) -> Sequence[Remote]:
+        """Remotes that are left out, because they are locked, get a later turn."""
+        try:
+            return [self.lock(pk) for pk in remotes]
+        except Remote.DoesNotExist:
+            return []
+
+    def room_many(self, turns: Sequence[Turn]) -> Sequence[int]:
+        return [self.room(turn) for turn in turns]
+
+    def select_many(self, limits: Sequence[tuple[Turn, int]]) -> Sequence[Sequence[Row]]:
+        return [self.select(turn, limit) for turn, limit in limits]
+
+    def apply_many(self, applied: Sequence[tuple[Turn, Sequence[Try[Row]]]]) -> None:
+        for turn, tries in applied:
+            self.apply(turn, tries)
 
     def end_backoffs(self, turn: Turn) -> None:
         """The remote is back after an outage. By default rows keep their backoffs.

@@ -1,8 +1,10 @@
 """What a try reports. The executor turns a result into an outcome for the row, and into the remote's health."""
 
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 from outbox.transport.reply import Cause, Reply
 
@@ -20,7 +22,7 @@ class Failure(Enum):
     LOST = auto()
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True, slots=True)
 class Result:
     """With no `failure`, it is a success."""
 
@@ -31,10 +33,26 @@ class Result:
     permanent: bool = False
     # Seconds for which the remote has asked to be left alone.
     retry_after: float | None = None
+    # Seconds before the row goes again, in place of the usual wait.
+    delay: float | None = None
     # For the attempt log.
     reply: Reply | None = field(default=None, repr=False)
     # Whatever else the kind's `apply` needs.
     data: Any = field(default=None, repr=False)
+    # What counts for the remote's health, where the application has judged the row otherwise than the reply did.
+    evidence: "Result | None" = None
+    # Set where the application's code has yet to decide. The other fields are then ignored.
+    decision: "Decision | None" = None
+    # Set once it has been recorded, in the transaction of its decision: the counts of that.
+    recorded: Counter[str] | None = None
+
+
+class Decision(NamedTuple):
+    """The executor calls `decide` in a transaction, and records its result in the same one."""
+
+    decide: Callable[[], Result]
+    # The result if that raises, or its transaction cannot be committed.
+    on_error: Callable[[Exception], Result]
 
 
 def result_of(reply: Reply, *, permanent: bool = False, data: Any = None) -> Result:

@@ -19,19 +19,20 @@ class Threads:
     def __init__(self) -> None:
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
+        self._idle = threading.Semaphore(0)
+        self._context = contextvars.copy_context()
+        self._lock = threading.Lock()
         self._pool: ConnectionPool | None = None
 
-    def grow_to(self, count: int) -> None:
-        self._pool = self._pool or ConnectionPool(CONNECTIONS)
-        while len(self._threads) < count:
-            context = contextvars.copy_context()
-            thread = threading.Thread(
-                target=context.run, args=[self._work, self._pool], name="waybill-work", daemon=True
-            )
-            thread.start()
-            self._threads.append(thread)
-
     def submit(self, task: Callable[[], None]) -> None:
+        """Run a task at once, on a new thread if none is idle. Any thread may call this."""
+        if not self._idle.acquire(blocking=False):
+            with self._lock:
+                self._pool = self._pool or ConnectionPool(CONNECTIONS)
+                run = self._context.copy().run
+                thread = threading.Thread(target=run, args=[self._work, self._pool], name="waybill-work", daemon=True)
+                thread.start()
+                self._threads.append(thread)
         self._tasks.put(task)
 
     def close(self) -> None:
@@ -45,5 +46,6 @@ class Threads:
         try:
             for task in iter(self._tasks.get, None):
                 task()
+                self._idle.release()
         finally:
             connections.close_all()

@@ -18,7 +18,7 @@ from outbox.models.message import MessageQuerySet
 from outbox.remotes import lookup
 
 _PENDING = {"state": Message.State.PENDING, "line": Message.Queue.TIMED, "lease": None}
-_DISCARDED = {"state": Message.State.DISCARDED, "line": "", "lease": None, "due_at": None}
+_DISCARDED = {"state": Message.State.DISCARDED, "line": "", "lease": None, "due_at": None, "unhandled_reply": None}
 
 Messages = Message | QuerySet[Message]
 Eligible = Callable[[MessageQuerySet], MessageQuerySet]

@@ -13,19 +13,13 @@ from django.utils import timezone
 
 from outbox.core import clock, sql
 from outbox.core.text import is_storable
+from outbox.core.tracing import current_traceparent
 from outbox.errors import InvalidMessage
 from outbox.messages import payloads
 from outbox.messages.storing import store, store_directly
 from outbox.models import Message, Remote
 from outbox.models.message import MAX_KEY_LENGTH
 from outbox.remotes.lookup import get_message_remote
-
-try:
-    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-
-    _propagator: TraceContextTextMapPropagator | None = TraceContextTextMapPropagator()
-except ImportError:
-    _propagator = None
 
 MAX_PRIORITY = 1_000_000
 _MEMBERS = (
@@ -141,7 +135,7 @@ def draft(
         "path": payloads.clean_path(path),
         **payloads.freeze_request(method, payload, content_type),
         "headers": None if headers is None else payloads.clean_headers(headers),
-        "traceparent": _traceparent(),
+        "traceparent": current_traceparent(),
         "expires_at": expires_at,
         "stream": None if stream is None else _name("stream", stream),
         "priority": priority,
@@ -154,13 +148,6 @@ def draft(
     message = sql.instance(Message, values)
     message.key = message.webhook_id if key is None else _name("key", key)
     return message
-
-
-def _traceparent() -> str:
-    carrier: dict[str, str] = {}
-    if _propagator:
-        _propagator.inject(carrier)
-    return carrier.get("traceparent", "")
 
 
 def _new_uid() -> uuid.UUID:

@@ -2,49 +2,79 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime, timedelta
+from itertools import takewhile
 
 from django.db import transaction
 from django.utils.translation import gettext as _
 
 from outbox import signals
-from outbox.core import clock, db, log
+from outbox.core import clock, db, log, sql
 from outbox.core.announcements import announce
 from outbox.core.backoff import RetryPolicy
 from outbox.core.budget import Budget
 from outbox.core.jobs import Counts
+from outbox.core.leases import from_now
 from outbox.core.outcomes import Done, Refused, Retry, Wait
 from outbox.core.times import moment
-from outbox.engine import executor
+from outbox.engine import deciding, executor, tokens
 from outbox.engine.dispatcher import LOOK_EVERY
+from outbox.engine.judging import FREE_RETRY, LOST
 from outbox.engine.kinds import Kind, Reason, Try, Turn, register
-from outbox.engine.results import Result, result_of
-from outbox.messages import queue
+from outbox.engine.lanes import AHEAD_SECONDS
+from outbox.engine.results import Result
+from outbox.messages import expiry, handlers, queue
 from outbox.models import Heartbeat, Message, Remote
 from outbox.remotes.lookup import DRAIN
-from outbox.transport.client import Client
+from outbox.transport import signing
+from outbox.transport.base import Request
+from outbox.transport.curl import CurlClient
+from outbox.transport.endpoint import Endpoint
+from outbox.transport.reply import MAX_JSON_BYTES
 
 ASSIST = "outbox.assist"
 # Unused rate that may be caught up, so that a high limit does not need a turn for each message.
 BURST = timedelta(seconds=0.05)
-GONE = 410
 
 
 @register
 class Messages(Kind[Message]):
-    """Lock order: the remote, then its messages. Every change to a remote's messages holds the remote's lock."""
+    """Lock order: the remote, then its messages. Only the record of a success may come before the remote's lock."""
 
     name, model, job = "messages", Message, DRAIN
     counted_as = {Done: "delivered", Retry: "failed", Wait: "deferred", Refused: "parked"}
+    is_high_volume = renews_leases = True
 
     def __init__(self) -> None:
+        # The remotes that the assisting job is sending to as well, and when that was last asked.
         self._shared: set[int] = set()
-        self._shared_until = time.monotonic() + LOOK_EVERY
+        self._shared_at = time.monotonic()
+        self._last_id: int | None = None
 
-    def perform(self, message: Message, client: Client) -> Result:
-        reply = client.post(message.path, bytes(message.body or b""), webhook_id=message.webhook_id)
-        return result_of(reply, permanent=reply.status == GONE)
+    def client_for(self, remote: Remote) -> CurlClient:
+        return CurlClient(remote.get_endpoint())
+
+    def perform(self, message: Message, client: CurlClient) -> Result:
+        if message.unhandled_reply:
+            return handlers.with_stored_reply(message)
+        if client.endpoint.handler:
+            return handlers.call_handler(message, client.endpoint.handler)
+        if handlers.reads_replies(message):
+            return handlers.after_request(message, client.send(_request(message, client.endpoint, MAX_JSON_BYTES)))
+        return handlers.usual_result(client.send(_request(message, client.endpoint)))
+
+    def can_start(self, message: Message, client: CurlClient) -> bool:
+        return client.can_start and not (
+            client.endpoint.handler or message.unhandled_reply or handlers.reads_replies(message)
+        )
+
+    def start(self, message: Message, client: CurlClient, then: Callable[[Result | Exception], object]) -> None:
+        request = _request(message, client.endpoint)
+        client.start(
+            request, lambda reply: then(reply if isinstance(reply, Exception) else handlers.usual_result(reply))
+        )
 
     def retry_policy(self, remote: Remote) -> RetryPolicy:
         return remote.config.retry_policy
@@ -52,56 +82,93 @@ class Messages(Kind[Message]):
     def due_times(self) -> dict[int, datetime]:
         return queue.due_times()
 
-    def room(self, turn: Turn) -> int:
-        concurrency = turn.remote.config.concurrency
-        in_flight, some_fell_due = queue.count(turn.remote, turn.now)
-        if some_fell_due and not queue.sort_due(turn.remote, turn.now):
-            # The most urgent message may be among those that are not sorted yet.
-            turn.again_in = 0.0
-            return 0
-        share = math.ceil(concurrency / 2) if self.is_shared(turn.remote) else concurrency
-        return min(share - turn.running, concurrency - in_flight)
+    def due_time(self, remote: Remote) -> datetime | None:
+        return queue.due_time(remote)
+
+    def new_work(self) -> Iterable[int] | None:
+        if self._last_id is None:
+            self._last_id = queue.last_id()
+            return None
+        found = queue.remotes_after(self._last_id)
+        self._last_id = max(found.values(), default=self._last_id)
+        return found
+
+    def lock_many(self, remotes: Sequence[int]) -> list[Remote]:
+        return sql.take(Remote, f"WHERE id IN {sql.among(remotes)[0]}", [], wait=len(remotes) == 1)
+
+    def room_many(self, turns: Sequence[Turn]) -> list[int]:
+        leases, fallen_due = queue.survey([turn.remote.pk for turn in turns], turns[0].now)
+        rooms = []
+        for turn in turns:
+            remote, concurrency = turn.remote, turn.remote.config.concurrency
+            share = math.ceil(concurrency / 2) if self.is_shared(remote) else concurrency
+            share = min(share, deciding.PER_REMOTE) if remote.config.handler else share
+            places = min(share, concurrency - tokens.used_by_others(turn.holder, leases[remote.pk]))
+            if remote.pk in fallen_due and not queue.sort_due(remote, turn.now):
+                # The most urgent message may be among those that are not sorted yet.
+                turn.again_in, places = 0.0, 0
+            rooms.append(places - turn.running)
+        return rooms
 
     def is_shared(self, remote: Remote) -> bool:
-        """Whether the assisting job is sending this remote's messages too."""
-        if time.monotonic() > self._shared_until:
+        if time.monotonic() > self._shared_at + LOOK_EVERY:
             self._shared = queue.busy_remotes() if Heartbeat.is_running(ASSIST) else set()
-            self._shared_until = time.monotonic() + LOOK_EVERY / 2
+            self._shared_at = time.monotonic()
         return remote.pk in self._shared
 
-    def select(self, turn: Turn, limit: int) -> list[Message]:
+    def select_many(self, limits: Sequence[tuple[Turn, int]]) -> list[list[Message]]:
+        plain = {
+            turn.remote.pk: limit for turn, limit in limits if not (turn.is_probe or turn.remote.config.rate_limit)
+        }
+        taken, selected = queue.take_next(plain), []
+        for turn, _limit in limits:
+            rows = taken[turn.remote.pk] if turn.remote.pk in plain else self._select_paced(turn)
+            if expired := [row for row in rows if row.expires_at and expiry.is_expired(row, turn.now)]:
+                turn.counts["expired"] += expiry.expire(turn.remote, turn.now)
+                rows, turn.again_in = [row for row in rows if row not in expired], 0.0
+            selected.append([*rows[: turn.at_once], *takewhile(_may_be_claimed_ahead, rows[turn.at_once :])])
+        queue.read_bodies(row for rows in selected for row in rows)
+        return selected
+
+    def _select_paced(self, turn: Turn) -> list[Message]:
         remote, now = turn.remote, turn.now
         if not remote.config.rate_limit:
-            return queue.take_probe(remote) if turn.is_probe else queue.take_next(remote, limit)
+            return queue.take_probe(remote)
         gap = timedelta(seconds=1 / remote.config.rate_limit)
         start = max(remote.paced_until or now, now - BURST)
-        allowed = min(limit, max(math.floor((now - start) / gap) + 1, 0))
+        allowed = min(turn.at_once, max(math.floor((now - start) / gap) + 1, 0))
         # One more than is allowed, to learn whether any is left.
-        ready = queue.take_probe(remote) if turn.is_probe else queue.take_next(remote, allowed + 1)
+        ready = queue.take_probe(remote) if turn.is_probe else queue.take_next({remote.pk: allowed + 1})[remote.pk]
         remote.write(paced_until=(next_start := start + gap * len(ready[:allowed])))
-        if ready[allowed:] and next_start - now <= queue.SOON:
+        if ready[allowed:] and allowed < turn.at_once and next_start - now <= queue.SOON:
             turn.again_in = max((next_start - now).total_seconds(), 0.0)
         return ready[:allowed]
 
-    def apply(self, turn: Turn, tries: Sequence[Try[Message]]) -> None:
-        written = Message.objects.record([(each.row, each.outcome) for each in tries if each.is_leased], turn.now)
-        for message in written:
-            if message.state == Message.State.PARKED:
-                log.warning("message.parked", id=message.pk, remote=turn.remote.name, error=message.last_error)
+    def apply_many(self, applied: Sequence[tuple[Turn, Sequence[Try[Message]]]]) -> None:
+        outcomes = [(each.row, each.outcome) for _turn, tries in applied for each in tries if each.is_leased]
+        is_heard = signals.message_delivered.has_listeners(Message)
+        for message in Message.objects.record(outcomes, applied[0][0].now):
+            if message.finished_at:
+                if is_heard:
+                    announce(signals.message_delivered, Message, message=message)
+            elif message.state == Message.State.PARKED:
+                log.warning("message.parked", id=message.pk, remote=message.remote.name, error=message.last_error)
                 announce(signals.message_parked, Message, message=message)
-            elif message.finished_at:
-                announce(signals.message_delivered, Message, message=message)
-        queue.advance_streams(message for message in written if message.finished_at)
+
+    def unblock(self, tries: Sequence[Try[Message]]) -> None:
+        queue.advance_streams(each.row for each in tries if each.is_leased and isinstance(each.outcome, Done))
 
     def end_backoffs(self, turn: Turn) -> None:
         """End only the short waits that the outage itself caused."""
-        soon = turn.now + timedelta(seconds=executor.FREE_RETRY)
+        soon = turn.now + timedelta(seconds=FREE_RETRY)
         waiting = turn.remote.messages.filter(line="timed", due_at__range=(turn.now, soon), lease=None)
         waiting.exclude(tried_at=None).update(due_at=turn.now)
 
     def blocked_by(self, message: Message) -> Reason | None:
         if message.state == Message.State.PARKED:
             return _("Parked after: %s. It waits for a person.") % message.last_error.rstrip("."), None
+        if message.unhandled_reply and message.last_error:
+            return _("Its reply has come, and waits for the reply handler: %s.") % message.last_error.rstrip("."), None
         if message.line == Message.Queue.BEHIND:
             return _("Behind an earlier message of its stream."), getattr(message, "stream_head", None)
         if message.is_scheduled:
@@ -120,14 +187,43 @@ class _Assisting(Messages):
     def is_shared(self, remote: Remote) -> bool:
         return True
 
+    def due_times(self) -> dict[int, datetime]:
+        return dict.fromkeys(self.remotes, clock.now())
+
+    def find_remotes(self) -> set[int]:
+        self.remotes = queue.busy_remotes()
+        return self.remotes
+
+
+def _request(message: Message, endpoint: Endpoint, limit: int = 0) -> Request:
+    body = bytes(message.body or b"")
+    headers = signing.webhook_headers(message.webhook_id, body, endpoint.signing_secrets)
+    if message.content_type:
+        headers["Content-Type"] = message.content_type
+    # A guarded remote is someone else's, so it is not told the ids of our traces.
+    if message.traceparent and endpoint.guard is None:
+        headers["traceparent"] = message.traceparent
+    headers |= message.headers or {}
+    return Request(message.method, message.path, body if message.content_type else None, headers, limit)
+
+
+def _may_be_claimed_ahead(message: Message) -> bool:
+    """Not one that is large, that could expire while it waits, or whose attempt must count as it may kill a worker."""
+    if message.expires_at and message.expires_at < from_now(2 * AHEAD_SECONDS):
+        return False
+    return message.body is not None and not message.unhandled_reply and message.last_error != LOST
+
 
 def drain(budget: Budget) -> Counts:
-    return executor.run([Messages()], budget)
+    counts = Counter(expired=expiry.expire_due())
+    counts.update(executor.run([Messages()], budget))
+    return dict(+counts)
 
 
 def assist(budget: Budget) -> Counts:
     """Take half of each large backlog, in a second worker, because one process can use only one core."""
-    return executor.run([_Assisting()], budget, only=queue.busy_remotes)
+    kind = _Assisting()
+    return executor.run([kind], budget, only=kind.find_remotes)
 
 
 def flush(*, timeout: float = 10.0) -> Counts | None:

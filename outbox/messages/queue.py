@@ -4,14 +4,19 @@ Every change here needs the remote's lock. Only these functions move a message i
 can be left waiting for a message that has just finished. Each condition is that of a partial index.
 """
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime, timedelta
+
+from django.db import connection
 
 from outbox.core import clock, sql
 from outbox.core.leases import from_now
+from outbox.engine import tokens
 from outbox.models import Message, Remote
 
-_IN_TURN = "ORDER BY priority DESC, id"
+_IN_TURN = "priority DESC, id"
+_READY, _TIMED, _LEASED = "line = 'ready'", "line = 'timed'", "lease IS NOT NULL"
 # The first owed message in the stream of the message `m`. Equality is written as a range so that only the
 # stream's index gives the order: PostgreSQL would otherwise walk the primary key through all of history.
 ITS_HEAD = """(SELECT head.id FROM outbox_message head
@@ -21,42 +26,80 @@ ITS_HEAD = """(SELECT head.id FROM outbox_message head
 SOON = timedelta(seconds=1)
 # A backlog of any size is sorted in transactions of this many, so that none keeps the lock for long.
 SORTED_AT_ONCE = 2000
+# A longer body is read only when its message can start at once, so that claiming ahead takes little memory.
+SMALL_BODY = 16 * 1024
+
+
+def _remotes_with(condition: str, order: str) -> str:
+    """A table `r` of the remotes that have such a message. It steps through an index from one remote to the next."""
+    following = f"SELECT remote_id FROM outbox_message WHERE {condition} {{}} ORDER BY remote_id, {order} LIMIT 1"
+    return f"""WITH RECURSIVE r (id) AS (SELECT ({following.format("")})
+        UNION ALL SELECT ({following.format("AND remote_id > r.id")}) FROM r WHERE r.id IS NOT NULL)"""
+
+
+def _first_due(condition: str, order: str) -> str:
+    return f"(SELECT due_at FROM outbox_message WHERE remote_id = r.id AND {condition} ORDER BY {order} LIMIT 1)"
 
 
 def due_times() -> dict[int, datetime]:
     """For each remote with a message that is ready or timed: when one can next go."""
-    rows = sql.run(
-        f"""SELECT id, paced_until,
-            (SELECT id FROM outbox_message WHERE remote_id = r.id AND line = 'ready' {_IN_TURN} LIMIT 1),
-            (SELECT due_at FROM outbox_message WHERE remote_id = r.id AND line = 'timed' ORDER BY due_at LIMIT 1)
-        FROM outbox_remote r WHERE mode = 'active'"""
+    paced = "(SELECT paced_until FROM outbox_remote WHERE id = r.id)"
+    ready, timed = (
+        f"SELECT * FROM ({_remotes_with(*each)} SELECT id, {paced}, {_first_due(*each)}, {index} FROM r) AS found"
+        for index, each in enumerate([(_READY, _IN_TURN), (_TIMED, "due_at")])
     )
-    now, due = clock.now(), {}
-    for pk, paced, ready, timed in rows:
-        if first := now if ready else sql.moment(timed):
-            due[pk] = max(first, paced_until - SOON) if (paced_until := sql.moment(paced)) else first
+    now, due = clock.now(), dict[int, datetime]()
+    for pk, paced_until, at, is_timed in sql.run(f"{ready} UNION ALL {timed}"):
+        if first := sql.moment(at):
+            # A ready message may go now, even if the clock has been set back since it fell due.
+            first = first if is_timed else min(first, now)
+            first = max(first, until - SOON) if (until := paced_until and sql.moment(paced_until)) else first
+            due[pk] = min(first, due.get(pk, first))
     return due
 
 
+def due_time(remote: Remote) -> datetime | None:
+    firsts = f"{_first_due(_READY, _IN_TURN)}, {_first_due(_TIMED, 'due_at')}"
+    [found] = sql.run(f"SELECT {firsts} FROM outbox_remote r WHERE id = %s", [remote.pk])
+    return min(filter(None, map(sql.moment, found)), default=None)
+
+
+def last_id() -> int:
+    return int(sql.run("SELECT max(id) FROM outbox_message")[0][0] or 0)
+
+
+def remotes_after(pk: int) -> dict[int, int]:
+    """The remotes of the messages that are newer than one, each with its last. A long burst takes several calls."""
+    newer = "SELECT id, remote_id FROM outbox_message WHERE id > %s ORDER BY id LIMIT 5000"
+    return dict(sql.run(f"SELECT remote_id, max(id) FROM ({newer}) AS newer GROUP BY remote_id", [pk]))
+
+
 def busy_remotes() -> set[int]:
-    """The remotes that are taking messages as fast as we send them, and still have a queue."""
+    """The remotes that answer so quickly that their messages are claimed ahead, and still have a queue."""
     rows = sql.run(
-        f"""SELECT id FROM outbox_remote r
-        WHERE mode = 'active' AND concurrency > 1 AND rate_limit IS NULL AND last_success_at > %s
-        AND (SELECT due_at FROM outbox_message WHERE remote_id = r.id AND line = 'ready' {_IN_TURN} LIMIT 1) < %s""",
-        [from_now(-1)] * 2,
+        f"""{_remotes_with(_LEASED, "due_at")} SELECT id FROM r WHERE {_first_due(_READY, _IN_TURN)} < %s AND (
+            SELECT lease FROM outbox_message WHERE remote_id = r.id AND {_LEASED} AND due_at > %s
+            ORDER BY due_at DESC LIMIT 1) LIKE %s""",
+        [from_now(-1), clock.now(), f"%{tokens.AHEAD}%"],
     )
     return {pk for (pk,) in rows}
 
 
-def count(remote: Remote, now: datetime) -> tuple[int, bool]:
-    """How many messages are in flight, and whether any timed one has fallen due."""
-    [(in_flight, due)] = sql.run(
-        """SELECT (SELECT count(*) FROM outbox_message WHERE remote_id = %s AND lease IS NOT NULL AND due_at > %s),
-            EXISTS (SELECT 1 FROM outbox_message WHERE remote_id = %s AND line = 'timed' AND due_at <= %s)""",
-        [remote.pk, now] * 2,
+def survey(remotes: Collection[int], now: datetime) -> tuple[Mapping[int, list[tuple[str, int]]], set[int]]:
+    """Each remote's leases with their numbers of messages, and the remotes whose timed messages have fallen due."""
+    listed = sql.among(remotes)[0]
+    rows = sql.run(
+        f"""SELECT remote_id, lease, count(*) FROM outbox_message
+        WHERE remote_id IN {listed} AND {_LEASED} AND due_at > %s GROUP BY remote_id, lease
+        UNION ALL SELECT id, NULL, 0 FROM outbox_remote r
+        WHERE id IN {listed} AND {_first_due(_TIMED, "due_at")} <= %s""",
+        [now, now],
     )
-    return in_flight, bool(due)
+    leases = defaultdict(list)
+    for remote, lease, count in rows:
+        if lease:
+            leases[remote].append((lease, count))
+    return leases, {remote for remote, lease, _ in rows if not lease}
 
 
 def sort_due(remote: Remote, now: datetime) -> bool:
@@ -64,11 +107,11 @@ def sort_due(remote: Remote, now: datetime) -> bool:
 
     Returns whether that was all of them.
     """
-    moved = sql.change(
+    moved = sql.do(
         f"""UPDATE outbox_message AS m
         SET line = CASE WHEN m.stream IS NOT NULL AND {ITS_HEAD} < m.id THEN 'behind' ELSE 'ready' END
         WHERE id IN (
-            SELECT id FROM outbox_message WHERE remote_id = %s AND line = 'timed' AND due_at <= %s
+            SELECT id FROM outbox_message WHERE remote_id = %s AND {_TIMED} AND due_at <= %s
             ORDER BY due_at LIMIT %s)""",
         [remote.pk, now, SORTED_AT_ONCE],
     )
@@ -80,20 +123,35 @@ def advance_streams(finished: Iterable[Message]) -> None:
     if pks := [message.pk for message in finished if message.stream is not None]:
         sql.do(
             f"""UPDATE outbox_message SET line = 'ready' WHERE line = 'behind' AND id IN (
-                SELECT {ITS_HEAD} FROM outbox_message m WHERE m.id IN {sql.marks(len(pks))})""",
-            pks,
+                SELECT {ITS_HEAD} FROM outbox_message m WHERE m.id IN {sql.among(pks)[0]})"""
         )
 
 
-def take_next(remote: Remote, limit: int) -> list[Message]:
-    return sql.take(Message, f"WHERE remote_id = %s AND line = 'ready' {_IN_TURN} LIMIT %s", [remote.pk, limit])
+def take_next(limits: Mapping[int, int]) -> dict[int, list[Message]]:
+    """Lock each remote's next messages, up to its limit. A body over SMALL_BODY is left out, as None."""
+    columns = sql.columns(Message).replace('"body"', f"CASE WHEN length(body) <= {SMALL_BODY} THEN body END AS body")
+    query = f"SELECT {columns} FROM outbox_message WHERE remote_id = {{}} AND {_READY} ORDER BY {_IN_TURN} LIMIT {{}}"
+    query += sql.locking(skip_locked=True)
+    if connection.vendor == "postgresql" and len(limits) > 1:
+        wanted = ", ".join(f"({remote:d}, {limit:d})" for remote, limit in limits.items())
+        found = sql.run(f"SELECT m.* FROM (VALUES {wanted}) AS w (r, n), LATERAL ({query.format('w.r', 'w.n')}) AS m")
+    else:
+        found = [row for each in limits.items() for row in sql.run(query.format("%s", "%s"), each)]
+    taken: dict[int, list[Message]] = {remote: [] for remote in limits}
+    for message in sql.instances(Message, found):
+        taken[message.remote_id].append(message)
+    return taken
+
+
+def read_bodies(messages: Iterable[Message]) -> None:
+    """Read the bodies that `take_next` has left out."""
+    if missing := {message.pk: message for message in messages if message.body is None}:
+        for pk, body in sql.run(f"SELECT id, body FROM outbox_message WHERE id IN {sql.among(missing)[0]}"):
+            missing[pk].body = body
 
 
 def take_probe(remote: Remote) -> list[Message]:
     """The message that has gone longest untried, so that one that always fails cannot keep the breaker open."""
-    untried = sql.take(
-        Message, f"WHERE remote_id = %s AND line = 'ready' AND tried_at IS NULL {_IN_TURN} LIMIT 1", [remote.pk]
-    )
-    return untried or sql.take(
-        Message, "WHERE remote_id = %s AND line = 'ready' ORDER BY tried_at, id LIMIT 1", [remote.pk]
-    )
+    ready = f"WHERE remote_id = %s AND {_READY}"
+    untried = sql.take(Message, f"{ready} AND tried_at IS NULL ORDER BY {_IN_TURN} LIMIT 1", [remote.pk])
+    return untried or sql.take(Message, f"{ready} ORDER BY tried_at, id LIMIT 1", [remote.pk])

@@ -25,6 +25,8 @@ from outbox.models.tally import Tally
 from outbox.transport.reply import Reply
 
 E = TypeVar("E", bound="Entry")
+# An attempt's row, outcome and reply. The reply is None if no request is known to have been made.
+Logged = tuple[models.Model, Outcome, Reply | None]
 FAILED = ~models.Q(outcome="done")
 
 
@@ -82,11 +84,15 @@ class Attempt(Entry):
         return f"{self.get_outcome_display()}, {self.subject_type} {self.subject_id}"
 
     @classmethod
-    def log(cls, remote: Remote, tries: Iterable[tuple[models.Model, Outcome, Reply | None]], at: datetime) -> None:
-        """Add an entry for each attempt. The reply is None if no request is known to have been made."""
-        shared = {"at": at, "remote_id": remote.pk, "correlation_id": correlation_id.get()}
+    def log(cls, remote: Remote, tries: Iterable[Logged], at: datetime) -> None:
+        cls.log_many({remote: tries}, at)
+
+    @classmethod
+    def log_many(cls, tries: Mapping[Remote, Iterable[Logged]], at: datetime) -> None:
+        """Add an entry for each attempt of each remote."""
         rows = [
             {
+                "remote_id": remote.pk,
                 "subject_type": subject._meta.label_lower,
                 "subject_id": subject.pk,
                 "outcome": outcome.name,
@@ -96,10 +102,12 @@ class Attempt(Entry):
                 "reply": reply.excerpt if reply else "",
                 "duration_ms": reply and round(reply.seconds * 1000),
             }
-            for subject, outcome, reply in tries
+            for remote, entries in tries.items()
+            for subject, outcome, reply in entries
         ]
-        sql.insert(cls, shared, rows)
-        Tally.add(remote, rows, at)
+        if rows:
+            sql.insert(cls, {"at": at, "correlation_id": correlation_id.get()}, rows)
+            Tally.add(rows, at, customers={remote.pk for remote in tries if remote.is_customers})
 
 
 def name_of(actor: object, error: type[InvalidArgument] = InvalidArgument) -> str:

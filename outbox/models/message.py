@@ -22,6 +22,7 @@ PARKED = OWED & Q(due_at__isnull=True)
 # Written with OR, because SQLite does not use an index on IN for a query of one state.
 GIVEN_UP = Q(state="discarded") | Q(state="expired")
 EXPIRING = Q(state="pending", expires_at__isnull=False)
+UNHANDLED = Q(unhandled_reply__isnull=False)
 IN_STREAM = Q(stream__isnull=False, state__in=["pending", "parked"])
 
 
@@ -82,6 +83,8 @@ class Message(Owed):
     traceparent = models.CharField(max_length=55, blank=True, default="", db_default="", editable=False)
     # None if there are none. They count as payload, so retention trims them with the body.
     headers = models.JSONField(_("headers"), null=True, blank=True)
+    # As JSON, from its arrival until the application's reply handler has dealt with it.
+    unhandled_reply = models.TextField(null=True, editable=False)  # noqa: DJ001
     # Mostly random bits, so that two installations that share a receiver never use the same id.
     uid = models.UUIDField(default=uuid.uuid4, unique=True, editable=False)
     key = models.CharField(_("key"), max_length=MAX_KEY_LENGTH)
@@ -120,6 +123,7 @@ class Message(Owed):
             models.Index(name="outbox_message_leased", fields=["remote", "due_at"], condition=Q(lease__isnull=False)),
             models.Index(name="outbox_message_stream", fields=["remote", "stream", "id"], condition=IN_STREAM),
             models.Index(name="outbox_message_expiring", fields=["remote", "expires_at"], condition=EXPIRING),
+            models.Index(name="outbox_message_unhandled", fields=["created_at"], condition=UNHANDLED),
             # Used both to find owed messages (NULL) and by retention.
             models.Index(name="outbox_message_finished", fields=["finished_at"]),
             models.Index(

@@ -92,6 +92,9 @@ class Remote(models.Model):
             ("test_remote", "Can test remote, and send it a test message"),
             ("rotate_remote", "Can rotate the signing secret of remote"),
         ]
+        indexes = [
+            models.Index(name="outbox_remote_down", fields=["probe_at"], condition=models.Q(probe_at__isnull=False))
+        ]
         constraints = [
             models.CheckConstraint(name="outbox_remote_mode", condition=models.Q(mode__in=["active", "paused", "off"])),
             models.CheckConstraint(

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
@@ -16,6 +16,10 @@ OUTCOMES = ("done", "retry", "wait", "refused")
 BOUNDS = (10, 50, 100, 250, 500, 1000, 2500, 10_000)
 BUCKETS = (*(f"within_{bound}" for bound in BOUNDS), "slower")
 COLUMNS = (*OUTCOMES, "total_ms", *BUCKETS)
+_ADD_TO_EXISTING = (
+    "ON CONFLICT (id) DO UPDATE SET done_at = COALESCE(excluded.done_at, outbox_tally.done_at)"
+    + "".join(f', "{column}" = outbox_tally."{column}" + excluded."{column}"' for column in COLUMNS)
+)
 
 
 def minute_of(moment: datetime) -> int:
@@ -59,25 +63,35 @@ class Tally(models.Model):
         return f"{self.subject_type} in minute {self.minute}"
 
     @classmethod
-    def add(cls, remote: Remote, attempts: Iterable[Mapping[str, Any]], at: datetime) -> None:
-        kinds: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    def add(cls, attempts: Iterable[Mapping[str, Any]], at: datetime, *, customers: Collection[int] = ()) -> None:
+        """Count attempts, each given by the values of its columns."""
+        kinds: defaultdict[str, defaultdict[int | None, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
         for attempt in attempts:
-            counts = kinds[attempt["subject_type"]]
+            counts = kinds[attempt["subject_type"]][None if attempt["remote_id"] in customers else attempt["remote_id"]]
             counts[attempt["outcome"]] += 1
             if (milliseconds := attempt["duration_ms"]) is not None:
                 counts["total_ms"] += milliseconds
                 counts[BUCKETS[bisect_left(BOUNDS, milliseconds)]] += 1
-        pk = None if remote.is_customers else remote.pk
-        matches = f"remote_id = {pk:d}" if pk else "remote_id IS NULL"
-        for subject_type, counts in kinds.items():
-            key = {"minute": minute_of(at), "remote_id": pk, "subject_type": subject_type}
-            done_at = at if "done" in counts else None
-            additions = "".join(f'"{column}" = "{column}" + %s, ' for column in counts)
-            found = sql.change(
-                f"""UPDATE outbox_tally SET {additions}done_at = COALESCE(%s, done_at) WHERE id = (
-                    SELECT id FROM outbox_tally WHERE minute = %s AND {matches} AND subject_type = %s
-                    LIMIT 1{sql.locking(skip_locked=True)})""",
-                [*counts.values(), done_at, key["minute"], subject_type],
-            )
-            if not found:
-                sql.insert(cls, key | {"done_at": done_at}, [{column: counts[column] for column in COLUMNS}])
+        for subject_type, remotes in kinds.items():
+            cls._add({"minute": minute_of(at), "subject_type": subject_type}, remotes, at)
+
+    @classmethod
+    def _add(cls, key: dict[str, object], remotes: Mapping[int | None, Counter[str]], at: datetime) -> None:
+        unlocked = "(SELECT id FROM outbox_tally WHERE minute = %s AND subject_type = %s AND remote_id {} LIMIT 1{})"
+        own, shared = (unlocked.format(each, sql.locking(skip_locked=True)) for each in ("= r.id", "IS NULL"))
+        found = sql.run(f"SELECT NULL, {shared}", key.values()) if None in remotes else []
+        if pks := remotes.keys() - {None}:
+            found += sql.run(f"SELECT id, {own} FROM outbox_remote r WHERE id IN {sql.among(pks)[0]}", key.values())
+        known, new = [], []
+        for remote, pk in found:
+            counts = remotes[remote]
+            row = {"remote_id": remote, "done_at": at if counts["done"] else None}
+            row |= {column: counts[column] for column in COLUMNS}
+            if pk:
+                known.append(row | {"id": pk})
+            else:
+                new.append(row)
+        if new:
+            sql.insert(cls, key, new)
+        if known:
+            sql.insert(cls, key, known, then=_ADD_TO_EXISTING)

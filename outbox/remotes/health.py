@@ -4,7 +4,7 @@ Each kind has its own breaker because one path of a remote can be down while ano
 any of its breakers is open. Whoever changes its health holds the remote's lock.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -12,9 +12,10 @@ from typing import Any
 from django.conf import settings
 
 from outbox import signals
-from outbox.core import clock, log
+from outbox.core import clock, log, sql
 from outbox.core.announcements import announce
 from outbox.core.backoff import Backoff
+from outbox.core.leases import differing
 from outbox.models import Remote
 
 FAILURES_TO_OPEN = 3
@@ -68,8 +69,8 @@ def _stored(breaker: Breaker) -> dict[str, Any]:
 class Health:
     """Collects what one kind's requests show of a locked remote. Nothing is written until `save`."""
 
-    def __init__(self, remote: Remote, kind: str) -> None:
-        self.remote, self.now = remote, clock.now()
+    def __init__(self, remote: Remote, kind: str, now: datetime | None = None) -> None:
+        self.remote, self.now = remote, now or clock.now()
         self._breakers = breakers_of(remote.breakers)
         self.breaker = self._breakers.setdefault(kind, Breaker())
         self._changes: dict[str, Any] = {}
@@ -131,19 +132,36 @@ class Health:
         self._breakers = {kind: breaker for kind, breaker in self._breakers.items() if kind in kinds}
 
     def save(self) -> None:
-        remote, was_down, changes = self.remote, self.remote.is_down, self._changes
+        save_all([self])
+
+    def _take_changes(self) -> dict[str, Any]:
+        remote, changes, self._changes = self.remote, self._changes, {}
         stored = {kind: values for kind, each in self._breakers.items() if (values := _stored(each))}
         opened = [each for each in self._breakers.values() if each.is_open]
         if opened and not changes.get("last_error", remote.last_error):
             changes["last_error"] = opened[0].error
         probe_at = min((each.probe_at for each in opened if each.probe_at), default=None)
-        remote.write(
-            **changes, breakers=stored, probe_at=probe_at, down_since=probe_at and (remote.down_since or self.now)
-        )
-        self._changes = {}
+        changes |= {
+            "breakers": stored,
+            "probe_at": probe_at,
+            "down_since": probe_at and (remote.down_since or self.now),
+        }
+        return differing(remote, changes)
+
+
+def save_all(healths: Iterable[Health]) -> None:
+    """Write the health of several remotes, with one statement for all that change alike."""
+    alike: dict[str, tuple[dict[str, Any], list[int]]] = {}
+    for health in healths:
+        remote, was_down, changes = health.remote, health.remote.is_down, health._take_changes()
+        if changes:
+            alike.setdefault(repr(changes), (changes, []))[1].append(remote.pk)
+            vars(remote).update(changes)
         if remote.is_down and not was_down:
             log.warning("breaker.opened", remote=remote.name, error=remote.last_error)
             announce(signals.breaker_opened, Remote, remote=remote)
         elif was_down and not remote.is_down:
             log.info("breaker.closed", remote=remote.name)
             announce(signals.breaker_closed, Remote, remote=remote)
+    for changes, pks in alike.values():
+        sql.update(Remote, pks, changes)

@@ -86,7 +86,9 @@ def is_enabled(remote: str | Remote) -> bool:
 
 
 def lock(pk: int) -> Remote:
-    return sql.take(Remote, "WHERE id = %s", [pk], wait=True)[0]
+    for remote in sql.take(Remote, "WHERE id = %s", [pk], wait=True):
+        return remote
+    raise Remote.DoesNotExist("The remote has been deleted.")
 
 
 def note_success(remote: Remote) -> None:

@@ -3,12 +3,14 @@
 import errno
 import socket
 
+import pycurl
 import pytest
 
 from outbox import api, signals
 from outbox.engine import executor, kinds, reasons
 from outbox.monitoring import metrics
 from outbox.testing import Response
+from outbox.transport import curl
 from tests.contract.cases import CASES
 from tests.support.helpers import Gate, in_background
 from tests.support.processes import until
@@ -120,6 +122,8 @@ def test_a_fault_of_this_machine_is_blamed_on_neither_the_row_nor_the_remote(wor
     with monkeypatch.context() as patch:
         patch.setattr("outbox.transport.client._clients", {})
         patch.setattr(socket, "create_connection", exhausted)
+        patch.setattr("outbox.transport.curl._Socket", exhausted)
+        patch.setitem(curl._ALWAYS, pycurl.FRESH_CONNECT, 1)
         run_for(work, clock, 5)
     assert (spent(work), work.remote().is_down, work.remote().last_error) == (0, False, "")
     run_for(work, clock, 2)

@@ -12,32 +12,50 @@ from django.utils import timezone
 from outbox.core import db
 from outbox.core.announcements import announce
 from outbox.core.budget import Budget
-from outbox.engine.dispatcher import Claimed, dispatch
+from outbox.engine.dispatcher import dispatch
+from outbox.engine.lanes import Claimed, Due, Standing
+from outbox.engine.results import Result
 
 pytestmark = pytest.mark.usefixtures("transactional_db")
 
 
 class Chores:
     def __init__(self, **lanes):
-        self.lanes, self.recorded, self.key = lanes, {}, None
+        self.lanes, self.recorded = lanes, {}
 
-    def due_times(self):
-        return {key: timezone.now() for key, items in self.lanes.items() if items}
+    def due_lanes(self):
+        return [Due(("chores", key), timezone.now(), Standing.UNKNOWN) for key, items in self.lanes.items() if items]
 
-    def open(self, key):
-        self.key, self.counts = key, Counter()
-        return self
+    def new_work(self):
+        return None
 
-    def claim(self, room, running):
-        items, self.lanes[self.key] = self.lanes[self.key], []
-        return Claimed(items)
+    def shares_turns(self, key):
+        return True
 
-    def perform(self, item):
-        return db.in_transaction()
+    def take_turn(self, offers):
+        claimed = {}
+        for offer in offers:
+            self.open(offer.key[1])
+            if offer.finished:
+                self.record(offer.finished)
+        for offer in offers:
+            claimed[offer.key] = Claimed(self.lanes.pop(offer.key[1], []) if offer.places else [])
+        return claimed, Counter(done=sum(len(offer.finished) for offer in offers))
+
+    def open(self, name):
+        pass
 
     def record(self, finished):
-        transaction.on_commit(lambda: self.recorded.update((each.item, each.result) for each in finished))
-        self.counts["done"] += len(finished)
+        transaction.on_commit(lambda: self.recorded.update((each.item, each.result.data) for each in finished))
+
+    def start(self, item, then):
+        return False
+
+    def perform(self, item):
+        return Result(data=self.do(item))
+
+    def do(self, item):
+        return db.in_transaction()
 
 
 def test_work_is_performed_with_no_transaction_open():
@@ -69,7 +87,7 @@ def test_a_result_that_cannot_be_recorded_takes_no_other_with_it():
 
 def test_whatever_the_work_raises_is_its_result():
     class Raising(Chores):
-        def perform(self, item):
+        def do(self, item):
             raise item
 
     chores = Raising(a=[KeyError, SystemExit])
@@ -100,7 +118,7 @@ def test_results_are_recorded_between_slow_receivers(monkeypatch):
     signal, release, seen = Signal(), threading.Event(), []
 
     class Announced(Chores):
-        def perform(self, item):
+        def do(self, item):
             return item == "quick" or release.wait(30)
 
         def record(self, finished):
@@ -124,14 +142,14 @@ def test_a_failed_query_for_due_work_does_not_stop_a_run_with_work_in_flight():
     class Unsteady(Chores):
         looks = 0
 
-        def due_times(self):
+        def due_lanes(self):
             self.looks += 1
             if self.looks == 2:
                 self.lanes["b"] = ["late"]
                 raise OperationalError
-            return super().due_times()
+            return super().due_lanes()
 
-        def perform(self, item):
+        def do(self, item):
             return release.set() if item == "late" else release.wait(20)
 
     chores = Unsteady(a=["hanging"])

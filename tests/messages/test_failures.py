@@ -156,14 +156,14 @@ def test_a_message_that_keeps_killing_its_worker_is_parked(crm, clock):
 def test_a_claim_whose_lease_would_not_outlast_the_request_is_not_sent(crm, clock, declare):
     declare(CONCURRENCY=1)
     message = emit()
-    real, stalls = executor._Work.perform, [11]
+    real, stalls = executor._Work.start, [11]
 
-    def stalled(self, item):
+    def stalled(*arguments):
         clock.shift(stalls.pop() if stalls else 0)
-        return real(self, item)
+        return real(*arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(executor._Work, "perform", stalled)
+        patch.setattr(executor._Work, "start", stalled)
         assert api.flush() == {"deferred": 1, "delivered": 1}
     assert (len(crm.requests), fresh(message).attempts) == (1, 1)
 

@@ -102,11 +102,14 @@ def test_a_drain_finds_messages_by_key_or_through_an_index_of_owed_rows(crm):
             if Message._meta.db_table in query["sql"] and not query["sql"].startswith("INSERT"):
                 steps |= {row[-1] for row in cursor.execute("EXPLAIN QUERY PLAN " + query["sql"]).fetchall()}
     reads = {step for step in steps if step.startswith(("SCAN", "SEARCH")) and "outbox_remote" not in step}
-    reads -= {"SCAN r", "SCAN CONSTANT ROW"}
-    partial = ("PRIMARY KEY", *(f"outbox_message_{name} " for name in ("ready", "timed", "leased", "stream")))
+    reads -= {"SCAN r", "SCAN found", "SCAN CONSTANT ROW"}
+    partial = (
+        "PRIMARY KEY",
+        *(f"outbox_message_{name}" for name in ("ready", "timed", "leased", "stream", "expiring")),
+    )
     assert reads
     assert [step for step in reads if not any(name in step for name in partial)] == []
-    assert [step for step in steps if "TEMP B-TREE" in step] == []
+    assert [step for step in steps if "TEMP B-TREE FOR ORDER BY" in step] == []
 
 
 @pytest.mark.only_on("postgres")

@@ -113,7 +113,7 @@ class History:
             attempt = next(copy.row for copy in self.copies if isinstance(copy.row, Attempt))
             for minute in range(60):
                 at = timezone.now() - timedelta(minutes=minute)
-                Tally.add(attempt.remote, itertools.repeat(vars(attempt), (size - self.size) // 60), at)
+                Tally.add(itertools.repeat(vars(attempt), (size - self.size) // 60), at)
         with connection.cursor() as cursor:
             # What each database does by itself in time. SQLite gathers no statistics unless it is told to.
             cursor.execute("VACUUM ANALYZE" if connection.vendor == "postgresql" else "PRAGMA wal_checkpoint(TRUNCATE)")

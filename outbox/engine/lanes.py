@@ -1,0 +1,195 @@
+"""A lane is one kind of work for one remote. Lanes share a run's places, and a place holds one request in flight."""
+
+import math
+import time
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from outbox.engine.results import Failure, Result
+from outbox.transport.multi import max_connections
+
+# A kind of work, and a remote's primary key.
+Key = tuple[Any, int]
+
+# The most rows that a lane claims ahead, and the seconds within which each must start, or else be released. That
+# time bounds how long a pause, a new limit or an urgent row waits to take effect.
+MAX_AHEAD = 256
+AHEAD_SECONDS = 0.5
+# While healthy lanes are busy, each failure keeps the other lanes from starting for this many seconds.
+FAILURE_PAUSE = 0.01
+# However many unknown lanes hang, one more may start after this many seconds, so that new work soon gets its try.
+EXTRA_EVERY = 0.25
+
+
+class Standing(Enum):
+    """Each standing has places of its own, so remotes that hang cannot take those of remotes that answer."""
+
+    HEALTHY = auto()
+    UNKNOWN = auto()
+    FAILING = auto()
+
+
+class Due(NamedTuple):
+    key: Key
+    at: datetime
+    standing: Standing
+
+
+class Finished(NamedTuple):
+    item: Any
+    # None for an item that was claimed ahead and never started.
+    result: Result | None
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What a lane brings to its turn."""
+
+    key: Key
+    finished: Sequence[Finished] = ()
+    # Its items that are in flight or claimed ahead.
+    claimed: int = 0
+    # The most that it may have in flight. With 0, the turn only records.
+    places: int = 0
+    # How many more it may claim ahead.
+    ahead: int = 0
+
+
+@dataclass
+class Claimed:
+    """What a lane takes from its turn."""
+
+    items: Sequence[Any] = ()
+    ahead: Sequence[Any] = ()
+    # One that is claimed ahead starts only while fewer than this are in flight.
+    places: int = 0
+    # Set where a limit, and not a lack of work, stopped the claim: seconds until it is worth another.
+    again_in: float | None = None
+    skipped_locked: bool = False
+    # Results that must wait for a later turn, because their rows are locked.
+    postponed: Sequence[Finished] = ()
+
+
+@dataclass(eq=False)
+class Lane:
+    """Other threads change it as requests finish, so it is used under the dispatcher's lock. Times are monotonic."""
+
+    key: Key
+    standing: Standing
+    running: int = 0
+    # Each item that is claimed ahead, its places, and the time by which it must start.
+    ahead: deque[tuple[Any, int, float]] = field(default_factory=deque)
+    # How many were claimed ahead when its last turn ended.
+    stock: int = 0
+    finished: list[Finished] = field(default_factory=list)
+    # Whether a request has met an outage since its last turn began, and how long the last one took.
+    has_failed: bool = False
+    seconds: float = math.inf
+    turn_at: float = math.inf
+    # Since when its turns have met a lock or no database, and whether one is waiting on another thread.
+    stuck_since: float | None = None
+    is_waiting: bool = False
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.running or self.ahead or self.finished or self.is_waiting)
+
+    def add_result(self, item: Any, result: Result, seconds: float) -> None:
+        self.running -= 1
+        self.finished.append(Finished(item, result))
+        self.seconds = seconds
+        if result.failure in {None, Failure.REJECTED}:
+            self.standing = Standing.HEALTHY
+            return
+        self.has_failed = True
+        if result.failure is Failure.OUTAGE:
+            self.standing = Standing.FAILING
+
+    def next_ahead(self, now: float) -> Any:
+        """The item that may start now, if any. It is counted as running."""
+        if self.ahead and (self.has_failed or now > self.ahead[0][2]):
+            self.release_ahead()
+        if not self.ahead or self.running >= self.ahead[0][1]:
+            return None
+        self.running += 1
+        return self.ahead.popleft()[0]
+
+    def release_ahead(self) -> None:
+        self.finished += [Finished(item, None) for item, _, _ in self.ahead]
+        self.ahead.clear()
+
+    def wanted_ahead(self, places: int) -> int:
+        """Twice what has finished since its last turn, if at its pace all of those would start in half their time."""
+        if self.has_failed or not self.finished:
+            return 0
+        return min(max(2 * len(self.finished), 32), places * int(AHEAD_SECONDS / 2 / (self.seconds or 1e-6)), MAX_AHEAD)
+
+
+class Places:
+    """Decides which of the lanes that have work may claim, and how much."""
+
+    def __init__(self) -> None:
+        tenth = max(max_connections() // 10, 1)
+        self._size = {Standing.HEALTHY: 4 * tenth, Standing.UNKNOWN: 4 * tenth, Standing.FAILING: tenth}
+        self._extra = tenth
+        # The lanes that wait for a first place, in order.
+        self._queues: dict[Standing, dict[Key, None]] = {standing: {} for standing in Standing}
+        self._paused_until = self._extra_at = 0.0
+
+    def __bool__(self) -> bool:
+        return any(self._queues.values())
+
+    def queue(self, key: Key, standing: Standing, *, first: bool = False) -> None:
+        if not any(key in queue for queue in self._queues.values()):
+            self._queues[standing][key] = None
+            if first:
+                self._queues[standing] = {key: None} | self._queues[standing]
+
+    def forget(self, standing: Standing) -> None:
+        self._queues[standing].clear()
+
+    def note_failures(self, count: int) -> None:
+        now = time.monotonic()
+        self._paused_until = min(max(self._paused_until, now) + count * FAILURE_PAUSE, now + 1)
+
+    def share_out(self, lanes: Sequence[Lane], due: Sequence[Lane], most: int) -> dict[Key, tuple[Standing, int]]:
+        """The places of each lane that may claim now: those in `due` that have some, and up to `most` that have none.
+
+        A due lane that has nothing in flight joins the queue. `lanes` are all that the run knows.
+        """
+        now, given = time.monotonic(), {}
+        used: Counter[Standing] = Counter()
+        active: Counter[Standing] = Counter()
+        for lane in lanes:
+            used[lane.standing] += lane.running
+            active[lane.standing] += bool(lane.running)
+        for lane in due:
+            if not lane.running:
+                self.queue(lane.key, lane.standing)
+        is_paused = now < self._paused_until and any(
+            each.standing is Standing.HEALTHY and each.is_busy for each in lanes
+        )
+        for standing, queue in self._queues.items():
+            size = self._size[standing]
+            free, share = size - used[standing], max(size // max(active[standing] + len(queue), 1), 1)
+            if standing is not Standing.HEALTHY:
+                # A lane takes its requests with it when its standing changes, so the total is checked too.
+                spare = sum(self._size.values()) + self._extra - used.total()
+                free = 0 if is_paused else min(free, spare - self._extra)
+                if standing is Standing.UNKNOWN and free <= 0 < spare and queue and now >= self._extra_at:
+                    free, self._extra_at = 1, now + EXTRA_EVERY
+            for key in [key for key, _ in zip(queue, range(min(free, most)), strict=False)]:
+                if free > 0:
+                    del queue[key]
+                    given[key] = standing, min(share, free)
+                    free -= share
+            for lane in due:
+                if lane.running and lane.standing is standing and (free > 0 or not queue):
+                    places = min(share, lane.running + max(free, 0))
+                    given[lane.key] = standing, places
+                    free -= max(places - lane.running, 0)
+        return given

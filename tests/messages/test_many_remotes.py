@@ -1,0 +1,79 @@
+import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+
+from outbox import api
+from outbox.core.budget import Budget
+from outbox.engine import executor
+from outbox.messages.kinds import Messages, drain
+from outbox.models import Attempt, Message, Remote, Tally
+from outbox.testing import Receiver
+from tests.support.helpers import Gate, emit, emit_numbers, in_background, sqlite_steps
+
+
+def add_remotes(count, url, *, owed=1, prefix="r", **columns):
+    remotes = Remote.objects.bulk_create(Remote(name=f"{prefix}{n}", url=url, **columns) for n in range(count))
+    rows = [
+        Message(remote=each, key=n, body=b"{}", due_at=each.created_at, line="ready")
+        for each in remotes
+        for n in range(owed)
+    ]
+    Message.objects.bulk_create(rows)
+
+
+@pytest.fixture
+def few_places(monkeypatch):
+    """Sixteen for healthy remotes, sixteen and four more for unknown ones, and four for failing ones."""
+    monkeypatch.setattr("outbox.engine.lanes.max_connections", lambda: 40)
+
+
+def test_many_remotes_share_their_transactions(crm):
+    add_remotes(64, crm.url, owed=2)
+    with CaptureQueriesContext(connection) as queries:
+        assert api.flush(timeout=100) == {"delivered": 128}
+    assert sum(query["sql"].startswith("UPDATE outbox_message") for query in queries) < 128
+    assert (Attempt.objects.count(), sum(Tally.objects.values_list("done", flat=True))) == (128, 128)
+    assert not Remote.objects.filter(name__startswith="r", last_success_at=None).exists()
+
+
+def test_hanging_remotes_take_a_bounded_share_and_a_working_one_gets_through(crm, receiver, few_places):
+    receiver.default = gate = Gate()
+    emit_numbers(100)
+    add_remotes(200, receiver.url, owed=2, timeout=100)
+    budget = Budget(100)
+    with in_background(lambda: drain(budget)), gate:
+        crm.wait_for(100)
+        with Receiver() as late:
+            api.save_remote("late", url=late.url, actor="ada")
+            emit(remote="late")
+            late.wait_for(1)
+        assert 15 <= len(receiver.requests) <= 40
+        budget.end()
+
+
+def test_failing_remotes_have_only_a_few_places(crm, receiver, few_places):
+    receiver.default = gate = Gate()
+    add_remotes(50, receiver.url, timeout=100, breakers={"messages": {"failures": 1}})
+    budget = Budget(100)
+    with in_background(lambda: drain(budget)), gate:
+        receiver.wait_for(4)
+        emit_numbers(20)
+        crm.wait_for(20)
+        assert len(receiver.requests) == 4
+        budget.end()
+
+
+def test_more_healthy_remotes_than_places_all_get_their_turns(crm, few_places):
+    add_remotes(60, crm.url, owed=5)
+    assert api.flush(timeout=100) == {"delivered": 300}
+
+
+@pytest.mark.only_on("sqlite")
+def test_idle_remotes_cost_nothing(crm):
+    def look():
+        return sqlite_steps(lambda: executor.next_due([Messages()]), per=10)
+
+    emit()
+    alone = look()
+    add_remotes(2000, crm.url, owed=0)
+    assert look() <= alone + 2
