@@ -4,13 +4,14 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from django.core.checks import CheckMessage, Error
+from django.conf import settings
+from django.core.checks import CheckMessage, Error, Warning
 from django.db import DEFAULT_DB_ALIAS, connection
 
 from outbox import options as outbox_options
 from outbox.core.schema import setting_name
 from outbox.errors import UnusableRemote
-from outbox.files import chunks, options
+from outbox.files import chunks, links, options
 from outbox.files.backends import backend_for
 from outbox.files.models import PendingOp, StagingFolder
 from outbox.transport.endpoint import Endpoint
@@ -48,4 +49,14 @@ def check_staged_files(databases: Sequence[str] | None = None, **kwargs: Any) ->
     return [Error(text, hint=hint, id="outbox_files.E002")]
 
 
-CHECKS = (check_options, check_staged_files)
+def check_view(**kwargs: Any) -> list[CheckMessage]:
+    """A storage of `STORAGES` is not created here, since one for static files would read its manifest."""
+    base_urls = [settings.STORAGES[alias].get("OPTIONS", {}).get("base_url") for alias in links.our_aliases()]
+    base_urls += [storage.base_url for storage in links.field_storages()]
+    if None not in base_urls or not getattr(settings, "ROOT_URLCONF", None) or links.view_url("drive", "file"):
+        return []
+    text = "No view serves the files of a WriteBehindStorage, so only staff can follow their URLs."
+    return [Warning(text, hint=links.ADD_THE_VIEW, id="outbox_files.W001")]
+
+
+CHECKS = (check_options, check_staged_files, check_view)

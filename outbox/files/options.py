@@ -20,11 +20,16 @@ def _folder(value: Any) -> Path:
     return path
 
 
+def _staging(value: Any) -> Path | None:
+    # The standalone site has a folder by default, and needs a way to say otherwise.
+    return None if str(value).lower() == "database" else _folder(value)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options(Schema):
     partial = True
 
-    staging_dir: Annotated[Path | None, _folder] = None
+    staging_dir: Annotated[Path | None, _staging] = None
     max_file_bytes: Annotated[int, number(int, 1, 16 * 1024 * MIB)] = 256 * MIB
     file_cache_dir: Annotated[Path | None, _folder] = None
     file_cache_bytes: Annotated[int, number(int, 0, 2**50)] = 512 * MIB

@@ -31,7 +31,7 @@ Path = Sequence[str]
 # Seconds of silence after which a hurried reader does without an answer, and for which its process then asks no more.
 BRIEF_TIMEOUT = 3
 SILENT_PAUSE = 15
-# The breaker opens only after the commit, and one transaction may make many calls.
+# This is apart from the breaker, which opens only after the commit, while one transaction may make many calls.
 _silent_until: dict[tuple[int, str], float] = {}
 
 
@@ -84,14 +84,15 @@ class Reader:
             is_optional, began = self._is_guessing or (self.hurried and not needed), time.time()
             try:
                 endpoint = self.remote.get_endpoint()
-                if is_optional and endpoint.timeout > BRIEF_TIMEOUT:
-                    endpoint = replace(endpoint, timeout=BRIEF_TIMEOUT)
-                return request(backend_for(endpoint))
+                timeout = min(endpoint.timeout, BRIEF_TIMEOUT) if is_optional else endpoint.timeout
+                return request(backend_for(replace(endpoint, timeout=timeout)))
             except (Offline, UnusableRemote) as error:
                 self.offline = str(error)
-                if time.time() - began >= BRIEF_TIMEOUT:
+                if is_slow := time.time() - began >= BRIEF_TIMEOUT:
                     _silent_until[_place(self.remote)] = time.time() + SILENT_PAUSE
-                transaction.on_commit(functools.partial(availability.report, self.remote, error), robust=True)
+                # A drive that is only too slow for a hurried reader is not down.
+                if not (is_slow and is_optional):
+                    transaction.on_commit(functools.partial(availability.report, self.remote, error), robust=True)
             except Failed as error:
                 if not is_optional:
                     raise Unavailable(f"Cannot read {shown(path)} on {self.remote}: {error}.") from None

@@ -117,7 +117,7 @@ def test_staging_the_same_bytes_and_sweeping_wait_for_no_open_transaction(transa
 
 
 def test_what_is_staged_is_uploaded_whatever_the_setting_says_later(transactional_db, cloud, remote, use, tmp_path):
-    places = {"first": tmp_path / "first", "database": None, "second": tmp_path / "second"}
+    places = {"first": tmp_path / "first", "database": "database", "second": tmp_path / "second"}
     for last in (None, tmp_path / "third"):
         for name, place in places.items():
             use(STAGING_DIR=place)

@@ -5,15 +5,19 @@ import re
 import socket
 
 import pytest
+from django.contrib import admin
 from django.contrib.staticfiles.storage import ManifestFilesMixin, staticfiles_storage
+from django.core import checks
 from django.core.exceptions import ImproperlyConfigured, SuspiciousFileOperation
 from django.core.files.uploadedfile import SimpleUploadedFile
 from django.db import transaction
+from django.urls import path
 
 from outbox.files import api, reader, testing
 from outbox.files.models import Conflict
 from outbox.files.storage import WriteBehindStorage
-from tests.files.support import conflicts, plain, trashed
+from outbox.models import Remote
+from tests.files.support import committing, conflicts, plain, trashed
 from tests.files.test_storage_contract import get, put
 from tests.host.models import Invoice
 from tests.support.helpers import command, race
@@ -119,9 +123,10 @@ def test_a_drive_that_hangs_delays_only_the_first_call_of_a_transaction(db, stag
     with socket.create_server(("127.0.0.1", 0)) as silent:
         declare("hanging", URL=f"http://127.0.0.1:{silent.getsockname()[1]}/", TIMEOUT=300)
         storage = WriteBehindStorage("hanging")
-        for name in "abc":
-            assert (storage.exists(name), put(storage, name), get(storage, name)) == (False, name, b"x")
-    assert tap.calls == [("stat", "a")]
+        with committing():
+            for name in "abc":
+                assert (storage.exists(name), put(storage, name), get(storage, name)) == (False, name, b"x")
+    assert (tap.calls, Remote.objects.get(name="hanging").is_down) == ([("stat", "a")], False)
 
 
 def test_a_name_is_shortened_to_what_a_drive_can_hold(storage):
@@ -155,11 +160,21 @@ def test_a_mistaken_option_is_named(option):
         WriteBehindStorage(**{"remote": "cloud"} | option).exists("a")
 
 
+class AdminOnly:
+    urlpatterns = [path("admin/", admin.site.urls)]
+
+
+def test_without_the_view_a_check_says_so_and_staff_can_still_download(storage, settings, client, root):
+    settings.ROOT_URLCONF = AdminOnly
+    (problem,) = checks.run_checks(tags=["outbox"])
+    assert (problem.id, "outbox.files.urls" in problem.hint) == ("outbox_files.W001", True)
+    assert client.get(storage.url(put(storage, "a"))).getvalue() == b"x"
+
+
 class Manifest(ManifestFilesMixin, WriteBehindStorage):
     pass
 
 
-@pytest.mark.urls("tests.files.urls")
 def test_collectstatic_keeps_every_name_and_copies_only_once(cloud, remote, settings, tmp_path, client):
     (source := tmp_path / "assets").mkdir()
     (source / "site.css").write_text("a { background: url(dot.png) }")
