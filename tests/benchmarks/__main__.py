@@ -12,7 +12,7 @@ import traceback
 
 from tests.benchmarks import report
 from tests.benchmarks.databases import PostgreSQL, SQLite
-from tests.benchmarks.measures import buy_in, console, drain, emit, files, hanging, idle, large, latency, tune, webhooks
+from tests.benchmarks.measures import buy_in, console, drain, emit, files, idle, large, latency, remotes, tune, webhooks
 from tests.benchmarks.rig import Rig
 from tests.benchmarks.senders import PEERS
 from tests.support import postgres
@@ -23,7 +23,9 @@ USUAL = {
     "drain-50": drain.after_50_ms,
     "emit": emit.measure,
     "latency": latency.measure,
-    "hanging": hanging.measure,
+    "remotes-healthy": remotes.healthy,
+    "remotes-failing": remotes.failing,
+    "remotes-idle": remotes.idle,
     "large": large.measure,
     "idle": idle.measure,
     "buy-in": buy_in.measure,
@@ -42,7 +44,7 @@ MEASURES = USUAL | ON_REQUEST
 
 
 def _listed(measures):
-    return "".join(f"  {name:<14}{measure.__doc__}\n" for name, measure in measures.items())
+    return "".join(f"  {name:<17}{measure.__doc__}\n" for name, measure in measures.items())
 
 
 def _measures(word):

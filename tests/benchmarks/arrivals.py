@@ -25,10 +25,11 @@ class Arrivals:
 
 
 class Receiver:
-    def __init__(self, folder, delay):
-        child = folder.start(delay)
-        self.port = int(until(lambda: child.output.endswith("\n") and child.output))
-        self.url = f"http://127.0.0.1:{self.port}"
+    def __init__(self, folder, delay, ports):
+        child = folder.start(delay, ports)
+        ports = until(lambda: child.output.endswith("\n") and child.output).split()
+        self.urls = [f"http://127.0.0.1:{port}" for port in ports]
+        self.port, self.url = int(ports[0]), self.urls[0]
 
     def _ask(self, path):
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)) as connection:

@@ -1,10 +1,13 @@
-"""A receiver that costs little. It notes each POST, and answers 200 after the seconds in its one argument.
+"""A receiver that costs little. It notes each POST, and answers 200 after a delay.
+
+Its arguments are the delay in seconds, and the number of ports to listen on.
 
 `GET /count` gives the number of arrivals, and `GET /take` hands them over and forgets them.
 """
 
 import asyncio
 import json
+import resource
 import sys
 import time
 
@@ -67,12 +70,15 @@ class Connection(asyncio.BufferedProtocol):
             self.transport.write(EMPTY)
 
 
-async def main(delay):
-    log = Log()
-    server = await asyncio.get_running_loop().create_server(lambda: Connection(log, delay), "127.0.0.1", 0, backlog=512)
-    print(server.sockets[0].getsockname()[1], flush=True)
-    await server.serve_forever()
+async def main(delay, ports):
+    log, loop = Log(), asyncio.get_running_loop()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    servers = [
+        await loop.create_server(lambda: Connection(log, delay), "127.0.0.1", 0, backlog=512) for _ in range(ports)
+    ]
+    print(*(server.sockets[0].getsockname()[1] for server in servers), flush=True)
+    await servers[0].serve_forever()
 
 
 if __name__ == "__main__":
-    asyncio.run(main(float(sys.argv[1])))
+    asyncio.run(main(float(sys.argv[1]), int(sys.argv[2])))

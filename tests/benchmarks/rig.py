@@ -50,8 +50,8 @@ class Rig(contextlib.ExitStack):
         """Runs a module as the main one of a process."""
         return self.enter_context(Folder(self.folder(), ["-m", module]))
 
-    def receiver(self, delay):
-        return Receiver(self.program("tests.benchmarks.receiver"), delay)
+    def receiver(self, delay, ports=1):
+        return Receiver(self.program("tests.benchmarks.receiver"), delay, ports)
 
     def project(self, remotes, settings="", *, apps=()):
         url = self.new_database()

@@ -9,7 +9,7 @@ from tests.benchmarks.report import Goal
 from tests.benchmarks.senders import pacing
 from tests.benchmarks.senders.waybill import Waybill
 
-GOALS = {"django-q2": Goal("≤", 0.2), "procrastinate": Goal("≤", 3)}
+GOALS = {"django-q2": Goal("≤", 0.2), "procrastinate": Goal("≤", 2)}
 LABELS = {"django-q2": "django-q2, at its default poll of 0.2 s", "procrastinate": "procrastinate"}
 # A second idle worker would only be woken to find the job gone.
 SETTINGS = {"procrastinate": {"processes": 1}}

@@ -31,8 +31,8 @@ class Sender:
     # By the receiver's delay: the settings that `tune` tries.
     CANDIDATES = {}
 
-    def __init__(self, rig, delay):
-        self.rig, self.receiver = rig, rig.receiver(delay)
+    def __init__(self, rig, delay, ports=1):
+        self.rig, self.receiver = rig, rig.receiver(delay, ports)
         # Its database, if it has one.
         self.url = None
 

@@ -19,8 +19,6 @@ class Peer(AsyncPeer):
     # Its own limit counts the jobs that a process holds, sent or not, and must be two batches or more. At that limit
     # it waits on the database, so it may hold many more than it sends: aiohttp's pool keeps to the number in flight.
     BEST = {0: _setting(400, 100), 0.05: _setting(128, 32)}
-    # Holding no more than it may send, as Waybill does.
-    STRICT = _setting(SHARE, 4)
     CANDIDATES = {
         0: [_setting(SHARE, 16), _setting(128, 32), _setting(400, 100), _setting(1000, 250)],
         0.05: [_setting(SHARE, 4), _setting(SHARE, 8), _setting(SHARE, 16), _setting(128, 32), _setting(400, 100)],

@@ -12,13 +12,13 @@ def remote(receiver, **settings):
 
 
 class Waybill(Sender):
-    # Long enough to pay for the hand-over from one pass to the next.
-    COUNTS = {0: 30_000, 0.05: 9_000}
+    # Long enough for the assisting job to join in.
+    COUNTS = {0: 60_000, 0.05: 9_000}
 
-    def __init__(self, rig, delay, *, names=("sink",), others=None, **settings):
-        """`settings` are those of the remotes in `names`, which share the receiver. `others` are more remotes."""
-        super().__init__(rig, delay)
-        self.project = rig.project(dict.fromkeys(names, remote(self.receiver, **settings)) | (others or {}))
+    def __init__(self, rig, delay, *, names=("sink",), more="", ports=1, **settings):
+        """`settings` are those of the remotes in `names`, which share the receiver. `more` goes into settings.py."""
+        super().__init__(rig, delay, ports)
+        self.project = rig.project(dict.fromkeys(names, remote(self.receiver, **settings)), more)
         self.url = self.project.url
 
     def enqueue(self, count):
