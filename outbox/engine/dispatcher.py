@@ -33,12 +33,12 @@ LOOK_GAP = 0.0005
 # A turn costs about as much for one row as for sixteen, so it waits for more to finish: briefly if places stand
 # empty meanwhile, and longer if rows that were claimed ahead are filling them.
 GATHER = 0.002
-GATHER_AHEAD = 0.025
+GATHER_AHEAD = 0.05
 # Seconds before a lane's next turn if the database was unavailable (growing to the longest), or the turn raised.
 SHORTEST_PAUSE = 0.05
 LONGEST_PAUSE = 1.0
 # The most lanes of one standing that begin at once, and the most turns that wait for a lock on other threads.
-MAX_BEGINNING = 32
+MAX_BEGINNING = 64
 MAX_WAITING = 2
 
 # For each lane whose remote was not locked, what it has claimed; and the outcomes that were recorded, by name.
@@ -327,7 +327,6 @@ class _Dispatcher:
             lane.ahead.extend((item, claimed.places, now + AHEAD_SECONDS) for item in claimed.ahead)
             if not self.claiming:
                 lane.release_ahead()
-            lane.stock = len(lane.ahead)
             items = [*claimed.items, *iter(lambda: lane.next_ahead(now), None)]
             if len(lane.finished) > len(claimed.postponed) and lane.turn_at == math.inf:
                 again_in = 0.0
@@ -405,7 +404,7 @@ class _Dispatcher:
         with self.lock:
             lane.add_result(item, result, now - started)
             following = lane.next_ahead(now)
-            turn_at = now + (GATHER_AHEAD if 2 * len(lane.ahead) > lane.stock else GATHER if lane.running else 0)
+            turn_at = now + (GATHER_AHEAD if len(lane.ahead) > lane.running else GATHER if lane.running else 0)
             if is_sooner := turn_at < lane.turn_at:
                 lane.turn_at = turn_at
         if following:

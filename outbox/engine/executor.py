@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from django.db import transaction
+from django.utils.functional import cached_property
 
 from outbox.core import clock, db, log, sql, tracing
 from outbox.core.budget import Budget

@@ -19,6 +19,9 @@ Key = tuple[Any, int]
 # time bounds how long a pause, a new limit or an urgent row waits to take effect.
 MAX_AHEAD = 256
 AHEAD_SECONDS = 0.5
+# Where there are too few places to go round, healthy lanes take turns with this many each, which costs fewer
+# transactions than one each.
+HEALTHY_SHARE = 8
 # While healthy lanes are busy, each failure keeps the other lanes from starting for this many seconds.
 FAILURE_PAUSE = 0.01
 # However many unknown lanes hang, one more may start after this many seconds, so that new work soon gets its try.
@@ -83,8 +86,6 @@ class Lane:
     running: int = 0
     # Each item that is claimed ahead, its places, and the time by which it must start.
     ahead: deque[tuple[Any, int, float]] = field(default_factory=deque)
-    # How many were claimed ahead when its last turn ended.
-    stock: int = 0
     finished: list[Finished] = field(default_factory=list)
     # Whether a request has met an outage since its last turn began, and how long the last one took.
     has_failed: bool = False
@@ -102,7 +103,7 @@ class Lane:
         self.running -= 1
         self.finished.append(Finished(item, result))
         self.seconds = seconds
-        if result.failure in {None, Failure.REJECTED}:
+        if result.failure is None or result.failure is Failure.REJECTED:
             self.standing = Standing.HEALTHY
             return
         self.has_failed = True
@@ -175,7 +176,8 @@ class Places:
         )
         for standing, queue in self._queues.items():
             size = self._size[standing]
-            free, share = size - used[standing], max(size // max(active[standing] + len(queue), 1), 1)
+            least = HEALTHY_SHARE if standing is Standing.HEALTHY else 1
+            free, share = size - used[standing], max(size // max(active[standing] + len(queue), 1), least)
             if standing is not Standing.HEALTHY:
                 # A lane takes its requests with it when its standing changes, so the total is checked too.
                 spare = sum(self._size.values()) + self._extra - used.total()

@@ -1,6 +1,7 @@
 """Messages as a kind of work."""
 
 import math
+import random
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -37,6 +38,7 @@ from outbox.transport.reply import MAX_JSON_BYTES
 ASSIST = "outbox.assist"
 # Unused rate that may be caught up, so that a high limit does not need a turn for each message.
 BURST = timedelta(seconds=0.05)
+SEVERAL = 4
 
 
 @register
@@ -188,10 +190,14 @@ class _Assisting(Messages):
         return True
 
     def due_times(self) -> dict[int, datetime]:
-        return dict.fromkeys(self.remotes, clock.now())
+        # In a random order, so that it seldom meets the drain at one of many remotes.
+        return {pk: from_now(-random.random()) for pk in self.remotes}
 
     def find_remotes(self) -> set[int]:
+        """Those that are busy; or, if several are, all that are not down, since many small backlogs make a large one."""
         self.remotes = queue.busy_remotes()
+        if len(self.remotes) >= SEVERAL:
+            self.remotes |= queue.ready_remotes()
         return self.remotes
 
 

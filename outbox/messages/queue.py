@@ -85,6 +85,12 @@ def busy_remotes() -> set[int]:
     return {pk for (pk,) in rows}
 
 
+def ready_remotes() -> set[int]:
+    """The remotes that have a ready message, and are not down."""
+    is_up = "EXISTS (SELECT 1 FROM outbox_remote WHERE id = r.id AND probe_at IS NULL)"
+    return {pk for (pk,) in sql.run(f"{_remotes_with(_READY, _IN_TURN)} SELECT id FROM r WHERE {is_up}")}
+
+
 def survey(remotes: Collection[int], now: datetime) -> tuple[Mapping[int, list[tuple[str, int]]], set[int]]:
     """Each remote's leases with their numbers of messages, and the remotes whose timed messages have fallen due."""
     listed = sql.among(remotes)[0]
@@ -130,6 +136,8 @@ def advance_streams(finished: Iterable[Message]) -> None:
 def take_next(limits: Mapping[int, int]) -> dict[int, list[Message]]:
     """Lock each remote's next messages, up to its limit. A body over SMALL_BODY is left out, as None."""
     columns = sql.columns(Message).replace('"body"', f"CASE WHEN length(body) <= {SMALL_BODY} THEN body END AS body")
+    # The claim sets a new due time, and reading a time is slow.
+    columns = columns.replace('"due_at"', "NULL AS due_at")
     query = f"SELECT {columns} FROM outbox_message WHERE remote_id = {{}} AND {_READY} ORDER BY {_IN_TURN} LIMIT {{}}"
     query += sql.locking(skip_locked=True)
     if connection.vendor == "postgresql" and len(limits) > 1:

@@ -1,7 +1,6 @@
 """What the two HTTP clients share: headers, the proxy, the CA bundle, signing, and how a `Reply` is made."""
 
 import os
-import re
 import time
 import uuid
 from collections.abc import Iterator, Mapping
@@ -19,7 +18,6 @@ from outbox.transport.reply import MAX_EXCERPT_BYTES, MAX_JSON_BYTES, Cause, Rep
 
 UNAUTHORISED = 401
 _PROXY_VARIABLES = ("http_proxy", "HTTP_PROXY", "https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY")
-_UNSENDABLE = re.compile(r"[\0\r\n]")
 
 
 @dataclass(slots=True)
@@ -62,7 +60,8 @@ class BaseClient:
         headers = [("User-Agent", "Waybill"), ("Accept-Encoding", "identity"), *endpoint.headers]
         if endpoint.authorization:
             headers.append(("Authorization", endpoint.authorization))
-        self._headers = {header[0].lower(): header for header in headers}
+        by_name = {header[0].lower(): header for header in headers}
+        self._headers, self._header_names = dict(by_name.values()), frozenset(by_name)
 
     def post(self, path: str, body: bytes, *, webhook_id: str, repeatable: bool = True) -> Reply:
         """Send a signed JSON body. Only an excerpt of the answer is read."""
@@ -157,8 +156,12 @@ class BaseClient:
 
     def _all_headers(self, headers: Mapping[str, str]) -> dict[str, str]:
         """A request's header replaces the remote's of the same name."""
-        merged = dict((self._headers | {header[0].lower(): header for header in headers.items()}).values())
-        if _UNSENDABLE.search("".join([*merged, *merged.values()])):
+        merged = self._headers
+        if not self._header_names.isdisjoint(names := set(map(str.lower, headers))):
+            merged = {name: value for name, value in merged.items() if name.lower() not in names}
+        merged = {**merged, **headers}
+        text = "".join(merged) + "".join(merged.values())
+        if "\n" in text or "\r" in text or "\0" in text:
             raise OSError("A header of the request contains a line break or a NUL")
         return merged
 

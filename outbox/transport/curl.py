@@ -138,8 +138,6 @@ class _Transfer:
     def begin(self, handle: multi.Handle) -> None:
         client, request, setopt = self.client, self.request, handle.setopt
         headers = client._all_headers(request.headers)
-        # libcurl takes "Name;" for a header that is to be sent empty.
-        lines = [f"{name}: {value}" if value else f"{name};" for name, value in headers.items()]
         has_body = request.body is not None or request.method not in {"GET", "HEAD", "DELETE", "OPTIONS"}
         is_guarded = client.endpoint.guard is not None and not client._proxy
         if handle.configured_for != (wanted := (client._options, request.method, has_body, is_guarded)):
@@ -156,7 +154,7 @@ class _Transfer:
         handle.configured_for = wanted
         setopt(pycurl.URL, _normalised(self.url))
         setopt(pycurl.TIMEOUT_MS, max(math.ceil((self.deadline - time.monotonic()) * 1000), 1))
-        setopt(pycurl.HTTPHEADER, [line.encode("latin-1") for line in lines + _UNWANTED])
+        setopt(pycurl.HTTPHEADER, [*map(": ".join, headers.items()), *_UNWANTED])
         setopt(pycurl.HEADERFUNCTION, self.head.append)
         if has_body:
             setopt(pycurl.POSTFIELDS, request.body or b"")
