@@ -13,13 +13,12 @@ from outbox.documents.options import read
 from outbox.documents.queue import DELIVER
 from outbox.engine.cluster import wake
 from outbox.models import Remote
+from outbox.models.heartbeat import Cluster
 from outbox.remotes import lookup
 
 # The refusals which show that one side has lost something.
 SIGNS_OF_LOSS = {"gap", "fork", "unknown_envelope", "contradiction"}
 COMPARE_EVERY = timedelta(minutes=5)
-# A restore is usually followed by a restart, so a new process does not rely on an earlier comparison.
-_STARTED_AT = clock.now()
 
 
 def request(peer: Remote, document: Document | None = None) -> None:
@@ -36,7 +35,8 @@ def compare_peers(budget: Budget) -> Counts:
     options = read()[0]
     if not options.node:
         return {}
-    since = max(clock.now() - COMPARE_EVERY, min(_STARTED_AT, clock.now()))
+    # A restore is usually followed by a restart, so a comparison from before a cluster started does not count.
+    since = max([clock.now() - COMPARE_EVERY, *Cluster.objects.values_list("started_at", flat=True)])
     recent = Repair.objects.filter(Q(tried_at__gte=since) | Q(due_at__isnull=False), document=None)
     names = options.peers
     if names is None:

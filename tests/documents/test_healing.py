@@ -13,6 +13,7 @@ from outbox.documents import api, comparing, protocol, reasons, repairs, signals
 from outbox.documents.models import Document, Envelope, Repair
 from outbox.documents.panel import PANELS
 from outbox.models import Remote
+from outbox.models.heartbeat import Cluster
 from tests.documents.sides import two_sides
 from tests.documents.support import events
 
@@ -314,6 +315,18 @@ def test_peers_are_compared_every_five_minutes_and_one_that_is_away_is_not_shown
         clock.shift(101)
     with berlin:
         assert (asked, Remote.objects.get(name="paris").last_error, events(caplog)) == (["compare"] * 4, "", [])
+
+
+def test_peers_are_compared_as_soon_as_a_cluster_has_started(berlin, uid, clock):
+    def is_requested():
+        repairs.compare_peers(Budget(5))
+        return Repair.objects.owed().exists()
+
+    with berlin:
+        assert (is_requested(), berlin.run(), is_requested()) == (True, {}, False)
+        clock.shift(1)
+        Cluster(id=uuid.uuid4(), name="waybill", host="here", pid=1).beat()
+        assert (is_requested(), berlin.run(), is_requested()) == (True, {}, False)
 
 
 def test_a_cursor_from_before_a_restore_misses_nothing(berlin, paris, uid, sync):
