@@ -17,6 +17,7 @@ from outbox.remotes.actions import (
 from outbox.remotes.deleting import delete_remote
 from outbox.remotes.lookup import is_enabled
 from outbox.snapshots.kinds import push_snapshot, snapshot_provider
+from outbox.transport.reply import Reply
 
 __all__ = [
     "Delivered",
@@ -26,6 +27,7 @@ __all__ = [
     "OutboxError",
     "Park",
     "RemoteCheck",
+    "Reply",
     "Retry",
     "UnknownRemote",
     "UnusableRemote",

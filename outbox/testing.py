@@ -20,10 +20,20 @@ from outbox.errors import InvalidMessage, UnusableRemote
 from outbox.messages import payloads
 from outbox.models import Message, Remote
 from outbox.remotes.lookup import copy_declared, get_row
-from outbox.transport.fakes import Receiver, Request, Response, ScriptedResponse
+from outbox.transport.fakes import PaymentAPI, Receiver, Request, Response, ScriptedResponse
 from outbox.transport.guard import literal_address
 
-__all__ = ["Receiver", "Request", "Response", "assert_emitted", "assert_not_emitted", "drain", "emitted", "receiving"]
+__all__ = [
+    "PaymentAPI",
+    "Receiver",
+    "Request",
+    "Response",
+    "assert_emitted",
+    "assert_not_emitted",
+    "drain",
+    "emitted",
+    "receiving",
+]
 
 _ANY: Any = object()
 

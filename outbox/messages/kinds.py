@@ -194,7 +194,7 @@ class _Assisting(Messages):
         return {pk: from_now(-random.random()) for pk in self.remotes}
 
     def find_remotes(self) -> set[int]:
-        """Those that are busy; or, if several are, all that are not down, since many small backlogs make a large one."""
+        """Those that are busy. If several are, all that are not down, since many small backlogs make a large one."""
         self.remotes = queue.busy_remotes()
         if len(self.remotes) >= SEVERAL:
             self.remotes |= queue.ready_remotes()

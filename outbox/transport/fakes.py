@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import secrets
 import socket
 import sys
 import threading
@@ -12,6 +13,7 @@ from dataclasses import dataclass, field
 from email.message import Message as Headers
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Self
+from urllib.parse import parse_qsl
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +29,9 @@ class Request:
     def json(self) -> Any:
         return json.loads(self.body)
 
+    def form(self) -> dict[str, str]:
+        return dict(parse_qsl(self.body.decode(), keep_blank_values=True))
+
 
 @dataclass(frozen=True)
 class Response:
@@ -39,6 +44,26 @@ class Response:
 
 
 ScriptedResponse = int | Response | Callable[[Request], int | Response]
+
+
+class PaymentAPI:
+    """Answers for a Receiver, in the style of Stripe's API: it takes a form, and charges once for each idempotency key.
+
+    The source `tok_declined` is declined with a 402.
+    """
+
+    def __init__(self) -> None:
+        # By idempotency key.
+        self.charges: dict[str, dict[str, str]] = {}
+
+    def __call__(self, request: Request) -> Response:
+        form = request.form()
+        if request.headers.get_content_type() != "application/x-www-form-urlencoded" or "amount" not in form:
+            return Response(400, body={"error": {"message": "Missing required param: amount."}})
+        if form.get("source") == "tok_declined":
+            return Response(402, body={"error": {"message": "The card was declined."}})
+        charge = form | {"id": f"ch_{secrets.token_hex(8)}"}
+        return Response(body=self.charges.setdefault(request.headers["Idempotency-Key"], charge))
 
 
 class Receiver:

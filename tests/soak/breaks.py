@@ -12,8 +12,7 @@ from outbox import api
 from outbox.documents import protocol, transport, visits
 from outbox.engine.results import Result
 from outbox.files import staging, steps
-from outbox.messages import queue
-from outbox.messages.kinds import Messages
+from outbox.messages import handlers, queue
 from outbox.snapshots.kinds import providers
 from outbox.transport.client import Client
 from tests.soak.project.haste import change
@@ -45,11 +44,7 @@ def wrap(owner, name, wrapper):
 def break_messages():
     """A message that got no reply counts as delivered."""
 
-    def perform(real, *arguments):
-        result = real(*arguments)
-        return result if result.reply.status else Result(reply=result.reply)
-
-    wrap(Messages, "perform", perform)
+    wrap(handlers, "usual_result", lambda real, reply: real(reply) if reply.status else Result(reply=reply))
 
 
 @causes("stream out of order")

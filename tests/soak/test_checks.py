@@ -37,6 +37,11 @@ SOUND = {
         "stored": {},
         "heard": [arrival(name) | {"path": path} for path in ("/all", "/users") for name in "aba"],
     },
+    "handlers": {
+        "asked": [{"name": "a"}, {"name": "b"}],
+        "stored": {"handled": [{"name": "a", "charge": "ch_1"}, {"name": "b"}]},
+        "heard": [{"description": "a", "id": "ch_1"}],
+    },
     "messages": {
         "asked": [
             {"name": "a", "key": "k", "stream": "s"},
@@ -95,6 +100,9 @@ DOCTORED = [
     ("webhooks", "del heard[0]", "stream out of order"),
     ("webhooks", "heard[2]['path'] = '/invoices'", "event unasked"),
     ("webhooks", "heard[2]['id'] = 'msg_other'", "event changed"),
+    ("handlers", "stored['handled'].append({'name': 'b'})", "handler's writes not once"),
+    ("handlers", "del stored['handled'][1]", "handler's writes not once"),
+    ("handlers", "heard.append({'description': 'a', 'id': 'ch_2'})", "reply lost"),
     ("messages", "del heard[1]", "message lost"),
     ("messages", "del heard[0]", "stream out of order"),
     ("messages", "heard[2]['sent_at'] += 1", "stream out of order"),

@@ -1,4 +1,4 @@
-"""Sample messages and a snapshot. Most are delivered, some need a retry, and a few are parked."""
+"""Sample messages, charges and a snapshot. Most are delivered, some need a retry, and a few are parked."""
 
 import itertools
 import random
@@ -9,11 +9,14 @@ from collections import Counter
 from django.db import transaction
 
 from outbox import api
+from outbox.models import AuditEntry, Message
 from outbox.site.demo.fakes import remote
 from outbox.transport import signing
-from outbox.transport.fakes import Request, Response
+from outbox.transport.fakes import PaymentAPI, Request, Response
 
 REMOTE = "practice"
+PAYMENTS = "payments"
+FORM = "application/x-www-form-urlencoded"
 ATTEMPTS = 4
 _steps = itertools.count()
 _tries: Counter[str] = Counter()
@@ -21,10 +24,12 @@ _tries: Counter[str] = Counter()
 
 def install() -> None:
     api.snapshot_provider(REMOTE, "/stock", interval=10)(_stock)
+    api.reply_handler(PAYMENTS)(_store_charge)
 
 
 def start(url: str) -> None:
-    remote.routes |= {"/invoices": _fails_twice, "/refunds": _fails_until_retried}
+    remote.routes |= {"/invoices": _fails_twice, "/refunds": _fails_until_retried, "/v1/charges": PaymentAPI()}
+    api.save_remote(PAYMENTS, actor="demo", url=url, token=secrets.token_urlsafe(), timeout=5)
     api.save_remote(
         REMOTE,
         actor="demo",
@@ -46,8 +51,17 @@ def step() -> None:
         if count % 6 == 0:
             api.emit(REMOTE, "/invoices", amount, key=f"{order}-invoice", stream=order)
             api.emit(REMOTE, "/orders", amount | {"event": "shipped"}, key=f"{order}-shipped", stream=order)
+        if count % 10 == 0:
+            charge = {"amount": amount["cents"], "currency": "eur", "metadata": {"order": order}}
+            api.emit(PAYMENTS, "/v1/charges", charge, key=f"{order}-charge", content_type=FORM)
         if count % 45 == 0:
             api.emit(REMOTE, "/refunds", amount, key=f"{order}-refund")
+
+
+def _store_charge(message: Message, reply: api.Reply) -> None:
+    """A shop would store the id on its order. The demo has none, so it goes into the message's history."""
+    if reply.ok:
+        AuditEntry.of(message, "stored its charge", actor="demo", charge=reply.json()["id"]).save()
 
 
 def _stock() -> dict[str, int]:
