@@ -6,11 +6,11 @@ from typing import TypeVar
 
 from django.db.models import Model, QuerySet
 
-from outbox.core import bulk, clock
+from outbox.core import bulk, clock, db
 from outbox.engine.actions import hurry
 from outbox.engine.cluster import wake
 from outbox.errors import InvalidArgument
-from outbox.files import availability, queue, settlement, tree
+from outbox.files import availability, locks, queue, settlement
 from outbox.files.errors import NotSettled
 from outbox.files.models import Conflict, Node, PendingOp
 from outbox.files.reader import Reader
@@ -102,11 +102,15 @@ def _each_batch(
     actor: object,
     reason: str,
 ) -> int:
-    """Lock each drive, act on those of the given rows that are still eligible, and return how many there were."""
+    """Lock the given rows, act on those that are still eligible, and return how many there were."""
     count = 0
     for remote_id, pks in bulk.by_remote(eligible.filter(pk__in=bulk.keys_of(given))):
-        with tree.locked(remote_id):
-            if batch := list(eligible.filter(pk__in=pks)):
+        with db.write_transaction():
+            locks.drive(remote_id)
+            rows = eligible.filter(pk__in=pks).order_by("pk")
+            if rows.model is PendingOp:
+                locks.nodes(rows.values_list("node", flat=True), locks.Lock.UPDATE, wait=True)
+            if batch := list(rows.select_for_update(no_key=True)):
                 act(batch)
                 audit(((row, {}) for row in batch), action, actor=actor, reason=reason)
         count += len(batch)

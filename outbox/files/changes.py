@@ -1,16 +1,38 @@
-"""The application's changes to the local tree. Every function needs the drive's lock, and none uses the network."""
+"""The application's changes to the local tree. Each runs within `make`, and none uses the network."""
 
+import contextlib
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
+from django.db import IntegrityError
 from django.db.models import F
 
-from outbox.core import bulk, clock
-from outbox.files import names, queue, staging, tree
+from outbox.core import bulk, clock, db
+from outbox.files import locks, names, queue, staging, tree
 from outbox.files.errors import AlreadyExists, InvalidPath, IsAFolder, NotAFolder, NotFound
+from outbox.files.locks import Lock
 from outbox.files.models import Node, PendingOp
 from outbox.files.staging import Blob
 
+T = TypeVar("T")
 Path = Sequence[str]
+TRIES = 3
+
+
+def make(remote_id: int, paths: Sequence[Path], change: Callable[[], T]) -> T:
+    """Make a change in the caller's transaction, after any other transaction that changes one of the paths."""
+
+    def once() -> T:
+        with db.write_transaction():
+            locks.drive(remote_id)
+            locks.paths(remote_id, paths)
+            return change()
+
+    for _ in range(TRIES - 1):
+        # A listing or the drain may add a node under the name just before we do.
+        with contextlib.suppress(IntegrityError):
+            return once()
+    return once()
 
 
 def shown(path: Path) -> str:
@@ -20,7 +42,7 @@ def shown(path: Path) -> str:
 def write(remote_id: int, path: Path, blob: Blob, *, hold: bool) -> Node:
     staging.confirm(blob)
     folder = make_folders(remote_id, path[:-1], hold=hold)
-    node = tree.child(folder, path[-1])
+    node = _only(tree.child(folder, path[-1], Lock.EXCLUSIVE))
     if node is None:
         node = _add(folder, path[-1], hold=hold, size=blob.size)
     elif node.is_folder:
@@ -31,18 +53,24 @@ def write(remote_id: int, path: Path, blob: Blob, *, hold: bool) -> Node:
     return node
 
 
+def mkdir(remote_id: int, path: Path) -> Node:
+    if (node := tree.at(remote_id, path)) and not node.is_folder:
+        raise AlreadyExists(f"{shown(path)} is a file.")
+    return make_folders(remote_id, path, meant_new=True)
+
+
 def make_folders(remote_id: int, path: Path, *, hold: bool = True, meant_new: bool = False) -> Node:
     """Return the folder at a path, creating it and its parents where they are not known.
 
     A folder that is created inside an unlisted one may already exist on the remote, so it counts as unlisted too.
     `meant_new` says that the application has asked for a new folder, which counts as empty.
     """
-    nodes = tree.walk(remote_id, path)
+    nodes = tree.walk(remote_id, path, Lock.SHARE)
     folder = nodes[-1]
     if not folder.is_folder:
         raise NotAFolder(f"{shown(path[: len(nodes) - 1])} is a file.")
     for name in path[len(nodes) - 1 :]:
-        folder = _add(folder, name, hold=hold, is_folder=True, listed=folder.listed or meant_new)
+        folder = _add(folder, name, hold=hold, is_folder=True, is_provisional=True, listed=folder.listed or meant_new)
         queue.reconcile(folder)
     return folder
 
@@ -54,7 +82,17 @@ def _add(folder: Node, name: str, *, hold: bool, **values: object) -> Node:
     )
 
 
+def _only(node: Node | None) -> Node | None:
+    """Forget the other nodes for a file that two transactions have both discovered, before it is changed."""
+    for twin in node.twins if node and not node.is_folder else ():
+        tree.forget(tree.idle_subtree(twin))
+    return node
+
+
 def rename(remote_id: int, old: Path, new: Path, check: Callable[[Path], object]) -> Node:
+    # Lock in the order of the paths, so that two renames cannot deadlock.
+    for path in sorted([list(old), list(new)]):
+        tree.walk(remote_id, path, Lock.EXCLUSIVE)
     node = existing(remote_id, old)
     if old == new:
         return node
@@ -63,24 +101,25 @@ def rename(remote_id: int, old: Path, new: Path, check: Callable[[Path], object]
     if len(new) > len(old) or len(names.join(*new).encode()) > len(names.join(*old).encode()):
         _check_contents(node, new, check)
     folder = make_folders(remote_id, new[:-1])
-    if (there := tree.child(folder, new[-1])) and there != node:
+    if (there := _only(tree.child(folder, new[-1], Lock.EXCLUSIVE))) and there != node:
         if there.is_folder or node.is_folder:
             raise AlreadyExists(f"{shown(new)} exists. Only a file can replace a file.")
         if save_draft_as(node, there):
             return there
         remove(there)
-    move(node, folder, new[-1])
+    for each in [node, *node.twins] if node.is_folder else [node]:
+        move(each, folder, new[-1])
     return node
 
 
 def existing(remote_id: int, path: Path) -> Node:
-    if node := tree.at(remote_id, path):
+    if node := _only(tree.at(remote_id, path, Lock.EXCLUSIVE)):
         return node
     raise NotFound(f"There is no {shown(path)}.")
 
 
 def _check_contents(folder: Node, path: Path, check: Callable[[Path], object]) -> None:
-    paths = {folder.pk: list(path)}
+    paths = {each.pk: list(path) for each in (folder, *folder.twins)}
     for node in tree.descendants(folder, "parent"):
         paths[node.pk] = [*paths[node.parent_id or 0], node.name]
         check(paths[node.pk])
@@ -108,6 +147,13 @@ def move(node: Node, folder: Node, name: str) -> None:
     queue.reconcile(node, moved=True)
 
 
+def move_into(node: Node, folder: Node) -> None:
+    """Move a node because its folder is merged into another. It keeps its name, and is held only if it was."""
+    node.parent = folder
+    node.write(parent_id=folder.pk, alias="")
+    queue.reconcile(node, moved=True)
+
+
 def trash(node: Node) -> None:
     """Remove a node. The application may trash any version that it has seen in a listing, even without reading it."""
     for some in bulk.chunks([each.pk for each in remove(node) if each.seen_version != each.base_version]):
@@ -115,10 +161,11 @@ def trash(node: Node) -> None:
 
 
 def remove(top: Node) -> list[Node]:
-    """Remove a node and its descendants from the local tree, and return them."""
-    nodes, now = [top, *tree.descendants(top, "parent")], clock.now()
+    """Remove a node, which is locked exclusively, and its descendants from the local tree. Returns them all."""
+    tops = [top, *top.twins] if top.is_folder else [top]
+    nodes, now = [*tops, *tree.descendants(top, "parent", lock=True)], clock.now()
     # Descendants that are inside the folder on the remote too are trashed with it. Others need their own operation.
-    apart = {node.pk for node in nodes if node is top or node.remote_parent_id not in {None, node.parent_id}}
+    apart = {node.pk for node in nodes if node in tops or node.remote_parent_id not in {None, node.parent_id}}
     for some in bulk.chunks([node.pk for node in nodes]):
         Node.objects.filter(pk__in=some).update(removed_at=now)
         owed = list(PendingOp.objects.owed().filter(node__in=some))
@@ -127,7 +174,7 @@ def remove(top: Node) -> list[Node]:
     # Drop the queued trash of anything inside these folders, since it now goes with its folder.
     for some in bulk.chunks([node.pk for node in nodes if node.is_folder]):
         trashed = Node.objects.filter(remote_parent__in=some, removed_at__isnull=False)
-        queue.drop(list(PendingOp.objects.queued().filter(node__in=trashed)))
+        queue.drop(PendingOp.objects.queued().filter(node__in=trashed).take())
     for some in bulk.chunks(sorted(apart)):
         for node in Node.objects.filter(pk__in=some):
             queue.reconcile(node)

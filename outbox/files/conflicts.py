@@ -6,7 +6,7 @@ import time
 from outbox.core import log
 from outbox.core.announcements import announce
 from outbox.core.text import storable
-from outbox.files import discovery, names, queue, sides, signals, tree
+from outbox.files import discovery, locks, names, queue, sides, signals, tree
 from outbox.files.backends.base import Entry
 from outbox.files.models import Conflict, Node, PendingOp
 from outbox.files.results import Applied, Collision
@@ -16,10 +16,11 @@ UNREAD = "(unread)"
 
 
 def rename_ours(op: PendingOp, collision: Collision) -> None:
-    """Give our file a conflict name. The caller has the drive's lock, and reconciles the node afterwards."""
+    """Give our file a conflict name. The caller reconciles the node afterwards."""
     if collision.folder:
         _rename_our_folder(op, collision)
         return
+    locks.require([op.node_id], locks.Lock.EXCLUSIVE)
     node = Node.objects.get(pk=op.node_id)
     folder = Node.objects.get(pk=op.target_folder_id or node.remote_parent_id or 0)
     if op.kind == Kind.REVISION:
@@ -33,8 +34,10 @@ def rename_ours(op: PendingOp, collision: Collision) -> None:
 def _rename_our_folder(op: PendingOp, collision: Collision) -> None:
     """Someone has replaced one of the target's folders with a file. Create the folder again under a conflict name."""
     remote_tree = tree.RemoteTree()
-    for node in remote_tree.chain(op.target_folder_id or 0):
-        if remote_tree.path(node.pk) == collision.folder:
+    for each in remote_tree.chain(op.target_folder_id or 0):
+        if remote_tree.path(each.pk) == collision.folder:
+            locks.require([each.pk], locks.Lock.EXCLUSIVE)
+            node = Node.objects.get(pk=each.pk)
             folder, name = remote_tree.node(node.remote_parent_id or 0), node.remote_name
             node.write(remote_name=_free_name(folder, name, is_folder=True))
             if not node.removed_at and (node.parent_id, node.name) == (folder.pk, name):

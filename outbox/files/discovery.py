@@ -1,10 +1,11 @@
 """Updating nodes from the remote's contents, while the drain may be changing them.
 
-Requests are made without the drive's lock. An answer is applied only to nodes that had no operation owed before or
+Requests are made without any lock. An answer is applied only to nodes that had no operation owed before or
 after the request. For other nodes, it could show the state either before or after an operation.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from posixpath import basename
@@ -14,11 +15,13 @@ from django.conf import settings
 from django.db.models import Q
 from django.utils import timezone
 
-from outbox.core import clock
-from outbox.files import matching, names, queue, tree
+from outbox.core import clock, db
+from outbox.engine.cluster import wake
+from outbox.files import locks, matching, names, queue, tree
 from outbox.files.availability import check_root
 from outbox.files.backends.base import Backend, Entry, Failed
 from outbox.files.backends.spellings import fold, interim_path
+from outbox.files.locks import Busy, Lock
 from outbox.files.models import Node, PendingOp
 
 T = TypeVar("T")
@@ -58,7 +61,7 @@ def request_at(node_id: int, request: Callable[[str], T | None]) -> tuple[list[s
 def new_node(folder: Node, name: str, entry: Entry, *, for_application: bool) -> Node:
     """Build an unsaved node for a remote entry. With `for_application` it gets a baseline, and can be replaced."""
     place = {"parent": folder, "name": name, "remote_parent": folder, "remote_name": name}
-    node = Node(remote_id=folder.remote_id, is_folder=entry.is_folder, **place)
+    node = Node(remote_id=folder.remote_id, is_folder=entry.is_folder, is_provisional=entry.is_folder, **place)
     vars(node).update(changes_from(node, entry, for_application=for_application), remote_key=names.key(name))
     return node
 
@@ -86,15 +89,20 @@ class _Folder:
     def __init__(self, folder_id: int, only: str | None) -> None:
         remote, local = Q(remote_parent=folder_id), Q(parent=folder_id, removed_at=None)
         if only is not None:
-            remote, local = remote & Q(remote_name=only), local & Q(name=only)
+            remote, local = remote & Q(remote_key=names.key(only), remote_name=only), local & Q(name=only)
         self.node = Node.objects.get(pk=folder_id)
         self.arriving = {
             basename(path) for op in PendingOp.objects.filter(target_folder=folder_id) for path in _destinations(op)
         }
-        self.remote = {node.remote_name: node for node in Node.objects.filter(remote)}
-        self.local = {node.name: node for node in Node.objects.filter(local)}
+        self.remote = _by("remote_name", Node.objects.filter(remote))
+        self.local = _by("name", Node.objects.filter(local))
         owed = PendingOp.objects.owed().filter(node__in=Node.objects.filter(remote))
         self.busy = set(owed.values_list("node", flat=True))
+
+
+def _by(name: str, nodes: Iterable[Node]) -> dict[str, Node]:
+    """Of twins, this keeps the same one as `tree.occupant`."""
+    return {getattr(node, name): node for node in sorted(nodes, key=lambda n: (n.is_provisional, n.pk), reverse=True)}
 
 
 @dataclass
@@ -103,7 +111,8 @@ class _Differences:
     changed: list[tuple[Node, dict[str, object]]] = field(default_factory=list)
     # Our own folders that the remote turns out to have.
     adopted: list[Node] = field(default_factory=list)
-    lost: list[Node] = field(default_factory=list)
+    # Each is a node with its descendants.
+    lost: list[list[Node]] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
@@ -175,10 +184,15 @@ def refresh(
             differences.changed.append((now.node, {"listed": True}))
         return differences
 
-    # Lock only if something has changed. That is rare, and the lock lasts as long as the caller's transaction.
-    if differences():
-        with tree.locked(folder.remote_id):
-            _apply(differences())
+    # Lock only what has changed, because the locks last as long as the caller's transaction.
+    if found := differences():
+        with db.write_transaction():
+            locks.drive(folder.remote_id)
+            locks.nodes([folder.pk], Lock.SHARE, wait=True)
+            locked = _lock(found)
+            _apply(differences(), locked)
+        if any(node.is_folder for node in found.added):
+            wake(queue.DRAIN)
     return None if entries is None else matches
 
 
@@ -197,7 +211,7 @@ def _compare(
             if changes := changes_from(node, entry, for_application=for_application):
                 differences.changed.append((node, changes))
         elif whole and (lost := tree.idle_subtree(node)):
-            differences.lost += lost
+            differences.lost.append(lost)
             differences.added += [new_node(now.node, name, entry, for_application=for_application)] if entry else []
     ours = before.remote.keys() | now.remote.keys() | before.arriving | now.arriving
     for name in entries.keys() - ours:
@@ -213,11 +227,33 @@ def _has_started(node: Node) -> bool:
     return PendingOp.objects.started().filter(node=node).exists()
 
 
-def _apply(differences: _Differences) -> None:
-    tree.forget(differences.lost)
-    Node.objects.bulk_create(differences.added, batch_size=500)
+def _lock(differences: _Differences) -> set[int]:
+    """Lock the nodes that differ. One that another transaction has locked is left to it, or to a later request."""
+    locked = set(locks.available(node.pk for node in [*dict(differences.changed), *differences.adopted]))
+    for top, *_ in differences.lost:
+        with contextlib.suppress(Busy), locks.or_busy():
+            tree.lock_subtrees([top.pk])
+            locked.add(top.pk)
+    return locked
+
+
+def _apply(differences: _Differences, locked: set[int]) -> None:
+    tree.forget([node for nodes in differences.lost if nodes[0].pk in locked for node in nodes])
+    staying = {nodes[0].name for nodes in differences.lost if nodes[0].pk not in locked}
+    # Two transactions that discover the same files insert them in the same order, and so cannot deadlock.
+    added = sorted((node for node in differences.added if node.name not in staying), key=lambda node: node.name)
+    Node.objects.bulk_create(added, batch_size=500, ignore_conflicts=True)
     for node, changes in differences.changed:
-        node.write(**changes)
+        if node.pk in locked:
+            node.write(**changes)
     for node in differences.adopted:
-        node.write(remote_parent_id=node.parent_id, remote_name=node.name, listed=False, held=False)
-        queue.reconcile(node)
+        if node.pk in locked:
+            # Nothing is confirmed on the remote inside a provisional folder.
+            node.write(is_provisional=node.is_provisional or Node.objects.get(pk=node.parent_id or 0).is_provisional)
+            adopt(node)
+
+
+def adopt(folder: Node) -> None:
+    """Note that the remote already has a folder whose mkdir is queued."""
+    folder.write(remote_parent_id=folder.parent_id, remote_name=folder.name, listed=False, held=False)
+    queue.reconcile(folder)

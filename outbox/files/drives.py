@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import IO
 
 from django.db.models import Count, Q, Sum
@@ -10,7 +11,7 @@ from outbox.core import bulk
 from outbox.errors import UnusableRemote
 from outbox.files import changes, names, queue, staging, tree
 from outbox.files.backends import backend_for
-from outbox.files.errors import AlreadyExists, InvalidPath, NotFound
+from outbox.files.errors import InvalidPath, NotFound
 from outbox.files.models import Node, PendingOp
 from outbox.files.names import PathLike
 from outbox.files.reader import Reader
@@ -61,26 +62,23 @@ class Drive:
         """Create or replace a file, and any folders above it. `hold=False` uploads even a transient name."""
         remote = get_remote(self.name)
         place = writable(remote, names.split(path))
-        with staging.staged(remote.pk, content) as blob, tree.locked(remote.pk):
-            return changes.write(remote.pk, place, blob, hold=hold)
+        with staging.staged(remote.pk, content) as blob:
+            return changes.make(remote.pk, [place], lambda: changes.write(remote.pk, place, blob, hold=hold))
 
     def mkdir(self, path: PathLike) -> Node:
         """Make a folder and any above it, unless it is there."""
         remote, place = get_remote(self.name), names.split(path)
         if place:
             writable(remote, place)
-        with tree.locked(remote.pk):
-            if (node := tree.at(remote.pk, place)) and not node.is_folder:
-                raise AlreadyExists(f"{changes.shown(place)} is a file.")
-            return changes.make_folders(remote.pk, place, meant_new=True)
+        return changes.make(remote.pk, [], lambda: changes.mkdir(remote.pk, place))
 
     def rename(self, old: PathLike, new: PathLike) -> Node:
         """Move a file or a folder. A file replaces the file that is known to be at `new`."""
         remote = get_remote(self.name)
         source, target = _not_root(names.split(old)), writable(remote, names.split(new))
         Reader(remote).find(source, fresh=False)
-        with tree.locked(remote.pk):
-            return changes.rename(remote.pk, source, target, lambda path: writable(remote, path))
+        check = partial(writable, remote)
+        return changes.make(remote.pk, [source, target], lambda: changes.rename(remote.pk, source, target, check))
 
     def trash(self, path: PathLike) -> None:
         """Move a file or a whole folder to the remote's trash."""
@@ -89,8 +87,7 @@ class Drive:
         if (node := reader.find(place, fresh=False)) and node.is_folder:
             # Record its contents now, so that the trash can leave whatever someone adds or changes later.
             reader.list_unlisted(node, place)
-        with tree.locked(remote.pk):
-            changes.trash(changes.existing(remote.pk, place))
+        changes.make(remote.pk, [place], lambda: changes.trash(changes.existing(remote.pk, place)))
 
     def open(self, path: PathLike) -> IO[bytes]:
         """A binary file to read, and to close."""

@@ -1,15 +1,18 @@
 """Keeping one node for each file, on a remote that treats several spellings as the same name.
 
 A node takes the name that the remote stores, and keeps the last other spelling that was used for it as its alias.
-Except for `refresh`, every function needs the drive's lock.
+Nothing here waits for a lock: it raises Busy, and is done by a later listing or attempt.
 """
 
+import contextlib
 from collections.abc import Mapping
 
 from django.db.models import Q
 
-from outbox.files import changes, conflicts, discovery, names, queue, staging, tree
+from outbox.core import db
+from outbox.files import changes, conflicts, discovery, locks, names, queue, staging, tree
 from outbox.files.backends.base import Backend, Entry
+from outbox.files.locks import Busy, Lock
 from outbox.files.models import Node, PendingOp
 
 Kind = PendingOp.Kind
@@ -33,18 +36,34 @@ def refresh(backend: Backend, folder: Node, only: str | None, *, for_application
 
 
 def _store_spellings(folder: Node, matches: Mapping[str, Entry]) -> None:
-    if not matches:
-        return
-    with tree.locked(folder.remote_id):
-        for name, entry in matches.items():
-            if node := tree.occupant(folder.pk, name):
-                _respell(node, entry)
-            elif (existing := tree.occupant(folder.pk, entry.name)) and existing.is_in_place:
-                own = tree.child(folder, name)
-                if own is None:
-                    existing.write(alias=name)
-                elif own != existing and not own.held and not own.is_on_remote:
-                    _merge_into(own, existing)
+    for name, entry in matches.items():
+        with contextlib.suppress(Busy), db.write_transaction(), locks.or_busy():
+            _store_spelling(folder, name, entry)
+
+
+def _store_spelling(folder: Node, name: str, entry: Entry) -> None:
+    node, existing, own = tree.occupant(folder.pk, name), tree.occupant(folder.pk, entry.name), tree.child(folder, name)
+    if node:
+        tree.lock_subtrees([node.pk, existing.pk if existing else None])
+        if (current := tree.occupant(folder.pk, name)) and current == node:
+            _respell(current, entry)
+    elif existing and existing.is_in_place and own is None:
+        # Without the alias, the caller could not find the file under its spelling, so this waits.
+        if (existing := locks.nodes([existing.pk], Lock.UPDATE, wait=True)[existing.pk]).is_in_place:
+            existing.write(alias=name)
+    elif existing and own and own != existing:
+        own, existing = _locked(own.pk, existing.pk)
+        is_unsent = (own.parent_id, own.name) == (folder.pk, name) and not (own.is_on_remote or own.removed_at)
+        if existing.is_in_place and is_unsent and not own.held:
+            _merge_into(own, existing)
+
+
+def _locked(node_id: int, existing_id: int) -> tuple[Node, Node]:
+    """Lock a node that is to be merged into an existing one. Changes inside the existing one can go on."""
+    tree.lock_subtrees([node_id])
+    locks.require([existing_id])
+    nodes = locks.nodes([node_id, existing_id])
+    return nodes[node_id], nodes[existing_id]
 
 
 def _respell(node: Node, entry: Entry) -> None:
@@ -94,6 +113,7 @@ def _takes_precedence(row: Node, op: PendingOp) -> bool:
 
 def drop_duplicate(op: PendingOp, other_id: int, entry: Entry) -> None:
     """An operation's node and another are one file on the remote, so one of the two rows must go."""
+    tree.lock_subtrees([op.node_id, other_id])
     node, other = (Node.objects.get(pk=pk) for pk in (op.node_id, other_id))
     if not other.is_on_remote or _forget_duplicate(other, node, entry.version):
         _take_name(node, entry.name)
@@ -104,7 +124,7 @@ def drop_duplicate(op: PendingOp, other_id: int, entry: Entry) -> None:
 
 def merge_with_target(op: PendingOp, twin_id: int) -> None:
     """Merge a requeued operation's node with the existing node whose name its target spells, or make a conflict."""
-    node, existing = (Node.objects.get(pk=pk) for pk in (op.node_id, twin_id))
+    node, existing = _locked(op.node_id, twin_id)
     is_still_so = existing.is_in_place and (node.parent_id, node.name) == (existing.parent_id, op.target_name)
     if is_still_so and not node.removed_at and existing.parent and not _merge_into(node, existing):
         conflicts.collide(node, existing.parent, existing)
@@ -138,8 +158,18 @@ def _may_replace(op: PendingOp, existing: Node) -> bool:
 
 def _move_contents(folder: Node, existing: Node) -> None:
     for node in Node.objects.filter(parent=folder, removed_at=None):
-        there = tree.child(existing, node.name)
-        if there and not _merge_into(node, there):
-            conflicts.collide(node, existing, there)
-        elif Node.objects.filter(pk=node.pk, removed_at=None).update(parent=existing, alias=""):
-            queue.reconcile(Node.objects.get(pk=node.pk), moved=True)
+        if there := tree.child(existing, node.name):
+            merge_or_collide(node.pk, there.pk)
+        else:
+            changes.move_into(node, existing)
+
+
+def merge_or_collide(node_id: int, there_id: int) -> None:
+    """A node's folder is being merged into one that has a node of the same name."""
+    node, there = _locked(node_id, there_id)
+    if there.removed_at or not there.parent:
+        raise Busy
+    if not _merge_into(node, there):
+        conflicts.collide(node, there.parent, there)
+    elif not Node.objects.get(pk=node.pk).removed_at:
+        changes.move_into(node, there.parent)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 
-from django.db import transaction
 from django.utils.translation import gettext as _
 
 from outbox.core import clock, db, log, sql
@@ -19,9 +18,10 @@ from outbox.engine import executor
 from outbox.engine.kinds import Kind, Reason, Try, Turn, register
 from outbox.engine.results import Failure, Result
 from outbox.errors import UnusableRemote
-from outbox.files import access, availability, duplicates, outcomes, queue, settlement, tree
+from outbox.files import access, availability, duplicates, locks, outcomes, provisional, queue, settlement, tree
 from outbox.files.backends import backend_for
 from outbox.files.backends.base import Failed, Full, Offline
+from outbox.files.locks import Busy, Lock
 from outbox.files.models import Node, PendingOp
 from outbox.files.ordering import Ordering
 from outbox.files.results import Collision, Outdated, StepFailed, StepResult
@@ -31,12 +31,18 @@ from outbox.transport.client import Client
 from outbox.transport.reply import Reply
 
 DENIED_WAIT = 5
+# Seconds before an operation is looked at again, if one of the application's transactions has locked what it needs.
+BUSY_WAIT = 0.5
+BUSY = "An open transaction is changing the file or its folder"
 # The most operations that one turn finds to be blocked, which keeps its lock brief.
 MAX_BLOCKED = 64
 
 _DUE_TIMES = f"""SELECT remote_id,
     (SELECT min(due_at) FROM {PendingOp._meta.db_table} WHERE remote_id = root.remote_id AND due_at IS NOT NULL)
 FROM {Node._meta.db_table} root WHERE parent_id IS NULL"""
+_TO_UPDATE = f"""SELECT remote_id FROM {Node._meta.db_table} root WHERE parent_id IS NULL AND (
+    EXISTS (SELECT 1 FROM {Node._meta.db_table} WHERE remote_id = root.remote_id AND is_provisional)
+    OR EXISTS (SELECT 1 FROM {PendingOp._meta.db_table} WHERE remote_id = root.remote_id AND unblocks))"""
 # Only started operations are in flight. The comparison is in a CASE so that their own small index is used.
 _IN_FLIGHT = f"""SELECT count(CASE WHEN due_at > %s THEN lease END) FROM {PendingOp._meta.db_table}
 WHERE remote_id = %s AND started_at IS NOT NULL"""
@@ -44,7 +50,7 @@ WHERE remote_id = %s AND started_at IS NOT NULL"""
 
 @register
 class Files(Kind[PendingOp]):
-    """Lock order: the drive, then its remote, then its rows. Callers that change a drive take only the first."""
+    """Lock order: the drive, which is shared, and then its remote. Nodes are not waited for: see `locks`."""
 
     name, model, job = "files", PendingOp, queue.DRAIN
     # An operation is never given up, because its bytes may be the only copy.
@@ -79,12 +85,11 @@ class Files(Kind[PendingOp]):
         step.keep_lease(margin=LEASE_MARGIN - executor.RENEW_EVERY)
 
     def due_times(self) -> dict[int, datetime]:
-        return {pk: due_at for pk, stored in sql.run(_DUE_TIMES) if (due_at := sql.moment(stored))}
+        due = {pk: due_at for pk, stored in sql.run(_DUE_TIMES) if (due_at := sql.moment(stored))}
+        return due | {pk: min(due.get(pk, now := clock.now()), now) for (pk,) in sql.run(_TO_UPDATE)}
 
     def lock(self, remote: int) -> Remote:
-        # Callers queue for the drive's lock, and a brief wait would lose its place in that queue each time.
-        with sql.waiting(2):
-            tree.lock(remote)
+        locks.drive(remote)
         return super().lock(remote)
 
     def room(self, turn: Turn) -> int:
@@ -93,6 +98,8 @@ class Files(Kind[PendingOp]):
 
     def select(self, turn: Turn, limit: int) -> list[PendingOp]:
         """Start the oldest operations that may start, and block those that must wait for another."""
+        if provisional.confirm_folders(turn.remote.pk) | queue.unblock_waiting(turn.remote.pk):
+            turn.again_in = 0.0
         ordering, chosen, blocked = Ordering(turn.remote.pk, turn.now), list[PendingOp](), 0
         turn.data = {}
         while len(chosen) < limit:
@@ -103,19 +110,23 @@ class Files(Kind[PendingOp]):
             clauses = f"WHERE remote_id = %s AND due_at <= %s AND id NOT IN {listed} ORDER BY due_at, id LIMIT %s"
             if not (due := sql.take(PendingOp, clauses, [turn.remote.pk, turn.now, *pks, limit - len(chosen)])):
                 break
-            ordering.remote_tree.load([op.node_id for op in due])
-            ready = [op for op in due if op.lease or self._start(turn, ordering, op)]
+            locked = ordering.remote_tree.lock([op.node_id for op in due])
+            ready = [op for op in due if op.lease or self._start(turn, ordering, op, is_locked=op.node_id in locked)]
             chosen += ready
             blocked += len(due) - len(ready)
         return chosen
 
-    def _start(self, turn: Turn, ordering: Ordering, op: PendingOp) -> bool:
+    def _start(self, turn: Turn, ordering: Ordering, op: PendingOp, *, is_locked: bool) -> bool:
         """An internal error over one operation makes that one need attention, and stops no other."""
         try:
-            with transaction.atomic():
+            if not is_locked:
+                raise Busy
+            with locks.or_busy():
                 is_repeat = op.started_at is not None
                 if is_repeat or ordering.start(op):
                     turn.data[op.pk] = _step_for(op, ordering.remote_tree, turn.remote, is_repeat=is_repeat)
+        except Busy:
+            sql.update(PendingOp, [op.pk], {"due_at": from_now(BUSY_WAIT)})
         except db.UNAVAILABLE:
             raise
         except Exception as error:
@@ -128,6 +139,9 @@ class Files(Kind[PendingOp]):
         return [turn.data[op.pk] for op in rows]
 
     def apply(self, turn: Turn, tries: Sequence[Try[PendingOp]]) -> None:
+        leased = [each.row for each in tries if each.is_leased]
+        locked = locks.available(op.node_id for op in leased).keys()
+        folders = {None, *locks.nodes((op.target_folder_id for op in leased), Lock.SHARE)}
         for each in tries:
             result = _step_result(each)
             if each.result.data is access.DENIED:
@@ -139,8 +153,18 @@ class Files(Kind[PendingOp]):
             elif why := outcomes.why_not_done(result):
                 each.outcome = Wait(error=why)
                 each.counted_as = "conflicts" if isinstance(result, Collision | Outdated) else None
-            if each.is_leased:
-                outcomes.record(copy_of_row(each.row), result, each.outcome, turn.now)
+            if not each.is_leased:
+                continue
+            try:
+                if each.row.node_id not in locked or each.row.target_folder_id not in folders:
+                    raise Busy
+                with locks.or_busy():
+                    outcomes.record(copy_of_row(each.row), result, each.outcome, turn.now)
+            except Busy:
+                # It stays started and frees its place. Its repeat finds out what happened, as after a crash.
+                if not isinstance(result, StepFailed):
+                    each.outcome, each.counted_as = Wait(error=BUSY, delay=BUSY_WAIT), None
+                outcomes.leave_in_doubt(copy_of_row(each.row), result, each.outcome, turn.now)
 
     def blocked_by(self, op: PendingOp) -> Reason | None:
         if op.state == PendingOp.State.DROPPED:
@@ -165,7 +189,7 @@ def _step_result(tried: Try[PendingOp]) -> StepResult:
 
 
 def _step_for(op: PendingOp, remote_tree: tree.RemoteTree, remote: Remote, *, is_repeat: bool) -> Step:
-    """Gather all that the operation needs from the database, while the drive is locked."""
+    """Gather all that the operation needs from the database."""
     node = remote_tree.node(op.node_id)
     folders = (node.remote_parent_id, op.target_folder_id) if op.kind == PendingOp.Kind.RENAME else ()
     # A repeat is tried first: once that has succeeded, a request that is still on its way can do no harm.

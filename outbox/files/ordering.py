@@ -1,4 +1,4 @@
-"""Deciding whether an operation may start, and on which remote paths. Every function needs the drive's lock.
+"""Deciding whether an operation may start, and on which remote paths.
 
 A blocked operation has no due time, and points at the operation that will unblock it. So the query for due
 operations never reads blocked ones, however many there are.
@@ -13,6 +13,7 @@ from django.db.models import QuerySet
 from outbox.core import bulk
 from outbox.files import names, queue, tree
 from outbox.files.backends.base import TRASH
+from outbox.files.locks import Busy
 from outbox.files.models import Node, PendingOp
 
 Kind, WaitsFor = PendingOp.Kind, PendingOp.WaitsFor
@@ -33,8 +34,18 @@ class Ordering:
         self.started = list(PendingOp.objects.started().filter(remote_id=remote_id))
 
     def start(self, op: PendingOp) -> bool:
-        """Start a queued operation by storing its remote paths. If it must wait, block it and return False."""
+        """Start a queued operation by storing its remote paths. If it must wait, block it and return False.
+
+        Its node must be locked. Raises Busy if the operation has to be looked at again later.
+        """
         node = self.remote_tree.node(op.node_id)
+        around = [node, *(self.remote_tree.node(pk) for pk in (node.parent_id, node.remote_parent_id) if pk)]
+        if any(each.is_provisional for each in around):
+            raise Busy
+        if op.kind == Kind.TRASH and not queue.needs_trash(node.remote_parent_id):
+            # One transaction trashed the node while another trashed its folder on the remote.
+            queue.drop([op])
+            return False
         placing = op.kind in {Kind.CREATE, Kind.MKDIR, Kind.RENAME}
         folder = self.remote_tree.node(node.parent_id or 0) if placing else None
         source = self.remote_tree.path(node.pk)
@@ -152,4 +163,8 @@ def _moves() -> QuerySet[PendingOp]:
 
 def _next_move(node: Node) -> PendingOp:
     """The operation that next changes where the remote has a node."""
-    return min(_moves().filter(node=node), key=lambda op: op.pk)
+    moves = list(_moves().filter(node=node))
+    if not moves and not _is_misplaced(Node.objects.get(pk=node.pk)):
+        # A transaction has put it in its place since the node was read.
+        raise Busy
+    return min(moves, key=lambda op: op.pk)

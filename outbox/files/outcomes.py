@@ -1,11 +1,12 @@
-"""Recording a step's result on its operation and its node. Every function needs the drive's lock."""
+"""Recording a step's result on its operation and its node. The caller has locked that node and its folders."""
 
+from dataclasses import replace
 from datetime import datetime, timedelta
 
 from outbox.core import log
 from outbox.core.announcements import announce
 from outbox.core.outcomes import Done, Outcome, Retry, Wait
-from outbox.files import conflicts, duplicates, queue, settlement, signals, tree
+from outbox.files import conflicts, duplicates, locks, queue, settlement, signals, tree
 from outbox.files.backends.base import Versions
 from outbox.files.models import Node, PendingOp
 from outbox.files.results import (
@@ -43,12 +44,7 @@ def record(op: PendingOp, result: StepResult, outcome: Outcome, now: datetime) -
     if isinstance(outcome, Done):
         _done(op, result, now)
     elif isinstance(result, StepFailed):
-        if result.unanswered:
-            op.write(unanswered_at=now)
-        if isinstance(outcome, Retry) and op.attempts in {1, FAILURES_TO_ALARM}:
-            fields = {"remote": op.remote.name, "attempts": op.attempts, "error": outcome.error}
-            log.warning("files.operation_failed", id=op.pk, **fields)
-        reschedule(op, outcome, now, in_doubt=result.in_doubt)
+        _failed(op, result, outcome, now)
     elif isinstance(result, SameFile):
         reschedule(op, outcome, now, in_doubt=result.in_doubt)
         duplicates.drop_duplicate(op, result.node_id, result.entry)
@@ -63,7 +59,31 @@ def record(op: PendingOp, result: StepResult, outcome: Outcome, now: datetime) -
         reschedule(op, outcome, now, in_doubt=False, moved=True)
 
 
-def reschedule(op: PendingOp, outcome: Outcome, now: datetime, *, in_doubt: bool, moved: bool = False) -> None:
+def leave_in_doubt(op: PendingOp, result: StepResult, outcome: Outcome, now: datetime) -> None:
+    """End the lease of an operation whose node could not be locked. This writes only the operation's own row."""
+    if isinstance(result, StepFailed):
+        _failed(op, replace(result, in_doubt=True), outcome, now)
+    else:
+        reschedule(op, outcome, now, in_doubt=True)
+
+
+def _failed(op: PendingOp, result: StepFailed, outcome: Outcome, now: datetime) -> None:
+    reschedule(op, outcome, now, in_doubt=result.in_doubt, unanswered_at=now if result.unanswered else None)
+    if isinstance(outcome, Retry) and op.attempts in {1, FAILURES_TO_ALARM}:
+        log.warning(
+            "files.operation_failed", id=op.pk, remote=op.remote.name, attempts=op.attempts, error=outcome.error
+        )
+
+
+def reschedule(
+    op: PendingOp,
+    outcome: Outcome,
+    now: datetime,
+    *,
+    in_doubt: bool,
+    moved: bool = False,
+    unanswered_at: datetime | None = None,
+) -> None:
     """Reschedule an operation. Unless it is in doubt, newer changes to its node are merged into it."""
     changes = op.outcome_changes(outcome, now)
     if isinstance(outcome, Retry):
@@ -73,7 +93,7 @@ def reschedule(op: PendingOp, outcome: Outcome, now: datetime, *, in_doubt: bool
     else:
         changes["due_at"] = op.ready_at
     if in_doubt:
-        op.write(**changes)
+        op.write(**changes, unanswered_at=unanswered_at or op.unanswered_at)
     else:
         _requeue(op, changes, moved=moved)
 
@@ -109,11 +129,11 @@ def _done(op: PendingOp, result: StepResult, now: datetime) -> None:
         _requeue(op, {"lease": None, "due_at": op.ready_at, "attempts": 0}, moved=True)
         return
 
-    op.write(tried_at=now, last_error="")
-    queue.end([op], PendingOp.State.DONE)
+    queue.end([op], PendingOp.State.DONE, tried_at=now, last_error="", unblocks=True)
     announce(signals.operation_done, PendingOp, operation=op)
     if op.kind == Kind.TRASH and isinstance(result, Applied):
         folder_id = node.remote_parent_id
+        tree.lock_subtrees([node.pk])
         tree.forget([node, *tree.descendants(node, "remote_parent")])
         conflicts.note_spared(op, folder_id or 0, result)
         return
@@ -125,7 +145,9 @@ def _done(op: PendingOp, result: StepResult, now: datetime) -> None:
 
 def _update_versions(top: Node, versions: Versions) -> None:
     """Store the versions that our own move gave the files, so that they do not look like someone else's changes."""
-    for node in [top, *tree.descendants(top, "remote_parent")]:
+    pks = [node.pk for node in [top, *tree.descendants(top, "remote_parent")]]
+    locks.require(pks)
+    for node in locks.nodes(pks).values():
         known = {name: getattr(node, name) for name in ("base_version", "seen_version")}
         if changes := {name: versions[version] for name, version in known.items() if version in versions}:
             node.write(**changes)

@@ -1,4 +1,4 @@
-"""Deriving a node's queued operations from its state. Every function needs the drive's lock.
+"""Deriving a node's queued operations from its state. Every function needs the node's lock.
 
 The application changes only a node's local path and content, and the drain only its remote path. `reconcile` derives
 the operations from the difference. So a newer change replaces a queued one, or waits for one that is in flight.
@@ -7,11 +7,12 @@ the operations from the difference. So a newer change replaces a queued one, or 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
-from django.db.models import F, QuerySet
+from django.db.models import F, Q, QuerySet
 
-from outbox.core import bulk, clock
+from outbox.core import bulk, clock, sql
 from outbox.engine.cluster import wake
 from outbox.files import staging
+from outbox.files.locks import Busy
 from outbox.files.models import Node, PendingOp
 from outbox.files.staging import Blob
 
@@ -23,9 +24,18 @@ DEBOUNCE = timedelta(seconds=2)
 UPLOADS = (Kind.CREATE, Kind.REVISION)
 
 
+def owed_for(node: Node) -> list[PendingOp]:
+    """A node's operations, oldest first."""
+    return sorted(sql.select(PendingOp, "WHERE node_id = %s AND finished_at IS NULL", [node.pk]), key=lambda op: op.pk)
+
+
 def reconcile(node: Node, *, blob: Blob | None = None, moved: bool = False) -> None:
     """Add, rewrite and drop the node's queued operations. `blob` is new content, and `moved` means a new path."""
-    owed = sorted(PendingOp.objects.owed().filter(node=node), key=lambda op: op.pk)
+    owed = owed_for(node)
+    if blocked := [op.pk for op in owed if op.blocked_by_id]:
+        # The drain unblocks an operation without its node's lock.
+        list(PendingOp.objects.filter(pk__in=blocked).select_for_update(no_key=True))
+        owed = owed_for(node)
     started = next((op for op in owed if op.started_at), None)
     queued = [op for op in owed if op is not started]
     content = blob or next((Blob.of(op) for op in reversed(queued) if op.blob), None)
@@ -55,10 +65,7 @@ def reconcile(node: Node, *, blob: Blob | None = None, moved: bool = False) -> N
         if op.kind == kind == Kind.REVISION:
             # Keep the failures, or a file that is saved often and always refused would never need attention.
             changes |= {"attempts": op.attempts, "last_error": op.last_error, "alarm_at": op.alarm_at}
-        op.write(**changes)
-        if moved:
-            # Operations that wait for this folder to be created must still wait, and there may be many.
-            unblock(PendingOp.objects.filter(blocked_by=op).exclude(waits_for=WaitsFor.FOLDER))
+        op.write(**changes, unblocks=op.unblocks or moved)
     if kinds or queued:
         wake(DRAIN)
 
@@ -69,12 +76,16 @@ def _owed_kinds(node: Node, started: PendingOp | None, *, has_content: bool) -> 
     if started and started.kind != Kind.REVISION:
         folder_id, name = started.target_folder_id, started.target_name
     if node.removed_at:
-        # A node in a removed folder is trashed with that folder.
-        return [Kind.TRASH] if Node.objects.filter(pk=folder_id or 0, removed_at=None).exists() else []
+        return [Kind.TRASH] if needs_trash(folder_id) else []
     if folder_id is None:
         return [Kind.MKDIR if node.is_folder else Kind.CREATE]
     misplaced = (folder_id, name) != (node.parent_id, node.name)
     return [kind for kind, is_owed in ((Kind.REVISION, has_content), (Kind.RENAME, misplaced)) if is_owed]
+
+
+def needs_trash(remote_folder_id: int | None) -> bool:
+    """Whether a removed node needs an operation of its own. In a removed folder, it is trashed with that folder."""
+    return Node.objects.filter(pk=remote_folder_id or 0, removed_at=None).exists()
 
 
 def _is_held(node: Node, kind: str) -> bool:
@@ -89,18 +100,46 @@ def _fresh(node: Node, kind: str, ready_at: datetime) -> dict[str, object]:
 
 
 def drop(ops: Sequence[PendingOp]) -> None:
-    end(ops, PendingOp.State.DROPPED)
+    """The operations that waited for these belong to other nodes, so they are left to `unblock_waiting`."""
+    end(ops, PendingOp.State.DROPPED, unblocks=True)
+    if ops:
+        wake(DRAIN)
 
 
-def end(ops: Sequence[PendingOp], state: str) -> None:
-    """Finish operations, release their blobs, and unblock the operations that waited for them."""
-    ending = PendingOp.ending(state, clock.now())
+def end(ops: Sequence[PendingOp], state: str, **changes: object) -> None:
+    """Finish operations, and release their blobs."""
+    ending = PendingOp.ending(state, clock.now()) | changes
     PendingOp.objects.write((op, ending) for op in ops)
     staging.release([op.blob for op in ops if op.blob])
-    for some in bulk.chunks(ops):
-        unblock(PendingOp.objects.filter(blocked_by__in=some))
+
+
+def unblock_waiting(remote_id: int) -> bool:
+    """Unblock what waits for operations that have ended or changed. Returns whether there may be more of those."""
+    flagged = sql.take(PendingOp, "WHERE remote_id = %s AND unblocks LIMIT %s", [remote_id, bulk.BATCH])
+    if not flagged:
+        return False
+    # Operations that wait for a folder to be created must still wait after it has moved, and there may be many.
+    ended = [op.pk for op in flagged if op.finished_at]
+    waiting = PendingOp.objects.filter(blocked_by__in=flagged)
+    waiting = waiting.filter(Q(blocked_by__in=ended) | ~Q(waits_for=WaitsFor.FOLDER))
+    unfinished = _unblock_available(waiting)
+    sql.update(PendingOp, [op.pk for op in flagged if op.pk not in unfinished], {"unblocks": False})
+    return len(flagged) == bulk.BATCH > len(unfinished)
 
 
 def unblock(ops: QuerySet[PendingOp]) -> None:
-    """Make blocked operations due again, in their original order."""
-    ops.update(blocked_by=None, waits_for="", due_at=F("ready_at"))
+    """Make blocked operations due again, in their original order. Raises Busy if one of them is locked."""
+    if _unblock_available(ops):
+        raise Busy
+
+
+def _unblock_available(ops: QuerySet[PendingOp]) -> set[int | None]:
+    """Returns the blockers of those that are locked, and so have been left."""
+    blockers = dict(ops.values_list("pk", "blocked_by"))
+    for some in bulk.chunks(list(blockers)):
+        available = ops.filter(pk__in=some).select_for_update(skip_locked=True, no_key=True, of=["self"])
+        pks = list(available.values_list("pk", flat=True))
+        PendingOp.objects.filter(pk__in=pks).update(blocked_by=None, waits_for="", due_at=F("ready_at"))
+        for pk in pks:
+            del blockers[pk]
+    return set(blockers.values())

@@ -11,9 +11,9 @@ from typing import IO, TypeVar
 
 from django.db import transaction
 
-from outbox.core import clock
+from outbox.core import clock, db
 from outbox.errors import UnusableRemote
-from outbox.files import availability, cache, discovery, duplicates, sides, staging, tree
+from outbox.files import availability, cache, discovery, duplicates, locks, sides, staging, tree
 from outbox.files.backends import backend_for
 from outbox.files.backends.base import Backend, Entry, Failed, Offline
 from outbox.files.cache import Copy
@@ -154,9 +154,9 @@ class Reader:
             folder = self._asking_if_needed(lambda: self._listed(path))
         except Unavailable as error:
             known = tree.at(self.remote.pk, path)
-            error.known = [node.name for node in children(known)] if known else []
+            error.known = [node.name for node in tree.children(known)] if known else []
             raise
-        return children(folder)
+        return tree.children(folder)
 
     def _listed(self, path: Path) -> Node:
         known = tree.at(self.remote.pk, path)
@@ -304,15 +304,11 @@ def _rebase(before: Node, copy: Copy) -> None:
         return
     modified_at = datetime.fromtimestamp(copy.modified_at, UTC) if copy.modified_at else None
     entry = Entry(name=before.name, size=copy.size, version=copy.version, modified_at=modified_at)
-    with tree.locked(before.remote_id):
-        node = Node.objects.get(pk=before.pk)
+    with db.write_transaction():
+        node = locks.nodes([before.pk], locks.Lock.UPDATE, wait=True)[before.pk]
         if node.base_version == before.base_version and not node.removed_at and not staged_blob(node):
             base = {"base_version": entry.version, "base_sha256": copy.sha256, "base_size": copy.size}
             changes = discovery.changes_from(node, entry, for_application=True) | base
             if entry.version != node.base_version:
                 changes["created_at"] = clock.now()
             node.write(**changes)
-
-
-def children(folder: Node) -> list[Node]:
-    return sorted(Node.objects.filter(parent=folder, removed_at=None), key=lambda node: node.name)

@@ -16,7 +16,7 @@ from outbox.files import changes, names, staging, tree
 from outbox.files.drives import writable
 from outbox.files.errors import AlreadyExists, NotFound
 from outbox.files.models import Conflict, Node
-from outbox.files.reader import Opened, Reader, children
+from outbox.files.reader import Opened, Reader
 from outbox.remotes.lookup import get_remote
 
 T = TypeVar("T")
@@ -118,6 +118,6 @@ class SavedFiles:
             self.listdir(path)
         with tree.locked(self.remote.pk):
             node = changes.existing(self.remote.pk, self.resolve(path))
-            if node.is_folder and children(node):
+            if node.is_folder and tree.children(node):
                 raise OSError(errno.ENOTEMPTY, "The folder is not empty", names.join(*path))
             changes.trash(node)

@@ -6,9 +6,10 @@ and again by the drain just before the trash. If they differ, no file is touched
 
 from dataclasses import dataclass, replace
 
-from outbox.core import bulk, clock
-from outbox.files import changes, conflicts, names, queue, sides, staging, tree
+from outbox.core import bulk, clock, db
+from outbox.files import changes, conflicts, locks, names, queue, sides, staging, tree
 from outbox.files.errors import FileError, StagingError
+from outbox.files.locks import Lock
 from outbox.files.models import Conflict, Node, PendingOp
 from outbox.files.reader import Reader
 from outbox.files.sides import Choice, Side
@@ -105,12 +106,14 @@ def keep_one(conflict: Conflict, keep: str, reader: Reader, *, actor: object, re
         ours, theirs = current_sides(conflict, reader)
     except FileError as error:
         return str(error)
-    with tree.locked(conflict.remote_id):
-        if not Conflict.objects.needing_attention().filter(pk=conflict.pk).exists():
-            return ALREADY_SETTLED
-        copy = Node.objects.filter(pk=conflict.ours_id or 0, removed_at=None).first()
+    with db.write_transaction():
         path = _current_path(conflict)
-        there = tree.at(conflict.remote_id, path)
+        _lock_sides(conflict.remote_id, [path, *([names.split(ours.node.path)] if ours.node else [])])
+        if not Conflict.objects.needing_attention().filter(pk=conflict.pk).select_for_update(no_key=True):
+            return ALREADY_SETTLED
+        copy = locks.nodes([conflict.ours_id], Lock.EXCLUSIVE, wait=True).get(conflict.ours_id or 0)
+        copy = None if copy and copy.removed_at else copy
+        there = tree.at(conflict.remote_id, path := _current_path(conflict), Lock.EXCLUSIVE)
         if (copy, None if there == copy else there) != (ours.node, theirs.node):
             return "The application changed it just now. Look at it again."
         discarded = copy if keep == Keep.THEIRS else None if there == copy else there
@@ -139,6 +142,14 @@ def keep_one(conflict: Conflict, keep: str, reader: Reader, *, actor: object, re
     return ""
 
 
+def _lock_sides(remote_id: int, paths: list[list[str]]) -> None:
+    """In the order in which a rename takes its locks."""
+    locks.drive(remote_id)
+    locks.paths(remote_id, paths)
+    for path in sorted(paths):
+        tree.walk(remote_id, path, Lock.EXCLUSIVE)
+
+
 def choice_of(conflict: Conflict, remote_tree: tree.RemoteTree) -> Choice:
     """What the drain must find before it trashes the side that was not kept."""
     shown = {OURS: sides.load(conflict.ours_shown), THEIRS: sides.load(conflict.theirs_shown)}
@@ -156,7 +167,8 @@ def choice_of(conflict: Conflict, remote_tree: tree.RemoteTree) -> Choice:
 
 
 def reopen(op: PendingOp, change: str) -> None:
-    """Undo a choice whose trash was not carried out. The caller has the drive's lock."""
+    """Undo a choice whose trash was not carried out."""
+    tree.lock_subtrees([op.node_id, Conflict.objects.get(pk=op.settles_id or 0).ours_id])
     conflict, discarded = Conflict.objects.get(pk=op.settles_id or 0), Node.objects.get(pk=op.node_id)
     queue.drop([op, *PendingOp.objects.queued().filter(node=discarded)])
     ours = conflict.ours

@@ -1,13 +1,14 @@
 """Queries on a drive's two trees: the local tree, which the application sees, and the tree on the remote."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal
 
-from django.db.models import QuerySet
+from django.db.models import Min, Q, QuerySet
 
 from outbox.core import bulk, clock, db, sql
-from outbox.files import names
+from outbox.files import locks, names
+from outbox.files.locks import Lock
 from outbox.files.models import Node, PendingOp
 from outbox.models import Remote
 
@@ -20,68 +21,125 @@ def drives() -> QuerySet[Remote]:
     return Remote.objects.filter(pk__in=Node.objects.filter(parent=None).values("remote_id"))
 
 
-def lock(remote_id: int) -> None:
-    """Lock a drive until the open transaction ends. Every change to its rows is made under this lock."""
-    sql.advisory_lock("outbox.files", remote_id)
+def roots() -> QuerySet[Node]:
+    """One root for each drive."""
+    every = Node.objects.filter(parent=None)
+    return every.filter(pk__in=every.values("remote").annotate(first=Min("pk")).values("first"))
 
 
 @contextmanager
 def locked(remote_id: int, *, briefly: bool = False) -> Iterator[None]:
+    """A transaction that has a whole drive to itself, for housekeeping. Every change to the drive waits for it."""
     with db.write_transaction():
         if briefly:
             sql.limit_waits()
-        lock(remote_id)
+        locks.drive(remote_id, exclusive=True)
         yield
 
 
-def root(remote_id: int) -> Node:
-    roots = Node.objects.filter(remote_id=remote_id, parent=None)
-    if found := list(roots):
-        return found[0]
-    with locked(remote_id):
-        return roots.first() or Node.objects.create(remote_id=remote_id, is_folder=True)
+def root(remote_id: int, lock: Lock | None = None) -> Node:
+    where = "remote_id = %s AND parent_id IS NULL"
+    while not (found := _one_of(where, [remote_id], lock)):
+        Node.objects.create(remote_id=remote_id, is_folder=True, is_provisional=True)
+    return found
 
 
-def child(folder: Node, name: str) -> Node | None:
+def child(folder: Node, name: str, lock: Lock | None = None) -> Node | None:
     """The node in the local tree that has this name, or has it as its alias."""
-    inside = Node.objects.filter(parent=folder, removed_at=None)
+    listed, pks = sql.among([each.pk for each in (folder, *folder.twins)])
+    inside = f"parent_id IN {listed} AND removed_at IS NULL"
     # The second condition on the alias lets SQLite use the partial index.
-    for node in inside.filter(name=name) or inside.filter(alias=name, alias__gt=""):
+    node = _one_of(f"{inside} AND name = %s", [*pks, name], lock) or _one_of(
+        f"{inside} AND alias = %s AND alias > ''", [*pks, name], lock
+    )
+    if node and node.parent_id == folder.pk:
         node.parent = folder
-        return node
+    return node
+
+
+def _one_of(where: str, params: Sequence[object], lock: Lock | None) -> Node | None:
+    """The node at one place, with its twins. Only an exclusive lock is taken on those too, so they can be merged."""
+    while rows := sql.select(Node, f"WHERE {where}", params):
+        node = _with_twins(rows)
+        if not (lock and locks.are_needed()):
+            return node
+        wanted = [node, *node.twins] if lock is Lock.EXCLUSIVE else [node]
+        listed, pks = sql.among([each.pk for each in wanted])
+        current = sql.select(Node, f"WHERE {where} AND id IN {listed} ORDER BY id {lock}", [*params, *pks])
+        # Otherwise the transaction that we waited for has moved one of them.
+        if len(current) == len(wanted):
+            return _with_twins([*current, *(each for each in node.twins if each not in wanted)], first=node)
     return None
+
+
+def _with_twins(rows: Sequence[Node], first: Node | None = None) -> Node:
+    """Choose the node that stands for all at one path: a folder that is on the remote, or a file with newer bytes."""
+    if len(rows) == 1:
+        return rows[0]
+
+    def rank(node: Node) -> tuple[bool, bool, bool, int]:
+        return node != first, not (node.is_on_remote if node.is_folder else node.is_owed), node.is_provisional, node.pk
+
+    node, *others = sorted(rows, key=rank)
+    node.twins = [each for each in others if (each.is_folder, each.name) == (node.is_folder, node.name)]
+    return node
+
+
+def children(folder: Node) -> list[Node]:
+    """The nodes in a folder of the local tree, sorted by name."""
+    named: dict[str, list[Node]] = {}
+    for node in Node.objects.filter(parent__in=[folder, *folder.twins], removed_at=None):
+        named.setdefault(node.name, []).append(node)
+    return [_with_twins(named[name]) for name in sorted(named)]
 
 
 def occupant(folder_id: int, name: str) -> Node | None:
     """The node in the remote tree that has this name."""
-    return next(iter(Node.objects.filter(remote_parent=folder_id, remote_name=name)), None)
+    place = [folder_id, names.key(name), name]
+    rows = sql.select(Node, "WHERE remote_parent_id = %s AND remote_key = %s AND remote_name = %s", place)
+    return min(rows, key=lambda node: (node.is_provisional, node.pk), default=None)
 
 
-def walk(remote_id: int, path: Sequence[str]) -> list[Node]:
-    """The root, and then the nodes along a path for as far as they are known."""
-    nodes = [root(remote_id)]
-    for name in path:
-        if not (node := child(nodes[-1], name)):
+def walk(remote_id: int, path: Sequence[str], lock: Lock | None = None) -> list[Node]:
+    """The root, and then the nodes along a path for as far as they are known.
+
+    `lock` is for the node at the end. With any lock, the folders above it are kept in place.
+    """
+    above = lock and Lock.SHARE
+    nodes = [root(remote_id, above)]
+    for depth, name in enumerate(path, start=1):
+        if not (node := child(nodes[-1], name, lock if depth == len(path) else above)):
             break
         nodes.append(node)
     return nodes
 
 
-def at(remote_id: int, path: Sequence[str]) -> Node | None:
-    nodes = walk(remote_id, path)
+def at(remote_id: int, path: Sequence[str], lock: Lock | None = None) -> Node | None:
+    nodes = walk(remote_id, path, lock)
     return nodes[-1] if len(nodes) > len(path) else None
 
 
-def descendants(folder: Node, tree: Literal["parent", "remote_parent"]) -> list[Node]:
+def descendants(folder: Node, tree: Literal["parent", "remote_parent"], *, lock: bool = False) -> list[Node]:
     """All nodes in a folder at any depth, parents first. The local tree ("parent") leaves out removed nodes."""
     nodes: list[Node] = []
-    level = [folder.pk] if folder.is_folder else []
+    level = [each.pk for each in (folder, *(folder.twins if tree == "parent" else ())) if each.is_folder]
     rows = Node.objects.filter(removed_at=None) if tree == "parent" else Node.objects.all()
+    rows = rows.select_for_update() if lock else rows
     while level:
         found = [node for some in bulk.chunks(level) for node in rows.filter(**{f"{tree}__in": some})]
         nodes += found
         level = [node.pk for node in found if node.is_folder]
     return nodes
+
+
+def lock_subtrees(tops: Iterable[int | None]) -> None:
+    """Lock nodes exclusively, with all that is in them in either tree. This never waits, and raises Busy instead."""
+    level, locked = {pk for pk in tops if pk and locks.are_needed()}, set[int]()
+    while level:
+        locks.require(level, Lock.EXCLUSIVE)
+        locked |= level
+        inside = (Q(parent__in=some, removed_at=None) | Q(remote_parent__in=some) for some in bulk.chunks(list(level)))
+        level = {pk for each in inside for pk in Node.objects.filter(each).values_list("pk", flat=True)} - locked
 
 
 def remote_paths(top: Node, path: str) -> dict[str, Node]:
@@ -119,10 +177,17 @@ class RemoteTree:
         self._alike: dict[tuple[int, str], list[Node]] = {}
 
     def load(self, pks: Sequence[int]) -> None:
-        self._nodes |= Node.objects.in_bulk(set(pks) - self._nodes.keys())
+        self._nodes |= locks.nodes(set(pks) - self._nodes.keys())
+
+    def lock(self, pks: Sequence[int]) -> set[int]:
+        """Lock those of the nodes that are available, read them afresh, and return their keys."""
+        self._nodes |= (locked := locks.available(pks))
+        self.load([pk for node in locked.values() for pk in (node.parent_id, node.remote_parent_id) if pk])
+        return set(locked)
 
     def node(self, pk: int) -> Node:
-        self.load([pk])
+        if pk not in self._nodes:
+            self.load([pk])
         return self._nodes[pk]
 
     def chain(self, pk: int) -> list[Node]:

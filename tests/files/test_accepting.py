@@ -367,8 +367,9 @@ def test_a_full_disk_or_a_broken_stream_fails_the_call_and_damages_nothing(cloud
 
 def test_racing_first_writes_share_their_folder(transactional_db, cloud, remote, staging):
     race(*(lambda n=n: cloud.write(f"new/{n % 3}", b"x") for n in range(6)))
-    assert sorted(owed()) == [("create", "new/0"), ("create", "new/1"), ("create", "new/2"), ("mkdir", "new")]
+    assert (cloud.listdir(), cloud.listdir("new")) == (["new"], ["0", "1", "2"])
     assert len(blobs(staging)) == 3
+    assert run_once() == {"synced": 4}
 
 
 def test_the_staging_folder_is_checked(cloud, settings, tmp_path):

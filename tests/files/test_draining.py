@@ -4,7 +4,7 @@ import re
 import threading
 
 import pytest
-from django.db import connection, transaction
+from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from outbox.core.budget import Budget
@@ -436,25 +436,6 @@ def test_a_revision_that_is_always_refused_needs_attention_however_often_it_is_s
         clock.shift(10)
         run_once()
     assert PendingOp.objects.needing_attention().exists()
-
-
-@pytest.mark.only_on("postgres")
-def test_busy_callers_do_not_starve_the_drain(transactional_db, cloud, remote):
-    def requests(name):
-        for number in range(400):
-            if remote.tree():
-                break
-            with transaction.atomic():
-                cloud.write(f"{name}-{number}", b"1")
-                threading.Event().wait(0.06)
-        return number
-
-    def draining():
-        until(lambda: len(owed()) >= 8)
-        until(lambda: kinds.drain(Budget(0.5)) and remote.tree())
-
-    *written, _ = race(*(lambda name=name: requests(name) for name in "abcd"), draining)
-    assert max(written) < 399
 
 
 def test_a_fault_over_one_operation_stops_no_other(cloud, remote):

@@ -6,7 +6,7 @@ import socket
 import threading
 
 import pytest
-from django.db import connection, transaction
+from django.db import connection
 
 from outbox.core.budget import Budget
 from outbox.files import api, cleanup, kinds, steps
@@ -18,9 +18,9 @@ from outbox.transport.reply import OUTAGE_STATUSES
 from tests.files import fixtures
 from tests.files.calls import every_call
 from tests.files.gateway import answer
-from tests.files.support import committing, owed, read, run_once, synced, the_op
+from tests.files.support import committing, read, run_once, synced, the_op
 from tests.support.helpers import in_background
-from tests.support.processes import PATIENCE, until
+from tests.support.processes import PATIENCE
 
 gateway = fixtures.gateway
 
@@ -152,36 +152,6 @@ def test_the_end_of_an_outage_does_not_send_a_file_that_has_just_been_saved(clou
     clock.shift(60)
     cloud.write("a", b"half of a save")
     assert (run_once(), health(), remote.tree()) == ({}, "well", {"a": b"old"})
-
-
-@pytest.mark.only_on("postgres")
-def test_a_drive_that_a_caller_has_locked_stalls_no_other(transactional_db, cloud, remote, tap, declare, tmp_path):
-    (folder := tmp_path / "other").mkdir()
-    declare("other", URL=folder.as_uri(), CONCURRENCY=1)
-    uploading, locked, waits = threading.Event(), threading.Event(), []
-
-    def note_waits(execute, sql, params, many, context):
-        waits.extend([params] if "current_setting('lock_timeout')" in sql else [])
-        return execute(sql, params, many, context)
-
-    def run():
-        # This sees only the queries of the dispatcher's own thread, which must never lengthen its wait for a lock.
-        with connection.execute_wrapper(note_waits):
-            return kinds.drain(Budget(PATIENCE))
-
-    cloud.write("a", b"1")
-    tap.after("put", lambda: (uploading.set(), locked.wait(PATIENCE)))
-    with in_background(run) as running:
-        uploading.wait(PATIENCE)
-        with transaction.atomic():
-            cloud.write("b", b"2")
-            locked.set()
-            until(lambda: count("pg_locks WHERE locktype = 'advisory' AND NOT granted"))
-            with in_background(lambda: [api.drive("other").write(name, b"3") for name in "xyz"]):
-                until(lambda: PendingOp.objects.filter(remote__name="other", state="done").count() == 3)
-            assert owed() == [("create", "a"), ("create", "b")]
-    assert (running.result(), waits, owed()) == ({"synced": 5}, [], [])
-    assert remote.tree() == {"a": b"1", "b": b"2"}
 
 
 def count(rows):

@@ -18,13 +18,13 @@ from outbox.admin.base import Page
 from outbox.admin.display import badge, state_cell, time_column
 from outbox.engine import reasons
 from outbox.errors import OutboxError
-from outbox.files import availability, names
+from outbox.files import availability, names, tree
 from outbox.files.admin.operations import may_download, state_badge
 from outbox.files.drives import Pending
 from outbox.files.errors import FileError, StagingError, Unavailable
 from outbox.files.links import DOWNLOAD, download_url
 from outbox.files.models import Node, PendingOp
-from outbox.files.reader import Reader, children
+from outbox.files.reader import Reader
 from outbox.models import Remote
 from outbox.remotes.lookup import get_remote
 
@@ -43,7 +43,7 @@ class NodeAdmin(Page):
         return Node.objects.select_related("remote")
 
     def listed(self, rows: QuerySet[Any]) -> QuerySet[Any]:
-        return rows.filter(parent=None)
+        return rows & tree.roots()
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
         return [] if obj and obj.is_folder else self.fields
@@ -143,7 +143,7 @@ class NodeAdmin(Page):
             if reader.offline:
                 extra["notice"] = _("The remote is unavailable, so this is how it was last seen. %s") % reader.offline
         except FileError as error:
-            nodes, extra["notice"] = children(row), _("There may be more than is shown. %s") % error
+            nodes, extra["notice"] = tree.children(row), _("There may be more than is shown. %s") % error
         page = Paginator(sorted(nodes, key=lambda each: not each.is_folder), PER_PAGE).get_page(request.GET.get("p"))
         owed, folder = _owed_by_node(list(page)), row.path
         extra["listing"] = page

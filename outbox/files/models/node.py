@@ -1,4 +1,5 @@
 import uuid
+from collections.abc import Sequence
 
 from django.db import models
 from django.db.models import Q
@@ -9,11 +10,13 @@ from outbox.core.leases import write
 from outbox.files import names
 from outbox.models import Remote
 
+_CONFIRMED = Q(is_provisional=False)
+
 
 class Node(models.Model):
     """A file or a folder. It has a local path, which the application sees, and a path on the remote.
 
-    Its owed operations make the two agree. Changing it needs its drive's lock.
+    Its owed operations make the two agree. Changing it or them needs its row's lock: see `locks`.
     """
 
     remote = models.ForeignKey(Remote, models.PROTECT, related_name="+", verbose_name=_("remote"), db_index=False)
@@ -24,7 +27,7 @@ class Node(models.Model):
     created_at = models.DateTimeField(default=timezone.now)
 
     # Its place in the local tree. Only the root has no parent.
-    parent = models.ForeignKey("self", models.PROTECT, null=True, related_name="+")
+    parent = models.ForeignKey("self", models.PROTECT, null=True, related_name="+", db_index=False)
     name = models.CharField(_("name"), max_length=255, blank=True)
     # Another spelling that the remote is known to treat as the same name.
     alias = models.CharField(max_length=255, blank=True)
@@ -36,6 +39,8 @@ class Node(models.Model):
     modified_at = models.DateTimeField(_("modified"), null=True)
     # A folder whose content is known: it has been listed, or was empty when we made it.
     listed = models.BooleanField(default=False)
+    # A new folder, which another transaction may have added too. The drain confirms it, or merges the two.
+    is_provisional = models.BooleanField(default=False)
 
     # Its place in the remote tree, if it is on the remote.
     remote_parent = models.ForeignKey("self", models.PROTECT, null=True, related_name="+", db_index=False)
@@ -49,21 +54,34 @@ class Node(models.Model):
     # The last version that the application saw. A listing shows no content, so it updates this and not the baseline.
     seen_version = models.TextField(blank=True)
 
+    # The other nodes at its path, as `tree.child` found them. There are some only while a folder is provisional.
+    twins: Sequence["Node"] = ()
+
     class Meta:
         verbose_name = _("file")
         verbose_name_plural = _("drives")
         default_permissions = ["view"]
         indexes = [
+            models.Index(name="outbox_node_name", fields=["parent", "name"]),
+            models.Index(name="outbox_node_root", fields=["remote"], condition=Q(parent__isnull=True)),
+            models.Index(name="outbox_node_provisional", fields=["remote"], condition=Q(is_provisional=True)),
             models.Index(name="outbox_node_removed", fields=["removed_at"], condition=Q(removed_at__isnull=False)),
             models.Index(name="outbox_node_alias", fields=["parent", "alias"], condition=Q(alias__gt="")),
             models.Index(name="outbox_node_remote_key", fields=["remote_parent", "remote_key"]),
         ]
         constraints = [
-            models.UniqueConstraint(name="outbox_node_one_root", fields=["remote"], condition=Q(parent__isnull=True)),
             models.UniqueConstraint(
-                name="outbox_node_one_name", fields=["parent", "name"], condition=Q(removed_at__isnull=True)
+                name="outbox_node_one_root", fields=["remote"], condition=Q(parent__isnull=True) & _CONFIRMED
             ),
-            models.UniqueConstraint(name="outbox_node_one_remote_name", fields=["remote_parent", "remote_name"]),
+            models.UniqueConstraint(
+                name="outbox_node_one_name",
+                fields=["parent", "name"],
+                condition=Q(removed_at__isnull=True) & _CONFIRMED,
+            ),
+            models.UniqueConstraint(
+                name="outbox_node_one_remote_name", fields=["remote_parent", "remote_name"], condition=_CONFIRMED
+            ),
+            models.CheckConstraint(name="outbox_node_provisional_folder", condition=_CONFIRMED | Q(is_folder=True)),
         ]
 
     def __str__(self) -> str:
@@ -98,3 +116,15 @@ class Node(models.Model):
         if "name" in changes:
             changes.setdefault("alias", "")
         write(self, **changes)
+
+
+class PathLock(models.Model):
+    """Always empty. `locks.paths` inserts a key and deletes it again, and so locks it until the commit."""
+
+    key = models.CharField(max_length=32, primary_key=True)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.key

@@ -85,6 +85,8 @@ class PendingOp(Owed):
     ready_at = models.DateTimeField()
     waits_for = models.CharField(max_length=16, choices=WaitsFor, blank=True)
     blocked_by = models.ForeignKey("self", models.PROTECT, null=True, related_name="+", db_index=False)
+    # It has ended or changed, and the drain has yet to unblock the operations that it blocks.
+    unblocks = models.BooleanField(default=False)
     # From when it needs attention.
     alarm_at = models.DateTimeField(null=True)
 
@@ -109,6 +111,7 @@ class PendingOp(Owed):
             models.Index(name="outbox_op_owed", fields=["remote", "waits_for"], condition=_OWED),
             models.Index(name="outbox_op_started", fields=["remote"], condition=_STARTED),
             models.Index(name="outbox_op_blocked", fields=["blocked_by"], condition=Q(blocked_by__isnull=False)),
+            models.Index(name="outbox_op_unblocks", fields=["remote"], condition=Q(unblocks=True)),
             models.Index(name="outbox_op_target", fields=["target_folder"], condition=Q(target_folder__isnull=False)),
             models.Index(name="outbox_op_settles", fields=["settles"], condition=Q(settles__isnull=False)),
             models.Index(name="outbox_op_alarm", fields=["alarm_at"], condition=Q(alarm_at__isnull=False)),
@@ -170,5 +173,5 @@ class PendingOp(Owed):
         return dict.fromkeys(cleared) | {"state": state, "finished_at": now, "waits_for": ""}
 
     def write(self, **changes: object) -> None:
-        """Change this row, with its drive locked."""
+        """Change this row, with its node locked."""
         write(self, **differing(self, changes))

@@ -11,9 +11,9 @@ from django.template.defaultfilters import filesizeformat
 from tqdm import tqdm
 
 from outbox.core.parsing import local_path, trimmed
-from outbox.files import api, availability, names
+from outbox.files import api, availability, names, tree
 from outbox.files.drives import writable
-from outbox.files.models import Conflict, Node, PendingOp
+from outbox.files.models import Conflict, PendingOp
 from outbox.management import arguments, inputs
 from outbox.management.subcommands import Group, Subcommands
 from outbox.remotes.lookup import get_remote
@@ -146,7 +146,7 @@ def rm(command: Subcommands, *, remote: str, path: str, **options: Any) -> None:
 
 def status(command: Subcommands, *, remote: str | None, as_json: bool, **options: Any) -> None:
     """Show what each drive owes."""
-    used = Node.objects.filter(parent=None).select_related("remote").order_by("remote__name")
+    used = tree.roots().select_related("remote").order_by("remote__name")
     rows: list[list[object]] = []
     for row in [get_remote(remote)] if remote else [root.remote for root in used]:
         pending = api.Pending.of(row)

@@ -1,0 +1,130 @@
+"""Confirming provisional folders, and merging those that two transactions have both added.
+
+The database does not keep the name of a new folder unique, because the second transaction to add it would have to wait
+for the first. Until the drain has merged such twins, `tree.child` shows them as one folder.
+"""
+
+import contextlib
+
+from django.db.models import Q, QuerySet
+
+from outbox.files import changes, conflicts, discovery, duplicates, locks, queue, tree
+from outbox.files.locks import Busy, Lock
+from outbox.files.models import Node, PendingOp
+
+# The most folders that one turn looks at.
+BATCH = 200
+
+
+def confirm_folders(remote_id: int) -> bool:
+    """Confirm or merge provisional folders, from the top down. Returns whether there may be more that can be."""
+    seen: list[int] = []
+    above = Q(remote_parent__is_provisional=False) | Q(remote_parent=None, parent__is_provisional=False)
+    rows = Node.objects.filter(above | Q(parent=None), remote=remote_id, is_provisional=True)
+    confirmed = 0
+    while pks := list(rows.exclude(pk__in=seen).order_by("pk").values_list("pk", flat=True)[: BATCH - len(seen)]):
+        seen += pks
+        for pk in pks:
+            with contextlib.suppress(Busy), locks.or_busy():
+                confirmed += _confirm(pk)
+    return len(seen) == BATCH and confirmed > 0
+
+
+def _confirm(pk: int) -> bool:
+    locks.require([pk])
+    folder = Node.objects.get(pk=pk)
+    local = None if folder.removed_at else _other(folder, parent=folder.parent_id, name=folder.name, removed_at=None)
+    heir = local if folder.parent_id is None else None
+    if folder.remote_parent_id:
+        heir = _other(folder, remote_parent=folder.remote_parent_id, remote_name=folder.remote_name)
+    if not (local or heir):
+        folder.write(is_provisional=False)
+        return True
+
+    if folder.is_on_remote:
+        _leave_remote(folder, heir, local)
+    if local and local.is_folder:
+        return _merge(folder, local)
+    if local and folder.parent:
+        locks.require([local.pk])
+        locks.require([pk], Lock.EXCLUSIVE)
+        conflicts.collide(folder, folder.parent, local)
+    folder.write(is_provisional=False)
+    return True
+
+
+def _other(folder: Node, **place: object) -> Node | None:
+    return next(iter(Node.objects.filter(remote=folder.remote_id, is_provisional=False, **place)), None)
+
+
+def _leave_remote(folder: Node, heir: Node | None, local: Node | None) -> None:
+    """Give a folder's place on the remote, and what it has there, to the confirmed node for the same folder."""
+    if not heir and local and local.is_folder and not local.is_on_remote and folder.is_in_place:
+        locks.require([local.pk])
+        if PendingOp.objects.started().filter(node=local).exists():
+            raise Busy
+        discovery.adopt(heir := Node.objects.get(pk=local.pk))
+    locks.require([heir.pk if heir else None], Lock.SHARE)
+    inside = list(Node.objects.filter(remote_parent=folder).values_list("pk", flat=True))
+    locks.require(inside)
+    for node in locks.nodes(inside).values():
+        if heir and heir.is_folder and _has_room(heir, node):
+            node.write(remote_parent_id=heir.pk)
+            queue.reconcile(node)
+        else:
+            _detach(node)
+    if folder.parent_id:
+        folder.write(**tree.OFF_REMOTE)
+        queue.reconcile(folder)
+
+
+def _has_room(heir: Node, node: Node) -> bool:
+    """Of two nodes for one remote file, keep the one that has work owed."""
+    if node.is_provisional or not (other := _other(node, remote_parent=heir, remote_name=node.remote_name)):
+        return True
+    if not node.is_owed:
+        return False
+    tree.lock_subtrees([other.pk])
+    tree.forget(idle := tree.idle_subtree(other))
+    return bool(idle)
+
+
+def _detach(top: Node) -> None:
+    """Forget where a node is on the remote. Staged bytes become a new file, so nothing is lost or overwritten."""
+    tree.lock_subtrees([top.pk])
+    if idle := tree.idle_subtree(top):
+        tree.forget(idle)
+        return
+    for node in [top, *tree.descendants(top, "remote_parent")]:
+        if node.is_folder or node.ops.filter(finished_at=None).exclude(blob="").exists():
+            node.write(**tree.OFF_REMOTE, **tree.NO_BASELINE, seen_version="")
+        else:
+            tree.forget([node])
+        queue.reconcile(Node.objects.get(pk=node.pk))
+
+
+def _contents(folder: Node) -> QuerySet[Node]:
+    return Node.objects.filter(parent=folder, removed_at=None)
+
+
+def _merge(twin: Node, folder: Node) -> bool:
+    """Move what is not locked from a twin into the confirmed folder, and remove the twin once it is unused."""
+    locks.require([folder.pk], Lock.SHARE)
+    for node in locks.available(_contents(twin).values_list("pk", flat=True)).values():
+        with contextlib.suppress(Busy), locks.or_busy():
+            if node.removed_at or node.parent_id != twin.pk:
+                continue
+            if not node.is_provisional and (there := _other(node, parent=folder, name=node.name, removed_at=None)):
+                duplicates.merge_or_collide(node.pk, there.pk)
+            else:
+                changes.move_into(node, folder)
+    if not locks.available([twin.pk], Lock.EXCLUSIVE) or _contents(twin).exists():
+        return False
+    if Node.objects.filter(remote_parent=twin).exists():
+        # A listing has added these to a second root since `_leave_remote`.
+        return False
+    # A second root gets a parent, so that it is a removed folder like any other.
+    twin.write(parent_id=twin.parent_id or folder.pk)
+    changes.remove(twin)
+    twin.write(is_provisional=False)
+    return True

@@ -1,0 +1,362 @@
+"""The application's open transactions on PostgreSQL, beside each other and beside the drain."""
+
+import contextlib
+import hashlib
+import itertools
+import os
+import random
+
+import pytest
+from django.db import OperationalError, connection, connections, transaction
+
+from outbox.core.budget import Budget
+from outbox.files import api, kinds
+from outbox.files.models import Node, PendingOp
+from tests.files.support import conflicts, owed, plain, read, synced, view
+from tests.support.helpers import in_background, race
+from tests.support.processes import until
+
+pytestmark = pytest.mark.only_on("postgres")
+SEEDS = int(os.environ.get("FILES_SEEDS", 2))
+
+
+class Request:
+    """An open transaction on its own connection, which `with` switches to. A wait for a lock raises."""
+
+    def __init__(self):
+        self.connection = connections.create_connection("default")
+        self.begin()
+
+    def begin(self):
+        self.atomic = transaction.atomic()
+        with self:
+            self.atomic.__enter__()
+            connection.cursor().execute("SET LOCAL lock_timeout = '20ms'")
+
+    def __enter__(self):
+        self.usual, connections["default"] = connections["default"], self.connection
+
+    def __exit__(self, *exc_info):
+        connections["default"] = self.usual
+
+    def end(self, *, commit=True):
+        with self:
+            transaction.set_rollback(not commit)
+            self.atomic.__exit__(None, None, None)
+        self.begin()
+
+
+@pytest.fixture
+def requests(transactional_db, cloud):
+    cloud.pending()
+    opened = [Request() for _ in range(3)]
+    yield opened
+    for each in opened:
+        each.connection.close()
+
+
+@pytest.fixture
+def drain(clock):
+    """Unlike `testing.drain`, this does not write to rows that a request may have locked."""
+
+    def drain(count=2):
+        for _ in range(count):
+            clock.shift(3)
+            kinds.drain(Budget(30))
+
+    return drain
+
+
+def waits():
+    return pytest.raises(OperationalError, match="lock timeout")
+
+
+def check_settled(cloud, remote):
+    assert list(PendingOp.objects.owed().values_list("kind", "path", "waits_for", "last_error")) == []
+    assert view(cloud) == remote.tree()
+    assert Node.objects.filter(removed_at=None).count() == 1 + len(remote.tree())
+    assert not Node.objects.filter(is_provisional=True)
+
+
+@pytest.mark.parametrize("folder", ["never used", "new", "known", "only on the remote"])
+@pytest.mark.parametrize("commit", [True, False])
+def test_new_files_in_one_folder_wait_for_nothing(requests, drain, cloud, remote, folder, commit):
+    expected = {"a": None, "a/b": None, "a/b/1": b"1", "a/b/2": b"2"}
+    if folder == "known":
+        synced(cloud, a__b__old=b"old")
+    elif folder == "only on the remote":
+        remote.write("a/b/old", b"old")
+    elif folder == "new":
+        cloud.listdir()
+    expected |= remote.tree()
+    for number, request in enumerate(requests):
+        with request:
+            assert not cloud.exists(f"a/b/{number}")
+            cloud.write(f"a/b/{number}", f"{number}")
+    for request in requests[1:]:
+        request.end()
+    with requests[0]:
+        assert view(cloud) == expected | {"a/b/0": b"0"}
+    drain()
+    assert remote.tree() == expected
+    requests[0].end(commit=commit)
+    expected |= {"a/b/0": b"0"} if commit else {}
+    assert view(cloud) == expected
+    drain()
+    assert (remote.tree(), conflicts(), owed()) == (expected, [], [])
+    assert Node.objects.filter(removed_at=None).count() == 1 + len(expected)
+
+
+def test_every_change_to_another_file_goes_on(requests, drain, cloud, remote):
+    synced(cloud, **{f"d__{name}{number}": b"old" for name in "abc" for number in (0, 1)})
+    for number, request in enumerate(requests[:2]):
+        with request:
+            cloud.write(f"d/a{number}", read(cloud, f"d/a{number}") + b"er")
+            cloud.rename(f"d/b{number}", f"d/new/b{number}")
+            cloud.trash(f"d/c{number}")
+            cloud.mkdir("d/empty")
+            cloud.listdir("d")
+    requests[1].end()
+    drain()
+    files = {path: data for path, data in remote.tree().items() if data}
+    assert files == {"d/a0": b"old", "d/b0": b"old", "d/c0": b"old", "d/a1": b"older", "d/new/b1": b"old"}
+
+
+def test_a_file_and_another_lock_in_opposite_orders_do_not_deadlock(transactional_db, cloud):
+    cloud.pending()
+
+    def lock():
+        connection.cursor().execute("SELECT pg_advisory_xact_lock(1)")
+
+    def file_first():
+        with transaction.atomic():
+            until(lambda: count("granted AND objid = 1"))
+            cloud.write("new/a", b"1")
+            lock()
+
+    def lock_first():
+        with transaction.atomic():
+            lock()
+            until(lambda: count("NOT granted"))
+            cloud.write("new/b", b"2")
+
+    race(file_first, lock_first)
+    assert cloud.listdir("new") == ["a", "b"]
+
+
+def count(condition):
+    with connection.cursor() as cursor:
+        ours = "pid IN (SELECT pid FROM pg_stat_activity WHERE datname = current_database())"
+        cursor.execute("SELECT pg_stat_clear_snapshot()")
+        cursor.execute(f"SELECT count(*) FROM pg_locks WHERE {condition} AND {ours}")
+        return cursor.fetchone()[0]
+
+
+def test_the_same_path_waits_even_in_a_folder_that_both_create(requests, drain, cloud, remote):
+    with requests[0]:
+        cloud.write("new/a", b"first")
+    with in_background(lambda: cloud.write("new/a", b"second")):
+        until(lambda: count("NOT granted"))
+        requests[0].end()
+    drain()
+    assert (remote.tree(), conflicts()) == ({"new": None, "new/a": b"second"}, [])
+
+
+@pytest.mark.parametrize("change", [lambda cloud: cloud.trash("d"), lambda cloud: cloud.rename("d", "e")])
+def test_a_folder_and_a_file_in_it_wait_for_each_other(requests, cloud, change):
+    synced(cloud, d__deep__a=b"1")
+    with requests[0]:
+        cloud.write("d/deep/b", b"2")
+    with requests[1], waits():
+        change(cloud)
+    requests[0].end()
+    with requests[1]:
+        change(cloud)
+    with requests[0], waits():
+        cloud.write("d/deep/c", b"3")
+
+
+def test_a_large_import_does_not_run_out_of_locks(requests, cloud):
+    with requests[0]:
+        cloud.write("0/a", b"")
+        before = count("true")
+        for number in range(1, 20):
+            cloud.write(f"{number}/a", b"")
+        assert count("true") <= before
+
+
+@pytest.mark.parametrize("commit", [True, False])
+def test_a_file_that_is_locked_during_its_upload_frees_its_place(requests, drain, cloud, remote, tap, declare, commit):
+    declare("cloud", CONCURRENCY=1)
+    cloud.write("a", b"1")
+    cloud.write("b", b"2")
+    requests[0].connection.inc_thread_sharing()
+
+    def save_again():
+        with requests[0]:
+            cloud.write("a", b"newer")
+
+    tap.after("put", save_again)
+    drain()
+    assert (remote.tree(), owed()) == ({"a": b"1", "b": b"2"}, [("create", "a")])
+    requests[0].end(commit=commit)
+    drain()
+    assert (remote.tree(), owed(), conflicts()) == ({"a": b"newer" if commit else b"1", "b": b"2"}, [], [])
+
+
+def test_a_waiting_file_that_was_locked_is_unblocked_after_the_rollback(requests, drain, cloud, remote):
+    cloud.write("d.tmp/a", b"1")
+    cloud.write("d.tmp/b", b"2")
+    drain()
+    with requests[0]:
+        cloud.write("d.tmp/a", b"never")
+    api.release(PendingOp.objects.all(), actor="ann")
+    drain()
+    assert remote.tree() == {"d.tmp": None, "d.tmp/b": b"2"}
+    requests[0].end(commit=False)
+    drain()
+    assert remote.tree() == {"d.tmp": None, "d.tmp/a": b"1", "d.tmp/b": b"2"}
+
+
+def test_a_file_and_a_folder_of_one_name_are_both_kept(requests, drain, cloud, remote):
+    with requests[0]:
+        cloud.write("a", b"file")
+    with requests[1]:
+        cloud.write("a/b", b"inside")
+    for request in requests:
+        request.end()
+    drain()
+    assert plain(remote.tree()) == {"a": b"file", "a (!)": None, "a (!)/b": b"inside"}
+    assert conflicts() == [("taken", "a")]
+
+
+def test_a_file_is_revised_in_a_folder_that_another_request_took_for_new(requests, drain, cloud, remote):
+    remote.write("d/old", b"old")
+    with requests[0]:
+        cloud.write("d/new", b"new")
+    with requests[1]:
+        cloud.write("d/old", read(cloud, "d/old") + b"er")
+    for request in requests:
+        request.end()
+    drain()
+    assert (remote.tree(), conflicts()) == ({"d": None, "d/new": b"new", "d/old": b"older"}, [])
+
+
+class Story:
+    """Three requests act in turn, and commit or roll back. The drain runs while they are open."""
+
+    def __init__(self, seed, requests, cloud, drain):
+        self.random, self.requests, self.cloud, self.drain = random.Random(seed), requests, cloud, drain
+        self.serial = itertools.count()
+
+    def folder(self):
+        return "".join(f"{name}/" for name in self.random.choices("ab", k=self.random.choice([0, 1, 1, 2])))
+
+    def content(self):
+        return f"{next(self.serial):06}".encode()
+
+    def run(self, steps):
+        for _ in range(steps):
+            luck, number = self.random.random(), self.random.randrange(3)
+            if luck < 0.62:
+                with self.requests[number]:
+                    self.act(number)
+            elif luck < 0.88:
+                self.end(number, commit=luck < 0.83)
+            else:
+                print("drain")
+                self.drain(1)
+        for number in range(3):
+            self.end(number, commit=True)
+        self.drain(4)
+
+    def end(self, number, *, commit):
+        print(number, "commit" if commit else "rollback")
+        self.requests[number].end(commit=commit)
+
+    def call(self, number, method, *arguments):
+        print(number, method, *arguments)
+        return getattr(self.cloud, method)(*arguments)
+
+
+class Unrelated(Story):
+    """Each request has its own files, in folders that all share. None may ever wait."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.committed, self.open = [{}, {}, {}], [{}, {}, {}]
+
+    def act(self, number):
+        files, path = self.open[number], f"{self.folder()}{self.random.choice('xy')}{number}"
+        old, luck = self.random.choice(sorted(files) or [None]), self.random.random()
+        assert self.call(number, "exists", path) == (path in files)
+        if luck < 0.6 or not old:
+            self.call(number, "write", path, content := self.content())
+            files[path] = content
+        elif luck < 0.85:
+            self.call(number, "rename", old, path)
+            files[path] = files.pop(old)
+        else:
+            self.call(number, "trash", old)
+            del files[old]
+        assert {path: read(self.cloud, path) for path in files} == files
+
+    def end(self, number, *, commit):
+        super().end(number, commit=commit)
+        self.committed[number] = dict((self.open if commit else self.committed)[number])
+        self.open[number] = dict(self.committed[number])
+
+
+class Related(Story):
+    """All use the same names, for files and folders. Only bytes that a request has replaced or trashed may go."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.written, self.let_go = [set() for _ in range(4)], [set() for _ in range(4)]
+
+    def act(self, number):
+        old, new = (self.folder() + self.random.choice("abx") for _ in range(2))
+        method = self.random.choice(["write"] * 5 + ["rename"] * 3 + ["trash", "mkdir", "exists", "listdir"])
+        with contextlib.suppress(api.FileError, OperationalError), transaction.atomic():
+            before = self.live()
+            if method == "write":
+                self.call(number, method, new, content := self.content())
+                self.written[number].add(content)
+            else:
+                self.call(number, method, *([old, new] if method == "rename" else [old]))
+            if method in {"write", "rename", "trash"}:
+                self.let_go[number] |= before - self.live()
+
+    def live(self):
+        """The digest of the newest bytes of each file that this request sees."""
+        uploads = PendingOp.objects.filter(node__removed_at=None).exclude(blob="").exclude(state="dropped")
+        return set(dict(uploads.order_by("pk").values_list("node", "sha256")).values())
+
+    def end(self, number, *, commit):
+        super().end(number, commit=commit)
+        for sets in (self.written, self.let_go):
+            sets[3] |= sets[number] if commit else set()
+            sets[number] = set()
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_unrelated_requests_never_wait_and_all_that_they_commit_arrives(requests, drain, cloud, remote, seed):
+    story = Unrelated(seed, requests, cloud, drain)
+    story.run(50)
+    files = {path: data for path, data in remote.tree().items() if data}
+    assert (files, conflicts(), owed()) == (story.committed[0] | story.committed[1] | story.committed[2], [], [])
+    check_settled(cloud, remote)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_related_requests_lose_nothing(requests, drain, cloud, remote, seed):
+    theirs = {"a/x": b"theirs 1", "a/b/x": b"theirs 2"} if seed % 2 else {}
+    for path, data in theirs.items():
+        remote.write(path, data)
+    story = Related(seed, requests, cloud, drain)
+    story.run(70)
+    kept = {data for data in story.written[3] if hashlib.sha256(data).hexdigest() not in story.let_go[3]}
+    assert kept <= set(remote.tree().values())
+    check_settled(cloud, remote)
