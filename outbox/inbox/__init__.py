@@ -1,0 +1,1 @@
+"""Receiving other people's webhooks. See docs/inbox.md."""
