@@ -4,15 +4,18 @@ The application keeps those names in its own rows. So when a conflict gives our 
 leading to our file, and not to the stranger's, for as long as ours has its conflict name.
 """
 
+import contextlib
 import errno
 from collections.abc import Callable, Iterable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
 from typing import TypeVar
 
 from django.db.models import Q, QuerySet
 
-from outbox.files import changes, names, staging, tree
+from outbox.core import sql
+from outbox.files import changes, locks, names, staging, tree
+from outbox.files.conflicts import UNREAD
 from outbox.files.drives import writable
 from outbox.files.errors import AlreadyExists, NotFound
 from outbox.files.models import Conflict, Node
@@ -100,24 +103,59 @@ class SavedFiles:
         with staging.staged(self.remote.pk, content) as blob:
             for path in paths:
                 writable(self.remote, path)
-                with tree.locked(self.remote.pk):
-                    if not tree.at(self.remote.pk, real := self.resolve(path)):
-                        changes.write(self.remote.pk, real, blob, hold=False)
-                        return path
+                with contextlib.suppress(AlreadyExists):
+                    changes.make(self.remote.pk, [], partial(self._add, path, blob))
+                    return path
             raise AlreadyExists(f"{changes.shown(path)} exists.")
+
+    def _add(self, path: Path, blob: staging.Blob) -> None:
+        real = self.resolve(path)
+        if not _claim(self.remote.pk, real) or tree.at(self.remote.pk, real):
+            raise AlreadyExists
+        node = changes.write(self.remote.pk, real, blob, hold=False)
+        if node.is_on_remote:
+            # A listing has just found someone else's file there. This rolls the write back.
+            raise AlreadyExists
+        # With this baseline it replaces no file, even if the server takes its name for another spelling of one.
+        node.write(base_version=UNREAD)
+
+    def _change(self, path: Path, change: Callable[[Path], object]) -> None:
+        real = self.resolve(path)
+
+        def locked() -> None:
+            # Once the node is locked, no conflict can rename it.
+            tree.at(self.remote.pk, real, locks.Lock.EXCLUSIVE)
+            change(self.resolve(path))
+
+        changes.make(self.remote.pk, [real], locked)
 
     def replace(self, path: Path, content: staging.Content) -> None:
         writable(self.remote, path)
         self.guess(path, look=True)
-        with staging.staged(self.remote.pk, content) as blob, tree.locked(self.remote.pk):
-            changes.write(self.remote.pk, self.resolve(path), blob, hold=False)
+        with staging.staged(self.remote.pk, content) as blob:
+            self._change(path, lambda real: changes.write(self.remote.pk, real, blob, hold=False))
 
     def delete(self, path: Path) -> None:
         """Trash a file, or a folder if it is empty."""
-        if self.stat(path).is_folder:
-            self.listdir(path)
-        with tree.locked(self.remote.pk):
-            node = changes.existing(self.remote.pk, self.resolve(path))
+
+        def trash(real: Path) -> None:
+            node = changes.existing(self.remote.pk, real)
             if node.is_folder and tree.children(node):
                 raise OSError(errno.ENOTEMPTY, "The folder is not empty", names.join(*path))
             changes.trash(node)
+
+        if self.stat(path).is_folder:
+            self.listdir(path)
+        self._change(path, trash)
+
+
+def _claim(remote_id: int, path: Path) -> bool:
+    """Lock a path, unless another open transaction has. Two visitors who upload "image.jpg" must not wait in turn."""
+    if not locks.are_needed():
+        return True
+    with contextlib.suppress(locks.Busy), locks.or_busy():
+        [(usual, _)] = sql.run("SELECT current_setting('lock_timeout'), set_config('lock_timeout', '200ms', true)")
+        locks.paths(remote_id, [path])
+        sql.run("SELECT set_config('lock_timeout', %s, true)", [usual])
+        return True
+    return False
