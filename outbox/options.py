@@ -1,12 +1,13 @@
 """The `OUTBOX` setting."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from ipaddress import ip_network
 from typing import Annotated, Any
 
 from outbox.core.parsing import words
 from outbox.core.schema import DAY, DictOf, Schema, number, setting
+from outbox.inbox.config import PREFIX, Source, source_name
 from outbox.remotes.config import RemoteConfig, bearer_token, remote_name, remote_path, remote_url, valid_name
 from outbox.transport import urls
 from outbox.transport.guard import Network
@@ -39,6 +40,7 @@ class Options(Schema):
     )
 
     remotes: Annotated[Mapping[str, RemoteConfig], DictOf(valid_name, RemoteConfig)] = field(default_factory=dict)
+    sources: Annotated[Mapping[str, Source], DictOf(source_name, Source)] = field(default_factory=dict)
     allowed_networks: Annotated[tuple[Network, ...], _networks] = ()
     endpoint_networks: Annotated[tuple[Network, ...], _networks] = ()
     max_payload_bytes: Annotated[int, number(int, 1, 256 * 1024 * 1024)] = 1024 * 1024
@@ -50,6 +52,16 @@ class Options(Schema):
     alert_remote: Annotated[str, remote_name] = ""
     alert_path: Annotated[str, remote_path] = ""
     admin_url: Annotated[str, _admin_url] = ""
+
+    def __post_init__(self) -> None:
+        # Each source of the inbox declares a remote, whose handler is the source's.
+        of_sources = {PREFIX + name: source.remote for name, source in self.sources.items()}
+        object.__setattr__(self, "remotes", of_sources | dict(self.remotes))
+
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        for name, source in self.sources.items():
+            if self.remotes[PREFIX + name] != source.remote:
+                yield "remotes", f"must not have {PREFIX + name!r}, which is the remote of the source {name!r}"
 
 
 options, read = setting("OUTBOX", Options)

@@ -1,5 +1,6 @@
 from django.urls import path
 
+from outbox.inbox.views import receive
 from outbox.monitoring import views
 
 app_name = "outbox"
@@ -9,4 +10,6 @@ urlpatterns = [
     path("health/", views.health),
     path("metrics", views.scrape, name="metrics"),
     path("metrics/", views.scrape),
+    path("in/<str:source>", receive, name="inbox"),
+    path("in/<str:source>/", receive),
 ]
