@@ -140,7 +140,7 @@ def _merge_into(node: Node, existing: Node) -> bool:
             return False
         _move_contents(node, existing)
         changes.remove(node)
-    elif not _may_replace(ops[0], existing):
+    elif (node.base_version == conflicts.UNREAD and not node.is_on_remote) or not _may_replace(ops[0], existing):
         return False
     elif not changes.save_draft_as(node, existing):
         changes.remove(existing)

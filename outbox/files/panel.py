@@ -3,6 +3,7 @@
 from django.db.models import Q
 from django.utils.translation import gettext_lazy as _
 
+from outbox.files import saved
 from outbox.files.models import Conflict, Node, PendingOp
 from outbox.monitoring.panels import Figure, Panel, Trouble
 from outbox.monitoring.retention import Trimmer
@@ -10,7 +11,8 @@ from outbox.monitoring.retention import Trimmer
 
 def _trim(trimmer: Trimmer) -> None:
     trimmer.delete("file_operations", PendingOp.objects.filter(finished_at__lt=trimmer.old))
-    trimmer.delete("file_conflicts", Conflict.objects.filter(created_at__lt=trimmer.old, settled_at__lt=trimmer.old))
+    settled = Conflict.objects.filter(created_at__lt=trimmer.old, settled_at__lt=trimmer.old)
+    trimmer.delete("file_conflicts", settled.exclude(saved.IN_USE))
     # A folder is deleted only once no row refers to it, so each run deletes one level of a tree.
     trimmer.delete("removed_files", Node.objects.filter(removed_at__lt=trimmer.old, remote_parent=None))
 

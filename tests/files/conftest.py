@@ -8,7 +8,8 @@ from tests.files.support import Tap
 
 @pytest.fixture
 def staging(settings, tmp_path):
-    settings.OUTBOX = {**getattr(settings, "OUTBOX", {}), "STAGING_DIR": tmp_path / "staging"}
+    folders = {"STAGING_DIR": tmp_path / "staging", "FILE_CACHE_DIR": tmp_path / "cache"}
+    settings.OUTBOX = {**getattr(settings, "OUTBOX", {}), **folders}
     return tmp_path / "staging"
 
 

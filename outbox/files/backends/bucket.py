@@ -91,6 +91,11 @@ class Bucket:
                 raise Failed("The server's listing is truncated, and has no continuation token")
             arguments["ContinuationToken"] = page["NextContinuationToken"]
 
+    def presigned_url(self, key: str, seconds: int, **arguments: str) -> str:
+        with self.reporting("get_object", key):
+            parameters = {"Bucket": self.name, "Key": key, **arguments}
+            return str(self._client().generate_presigned_url("get_object", parameters, ExpiresIn=seconds))
+
     @contextlib.contextmanager
     def reporting(self, operation: str, key: str = "", *, changes: bool = False) -> Iterator[None]:
         from botocore import exceptions
@@ -158,6 +163,8 @@ class Bucket:
             # Only our caller can tell whether it is safe to try again.
             retries={"mode": "standard", "total_max_attempts": 1},
             max_pool_connections=POOL_SIZE,
+            # In the older regions, boto3 would presign with version 2, which newer buckets refuse.
+            signature_version="s3v4",
             # Many servers know only Content-MD5, which we send.
             request_checksum_calculation="when_required",
             s3={"addressing_style": "path"} if self._server else None,
