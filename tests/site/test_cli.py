@@ -25,6 +25,13 @@ def test_help_lists_our_commands_and_leaves_nothing_behind(site):
     assert list(site.path.iterdir()) == []
 
 
+def test_a_command_in_the_wrong_folder_leaves_nothing_behind(site):
+    done = site.manage("outbox", "status", check=False)
+    assert (done.returncode, "There is no data folder at" in done.stderr, done.stderr.count("\n")) == (1, True, 1)
+    assert "no issues" in site.manage("check").stdout
+    assert list(site.path.iterdir()) == []
+
+
 def test_a_mistake_is_one_line_that_names_what_was_typed(site):
     site.migrated(".")
     for variables, arguments, said in (

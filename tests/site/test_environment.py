@@ -175,6 +175,7 @@ def test_a_mistake_is_named_without_a_traceback(site, line, said):
 @pytest.mark.slow
 def test_the_demo_has_its_own_folder_and_none_of_the_real_remotes(site):
     site.env |= {"WAYBILL_DEMO": "true", "DATABASE_URL": "postgresql:///real", "WAYBILL_REMOTES": '{"crm": {}}'}
+    (site.path / "waybill-data").mkdir()
     assert site.setting("DATABASES")["default"]["NAME"] == str(site.path / "waybill-data/demo/waybill.sqlite3")
     assert site.setting("OUTBOX")["REMOTES"] == {}
 
