@@ -30,6 +30,8 @@ def connect() -> None:
     pre_save.connect(_replace_ready_group, sender=ReadyGroup)
     if apps.is_installed("django.contrib.auth"):
         pre_save.connect(_replace_group, sender="auth.Group")
+    if apps.is_installed("outbox.files"):
+        pre_save.connect(_replace_staging_folder, sender="outbox_files.StagingFolder")
 
 
 def _namesakes(row: Model, using: str, **names: object) -> QuerySet[Any]:
@@ -51,6 +53,11 @@ def _replace_remote(instance: Remote, raw: bool, using: str, **kwargs: Any) -> N
 def _replace_schedule(instance: Any, raw: bool, using: str, **kwargs: Any) -> None:
     if raw and instance.func == TASK:
         _namesakes(instance, using, func=TASK, name=instance.name).delete()
+
+
+def _replace_staging_folder(instance: Any, raw: bool, using: str, **kwargs: Any) -> None:
+    if raw:
+        _namesakes(instance, using, path=instance.path).delete()
 
 
 def _replace_group(instance: Any, raw: bool, using: str, **kwargs: Any) -> None:
