@@ -102,9 +102,9 @@ def _room_after(values: Any, room: int) -> int:
             room -= len(value)
         elif isinstance(value, int):
             room -= value.bit_length() // 4
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, (list, tuple)):
             room = _room_after(value, room)
-        elif isinstance(value, Mapping):
+        elif isinstance(value, (dict, Mapping)):
             room = _room_after([*value.values()], _room_after(value, room))
     if room < 0:
         raise _TooLarge

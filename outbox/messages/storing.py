@@ -1,5 +1,6 @@
 """Writing checked messages in the caller's transaction."""
 
+import functools
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
@@ -41,14 +42,19 @@ def store_directly(remote: str | Remote, message: Message) -> bool:
     then = "" if message.key == message.webhook_id else _UNLESS_REPEATED
     with transaction.atomic(savepoint=False):
         written = sql.run(
-            f"""INSERT INTO outbox_message (remote_id, {sql.quoted(values)})
-            SELECT id{", %s" * len(values)} FROM outbox_remote WHERE {taking} {then} RETURNING id, remote_id""",
+            f"{_insert_from_remote(*values)} WHERE {taking} {then} RETURNING id, remote_id",
             [*values.values(), name],
         )
         for pk, remote_id in written:
             sql.saved(message, id=pk, remote_id=remote_id)
             wake(DRAIN)
     return bool(written)
+
+
+@functools.cache
+def _insert_from_remote(*columns: str) -> str:
+    marks = ", %s" * len(columns)
+    return f"INSERT INTO outbox_message (remote_id, {sql.quoted(columns)}) SELECT id{marks} FROM outbox_remote"
 
 
 def store(remote: Remote, drafts: list[Message], *, namespace: str = "") -> list[Message]:
