@@ -3,23 +3,19 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from django.db import transaction
 from django.db.models import Model, QuerySet
 
-from escrow import crossings, orders, wire
-from escrow.errors import InvalidHandler, InvalidTransfer, TransferConflict
+from escrow import crossings, locks, orders
+from escrow.errors import InvalidHandler
 from escrow.models import BadRow, Crossing, Feed, Order
-from escrow.models.offers import BUYIN, CASHOUT
 from escrow.orders import ORDERS
-from escrow.values import MAX_BALANCE_CENTS, Amount, checked_name, positive_cents
 from outbox.core import bulk, clock
 from outbox.core.db import write_transaction
 from outbox.core.leases import Changes, write
 from outbox.engine.cluster import wake
 from outbox.messages import actions as message_actions
-from outbox.models import AuditEntry, Message, Remote
+from outbox.models import AuditEntry, Message
 from outbox.models.logs import audit
-from outbox.remotes import lookup
 
 ABANDONED = "abandoned its verdict"
 
@@ -32,7 +28,7 @@ def under_review(row: Crossing | Order) -> list[object]:
 def _in_review(seen: Crossing | Order) -> Crossing | Order | None:
     """Lock the row, if it is still in review and has not changed since it was read."""
     if isinstance(seen, Crossing):
-        crossings.lock_ledger()
+        locks.guid("crossing", seen.guid)
     row = type(seen).objects.filter(pk=seen.pk, state="review").select_for_update(no_key=True).first()
     if isinstance(row, Crossing):
         crossings.record_original(row)
@@ -92,43 +88,6 @@ def _order_declined(order: Order) -> Changes:
     raise InvalidHandler(
         f"{order.guid!r} differs from the order that was accepted, and its handler has no refusals to answer with."
     )
-
-
-def recover(
-    remote: str | Remote, guid: str, *, kind: str, account: str, amount: Amount, actor: object, reason: str
-) -> bool:
-    """After a restore, settle a lost crossing from the remote's record, even into debt. False if already settled.
-
-    Unlike a correction it is stored under its guid, so an earlier or later offer of it moves no more money.
-    """
-    terms = crossings.Terms(checked_name(account, "account"), kind, cents := positive_cents(amount))
-    if kind not in {BUYIN, CASHOUT}:
-        raise InvalidTransfer(f"The kind must be buyin or cashout, not {kind!r}.")
-    if cents % 100 or not reason.strip():
-        raise InvalidTransfer("A recovered crossing needs an amount in whole units, and a reason.")
-    source = lookup.get_remote(remote)
-    offer = wire.dumps({"guid": checked_name(guid, "guid"), "matrix_user": account, "kind": kind, "amount": amount})
-    with write_transaction():
-        crossings.lock_ledger()
-        rows = Crossing.objects.select_for_update(no_key=True)
-        crossing = rows.get_or_create(remote=source, guid=guid, defaults={"offer": offer})[0]
-        if crossing.decided_at:
-            decided = crossing.original if crossing.is_duplicate and crossing.original else crossing
-            if decided.state == Crossing.State.SETTLED and crossings.Terms.of(decided) == terms:
-                return False
-            raise TransferConflict(f"{guid!r} is already {decided.state}, as a {crossings.Terms.of(decided)}.")
-        write(crossing, **vars(terms), flag="", last_error="", queued=False)
-        # A restore pauses every remote, so a pause does not suggest that this one has replaced another.
-        original = crossings.original_of(crossing, paused_is_polled=True)
-        if original and original.state == Crossing.State.SETTLED and crossings.Terms.of(original) == terms:
-            transaction.set_rollback(True)
-            return False
-        # The remote has already moved the chips, so no floor applies. `decide` then reuses this transfer.
-        change = -cents if kind == BUYIN else cents
-        crossings.book_of(source).post(account, change, guid, reason=kind, floor=-MAX_BALANCE_CENTS)
-        crossings.decide(crossing)
-        AuditEntry.of(crossing, "recovered", actor=actor, reason=reason, terms=str(terms)).save()
-    return True
 
 
 def _batches(chosen: Model | QuerySet[Any]) -> Iterator[Any]:

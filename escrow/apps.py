@@ -1,3 +1,4 @@
+from django.db.models.signals import pre_save
 from django.utils.translation import gettext_lazy as _
 
 from outbox import loading
@@ -10,3 +11,9 @@ class EscrowConfig(loading.App):
         "operator": ["retry_order"],
         "treasurer": ["review_crossing", "correct_account", "retry_order", "outbox.view_payload"],
     }
+
+    def ready(self) -> None:
+        from escrow import accounts
+
+        super().ready()
+        pre_save.connect(accounts.make_way, self.get_model("Account"))

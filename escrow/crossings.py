@@ -9,14 +9,14 @@ from typing import Any, ClassVar
 from django.db import transaction
 from django.db.models import Q
 
-from escrow import duplicates, ledger, queues, signals, wire
-from escrow.errors import InsufficientFunds, InvalidTransfer
+from escrow import accounts, duplicates, ledger, locks, queues, signals, wallets, wire
+from escrow.errors import InsufficientFunds, InvalidTransfer, UnknownAccount
 from escrow.models import Account, Crossing, Feed
 from escrow.models.offers import BUYIN, CASHOUT, VERDICTS
 from escrow.options import options
 from escrow.sources import Offer, Source
-from escrow.values import MAX_NAME_LENGTH, name_problem, positive_cents, to_cents, to_units
-from outbox.core import clock, log, sql
+from escrow.values import MAX_NAME_LENGTH, exact_cents, name_problem, positive_cents, to_cents, to_units
+from outbox.core import clock, log
 from outbox.core.announcements import announce
 from outbox.core.backoff import RetryPolicy
 from outbox.core.leases import Changes, OwedQuerySet, from_now, write
@@ -30,8 +30,6 @@ POLL = "escrow.poll"
 POLL_EVERY = 3
 # The waits between repeats of a verdict, and between the claims of an approved crossing.
 REPEATS = RetryPolicy(base=3, cap=300)
-# Seconds that a turn waits for the ledger's lock before it is tried again.
-LEDGER_WAIT = 5
 
 # An approved crossing that no poll lists is closed once this many claims have failed, the last with a 404.
 DROPPED_ATTEMPTS = 8
@@ -93,10 +91,10 @@ class _CrossingSource(Source):
         return Q(due_at=None, queued=False) & ~Q(state=State.REVIEW) & ~unheard & queues.may_rejoin()
 
     def offered_again(self, feed: Feed, row: Crossing, offer: Offer) -> Changes:
-        # One that was closed only because a list left it out takes its place in its account's queue again.
+        # One that a claim has closed stays so until a claim says otherwise, or it would reopen at every poll.
         if row.state == State.CLOSED and row.claimed_at is None:
             return {"state": State.OFFERED, "queued": True}
-        return {"queued": row.state == State.OFFERED}
+        return {"queued": row.state in {State.OFFERED, State.CLOSED}}
 
     def withdrawable(self) -> Q:
         failed = Q(state=State.OFFERED, lease=None, queued=False)
@@ -138,7 +136,7 @@ class Claim:
 
 
 def record_claim(crossing: Crossing, claim: Claim) -> str:
-    """Act on a claim, with the ledger and the crossing locked. Returns the name to count it under, if any."""
+    """Act on a claim, with the remote and the crossing locked. Returns the name to count it under, if any."""
     if claim.terms is None:
         return "closed" if _close(crossing, claim.text) else ""
     return _act_on_terms(crossing, claim.terms, claim.text)
@@ -179,6 +177,7 @@ def _act_on_terms(crossing: Crossing, terms: Terms, claim: str) -> str:
         _delay_repeat(crossing)
         return "repeated"
 
+    locks.guid("crossing", crossing.guid)
     write(crossing, **vars(terms), claim=claim, claimed_at=clock.now(), flag="")
     if crossing.approved and terms != before:
         write(crossing, approved=False, held_for=ReviewReason.TERMS)
@@ -193,12 +192,6 @@ def _act_on_terms(crossing: Crossing, terms: Terms, claim: str) -> str:
     else:
         decide(crossing)
     return str(crossing.state)
-
-
-def lock_ledger() -> None:
-    """Decisions are made one at a time, so that each sees the balances, exposure and guids of all earlier ones."""
-    with sql.waiting(LEDGER_WAIT):
-        ledger.lock()
 
 
 def original_of(crossing: Crossing, *, paused_is_polled: bool = False) -> Crossing | None:
@@ -232,13 +225,13 @@ def _needs_approval(crossing: Crossing, cents: int) -> bool:
 def exposure(remote: Remote) -> int:
     """In cents. Remotes at the same origin that are no longer polled count too, since they may be its old names."""
     total = 0
-    for chips in ledger.chips_accounts():
-        if chips.remote_id == remote.pk:
-            total -= chips.cents
-        elif (
-            chips.cents < 0 and (other := chips.remote) and (other.name not in options().remotes or other.is_withdrawn)
-        ):
-            total -= chips.cents * (duplicates.origin_of(other) == duplicates.origin_of(remote))
+    for pk, cents in accounts.chips().items():
+        if pk == remote.pk:
+            total -= cents
+        elif cents < 0:
+            other = Remote.objects.get(pk=pk)
+            if other.name not in options().remotes or other.is_withdrawn:
+                total -= cents * (duplicates.origin_of(other) == duplicates.origin_of(remote))
     return total
 
 
@@ -260,7 +253,7 @@ def book_of(remote: Remote) -> ledger.Book:
 
 
 def decide(crossing: Crossing, *, refusal: str = "") -> None:
-    """Move the money unless it is refused, and store and queue the verdict. The ledger is locked."""
+    """Move the money unless it is refused, and store and queue the verdict. Its guid is locked."""
     transfer = None
     if not refusal:
         change = (crossing.cents or 0) * (-1 if crossing.kind == BUYIN else 1)
@@ -273,8 +266,13 @@ def decide(crossing: Crossing, *, refusal: str = "") -> None:
             refusal = "insufficient_funds"
         except InvalidTransfer:
             refusal = "invalid_amount"
+        except UnknownAccount as error:
+            refusal = "unknown_account"
+            _flag(crossing, f"{error} It was refused, and no money has moved.")
 
-    cents = ledger.cents_of(crossing.account_name)
+    cents = 0
+    with contextlib.suppress(UnknownAccount):
+        cents = exact_cents(transfer.balance_after) if transfer else wallets.cents_of(crossing.account_name)
     members: dict[str, Any] = {"guid": crossing.guid, "ok": not refusal} | ({"reason": refusal} if refusal else {})
     verdict = wire.dumps(members | {"balance_after": to_units(cents) if cents % 100 else cents // 100}).encode()
     state = State.REFUSED if refusal else State.SETTLED

@@ -1,25 +1,18 @@
-"""Double entry, in cents.
-
-Every transfer first locks the account OUTSIDE, until its transaction ends. With a single lock,
-transfers cannot deadlock, however many a transaction makes.
-"""
+"""Double entry, in cents. The ledger records each movement, and has the wallet make it."""
 
 from dataclasses import dataclass
 from decimal import Decimal
 
-from escrow import signals
+from escrow import accounts, signals, wallets
 from escrow.errors import InsufficientFunds, InvalidTransfer, TransferConflict
-from escrow.models import Account, Entry, Order, Transfer
-from escrow.values import MAX_BALANCE_CENTS, Amount, checked_name, positive_cents, to_cents, to_units
-from outbox.core import db, sql
+from escrow.models import Account, Entry, Hold, Order, Transfer
+from escrow.values import NO_FLOOR, Amount, checked_name, checked_reason, positive_cents, to_cents, to_units
+from outbox.core import clock, db, sql
 from outbox.core.announcements import announce
-from outbox.core.text import storable
+from outbox.core.leases import write
 from outbox.models import AuditEntry, Remote
 
-# The other side of `credit` and `debit`.
-OUTSIDE = "outside"
 CORRECTIONS = "correction"
-_SCOPES = {Account.Purpose.CHIPS.value: "crossing", Account.Purpose.ORDERS.value: "order"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,75 +31,89 @@ class Book:
         return self.post(account, -positive_cents(amount), external_id, reason=reason, floor=to_cents(floor, "floor"))
 
     def post(self, name: str, change: int, external_id: str, *, reason: str = "", floor: int = 0) -> Transfer:
-        """Change an account by so many cents, once. A debit may not leave it below `floor`."""
-        name = checked_name(name, "account")
-        if not isinstance(reason, str):
-            raise InvalidTransfer(f"The reason must be text, not {type(reason).__name__}.")
+        """Change an account by so many cents, once. A debit may not leave less than `floor` available."""
         with db.write_transaction():
-            outside = lock()
-            account = Account.objects.get_or_create(name=name, system=False)[0]
-            other = _account_of(self.remote, self.purpose) if self.remote else outside
-            scope = scope_of(other) if self.remote else self.scope
+            account = accounts.lock(name)[name]
+            other = accounts.of_remote(self.remote, self.purpose) if self.remote else accounts.outside()
+            scope = accounts.scope_of(other) if self.remote else self.scope
             payer, payee = (other, account) if change > 0 else (account, other)
-            terms = {"payer_id": payer.pk, "payee_id": payee.pk, "cents": abs(change)}
+            return post(payer, payee, abs(change), scope, external_id, reason=reason, floor=floor, order=self.order)
 
-            if first := Transfer.objects.filter(scope=scope, external_id=external_id).first():
-                if any(getattr(first, field) != value for field, value in terms.items()):
-                    raise TransferConflict(
-                        f"{external_id!r} already moved {first.amount} from {first.payer} to {first.payee}."
-                    )
-                return first
-            if change < 0 and account.cents + change < floor:
-                raise InsufficientFunds(
-                    f"{name} holds {account.balance}, so {to_units(-change)} would take it below {to_units(floor)}."
-                )
-            account.cents += change
-            other.cents -= change
-            if max(abs(account.cents), abs(other.cents)) > MAX_BALANCE_CENTS:
-                raise InvalidTransfer("The amount is too large: a balance would pass its limit.")
 
-            transfer = Transfer.objects.create(
-                scope=scope, external_id=external_id, reason=storable(reason), order=self.order, **terms
+def post(
+    payer: Account,
+    payee: Account,
+    cents: int,
+    scope: str,
+    external_id: str,
+    *,
+    reason: str,
+    floor: int,
+    order: Order | None = None,
+) -> Transfer:
+    """Move money once for its scope and id. The caller has locked the ordinary accounts, and rolls back on an error."""
+    terms = {"payer": payer, "payee": payee, "cents": cents}
+    # The row goes in first, so that of two transactions with one id only the winner calls the wallet.
+    transfer, is_new = Transfer.objects.get_or_create(
+        scope=scope, external_id=external_id, defaults=terms | {"reason": checked_reason(reason), "order": order}
+    )
+    if not is_new:
+        if (transfer.payer_id, transfer.payee_id, transfer.cents) != (payer.pk, payee.pk, cents):
+            raise TransferConflict(
+                f"{external_id!r} already moved {transfer.amount} from {transfer.payer} to {transfer.payee}."
             )
-            for side, cents in ((account, change), (other, -change)):
-                Entry.objects.create(transfer=transfer, account=side, cents=cents, cents_after=side.cents)
-                side.save(update_fields=["cents"])
-            announce(signals.transfer_posted, Transfer, transfer=transfer)
         return transfer
+    # In the order of the accounts' locks, since the wallet locks rows of its own.
+    for account, change in sorted([(payer, -cents), (payee, cents)], key=lambda side: (side[0].system, side[0].name)):
+        entry = Entry(transfer=transfer, account=account, cents=change)
+        if account.system:
+            accounts.add_to_system(account, change)
+        else:
+            _move(entry, floor if change < 0 else NO_FLOOR)
+        entry.save()
+    announce(signals.transfer_posted, Transfer, transfer=transfer)
+    return transfer
 
 
-def lock() -> Account:
-    """Lock the whole ledger until the open transaction ends."""
-    found = sql.take(Account, 'WHERE name = %s AND "system"', [OUTSIDE], wait=True)
-    rows = Account.objects.select_for_update(no_key=True)
-    return found[0] if found else rows.get_or_create(name=OUTSIDE, system=True)[0]
+def _move(entry: Entry, floor: int) -> None:
+    """Have the wallet make one side of a transfer, and note the balances after it."""
+    account, change, transfer = entry.account, entry.cents, entry.transfer
+    accounts.check_limit(after := account.cents + change)
+    reserved = reserved_cents(account.name) if change < 0 else 0
+    # A capture was promised its money, so the other holds do not count against it.
+    kept = 0 if transfer.scope == Hold.SCOPE or floor == NO_FLOOR else reserved
+    side = transfer.scope or ("credit" if change > 0 else "debit")
+    if transfer.scope == Hold.SCOPE and change > 0:
+        side = "capture"
+    try:
+        in_wallet = wallets.move(account.name, change, external_id=f"{side}:{transfer.external_id}", floor=floor + kept)
+    except InsufficientFunds as error:
+        raise shortfall(account.name, -change, floor, kept) from error
+    write(account, cents=after)
+    entry.cents_after, entry.wallet_cents = after, None if in_wallet == after else in_wallet
+    if reserved and transfer.scope != Hold.SCOPE:
+        keep_holds_payable(account, in_wallet - reserved)
 
 
-def _find_account(remote: Remote, purpose: str) -> Account | None:
-    found = sql.select(Account, "WHERE remote_id = %s AND purpose = %s", [remote.pk, str(purpose)])
-    return found[0] if found else None
+def shortfall(name: str, cents: int, floor: int, reserved: int) -> InsufficientFunds:
+    held = f"{name} holds {balance(name)}" + (f", of which {to_units(reserved)} is reserved" if reserved else "")
+    if floor == NO_FLOOR:
+        return InsufficientFunds(f"{held}, and the wallet does not let it go into debt.")
+    return InsufficientFunds(f"{held}, so {to_units(cents)} would take it below {to_units(floor)}.")
 
 
-def _account_of(remote: Remote, purpose: str) -> Account:
-    """The ledger is locked."""
-    if account := _find_account(remote, purpose):
-        return account
-    name = f"{purpose}:{remote.name}"
-    if Account.objects.filter(name=name, system=True).exists():
-        # It belongs to a remote that once had this name. No remote's name has a "#", and a scope has limited length.
-        name = f"{name[:50]}#{remote.pk}"
-    return Account.objects.create(name=name, system=True, remote=remote, purpose=purpose)
+def reserved_cents(name: str) -> int:
+    [(cents,)] = sql.run(
+        """SELECT COALESCE(SUM(cents), 0) FROM escrow_hold WHERE state = 'pending' AND expires_at > %s
+        AND account_id = (SELECT id FROM escrow_account WHERE name = %s AND "system" = %s)""",
+        [clock.now(), name, False],
+    )
+    return int(cents)
 
 
-def scope_of(account: Account) -> str:
-    """The scope of the transfers of a remote's account."""
-    return _SCOPES[account.purpose] + account.name.removeprefix(account.purpose)
-
-
-def chips_accounts() -> list[Account]:
-    """Each remote's. Its balance is the remote's settled buy-ins less its settled cash-outs."""
-    # The range lets the query use the index of remotes' accounts.
-    return sql.select(Account, "WHERE remote_id > 0 AND purpose = %s", [Account.Purpose.CHIPS.value])
+def keep_holds_payable(account: Account, available: int) -> None:
+    """A debt that a lower floor has allowed must not make an earlier hold's capture fail."""
+    Hold.objects.pending().filter(account=account, floor_cents__gt=available).update(floor_cents=available)
 
 
 def credit(account: str, amount: Amount, *, external_id: str, reason: str = "") -> Transfer:
@@ -115,17 +122,35 @@ def credit(account: str, amount: Amount, *, external_id: str, reason: str = "") 
 
 
 def debit(account: str, amount: Amount, *, external_id: str, reason: str = "", floor: Amount = 0) -> Transfer:
-    """Take from an account, once for `external_id`. Raises InsufficientFunds if that would leave it below `floor`."""
+    """Take from an account, once for `external_id`. At least `floor` must stay available."""
     return Book().debit(account, amount, checked_name(external_id, "external_id"), reason, floor)
 
 
+def transfer(
+    payer: str, payee: str, amount: Amount, *, external_id: str, reason: str = "", floor: Amount = 0
+) -> Transfer:
+    """Move money between two accounts, once for `external_id`. `floor` is the payer's."""
+    cents, least = positive_cents(amount), to_cents(floor, "floor")
+    external_id = checked_name(external_id, "external_id")
+    with db.write_transaction():
+        return post(*lock_sides(payer, payee), cents, "", external_id, reason=reason, floor=least)
+
+
+def lock_sides(payer: str, payee: str) -> tuple[Account, Account]:
+    locked = accounts.lock(checked_name(payer, "payer"), checked_name(payee, "payee"))
+    if payer == payee:
+        raise InvalidTransfer("The payer and the payee must be different accounts.")
+    return locked[payer], locked[payee]
+
+
 def balance(account: str) -> Decimal:
-    """Zero for an account that has never been used."""
-    return to_units(cents_of(checked_name(account, "account")))
+    """What the wallet has for an account, including what is reserved."""
+    return to_units(wallets.cents_of(checked_name(account, "account")))
 
 
-def cents_of(name: str) -> int:
-    return Account.objects.filter(name=name, system=False).values_list("cents", flat=True).first() or 0
+def available(account: str) -> Decimal:
+    """The balance, less what is reserved."""
+    return to_units(wallets.cents_of(checked_name(account, "account")) - reserved_cents(account))
 
 
 def correct(
@@ -136,12 +161,11 @@ def correct(
     if not change or not reason.strip():
         raise InvalidTransfer("A correction needs an amount other than zero, and a reason.")
     with db.write_transaction():
-        lock()
+        subject = accounts.lock(account)[account]
         repeat = Transfer.objects.filter(scope=CORRECTIONS, external_id=external_id).exists()
-        floor = -MAX_BALANCE_CENTS if debt else 0
-        transfer = Book(scope=CORRECTIONS).post(account, change, external_id, reason=reason.strip(), floor=floor)
+        floor = NO_FLOOR if debt else 0
+        posted = Book(scope=CORRECTIONS).post(account, change, external_id, reason=reason.strip(), floor=floor)
         if not repeat:
-            subject = transfer.payee if change > 0 else transfer.payer
-            detail = {"amount": to_units(change), "transfer": transfer.pk}
+            detail = {"amount": to_units(change), "transfer": posted.pk}
             AuditEntry.of(subject, "corrected", actor=actor, reason=reason, **detail).save()
-    return transfer
+    return posted

@@ -5,7 +5,7 @@ from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any
 
 from escrow.values import to_cents, to_units
-from outbox.core.schema import Schema, setting
+from outbox.core.schema import Schema, class_with, setting
 from outbox.remotes.config import remote_names, remote_path
 
 
@@ -22,9 +22,16 @@ def _limit(value: Any) -> Decimal:
     return amount
 
 
+def _wallet(value: Any) -> type:
+    class_with("move")(value)
+    wallet: type = class_with("balance")(value)
+    return wallet
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options(Schema):
     remotes: Annotated[tuple[str, ...], remote_names] = ()
+    wallet: Annotated[type | None, _wallet] = None
     buyin_floor: Annotated[Decimal, _amount] = Decimal(0)
     review_above: Annotated[Decimal | None, _amount] = None
     max_exposure: Annotated[Decimal | None, _limit] = Decimal(10_000)

@@ -1,21 +1,21 @@
 """Order handlers. A handler decides each order once, and a single request both claims and answers it."""
 
 import itertools
-import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, ClassVar, TypeVar
 
-from django.db import transaction
+from django.db import OperationalError, transaction
 from django.db.models import Q
 
-from escrow import duplicates, ledger, signals, wire
+from escrow import duplicates, ledger, locks, signals, wire
 from escrow.errors import InvalidHandler
 from escrow.models import Account, Feed, Order, Transfer
 from escrow.sources import Offer, Source
 from escrow.values import Amount, name_problem
-from outbox.core import clock, log, sql
+from outbox.core import clock, log
 from outbox.core.announcements import announce
 from outbox.core.backoff import RetryPolicy
 from outbox.core.leases import Changes
@@ -46,12 +46,24 @@ class Ticket:
         self.data: dict[str, Any] = wire.loads(order.offer)
         self._book = ledger.Book(remote=order.remote, purpose=Account.Purpose.ORDERS, order=order)
         self._numbers = itertools.count(1)
+        # Set if a transfer could not get a lock, which must not become a verdict even if the handler catches it.
+        self._interruption: OperationalError | None = None
 
     def debit(self, account: str, amount: Amount, *, reason: str = "", floor: Amount = 0) -> Transfer:
-        return self._book.debit(account, amount, f"{self.guid}:{next(self._numbers)}", reason, floor)
+        with self._next_id() as external_id:
+            return self._book.debit(account, amount, external_id, reason, floor)
 
     def credit(self, account: str, amount: Amount, *, reason: str = "") -> Transfer:
-        return self._book.credit(account, amount, f"{self.guid}:{next(self._numbers)}", reason)
+        with self._next_id() as external_id:
+            return self._book.credit(account, amount, external_id, reason)
+
+    @contextmanager
+    def _next_id(self) -> Iterator[str]:
+        try:
+            yield f"{self.guid}:{next(self._numbers)}"
+        except OperationalError as error:
+            self._interruption = error
+            raise
 
 
 H = TypeVar("H", bound=Callable[[Ticket], Verdict])
@@ -69,7 +81,8 @@ class Handler(Source):
     refusals: tuple[str, ...]
 
     def new(self, feed: Feed, offer: Offer) -> Order:
-        return Order(remote=feed.remote, feed=feed, guid=offer.members["guid"], offer=offer.text, due_at=clock.now())
+        listed = {"guid": offer.members["guid"], "offer": offer.text, "buyer": _buyer(offer)}
+        return Order(remote=feed.remote, feed=feed, due_at=clock.now(), **listed)
 
     def awaiting_offer(self, polled_at: datetime) -> Q:
         return _not_in_flight()
@@ -82,7 +95,7 @@ class Handler(Source):
         if row.decided_at:
             return changes
         # Until it is decided the remote may change it, and an approval is only for the offer that staff saw.
-        changes |= {"offer": offer.text, "approved": row.approved and row.offer == offer.text}
+        changes |= {"offer": offer.text, "buyer": _buyer(offer), "approved": row.approved and row.offer == offer.text}
         return changes | ({"due_at": None} if row.state == State.REVIEW else {"state": State.OFFERED})
 
     def withdrawable(self) -> Q:
@@ -91,7 +104,9 @@ class Handler(Source):
     def decide(self, order: Order) -> None:
         """Run the handler. Its writes, its transfers and the stored verdict commit together or not at all."""
         with transaction.atomic():
-            verdict = self.handle(Ticket(order))
+            verdict = self.handle(ticket := Ticket(order))
+            if ticket._interruption:
+                raise ticket._interruption
             if not isinstance(verdict, Verdict) or verdict.status not in self.accepts + self.refusals:
                 raise InvalidHandler(f"It must return a Verdict with one of its statuses, not {verdict!r}.")
             accepted = verdict.status in self.accepts
@@ -101,6 +116,11 @@ class Handler(Source):
             transaction.set_rollback(not accepted)
         order.write_if_leased(**decision(order, verdict), accepted=accepted)
         announce(signals.order_decided, Order, order=order)
+
+
+def _buyer(offer: Offer) -> str:
+    names = (offer.members.get(member) for member in ("buyer_username", "buyer", "matrix_user"))
+    return next((str(name) for name in names if not name_problem(name)), "")
 
 
 def decision(order: Order, verdict: Verdict) -> Changes:
@@ -125,8 +145,7 @@ def _not_in_flight() -> Q:
 
 def send_to_review(order: Order) -> bool:
     """Send a locked order to review if it may be a duplicate that staff have not approved. Returns whether it went."""
-    # Two remotes that are one service would otherwise run the handler side by side.
-    sql.advisory_lock("escrow order", zlib.crc32(order.guid.encode()))
+    locks.guid("order", order.guid)
     found = duplicates.originals(order, {remote for remote, _path in handlers})
     original_id = max(found, key=lambda other: bool(other.accepted)).pk if found else order.original_id
     if original_id is None or (order.approved and original_id == order.original_id):

@@ -36,8 +36,8 @@ def _why_unheard(crossing: Crossing) -> str:
 
 
 def _holding(remote: Remote) -> str:
-    chips = Account.objects.filter(remote=remote, purpose=Account.Purpose.CHIPS).exclude(cents=0).first()
-    return f"it holds money: the balance of {chips} is {chips.balance}" if chips else ""
+    chips = Account.objects.filter(remote=remote, purpose=Account.Purpose.CHIPS).first()
+    return f"it holds money: the balance of {chips} is {chips.balance}" if chips and chips.balance else ""
 
 
 CROSSINGS = Panel(

@@ -11,7 +11,7 @@ from datetime import datetime
 from django.db.models import Exists, OuterRef, Q
 
 from escrow.models import Crossing
-from escrow.models.offers import SUSPECT_ATTEMPTS
+from escrow.models.offers import BUYIN, SUSPECT_ATTEMPTS
 from outbox.core import bulk, clock, sql
 
 # The first queued crossing of an account. Equality is spelled as a range, so that only the queue's index gives the
@@ -20,11 +20,17 @@ _FIRST = """(SELECT q.id FROM escrow_crossing q
     WHERE q.queued = TRUE AND q.remote_id = {remote} AND q.account_name >= {account} AND q.account_name <= {account}
     ORDER BY q.account_name, q.id LIMIT 1)"""
 _ITS_FIRST = _FIRST.format(remote="c.remote_id", account="c.account_name")
-# What the crossing `c` waits for, or NULL. A buy-in also waits for a cash-out until that has failed a few times.
-_AHEAD = f"""CASE WHEN c.queued THEN COALESCE(NULLIF({_ITS_FIRST}, c.id), CASE WHEN c.kind = 'buyin' THEN
-    (SELECT p.id FROM escrow_crossing p
+# The cash-outs that the buy-in `c` is not decided before. It waits for each until that has failed a few times.
+_CASH_OUTS = f"""SELECT p.id FROM escrow_crossing p
     WHERE p.state = 'offered' AND p.remote_id = c.remote_id AND p.account_name = c.account_name AND p.id < c.id
-    AND p.kind = 'cashout' AND p.attempts < {SUSPECT_ATTEMPTS} LIMIT 1) END) END"""
+    AND p.kind = 'cashout' AND p.attempts < {SUSPECT_ATTEMPTS}"""
+# A failure that looks like an outage counts against `p` only once another claim succeeds, and a quiet remote may have
+# no other. So after each such failure the buy-in is claimed, though not decided.
+_NEEDS_TEST = """NOT p.queued AND p.lease IS NULL AND p.due_at IS NOT NULL AND p.tried_at IS NOT NULL
+    AND (c.tried_at IS NULL OR c.tried_at < p.tried_at)"""
+# What the claim of the crossing `c` waits for, or NULL.
+_AHEAD = f"""CASE WHEN c.queued THEN COALESCE(NULLIF({_ITS_FIRST}, c.id),
+    CASE WHEN c.kind = 'buyin' THEN ({_CASH_OUTS} AND NOT ({_NEEDS_TEST}) LIMIT 1) END) END"""
 _DUE = "WHERE remote_id = %s AND due_at <= %s ORDER BY due_at, id LIMIT %s"
 
 
@@ -34,6 +40,17 @@ def ahead_of(crossing: Crossing) -> Crossing | None:
         return None
     found = sql.select(Crossing, f"WHERE id = (SELECT {_AHEAD} FROM escrow_crossing c WHERE c.id = %s)", [crossing.pk])
     return found[0] if found else None
+
+
+def awaits_cash_out(crossing: Crossing) -> bool:
+    """Whether it is a buy-in that must not be decided yet."""
+    if crossing.kind != BUYIN or crossing.state != Crossing.State.OFFERED:
+        return False
+    return bool(sql.run(f"SELECT 1 FROM escrow_crossing c WHERE id = %s AND EXISTS ({_CASH_OUTS})", [crossing.pk]))
+
+
+def rejoin(pks: Iterable[int]) -> None:
+    sql.update(Crossing, list(pks), {"queued": True})
 
 
 def may_rejoin() -> Q:
@@ -84,6 +101,6 @@ def advance_all(remote_id: int) -> None:
     """Make due every crossing that no longer waits, as when the cash-out before it was withdrawn or recovered."""
     sql.do(
         f"""UPDATE escrow_crossing AS c SET due_at = %s
-        WHERE state = 'offered' AND remote_id = %s AND queued AND due_at IS NULL AND {_AHEAD} IS NULL""",
+        WHERE queued = TRUE AND remote_id = %s AND due_at IS NULL AND {_AHEAD} IS NULL""",
         [clock.now(), remote_id],
     )

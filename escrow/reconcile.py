@@ -6,8 +6,8 @@ from typing import Any
 from django.db.models import Count, F, OuterRef, Q, Subquery, Sum, Window
 from django.db.models.functions import Coalesce
 
-from escrow import actions, ledger, wire
-from escrow.models import Account, Crossing, Entry, Order, Transfer
+from escrow import accounts, actions, wire
+from escrow.models import Account, Crossing, Entry, Hold, Order, Transfer
 from escrow.models.offers import BUYIN
 from escrow.values import to_units
 from outbox.models import AuditEntry
@@ -15,16 +15,21 @@ from outbox.models import AuditEntry
 
 def mismatches() -> Iterator[str]:
     """One sentence for each inconsistency."""
-    for check in (_balances, _transfers, _crossings, _orders):
+    for check in (_balances, _transfers, _holds, _crossings, _orders):
         yield from check()
 
 
 def _balances() -> Iterator[str]:
     if total := Account.objects.aggregate(total=Sum("cents"))["total"]:
         yield f"All balances sum to {to_units(total)}, not to zero."
-    for account in Account.objects.annotate(entered=Coalesce(Sum("entries__cents"), 0)).exclude(cents=F("entered")):
-        yield f"Account {account} holds {account.balance}, but its entries come to {to_units(account.entered)}."
-    running = Entry.objects.annotate(running=Window(Sum("cents"), partition_by="account_id", order_by="pk"))
+    parts = Account.objects.filter(part_of=OuterRef("pk")).values("part_of").annotate(sum=Sum("cents")).values("sum")
+    whole = Account.objects.filter(part_of=None).annotate(
+        held=F("cents") + Coalesce(Subquery(parts), 0), entered=Coalesce(Sum("entries__cents"), 0)
+    )
+    for account in whole.exclude(held=F("entered")):
+        yield f"Account {account} holds {to_units(account.held)}, but its entries come to {to_units(account.entered)}."
+    ordinary = Entry.objects.filter(account__system=False)
+    running = ordinary.annotate(running=Window(Sum("cents"), partition_by="account_id", order_by="pk"))
     named = set()
     for entry in running.exclude(cents_after=F("running")).order_by("pk").iterator():
         if entry.account_id not in named:
@@ -43,6 +48,16 @@ def _transfers() -> Iterator[str]:
         yield f"Transfer {transfer} belongs to no crossing or order."
 
 
+def _holds() -> Iterator[str]:
+    is_its_own = Q(transfer__scope=Hold.SCOPE, transfer__external_id=F("external_id"), transfer__payer=F("account"))
+    to_outside = Q(payee_name="", transfer__payee__system=True)
+    is_paid = to_outside | Q(transfer__payee__name=F("payee_name"), transfer__payee__system=False)
+    for hold in Hold.objects.exclude(transfer=None).exclude(is_its_own & is_paid & Q(transfer__cents__lte=F("cents"))):
+        yield f"Hold {hold} does not match its transfer."
+    for transfer in Transfer.objects.filter(scope=Hold.SCOPE, hold=None):
+        yield f"Transfer {transfer} belongs to no hold."
+
+
 def _read_verdict(verdict: bytes | memoryview | None) -> dict[str, Any]:
     try:
         return dict(wire.loads(bytes(verdict or b"").decode()))
@@ -57,11 +72,12 @@ def _is_abandoned(crossing: Crossing) -> bool:
 def _is_booked(transfer: Transfer, account: Account, row: Crossing | Order, purpose: str) -> bool:
     """Whether this side of the transfer is the remote's account for such rows, and the scope is that account's."""
     is_right = (account.remote_id, account.purpose) == (row.remote_id, purpose)
-    return is_right and transfer.scope == ledger.scope_of(account)
+    return is_right and transfer.scope == accounts.scope_of(account)
 
 
 def _crossings() -> Iterator[str]:
-    balance = Entry.objects.filter(account__system=False, transfer=OuterRef("transfer")).values("cents_after")[:1]
+    entry = Entry.objects.filter(account__system=False, transfer=OuterRef("transfer"))
+    balance = entry.values(after=Coalesce("wallet_cents", "cents_after"))[:1]
     decided = Crossing.objects.filter(decided_at__isnull=False).annotate(cents_after=Subquery(balance))
     for crossing in decided.select_related("remote", "message", "transfer__payer", "transfer__payee").iterator():
         name, transfer, message = f"Crossing {crossing} of {crossing.remote}", crossing.transfer, crossing.message

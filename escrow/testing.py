@@ -9,9 +9,10 @@ from django.test import override_settings
 
 from escrow.fakes import Casino
 from escrow.reconcile import mismatches
+from escrow.wallet_contract import assert_wallet_contract
 from outbox.testing import receiving
 
-__all__ = ["Casino", "assert_reconciles", "practising"]
+__all__ = ["Casino", "assert_reconciles", "assert_wallet_contract", "practising"]
 
 
 @contextmanager

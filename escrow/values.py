@@ -5,10 +5,13 @@ from decimal import Decimal
 
 from escrow.errors import InvalidTransfer
 from outbox.core.parsing import trimmed
+from outbox.core.text import storable
 
 MAX_UNITS = 10**12
 # Well below the limit of a 64-bit column, so that no sum of balances can overflow either.
 MAX_BALANCE_CENTS = 10**17
+# The floor of a credit, and of a debit that may go into any debt.
+NO_FLOOR = -MAX_BALANCE_CENTS
 MAX_NAME_LENGTH = 255
 _CENT = Decimal("0.01")
 
@@ -27,6 +30,11 @@ def to_cents(amount: object, what: str = "amount") -> int:
     # Tested first, because the ratio of 1E-999999999 would take for ever.
     if value and (value.copy_abs() < _CENT or 100 % value.as_integer_ratio()[1]):
         raise InvalidTransfer(f"The {what} has a fraction of a cent.")
+    return exact_cents(value)
+
+
+def exact_cents(value: Decimal) -> int:
+    """For a value that is known to be in whole cents."""
     numerator, denominator = value.as_integer_ratio() if value else (0, 1)
     return numerator * 100 // denominator
 
@@ -70,3 +78,9 @@ def checked_name(name: object, what: str) -> str:
     if problem := name_problem(name):
         raise InvalidTransfer(f"The {what} {problem}.")
     return str(name)
+
+
+def checked_reason(reason: object) -> str:
+    if not isinstance(reason, str):
+        raise InvalidTransfer(f"The reason must be text, not {type(reason).__name__}.")
+    return storable(reason)

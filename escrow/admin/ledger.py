@@ -1,23 +1,28 @@
 import uuid
 from decimal import Decimal
 from typing import Any
+from urllib.parse import urlencode
 
 from django import forms
 from django.contrib import admin, messages
-from django.db.models import QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.template.response import TemplateResponse
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
-from escrow import api, ledger
+from escrow import accounts, api, ledger, wallets
+from escrow.admin import statements
 from escrow.admin.review import Changed
-from escrow.errors import InvalidTransfer
-from escrow.models import Account, Crossing, Transfer
+from escrow.errors import InvalidTransfer, UnknownAccount
+from escrow.models import Account, Crossing, Entry, Hold, Order, Transfer
+from escrow.models.offers import in_any_case
+from escrow.options import options
 from escrow.values import read_amount, to_cents, to_units
-from outbox.admin.base import TIMELINE, Page, WholeValueSearch, permission
-from outbox.admin.display import time_column
+from outbox.admin.base import TIMELINE, Page, WholeValueSearch, may, permission
+from outbox.admin.display import grouped, time_column
 from outbox.admin.lists import NearPaginator
+from outbox.core import log
 from outbox.core.db import write_transaction
 
 
@@ -28,9 +33,9 @@ class CorrectionForm(forms.Form):
     )
     debt = forms.BooleanField(label=gettext_lazy("It may leave the account below zero"), required=False)
 
-    def __init__(self, data: Any, account: Account) -> None:
+    def __init__(self, data: Any, available: int) -> None:
         super().__init__(data)
-        self.account = account
+        self.available = available
 
     def clean_amount(self) -> Decimal:
         try:
@@ -43,7 +48,7 @@ class CorrectionForm(forms.Form):
 
     def clean(self) -> None:
         cents = to_cents(self.cleaned_data.get("amount", 0))
-        if cents < 0 and self.account.cents + cents < 0 and not self.cleaned_data["debt"]:
+        if cents < 0 and self.available + cents < 0 and not self.cleaned_data["debt"]:
             self.add_error("amount", _("That would take it below zero. Tick the box to allow it."))
 
 
@@ -67,9 +72,23 @@ class AccountAdmin(Page):
             return whole, False
         return super().get_search_results(request, queryset, search_term)
 
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Account]:
+        return Account.objects.filter(part_of=None).order_by(*self.ordering)
+
+    def listed(self, rows: QuerySet[Any]) -> QuerySet[Any]:
+        """`migrate` opens a system account, which is of no interest until it is used."""
+        return rows.filter(Q(system=False) | Q(Exists(Entry.objects.filter(account=OuterRef("pk")))))
+
+    def get_sortable_by(self, request: HttpRequest) -> Any:
+        """The balances in an application's wallet cannot be sorted here."""
+        return ["name"] if options().wallet else self.sortable_by
+
+    def balance(self, account: Account) -> Decimal | None:
+        return wallets.balance_of(account)
+
     @admin.display(description=gettext_lazy("balance"), ordering="cents")
     def shown_balance(self, account: Account) -> str:
-        return f"{account.balance:,}"
+        return _("Not in the wallet") if (balance := self.balance(account)) is None else f"{balance:,}"
 
     @admin.display(description=gettext_lazy("kind"))
     def kind(self, account: Account) -> str:
@@ -77,14 +96,51 @@ class AccountAdmin(Page):
             return _("System, for the remote %s") % account.remote
         return _("System") if account.system else _("Ordinary")
 
+    def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> Any:
+        period = statements.PeriodForm(request.GET)
+        if "export" in request.GET and period.is_valid() and (account := self.get_object(request, object_id)):
+            log.info("list.exported", list="escrow.entry", user=request.user.get_username(), payloads=False)
+            return statements.as_csv(self, request, account, **period.cleaned_data)
+        return super().change_view(request, object_id, *args, **kwargs)
+
     def row_context(self, request: HttpRequest, account: Account) -> dict[str, Any]:
         entries = account.entries.select_related("transfer").order_by("-pk")
         page = NearPaginator(entries, TIMELINE, request.GET.get("page")).current
-        return {
-            "buttons": {} if account.system else {"correct": _("Post a correction")},
+        posted_by = statements.correctors(request, account)
+        lines = [
+            (
+                entry,
+                self.link(entry.transfer, Transfer, entry.transfer_id),
+                posted_by.get(entry.transfer_id),
+                to_units(after),
+            )
+            for entry, after in zip(page, statements.balances(account, list(page)), strict=True)
+        ]
+        context = {
             "statement": page,
-            "lines": [(entry, self.link(entry.transfer, Transfer, entry.transfer_id)) for entry in page],
+            "lines": lines,
+            "period": statements.PeriodForm(request.GET if "export" in request.GET else None),
         }
+        if account.system:
+            return context
+        return context | {
+            "buttons": {"correct": _("Post a correction")},
+            "links": self._links(request, account),
+            "holds": Hold.objects.pending().filter(account=account).order_by("expires_at")[:TIMELINE],
+            "reserved": to_units(ledger.reserved_cents(account.name)),
+        }
+
+    def _links(self, request: HttpRequest, account: Account) -> list[str]:
+        """To the account's rows that the statement does not show, because they have moved no money."""
+        links = []
+        if may(request, "escrow.view_crossing"):
+            for state, text in (("review", _("Crossings in review (%s)")), ("refused", _("Refused crossings (%s)"))):
+                count = Crossing.objects.filter(account_name=account.name, state=state).count()
+                query = urlencode({"account": account.name, "state__exact": state})
+                links.append(self.link(text % grouped(count), Crossing, query=f"?{query}"))
+        if may(request, "escrow.view_order"):
+            links.append(self.link(_("Orders"), Order, query=f"?{urlencode({'q': account.name})}"))
+        return links
 
     has_correct_permission = permission("correct_account")
 
@@ -95,11 +151,17 @@ class AccountAdmin(Page):
         if account.system:
             self.message_user(request, _("Choose an account that is not a system account."), messages.ERROR)
             return None
+        try:
+            cents = wallets.cents_of(account.name)
+        except UnknownAccount as error:
+            self.message_user(request, str(error), messages.ERROR)
+            return None
 
-        form = CorrectionForm(request.POST if "amount" in request.POST else None, account)
+        available = cents - ledger.reserved_cents(account.name)
+        form = CorrectionForm(request.POST if "amount" in request.POST else None, available)
         if form.is_valid():
             try:
-                return self._confirm_correction(request, rows, account, **form.cleaned_data)
+                return self._confirm_correction(request, rows, account, cents, **form.cleaned_data)
             except Changed:
                 return self.correct(request, rows)
         title = _("Correct %(name)s, whose balance is %(balance)s") % {
@@ -112,23 +174,23 @@ class AccountAdmin(Page):
         return TemplateResponse(request, "admin/escrow/account/correction.html", context | {"back": self.back(request)})
 
     def _confirm_correction(
-        self, request: HttpRequest, rows: QuerySet[Account], account: Account, amount: Decimal, debt: bool
+        self, request: HttpRequest, rows: QuerySet[Account], account: Account, cents: int, amount: Decimal, debt: bool
     ) -> HttpResponse:
         def act(reason: str) -> str:
             with write_transaction():
-                ledger.lock()
-                if ledger.cents_of(account.name) != account.cents:
+                accounts.lock(account.name)
+                if wallets.cents_of(account.name) != cents:
                     raise Changed
                 api.correct(
                     account.name, amount, external_id=str(uuid.uuid4()), actor=request.user, reason=reason, debt=debt
                 )
             return _("The correction is posted. The balance after it was %(after)s.") % figures
 
-        after = to_units(account.cents + to_cents(amount))
+        after = to_units(cents + to_cents(amount))
         figures = {
             "name": account,
             "amount": f"{amount.copy_abs():,}",
-            "before": self.shown_balance(account),
+            "before": f"{to_units(cents):,}",
             "after": f"{after:,}",
         }
         question = _("Add %(amount)s to %(name)s?") if amount > 0 else _("Take %(amount)s from %(name)s?")
@@ -136,7 +198,7 @@ class AccountAdmin(Page):
             "Its balance goes from %(before)s to %(after)s. "
             "A correction is a new transfer. It cannot be edited or deleted, only corrected in turn."
         )
-        shown = [amount, debt, account.cents]
+        shown = [amount, debt, cents]
         response = self.confirmed(
             request, rows, act, question=question % figures, effect=effect % figures, shown=shown, needs_reason=True
         )
@@ -156,6 +218,9 @@ class TransferAdmin(WholeValueSearch):
     csv_fields = ["created_at", "scope", "external_id", "payer", "payee", "amount", "reason"]
     fields = [*list_display, "reason", "cause"]
     posted = time_column("created_at", gettext_lazy("posted"))
+
+    def matches(self, term: str) -> list[QuerySet[Any]]:
+        return [self.keys(in_any_case("external_id", term))]
 
     @admin.display(description=gettext_lazy("amount"))
     def moved(self, transfer: Transfer) -> str:

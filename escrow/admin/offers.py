@@ -11,11 +11,14 @@ from django.utils.translation import gettext_lazy
 from escrow import actions, api
 from escrow.admin.review import Counted, Reviewed, why_in_review
 from escrow.crossings import Terms
-from escrow.models import Account, BadRow, Crossing, Feed, Order, Transfer
+from escrow.kinds.polls import CrossingPolls, OrderPolls
+from escrow.models import Account, BadRow, Crossing, Entry, Feed, Order, Transfer
+from escrow.models.offers import in_any_case
 from outbox.admin.base import Page, WholeValueSearch, may, permission
 from outbox.admin.display import badge, state_cell, time_column
 from outbox.admin.filters import ChoiceFilter
 from outbox.admin.logs import attempts_of
+from outbox.core.leases import from_now
 from outbox.engine import reasons
 from outbox.errors import OutboxError
 from outbox.models import Message
@@ -25,6 +28,8 @@ _TONES = {"settled": "good", "answered": "good", "review": "bad"}
 _TONES |= dict.fromkeys(["refused", "duplicate", "closed"], "quiet")
 # The most flags that a confirmation page lists.
 _FLAGS_SHOWN = 20
+# Seconds after its due time from which a poll's last answer is no longer news.
+_POLL_OVERDUE = 60
 
 
 class AttentionFilter(ChoiceFilter):
@@ -35,6 +40,29 @@ class AttentionFilter(ChoiceFilter):
     def narrow(self, rows: Any, choice: str) -> Any:
         every = rows.model.objects
         return rows.filter(pk__in=(every.needing_attention() if choice == "needed" else every.owed()).values("pk"))
+
+
+class OutcomeFilter(ChoiceFilter):
+    title = gettext_lazy("outcome")
+    parameter_name = "outcome"
+    labels = {"accepted": gettext_lazy("Accepted"), "bounced": gettext_lazy("Bounced")}
+
+    def narrow(self, rows: Any, choice: str) -> Any:
+        # With `in`, every version of Django spells it so that SQLite uses the index.
+        return rows.filter(accepted__in=[choice == "accepted"])
+
+
+class AccountFilter(admin.SimpleListFilter):
+    """It is shown only on a list that an account's page has linked to."""
+
+    title = gettext_lazy("account")
+    parameter_name = "account"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        return [(name, name)] if (name := self.value()) else []
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        return queryset.filter(pk__in=Crossing.objects.filter(account_name=self.value()).values("pk"))
 
 
 class _BulkActions(Counted):
@@ -62,6 +90,9 @@ class _OfferedAdmin(WholeValueSearch, Reviewed, _BulkActions):
     csv_payload_fields = ["offer", "verdict"]
     offered = time_column("offered_at", gettext_lazy("first offered"))
 
+    def matches(self, term: str) -> list[QuerySet[Any]]:
+        return [*super().matches(term), self.keys(in_any_case("guid", term))]
+
     def why(self, row: Any) -> str:
         """Why an undecided row, or an order's verdict, is not moving."""
         return self.because(*reasons.of_row(row))
@@ -71,6 +102,8 @@ class _OfferedAdmin(WholeValueSearch, Reviewed, _BulkActions):
 
     @admin.display(description=gettext_lazy("state"))
     def state_badge(self, row: Crossing | Order) -> str:
+        if isinstance(row, Order) and row.state == Order.State.ANSWERED and not row.accepted:
+            return badge("quiet", _("Duplicate") if row.is_duplicate else _("Bounced"))
         return badge(_TONES.get(row.state, "warn"), row.get_state_display())
 
     @admin.display(description=gettext_lazy("state"))
@@ -87,6 +120,7 @@ class _OfferedAdmin(WholeValueSearch, Reviewed, _BulkActions):
 
 class CrossingAdmin(_OfferedAdmin):
     list_display = ["guid", "state_cell", "sum", "kind", "account_name", "offered"]
+    list_filter = [*_OfferedAdmin.list_filter, AccountFilter]
     list_select_related = ["remote", "message__remote", "original__remote"]
     search_fields = ["guid", "account_name", "correlation_id"]
     search_help_text = gettext_lazy("A whole guid, account or correlation id.")
@@ -156,7 +190,7 @@ class CrossingAdmin(_OfferedAdmin):
         said = list(dict.fromkeys(flags.values()))
         more = [_("There are %s more.") % (len(said) - _FLAGS_SHOWN)] if len(said) > _FLAGS_SHOWN else []
         effect = " ".join(
-            [*said[:_FLAGS_SHOWN], *more, _("A crossing is flagged again if the remote repeats the offer.")]
+            [*said[:_FLAGS_SHOWN], *more, _("One that is offered on other terms again is flagged again.")]
         )
         change = partial(actions.dismiss_shown, flags=flags)
         return self.confirm_change(
@@ -187,13 +221,29 @@ class CrossingAdmin(_OfferedAdmin):
 
 
 class OrderAdmin(_OfferedAdmin):
-    list_display = ["guid", "state_cell", "status", "remote", "offered"]
+    list_display = ["guid", "state_cell", "status", "buyer", "remote", "offered"]
+    list_filter = [AttentionFilter, OutcomeFilter, "state", "remote", "offered_at"]
     list_select_related = ["remote", "original__remote"]
-    search_help_text = gettext_lazy("A whole guid or correlation id.")
+    search_help_text = gettext_lazy("A whole guid, buyer, account or correlation id.")
     empty_text = gettext_lazy("No remote has offered an order yet.")
-    csv_fields = ["guid", "remote", "state", "status", "accepted", "last_error", "offered_at", "decided_at"]
+    csv_fields = [
+        "guid",
+        "remote",
+        "state",
+        "buyer",
+        "status",
+        "accepted",
+        "detail",
+        "last_error",
+        "offered_at",
+        "decided_at",
+    ]
     actions = ["approve", "decline", "retry"]
-    fields = ["state_badge", "remote", "guid", "status", "accepted"]
+    fields = ["state_badge", "remote", "guid", "buyer", "status", "accepted"]
+
+    def matches(self, term: str) -> list[QuerySet[Any]]:
+        charged = Entry.objects.filter(account__name=term, account__system=False).values("transfer__order")
+        return [*super().matches(term), self.keys(in_any_case("buyer", term)), charged]
 
     def why(self, row: Order) -> str:
         if row.state == Order.State.REVIEW:
@@ -201,7 +251,7 @@ class OrderAdmin(_OfferedAdmin):
         if row.state in {Order.State.OFFERED, Order.State.DECIDED}:
             return super().why(row)
         repeated = _("Its handler did not run. It got the verdict of another remote's order.")
-        return self.because(repeated, row.original) if row.is_duplicate else ""
+        return self.because(repeated, row.original) if row.is_duplicate else row.detail
 
     def row_context(self, request: HttpRequest, row: Order) -> dict[str, Any]:
         transfers = row.transfers.select_related("payer", "payee").order_by("pk")
@@ -235,7 +285,18 @@ class FeedAdmin(Page):
 
     @admin.display(description=gettext_lazy("state"))
     def health(self, feed: Feed) -> str:
-        return badge("bad", _("Failing")) if feed.last_error else badge("good", _("Answering"))
+        source = (CrossingPolls().sources() | OrderPolls().sources()).get((feed.remote.name, feed.path))
+        if stopped := reasons.of_remote(feed.remote):
+            return state_cell(badge("quiet", _("Not polled")), stopped)
+        if source is None:
+            return state_cell(badge("quiet", _("Not polled")), _("No setting or order handler names it any more."))
+        if feed.last_error:
+            return badge("bad", _("Failing"))
+        if feed.remote.is_waiting:
+            return state_cell(badge("warn", _("Waiting")), reasons.of_row(feed)[0])
+        if feed.polled_at is None or (feed.due_at and feed.due_at < from_now(-_POLL_OVERDUE)):
+            return badge("warn", _("Not polled lately"))
+        return badge("good", _("Answering"))
 
 
 class BadRowAdmin(_BulkActions):

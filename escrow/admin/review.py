@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from django.contrib import admin, messages
+from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.utils.html import format_html, format_html_join
@@ -16,8 +17,11 @@ from escrow.kinds.crossings import why_unpolled
 from escrow.models import Crossing, Order
 from escrow.orders import refusal_for, repeats_original
 from escrow.values import to_units
-from outbox.admin.base import Page, permission
+from outbox.admin.base import TIMELINE, Page, permission
 from outbox.admin.display import grouped
+from outbox.core.times import moment
+from outbox.errors import OutboxError
+from outbox.models import AuditEntry
 
 
 class Changed(Exception):
@@ -31,6 +35,8 @@ class Counted(Page):
         return lambda count: text % f"{grouped(count)} {names[count != 1]}"
 
     def changed(self, count: int) -> str:
+        if not count:
+            raise OutboxError(_("Nothing was done: someone else, or a worker, has dealt with it meanwhile."))
         return ngettext("%s was changed.", "%s were changed.", count) % grouped(count)
 
     has_review_permission = permission("review_crossing")
@@ -74,6 +80,18 @@ def _if_declined(row: Crossing | Order) -> list[str]:
     return [_("The remote is told that it is declined.")]
 
 
+def _why_not_in_review(row: Crossing | Order) -> str:
+    facts = {"guid": row.guid, "state": row.get_state_display()}
+    last = AuditEntry.objects.about(row).filter(action__in=["approved", "declined"]).order_by("pk").last()
+    if last is None:
+        return _("%(guid)s is not in review. Its state is: %(state)s.") % facts
+    approved = _("%(actor)s approved %(guid)s first, at %(time)s. Its state is: %(state)s.")
+    declined = _("%(actor)s declined %(guid)s first, at %(time)s. Its state is: %(state)s.")
+    return (approved if last.action == "approved" else declined) % (
+        facts | {"actor": last.actor, "time": moment(last.at)}
+    )
+
+
 class Reviewed(Counted):
     def _review(
         self,
@@ -83,20 +101,28 @@ class Reviewed(Counted):
         question: str,
         outcome: Callable[[Any], list[str]],
         effect: str,
+        done: str,
     ) -> HttpResponse | None:
         if request.POST.get("select_across") == "1":
             text = _("Choose each %s that you have reviewed.") % self.opts.verbose_name
             self.message_user(request, text, messages.ERROR)
             return None
+        decided: list[int] = vars(request).setdefault("escrow_decided", [])
         waiting = rows.filter(state="review")
         seen = list(waiting.select_related("remote", "original__remote").order_by("pk"))
 
+        # The list's filter may no longer match a row that has left review, so the chosen keys are used.
+        chosen = self.model._default_manager.filter(pk__in=request.POST.getlist(ACTION_CHECKBOX_NAME)[:TIMELINE])
+        for gone in chosen.exclude(state="review").exclude(pk__in=decided).order_by("pk"):
+            self.message_user(request, _why_not_in_review(gone), messages.WARNING)
+
         def act(reason: str) -> str:
-            count = sum(decide(row, actor=request.user, reason=reason) for row in seen)
-            if count == len(seen):
-                return self.changed(count)
-            if count:
-                self.message_user(request, self.changed(count), messages.SUCCESS)
+            mine = [row.pk for row in seen if decide(row, actor=request.user, reason=reason)]
+            if len(mine) == len(seen):
+                return self.question(done)(len(mine))
+            if mine:
+                self.message_user(request, self.question(done)(len(mine)), messages.SUCCESS)
+            decided.extend(mine)
             raise Changed
 
         def line(row: Crossing | Order) -> tuple[object, ...]:
@@ -114,16 +140,16 @@ class Reviewed(Counted):
                 shown=[actions.under_review(row) for row in seen],
             )
         except Changed:
-            return self._review(request, rows, decide, question, outcome, effect)
+            return self._review(request, rows, decide, question, outcome, effect, done)
 
     @admin.action(description=gettext_lazy("Approve"), permissions=["review"])
     def approve(self, request: HttpRequest, rows: QuerySet[Any]) -> HttpResponse | None:
         effect = _("Each is claimed again, and money moves only if the remote still has it on these terms.")
         if self.model is Order:
             effect = _("A handler runs only if the remote still offers the order.")
-        return self._review(request, rows, api.approve, _("Approve %s?"), _if_approved, effect)
+        return self._review(request, rows, api.approve, _("Approve %s?"), _if_approved, effect, _("Approved %s."))
 
     @admin.action(description=gettext_lazy("Decline"), permissions=["review"])
     def decline(self, request: HttpRequest, rows: QuerySet[Any]) -> HttpResponse | None:
         effect = _("No money moves. This cannot be undone.")
-        return self._review(request, rows, api.decline, _("Decline %s?"), _if_declined, effect)
+        return self._review(request, rows, api.decline, _("Decline %s?"), _if_declined, effect, _("Declined %s."))

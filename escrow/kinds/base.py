@@ -6,13 +6,15 @@ from typing import Any, TypeVar
 from django.db import transaction
 from django.utils.translation import gettext as _
 
+from escrow import locks
 from escrow.models import Crossing, Order
-from outbox.core import clock, db, log, sql
+from outbox.core import clock, log, sql
 from outbox.core.backoff import Backoff
 from outbox.core.leases import copy_of_row, write
 from outbox.core.outcomes import Done, Refused, Retry, Wait
 from outbox.core.text import internal_error
 from outbox.engine import reasons
+from outbox.engine.judging import FREE_RETRY
 from outbox.engine.kinds import Kind, Reason, Try, Turn
 
 Row = TypeVar("Row", Crossing, Order)
@@ -49,11 +51,15 @@ class OfferedWork(Kind[Row]):
                     changed = copy_of_row(row)
                     each.counted_as = self.record_success(changed, each.result.data)
                 row = changed
-            except db.UNAVAILABLE:
-                raise
             except Exception as error:
-                log.exception("escrow.row_failed", remote=turn.remote.name, guid=row.guid)
-                each.outcome = Retry(error=internal_error(error), delay=self.retry.delay(row.attempts))
+                if transaction.get_rollback():
+                    # Even the savepoint could not be rolled back, so the connection is lost.
+                    raise
+                if locks.is_busy(error):
+                    each.outcome = Wait(error=locks.BUSY, delay=FREE_RETRY)
+                else:
+                    log.exception("escrow.row_failed", remote=turn.remote.name, guid=row.guid)
+                    each.outcome = Retry(error=internal_error(error), delay=self.retry.delay(row.attempts))
         changes = row.outcome_changes(each.outcome, clock.now())
         if isinstance(each.outcome, Done):
             write(row, **changes, attempts=0)

@@ -1,35 +1,44 @@
 """Claiming a crossing. The turn that records the claim's reply also decides the crossing."""
 
+import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 
+from django.db import OperationalError
 from django.utils.translation import gettext as _
 
-from escrow import crossings, queues, wire
+from escrow import accounts, crossings, locks, queues, wire
 from escrow.crossings import Claim
 from escrow.kinds.base import OfferedWork, is_interrupted, wait_for_offer
 from escrow.models import Crossing
 from escrow.options import options
-from outbox.core import sql
+from outbox.core import db, sql
+from outbox.core.connections import borrow
 from outbox.core.leases import write
 from outbox.core.schema import setting_name
 from outbox.core.text import storable
 from outbox.engine import reasons
 from outbox.engine.kinds import Reason, Try, Turn, register
 from outbox.engine.results import Failure, Result, result_of
-from outbox.models import Remote
+from outbox.remotes import lookup
 from outbox.transport.client import Client
 from outbox.transport.reply import BadReply
 
 State = Crossing.State
+# Seconds that a decision waits for a lock: in a turn, which has the remote's lock, and on a thread, which has none.
+BRIEF_WAIT, LONG_WAIT = 0.005, 2.0
+# Only one thread waits at a time, so that locked accounts cannot take all of the worker's connections.
+_waiter = threading.Lock()
+# What a buy-in is counted as if it was claimed only to learn whether the remote is up.
+_HELD_BACK = "deferred"
 
 
 @register
 class Crossings(OfferedWork[Crossing]):
-    """Lock order: the ledger, the remote, its crossings, then their verdicts' messages.
+    """A turn locks the remote, its crossings, and then for each decision the guid, the account and the wallet's rows.
 
-    The application may keep the ledger locked for long. Waiting for it first leaves the remote free for other work.
+    The application may keep an account locked for long. Its crossing then keeps its place, and is claimed again.
     """
 
     name, model, job = "crossings", Crossing, crossings.POLL
@@ -46,10 +55,6 @@ class Crossings(OfferedWork[Crossing]):
         )
         return {pk: at for pk, stored in rows if (at := sql.moment(stored))}
 
-    def lock(self, remote: int) -> Remote:
-        crossings.lock_ledger()
-        return super().lock(remote)
-
     def select(self, turn: Turn, limit: int) -> list[Crossing]:
         if turn.remote.name not in options().remotes:
             return []
@@ -60,17 +65,24 @@ class Crossings(OfferedWork[Crossing]):
     def perform(self, crossing: Crossing, client: Client) -> Result:
         reply = client.call(options().claim_path, wire.dumps({"guid": crossing.guid}).encode())
         result = result_of(reply)
+        if result.failure:
+            return result
         try:
-            return result if result.failure else replace(result, data=Claim.read(crossing.guid, reply))
+            claim = Claim.read(crossing.guid, reply)
         except BadReply as problem:
             return replace(result, failure=Failure.REJECTED, error=storable(str(problem), 300))
+        may_wait = crossing.last_error == locks.BUSY and crossing.remote.config.concurrency > 1
+        return replace(result, data=_record_when_free(crossing, claim) if may_wait else claim)
 
     def apply(self, turn: Turn, tries: Sequence[Try[Crossing]]) -> None:
-        super().apply(turn, tries)
-        queues.advance(turn.remote.pk, (each.row.account_name for each in tries if each.is_leased and each.row.queued))
+        with locks.timeout(BRIEF_WAIT):
+            super().apply(turn, tries)
+        leased = [each for each in tries if each.is_leased]
+        queues.rejoin(each.row.pk for each in leased if each.counted_as == _HELD_BACK)
+        queues.advance(turn.remote.pk, (each.row.account_name for each in leased))
 
-    def record_success(self, crossing: Crossing, claim: Claim) -> str:
-        return crossings.record_claim(crossing, claim)
+    def record_success(self, crossing: Crossing, claim: Claim | str) -> str:
+        return claim if isinstance(claim, str) else _record(crossing, claim)
 
     def record_failure(self, crossing: Crossing, each: Try[Crossing]) -> None:
         if crossing.state == State.CLOSED:
@@ -92,11 +104,41 @@ class Crossings(OfferedWork[Crossing]):
         return super().blocked_by(crossing)
 
 
+def _record(crossing: Crossing, claim: Claim) -> str:
+    if claim.terms and queues.awaits_cash_out(crossing):
+        return _HELD_BACK
+    return crossings.record_claim(crossing, claim)
+
+
+def _record_when_free(crossing: Crossing, claim: Claim) -> Claim | str:
+    """Queue for the account's lock, which brief waits never get if it is always in demand, and then record the claim.
+
+    Returns the name to count it under, or the claim if that is still for the turn to record.
+    """
+    if claim.terms is None or not _waiter.acquire(blocking=False):
+        return claim
+    try:
+        with borrow(), db.write_transaction():
+            with locks.timeout(LONG_WAIT):
+                accounts.lock_existing(claim.terms.account_name)
+                remote = lookup.lock(crossing.remote_id)
+            with locks.timeout(BRIEF_WAIT):
+                for row in sql.take(Crossing, "WHERE id = %s AND lease = %s", [crossing.pk, crossing.lease]):
+                    row.remote = remote
+                    return _record(row, claim)
+    except OperationalError as error:
+        if not locks.is_busy(error):
+            raise
+    finally:
+        _waiter.release()
+    return claim
+
+
 def _keeps_its_place(each: Try[Crossing]) -> bool:
     """Any other failure may be the crossing's own, so its account's later crossings go first."""
     if each.result.retry_after is not None:
         return not getattr(each.outcome, "delay", 0)
-    return each.result.failure in {Failure.LOCAL, Failure.LOST}
+    return each.result.failure in {Failure.LOCAL, Failure.LOST} or each.outcome.error == locks.BUSY
 
 
 def why_unpolled(crossing: Crossing) -> str:

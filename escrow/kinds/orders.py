@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 from datetime import datetime
 
+from django.db import OperationalError
 from django.db.models import Exists, F, Q
 
-from escrow import orders
+from escrow import locks, orders
+from escrow.errors import UnknownAccount
 from escrow.kinds.base import OfferedWork, is_interrupted, wait_for_offer
 from escrow.models import Order
 from escrow.models.offers import OrderQuerySet
 from outbox.core import clock, db
 from outbox.core.connections import borrow
 from outbox.core.leases import from_now, write
+from outbox.core.text import storable
 from outbox.engine.kinds import Try, Turn, register
 from outbox.engine.results import Failure, Result, result_of
 from outbox.models import Remote
@@ -19,11 +22,13 @@ from outbox.transport.client import Client
 
 State = Order.State
 _NOT_SENT = Result(failure=Failure.LOCAL, error="It was not sent")
+# Seconds that a handler waits for a lock, before it is undone and the orders behind it go first.
+LOCK_WAIT = 0.5
 
 
 @register
 class Orders(OfferedWork[Order]):
-    """Lock order: the remote, then its orders. A handler's transaction locks its order, then the ledger."""
+    """Lock order: the remote, then its orders. A handler's transaction locks its order, its guid, then accounts."""
 
     name, model, job = "orders", Order, orders.ORDERS
     retry = orders.BACKOFF
@@ -52,16 +57,29 @@ class Orders(OfferedWork[Order]):
 
     def perform(self, task: tuple[Order, orders.Handler], client: Client) -> Result:
         order, handler = task
+        try:
+            if not self._decide(order, handler):
+                return _NOT_SENT
+        except UnknownAccount as error:
+            return Result(failure=Failure.INTERNAL, error=storable(str(error), 300))
+        except OperationalError as error:
+            if not locks.is_busy(error):
+                raise
+            return Result(failure=Failure.LOCAL, error="Another transaction has locked a row that its handler needs")
+        return result_of(client.call(handler.claim_path, bytes(order.verdict or b"")))
+
+    def _decide(self, order: Order, handler: orders.Handler) -> bool:
+        """Run the handler, unless it has run. Returns whether there is a verdict for this worker to send."""
         with borrow(), db.write_transaction():
             if not Order.objects.still_leased([order]):
-                return _NOT_SENT
+                return False
             if order.verdict is None:
                 if orders.send_to_review(order):
-                    return _NOT_SENT
-                handler.decide(order)
+                    return False
+                with locks.timeout(LOCK_WAIT):
+                    handler.decide(order)
             # The lease may have ended while the handler ran, but the row's lock kept other workers away.
-            order.renew(self.lease_seconds(order.remote))
-        return result_of(client.call(handler.claim_path, bytes(order.verdict or b"")))
+            return order.renew(self.lease_seconds(order.remote))
 
     def record_success(self, order: Order, data: None) -> str:
         write(order, state=State.ANSWERED, rest_until=None)

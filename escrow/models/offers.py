@@ -1,11 +1,14 @@
 """What remotes offer us, and where we poll for it."""
 
+import json
 from datetime import datetime
 from decimal import Decimal
 from typing import ClassVar, Self
 
 from django.db import models
-from django.db.models import Q
+from django.db.models import Q, Value
+from django.db.models.functions import Lower
+from django.db.models.lookups import Exact
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
@@ -13,6 +16,7 @@ from escrow.models.ledger import Transfer
 from escrow.values import MAX_NAME_LENGTH, to_units
 from outbox.core.leases import Changes, Leased, LeasedQuerySet, Owed, OwedQuerySet
 from outbox.core.outcomes import Outcome
+from outbox.core.text import storable
 from outbox.models import Message, Remote
 from outbox.transport.urls import MAX_LENGTH, without_query
 
@@ -88,6 +92,11 @@ class Offered(Owed):
 
     class Meta:
         abstract = True
+
+
+def in_any_case(field: str, text: str) -> Q:
+    """Unlike `iexact`, it uses the index of the field's lower case."""
+    return Q(Exact(Lower(field), Lower(Value(text))))
 
 
 def _list_indexes(table: str) -> list[models.Index]:
@@ -187,6 +196,7 @@ class Crossing(Offered):
             models.Index(name="escrow_crossing_queued", fields=["queued", "remote", "account_name", "id"]),
             models.Index(name="escrow_crossing_flagged", fields=["id"], condition=_FLAGGED),
             models.Index(name="escrow_crossing_account", fields=["account_name"]),
+            models.Index(Lower("guid"), name="escrow_crossing_any_case"),
             _original_index("escrow_crossing"),
             *_list_indexes("escrow_crossing"),
         ]
@@ -254,6 +264,8 @@ class Order(Offered):
     state = models.CharField(_("state"), max_length=16, choices=State, default=State.OFFERED)
     # An order with the same guid that was decided under another remote, which may be the same service.
     original = models.ForeignKey("self", models.PROTECT, null=True, related_name="+", db_index=False)
+    # As the offer names them, for staff to search by.
+    buyer = models.CharField(_("buyer"), max_length=MAX_NAME_LENGTH, blank=True, db_default="", default="")
     # The handler's verdict.
     accepted = models.BooleanField(_("accepted"), null=True)
     status = models.CharField(_("status"), max_length=MAX_NAME_LENGTH, blank=True)
@@ -267,6 +279,10 @@ class Order(Offered):
         permissions = [("retry_order", "Can retry order")]
         indexes = [
             models.Index(name="escrow_order_due", fields=["remote", "due_at"], condition=Q(due_at__isnull=False)),
+            models.Index(Lower("guid"), name="escrow_order_any_case"),
+            models.Index(Lower("buyer"), name="escrow_order_buyer"),
+            models.Index(name="escrow_order_by_outcome", fields=["accepted", "offered_at", "id"]),
+            models.Index(name="escrow_order_remote_outcome", fields=["accepted", "remote", "offered_at", "id"]),
             _original_index("escrow_order"),
             *_list_indexes("escrow_order"),
         ]
@@ -291,6 +307,14 @@ class Order(Offered):
 
     def __str__(self) -> str:
         return self.guid
+
+    @property
+    def detail(self) -> str:
+        """What the remote is told beside the status."""
+        try:
+            return storable(str(json.loads(bytes(self.verdict or b""))["detail"]))
+        except (KeyError, TypeError, ValueError):
+            return ""
 
     @property
     def is_duplicate(self) -> bool:

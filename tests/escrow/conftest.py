@@ -2,6 +2,7 @@ import pytest
 
 from escrow.testing import Casino, assert_reconciles
 from outbox.testing import Receiver
+from tests.escrow import purses
 
 
 class Remote(Casino):
@@ -29,3 +30,17 @@ def casino(transactional_db, declare, settings):
         settings.ESCROW = {"REMOTES": ["casino"]}
         yield remote
     assert_reconciles()
+
+
+@pytest.fixture
+def host_wallet(casino, settings):
+    """The application keeps balances in a table of its own, where ada, bob and cy have nothing."""
+    purses.create_tables("ada", "bob", "cy")
+    settings.ESCROW |= {"WALLET": "tests.escrow.purses.Purses"}
+    yield purses
+    purses.drop_tables()
+
+
+@pytest.fixture(params=["built-in", "host"])
+def any_wallet(request, casino):
+    return request.getfixturevalue("host_wallet") if request.param == "host" else None

@@ -1,6 +1,5 @@
 import logging
 import re
-from contextlib import ExitStack
 from datetime import timedelta
 from decimal import Decimal
 
@@ -358,21 +357,17 @@ def test_a_value_that_is_hard_to_parse_costs_no_other_row(casino, poison):
     assert (api.balance(ADA), BadRow.objects.count()) == (5, 1)
 
 
-@pytest.mark.only_on("postgres")
-def test_a_decision_keeps_its_place_in_the_queue_for_a_busy_ledger(casino):
-    def longest_wait():
-        query = "SELECT count(*) FROM pg_locks WHERE NOT granted AND clock_timestamp() - waitstart > '0.3 s'"
-        with connection.cursor() as cursor:
-            cursor.execute(query)
-            return cursor.fetchone()[0]
-
-    fund(1)
-    casino.offer("cashout", ADA, 5)
-    with ExitStack() as later, transaction.atomic():
-        fund(1)
-        later.enter_context(in_background(poll))
-        until(longest_wait, 10)
-    assert api.balance(ADA) == 7
+def test_a_crossing_that_a_claim_closed_rejoins_its_accounts_queue_when_it_returns(casino):
+    casino.offer("cashout", ADA, 5, guid="g")
+    casino.instead["claim"] = Response(body={"guid": "g", "state": "expired"})
+    drain()
+    buyin, gate = casino.offer("buyin", ADA, 5), Gate(casino)
+    other = casino.offer("cashout", "@bob:x", 1)
+    casino.instead["claim"] = lambda request: (gate(request) if request.json()["guid"] == "g" else casino)(request)
+    with in_background(drain), gate:
+        until(Crossing.objects.filter(guid=other, state="settled").exists, 10)
+        assert Crossing.objects.filter(guid=buyin, state="offered", lease=None).exists()
+    assert casino.verdicts[buyin] == [{"guid": buyin, "ok": True, "balance_after": 0}]
 
 
 @pytest.mark.only_on("sqlite")

@@ -1,8 +1,10 @@
 import decimal
+import json
 from decimal import Decimal
 from functools import partial
 
 import pytest
+from django.core import serializers
 from django.db import IntegrityError, NotSupportedError, transaction
 from django.db.models import ProtectedError, Sum
 
@@ -15,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("transactional_db")
 
 
 def test_an_account_appears_on_first_use_and_all_balances_sum_to_zero():
-    assert (api.balance("ada"), Account.objects.count()) == (0, 0)
+    assert (api.balance("ada"), Account.objects.filter(system=False).count()) == (0, 0)
     api.credit("ada", Decimal("10.50"), external_id="a", reason="wages")
     transfer = api.debit("ada", 3, external_id="b")
     assert (str(api.balance("ada")), str(transfer.amount), str(transfer.balance_after)) == ("7.50", "3.00", "7.50")
@@ -49,7 +51,7 @@ def test_an_account_appears_on_first_use_and_all_balances_sum_to_zero():
 def test_a_bad_transfer_is_refused_by_cause(move, arguments, cause):
     with pytest.raises(api.InvalidTransfer, match=cause):
         move(**{"account": "ada", "amount": 1, "external_id": "a"} | arguments)
-    assert not Account.objects.exists()
+    assert not Account.objects.filter(system=False).exists()
 
 
 def test_amounts_are_exact_whatever_the_callers_decimal_context():
@@ -116,12 +118,24 @@ def test_racing_debits_do_not_overdraw():
     assert (sum(race(*(partial(spend, number) for number in range(8)))), api.balance("ada")) == (3, 10)
 
 
-def test_transactions_that_take_accounts_in_opposite_orders_do_not_deadlock():
-    def pay(payer, payee, number):
-        for turn in range(5):
-            with transaction.atomic():
-                api.debit(payer, 1, external_id=f"{number} {turn} out", floor=-100)
-                api.credit(payee, 1, external_id=f"{number} {turn} in")
+def test_a_transfer_is_one_row_between_two_accounts(any_wallet):
+    api.credit("bob", 10, external_id="a")
+    moved = api.transfer("bob", "ada", 4, external_id="t", reason="A debt")
+    assert api.transfer("bob", "ada", 4, external_id="t") == moved
+    assert (str(moved.payer), str(moved.payee), moved.balance_after, Transfer.objects.count()) == ("bob", "ada", 6, 2)
+    for error, arguments, external_id in [
+        (api.TransferConflict, ("ada", "bob", 4), "t"),
+        (api.InsufficientFunds, ("bob", "ada", 7), "u"),
+        (api.InvalidTransfer, ("bob", "bob", 1), "u"),
+    ]:
+        with pytest.raises(error):
+            api.transfer(*arguments, external_id=external_id)
+    api.transfer("bob", "ada", 7, external_id="u", floor=-1)
+    assert (api.balance("ada"), api.balance("bob")) == (11, -1)
 
-    race(*(partial(pay, *["ada", "bob"][:: 1 if number % 2 else -1], number) for number in range(8)))
-    assert (api.balance("ada"), api.balance("bob"), Transfer.objects.count()) == (0, 0, 80)
+
+def test_a_dump_loads_over_the_account_that_migrate_opened():
+    [outside] = json.loads(serializers.serialize("json", Account.objects.all()))
+    for row in serializers.deserialize("json", json.dumps([outside | {"pk": 7}])):
+        row.save()
+    assert api.credit("ada", 1, external_id="a").payer_id == 7

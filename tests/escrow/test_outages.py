@@ -1,22 +1,16 @@
 """Polls, claims and orders when one path of the remote is down and another is not."""
 
-from contextlib import ExitStack
-
 import pytest
-from django.db import connection, transaction
 
-from escrow import api, jobs, panel
+from escrow import api, panel
 from escrow.fakes import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from escrow.models import Crossing, Feed, Order
-from outbox import api as outbox
 from outbox import signals
-from outbox.core.budget import Budget
 from outbox.models import Attempt
 from outbox.monitoring import metrics
 from outbox.testing import Response, drain
-from tests.support.helpers import emit_numbers, in_background, remote
+from tests.support.helpers import emit_numbers, remote
 from tests.support.pages import page
-from tests.support.processes import until
 
 PATHS = {"pending_path": ORDERS_PENDING_PATH, "claim_path": ORDERS_CLAIM_PATH}
 
@@ -47,10 +41,11 @@ def test_a_dead_remote_is_down_is_polled_at_its_usual_pace_and_is_served_as_it_r
     assert (len(casino.verdicts[guid]), remote("casino").is_down) == (1, False)
 
 
-def test_a_tick_does_not_override_retry_after(casino, ticks):
-    casino.instead["pending"] = Response(429, headers={"Retry-After": "20"})
+def test_a_tick_does_not_override_retry_after(casino, ticks, clock):
+    casino.instead["pending"] = Response(429, headers={"Retry-After": "200"})
     ticks(7)
     assert len(casino.sent_to("pending")) == 1
+    clock.shift(180)
     ticks(1)
     assert len(casino.sent_to("pending")) == 2
 
@@ -81,6 +76,28 @@ def test_a_cash_out_that_alone_looks_like_an_outage_lets_its_buy_in_by_as_other_
         casino.offer("cashout", "bob", 1), casino.offer("cashout", "bob", 1)
         ticks(1)
     assert (api.balance("bob"), casino.verdicts[buyin][0]["reason"]) == (12, "insufficient_funds")
+
+
+def test_on_a_quiet_remote_a_cash_out_that_alone_draws_503_lets_its_buy_in_by(casino, ticks):
+    api.credit("ada", 5, external_id="a")
+    bad, buyin = casino.offer("cashout", "ada", 5), casino.offer("buyin", "ada", 5)
+    casino.instead["claim"] = lambda request: 503 if request.json()["guid"] == bad else casino(request)
+    ticks(10)
+    assert (casino.verdicts[buyin][0]["ok"], Crossing.objects.get(guid=bad).attempts >= 3) == (True, True)
+
+
+def test_a_buy_in_that_is_the_first_claim_to_succeed_after_an_outage_still_waits_for_its_cash_out(casino, ticks):
+    cashout, buyin = casino.offer("cashout", "ada", 5), casino.offer("buyin", "ada", 5)
+    casino.instead["claim"] = 503
+    ticks(6)
+
+    def claim(request):
+        is_back = casino.crossings[buyin]["state"] == "claimed" or request.json()["guid"] == buyin
+        return casino(request) if is_back else 503
+
+    casino.instead["claim"] = claim
+    ticks(4)
+    assert [casino.verdicts[guid][0]["balance_after"] for guid in (cashout, buyin)] == [5, 0]
 
 
 def test_a_crossing_that_is_withdrawn_during_an_outage_is_closed_and_the_breaker_with_it(casino, ticks):
@@ -120,24 +137,3 @@ def test_the_query_of_a_polled_path_is_never_shown(casino, settings, client, roo
     logged = [vars(record) for record in caplog.records]
     pages = [page(client, f"/office/{name}/") for name in ("escrow/feed", "escrow/badrow", "outbox/attempt")]
     assert (len(logged), "sesame" in str([Feed.objects.get(), logged, pages, *Attempt.objects.values()])) == (2, False)
-
-
-@pytest.mark.only_on("postgres")
-def test_a_crossing_that_waits_for_the_ledger_does_not_stop_its_remotes_messages(casino):
-    def waiters():
-        with connection.cursor() as cursor:
-            cursor.execute(
-                "SELECT count(*) FROM pg_locks WHERE NOT granted AND clock_timestamp() - waitstart > '0.3 s'"
-            )
-            return cursor.fetchone()[0]
-
-    api.credit("ada", 1, external_id="a")
-    casino.offer("cashout", "ada", 5)
-    emit_numbers(1, remote="casino")
-    with ExitStack() as later, transaction.atomic():
-        api.credit("ada", 1, external_id="b")
-        later.enter_context(in_background(lambda: jobs.run_crossings(Budget(30))))
-        until(waiters, 10)
-        later.enter_context(in_background(outbox.flush))
-        until(lambda: casino.sent_to("/hook"), 10)
-    assert api.balance("ada") == 7

@@ -2,6 +2,7 @@
 
 import json
 import random
+from contextlib import suppress
 
 import pytest
 from django.db.models import Sum
@@ -10,6 +11,7 @@ from escrow import api
 from escrow.fakes import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from escrow.models import Account, Crossing, Entry, Order
 from outbox import api as outbox
+from outbox.core.leases import from_now
 from outbox.engine import executor
 from outbox.models import Message
 from outbox.testing import Response, drain
@@ -35,13 +37,13 @@ def place(ticket):
     return api.Verdict("placed")
 
 
-@pytest.mark.parametrize("seed", shared_out(range(4)))
-def test_what_the_remote_was_told_is_what_the_ledger_did(casino, settings, clock, monkeypatch, seed):
+@pytest.mark.parametrize("seed", shared_out(range(2)))
+def test_what_the_remote_was_told_is_what_the_ledger_did(casino, any_wallet, settings, clock, monkeypatch, seed):
     settings.ESCROW |= {"BUYIN_FLOOR": FLOOR}
     paths = {"pending_path": ORDERS_PENDING_PATH, "claim_path": ORDERS_CLAIM_PATH}
     api.order_handler("casino", **paths, accepts=["placed"], refusals=["bounced"], interval=5)(place)
     chance, network = random.Random(seed), random.Random(-seed)
-    topped_up = dict.fromkeys(USERS, 0)
+    topped_up, holds = dict.fromkeys(USERS, 0), []
 
     def unreliable(request):
         fault = network.random()
@@ -54,6 +56,25 @@ def test_what_the_remote_was_told_is_what_the_ledger_did(casino, settings, clock
         user, amount = chance.choice(USERS), chance.randrange(1, 60)
         api.credit(user, amount, external_id=str(chance.random()))
         topped_up[user] += amount
+
+    def pay():
+        (payer, payee), amount = chance.sample(USERS, 2), chance.randrange(1, 40)
+        with suppress(api.InsufficientFunds):
+            api.transfer(payer, payee, amount, external_id=str(chance.random()))
+            topped_up[payer] -= amount
+            topped_up[payee] += amount
+
+    def reserve():
+        with suppress(api.InsufficientFunds):
+            terms = {"external_id": str(chance.random()), "expires_in": chance.choice([20, 2000])}
+            holds.append(api.reserve(chance.choice(USERS), chance.randrange(2, 40), **terms))
+
+    def end_hold():
+        if holds and (hold := holds.pop(chance.randrange(len(holds)))).expires_at > from_now(10):
+            if chance.random() < 0.7:
+                topped_up[hold.account.name] -= api.capture(hold, chance.choice([None, 1])).amount
+            else:
+                assert api.release(hold)
 
     def repeat(rows, member):
         if rows:
@@ -77,6 +98,8 @@ def test_what_the_remote_was_told_is_what_the_ledger_did(casino, settings, clock
         lambda: repeat(casino.orders, "status"),
         *[lambda: clock.shift(chance.choice([3, 30, 400]))] * 2,
         top_up,
+        lambda: chance.choice([pay, reserve, reserve, end_hold, end_hold])(),
+        lambda: chance.choice([pay, reserve, end_hold])(),
         drain,
         drain,
         crash,
@@ -85,6 +108,7 @@ def test_what_the_remote_was_told_is_what_the_ledger_did(casino, settings, clock
     for _ in range(150):
         chance.choice(moves)()
         assert not Account.objects.aggregate(total=Sum("cents"))["total"]
+        assert min(map(api.available, USERS)) >= FLOOR
     casino.server.default = casino
     for _ in range(5):
         clock.shift(4000)
@@ -102,3 +126,5 @@ def test_what_the_remote_was_told_is_what_the_ledger_did(casino, settings, clock
     for guid, row in casino.orders.items():
         expected[row["buyer"]] -= row["fee"] * (casino.verdicts[guid][0]["status"] == "placed")
     assert {user: api.balance(user) for user in USERS} == expected
+    if any_wallet:
+        assert len(any_wallet.moves()) == Entry.objects.filter(account__system=False).count()

@@ -4,9 +4,12 @@ from typing import Any
 
 from django.core.management.base import CommandError
 
-from escrow import api
+from escrow import api, wallets
 from escrow.crossings import Terms
+from escrow.management.recover_command import recover
 from escrow.models import Account, Crossing
+from escrow.models.offers import in_any_case
+from escrow.options import options as escrow_options
 from escrow.reconcile import mismatches
 from escrow.values import read_amount
 from outbox.core.parsing import trimmed
@@ -33,19 +36,26 @@ class Command(Subcommands):
         parser.add_argument("--debt", action="store_true", help="let it leave the account below zero")
         arguments.add_reason(parser, required=True)
 
-        for run in (approve, decline, abandon, recover):
+        for run in (approve, decline, abandon):
             parser = group.add(run.__name__, run)
             arguments.add_remote(parser)
             parser.add_argument("guid", type=trimmed, metavar="GUID", help="the crossing's id at the remote")
             if run is approve:
                 text = "even if its terms have changed, or its guid was decided under another remote"
                 parser.add_argument("--anyway", action="store_true", help=text)
-            if run is recover:
-                kinds = ["buyin", "cashout"]
-                parser.add_argument("kind", type=arguments.word, choices=kinds, help="as the remote has it")
-                _add_account(parser)
-                parser.add_argument("amount", type=_amount, metavar="AMOUNT", help="as the remote has it")
-            arguments.add_reason(parser, required=run in (abandon, recover))
+            arguments.add_reason(parser, required=run is abandon)
+
+        parser = group.add("recover", recover)
+        arguments.add_remote(parser)
+        text = "as the remote has it"
+        parser.add_argument("guid", nargs="?", type=trimmed, metavar="GUID", help="one crossing's id at the remote")
+        parser.add_argument("kind", nargs="?", type=arguments.word, choices=["buyin", "cashout"], help=text)
+        _add_account(parser, nargs="?")
+        parser.add_argument("amount", nargs="?", type=_amount, metavar="AMOUNT", help=text)
+        parser.add_argument("--file", metavar="FILE", help="the remote's whole record, as CSV or JSON Lines")
+        parser.add_argument("--yes", action="store_true", help="book what the file adds without asking")
+        arguments.add_dry_run(parser)
+        arguments.add_reason(parser, required=True)
 
 
 def _add_account(parser: ArgumentParser, **options: Any) -> None:
@@ -72,13 +82,17 @@ def reconcile(command: Subcommands, **options: Any) -> None:
 
 def balance(command: Subcommands, *, account: str | None, as_json: bool, **options: Any) -> None:
     """Show an account's balance, or every one."""
-    rows = Account.objects.order_by("-system", "name")
-    if account is not None and not (rows := rows.filter(system=False, name=account)):
+    rows = Account.objects.filter(part_of=None).order_by("-system", "name")
+    if account is None:
+        listed = [[str(row), wallets.balance_of(row)] for row in rows]
+    elif escrow_options().wallet or rows.filter(system=False, name=account).exists():
+        listed = [[account, api.balance(account)]]
+    else:
         raise CommandError(f"There is no account named {account!r}. Letter case counts.")
     if account is None or as_json:
-        command.table(["account", "balance"], [[str(row), row.balance] for row in rows], as_json=as_json)
+        command.table(["account", "balance"], listed, as_json=as_json)
     else:
-        command.stdout.write(str(rows[0].balance))
+        command.stdout.write(str(listed[0][1]))
 
 
 def correct(command: Subcommands, *, account: str, amount: Decimal, external_id: str, **options: Any) -> None:
@@ -87,13 +101,6 @@ def correct(command: Subcommands, *, account: str, amount: Decimal, external_id:
         account, amount, external_id=external_id, actor=actor(), reason=options["reason"], debt=options["debt"]
     )
     command.stdout.write(f"The balance of {account} after it was {transfer.balance_after}.")
-
-
-def recover(command: Subcommands, *, remote: str, guid: str, **options: Any) -> None:
-    """After a restore, book a crossing that the remote has settled and this database has forgotten."""
-    terms = {name: options[name] for name in ("kind", "account", "amount", "reason")}
-    done = api.recover(remote, guid, actor=actor(), **terms)
-    command.stdout.write("Recovered." if done else "It was settled already. Nothing moved.")
 
 
 def approve(command: Subcommands, *, anyway: bool, **options: Any) -> None:
@@ -135,7 +142,10 @@ def _review(decide: Any, crossing: Crossing, reason: str) -> None:
 
 
 def _crossing(*, remote: str, guid: str, **options: Any) -> Crossing:
-    crossing = Crossing.objects.filter(remote=get_row(remote), guid=guid).first()
-    if crossing is None:
-        raise CommandError(f"{remote!r} has offered no crossing {guid!r}.")
-    return crossing
+    source = get_row(remote)
+    alike = [row for row in Crossing.objects.filter(in_any_case("guid", guid)) if row.remote_id == source.pk]
+    found = [row for row in alike if row.guid == guid] or alike
+    if len(found) != 1:
+        others = f" These differ from it only in letter case: {shown([row.guid for row in found])}." if found else ""
+        raise CommandError(f"{remote!r} has offered no crossing {guid!r}.{others}")
+    return found[0]

@@ -5,20 +5,45 @@ import uuid
 from collections import Counter, defaultdict
 from decimal import Decimal
 
-from escrow import api, fakes, reconcile
-from escrow.models import Account, Crossing, Entry, Order
+from django.conf import settings
+from django.db.models.signals import post_migrate
+
+from escrow import api, fakes, options, reconcile
+from escrow.models import Crossing, Entry, Order
+from tests.escrow import purses
 from tests.soak.project import journal
 from tests.soak.work.base import Violation, Work, differences
 
 ACCOUNTS = [f"@player{number}:example.org" for number in range(8)]
+# These keep their money in the application's own table, and the others in the built-in wallet.
+PURSES = ACCOUNTS[::2]
+
+
+class BothWallets:
+    def of(self, account):
+        return purses.Purses() if account in PURSES else api.LedgerWallet()
+
+    def move(self, account, amount, **terms):
+        return self.of(account).move(account, amount, **terms)
+
+    def balance(self, account):
+        return self.of(account).balance(account)
+
+
+def open_purses(sender, **kwargs):
+    if sender.label == "escrow":
+        purses.create_tables(*PURSES)
 
 
 class Escrow(Work):
     name = "escrow"
     jobs = ("escrow.poll", "escrow.orders", "outbox.drain")
-    excused = (api.InsufficientFunds,)
+    callers, pace, excused = 2, 1.0, (api.InsufficientFunds,)
 
     def install(self):
+        settings.ESCROW = getattr(settings, "ESCROW", {}) | {"WALLET": f"{__name__}.BothWallets"}
+        options.options.cache_clear()
+        post_migrate.connect(open_purses)
         paths = {"pending_path": fakes.ORDERS_PENDING_PATH, "claim_path": fakes.ORDERS_CLAIM_PATH}
         api.order_handler("casino", **paths, accepts=["placed"], refusals=["bounced"], interval=2)(self.place)
 
@@ -31,19 +56,32 @@ class Escrow(Work):
 
     def ask(self, rng):
         account, cents, name = rng.choice(ACCOUNTS), rng.randrange(1, 9000), new_guid(rng)
-        move, sign = rng.choice([(api.credit, 1), (api.credit, 1), (api.debit, -1)])
+        amount, how = Decimal(cents) / 100, rng.choice(["credit", "credit", "credit", "debit", "hold", "transfer"])
+        payee = rng.choice([other for other in ACCOUNTS if other != account])
         for _ in range(rng.choice([1, 2])):
-            move(account, Decimal(cents) / 100, external_id=name)
-        journal.note(self.name, guid=name, account=account, cents=sign * cents)
+            if how == "hold":
+                api.capture(api.reserve(account, amount + 1, external_id=name, expires_in=86_400), amount)
+            elif how == "transfer":
+                api.transfer(account, payee, amount, external_id=name)
+            else:
+                getattr(api, how)(account, amount, external_id=name)
+        journal.note(self.name, guid=name, account=account, cents=cents if how == "credit" else -cents)
+        if how == "transfer":
+            journal.note(self.name, guid=f"to {name}"[:36], account=payee, cents=cents)
 
     def owed(self):
         return [Crossing.objects.owed(), Crossing.objects.needing_attention(), Order.objects.owed()]
 
     def stored(self):
         entries = Entry.objects.filter(account__system=False)
+        columns = ("transfer__external_id", "account__name", "cents", "transfer__payer__system")
         return {
-            "entries": list(entries.values_list("transfer__external_id", "account__name", "cents")),
-            "balances": dict(Account.objects.filter(system=False).values_list("name", "cents")),
+            # A transfer between players has two entries, and the payee's is told apart.
+            "entries": [
+                [f"to {guid}" if cents > 0 and not from_system else guid, name, cents]
+                for guid, name, cents, from_system in entries.values_list(*columns)
+            ],
+            "balances": {account: int(api.balance(account) * 100) for account in ACCOUNTS},
             "mismatches": list(reconcile.mismatches()),
         }
 
