@@ -29,7 +29,7 @@ def parse(breaks):
     )
     add = parser.add_argument
     add("--database", choices=["sqlite", "postgres"], type=str.lower, help="default: one after the other")
-    add("--kills", type=positive, default=200, metavar="N", help="workers and clusters to kill, at least (200)")
+    add("--kills", type=positive, default=200, metavar="N", help="processes and clusters to kill, at least (200)")
     add("--seed", type=int, default=random.randrange(10**6), metavar="S", help="for the traffic and faults (random)")
     add("--break", dest="broken", choices=breaks, metavar="NAME", help="break a safeguard, to see the soak fail")
     add("--patience", type=positive, default=90, metavar="SECONDS", help="to wait while nothing moves (90)")
@@ -74,6 +74,9 @@ def main():
         print(f"Soaking {database} to {options['kills']} kills, with seed {options['seed']}", flush=True)
         counts, violations = Soak(database, signals, **options).run()
         show(counts, violations)
+        if broken := options["broken"]:
+            is_noticed = any(each.kind == BREAKS[broken].violation for each in violations)
+            print(f"The break {broken!r} was {'noticed' if is_noticed else 'NOT noticed'}.", flush=True)
         failed |= bool(violations)
     return int(failed)
 

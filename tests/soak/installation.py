@@ -3,13 +3,18 @@
 import contextlib
 import json
 import os
+import re
+import signal
 import time
+from collections import Counter
 from urllib.request import ProxyHandler, build_opener
 
-from tests.support.processes import Folder
+from tests.support.processes import Child, Folder, is_running
 
-# Seconds without a new pass before a cluster that has lost a worker is taken to hang.
-SILENCE = 5
+# Seconds within which work must resume, and a cluster that has ended must have no process left.
+RECOVERY = 60
+# The shell survives a SIGTERM to its group.
+RESTART_LOOP = 'trap : TERM; while :; do "$@"; echo "qcluster exited with $?"; done'
 
 
 class Installation(Folder):
@@ -44,6 +49,11 @@ class Installation(Folder):
         assert self.application.process.poll() is None, self.application.output
         return bool(self.port())
 
+    def silent_for(self):
+        """Seconds since one of its clusters last started a run."""
+        path = self.path / "last run"
+        return time.time() - path.stat().st_mtime if path.exists() else 0
+
     def quieten(self):
         (self.path / "quiet").touch()
 
@@ -58,58 +68,64 @@ class Installation(Folder):
 
 
 class Cluster:
-    """A `qcluster`, whose workers each keep a note of what they are doing."""
+    """Plain `qcluster` in a restart loop. Its children each keep a note of what they are doing."""
 
-    def __init__(self, installation):
-        self.installation = installation
-        self.start()
-
-    def start(self):
-        self.child = self.installation.start("qcluster")
-        self.notes = self.installation.path / "workers" / str(self.child.process.pid)
-        self.lost_a_worker_at = None
-
-    def restart(self):
-        self.installation.end(self.child)
-        for note in self.notes.glob("*"):
-            note.unlink()
-        self.start()
+    def __init__(self, installation, machine=0):
+        command = ["sh", "-c", RESTART_LOOP, "sh", *installation.command, "qcluster"]
+        self.loop = Child(command, cwd=installation.path, env=installation.env | {"SOAK_MACHINE": str(machine)})
+        installation.children.append(self.loop)
+        self.notes = installation.path / "workers" / str(self.loop.process.pid)
+        # The exit statuses that the soak has caused, and the children that each end left, with its time.
+        self.statuses, self.left = [], []
+        self.ended = set()
 
     def owns(self, pid):
         with contextlib.suppress(ProcessLookupError):
-            return os.getpgid(pid) == self.child.process.pid
+            return os.getpgid(pid) == self.loop.process.pid
 
-    def workers(self):
-        """By process id, the job that each is running, or "" if it is idle."""
-        notes = {int(note.name): note for note in self.notes.glob("[0-9]*")}
-        return {pid: note.read_text() for pid, note in sorted(notes.items()) if self.owns(pid)}
+    def supervisor(self):
+        """The id of the main process, once it has a child."""
+        running = (int(each.name) for each in self.notes.glob("[0-9]*"))
+        return next((pid for pid in running if pid not in self.ended and self.owns(pid)), None)
+
+    def children(self):
+        """By process id, what each is doing: a job's name, TASK, PUSHER, or "" if it is idle."""
+        found = {}
+        for note in sorted(self.notes.glob(f"{self.supervisor()}/[0-9]*")):
+            if self.owns(int(note.name)):
+                found[int(note.name)] = note.read_text()
+            else:
+                note.unlink()
+        return found
 
     def signal(self, pid, number):
-        """Returns whether that worker was still there."""
+        """Returns whether that process was still there."""
         with contextlib.suppress(ProcessLookupError):
             if self.owns(pid):
                 os.kill(pid, number)
                 return True
         return False
 
-    def bury(self, pid):
-        """Returns the job that a killed worker was running."""
-        note, self.lost_a_worker_at = self.notes / str(pid), time.time()
-        job = note.read_text()
-        note.unlink()
-        return job
+    def end(self, number, *, whole):
+        """Signal the main process, or the whole cluster. Returns whether it was running."""
+        if not (main := self.supervisor()):
+            return False
+        children = list(self.children())
+        self.ended.add(main)
+        self.statuses.append(0 if number == signal.SIGTERM else 128 + number)
+        self.left.append((time.monotonic(), children))
+        if whole and number == signal.SIGTERM:
+            os.killpg(self.loop.process.pid, number)
+        else:
+            for pid in [main, *children] if whole else [main]:
+                self.signal(pid, number)
+        return True
 
-    @property
-    def last_pass_at(self):
-        with contextlib.suppress(FileNotFoundError):
-            return (self.notes / "pass").stat().st_mtime
+    def orphans(self):
+        """The processes that have outlived their cluster for too long. Each is reported once."""
+        while self.left and time.monotonic() > self.left[0][0] + RECOVERY:
+            yield from (pid for pid in self.left.pop(0)[1] if self.owns(pid) and is_running(pid))
 
-    @property
-    def has_exited(self):
-        return self.child.process.poll() is not None
-
-    @property
-    def hangs(self):
-        """An idle worker may die holding django-q2's queue. Silence with no such excuse is left to be found out."""
-        lost_at, passed_at = self.lost_a_worker_at, self.last_pass_at or 0
-        return bool(lost_at) and passed_at < lost_at + SILENCE and time.time() - max(passed_at, lost_at) > SILENCE
+    def unasked_exits(self):
+        exits = map(int, re.findall(r"(?m)^qcluster exited with (\d+)", self.loop.output))
+        return Counter(exits) - Counter(self.statuses)

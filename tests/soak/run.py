@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 import shutil
 import sys
 import tempfile
@@ -11,8 +12,9 @@ from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.soak.chaos import EXITED, Chaos, RestartingPostgres
-from tests.soak.installation import Cluster, Installation
+from tests.soak.breaks import BREAKS
+from tests.soak.chaos import Chaos, RestartingPostgres
+from tests.soak.installation import RECOVERY, Cluster, Installation
 from tests.soak.project import HOME, PEER, TIMEOUT
 from tests.soak.proxy import FAULTS, Proxy
 from tests.soak.work import KINDS
@@ -20,11 +22,14 @@ from tests.soak.work.base import Violation
 from tests.support.processes import until
 
 # Seconds between faults, at the least and at the most.
-GAP = (0.3, 2.0)
+GAP = (0.1, 0.5)
 # A slow machine gets longer, until so many requests have gone through.
-REQUESTS_IN_A_GAP, LONGEST_GAP = 25, 6
+REQUESTS_IN_A_GAP, LONGEST_GAP = 8, 1
 # Settling ends after this many times the patience, even while things still move.
 LONGEST_SETTLING = 10
+# With a break: the seconds for which its violation must last, and the patience with rows that it may leave stuck.
+CONFIRMING, BROKEN_PATIENCE = 4, 20
+PROGRESS_EVERY = 15
 
 
 class Soak:
@@ -37,15 +42,17 @@ class Soak:
         self.stack = ExitStack()
         self.proxies, self.records, self.violations = {}, {}, []
         self.remotes = {HOME: {}, PEER: {}}
+        self.started = self.told_at = time.monotonic()
 
     def run(self):
         """Returns the counts, by heading, and the violations."""
         with self.stack:
             self.set_up()
-            started = time.monotonic()
+            self.started = started = time.monotonic()
             self.storm()
             calmed = time.monotonic()
-            self.violations = [*self.settle(), *self.exceptions(), *self.mishaps(), *never_happened(self.counts())]
+            found = [*self.settle(), *self.exceptions(), *self.mishaps()]
+            self.violations += found if self.broken else [*found, *never_happened(self.counts())]
             seconds = {"s of faults": round(calmed - started), "s to settle": round(time.monotonic() - calmed)}
             return self.counts() | {"time": seconds}, self.violations
 
@@ -53,8 +60,10 @@ class Soak:
         """Declare a remote to an installation, behind a proxy of its own."""
         proxy = Proxy(upstream, random.Random(f"{self.seed} {name}"), rate=work.fault_rate, lateness=work.lateness)
         self.proxies[self.stack.enter_context(proxy)] = work.jobs if of == HOME else ()
-        retry = {"BASE": 0.2, "CAP": 2, "ATTEMPTS": 100}
-        self.remotes[of][name] = settings | {"URL": proxy.url + path, "TIMEOUT": TIMEOUT, "RETRY": retry}
+        self.declare(name, of=of, **settings | {"URL": proxy.url + path})
+
+    def declare(self, name, *, of=HOME, **settings):
+        self.remotes[of][name] = settings | {"TIMEOUT": TIMEOUT, "RETRY": {"BASE": 0.2, "CAP": 2, "ATTEMPTS": 100}}
 
     def set_up(self):
         enter = self.stack.enter_context
@@ -71,49 +80,64 @@ class Soak:
         for each in both:
             enter(each).start_application(migrate=True)
         until(lambda: self.signals or self.is_up(), 600)
-        self.home.clusters = [Cluster(self.home) for _ in range(3 if self.postgres else 1)]
+        # The application is on machine 0.
+        self.home.clusters = [Cluster(self.home, machine) for machine in ((1, 2, 3) if self.postgres else (0,))]
         self.peer.clusters = [Cluster(self.peer)]
         parts = {"home": self.home, "peer": self.peer, "postgres": self.postgres, "proxies": self.proxies}
         self.chaos = Chaos(random.Random(f"{self.seed} chaos"), **parts)
         self.stack.callback(self.chaos.close)
 
     def wait(self, condition, seconds, *, stirring):
-        """Keep the clusters running, and perhaps the remotes busy, until that is so. Returns whether it is."""
+        """Watch the clusters, and perhaps keep the remotes busy, until that is so. Returns whether it is."""
         deadline = time.monotonic() + seconds
         while not (met := condition()) and time.monotonic() < deadline:
             if self.signals:
                 sys.exit(128 + self.signals[0])
             time.sleep(0.1)
-            self.chaos.tend()
+            self.watch()
             for work in self.works if stirring else ():
                 work.stir(self.rng)
         return met
+
+    def watch(self):
+        for each in (self.home, self.peer):
+            for pid in (pid for cluster in each.clusters for pid in cluster.orphans()):
+                self.violations.append(Violation("process left", f"{pid} outlived its cluster by {RECOVERY} s"))
+            hung = Violation("cluster hung", f"{each.path.name} started no run for {RECOVERY} s")
+            if each.silent_for() > RECOVERY and hung not in self.violations:
+                self.violations.append(hung)
+        if (now := time.monotonic()) > self.told_at + PROGRESS_EVERY:
+            self.told_at, seconds, kills = now, now - self.started, self.chaos.kills
+            left = f"about {seconds * (self.kills / kills - 1):.0f} s to go" if 0 < kills < self.kills else "finishing"
+            trouble = len(self.violations) + len(self.exceptions())
+            line = (
+                f"  {seconds:.0f} s: {kills} kills, {self.requests():,} requests, {trouble} violations so far, {left}"
+            )
+            print(line, file=sys.stderr, flush=True)
+
+    def requests(self):
+        return sum(proxy.counts["passed"] for proxy in self.proxies)
 
     def is_up(self):
         return self.home.is_up() and self.peer.is_up()
 
     def storm(self):
-        chaos, told = self.chaos, 0
-        while chaos.kills < self.kills or not all(chaos.counts[name] for name in chaos.faults):
+        chaos = self.chaos
+        while chaos.kills < self.kills or not (self.broken or all(chaos.counts[name] for name in chaos.faults)):
             self.let_work_be_done()
             if not self.wait(lambda: self.is_up() and chaos.has_a_target(), self.patience, stirring=True):
                 break
             chaos.strike()
-            if chaos.kills >= told + 20:
-                print(f"  {(told := chaos.kills)} kills", file=sys.stderr, flush=True)
         self.wait(lambda: self.is_up() and not chaos.frozen, self.patience, stirring=True)
         # A short soak goes on until it has seen everything.
         deadline = time.monotonic() + 2 * self.patience
-        while self.read() and any(never_happened(self.counts())) and time.monotonic() < deadline:
+        while not self.broken and self.read() and any(never_happened(self.counts())) and time.monotonic() < deadline:
             self.wait(bool, 2, stirring=True)
 
     def let_work_be_done(self):
-        def requests():
-            return sum(proxy.counts["passed"] for proxy in self.proxies)
-
-        enough = requests() + REQUESTS_IN_A_GAP
+        enough = self.requests() + REQUESTS_IN_A_GAP
         self.wait(bool, self.rng.uniform(*GAP), stirring=True)
-        self.wait(lambda: requests() >= enough, LONGEST_GAP, stirring=True)
+        self.wait(lambda: self.requests() >= enough, LONGEST_GAP, stirring=True)
 
     def settle(self):
         """The violations that are left when the faults have stopped, and nothing gets better any more."""
@@ -123,16 +147,22 @@ class Soak:
         self.peer.quieten()
         self.wait(lambda: not any(proxy.spoiling for proxy in self.proxies), self.patience, stirring=False)
         best, best_at = (math.inf,), time.monotonic()
-        end = best_at + LONGEST_SETTLING * self.patience
+        patience = BROKEN_PATIENCE if self.broken else self.patience
+        end = best_at + LONGEST_SETTLING * patience
         while True:
             owed = [f"{each.path.name}: {row}" for each in (self.home, self.peer) for row in each.get("owed")]
-            is_over = time.monotonic() > min(best_at + self.patience, end)
+            is_over = time.monotonic() > min(best_at + patience, end)
             found = self.judge() if is_over or not owed else []
             if is_over or not (owed or found):
                 return found + [Violation("row stuck", row) for row in owed]
             if (len(owed), len(found)) < best:
                 best, best_at = (len(owed), len(found)), time.monotonic()
+            elif self.is_expected(found) and time.monotonic() > best_at + CONFIRMING:
+                return found
             self.wait(bool, 1, stirring=False)
+
+    def is_expected(self, violations):
+        return self.broken and any(each.kind == BREAKS[self.broken].violation for each in violations)
 
     def read(self):
         ours = self.home.get("records")
@@ -150,8 +180,11 @@ class Soak:
     def mishaps(self):
         if self.chaos.kills < self.kills:
             yield Violation("never happened", f"only {self.chaos.kills} kills found a cluster at work")
-        if exited := self.chaos.counts[EXITED]:
-            yield Violation("cluster exited", f"{exited} times, by itself")
+        for cluster in [*self.home.clusters, *self.peer.clusters]:
+            for status, count in cluster.unasked_exits().items():
+                yield Violation("cluster exited", f"{count} times with status {status}, in {cluster.loop.log.name}")
+            for line in re.findall(r"process\.lost .*(?:status [1-9]|hung|timeout).*", cluster.loop.output):
+                yield Violation("process failed", line)
         if deadlocks := self.postgres and (self.postgres.folder / "log").read_text().count("deadlock detected"):
             yield Violation("deadlock", f"{deadlocks} in PostgreSQL's log")
 

@@ -10,7 +10,7 @@ import waitress
 from django.conf import settings
 from django.core.management import call_command
 from django.core.wsgi import get_wsgi_application
-from django.db import transaction
+from django.db import connection, transaction
 from django.http import JsonResponse
 from django.urls import include, path
 
@@ -36,7 +36,7 @@ def main(*, migrate):
         for number in range(work.callers):
             asking.add(name := f"{work.name} {number}")
             rng = random.Random(f"{settings.SOAK['seed']} {settings.SOAK['node']} {life} {name}")
-            threading.Thread(target=call, args=[work, name, rng], daemon=True).start()
+            threading.Thread(target=call, name=name, args=[work, name, rng], daemon=True).start()
     server = waitress.create_server(get_wsgi_application(), host="127.0.0.1", port=0, threads=8)
     Path("port").write_text(str(server.effective_port))
     server.run()
@@ -55,6 +55,9 @@ def call(work, name, rng):
             if not (is_absence(error) or isinstance(error, work.excused)):
                 logging.exception("The caller %s failed", name)
             db.reconnect()
+        if connection.vendor == "postgresql":
+            # As at the end of a request, it goes back to the pool.
+            connection.close()
 
 
 def ask(work, rng):
@@ -65,6 +68,7 @@ def ask(work, rng):
         journal.note(f"{work.name} undone")
 
 
+@transaction.non_atomic_requests
 def owed(request):
     rows = [f"the caller {name}" for name in list(asking)]
     for row in (row for work in installed() for found in work.owed() for row in found):
@@ -73,6 +77,7 @@ def owed(request):
     return JsonResponse(rows, safe=False)
 
 
+@transaction.non_atomic_requests
 def records(request):
     return JsonResponse(
         {

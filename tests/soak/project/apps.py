@@ -7,9 +7,10 @@ class SoakConfig(AppConfig):
 
     def ready(self):
         from tests.soak.breaks import BREAKS
-        from tests.soak.project import haste, watching
+        from tests.soak.project import clocks, haste, watching
         from tests.soak.work import installed
 
+        clocks.follow_this_machines()
         haste.shorten_waits()
         watching.watch()
         for work in installed():

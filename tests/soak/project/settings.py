@@ -15,7 +15,10 @@ INSTALLED_APPS = ["django_q", "outbox", "outbox.files", "outbox.documents", "esc
 INSTALLED_APPS += ["outbox.webhooks", "tests.soak.project"]
 SQLITE = {"ENGINE": "django.db.backends.sqlite3", "NAME": Path("db.sqlite3").resolve(), "OPTIONS": SQLITE_OPTIONS}
 DATABASES = {"default": environ.Env.db_url_config(SOAK["database"]) if SOAK["database"] else SQLITE}
-Q_CLUSTER = {**Q_CLUSTER}
+if SOAK["database"]:
+    DATABASES["default"] |= {"CONN_HEALTH_CHECKS": True, "OPTIONS": {"pool": {"max_size": 24, "timeout": 10}}}
+DATABASES["default"]["ATOMIC_REQUESTS"] = True
+Q_CLUSTER = {**Q_CLUSTER, "workers": 2, "timeout": 30, "retry": 40}
 OUTBOX = {"NODE": SOAK["node"], "REMOTES": SOAK["remotes"], "STAGING_DIR": str(Path("staging").resolve())}
 OUTBOX["ENDPOINT_NETWORKS"] = ["127.0.0.1"]
 if SOAK["node"] == HOME:

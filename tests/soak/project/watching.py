@@ -1,4 +1,4 @@
-"""What the project's processes write down for the soak: which worker is busy, and any exception."""
+"""What the project's processes write down for the soak: what each is doing, and any exception."""
 
 import logging
 import os
@@ -10,9 +10,14 @@ from django.db import connection
 from django_q import signals
 
 from outbox.core import db
+from outbox.engine import cluster
+from outbox.engine.cluster import pusher
+
+PUSHER, TASK = "the pusher", "a task of the host's"
 
 
 def watch():
+    pusher.push = push
     for signal in (signals.post_spawn, signals.post_execute_in_worker):
         signal.connect(note_idle)
     signals.pre_execute.connect(note_busy)
@@ -22,19 +27,29 @@ def watch():
     logging.getLogger().addHandler(Exceptions(logging.ERROR))
 
 
-def notes():
-    folder = Path("workers", str(os.getpgrp()))
+def note(doing):
+    folder = Path("workers", str(os.getpgrp()), str(os.getppid()))
     folder.mkdir(parents=True, exist_ok=True)
-    return folder
+    # It is renamed into place, since an empty note means an idle worker.
+    (draft := folder / f"draft {os.getpid()}").write_text(doing)
+    draft.replace(folder / str(os.getpid()))
 
 
 def note_idle(**kwargs):
-    (notes() / str(os.getpid())).write_text("")
+    note("")
 
 
 def note_busy(task, **kwargs):
-    (notes() / str(os.getpid())).write_text(task["args"][0])
-    (notes() / "pass").touch()
+    if task["func"] == cluster.TASK:
+        note(task["args"][0])
+        Path("last run").touch()
+    else:
+        note(TASK)
+
+
+def push(*arguments, real=pusher.push):
+    note(PUSHER)
+    real(*arguments)
 
 
 def is_absence(error):
@@ -51,7 +66,7 @@ def note_failure(task, **kwargs):
     """django-q2 keeps only the text of what a task raises."""
     said = "" if task["success"] else str(task["result"]).rstrip()
     if said and not any(f"django.db.utils.{kind.__name__}" in said for kind in db.UNAVAILABLE):
-        write_down(f"{task['args'][0]} raised {said.splitlines()[-1]:.300}")
+        write_down(f"{task['name']} raised {said.splitlines()[-1]:.300}")
 
 
 class Exceptions(logging.Handler):
