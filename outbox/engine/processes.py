@@ -96,6 +96,7 @@ class Parent:
         # Set by a signal, or by the parent's death. The child should finish what it has begun, and return.
         self.stopping = False
         self.on_stop: Callable[[], object] = lambda: None
+        self.heard_at = time.monotonic()
         self._connection = connection
         self._sending = threading.Lock()
         self._progress: dict[int, float] = {}
@@ -111,7 +112,10 @@ class Parent:
     def receive(self, seconds: float) -> Any:
         """The next message, or None if none comes in time."""
         try:
-            return self._connection.recv() if self._connection.poll(seconds) else None
+            if not self._connection.poll(seconds):
+                return None
+            self.heard_at = time.monotonic()
+            return self._connection.recv()
         except (EOFError, OSError):
             self.stop()
             return None

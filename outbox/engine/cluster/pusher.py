@@ -51,7 +51,8 @@ def _schedule(parent: Parent, row: Cluster) -> None:
             if time.monotonic() >= beat_at:
                 beat_at = time.monotonic() + BEAT_EVERY
                 clock_steps.catch_up()
-                row.beat()
+                if time.monotonic() - parent.heard_at < processes.STUCK_AFTER:
+                    row.beat()
             if scheduler is None:
                 time.sleep(_LONGEST_WAIT)
                 continue

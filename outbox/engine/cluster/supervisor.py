@@ -185,6 +185,9 @@ class Supervisor:
         match message:
             case "run", name if sum(each.job == name for each in self.children) < WORKERS_PER_JOB:
                 self.runs.setdefault(name, self.now)
+            case ("pulse",) if child.role == PUSHER:
+                # The pusher writes the cluster's heartbeat only while it hears from us.
+                child.send((False, self.told_busy))
             case "tasks", tasks:
                 self.tasks += tasks
                 self.wants_task = False
