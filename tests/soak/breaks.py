@@ -21,14 +21,16 @@ from tests.soak.project.haste import change
 class Break(NamedTuple):
     apply: Callable[[], None]
     violation: str
+    # The kind of work that shows it. A soak with the break runs no other.
+    work: str
 
 
 BREAKS = {}
 
 
-def causes(violation):
+def causes(violation, work):
     def register(function):
-        BREAKS[function.__name__.removeprefix("break_")] = Break(function, violation)
+        BREAKS[function.__name__.removeprefix("break_")] = Break(function, violation, work)
         return function
 
     return register
@@ -40,20 +42,20 @@ def wrap(owner, name, wrapper):
     change(owner, **{name: lambda *arguments, **options: wrapper(real, *arguments, **options)})
 
 
-@causes("message lost")
+@causes("message lost", "messages")
 def break_messages():
     """A message that got no reply counts as delivered."""
 
     wrap(handlers, "usual_result", lambda real, reply: real(reply) if reply.status else Result(reply=reply))
 
 
-@causes("stream out of order")
+@causes("stream out of order", "messages")
 def break_streams():
     """Every message passes for the head of its stream."""
     change(queue, ITS_HEAD="m.id")
 
 
-@causes("snapshot stale")
+@causes("snapshot stale", "snapshots")
 def break_snapshots():
     """A snapshot that fails is sent again later, and not dropped."""
 
@@ -75,7 +77,7 @@ def _forget_transfers(purpose):
     wrap(ledger.Book, "post", post)
 
 
-@causes("money moved twice")
+@causes("money moved twice", "escrow")
 def break_crossings():
     """A crossing that is offered again is decided again."""
 
@@ -87,7 +89,7 @@ def break_crossings():
     _forget_transfers("chips")
 
 
-@causes("money moved twice")
+@causes("money moved twice", "escrow")
 def break_orders():
     """An order's handler runs each time that its verdict is sent."""
 
@@ -99,14 +101,14 @@ def break_orders():
     _forget_transfers("orders")
 
 
-@causes("registry differs")
+@causes("registry differs", "modules")
 def break_modules():
     """A decision counts as applied whatever the registry has answered, and drift is never mended."""
     wrap(projections, "_confirmed", lambda real, answer, *rest: wire.TaskResult(reply=answer.reply))
     wrap(drift, "_judge", lambda real, *rest: False)
 
 
-@causes("files differ")
+@causes("files differ", "files")
 def break_files():
     """An operation that fails counts as done."""
 
@@ -116,13 +118,13 @@ def break_files():
     wrap(steps.Step, "run", run)
 
 
-@causes("blob leaked")
+@causes("blob leaked", "files")
 def break_blobs():
     """The blobs that a rollback or a crash leaves are never swept."""
     wrap(staging, "sweep", lambda real: 0)
 
 
-@causes("document logs differ")
+@causes("document logs differ", "documents")
 def break_documents():
     """Envelopes that got no answer count as admitted."""
 

@@ -47,7 +47,7 @@ class RestartingPostgres(Postgres):
 
 
 class Chaos:
-    def __init__(self, rng, *, home, peer, postgres, proxies):
+    def __init__(self, rng, *, home, peer, postgres, proxies, workers_only=False):
         """`proxies` maps each to the jobs that send through it."""
         self.rng, self.home, self.peer, self.postgres, self.proxies = rng, home, peer, postgres, proxies
         # Each returns whether it could be done now.
@@ -67,6 +67,8 @@ class Chaos:
         }
         if postgres:
             self.faults |= {DATABASE: self.restart_database, "machines' clocks set wrong": self.set_a_machine_wrong}
+        if workers_only:
+            self.faults = {name: self.faults[name] for name in (BUSY, IDLE, PUSHERS)}
         self.counts = Counter(dict.fromkeys(self.faults, 0))
         self.deck = []
         self.offsets, self.stepped_at = Offsets(home.path), 0
@@ -97,7 +99,7 @@ class Chaos:
     def deal(self):
         """Faults that have not happened yet come first."""
         missing = [name for name in self.faults if not self.counts[name]]
-        self.deck = missing or [*self.faults, *Counter(MORE).elements()]
+        self.deck = missing or [name for name in self.faults for _ in range(1 + MORE.get(name, 0))]
         self.rng.shuffle(self.deck)
         # These make the next of their sort wait, and the others can go on meanwhile.
         self.deck.sort(key=lambda name: bool(missing) and name not in {FROZEN, FORWARD})

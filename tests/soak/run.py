@@ -38,7 +38,7 @@ class Soak:
         self.database, self.kills, self.seed, self.broken = database, kills, seed, broken
         self.signals, self.patience, self.keep = signals, patience, keep
         self.rng = random.Random(seed)
-        self.works = [kind() for kind in KINDS]
+        self.works = [kind() for kind in KINDS if not broken or kind.name == BREAKS[broken].work]
         self.stack = ExitStack()
         self.proxies, self.records, self.violations = {}, {}, []
         self.remotes = {HOME: {}, PEER: {}}
@@ -75,16 +75,17 @@ class Soak:
         for work in self.works:
             work.serve(self)
         url = self.postgres and self.postgres.new_database()
-        self.home.configure(node=HOME, remotes=self.remotes[HOME], seed=self.seed, database=url, broken=self.broken)
-        self.peer.configure(node=PEER, remotes=self.remotes[PEER], seed=self.seed, database=None, broken=None)
+        shared = {"seed": self.seed, "works": [work.name for work in self.works]}
+        self.home.configure(node=HOME, remotes=self.remotes[HOME], database=url, broken=self.broken, **shared)
+        self.peer.configure(node=PEER, remotes=self.remotes[PEER], database=None, broken=None, **shared)
         for each in both:
             enter(each).start_application(migrate=True)
         until(lambda: self.signals or self.is_up(), 600)
         # The application is on machine 0.
         self.home.clusters = [Cluster(self.home, machine) for machine in ((1, 2, 3) if self.postgres else (0,))]
-        self.peer.clusters = [Cluster(self.peer)]
+        self.peer.clusters = [Cluster(self.peer)] if self.remotes[PEER] else []
         parts = {"home": self.home, "peer": self.peer, "postgres": self.postgres, "proxies": self.proxies}
-        self.chaos = Chaos(random.Random(f"{self.seed} chaos"), **parts)
+        self.chaos = Chaos(random.Random(f"{self.seed} chaos"), **parts, workers_only=bool(self.broken))
         self.stack.callback(self.chaos.close)
 
     def wait(self, condition, seconds, *, stirring):
@@ -123,7 +124,7 @@ class Soak:
 
     def storm(self):
         chaos = self.chaos
-        while chaos.kills < self.kills or not (self.broken or all(chaos.counts[name] for name in chaos.faults)):
+        while chaos.kills < self.kills or not all(chaos.counts[name] for name in chaos.faults):
             self.let_work_be_done()
             if not self.wait(lambda: self.is_up() and chaos.has_a_target(), self.patience, stirring=True):
                 break

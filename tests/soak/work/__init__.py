@@ -20,4 +20,5 @@ KINDS = (Messages, Handlers, Webhooks, Snapshots, Escrow, Modules, Files, Docume
 
 @functools.cache
 def installed():
-    return [kind() for kind in (KINDS if settings.SOAK["node"] == HOME else [Documents])]
+    kinds = KINDS if settings.SOAK["node"] == HOME else [Documents]
+    return [kind() for kind in kinds if kind.name in settings.SOAK["works"]]
