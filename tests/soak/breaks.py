@@ -13,7 +13,6 @@ from outbox.documents import protocol, transport, visits
 from outbox.engine.results import Result
 from outbox.files import staging, steps
 from outbox.messages import handlers, queue
-from outbox.snapshots.kinds import providers
 from outbox.transport.client import Client
 from tests.soak.project.haste import change
 
@@ -62,8 +61,7 @@ def break_snapshots():
     def post(real, client, path, body, *, webhook_id, **options):
         reply = real(client, path, body, webhook_id=webhook_id, **options)
         if webhook_id.startswith("snap_") and reply.error:
-            [name] = {name for name, provided in providers if provided == path}
-            api.emit(name, path, body)
+            api.emit("board", path, body)
         return reply
 
     wrap(Client, "post", post)

@@ -29,6 +29,8 @@ REQUESTS_IN_A_GAP, LONGEST_GAP = 8, 1
 LONGEST_SETTLING = 10
 # With a break: the seconds for which its violation must last, and the patience with rows that it may leave stuck.
 CONFIRMING, BROKEN_PATIENCE = 4, 20
+# A break shows only when a request fails, so more do.
+BROKEN_FAULT_RATE = 0.3
 PROGRESS_EVERY = 15
 
 
@@ -58,7 +60,8 @@ class Soak:
 
     def add_remote(self, name, upstream, work, *, path="", of=HOME, **settings):
         """Declare a remote to an installation, behind a proxy of its own."""
-        proxy = Proxy(upstream, random.Random(f"{self.seed} {name}"), rate=work.fault_rate, lateness=work.lateness)
+        rate = max(work.fault_rate, BROKEN_FAULT_RATE if self.broken else 0)
+        proxy = Proxy(upstream, random.Random(f"{self.seed} {name}"), rate=rate, lateness=work.lateness)
         self.proxies[self.stack.enter_context(proxy)] = work.jobs if of == HOME else ()
         self.declare(name, of=of, **settings | {"URL": proxy.url + path})
 
@@ -131,8 +134,8 @@ class Soak:
             chaos.strike()
         self.wait(lambda: self.is_up() and not chaos.frozen, self.patience, stirring=True)
         # A short soak goes on until it has seen everything.
-        deadline = time.monotonic() + 2 * self.patience
-        while not self.broken and self.read() and any(never_happened(self.counts())) and time.monotonic() < deadline:
+        deadline = time.monotonic() + (BROKEN_PATIENCE if self.broken else 2 * self.patience)
+        while self.read() and any(never_happened(self.counts())) and time.monotonic() < deadline:
             self.wait(bool, 2, stirring=True)
 
     def let_work_be_done(self):
