@@ -14,6 +14,8 @@ from outbox.engine import cluster
 from outbox.engine.cluster import pusher
 
 PUSHER, TASK = "the pusher", "a task of the host's"
+# The text of an exception that the application's own code raises as a fault.
+DELIBERATE = "On purpose"
 
 
 def watch():
@@ -72,6 +74,6 @@ def note_failure(task, **kwargs):
 class Exceptions(logging.Handler):
     def emit(self, record):
         error = record.exc_info and record.exc_info[1]
-        if error and not is_absence(error):
+        if error and not is_absence(error) and str(error) != DELIBERATE:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             write_down(f"{error!r:.300} in {Path(frame.filename).name}:{frame.lineno}")
