@@ -1,4 +1,4 @@
-"""What staff do: plan a decision, commit it, retry it and check for drift. Nothing here contacts the registry."""
+"""What staff do: plan a decision, commit it, retry it and check for drift. Only a test contacts the registry."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from capabilities import catalogue, registry, signals
 from capabilities.errors import AlreadyEnabled, InvalidArgument, InvalidConfig, NotEnabled, StalePlan
 from capabilities.kinds import drift
 from capabilities.models import ModuleDecision
-from capabilities.options import options
+from capabilities.options import options, read
 from capabilities.reading import find_decision
 from outbox.core import clock, db
 from outbox.core.announcements import announce
@@ -19,8 +19,9 @@ from outbox.core.leases import copy_of_row
 from outbox.core.text import is_storable
 from outbox.engine.actions import probe_now
 from outbox.engine.cluster import wake
-from outbox.models import AuditEntry, logs
+from outbox.models import AuditEntry, Remote, logs
 from outbox.remotes import lookup
+from outbox.remotes.actions import RemoteCheck
 
 MAX_REASON_LENGTH = 1000
 
@@ -138,6 +139,20 @@ def check_drift(*, actor: object, reason: str | None = None) -> None:
     with db.write_transaction():
         AuditEntry.of(drift.check_within(0), "requested", actor=actor, reason=reason).save()
         wake(registry.DRIFT)
+
+
+def check_registry(remote: Remote) -> RemoteCheck | None:
+    """Test the whole path to the registry, if this is its remote and the transport is DIDComm."""
+    ours, problems = read()
+    if problems or remote.name != ours.registry or not ours.uses_didcomm:
+        return None
+    from capabilities.didcomm.diagnosis import diagnose
+
+    if (check := diagnose(remote)).ok:
+        with db.write_transaction():
+            drift.check_again_if_failing()
+            wake(registry.DRIFT)
+    return check
 
 
 def lock(slug: str) -> ModuleDecision | None:

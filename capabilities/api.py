@@ -12,7 +12,7 @@ from capabilities.errors import (
     StalePlan,
     UnknownModule,
 )
-from capabilities.reading import Listing, is_enabled, list_modules, module_required
+from capabilities.reading import Listing, ais_enabled, is_enabled, list_modules, module_required
 
 __all__ = [
     "AlreadyEnabled",
@@ -25,6 +25,7 @@ __all__ = [
     "Plan",
     "StalePlan",
     "UnknownModule",
+    "ais_enabled",
     "check_drift",
     "disable",
     "enable",

@@ -12,7 +12,10 @@ class CapabilitiesConfig(loading.App):
     }
 
     def ready(self) -> None:
+        from capabilities.actions import check_registry
         from capabilities.catalogue import GIT_TRUST, register_module
+        from outbox.remotes.actions import remote_tests
 
+        remote_tests.add(check_registry)
         register_module(GIT_TRUST, needs_authority=True)
         super().ready()

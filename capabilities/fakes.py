@@ -16,6 +16,7 @@ DID = "did:web:registry.example"
 Document = dict[str, Any]
 Spelling = Literal["camel", "snake", "message"]
 
+_REMEMBERED = 1000
 _STATUSES = {"malformedRequest": 400, "permissionDenied": 403, "internalError": 500, "unavailable": 503}
 _TASKS = {wire.type_of(task): task for task in ("enable", "disable", "list")}
 # The members that each payload must have, and those that it may.
@@ -39,12 +40,18 @@ class Registry:
         # By slug: {"version", "config"}.
         self.enabled: dict[str, Document] = {}
         # The task and the payload of the latest requests that had valid proofs.
-        self.heard: deque[tuple[str, Document]] = deque(maxlen=1000)
+        self.heard: deque[tuple[str, Document]] = deque(maxlen=_REMEMBERED)
         # Requests that `lag()` has delayed and `land()` has not yet carried out, oldest first.
         self.late: list[Document] = []
         self.refusal: tuple[str, str] | None = None
         # How the error codes of the capability tasks are spelled.
         self.spelling: Spelling = "camel"
+        # The purpose that a proof must have, or None for any.
+        self.purpose: str | None = None
+        # The fake mediator that it is behind, if any. That takes the reply to a request that `land()` carries out.
+        self.mediator: Any = None
+        # What was answered to the latest requests, by their ids. A repeated request gets the same answer.
+        self._answered: dict[str, Response] = {}
         self._faults: deque[str] = deque()
         self._lock = threading.RLock()
 
@@ -69,7 +76,9 @@ class Registry:
     def land(self, index: int = 0) -> None:
         """Carry out one of the `late` requests."""
         with self._lock:
-            self._answer(self.late.pop(index))
+            response = self._answer(self.late.pop(index))
+        if self.mediator:
+            self.mediator.deliver(response.body)
 
     def forget(self) -> None:
         """Forget every enabled module, like a registry that is restored from an old backup."""
@@ -87,11 +96,16 @@ class Registry:
             document = None
         if not isinstance(document, dict):
             return self._error({}, "malformedRequest", "The body is not a JSON object.")
+        return self.respond(document)
+
+    def respond(self, document: Document) -> Response:
         with self._lock:
             try:
                 task = self._admit(document)
             except _Rejected as rejection:
                 return self._error(document, *rejection.args)
+            if repeated := self._answered.get(str(document.get("id"))):
+                return repeated
             self.heard.append((task, document["payload"]))
             fault = self._faults.popleft() if self._faults and task != "list" else None
             if fault == "lag":
@@ -116,11 +130,23 @@ class Registry:
         key = self.keys.get(method, controller.removeprefix("did:key:"))
         if controller != document.get("issuer") or not proofs.verifies(document, key):
             raise _Rejected("proofInvalid", "The proof is not the issuer's.")
+        if self.purpose not in (None, proof.get("proofPurpose")):
+            raise _Rejected("proofInvalid", f"The proof's purpose must be {self.purpose}.")
         return task
 
     def _answer(self, document: Document) -> Response:
+        name = str(document.get("id") or uuid.uuid4())
+        if name not in self._answered:
+            self._answered[name] = self._perform(document)
+        if len(self._answered) > _REMEMBERED:
+            del self._answered[next(iter(self._answered))]
+        return self._answered[name]
+
+    def _perform(self, document: Document) -> Response:
         task = _TASKS[document["type"]]
         try:
+            if "expiresAt" in document and str(document["expiresAt"]) <= wire.timestamp():
+                raise _Rejected("expired", "The request has expired.")
             if self.refusal and task != "list":
                 raise _Rejected(*self.refusal)
             payload = {"enable": self._enable, "disable": self._disable, "list": self._list}[task](document["payload"])

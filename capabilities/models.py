@@ -122,6 +122,8 @@ class DriftCheck(Owed):
 
     id = models.PositiveSmallIntegerField(primary_key=True, default=1)
     checked_at = models.DateTimeField(_("last compared"), null=True)
+    # How each module differed at that check, by slug. None if there has been no check, or an older release made it.
+    found = models.JSONField(_("found"), null=True, editable=False)
 
     objects: ClassVar[OwedQuerySet["DriftCheck"]] = OwedQuerySet.as_manager()  # type: ignore[assignment]
 

@@ -75,6 +75,11 @@ def is_enabled(slug: str) -> bool:
     return decision is not None and decision.enabled
 
 
+async def ais_enabled(slug: str) -> bool:
+    """`is_enabled` for async code."""
+    return await sync_to_async(is_enabled)(slug)
+
+
 def module_required(slug: str) -> Callable[[View], View]:
     """Decorate a view, so that it is a 404 unless the module is enabled."""
     if not isinstance(slug, str):

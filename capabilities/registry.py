@@ -18,6 +18,11 @@ HOUR = 3600
 RETRY = RetryPolicy(base=10, cap=HOUR, jitter=0.2)
 
 
+def short(did: str) -> str:
+    """A DID for a sentence. A did:peer can be a thousand characters long."""
+    return did if len(did) <= 80 else f"{did[:40]}…{did[-12:]}"
+
+
 def why_missing() -> str:
     """Why there is no remote to send to, in a sentence; empty if there is one."""
     name = options().registry

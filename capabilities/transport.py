@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -10,7 +11,7 @@ from outbox.transport import urls
 from outbox.transport.client import client_for
 from outbox.transport.reply import BadReply, Reply
 
-__all__ = ["Exchange", "HttpsTransport", "Transport"]
+__all__ = ["DidcommTransport", "Exchange", "HttpsTransport", "Transport"]
 
 PATH = "/trust-tasks"
 
@@ -26,6 +27,12 @@ class Exchange:
     permanent: bool = False
     # For the attempt log, from a transport that speaks HTTP.
     reply: Reply | None = field(default=None, repr=False)
+    # Whether the problem is a sign of an outage. By default `reply` says so, or else any problem that is not permanent.
+    is_outage: bool | None = None
+    # Whether the registry may act on the request despite the problem. By default it may, unless that is permanent.
+    unsure: bool | None = None
+    # Called on a thread once the reply has been recorded, for a transport that must then confirm its receipt.
+    acknowledge: Callable[[], None] | None = field(default=None, repr=False)
 
 
 class Transport(Protocol):
@@ -35,6 +42,8 @@ class Transport(Protocol):
 
 class HttpsTransport:
     """The HTTPS binding: one POST, and the reply in its response."""
+
+    title = "HTTPS"
 
     def exchange(self, remote: Remote, document: dict[str, Any]) -> Exchange:
         if not urls.is_http(remote.config.url):
@@ -49,3 +58,14 @@ class HttpsTransport:
         with contextlib.suppress(BadReply):
             answer = reply.json()
         return Exchange(document=answer, problem=problem, permanent=reply.status in {401, 403, 404}, reply=reply)
+
+
+class DidcommTransport:
+    """The DIDComm v2.1 binding, directly or through the mediator that the registry's DID document names."""
+
+    title = "DIDComm"
+
+    def exchange(self, remote: Remote, document: dict[str, Any]) -> Exchange:
+        from capabilities.didcomm.exchange import Request
+
+        return Request(remote, document).send()

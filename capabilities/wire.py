@@ -1,17 +1,16 @@
 """Trust Task documents: building our requests, and interpreting the registry's replies."""
 
 import re
-import time
+import secrets
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any
-
-from django.core.exceptions import ImproperlyConfigured
 
 from capabilities.options import options
 from capabilities.transport import Exchange
-from outbox.core.schema import setting_name
+from outbox.core import clock
 from outbox.core.text import one_line
 from outbox.engine.results import Failure, Result
 from outbox.models import Remote
@@ -20,8 +19,10 @@ from outbox.transport.reply import MAX_RETRY_AFTER, Cause, Reply
 FAMILY = "governance/capability/"
 ERROR_TYPE = "https://trusttasks.org/spec/trust-task-error/"
 MAX_ERROR_LENGTH = 400
+# How long a request that a mediator stores stays valid. It must be well within the hour that the drift check allows.
+LIFETIME = timedelta(minutes=5)
 
-_TRANSIENT = {"internalError", "unavailable"}
+_TRANSIENT = {"expired", "internalError", "unavailable"}
 _UNSUPPORTED = {"unsupportedType", "unsupportedVersion"}
 # The codes of this family, which some registries put at the start of the message of a `taskFailed`.
 OWN_CODES = {"alreadyEnabled", "notEnabled", "unknownCapability", "configInvalid"}
@@ -45,6 +46,8 @@ class TaskResult:
     # Seconds that the registry asks us to wait before the next request.
     retry_after: float = 0.0
     reply: Reply | None = field(default=None, repr=False)
+    # What the transport wants called once this has been recorded.
+    acknowledgements: tuple[Callable[[], None], ...] = field(default=(), repr=False)
 
     @classmethod
     def of(cls, result: Result) -> "TaskResult":
@@ -72,23 +75,35 @@ def type_of(task: str) -> str:
     return f"https://trusttasks.org/spec/{FAMILY}{task}/0.1"
 
 
-def timestamp() -> str:
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+def timestamp(ahead: timedelta = timedelta()) -> str:
+    return (clock.now() + ahead).astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def new_id() -> str:
+    """A UUID of version 7, which starts with the time. So any process can tell how old a reply's request is."""
+    milliseconds = int(clock.now().timestamp() * 1000)
+    return uuid.UUID(int=milliseconds << 80 | 7 << 76 | secrets.randbits(12) << 64 | 2 << 62 | secrets.randbits(62)).urn
+
+
+def age_of(request_id: str) -> float | None:
+    """Seconds since `new_id` made this id, or None if it is not of that form."""
+    found = re.fullmatch(r"urn:uuid:([0-9a-f]{8})-([0-9a-f]{4})-7[0-9a-f-]{21}", request_id)
+    return clock.now().timestamp() - int(found[1] + found[2], 16) / 1000 if found else None
 
 
 def document_for(task: str, payload: dict[str, Any]) -> dict[str, Any]:
     ours, now = options(), timestamp()
-    if ours.signing_key is None:
-        raise ImproperlyConfigured(f"{setting_name('CAPABILITIES', 'SIGNING_KEY')} is not set.")
     document = {
-        "id": uuid.uuid4().urn,
+        "id": new_id(),
         "type": type_of(task),
         "issuer": ours.did,
         "recipient": ours.registry_did,
         "issuedAt": now,
         "payload": payload,
     }
-    return ours.signing_key.sign(document, key_id=ours.key_id, created=now)
+    if ours.uses_didcomm:
+        document["expiresAt"] = timestamp(LIFETIME)
+    return ours.required_signing_key.sign(document, key_id=ours.key_id, created=now, purpose=ours.proof_purpose)
 
 
 def ask(remote: Remote, task: str, payload: dict[str, Any]) -> TaskResult:
@@ -100,6 +115,7 @@ def ask(remote: Remote, task: str, payload: dict[str, Any]) -> TaskResult:
         error=one_line(endpoint.redact(answer.error), MAX_ERROR_LENGTH),
         retry_after=answer.retry_after or (exchange.reply and exchange.reply.retry_after) or 0.0,
         reply=exchange.reply,
+        acknowledgements=(exchange.acknowledge,) if exchange.acknowledge else (),
     )
 
 
@@ -112,7 +128,10 @@ def judge(request: dict[str, Any], exchange: Exchange) -> TaskResult:
     if not failure and exchange.problem:
         is_outage = exchange.reply.is_outage if exchange.reply else not exchange.permanent
         return TaskResult(
-            error=exchange.problem, permanent=exchange.permanent, is_outage=is_outage, unsure=not exchange.permanent
+            error=exchange.problem,
+            permanent=exchange.permanent,
+            is_outage=is_outage if exchange.is_outage is None else exchange.is_outage,
+            unsure=not exchange.permanent if exchange.unsure is None else exchange.unsure,
         )
     if not failure and kind != f"{request['type']}#response":
         return TaskResult().as_unsure("The reply is not a Trust Task document of the expected type")
@@ -135,7 +154,11 @@ def _failure(payload: dict[str, Any]) -> TaskResult:
         code, message = _camel(start), rest.strip()
     said = f"{code}: {message}" if message else code
     if code in _UNSUPPORTED:
-        said = f"The registry is too old, or does not take this task over HTTPS. It said {said}"
+        said = f"The registry is too old, or does not take this task over {options().transport_title}. It said {said}"
+    elif code == "permissionDenied" and "unauthenticated" in message and not options().uses_didcomm:
+        said = f"The registry takes decisions only from a proven DID. Set TRANSPORT to DIDComm. It said {said}"
+    elif code == "expired":
+        said = f"The request arrived too late, or this machine's clock is wrong. The registry said {said}"
     transient = code in _TRANSIENT or payload.get("retryable") is True
     return TaskResult(
         error=said,
@@ -154,7 +177,7 @@ def _camel(name: str) -> str:
 def _seconds_until(value: Any) -> float:
     try:
         moment = datetime.fromisoformat(value.upper())
-        seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - time.time()
+        seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - clock.now().timestamp()
     except (AttributeError, ValueError, OverflowError):
         return 0.0
     return min(max(seconds, 0.0), MAX_RETRY_AFTER)

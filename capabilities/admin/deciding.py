@@ -16,11 +16,12 @@ from django.utils.translation import gettext as _
 from django.views import View
 from django.views.decorators.debug import sensitive_post_parameters
 
-from capabilities import actions, api, catalogue, reading
+from capabilities import actions, api, catalogue, reading, registry
 from capabilities.admin.forms import ConfirmForm, TermsForm
 from capabilities.models import ModuleDecision
 from capabilities.options import options
 from outbox.admin.base import Page
+from outbox.core.times import moment
 
 
 def shown(value: object) -> str:
@@ -30,6 +31,15 @@ def shown(value: object) -> str:
 def _digest(plan: api.Plan) -> str:
     """Identifies the decision that a page shows, and the one that it would replace."""
     return hashlib.sha256(shown([plan.slug, plan.version, plan.config, plan.generation]).encode()).hexdigest()
+
+
+def _last_decision(slug: str) -> str:
+    """Who decided last, for a user whose own decision was refused."""
+    if (last := reading.find_decision(slug)) is None:
+        return ""
+    if last.enabled:
+        return _("%(actor)s enabled it at %(time)s.") % {"actor": last.enabled_by, "time": moment(last.enabled_at)}
+    return _("%(actor)s disabled it at %(time)s.") % {"actor": last.disabled_by, "time": moment(last.disabled_at)}
 
 
 @method_decorator(sensitive_post_parameters(), name="dispatch")
@@ -52,7 +62,7 @@ class Decide(View):
         except api.UnknownModule as error:
             raise Http404(str(error)) from None
         except api.CapabilityError as error:
-            self.page.message_user(request, str(error), messages.ERROR)
+            self.page.message_user(request, f"{error} {_last_decision(slug)}".strip(), messages.ERROR)
             return back
         if form.guessed_too_often:
             logout(request)
@@ -114,7 +124,7 @@ class Decide(View):
             "plan": plan,
             "digest": plan and _digest(plan),
             "config": plan and plan.config and shown(plan.config),
-            "registry": options().registry_did,
+            "registry": registry.short(options().registry_did),
             "form": form,
         }
         self.request.current_app = site.name

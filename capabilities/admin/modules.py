@@ -17,11 +17,14 @@ from outbox.admin.base import Page, may, permission
 from outbox.admin.display import badge, state_cell, time_column
 from outbox.admin.logs import attempts_of
 from outbox.core.times import moment
+from outbox.errors import OutboxError
 from outbox.models import AuditEntry, Remote
 
 _TONES = {"pending": "warn", "applied": "good", "failed": "bad"}
 # How many audit entries the catalogue shows for each module. The module's own page shows more.
 RECENT = 4
+# How many of the modules that drifted are named. The audit log has them all.
+NAMED = 10
 
 
 def _switch_badge(enabled: bool) -> str:
@@ -145,6 +148,8 @@ class ModuleAdmin(Page):
 
         def act(reason: str) -> str:
             count = sum(api.retry(row.slug, actor=request.user, reason=reason) for row in owed)
+            if not count:
+                raise OutboxError(_("Nothing was retried: the projections have been applied or sent meanwhile."))
             said = ngettext("%d projection is due now.", "%d projections are due now.", count) % count
             return f"{said} {registry.why_blocked()}".strip()
 
@@ -159,7 +164,7 @@ class ModuleAdmin(Page):
         if request.method != "POST":
             return HttpResponseNotAllowed(["POST"])
         api.check_drift(actor=request.user)
-        said, blocked = _("The registry's list is being compared with our decisions."), registry.why_blocked()
+        said, blocked = _("A drift check is due now. Reload this page to see what it finds."), registry.why_blocked()
         self.message_user(request, blocked or said, messages.WARNING if blocked else messages.SUCCESS)
         return HttpResponseRedirect(self.url(ModuleDecision))
 
@@ -171,17 +176,35 @@ def _is_backing_off(decision: ModuleDecision) -> bool:
 def _registry_notice() -> str:
     if blocked := registry.why_blocked():
         return " ".join([blocked, _("Decisions take effect here at once, and stay pending for the registry.")])
-    said = [_("Decisions are copied to %(did)s.") % {"did": options().registry_did}]
+    ours = {"did": registry.short(options().registry_did), "transport": options().transport_title}
+    said = [_("Decisions are copied to %(did)s over %(transport)s.") % ours]
     check = DriftCheck.objects.first()
     if check and check.last_error:
-        said.append(_("Its list cannot be read: %(error)s.") % {"error": check.last_error.rstrip(".")})
+        said.append(_failure_of(check))
     if check and check.checked_at:
-        said.append(_("It was last checked for drift at %(time)s.") % {"time": moment(check.checked_at)})
-    return " ".join(said)
+        said += [_("It was last checked for drift at %(time)s.") % {"time": moment(check.checked_at)}, _findings(check)]
+    return " ".join(said).strip()
+
+
+def _failure_of(check: DriftCheck) -> str:
+    said = {"time": moment(check.tried_at), "error": check.last_error.rstrip(".")}
+    return _("Its list could not be read at %(time)s: %(error)s.") % said
+
+
+def _findings(check: DriftCheck) -> str:
+    if not check.found:
+        return "" if check.found is None else _("No difference was found.")
+    listed = [f"{slug}: {how}." for slug, how in sorted(check.found.items())[:NAMED]]
+    text = ngettext(
+        "%d module differed, and its decision was queued again.",
+        "%d modules differed, and their decisions were queued again.",
+        len(check.found),
+    )
+    return " ".join([text % len(check.found), *listed, *(["…"] if len(check.found) > NAMED else [])])
 
 
 class DriftCheckAdmin(Page):
-    list_display = ["compared", "health", "next_check"]
+    list_display = ["compared", "health", "findings", "next_check"]
     fields = list_display
     change_form_template = "admin/capabilities/module.html"
     empty_text = gettext_lazy("The first check is scheduled once a decision has been sent to the registry.")
@@ -190,10 +213,17 @@ class DriftCheckAdmin(Page):
 
     @admin.display(description=gettext_lazy("state"))
     def health(self, check: DriftCheck) -> str:
-        state = badge("good", _("Answering")) if check.checked_at else badge("quiet", _("Not run yet"))
-        return state_cell(
-            badge("bad", _("Failing")) if check.last_error else state, registry.why_blocked() or check.last_error
-        )
+        if blocked := registry.why_blocked():
+            return state_cell(badge("warn", _("Not running")), blocked)
+        if check.last_error:
+            return state_cell(badge("bad", _("Failing")), _failure_of(check))
+        if check.found:
+            return badge("warn", _("Found drift"))
+        return badge("good", _("Answering")) if check.checked_at else badge("quiet", _("Not run yet"))
+
+    @admin.display(description=gettext_lazy("found"))
+    def findings(self, check: DriftCheck) -> str:
+        return _findings(check) or self.get_empty_value_display()
 
     def row_context(self, request: HttpRequest, row: DriftCheck) -> dict[str, Any]:
         return {"attempts": attempts_of(request, row)}

@@ -9,7 +9,7 @@ from typing import Any
 from django.db.models import Max
 
 from capabilities import registry, wire
-from capabilities.kinds.base import RegistryWork
+from capabilities.kinds.base import RegistryWork, acknowledge_on_commit
 from capabilities.models import MIXED, DriftCheck, ModuleDecision, merged
 from outbox.core import log
 from outbox.core.leases import copy_of_row, from_now
@@ -36,13 +36,19 @@ class _ListRequest:
 
 
 def check_within(seconds: float) -> DriftCheck:
-    """Make the next check due within this time. A caller that also locks decisions must lock them first."""
+    """Make the next check due within this time."""
     due_at = from_now(seconds)
     check = DriftCheck.objects.select_for_update(no_key=True).get_or_create(pk=1, defaults={"due_at": due_at})[0]
     # A list request in flight was sent too early to count, so end its lease and ignore its reply.
     if check.due_at is None or check.due_at > due_at or (check.lease and seconds <= SOON):
         DriftCheck.objects.write([(check, {"due_at": due_at, "lease": None, "attempts": 0})])
     return check
+
+
+def check_again_if_failing() -> None:
+    """The registry has just answered, so the last check's error may no longer hold."""
+    if DriftCheck.objects.exclude(last_error="").not_in_flight().exists():
+        check_within(SOON)
 
 
 def _is_entry(entry: Any) -> bool:
@@ -55,12 +61,6 @@ def _is_entry(entry: Any) -> bool:
 @register
 class DriftChecks(RegistryWork[DriftCheck]):
     name, model, job = "drift_checks", DriftCheck, registry.DRIFT
-
-    def lock(self, remote: int) -> Remote:
-        locked = super().lock(remote)
-        # Lock the decisions before the check's row, in the same order as a projection does.
-        list(ModuleDecision.objects.select_for_update(no_key=True).order_by("pk").values_list("pk"))
-        return locked
 
     def prepare(self, turn: Turn, rows: Sequence[DriftCheck]) -> list[_ListRequest]:
         decided = ModuleDecision.objects.filter(state=ModuleDecision.State.APPLIED)
@@ -79,6 +79,7 @@ class DriftChecks(RegistryWork[DriftCheck]):
         for each in tries:
             check, error = copy_of_row(each.row), each.result.error
             each.counted_as = "drift_checks"
+            acknowledge_on_commit(each.result)
             # Log an attempt only when the check's result has changed.
             if each.is_leased and error == check.last_error:
                 each.entries = []
@@ -90,24 +91,28 @@ class DriftChecks(RegistryWork[DriftCheck]):
                 log.info("capabilities.drift_check_recovered")
             changes = check.outcome_changes(each.outcome, turn.now)
             if not error:
-                turn.counts["drifted"] += _compare(each.task, each.result.data.payload["capabilities"])
-                changes |= {"attempts": 0, "checked_at": turn.now, "due_at": from_now(_gap(turn.now))}
+                found, is_whole = _compare(each.task, each.result.data.payload["capabilities"])
+                turn.counts["drifted"] += len(found)
+                due_at = from_now(_gap(turn.now) if is_whole else SOON)
+                changes |= {"attempts": 0, "checked_at": turn.now, "found": found, "due_at": due_at}
             check.write_if_leased(**changes)
 
 
-def _compare(request: _ListRequest, entries: list[Any]) -> int:
-    """Returns how many modules have drifted."""
+def _compare(request: _ListRequest, entries: list[Any]) -> tuple[dict[str, str], bool]:
+    """Returns how each module that has drifted differs, and whether no decision was skipped because it was locked."""
     enabled = defaultdict(set)
     for entry in entries:
         if entry["enabled"]:
             enabled[entry["manifest"]["capability"]].add(entry["manifest"]["version"])
-    rows = ModuleDecision.objects.select_for_update(no_key=True).filter(pk__in=request.applied).order_by("pk")
+    compared = ModuleDecision.objects.filter(pk__in=request.applied)
+    rows = compared.take()
     unchanged = [row for row in rows if (row.generation, row.applied_at) == request.applied[row.pk]]
-    return sum(_judge(row, enabled[row.slug], request.asked_at) for row in unchanged)
+    found = {row.slug: how for row in unchanged if (how := _judge(row, enabled[row.slug], request.asked_at))}
+    return found, len(rows) == compared.count()
 
 
-def _judge(row: ModuleDecision, versions: set[str], asked_at: datetime) -> bool:
-    """Project a decision again if it has drifted. `versions` are those that the registry has enabled."""
+def _judge(row: ModuleDecision, versions: set[str], asked_at: datetime) -> str:
+    """Project a decision again if it has drifted, and say how. `versions` are those that the registry has enabled."""
     found = _difference(row, versions)
     if row.unanswered_at and asked_at - row.unanswered_at >= LATEST:
         if row.enabled and merged(row.stray_terms, row.terms) == MIXED:
@@ -118,7 +123,7 @@ def _judge(row: ModuleDecision, versions: set[str], asked_at: datetime) -> bool:
         AuditEntry.of(row, "drifted", actor=ACTOR, reason=found, generation=row.generation).save()
         log.warning("capabilities.drifted", module=row.slug, generation=row.generation, found=found)
         wake(registry.PROJECT)
-    return bool(found)
+    return found
 
 
 def _difference(row: ModuleDecision, versions: set[str]) -> str:

@@ -7,8 +7,8 @@ from typing import Any
 
 from capabilities import registry, signals, wire
 from capabilities.kinds import drift
-from capabilities.kinds.base import RegistryWork
-from capabilities.models import MIXED, ModuleDecision, merged
+from capabilities.kinds.base import RegistryWork, acknowledge_on_commit
+from capabilities.models import MIXED, DriftCheck, ModuleDecision, merged
 from capabilities.wire import TaskResult
 from outbox.core import clock, log
 from outbox.core.announcements import announce
@@ -27,6 +27,15 @@ class Projections(RegistryWork[ModuleDecision]):
     name, model, job = "projections", ModuleDecision, registry.PROJECT
     counted_as = {Done: "projected", Retry: "failed", Wait: "failed", Refused: "failed"}
 
+    def lock(self, remote: int) -> Remote:
+        locked = super().lock(remote)
+        DriftCheck.objects.select_for_update(no_key=True).first()
+        return locked
+
+    def locked_elsewhere(self, turn: Turn, rows: Sequence[ModuleDecision]) -> list[ModuleDecision]:
+        free = {row.pk for row in self.rows.filter(pk__in=[row.pk for row in rows]).take()}
+        return [row for row in rows if row.pk not in free]
+
     def prepare(self, turn: Turn, rows: Sequence[ModuleDecision]) -> list[tuple[Remote, ModuleDecision]]:
         for row in rows:
             if row.enabled and row.attempts == 1 and not row.last_error:
@@ -41,24 +50,31 @@ class Projections(RegistryWork[ModuleDecision]):
         return _send(*task).as_result()
 
     def apply(self, turn: Turn, tries: Sequence[Try[ModuleDecision]]) -> None:
-        locked = self.rows.select_for_update(no_key=True).order_by("pk").in_bulk([each.row.pk for each in tries])
+        locked = self.rows.in_bulk([each.row.pk for each in tries])
         for each in tries:
             _record(locked[each.row.pk], each, turn.now)
+            acknowledge_on_commit(each.result)
 
 
 def _send(remote: Remote, decision: ModuleDecision) -> TaskResult:
     if not decision.enabled:
         return _disable(remote, decision.slug, decision.reason)
     # The registry answers `alreadyEnabled` without comparing terms. If it may have other terms, disable it first.
-    if disables_first := decision.held_terms == MIXED:
-        answer = _disable(remote, decision.slug, "To be enabled again with another version or config.")
-        if answer.error:
-            return replace(answer, error=f"Disabling it first: {answer.error}")
+    if decision.held_terms != MIXED:
+        return _enable(remote, decision, is_cleared=False)
+    first = _disable(remote, decision.slug, "To be enabled again with another version or config.")
+    if first.error:
+        return replace(first, error=f"Disabling it first: {first.error}")
+    answer = _enable(remote, decision, is_cleared=True)
+    return replace(answer, acknowledgements=first.acknowledgements + answer.acknowledgements)
+
+
+def _enable(remote: Remote, decision: ModuleDecision, *, is_cleared: bool) -> TaskResult:
     payload = {"capability": decision.slug, "version": decision.version}
     answer = wire.ask(remote, "enable", payload | ({"config": decision.config} if decision.config else {}))
-    if answer.code == "alreadyEnabled" and disables_first:
+    if answer.code == "alreadyEnabled" and is_cleared:
         return replace(answer, error="Another enable reached the registry just ahead of ours", permanent=False)
-    return replace(_confirmed(answer, "alreadyEnabled", payload | {"enabled": True}), cleared=disables_first)
+    return replace(_confirmed(answer, "alreadyEnabled", payload | {"enabled": True}), cleared=is_cleared)
 
 
 def _disable(remote: Remote, slug: str, reason: str) -> TaskResult:
@@ -69,7 +85,7 @@ def _disable(remote: Remote, slug: str, reason: str) -> TaskResult:
 def _confirmed(answer: TaskResult, already_code: str, state: dict[str, Any]) -> TaskResult:
     """Succeed only if the registry reports `state`, or answers `already_code` because it was in that state."""
     if answer.code == already_code:
-        return TaskResult(reply=answer.reply)
+        return TaskResult(reply=answer.reply, acknowledgements=answer.acknowledgements)
     # The version is the only member that the reply may omit.
     reported = {"version": state.get("version")} | answer.payload
     if answer.error or (state.items() <= reported.items() and reported["enabled"] is state["enabled"]):
@@ -115,6 +131,7 @@ def _apply(row: ModuleDecision, now: datetime) -> None:
         held_terms=row.terms if row.enabled else "",
     )
     drift.check_within(registry.HOUR)
+    drift.check_again_if_failing()
     AuditEntry.of(row, "projected", actor=ACTOR, enabled=row.enabled, generation=row.generation).save()
     log.info("capabilities.projected", module=row.slug, enabled=row.enabled, generation=row.generation)
     announce(signals.module_projected, ModuleDecision, decision=copy_of_row(row))

@@ -1,5 +1,8 @@
+import threading
+
 from capabilities import api
 from capabilities.jobs import JOBS
+from capabilities.kinds.base import ACKNOWLEDGER
 from capabilities.models import ModuleDecision
 from outbox.core.budget import Budget
 from outbox.models import AuditEntry
@@ -30,6 +33,13 @@ def project():
 
 def compare():
     return DRIFT.run(Budget(30))
+
+
+def acknowledged():
+    """Wait until every recorded reply has been acknowledged."""
+    for thread in threading.enumerate():
+        if thread.name == ACKNOWLEDGER:
+            thread.join()
 
 
 def audited():

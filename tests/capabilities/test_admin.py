@@ -86,7 +86,7 @@ def test_nobody_is_asked_to_confirm_what_would_be_refused(client, governor, iden
     assert "git-trust is not enabled." in client.get(DISABLE, follow=True).content.decode()
     assert [client.get(f"{CATALOGUE}{verb}/chess/").status_code for verb in ("enable", "disable")] == [404, 404]
     enable()
-    assert "git-trust is already enabled" in confirm(client, ENABLE)
+    assert re.search(r"git-trust is already enabled[^<]+ \S+ enabled it at ", confirm(client, ENABLE))
     disable()
     settings.CAPABILITIES = {"DID": "did:web:renamed.example"}
     assert "did:web:renamed.example" in page(client, ENABLE)
@@ -223,13 +223,13 @@ def test_a_failure_is_explained_retried_and_drift_is_checked_on_demand(client, r
     listener.script(503)
     client.post(CHECK)
     drain()
-    assert "Its list cannot be read: HTTP 503." in page(client, CATALOGUE)
+    assert re.search(r"over HTTPS\. Its list could not be read at [^<]+: HTTP 503\.", page(client, CATALOGUE))
     assert "Failing" in page(client, row_url(unchecked.rows().get()))
     client.post(CHECK)
     drain()
     assert_converged(registry)
     assert "last checked for drift at" in page(client, CATALOGUE)
-    assert "Answering" in page(client, "/office/capabilities/driftcheck/")
+    assert "Found drift" in page(client, "/office/capabilities/driftcheck/")
     assert AuditEntry.objects.about(DriftCheck.objects.get()).first().actor == root.email
     assert (ModuleDecision.objects.owed().count(), failed.rows().count(), unchecked.rows().count()) == (0, 0, 0)
 

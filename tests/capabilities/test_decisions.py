@@ -186,3 +186,9 @@ def test_the_database_refuses_a_projection_that_nothing_would_send(identity):
     for change in ({"state": "applied"}, {"due_at": None}, {"generation": 0}):
         with pytest.raises(IntegrityError):
             ModuleDecision.objects.update(**change)
+
+
+def test_async_code_can_ask_whether_a_module_is_enabled(identity):
+    assert async_to_sync(api.ais_enabled)("git-trust") is False
+    enable()
+    assert async_to_sync(api.ais_enabled)("git-trust") is True

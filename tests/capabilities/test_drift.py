@@ -1,9 +1,12 @@
-import pytest
-from django.db import OperationalError
+import threading
 
-from capabilities import api
+import pytest
+from django.db import OperationalError, transaction
+
+from capabilities import api, signals
 from capabilities.models import DriftCheck
 from capabilities.testing import assert_converged
+from outbox import api as outbox
 from outbox.engine import executor
 from outbox.models import Attempt, AuditEntry
 from outbox.testing import Response, drain
@@ -19,6 +22,8 @@ from tests.capabilities.helpers import (
     reply,
     writes,
 )
+from tests.support.helpers import in_background
+from tests.support.pages import page
 
 
 def check_now():
@@ -198,3 +203,70 @@ def test_an_entry_that_is_listed_but_not_enabled_counts_as_off(registry, listene
     entry = {"manifest": {"capability": "git-trust", "version": "0.1"}, "enabled": False}
     listener.script(reply(None, {"capabilities": [entry]}))
     assert check_now()["drifted"] == 1
+
+
+def test_staff_see_what_the_last_check_found(registry, client, root):
+    def shown():
+        return page(client, "/office/capabilities/moduledecision/"), page(client, "/office/capabilities/driftcheck/")
+
+    enable()
+    project()
+    registry.forget()
+    check_now()
+    assert all("1 module differed" in text and "git-trust: The registry does not have" in text for text in shown())
+    project()
+    check_now()
+    assert all("No difference was found." in text and "module differed" not in text for text in shown())
+    outbox.set_mode("registry", "paused", actor="ada")
+    assert ("Answering" in shown()[1], "Not running" in shown()[1]) == (False, True)
+
+
+def test_a_check_that_failed_runs_again_soon_after_the_registry_accepts_a_decision(registry, listener, clock):
+    listener.script(error("permissionDenied"))
+    check_now()
+    enable()
+    project()
+    clock.shift(6)
+    assert (compare()["drift_checks"], DriftCheck.objects.get().last_error) == (1, "")
+
+
+@pytest.mark.only_on("postgres")
+def test_a_check_does_not_wait_for_an_applications_transaction_and_so_cannot_deadlock_with_it(registry, polls, clock):
+    enable()
+    enable("polls", "1.0")
+    project()
+    registry.forget()
+    api.check_drift(actor="ada")
+    with transaction.atomic():
+        disable("polls")
+        with in_background(compare) as check:
+            assert check.result(20)["drifted"] == 1
+        transaction.set_rollback(True)
+    clock.shift(6)
+    assert compare()["drifted"] == 1
+
+
+@pytest.mark.only_on("postgres")
+def test_a_reply_is_recorded_without_waiting_for_an_applications_transaction(registry, listener, polls):
+    arrived, locked, recorded = threading.Semaphore(0), threading.Event(), threading.Event()
+
+    def answer(request):
+        arrived.release()
+        locked.wait(20)
+        return registry(request)
+
+    def note(decision, **more):
+        recorded.set()
+
+    enable()
+    enable("polls", "1.0")
+    listener.default = answer
+    signals.module_projected.connect(note)
+    with in_background(project), transaction.atomic():
+        assert all(arrived.acquire(timeout=20) for _ in range(2))
+        disable("polls")
+        locked.set()
+        assert recorded.wait(20)
+        disable()
+    project()
+    assert_converged(registry)

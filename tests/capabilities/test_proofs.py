@@ -13,7 +13,7 @@ def multibase(data):
     return "z" + base58.b58encode(data).decode()
 
 
-@pytest.mark.skipif(not VECTORS.is_dir(), reason=f"The W3C's test vectors are not in {VECTORS}")
+@pytest.mark.skipif(not VECTORS.is_dir(), reason=f"Outside test files are not in {VECTORS}")
 def test_the_published_vector_comes_out_exactly():
     pair, unsigned, config, signed = (
         json.loads((VECTORS / f"{name}.json").read_text())

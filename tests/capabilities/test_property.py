@@ -5,17 +5,49 @@ import pytest
 from capabilities import api
 from capabilities.kinds.projections import Projections
 from capabilities.models import ModuleDecision
-from capabilities.testing import assert_converged
+from capabilities.testing import assert_converged, practising
 from outbox import api as outbox
 from outbox.engine import executor
 from outbox.models import AuditEntry
-from tests.capabilities.helpers import POLLS, compare, disable, enable, meanwhile, project
+from tests.capabilities.didcomm.unreliable import UnreliableMediator
+from tests.capabilities.helpers import POLLS, acknowledged, compare, disable, enable, project
+from tests.support.helpers import in_background
 
 pytestmark = pytest.mark.thorough
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_whatever_happens_the_registry_ends_equal_to_our_rows(registry, listener, polls, clock, monkeypatch, seed):
+def test_whatever_happens_the_registry_ends_equal_to_our_rows(registry, polls, clock, monkeypatch, seed):
+    play(registry, clock, monkeypatch, seed)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_so_it_does_behind_a_mediator_that_delays_repeats_and_forges(
+    identity, declare, polls, clock, monkeypatch, seed
+):
+    # One request at a time, so that the seed decides which of them meet each fault.
+    declare("registry", URL="http://127.0.0.1", CONCURRENCY=1)
+    monkeypatch.setattr("capabilities.didcomm.fakes.Mediator", UnreliableMediator)
+    with practising(didcomm="mediated") as registry:
+        mediator = registry.mediator
+        mediator.chance.seed(seed)
+        # No reply is coming, so there is no need to wait out the timeout.
+        mediator.on_silence = lambda: clock.shift(15)
+
+        def hold():
+            mediator.holds = 0.4
+
+        def calm():
+            mediator.holds = 0
+            mediator.release()
+
+        faults = [hold, hold, hold, hold, mediator.release, lambda: mediator.tokens.clear()]
+        play(registry, clock, monkeypatch, seed, faults=faults, calm=calm)
+        acknowledged()
+    assert mediator.counts.keys() == {"late replies", "repeated replies", "forged replies"}
+
+
+def play(registry, clock, monkeypatch, seed, *, faults=(), calm=lambda: None):
     chance, decided = random.Random(seed), {"git-trust": [], "polls": []}
     api.register_module(POLLS | {"capability": "undecided"})
     registry.enabled["undecided"] = {"version": "1.0", "config": {}}
@@ -38,10 +70,16 @@ def test_whatever_happens_the_registry_ends_equal_to_our_rows(registry, listener
 
     def during(job, action):
         def move():
-            once = iter([meanwhile(action, registry)])
-            listener.default = lambda request: next(once, registry)(request)
-            job()
-            listener.default = registry
+            respond, once = registry.respond, iter([action])
+
+            def respond_after_action(document):
+                response = respond(document)
+                with in_background(next(once, lambda: None)):
+                    return response
+
+            with monkeypatch.context() as patch:
+                patch.setattr(registry, "respond", respond_after_action)
+                job()
 
         return move
 
@@ -66,6 +104,7 @@ def test_whatever_happens_the_registry_ends_equal_to_our_rows(registry, listener
         *[registry.lag, registry.relent, compare, lambda: clock.shift(chance.choice([1, 13, 30]))] * 3,
         *[registry.lose_answer, retry, during(project, decide)] * 2,
         land,
+        *faults,
         registry.refuse,
         forget,
         lambda: api.check_drift(actor="ada"),
@@ -87,6 +126,7 @@ def test_whatever_happens_the_registry_ends_equal_to_our_rows(registry, listener
         for move in chosen:
             move()
         registry.relent()
+        calm()
         outbox.set_mode("registry", "active", actor="ada")
         clock.shift(60)
         for slug in decided:

@@ -1,3 +1,4 @@
+import subprocess
 import sys
 
 import pytest
@@ -5,12 +6,15 @@ from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 from django.views.debug import ExceptionReporter
 
+from capabilities import wire
+from capabilities.keys import new_agreement_key
 from capabilities.models import ModuleDecision
 from capabilities.options import options
 from capabilities.proofs import SigningKey
 from outbox.models import AuditEntry
-from outbox.site.identity import capabilities_setting
+from outbox.site.identity import DIDCOMM, capabilities_setting
 from tests.capabilities.helpers import DID, enable
+from tests.support.processes import ROOT
 
 SECRET = "z3u2" + "V" * 44
 KEY = SigningKey(SECRET)
@@ -64,6 +68,11 @@ def test_the_did_and_the_key_id_follow_from_what_is_given(settings, given, did, 
         ({"REGISTRY": "r", "REGISTRY_DID": DID}, "['SIGNING_KEY'] is required"),
         ({"REGISTRY": "r", "SIGNING_KEY": SECRET}, "['REGISTRY_DID'] is required"),
         *[({"TRANSPORT": path}, "['TRANSPORT'] must be the dotted path") for path in ("no.such", "json", ".a.b", 5)],
+        ({"PROOF_PURPOSE": "Authentication"}, "['PROOF_PURPOSE'] must be 'assertionMethod' or 'authentication'"),
+        ({"DID": DID, "AGREEMENT_KEY": SECRET}, "['AGREEMENT_KEY'] must be an X25519, P-256 or secp256k1 secret key"),
+        ({"SIGNING_KEY": SECRET, "AGREEMENT_KEY": new_agreement_key("P-256")}, "which a did:key cannot"),
+        ({"DID": DID, "AGREEMENT_KEY_ID": "did:web:other#k"}, "['AGREEMENT_KEY_ID'] must be a key of our own DID"),
+        ({"DID": DID, "KEY_ID": "#key-2", "TRANSPORT": DIDCOMM}, "['AGREEMENT_KEY_ID'] must be set to another id"),
         ({"TRANSPORT": "json.dumps"}, "must name a class with the method `exchange`"),
     ],
     ids=lambda value: str(value)[:40],
@@ -73,6 +82,46 @@ def test_a_mistake_is_named_and_the_key_is_not_repeated(settings, given, said):
     [problem] = problems()
     assert said in problem
     assert SECRET[4:20] not in problem
+
+
+@pytest.mark.parametrize(
+    ("given", "purpose"),
+    [
+        ({}, "assertionMethod"),
+        ({"TRANSPORT": DIDCOMM}, "authentication"),
+        ({"TRANSPORT": DIDCOMM, "PROOF_PURPOSE": "assertionMethod"}, "assertionMethod"),
+    ],
+)
+def test_the_purpose_of_a_proof_follows_the_transport_unless_it_is_set(settings, given, purpose):
+    settings.CAPABILITIES = {"SIGNING_KEY": SECRET} | given
+    assert wire.document_for("list", {})["proof"]["proofPurpose"] == purpose
+
+
+WITHOUT_THE_EXTRA = f"""
+import sys
+sys.modules.update(dict.fromkeys(["did_peer_2", "did_webvh", "joserfc", "nacl"]))
+import django
+django.setup()
+from django.core.management import call_command
+from django.test import override_settings
+from capabilities import api, options, testing
+call_command("capabilities", "keygen", "--agreement", "P-256")
+with override_settings(CAPABILITIES={{"TRANSPORT": "{DIDCOMM}"}}):
+    print(options.read()[1])
+"""
+
+
+@pytest.mark.slow
+def test_the_app_loads_without_the_extra_and_says_how_to_install_it():
+    done = subprocess.run([sys.executable, "-c", WITHOUT_THE_EXTRA], cwd=ROOT, capture_output=True, text=True)
+    assert "django-waybill[didcomm]" in done.stdout, done.stderr
+
+
+def test_the_demo_takes_only_the_choice_of_didcomm_from_the_real_setting(tmp_path):
+    real = {"REGISTRY": "real", "REGISTRY_DID": DID, "SIGNING_KEY": SECRET}
+    plain, mediated = (capabilities_setting(real | more, tmp_path, demo=True) for more in ({}, {"TRANSPORT": DIDCOMM}))
+    assert real.items() & (plain.items() | mediated.items()) == set()
+    assert ("TRANSPORT" in plain, mediated["TRANSPORT"]) == (False, DIDCOMM)
 
 
 def test_with_a_bad_setting_nothing_is_decided_and_the_error_report_has_no_key(db, settings):

@@ -244,3 +244,8 @@ def test_the_fake_registry_checks_what_a_real_one_would(ask):
     assert listed() == [0, 1, 1]
     assert ask(registry, "enable", on).payload["enabled"] is True
     assert listed() == [1, 0, 1]
+
+
+def test_a_registry_that_takes_writes_only_over_didcomm_is_recognised(ask):
+    got = ask(error("permissionDenied", 403, message="an unauthenticated caller cannot modify the registry"))
+    assert (got.permanent, "Set TRANSPORT to DIDComm" in got.error) == (True, True)

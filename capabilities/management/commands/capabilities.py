@@ -1,14 +1,15 @@
 import json
 from typing import Any
 
+from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import CommandError
 
-from capabilities import api, catalogue, registry, values
+from capabilities import api, catalogue, keys, registry, values
 from capabilities.models import ModuleDecision
+from capabilities.options import NEEDS_EXTRA, has_didcomm
 from capabilities.options import options as settings
 from capabilities.proofs import SigningKey, new_secret_key
 from capabilities.reading import STATUSES
-from outbox.core.schema import setting_name
 from outbox.management import arguments, inputs
 from outbox.management.subcommands import Group, Subcommands, actor
 
@@ -33,8 +34,14 @@ class Command(Subcommands):
                 )
             arguments.add_reason(parser)
         arguments.add_reason(group.add("check-drift", check_drift))
-        group.add("keygen", keygen)
+        group.add("keygen", keygen).add_argument(
+            "--agreement",
+            choices=keys.CURVES,
+            metavar="CURVE",
+            help="make a DIDComm key too: X25519, P-256 or secp256k1",
+        )
         group.add("identity", identity)
+        group.add("did-document", did_document)
 
     def prepare(self, **options: Any) -> None:
         # `keygen` is used to fix a bad or missing key, so it must work without valid settings or a database.
@@ -82,20 +89,38 @@ def check_drift(command: Subcommands, *, reason: str, **options: Any) -> None:
     command.stdout.write(f"The check is due now. {registry.why_blocked()}".strip())
 
 
-def keygen(command: Subcommands, **options: Any) -> None:
-    """Make a signing key and its did:key, and print them as JSON for CAPABILITIES. Nothing is stored."""
+def keygen(command: Subcommands, *, agreement: str | None, **options: Any) -> None:
+    """Make a signing key and its DID, and print them as JSON for CAPABILITIES. Nothing is stored."""
     secret = new_secret_key()
-    command.stdout.write(json.dumps({"DID": SigningKey(secret).did, "SIGNING_KEY": secret}))
+    made = {"DID": SigningKey(secret).did, "SIGNING_KEY": secret}
+    if agreement:
+        made["AGREEMENT_KEY"] = keys.new_agreement_key(agreement)
+        # A did:key has room for one key. A did:peer:2 has both, as #key-1 and #key-2, and needs no publishing either.
+        made["DID"] = f"did:peer:2.V{SigningKey(secret).public}.E{keys.AgreementKey(made['AGREEMENT_KEY']).public}"
+    command.stdout.write(json.dumps(made))
 
 
 def identity(command: Subcommands, **options: Any) -> None:
     """Show what a registry must know to trust us: our DID, the key's id and the public key."""
-    ours = settings()
-    if ours.signing_key is None:
-        raise CommandError(
-            f"{setting_name('CAPABILITIES', 'SIGNING_KEY')} is not set. `capabilities keygen` makes one."
-        )
-    command.stdout.write(f"DID         {ours.did}\nKey id      {ours.key_id}\nPublic key  {ours.signing_key.public}")
+    ours, key = settings(), _signing_key()
+    command.stdout.write(f"DID         {ours.did}\nKey id      {ours.key_id}\nPublic key  {key.public}")
+
+
+def did_document(command: Subcommands, **options: Any) -> None:
+    """Print our DID document, to publish as the did.json of a did:web. It has only public keys."""
+    _signing_key()
+    if not has_didcomm():
+        raise CommandError(f"This command {NEEDS_EXTRA}")
+    from capabilities.didcomm.identity import document
+
+    command.stdout.write(json.dumps(document(), indent=2))
+
+
+def _signing_key() -> SigningKey:
+    try:
+        return settings().required_signing_key
+    except ImproperlyConfigured as error:
+        raise CommandError(str(error)) from None
 
 
 def _only_version(slug: str) -> str:

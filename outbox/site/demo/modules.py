@@ -10,10 +10,12 @@ from django.utils.translation import gettext_lazy as _
 from capabilities import api
 from capabilities.fakes import Registry
 from capabilities.models import ModuleDecision
+from capabilities.options import options
 from capabilities.transport import PATH
 from outbox.admin.base import may
 from outbox.site.demo.fakes import remote
 from outbox.site.identity import DEMO
+from outbox.transport.fakes import Request, Response
 
 POLLS = {
     "capability": "polls",
@@ -48,10 +50,26 @@ def install() -> None:
 
 def start(url: str) -> None:
     remote.routes[PATH] = _registry
+    if options().uses_didcomm:
+        _start_mediator()
     if ModuleDecision.objects.exists():
         api.check_drift(actor="demo", reason="The fake registry starts empty each time.")
     else:
         api.enable("polls", "1.0", actor="demo", config={"quorum": 5})
+
+
+def _start_mediator() -> None:
+    from capabilities.didcomm import envelopes, fake_dids, fakes
+
+    own = fake_dids.mediator_party()
+    mediator = fakes.Mediator(fakes.Agent(_registry, fake_dids.registry_party(own)), own)
+
+    def answer(request: Request) -> Response:
+        # Test messages go to this path too.
+        is_didcomm = request.headers.get("Content-Type") == envelopes.MEDIA_TYPE
+        return mediator(request) if is_didcomm else Response(body={"ok": True})
+
+    remote.routes["/"] = answer
 
 
 def step() -> None:
