@@ -30,6 +30,7 @@ def documents(judged):
 
 ADA, TERMS = "ada", {"version": "1.0", "config": {"quorum": 5}}
 SOUND = {
+    "inbox": {"asked": [], "stored": {"handled": ["a"]}, "heard": {"sent": ["a", "b"], "acknowledged": ["a", "a"]}},
     "webhooks": {
         "asked": [
             {"name": name, "type": "user.created", "key": key, "stream": "s"} for name, key in ("ak", "bl", "ck")
@@ -96,6 +97,9 @@ SOUND = {
 }
 # A kind of work, what is done to its record, and what must be said.
 DOCTORED = [
+    ("inbox", "heard['acknowledged'].append('b')", "request lost"),
+    ("inbox", "stored['handled'] *= 2", "request handled twice"),
+    ("inbox", "stored['handled'].append('forged 0')", "request unasked"),
     ("webhooks", "del heard[1]", "event lost"),
     ("webhooks", "del heard[0]", "stream out of order"),
     ("webhooks", "heard[2]['path'] = '/invoices'", "event unasked"),

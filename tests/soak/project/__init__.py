@@ -3,3 +3,4 @@
 HOME, PEER = "berlin", "paris"
 # Seconds for a request, and for recording it. A lease is their sum.
 TIMEOUT, LEASE_MARGIN = 2, 4
+INBOX_SECRET = "whsec_" + "A" * 32

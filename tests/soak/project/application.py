@@ -91,3 +91,4 @@ def records(request):
 
 
 urlpatterns = [path("documents/", include("outbox.documents.urls")), path("owed", owed), path("records", records)]
+urlpatterns += [path("outbox/", include("outbox.urls"))]

@@ -4,7 +4,7 @@ from pathlib import Path
 import environ
 
 from outbox.conf import Q_CLUSTER, SQLITE_OPTIONS
-from tests.soak.project import HOME
+from tests.soak.project import HOME, INBOX_SECRET
 
 SOAK = json.loads(Path("soak.json").read_text())
 
@@ -22,6 +22,8 @@ Q_CLUSTER = {**Q_CLUSTER, "workers": 2, "timeout": 30, "retry": 40}
 OUTBOX = {"NODE": SOAK["node"], "REMOTES": SOAK["remotes"], "STAGING_DIR": str(Path("staging").resolve())}
 OUTBOX["ENDPOINT_NETWORKS"] = ["127.0.0.1"]
 if SOAK["node"] == HOME:
+    BILLING = {"SCHEME": "standard", "SECRETS": [INBOX_SECRET], "HANDLER": "tests.soak.work.inbox.handle"}
+    OUTBOX["SOURCES"] = {"billing": BILLING | {"TIMEOUT": 2, "RETRY": {"BASE": 0.2, "CAP": 2, "ATTEMPTS": 100}}}
     # Nobody reviews crossings here, and in a long run the cash-outs may outgrow any limit.
     ESCROW = {"REMOTES": ["casino"], "MAX_EXPOSURE": None}
     CAPABILITIES = {

@@ -10,12 +10,13 @@ from tests.soak.work.escrow import Escrow
 from tests.soak.work.files import Files
 from tests.soak.work.handlers import Handlers
 from tests.soak.work.hosts import Hosts
+from tests.soak.work.inbox import Inbox
 from tests.soak.work.messages import Messages
 from tests.soak.work.modules import Modules
 from tests.soak.work.snapshots import Snapshots
 from tests.soak.work.webhooks import Webhooks
 
-KINDS = (Messages, Handlers, Webhooks, Snapshots, Escrow, Modules, Files, Documents, Hosts)
+KINDS = (Messages, Handlers, Webhooks, Inbox, Snapshots, Escrow, Modules, Files, Documents, Hosts)
 
 
 @functools.cache
