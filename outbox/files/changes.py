@@ -1,14 +1,14 @@
 """The application's changes to the local tree. Each runs within `make`, and none uses the network."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from django.db import IntegrityError
 from django.db.models import F
 
 from outbox.core import bulk, clock, db
-from outbox.files import locks, names, queue, staging, tree
+from outbox.files import locks, names, queue, rows, staging, tree
 from outbox.files.errors import AlreadyExists, InvalidPath, IsAFolder, NotAFolder, NotFound
 from outbox.files.locks import Lock
 from outbox.files.models import Node, PendingOp
@@ -40,17 +40,24 @@ def shown(path: Path) -> str:
 
 
 def write(remote_id: int, path: Path, blob: Blob, *, hold: bool) -> Node:
-    staging.confirm(blob)
-    folder = make_folders(remote_id, path[:-1], hold=hold)
-    node = _only(tree.child(folder, path[-1], Lock.EXCLUSIVE))
-    if node is None:
-        node = _add(folder, path[-1], hold=hold, size=blob.size)
-    elif node.is_folder:
-        raise IsAFolder(f"{shown(path)} is a folder.")
-    else:
-        node.write(size=blob.size, modified_at=clock.now())
-    queue.reconcile(node, blob=blob)
-    return node
+    return write_many(remote_id, path[:-1], {path[-1]: blob}, hold=hold)[0]
+
+
+def write_many(remote_id: int, path: Path, blobs: Mapping[str, Blob], *, hold: bool) -> list[Node]:
+    """Write files by name into the folder at a path."""
+    folder, nodes = make_folders(remote_id, path, hold=hold), []
+    for name, blob in blobs.items():
+        staging.confirm(blob)
+        node = _only(tree.child(folder, name, Lock.EXCLUSIVE))
+        if node is None:
+            node = _add(folder, name, hold=hold, size=blob.size)
+        elif node.is_folder:
+            raise IsAFolder(f"{shown([*path, name])} is a folder.")
+        else:
+            node.write(size=blob.size, modified_at=clock.now())
+        queue.reconcile(node, blob=blob)
+        nodes.append(node)
+    return nodes
 
 
 def mkdir(remote_id: int, path: Path) -> Node:
@@ -77,9 +84,7 @@ def make_folders(remote_id: int, path: Path, *, hold: bool = True, meant_new: bo
 
 def _add(folder: Node, name: str, *, hold: bool, **values: object) -> Node:
     held, now = hold and names.is_transient(name), clock.now()
-    return Node.objects.create(
-        remote_id=folder.remote_id, parent=folder, name=name, held=held, modified_at=now, **values
-    )
+    return rows.insert(Node(remote_id=folder.remote_id, parent=folder, name=name, held=held, modified_at=now, **values))
 
 
 def _only(node: Node | None) -> Node | None:

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 
+from django.db import Error
 from django.utils.translation import gettext as _
 
-from outbox.core import clock, db, log, sql
+from outbox.core import clock, log, sql
 from outbox.core.backoff import RetryPolicy
 from outbox.core.budget import Budget
 from outbox.core.jobs import Counts
@@ -26,6 +27,7 @@ from outbox.files.models import Node, PendingOp
 from outbox.files.ordering import Ordering
 from outbox.files.results import Collision, Outdated, StepFailed, StepResult
 from outbox.files.steps import Step
+from outbox.files.trashing import TrashStep
 from outbox.models import Remote
 from outbox.transport.client import Client
 from outbox.transport.reply import Reply
@@ -112,6 +114,7 @@ class Files(Kind[PendingOp]):
                 break
             locked = ordering.remote_tree.lock([op.node_id for op in due])
             ready = [op for op in due if op.lease or self._start(turn, ordering, op, is_locked=op.node_id in locked)]
+            ordering.save()
             chosen += ready
             blocked += len(due) - len(ready)
         return chosen
@@ -121,13 +124,12 @@ class Files(Kind[PendingOp]):
         try:
             if not is_locked:
                 raise Busy
-            with locks.or_busy():
-                is_repeat = op.started_at is not None
-                if is_repeat or ordering.start(op):
-                    turn.data[op.pk] = _step_for(op, ordering.remote_tree, turn.remote, is_repeat=is_repeat)
+            is_repeat = op.started_at is not None
+            if is_repeat or ordering.start(op):
+                turn.data[op.pk] = _step_for(op, ordering.remote_tree, turn.remote, is_repeat=is_repeat)
         except Busy:
             sql.update(PendingOp, [op.pk], {"due_at": from_now(BUSY_WAIT)})
-        except db.UNAVAILABLE:
+        except Error:
             raise
         except Exception as error:
             log.exception("work.failed", lane=str(turn.remote.pk), id=op.pk)
@@ -140,8 +142,17 @@ class Files(Kind[PendingOp]):
 
     def apply(self, turn: Turn, tries: Sequence[Try[PendingOp]]) -> None:
         leased = [each.row for each in tries if each.is_leased]
-        locked = locks.available(op.node_id for op in leased).keys()
+        locked = locks.available(op.node_id for op in leased)
         folders = {None, *locks.nodes((op.target_folder_id for op in leased), Lock.SHARE)}
+        # These are most of all results. They are recorded first and together, while `locked` is still current.
+        plain = {
+            each.row.pk: (copy_of_row(each.row), locked[each.row.node_id], each.result.data)
+            for each in tries
+            if each.is_leased and each.row.node_id in locked and each.row.target_folder_id in folders
+            if outcomes.changes_one_node(each.row, each.result.data)
+        }
+        if plain:
+            outcomes.finish(list(plain.values()), turn.now)
         for each in tries:
             result = _step_result(each)
             if each.result.data is access.DENIED:
@@ -153,7 +164,7 @@ class Files(Kind[PendingOp]):
             elif why := outcomes.why_not_done(result):
                 each.outcome = Wait(error=why)
                 each.counted_as = "conflicts" if isinstance(result, Collision | Outdated) else None
-            if not each.is_leased:
+            if not each.is_leased or each.row.pk in plain:
                 continue
             try:
                 if each.row.node_id not in locked or each.row.target_folder_id not in folders:
@@ -195,7 +206,9 @@ def _step_for(op: PendingOp, remote_tree: tree.RemoteTree, remote: Remote, *, is
     # A repeat is tried first: once that has succeeded, a request that is still on its way can do no harm.
     is_stuck = is_repeat and op.attempts >= executor.SUSPECT_ATTEMPTS and op.kind != PendingOp.Kind.TRASH
     neighbours = remote_tree.occupants(op.target_folder_id, op.target_name) if op.target_folder_id else []
-    return Step(
+    # A trash with a target folder only moves its node to a temporary name.
+    step = TrashStep if op.kind == PendingOp.Kind.TRASH and not op.target_folder_id else Step
+    return step(
         op=op,
         node=node,
         touched=[node, *map(remote_tree.node, dict.fromkeys(filter(None, folders)))],
@@ -204,7 +217,7 @@ def _step_for(op: PendingOp, remote_tree: tree.RemoteTree, remote: Remote, *, is
         may_still_apply=op.may_still_apply,
         superseded=is_stuck and (bool(node.removed_at) or PendingOp.objects.queued().filter(node=node).exists()),
         contents=tree.remote_paths(node, op.source) if op.kind == PendingOp.Kind.TRASH or is_repeat else {},
-        choice=settlement.choice_of(op.settles, remote_tree) if op.settles else None,
+        choice=settlement.choice_of(op.settles, node, remote_tree) if op.settles else None,
         like_source=duplicates.possible_duplicates(op, remote_tree),
         like_target={remote_tree.path(each.pk): each for each in neighbours if each != node},
     )

@@ -10,9 +10,11 @@ from datetime import datetime
 
 from django.db.models import QuerySet
 
-from outbox.core import bulk
+from outbox.core import bulk, sql
+from outbox.core.leases import Changes
 from outbox.files import names, queue, tree
 from outbox.files.backends.base import TRASH
+from outbox.files.backends.spellings import fold
 from outbox.files.locks import Busy
 from outbox.files.models import Node, PendingOp
 
@@ -31,7 +33,10 @@ class Ordering:
     def __init__(self, remote_id: int, now: datetime) -> None:
         self.now = now
         self.remote_tree = tree.RemoteTree()
-        self.started = list(PendingOp.objects.started().filter(remote_id=remote_id))
+        self._unsaved: list[tuple[PendingOp, Changes]] = []
+        self._mkdirs: dict[int, PendingOp] = {}
+        started = sql.select(PendingOp, "WHERE remote_id = %s AND started_at IS NOT NULL", [remote_id])
+        self.started = [(op, _prefixes(op.source, op.target)) for op in started]
 
     def start(self, op: PendingOp) -> bool:
         """Start a queued operation by storing its remote paths. If it must wait, block it and return False.
@@ -55,14 +60,7 @@ class Ordering:
 
         wait = self._in_flight(op, source, target, kept) or self._earlier(op, folder) or self._needed(op, node, folder)
         if wait and not (self._can_break_cycle(op, wait) or self._blocks_a_name(op, wait)):
-            op.write(due_at=None, waits_for=wait.reason, blocked_by_id=wait.blocker.pk)
-            if wait.reason != WaitsFor.FLIGHT:
-                # Unblock operations that wait only for order, to avoid a dependency cycle.
-                queue.unblock(PendingOp.objects.filter(blocked_by=op, waits_for=WaitsFor.ORDER))
-            if wait.reason == WaitsFor.NAME and self._waits_for_held_folder(
-                wait.blocker.waits_for, wait.blocker.blocked_by
-            ):
-                queue.unblock(PendingOp.objects.filter(pk=wait.blocker.pk))
+            self._block(op, wait)
             return False
         if wait:
             # Move the node to a temporary name, which frees its old name for the operation that waits for it.
@@ -74,13 +72,32 @@ class Ordering:
         elif op.kind == Kind.TRASH:
             target = f"{TRASH}/{int(self.now.timestamp())}-{secrets.token_hex(4)}-{names.shortened(node.name, 200)}"
         op.write(started_at=self.now, source=source, target=target, target_folder_id=folder and folder.pk)
-        self.started.append(op)
+        self.started.append((op, _prefixes(source, target)))
         return True
 
+    def _block(self, op: PendingOp, wait: _Wait) -> None:
+        blocker = wait.blocker
+        if wait.reason != WaitsFor.FLIGHT and _may_block(op):
+            # Unblock operations that wait only for order, to avoid a dependency cycle.
+            queue.unblock(PendingOp.objects.filter(blocked_by=op, waits_for=WaitsFor.ORDER))
+        if wait.reason == WaitsFor.NAME and self._waits_for_held_folder(blocker.waits_for, blocker.blocked_by):
+            queue.unblock(PendingOp.objects.filter(pk=blocker.pk))
+        changes = {"due_at": None, "waits_for": wait.reason, "blocked_by_id": blocker.pk}
+        if op.kind == Kind.CREATE:
+            self._unsaved.append((op, changes))
+        else:
+            op.write(**changes)
+
+    def save(self) -> None:
+        """Write the blocked creates together. There are often many, and no other decision depends on them."""
+        PendingOp.objects.write(self._unsaved)
+        self._unsaved = []
+
     def _in_flight(self, op: PendingOp, *paths: str) -> _Wait | None:
-        for other in self.started:
-            theirs = [path for path in (other.source, other.target) if path]
-            if other.node_id == op.node_id or any(names.overlap(a, b) for a in paths if a for b in theirs):
+        """Wait for an operation on the same path, or above or beneath it, on a remote that may ignore spelling."""
+        ours = _prefixes(*paths)
+        for other, theirs in self.started:
+            if other.node_id == op.node_id or any(a.startswith(b) or b.startswith(a) for a in ours for b in theirs):
                 return _Wait(WaitsFor.FLIGHT, other)
         return None
 
@@ -98,7 +115,9 @@ class Ordering:
     def _needed(self, op: PendingOp, node: Node, folder: Node | None) -> _Wait | None:
         """Wait for an operation that this one depends on, such as the mkdir of its folder."""
         if folder and not folder.is_on_remote:
-            return _Wait(WaitsFor.FOLDER, _next_move(folder))
+            if op.kind != Kind.CREATE or folder.pk not in self._mkdirs:
+                self._mkdirs[folder.pk] = _next_move(folder)
+            return _Wait(WaitsFor.FOLDER, self._mkdirs[folder.pk])
         if folder and node.is_folder and node in (above := self.remote_tree.chain(folder.pk)):
             # On the remote, the destination is still inside the folder that is being moved.
             return _Wait(WaitsFor.MOVE_OUT, _next_move(next(filter(_is_misplaced, reversed(above)))))
@@ -123,7 +142,7 @@ class Ordering:
         In every cycle, some operation waits for a name. If another node has that name, its operation is unblocked,
         and breaks the cycle when it is next examined.
         """
-        if wait.reason in {WaitsFor.FLIGHT, WaitsFor.ORDER} or not PendingOp.objects.filter(blocked_by=op).exists():
+        if wait.reason in {WaitsFor.FLIGHT, WaitsFor.ORDER} or not _may_block(op):
             return False
         reason, link, seen = wait.reason, wait.blocker, set()
         owner = wait.blocker
@@ -139,11 +158,10 @@ class Ordering:
 
     def _blocks_a_name(self, op: PendingOp, wait: _Wait) -> bool:
         """Whether it waits for a held folder, possibly for ever, while another operation waits for its name."""
-        waiters = PendingOp.objects.filter(blocked_by=op, waits_for=WaitsFor.NAME)
         return (
             op.kind in {Kind.RENAME, Kind.TRASH}
             and self._waits_for_held_folder(wait.reason, wait.blocker)
-            and waiters.exists()
+            and PendingOp.objects.filter(blocked_by=op, waits_for=WaitsFor.NAME).exists()
         )
 
     def _waits_for_held_folder(self, reason: str, blocker: PendingOp | None) -> bool:
@@ -151,6 +169,15 @@ class Ordering:
         while pk and not ((node := self.remote_tree.node(pk)).held and not node.is_on_remote):
             pk = node.parent_id
         return pk is not None
+
+
+def _may_block(op: PendingOp) -> bool:
+    """Nothing waits for a create that has not started, since its file is nowhere on the remote."""
+    return op.kind != Kind.CREATE and bool(queue.blocking([op]))
+
+
+def _prefixes(*paths: str) -> list[str]:
+    return [f"{fold(path)}/" for path in paths if path]
 
 
 def _is_misplaced(node: Node) -> bool:
@@ -163,7 +190,7 @@ def _moves() -> QuerySet[PendingOp]:
 
 def _next_move(node: Node) -> PendingOp:
     """The operation that next changes where the remote has a node."""
-    moves = list(_moves().filter(node=node))
+    moves = [op for op in queue.owed_for(node) if op.kind != Kind.REVISION]
     if not moves and not _is_misplaced(Node.objects.get(pk=node.pk)):
         # A transaction has put it in its place since the node was read.
         raise Busy

@@ -1,9 +1,10 @@
 """Recording a step's result on its operation and its node. The caller has locked that node and its folders."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
 
-from outbox.core import log
+from outbox.core import log, sql
 from outbox.core.announcements import announce
 from outbox.core.outcomes import Done, Outcome, Retry, Wait
 from outbox.files import conflicts, duplicates, locks, queue, settlement, signals, tree
@@ -108,8 +109,24 @@ def _requeue(op: PendingOp, changes: dict[str, object], *, moved: bool) -> None:
     queue.reconcile(Node.objects.get(pk=op.node_id), blob=blob, moved=moved)
 
 
-def _done(op: PendingOp, result: StepResult, now: datetime) -> None:
-    node = Node.objects.get(pk=op.node_id)
+def changes_one_node(op: PendingOp, result: object) -> bool:
+    """Whether `finish` is all that a result needs."""
+    return isinstance(result, Applied) and not result.versions and op.kind != Kind.TRASH
+
+
+def finish(done: Sequence[tuple[PendingOp, Node, StepResult]], now: datetime) -> None:
+    """End operations that have succeeded, and queue whatever their nodes still need."""
+    for op, node, result in done:
+        _update_node(op, node, result)
+    _end([op for op, _, _ in done], now)
+    nodes = [node for _, node, _ in done]
+    with_work = queue.with_work(nodes)
+    for node in nodes:
+        if node.pk in with_work or not node.is_in_place:
+            queue.reconcile(node)
+
+
+def _update_node(op: PendingOp, node: Node, result: StepResult) -> None:
     changes: dict[str, object] = {}
     if op.target_folder_id:
         name = result.name if isinstance(result, Applied) else ""
@@ -120,8 +137,20 @@ def _done(op: PendingOp, result: StepResult, now: datetime) -> None:
         changes |= {"base_version": version, "seen_version": version, "base_size": op.size, "base_sha256": op.sha256}
     if op.kind == Kind.MKDIR and isinstance(result, Applied):
         changes["listed"] = not result.adopted
-    if changes:
-        node.write(**changes)
+    node.write(**changes)
+
+
+def _end(ops: Sequence[PendingOp], now: datetime) -> None:
+    queue.end(ops, PendingOp.State.DONE, tried_at=now, last_error="")
+    sql.update(PendingOp, queue.blocking(ops), {"unblocks": True})
+    for op in ops:
+        announce(signals.operation_done, PendingOp, operation=op)
+
+
+def _done(op: PendingOp, result: StepResult, now: datetime) -> None:
+    """Record a success that may concern other nodes too."""
+    node = Node.objects.get(pk=op.node_id)
+    _update_node(op, node, result)
     if isinstance(result, Applied) and result.versions:
         _update_versions(node, result.versions)
     if op.kind == Kind.TRASH and op.target_folder_id:
@@ -129,8 +158,7 @@ def _done(op: PendingOp, result: StepResult, now: datetime) -> None:
         _requeue(op, {"lease": None, "due_at": op.ready_at, "attempts": 0}, moved=True)
         return
 
-    queue.end([op], PendingOp.State.DONE, tried_at=now, last_error="", unblocks=True)
-    announce(signals.operation_done, PendingOp, operation=op)
+    _end([op], now)
     if op.kind == Kind.TRASH and isinstance(result, Applied):
         folder_id = node.remote_parent_id
         tree.lock_subtrees([node.pk])

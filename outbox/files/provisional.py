@@ -8,6 +8,7 @@ import contextlib
 
 from django.db.models import Q, QuerySet
 
+from outbox.core import sql
 from outbox.files import changes, conflicts, discovery, duplicates, locks, queue, tree
 from outbox.files.locks import Busy, Lock
 from outbox.files.models import Node, PendingOp
@@ -18,6 +19,8 @@ BATCH = 200
 
 def confirm_folders(remote_id: int) -> bool:
     """Confirm or merge provisional folders, from the top down. Returns whether there may be more that can be."""
+    if not sql.run(f"SELECT 1 FROM {Node._meta.db_table} WHERE remote_id = %s AND is_provisional LIMIT 1", [remote_id]):
+        return False
     seen: list[int] = []
     above = Q(remote_parent__is_provisional=False) | Q(remote_parent=None, parent__is_provisional=False)
     rows = Node.objects.filter(above | Q(parent=None), remote=remote_id, is_provisional=True)
@@ -32,7 +35,7 @@ def confirm_folders(remote_id: int) -> bool:
 
 def _confirm(pk: int) -> bool:
     locks.require([pk])
-    folder = Node.objects.get(pk=pk)
+    folder = locks.nodes([pk])[pk]
     local = None if folder.removed_at else _other(folder, parent=folder.parent_id, name=folder.name, removed_at=None)
     heir = local if folder.parent_id is None else None
     if folder.remote_parent_id:

@@ -11,7 +11,7 @@ from django.db.models import F, Q, QuerySet
 
 from outbox.core import bulk, clock, sql
 from outbox.engine.cluster import wake
-from outbox.files import staging
+from outbox.files import rows, staging
 from outbox.files.locks import Busy
 from outbox.files.models import Node, PendingOp
 from outbox.files.staging import Blob
@@ -53,7 +53,7 @@ def reconcile(node: Node, *, blob: Blob | None = None, moved: bool = False) -> N
             changes |= {"blob": content.name, "size": content.size, "sha256": content.sha256}
         ready_at = now + DEBOUNCE if kind == Kind.REVISION else now
         if op is None:
-            PendingOp.objects.create(remote_id=node.remote_id, node=node, **changes | _fresh(node, kind, ready_at))
+            rows.insert(PendingOp(remote_id=node.remote_id, node_id=node.pk, **changes | _fresh(node, kind, ready_at)))
             continue
         if op.blob and op.blob != changes["blob"]:
             staging.release([op.blob])
@@ -113,6 +113,20 @@ def end(ops: Sequence[PendingOp], state: str, **changes: object) -> None:
     staging.release([op.blob for op in ops if op.blob])
 
 
+def blocking(ops: Sequence[PendingOp]) -> list[int]:
+    """The keys of those of a turn's operations that others wait for."""
+    table, (listed, pks) = PendingOp._meta.db_table, sql.among([op.pk for op in ops])
+    waits = f"EXISTS (SELECT 1 FROM {table} WHERE blocked_by_id = op.id)"
+    return [pk for (pk,) in sql.run(f"SELECT id FROM {table} op WHERE id IN {listed} AND {waits}", pks)]
+
+
+def with_work(nodes: Sequence[Node]) -> set[int]:
+    """The keys of those of a turn's nodes for which an operation is owed."""
+    listed, pks = sql.among([node.pk for node in nodes])
+    owed = f"node_id IN {listed} AND finished_at IS NULL"
+    return {pk for (pk,) in sql.run(f"SELECT node_id FROM {PendingOp._meta.db_table} WHERE {owed}", pks)}
+
+
 def unblock_waiting(remote_id: int) -> bool:
     """Unblock what waits for operations that have ended or changed. Returns whether there may be more of those."""
     flagged = sql.take(PendingOp, "WHERE remote_id = %s AND unblocks LIMIT %s", [remote_id, bulk.BATCH])
@@ -128,7 +142,7 @@ def unblock_waiting(remote_id: int) -> bool:
 
 
 def unblock(ops: QuerySet[PendingOp]) -> None:
-    """Make blocked operations due again, in their original order. Raises Busy if one of them is locked."""
+    """Make blocked operations due again, in their original order. Raises Busy if one is locked, and so is left."""
     if _unblock_available(ops):
         raise Busy
 

@@ -55,6 +55,8 @@ def refresh(conflict: Conflict, reader: Reader) -> None:
     ours, theirs = current_sides(conflict, reader)
     if change := _change(conflict, ours, theirs):
         _record(conflict, ours, theirs, change=change)
+    elif theirs.node and not conflict.theirs_id:
+        _record(conflict, ours, theirs)
 
 
 def _change(conflict: Conflict, ours: CurrentSide, theirs: CurrentSide) -> str:
@@ -150,11 +152,12 @@ def _lock_sides(remote_id: int, paths: list[list[str]]) -> None:
         tree.walk(remote_id, path, Lock.EXCLUSIVE)
 
 
-def choice_of(conflict: Conflict, remote_tree: tree.RemoteTree) -> Choice:
+def choice_of(conflict: Conflict, trashed: Node, remote_tree: tree.RemoteTree) -> Choice:
     """What the drain must find before it trashes the side that was not kept."""
     shown = {OURS: sides.load(conflict.ours_shown), THEIRS: sides.load(conflict.theirs_shown)}
     kept, discarded = (OURS, THEIRS) if conflict.kept == Keep.OURS else (THEIRS, OURS)
-    choice = Choice(discarded=discarded, discarded_side=shown[discarded], kept=kept)
+    inside = sides.known_inside(trashed)
+    choice = Choice(discarded=discarded, discarded_side=shown[discarded], kept=kept, in_discarded=inside)
     node = Node.objects.filter(pk=conflict.kept_id or 0).first()
     if node is None:
         return choice
@@ -163,7 +166,8 @@ def choice_of(conflict: Conflict, remote_tree: tree.RemoteTree) -> Choice:
     # Staged content needs no check on the remote, and the application may have written more since the choice.
     if staging.staged_blob(node) or not node.is_on_remote:
         return choice
-    return replace(choice, kept_path=remote_tree.path(node.pk), kept_sides=[shown[kept], sides.known(node)])
+    path, kept_sides = remote_tree.path(node.pk), [shown[kept], sides.known(node)]
+    return replace(choice, kept_path=path, kept_sides=kept_sides, in_kept=sides.known_inside(node))
 
 
 def reopen(op: PendingOp, change: str) -> None:

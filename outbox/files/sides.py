@@ -1,12 +1,14 @@
 """The content of one side of a conflict, in a form that can be stored and compared later."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from posixpath import basename, dirname
 from typing import Any
 
-from outbox.files import names, staging, tree
+from outbox.files import matching, names, staging, tree
 from outbox.files.backends.base import Backend, Entry, Failed, Offline
+from outbox.files.backends.spellings import fold
 from outbox.files.contents import LARGE, RemoteFile
 from outbox.files.models import Node
 
@@ -42,13 +44,19 @@ def same(one: Side | None, other: Side | None) -> bool:
     return (one.is_folder, one.version) == (other.is_folder, other.version)
 
 
-def on_remote(backend: Backend, path: str, entry: Entry | None = None) -> Side | None:
-    """What the remote has at a path. A version can miss a quick rewrite, so a small file is hashed too."""
+def on_remote(backend: Backend, path: str, entry: Entry | None = None, *, inside: Collection[str] = ()) -> Side | None:
+    """What the remote has at a path. A version can miss a quick rewrite, so a small file is hashed too.
+
+    `inside` has the paths that are known within a folder, because a listing may leave some out.
+    """
     if not (entry := entry or backend.stat(path)):
         return None
     if entry.is_folder:
-        files = dict(_files(backend, path, ""))
-        version = _digest({inside: each.version for inside, each in files.items()})
+        known_names: dict[str, set[str]] = {}
+        for each in inside:
+            known_names.setdefault(dirname(each), set()).add(basename(each))
+        files = dict(_files(backend, path, "", known_names))
+        version = _digest({within: file.version for within, file in files.items()})
         return Side(is_folder=True, size=sum(each.size for each in files.values()), version=version)
     sha256 = RemoteFile(backend, path, entry).sha256 if entry.size <= LARGE else ""
     return Side(size=entry.size, version=entry.version, sha256=sha256)
@@ -75,10 +83,18 @@ def known(node: Node) -> Side:
     return Side(is_folder=True, size=sum(each.size for each in files.values()), version=version)
 
 
-def _files(backend: Backend, top: str, inside: str) -> Iterator[tuple[str, Entry]]:
-    for entry in backend.listdir(names.join(top, inside)) or ():
-        path = names.join(inside, entry.name)
-        yield from _files(backend, top, path) if entry.is_folder else [(path, entry)]
+def known_inside(node: Node) -> list[str]:
+    return list(tree.remote_paths(node, ""))
+
+
+def _files(backend: Backend, top: str, inside: str, known: Mapping[str, set[str]]) -> Iterator[tuple[str, Entry]]:
+    folder = names.join(top, inside)
+    entries = {entry.name: entry for entry in backend.listdir(folder) or ()}
+    listed = set(map(fold, entries))
+    entries |= matching.hidden(backend, folder, (name for name in known.get(inside, ()) if fold(name) not in listed))
+    for name, entry in entries.items():
+        path = names.join(inside, name)
+        yield from _files(backend, top, path, known) if entry.is_folder else [(path, entry)]
 
 
 def _digest(versions: Mapping[str, str]) -> str:
@@ -103,14 +119,17 @@ class Choice:
     # Empty where there is nothing to check on the remote. The content there must be one of `kept_sides`.
     kept_path: str = ""
     kept_sides: Sequence[Side | None] = ()
+    # The paths that are known within each side.
+    in_discarded: Collection[str] = ()
+    in_kept: Collection[str] = ()
 
     def change(self, backend: Backend, path: str) -> str:
         """Return why the side at `path` must not be trashed after all, or "" if it may be."""
-        if not same(discarded := on_remote(backend, path), self.discarded_side):
+        if not same(discarded := on_remote(backend, path, inside=self.in_discarded), self.discarded_side):
             return what_changed(self.discarded, discarded)
         if self.kept_is_gone:
             return what_changed(self.kept, None)
-        kept = on_remote(backend, self.kept_path) if self.kept_path else None
+        kept = on_remote(backend, self.kept_path, inside=self.in_kept) if self.kept_path else None
         if self.kept_path and not (kept and any(same(kept, each) for each in self.kept_sides)):
             return what_changed(self.kept, kept)
         return ""

@@ -5,16 +5,15 @@ The same check lets a repeat recognise that an earlier attempt succeeded.
 """
 
 import contextlib
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from datetime import timedelta
-from functools import cached_property, partial
+from functools import partial
 from posixpath import basename, dirname
+from typing import cast
 
 from outbox.core.connections import borrow
 from outbox.core.leases import LEASE_MARGIN, from_now
-from outbox.files import matching, names, sides, staging
+from outbox.files import matching, sides, staging
 from outbox.files.availability import check_root, diagnose
 from outbox.files.backends.base import Backend, BadSource, Entry, Failed, Full, LocalFault, Offline
 from outbox.files.backends.common import local_or
@@ -40,11 +39,8 @@ Kind, Cause = PendingOp.Kind, Conflict.Cause
 
 # After this many attempts, an operation that is no longer wanted is not sent again, so that the doubt about it can end.
 MAX_UNWANTED_ATTEMPTS = 10
+UNREADABLE_ATTEMPTS = 3
 STILL_IN_DOUBT = "An earlier request got no answer, and the remote may still be carrying it out"
-# The most conflicts that one trash of a folder reports.
-MAX_SPARED = 100
-# Servers report times in whole seconds, and their clocks may differ from ours.
-SKEW = timedelta(seconds=2)
 
 
 @dataclass(kw_only=True)
@@ -70,6 +66,7 @@ class Step:
 
     def run(self, backend: Backend) -> StepResult:
         self.backend, self.in_doubt, self.unanswered = backend, self.is_repeat, False
+        self.recent = cast(Backend, matching.RecentListings(backend, self.op.remote_id))
         try:
             return self._carry_out()
         except (Collision, Outdated, SameFile, SameName, Superseded) as result:
@@ -88,11 +85,7 @@ class Step:
     def _carry_out(self) -> Finished:
         self._check_spellings()
         try:
-            if self.op.blob:
-                return self._upload()
-            if self.op.kind == Kind.MKDIR:
-                return self._mkdir()
-            return self._rename() if self.op.target_folder_id else self._trash()
+            return self._act()
         except Collision as collision:
             if collision.theirs:
                 path = collision.folder or self.op.target
@@ -100,8 +93,13 @@ class Step:
                 collision.side = sides.as_found(self.backend, path, collision.theirs)
             raise
 
+    def _act(self) -> Finished:
+        if self.op.blob:
+            return self._upload()
+        return self._mkdir() if self.op.kind == Kind.MKDIR else self._rename()
+
     def _as_stored(self, path: str, entry: Entry) -> Entry:
-        return replace(entry, name=self.backend.stored_name(path) or basename(path))
+        return replace(entry, name=self.recent.stored_name(path) or basename(path))
 
     def _check_spellings(self) -> None:
         """Raise if the remote treats the source or the target as the path of another node."""
@@ -110,8 +108,35 @@ class Step:
             if are_one(self.backend, source, path) and (entry := self.backend.stat(source)):
                 raise SameFile(node.pk, self._as_stored(source, entry), self.is_repeat)
         for path, node in self.like_target.items():
-            if are_one(self.backend, target, path) and not are_one(self.backend, source, path):
-                raise SameName(node.pk)
+            if are_one(self.recent, target, path) and not are_one(self.backend, source, path):
+                if self.is_repeat and self._has_landed():
+                    return
+                # A late mkdir does no harm. Any other late request could take a name that the merge has freed.
+                is_in_doubt = self.may_still_apply and self.op.kind != Kind.MKDIR
+                raise Failed(STILL_IN_DOUBT) if is_in_doubt else SameName(node.pk)
+
+    def _has_landed(self) -> bool:
+        """Whether what the target leads to is an earlier attempt's work, and the other node's file has gone."""
+        if self.op.kind == Kind.RENAME:
+            return not self.backend.stat(self.op.source)
+        entry = self.backend.stat(self.op.target) if self.op.blob else None
+        return entry is not None and self._is_ours(RemoteFile(self.backend, self.op.target, entry))
+
+    def _is_ours(self, file: RemoteFile) -> bool:
+        return self._compare(file, self.node, lambda: file.has_content(self.op.size, self.op.sha256))
+
+    def _is_baseline(self, file: RemoteFile, node: Node) -> bool:
+        return self._compare(file, node, lambda: file.is_baseline_of(node))
+
+    def _compare(self, file: RemoteFile, node: Node, is_same: Callable[[], bool]) -> bool:
+        """A new version that stays unreadable counts as someone else's, so both are kept and the work goes on."""
+        try:
+            return is_same()
+        except Failed as error:
+            may_be_ours = self.may_still_apply or file.entry.version == node.base_version
+            if isinstance(error, Offline) or may_be_ours or self.op.attempts < UNREADABLE_ATTEMPTS:
+                raise
+            return False
 
     def keep_lease(self, *, margin: float) -> bool:
         """Renew the lease unless it outlasts another request by `margin` seconds. False if it has been lost."""
@@ -234,11 +259,11 @@ class Step:
             raise Collision(Cause.LOST, None)
         file = RemoteFile(self.backend, op.target, entry)
         # On a repeat, check for our bytes first: a large file may have kept its version when we replaced it.
-        if self.is_repeat and file.has_content(op.size, op.sha256):
+        if self.is_repeat and self._is_ours(file):
             return Applied(entry=entry)
-        if op.kind == Kind.REVISION and file.is_baseline_of(self.node):
+        if op.kind == Kind.REVISION and self._is_baseline(file, self.node):
             return entry
-        if file.has_content(op.size, op.sha256):
+        if self._is_ours(file):
             return Applied(entry=entry)
         if self.may_still_apply and file.may_be_start_of(op.size, self._read_blob):
             raise Failed(STILL_IN_DOUBT)
@@ -311,7 +336,7 @@ class Step:
         """Whether our move has succeeded, though someone has since reused the old name."""
         source, target = self.op.source, self.op.target
         if not self.node.is_folder:
-            return RemoteFile(self.backend, target, entry).is_baseline_of(self.node)
+            return self._is_baseline(RemoteFile(self.backend, target, entry), self.node)
         ours = {fold(node.remote_name) for node in self.contents.values() if node.remote_parent_id == self.node.pk}
         here, there = ({fold(e.name) for e in self.backend.listdir(path) or ()} & ours for path in (source, target))
         return len(there) > len(here)
@@ -321,78 +346,3 @@ class Step:
 
     def _move(self, source: str, target: str) -> Applied:
         return Applied(versions=self.backend.move(source, target, resume=self.is_repeat, ready=self._about_to_change))
-
-    def _trash(self) -> Applied:
-        entry = self.backend.stat(self.op.source)
-        if entry is None:
-            check_root(self.backend)
-            return Applied()
-        if self.choice:
-            return self._trash_side(self.choice)
-        spared: dict[str, Entry] = {}
-        pieces = self._unchanged(self.op.source, entry, spared, listed=True)
-        reported = itertools.islice(spared.items(), MAX_SPARED)
-        spared_sides = {path: sides.as_found(self.backend, path, each) for path, each in reported}
-        for piece in pieces:
-            self._trash_piece(piece)
-            # From here on the trash is half done, whatever happens to the next piece.
-            self.is_repeat = self.in_doubt = True
-        return Applied(spared=spared, spared_sides=spared_sides)
-
-    def _trash_side(self, choice: Choice) -> Applied:
-        has_begun = self.is_repeat and self.backend.stat(self.op.target)
-        if not has_begun and (change := choice.change(self.backend, self.op.source)):
-            raise Failed(STILL_IN_DOUBT) if self.may_still_apply else Outdated(change)
-        self._trash_piece(self.op.source)
-        return Applied()
-
-    def _trash_piece(self, source: str) -> None:
-        target = self.op.target + source.removeprefix(self.op.source)
-
-        def check() -> Applied | None:
-            self._wait_if_copying(source, target)
-            done = not self.backend.stat(source) or (self.is_repeat and self.backend.stat(target))
-            return Applied() if done else None
-
-        try:
-            self._change(lambda: self._move(source, target), check, target)
-        except Collision as collision:
-            raise Failed(f"There is a file in the place of the folder {collision.folder}") from None
-
-    def _listing(self, path: str, folder: Node | None) -> dict[str, Entry]:
-        """A folder's entries, under the spellings that our nodes have for them."""
-        entries = {each.name: each for each in self.backend.listdir(path) or ()}
-        known = self._names_in.get(folder.pk, set()) if folder else set()
-        matches = matching.stored_as(self.backend, path, known, entries)
-        entries |= matching.hidden(self.backend, path, known - entries.keys() - matches.keys())
-        for name, entry in matches.items():
-            if entry.name in entries and entry.name not in known:
-                entries[name] = entries.pop(entry.name)
-        return entries
-
-    @cached_property
-    def _names_in(self) -> dict[int | None, set[str]]:
-        found: dict[int | None, set[str]] = {}
-        for node in self.contents.values():
-            found.setdefault(node.remote_parent_id, set()).add(node.remote_name)
-        return found
-
-    def _unchanged(self, path: str, entry: Entry, spared: dict[str, Entry], *, listed: bool) -> list[str]:
-        """The largest subtrees that nobody has changed since the trash was requested. Adds the rest to `spared`."""
-        node = self.node if path == self.op.source else self.contents.get(path)
-        if node and node.is_folder != entry.is_folder:
-            unchanged = False
-        elif entry.is_folder:
-            before, listed = len(spared), node.listed if node else listed
-            inside = [(names.join(path, name), each) for name, each in self._listing(path, node).items()]
-            pieces = [piece for each in inside for piece in self._unchanged(*each, spared, listed=listed)]
-            return [path] if len(spared) == before else pieces
-        elif node:
-            unchanged = RemoteFile(self.backend, path, entry).is_baseline_of(node)
-        else:
-            # We have no node for it. If its folder was never listed, only its time shows whether it is new.
-            asked_at = self.op.created_at.astimezone()
-            unchanged = not listed and entry.modified_at is not None and entry.modified_at < asked_at - SKEW
-        if not unchanged:
-            spared[path] = entry
-        return [path] if unchanged else []

@@ -1,10 +1,12 @@
 """Queries on a drive's two trees: the local tree, which the application sees, and the tree on the remote."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal
 
-from django.db.models import Min, Q, QuerySet
+from django.db.models import Min, Q, QuerySet, Value
+from django.db.models.functions import Lower
 
 from outbox.core import bulk, clock, db, sql
 from outbox.files import locks, names
@@ -25,6 +27,11 @@ def roots() -> QuerySet[Node]:
     """One root for each drive."""
     every = Node.objects.filter(parent=None)
     return every.filter(pk__in=every.values("remote").annotate(first=Min("pk")).values("first"))
+
+
+def named(name: str) -> QuerySet[Node]:
+    """The nodes of every drive that have a name, in any letter case."""
+    return Node.objects.alias(lower=Lower("name")).filter(lower=Lower(Value(name)), parent__isnull=False)
 
 
 @contextmanager
@@ -177,13 +184,22 @@ class RemoteTree:
         self._alike: dict[tuple[int, str], list[Node]] = {}
 
     def load(self, pks: Sequence[int]) -> None:
-        self._nodes |= locks.nodes(set(pks) - self._nodes.keys())
+        self._nodes |= locks.nodes(pk for pk in pks if pk not in self._nodes)
 
     def lock(self, pks: Sequence[int]) -> set[int]:
         """Lock those of the nodes that are available, read them afresh, and return their keys."""
         self._nodes |= (locked := locks.available(pks))
         self.load([pk for node in locked.values() for pk in (node.parent_id, node.remote_parent_id) if pk])
+        self._load_occupants({(node.parent_id or 0, names.key(node.name)) for node in locked.values()})
         return set(locked)
+
+    def _load_occupants(self, places: set[tuple[int, str]]) -> None:
+        self._alike |= {place: [] for place in places}
+        for folder_id, group in itertools.groupby(sorted(places), key=lambda place: place[0]):
+            keys = [key for _, key in group]
+            where = f"WHERE remote_parent_id = %s AND remote_key IN {sql.marks(len(keys))}"
+            for node in sql.select(Node, where, [folder_id, *keys]):
+                self._alike[folder_id, node.remote_key].append(node)
 
     def node(self, pk: int) -> Node:
         if pk not in self._nodes:
@@ -202,7 +218,7 @@ class RemoteTree:
         """The nodes that the remote has in a folder under any spelling of a name."""
         place = (folder_id, names.key(name))
         if place not in self._alike:
-            self._alike[place] = list(Node.objects.filter(remote_parent=folder_id, remote_key=place[1]))
+            self._load_occupants({place})
         return self._alike[place]
 
     def spelled_like(self, pk: int) -> list[Node]:

@@ -239,3 +239,18 @@ def test_trashing_a_folder_spares_an_edited_dot_file(cloud, store):
     store.write("d/.env", b"their edit")
     drains()
     assert (store.tree(), trashed(store), owed()) == ({"d": None, "d/.env": b"their edit"}, [b"x"], [])
+
+
+@pytest.mark.parametrize("change", ["create", "revision", "trash"])
+def test_a_strangers_unreadable_file_of_our_size_is_a_conflict(cloud, remote, tap, change):
+    if change != "create":
+        synced(cloud, a=b"old!")
+    if change == "trash":
+        cloud.trash("a")
+    else:
+        cloud.write("a", b"ours")
+    remote.write("a", b"they")
+    tap.refuse("read", Failed("HTTP 403"))
+    drains(5)
+    assert (remote.tree()["a"], len(conflicts()), owed()) == (b"they", 1, [])
+    assert (b"ours" in remote.tree().values()) == (change != "trash")

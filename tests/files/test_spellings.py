@@ -3,13 +3,15 @@
 from importlib import import_module
 from types import SimpleNamespace
 from unicodedata import normalize
+from unittest import mock
 
 import pytest
 from django.apps import apps
 from django.db import connection
 
 from outbox.files import api, discovery
-from outbox.files.backends.base import Entry, Failed
+from outbox.files.backends.base import Entry, Failed, Offline
+from outbox.files.backends.dav import Server
 from outbox.files.backends.webdav import WebDAV
 from outbox.files.models import Conflict, Node, PendingOp
 from tests.files.fixtures import ONCE
@@ -302,3 +304,27 @@ def test_two_spellings_are_two_files_where_the_server_tells_them_apart(cloud, st
     cloud.trash("A")
     drains()
     assert (store.tree()["a"], "A" in store.tree()) == (b"2", False)
+
+
+@ignoring_case
+def test_many_clashes_in_a_folder_share_one_listing(cloud, store, tap):
+    for number in range(4):
+        store.write(f"file {number}", b"theirs")
+        cloud.write(f"File {number}", b"ours")
+    drains(2)
+    assert sorted(each.theirs.name for each in Conflict.objects.all()) == [f"file {number}" for number in range(4)]
+    assert [call for call in tap.calls if call[0] in {"listdir", "stored_name"}] == [("listdir", "")]
+
+
+@ignoring_case
+def test_a_request_that_may_yet_land_is_not_merged_with_another_spelling(cloud, store, clock):
+    cloud.write("A", b"ours")
+    with mock.patch.object(Server, "move", side_effect=Offline("HTTP 504", in_doubt=True)):
+        run_once()
+    store.write("a", b"theirs")
+    discovery.new_node(cloud.stat(""), "a", Entry(name="a", size=6, version="v"), for_application=False).save()
+    drains(2)
+    assert (owed(), PendingOp.objects.started().count(), conflicts()) == ([("create", "A")], 1, [])
+    clock.shift(3601)
+    drains()
+    assert (sorted(store.tree().values()), owed()) == ([b"ours", b"theirs"], [])

@@ -109,6 +109,7 @@ def long_queue(rig):
     few = 10 * rig.scaled(200, least=1)
     long, short = rig.in_turns({"long": lambda: cost(10 * few), "short": lambda: cost(few)}).values()
     rig.row(f"A file operation in a queue of {10 * few:,}", long, " ms", against=f"a queue of {few:,}", theirs=short)
+    rig.row(f"A file operation in a queue of {few:,}", short, " ms", goal=Goal("<", 3))
 
 
 def small_files(rig):
@@ -117,12 +118,18 @@ def small_files(rig):
     for number in range(count):
         Path(source, str(number // 100)).mkdir(exist_ok=True)
         Path(source, str(number // 100), str(number)).write_bytes(b"x" * 1000)
-    trials = {f"`rclone copy`, {each} transfers": functools.partial(_rclones, source, count, each) for each in (4, 16)}
+    trials = {
+        f"`rclone copy`, not paced, {each} transfers": functools.partial(_rclones, source, count, each)
+        for each in (4, 16)
+    }
     times = rig.in_turns({"Waybill": lambda: _ours(rig, source, count)} | trials)
     accepted, arrived = zip(*times.pop("Waybill"), strict=True)
     rig.row(f"{count:,} small files, until `files put` returns", accepted, " s")
+    goal = Goal("≤", 2)
     for label, theirs in times.items():
-        rig.row(f"{count:,} small files, until all have arrived", arrived, " s", against=label, theirs=theirs)
+        rig.row(
+            f"{count:,} small files, until all have arrived", arrived, " s", against=label, theirs=theirs, goal=goal
+        )
 
 
 def _ours(rig, source, count):
@@ -144,8 +151,10 @@ def _rclones(source, count, transfers):
     password = subprocess.run([*rclone, "obscure", PASSWORD], capture_output=True, text=True, check=True).stdout
     with SERVERS["apache"]() as store:
         login = ["--webdav-url", store.url, "--webdav-user", USERNAME, "--webdav-pass", password.strip()]
+        # Without this flag, which needs rclone 1.63, it sleeps for 10 ms before each request.
+        pace = ["--transfers", str(transfers), "--webdav-pacer-min-sleep", "0"]
         started = time.monotonic()
-        subprocess.run([*rclone, "copy", source, ":webdav:tree", *login, "--transfers", str(transfers)], check=True)
+        subprocess.run([*rclone, "copy", source, ":webdav:tree", *login, *pace], check=True)
         seconds = time.monotonic() - started
         assert sum(map(bool, store.tree().values())) == count
     return seconds
