@@ -5,6 +5,8 @@ import pytest
 from django.core.management import CommandError
 
 from outbox.files import testing
+from outbox.files.backends.base import Failed
+from outbox.files.management import copying
 from tests.files.support import conflicts, owed, trashed
 from tests.support.helpers import command
 
@@ -82,3 +84,71 @@ def test_offline_a_listing_shows_what_is_known_and_says_that_there_may_be_more(c
     assert r"'bell\x07'" in out.getvalue()
     testing.drain()
     assert "down:" in files("status", "cloud")[1]
+
+
+def test_put_skips_what_is_queued_or_uploaded_unchanged(cloud, remote, source, tap):
+    remote.write("photos/2026/b.jpg", b"b")
+    assert [line[:2] for line in files("put", "cloud", source)] == [["Queued", "1"], ["Skipped", "1"]]
+    assert [line[:2] for line in files("put", "cloud", source)] == [["Queued", "0"], ["Skipped", "2"]]
+    testing.drain()
+    tap.calls.clear()
+    assert (files("put", "cloud", source / "a.jpg", "photos/")[0][1], owed()) == ("0", [])
+    assert "read" not in {call[0] for call in tap.calls}
+    (source / "2026/b.jpg").write_bytes(b"c")
+    files("put", "cloud", source)
+    assert owed() == [("revision", "photos/2026/b.jpg")]
+
+
+def test_put_queues_a_file_again_whose_staged_bytes_are_lost(cloud, remote, source, staging):
+    files("put", "cloud", source / "a.jpg")
+    next(staging.iterdir()).unlink()
+    files("put", "cloud", source / "a.jpg")
+    testing.drain()
+    assert list(remote.tree()) == ["a.jpg"]
+
+
+def test_put_queues_more_files_than_one_transaction_takes(cloud, source, monkeypatch):
+    monkeypatch.setattr(copying, "BATCH_FILES", 2)
+    for number in range(4):
+        (source / f"{number}").write_bytes(b"x")
+    assert files("put", "cloud", source, "/")[0][1] == "6"
+    assert cloud.listdir("photos") == ["0", "1", "2", "2026", "3", "a.jpg"]
+
+
+def test_get_downloads_a_tree_with_its_queued_changes_and_skips_the_unchanged(cloud, remote, tmp_path, monkeypatch):
+    remote.write("d/theirs", b"theirs")
+    remote.mkdir("d/empty")
+    cloud.write("d/deep/queued", b"ours")
+    (here := tmp_path / "here").mkdir()
+    monkeypatch.chdir(here)
+    assert files("get", "cloud", "d") == [["Downloaded", "2", "files,", "10", "bytes."]]
+    found = {str(path.relative_to(here)): path.is_file() and path.read_bytes() for path in here.rglob("*")}
+    assert found == {"d": False, "d/empty": False, "d/deep": False, "d/deep/queued": b"ours", "d/theirs": b"theirs"}
+    remote.write("d/theirs", b"edited")
+    assert [line[:2] for line in files("get", "cloud", "d")] == [["Downloaded", "1"], ["Skipped", "1"]]
+    for destination, path in (("as", "as"), ("into/", "into/theirs"), ("d/empty", "d/empty/theirs")):
+        files("get", "cloud", "d/theirs", destination)
+        assert (here / path).read_bytes() == b"edited"
+
+
+def test_get_writes_a_file_to_standard_output(cloud, capfdbinary):
+    cloud.write("a", b"\xff\r\n")
+    files("get", "cloud", "a", "-")
+    assert capfdbinary.readouterr().out == b"\xff\r\n"
+
+
+def test_a_get_that_fails_leaves_the_old_file_and_gives_the_cause(cloud, remote, tap, tmp_path):
+    remote.write("a", b"new")
+    (here := tmp_path / "here").mkdir()
+    (here / "a").write_bytes(b"old")
+    for arguments, cause in (
+        (["nothing", here], "There is no"),
+        (["a", here / "a/b"], "Cannot write"),
+        (["a", ""], "empty"),
+    ):
+        with pytest.raises(CommandError, match=cause):
+            files("get", "cloud", *arguments)
+    tap.refuse("read", Failed("HTTP 500"))
+    with pytest.raises(CommandError, match="HTTP 500"):
+        files("get", "cloud", "a", here)
+    assert [(path.name, path.read_bytes()) for path in here.iterdir()] == [("a", b"old")]

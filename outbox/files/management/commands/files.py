@@ -1,8 +1,7 @@
-import contextlib
 import os
+import shutil
 import sys
 from argparse import ArgumentTypeError
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +11,19 @@ from tqdm import tqdm
 
 from outbox.core.parsing import local_path, trimmed
 from outbox.files import api, availability, names, tree
-from outbox.files.drives import writable
+from outbox.files.management import copying
 from outbox.files.models import Conflict, PendingOp
-from outbox.management import arguments, inputs
+from outbox.files.reader import Reader
+from outbox.management import arguments
 from outbox.management.subcommands import Group, Subcommands
 from outbox.remotes.lookup import get_remote
 
 
 class Command(Subcommands):
-    help = "Put, list, move and remove the files of a remote. Changes are queued, and the cluster carries them out."
+    help = "Put, get, list, move and remove a remote's files. Changes are queued, and the cluster carries them out."
 
     def add_subcommands(self, group: Group) -> None:
-        parsers = {run: group.add(run.__name__, run) for run in (put, ls, mv, rm, status)}
+        parsers = {run: group.add(run.__name__, run) for run in (put, get, ls, mv, rm, status)}
         for run, parser in parsers.items():
             nargs = "?" if run is status else None
             parser.add_argument("remote", type=trimmed, nargs=nargs, metavar="REMOTE", help="the drive's remote")
@@ -31,8 +31,10 @@ class Command(Subcommands):
         becomes = "the new path; with a slash at the end, the folder to put it in"
         parsers[put].add_argument("path", nargs="?", metavar="PATH", help=becomes)
         parsers[ls].add_argument("path", nargs="?", default="", metavar="PATH", help="a folder; the root by default")
-        for run in (mv, rm):
+        for run in (get, mv, rm):
             parsers[run].add_argument("path", metavar="PATH", help="a file or a folder on the drive")
+        here = "its path on this machine; with a slash at the end, the folder to put it in; - for standard output"
+        parsers[get].add_argument("destination", nargs="?", default="./", metavar="DESTINATION", help=here)
         parsers[mv].add_argument("new", metavar="NEW", help=becomes)
         for run in (ls, status):
             arguments.add_json(parsers[run])
@@ -46,62 +48,48 @@ def _source(text: str) -> Path:
 
 
 def put(command: Subcommands, *, remote: str, source: Path, path: str | None, **options: Any) -> None:
-    """Queue a file or a whole tree. Files of the same names are replaced."""
-    drive, row = api.drive(remote), get_remote(remote)
-    top = names.split(_into(path, Path(os.path.normpath(source.absolute())).name))
-    # Check everything first, so that a bad name or an unreadable file does not leave half of a tree queued.
-    items = [(file, [*top, *inside]) for file, inside in _walk(source)]
-    for _, place in items:
-        if place or not source.is_dir():
-            writable(row, place)
-    total = sum(file.stat().st_size for file, _ in items if file.is_file())
-    _list_first(drive, top[:-1])
-    held = 0
-    with tqdm(total=total, unit="B", unit_scale=True, file=sys.stderr, disable=None, leave=False) as bar:
-        for file, place in items:
-            if file.is_dir():
-                node = drive.mkdir(names.join(*place))
-                if node.is_on_remote:
-                    _list_first(drive, place)
-            else:
-                with inputs.reading(file), file.open("rb") as content:
-                    node = drive.write(names.join(*place), _counted(content, bar))
-            held += node.held and not node.is_on_remote
-    files = sum(file.is_file() for file, _ in items)
-    command.stdout.write(f"Queued {files:,} file{'s' * (files != 1)}, {_size(total)}.")
-    if held:
-        command.stdout.write(f"Held for a transient name, until it is renamed or staff release it: {held:,}.")
+    """Queue a file or a whole tree. Files of the same names are replaced, unless they are unchanged."""
+    row = get_remote(api.drive(remote).name)
+    folders = copying.scan(row, source, names.split(_into(path, Path(os.path.normpath(source.absolute())).name)))
+    with _bar(sum(file.size for folder in folders for file in folder.files)) as bar:
+        copied = copying.put(row, folders, bar.update, is_tree=source.is_dir())
+    _report(command, "Queued", copied)
+    if copied.held:
+        command.stdout.write(f"Held for a transient name, until it is renamed or staff release it: {copied.held:,}.")
+
+
+def get(command: Subcommands, *, remote: str, path: str, destination: str, **options: Any) -> None:
+    """Download a file or a whole tree, with its queued changes. Files of the same names are replaced."""
+    drive = api.drive(remote)
+    if destination == "-":
+        with drive.open(path) as file:
+            shutil.copyfileobj(file, sys.stdout.buffer)
+        return
+    if not destination:
+        raise CommandError("The destination is empty; write ./ for the current folder.")
+    row, target = get_remote(remote), local_path(destination)
+    if not (node := Reader(row).find(names.split(path), fresh=True)):
+        raise CommandError(f"There is no {path!r}.")
+    if destination.endswith("/") or (target.is_dir() and not node.is_folder):
+        target /= node.name
+    with _bar(None if node.is_folder else node.size) as bar:
+        download = copying.Download(row, bar.update)
+        download.get(node, path, target)
+    _report(command, "Downloaded", download.copied)
+
+
+def _bar(total: int | None) -> Any:
+    return tqdm(total=total, unit="B", unit_scale=True, file=sys.stderr, disable=None, leave=False)
+
+
+def _report(command: Subcommands, verb: str, copied: copying.Copied) -> None:
+    command.stdout.write(f"{verb} {copied.files:,} file{'s' * (copied.files != 1)}, {_size(copied.size)}.")
+    if copied.unchanged:
+        command.stdout.write(f"Skipped {copied.unchanged:,} unchanged file{'s' * (copied.unchanged != 1)}.")
 
 
 def _into(path: str | None, name: str) -> str:
     return names.join(path or "", name) if not path or path.endswith("/") else path
-
-
-def _list_first(drive: api.Drive, folder: list[str]) -> None:
-    """List a folder, so that a write replaces the files in it. Replacing an unseen file would be a conflict."""
-    with contextlib.suppress(api.Unavailable, api.NotFound):
-        drive.listdir(names.join(*folder))
-
-
-def _walk(path: Path, inside: tuple[str, ...] = ()) -> Iterator[tuple[Path, tuple[str, ...]]]:
-    with inputs.reading(path):
-        path.stat()
-        if inside and path.is_symlink() and path.is_dir():
-            raise CommandError(f"{str(path)!r} is a link to a folder. Put that folder by itself.")
-        if not (path.is_dir() or path.is_file()):
-            raise CommandError(f"{str(path)!r} is neither a file nor a folder.")
-        if path.is_file():
-            path.open("rb").close()
-        children = sorted(path.iterdir()) if path.is_dir() else []
-    yield path, inside
-    for child in children:
-        yield from _walk(child, (*inside, child.name))
-
-
-def _counted(content: Any, bar: Any) -> Iterator[bytes]:
-    while chunk := content.read(1024 * 1024):
-        bar.update(len(chunk))
-        yield chunk
 
 
 def _size(count: int) -> str:
@@ -133,7 +121,7 @@ def mv(command: Subcommands, *, remote: str, path: str, new: str, **options: Any
     """Queue the move of a file or a folder. A file replaces a file."""
     drive = api.drive(remote)
     new = _into(new or "/", drive.stat(path).name)
-    _list_first(drive, names.split(new)[:-1])
+    copying.list_first(get_remote(remote), names.split(new)[:-1])
     drive.rename(path, new)
     command.stdout.write("Queued.")
 
