@@ -104,3 +104,57 @@ def test_an_address_that_names_no_node_or_state_is_refused(client, staff):
     assert client.get("/office/outbox_files/conflict/", {"state__exact": "opne"}).status_code == 400
     staff()
     assert client.get("/office/outbox_files/node/1/history/").status_code == 403
+
+
+def test_nothing_is_green_that_the_remote_is_not_known_to_have(cloud, remote, client, root):
+    synced(cloud, docs__deep__a=b"1", docs__b=b"2", gone=b"3")
+    gone, top, docs = cloud.stat("gone"), row_url(cloud.stat("")), row_url(cloud.stat("docs"))
+    assert "On the remote" in page(client, row_url(gone))
+    remote.remove("gone")
+    assert "On the remote" not in page(client, row_url(gone))
+    cloud.trash("docs/deep/a")
+    assert ("Changes inside are owed" in (listing := page(client, top)), "On the remote" in listing) == (True, False)
+    assert "To be trashed" in page(client, row_url(cloud.stat("docs/deep")))
+    assert "On the remote" in page(client, docs)
+    remote.stop()
+    assert ("Last seen on" in (listing := page(client, docs)), "On the remote" in listing) == (True, False)
+
+
+def test_each_count_of_a_drive_links_to_the_operations_that_it_counts(cloud, client, root):
+    cloud.write("folder/upload", b"1")
+    cloud.write("held.part", b"2")
+    drives = page(client, "/office/outbox_files/node/")
+    for which, path in {"uploads": "folder/upload", "changes": "folder", "held": "held.part"}.items():
+        assert f"?owed={which}&amp;" in drives
+        rows = client.get(OPERATIONS, {"owed": which}).context["cl"].result_list
+        assert [op.path for op in rows] == [path]
+
+
+@pytest.mark.parametrize("listed", ["node", "pendingop", "conflict"])
+def test_a_file_is_found_by_its_name_in_any_case(cloud, remote, client, root, listed):
+    cloud.write("photos/Cat.jpg", b"ours")
+    cloud.write("photos/dog.jpg", b"ours")
+    for path in ("photos/Cat.jpg", "photos/dog.jpg"):
+        remote.write(path, b"theirs")
+    testing.drain()
+    for each in ("photos/Cat.jpg", "photos/dog.jpg"):
+        cloud.write(each, b"again")
+    found = page(client, f"/office/outbox_files/{listed}/", q=" cat.JPG ")
+    assert ("photos/Cat.jpg" in found, "dog" in found) == (True, False)
+
+
+def test_a_failed_download_gives_the_cause_on_a_page_of_the_admin(cloud, client, root):
+    response = client.get(DOWNLOAD, {"remote": "cloud", "path": "<b>"})
+    assert all(text in response.text for text in ("could not be downloaded", "There is no &#x27;&lt;b&gt;", "Log out"))
+
+
+def test_a_file_that_was_left_in_a_trashed_folder_shows_its_side(cloud, remote, client, root):
+    synced(cloud, d__a=b"ours")
+    cloud.trash("d")
+    remote.write("d/a", b"edited")
+    testing.drain()
+    url = row_url(Conflict.objects.get())
+    remote.stop()
+    assert "Theirs:" in page(client, url)
+    remote.start()
+    assert all(text in page(client, url) for text in ("Theirs:", "Download", "6\xa0bytes"))

@@ -1,6 +1,7 @@
 from typing import Any
 
 from django.contrib import admin, messages
+from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.template.defaultfilters import filesizeformat
 from django.utils.html import format_html_join
@@ -11,7 +12,7 @@ from django.utils.translation import gettext_lazy, ngettext
 from outbox.admin.base import WholeValueSearch, permission
 from outbox.admin.display import badge, state_cell, time_column
 from outbox.admin.filters import ChoiceFilter
-from outbox.files import actions, settlement, sides
+from outbox.files import actions, settlement, sides, tree
 from outbox.files.admin.operations import may_download
 from outbox.files.errors import FileError
 from outbox.files.links import download_url
@@ -56,13 +57,19 @@ class ConflictAdmin(WholeValueSearch):
     list_filter = [StateFilter, "remote", "created_at"]
     list_select_related = ["remote"]
     search_fields = ["path"]
-    search_help_text = gettext_lazy("A whole path, such as photos/cat.jpg.")
+    search_help_text = gettext_lazy("A name, or a whole path such as photos/cat.jpg.")
     ordering = ["-pk"]
     actions = ["keep_both", "keep_ours", "keep_theirs"]
     fields = ["state_badge", "path", "remote", "created", "settled"]
 
     created = time_column("created_at", gettext_lazy("created"))
     settled = time_column("settled_at", gettext_lazy("settled"))
+
+    def matches(self, term: str) -> list[QuerySet[Any]]:
+        return [
+            *super().matches(term),
+            *(self.keys(Q(**{side: tree.named(term)})) for side in ("ours__in", "theirs__in")),
+        ]
 
     @admin.display(description=gettext_lazy("state"))
     def state_badge(self, conflict: Conflict) -> str:
@@ -89,10 +96,17 @@ class ConflictAdmin(WholeValueSearch):
         return {
             "notice": " ".join(filter(None, [_what_happened(row), stale])),
             "buttons": {} if row.kept else buttons,
-            "sides": [self._side(request, row, title, nodes[pk], shown) for title, pk, shown in both if pk],
+            "sides": [
+                self._side(request, row, title, nodes.get(pk), shown) for title, pk, shown in both if pk or shown
+            ],
         }
 
-    def _side(self, request: HttpRequest, conflict: Conflict, title: str, node: Node, shown: Stored) -> dict[str, Any]:
+    def _side(
+        self, request: HttpRequest, conflict: Conflict, title: str, node: Node | None, shown: Stored
+    ) -> dict[str, Any]:
+        if node is None:
+            # Nothing has listed it yet, as with a file that was left in a trashed folder.
+            return {"title": title, "content": _content(shown), "link": conflict.path}
         has_bytes = not node.is_folder and not node.removed_at and may_download(request)
         return {
             "title": title,

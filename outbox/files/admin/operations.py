@@ -1,6 +1,7 @@
 from typing import Any
 
 from django.contrib import admin
+from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.template.defaultfilters import filesizeformat
 from django.utils.translation import gettext as _
@@ -8,10 +9,11 @@ from django.utils.translation import gettext_lazy, ngettext
 
 from outbox.admin.base import WholeValueSearch, may, permission
 from outbox.admin.display import badge, state_cell, time_column
+from outbox.admin.filters import ChoiceFilter
 from outbox.admin.logs import attempts_of
 from outbox.core import clock
 from outbox.engine import reasons
-from outbox.files import actions
+from outbox.files import actions, queue, tree
 from outbox.files.links import download_url
 from outbox.files.models import Node, PendingOp
 
@@ -30,12 +32,28 @@ def may_download(request: HttpRequest) -> bool:
     return may(request, "view_payload") and request.user.has_perm("outbox_files.view_node")
 
 
+class OwedFilter(ChoiceFilter):
+    """The operations that each count of a drive stands for."""
+
+    title = gettext_lazy("owed")
+    parameter_name = "owed"
+    labels = {"uploads": gettext_lazy("Uploads"), "changes": gettext_lazy("Changes"), "held": gettext_lazy("Held")}
+
+    def narrow(self, rows: Any, choice: str) -> Any:
+        if choice == "held":
+            return rows.held()
+        upload = Q(kind__in=queue.UPLOADS)
+        return (
+            rows.owed().exclude(waits_for=PendingOp.WaitsFor.RELEASE).filter(upload if choice == "uploads" else ~upload)
+        )
+
+
 class PendingOpAdmin(WholeValueSearch):
     list_display = ["path", "kind", "state_cell", "attempts", "remote", "created"]
-    list_filter = ["state", "remote", "created_at"]
+    list_filter = ["state", OwedFilter, "remote", "created_at"]
     list_select_related = ["remote", "blocked_by"]
     search_fields = ["path", "correlation_id"]
-    search_help_text = gettext_lazy("A whole path, such as photos/cat.jpg, or a correlation id.")
+    search_help_text = gettext_lazy("A name, a whole path such as photos/cat.jpg, or a correlation id.")
     ordering = ["-pk"]
     actions = ["retry", "release"]
     fields = ["state_badge", "kind", "file", "remote", "attempts", "created", "finished"]
@@ -46,6 +64,9 @@ class PendingOpAdmin(WholeValueSearch):
     def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
         moved = ["source", "target"] if obj and obj.source not in {"", obj.target} else []
         return [*self.fields, *moved, *(["staged", "sha256"] if obj and obj.blob else [])]
+
+    def matches(self, term: str) -> list[QuerySet[Any]]:
+        return [*super().matches(term), self.keys(Q(node__in=tree.named(term)))]
 
     def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> Any:
         return super().get_search_results(request, queryset, search_term.strip().strip("/"))

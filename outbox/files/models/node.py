@@ -3,6 +3,7 @@ from collections.abc import Sequence
 
 from django.db import models
 from django.db.models import Q
+from django.db.models.functions import Lower
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
@@ -63,6 +64,7 @@ class Node(models.Model):
         default_permissions = ["view"]
         indexes = [
             models.Index(name="outbox_node_name", fields=["parent", "name"]),
+            models.Index(Lower("name"), name="outbox_node_search"),
             models.Index(name="outbox_node_root", fields=["remote"], condition=Q(parent__isnull=True)),
             models.Index(name="outbox_node_provisional", fields=["remote"], condition=Q(is_provisional=True)),
             models.Index(name="outbox_node_removed", fields=["removed_at"], condition=Q(removed_at__isnull=False)),
