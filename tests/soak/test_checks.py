@@ -94,6 +94,7 @@ SOUND = {
         "stored": documents(["later admit 4"]),
         "heard": {"asked": [{"document": "d", "update": "later admit 4"}], "stored": documents(["admit 1"])},
     },
+    "hosts": {"asked": [{"name": "a"}], "stored": {}, "heard": {"files": {"a": "a"}, "messages": ["a"]}},
 }
 # A kind of work, what is done to its record, and what must be said.
 DOCTORED = [
@@ -144,6 +145,8 @@ DOCTORED = [
     ("documents", "stored['logs']['d'].append('reject 2')", "document logs differ"),
     ("documents", "stored['states']['admit 3'] = 'pending'", "envelope misanswered"),
     ("documents", "stored['judged'] *= 2", "envelope judged twice"),
+    ("hosts", "heard['files'].clear()", "receipt differs"),
+    ("hosts", "heard['messages'].append('b')", "receipt differs"),
 ]
 
 
