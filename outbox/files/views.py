@@ -12,8 +12,11 @@ from django.utils.translation import gettext as _
 from django.views.decorators.http import require_safe
 
 from outbox.core import log
-from outbox.errors import UnknownRemote
+from outbox.errors import UnknownRemote, UnusableRemote
 from outbox.files import discovery, links, names, responses, tree
+from outbox.files.backends import backend_for
+from outbox.files.backends.base import Failed
+from outbox.files.backends.s3 import S3
 from outbox.files.errors import InvalidPath, IsAFolder, NotFound, StagingError, Unavailable
 from outbox.files.saved import SavedFiles
 from outbox.files.storage import WriteBehindStorage
@@ -83,7 +86,20 @@ def _direct_url(
         return ""
     if len(paths := discovery.possible_paths(node.pk)) != 1:
         return ""
-    return f"{base.rstrip('/')}/{quote(paths[0])}" if isinstance(base, str) else ""
+    if isinstance(base, str):
+        return f"{base.rstrip('/')}/{quote(paths[0])}"
+    try:
+        backend = backend_for(remote.get_endpoint())
+        if not isinstance(backend, S3):
+            return ""
+        return backend.bucket.presigned_url(
+            backend.bucket.prefix + paths[0],
+            min(max(int(lasting), 1), MAX_PRESIGNED),
+            ResponseContentType=headers["Content-Type"],
+            ResponseContentDisposition=headers["Content-Disposition"],
+        )
+    except (Failed, UnusableRemote):
+        return ""
 
 
 def _plain(status: int, sentence: str, **headers: str) -> HttpResponse:

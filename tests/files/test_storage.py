@@ -3,6 +3,7 @@
 import html
 import re
 import socket
+from contextlib import ExitStack
 
 import pytest
 from django.contrib import admin
@@ -10,18 +11,21 @@ from django.contrib.staticfiles.storage import ManifestFilesMixin, staticfiles_s
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured, SuspiciousFileOperation
 from django.core.files.uploadedfile import SimpleUploadedFile
-from django.db import transaction
+from django.db import connection, transaction
 from django.urls import path
 
+from outbox.core import sql
 from outbox.files import api, reader, testing
 from outbox.files.models import Conflict
 from outbox.files.storage import WriteBehindStorage
 from outbox.models import Remote
-from tests.files.support import committing, conflicts, plain, trashed
+from tests.files.support import committing, conflicts, drains, plain, trashed
+from tests.files.test_spellings import ignoring_case
 from tests.files.test_storage_contract import get, put
 from tests.host.models import Invoice
-from tests.support.helpers import command, race
+from tests.support.helpers import command, in_background, race
 from tests.support.pages import page
+from tests.support.processes import PATIENCE
 
 
 @pytest.fixture
@@ -77,6 +81,8 @@ def test_a_name_that_was_saved_offline_opens_our_bytes_for_good(storage, remote,
     conflict = saved_offline(storage, remote, "in/a.txt", theirs)
     assert (get(storage, "in/a.txt"), plain(remote.tree())[ours]) == (b"ours", b"ours")
     api.settle(conflict, "both", actor="ada")
+    clock.shift(400 * 86_400)
+    command("outbox", "prune")
     assert (get(storage, "in/a.txt"), storage.size("in/a.txt"), storage.exists("in/a.txt")) == (b"ours", 4, True)
     assert (storage.listdir(""), storage.listdir("in")) == ((["in"], []), ([], ["a.txt"]))
     with storage.open("in/a.txt", "ab") as file:
@@ -116,6 +122,38 @@ def test_racing_saves_of_one_name_never_overwrite_each_other(transactional_db, s
     for _ in range(3):
         testing.drain()
     assert (remote.tree(), conflicts()) == ({"new": None} | dict(zip(names, contents, strict=True)), [])
+
+
+@pytest.mark.only_on("postgres")
+@pytest.mark.parametrize("name", ["new/a.txt", "new/other.txt"])
+def test_a_save_waits_for_no_open_transaction(transactional_db, storage, remote, settings, name):
+    settings.OUTBOX = settings.OUTBOX | {"STAGING_DIR": None}
+
+    @transaction.atomic
+    def second():
+        connection.cursor().execute("SET LOCAL lock_timeout = '1h'")
+        return put(storage, name, b"second"), sql.run("SHOW lock_timeout")
+
+    with ExitStack() as afterwards, transaction.atomic():
+        assert put(storage, "new/a.txt", b"first") == "new/a.txt"
+        saved, timeout = afterwards.enter_context(in_background(second)).result(PATIENCE)
+    assert (saved == name, timeout) == (name != "new/a.txt", [("1h",)])
+    for _ in range(3):
+        assert (get(storage, "new/a.txt"), get(storage, saved)) == (b"first", b"second")
+        testing.drain()
+    assert (remote.tree(), conflicts()) == ({"new": None, "new/a.txt": b"first", saved: b"second"}, [])
+
+
+@ignoring_case
+def test_a_save_replaces_no_other_spelling_of_its_name(storage, store):
+    put(storage, "in/a.txt", b"first")
+    drains()
+    store.stop()
+    saved = {name: name.encode() for name in ("in/A.txt", "IN/a.TXT")}
+    assert [put(storage, *each) for each in saved.items()] == list(saved)
+    store.start()
+    drains(8)
+    assert {name: get(storage, name) for name in ("in/a.txt", *saved)} == {"in/a.txt": b"first"} | saved
 
 
 def test_a_drive_that_hangs_delays_only_the_first_call_of_a_transaction(db, staging, declare, monkeypatch, tap):

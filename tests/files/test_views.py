@@ -2,8 +2,10 @@
 
 import asyncio
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
+import requests
 from django.core.files.storage import default_storage, storages
 from django.test import AsyncRequestFactory
 
@@ -177,3 +179,17 @@ def test_it_redirects_only_to_what_the_drive_has(configure, client, remote):
     with committing():
         default_storage.exists("other")
     assert fetched(client, url) == (200, b"revised")
+
+
+@pytest.mark.parametrize(
+    "store", [pytest.param("s3", marks=[pytest.mark.slow, pytest.mark.only_on("sqlite")])], indirect=True
+)
+def test_s3_serves_a_presigned_url_with_the_safe_type(configure, store, client):
+    configure(default={"redirect": True})
+    url = default_storage.url(put(default_storage, "é a.html", b"<script>"))
+    testing.drain()
+    direct = client.get(url)["Location"]
+    reply = requests.get(direct, timeout=60)
+    assert (reply.content, reply.headers["Content-Type"]) == (b"<script>", "application/octet-stream")
+    assert reply.headers["Content-Disposition"].startswith("attachment")
+    assert "X-Amz-Expires=" in urlsplit(direct).query
