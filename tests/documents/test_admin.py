@@ -8,7 +8,7 @@ import pytest
 from django.core.management import CommandError
 
 from outbox import api as outbox
-from outbox.documents import api, protocol
+from outbox.documents import api, protocol, repairs
 from outbox.documents.admin import base as document_admin
 from outbox.documents.models import Document
 from outbox.documents.panel import PANELS
@@ -175,6 +175,17 @@ def test_staff_decide_an_undecided_envelope_and_the_peer_hears(client, staff, do
     entry = AuditEntry.objects.about(theirs).get()
     assert (paris.answer_to(theirs), entry.actor, entry.reason) == (answer, member.email, "Why")
     assert (f"1 envelope was {entry.action}." in said, button in page(client, row_url(theirs))) == (True, False)
+
+
+def test_a_document_that_fails_to_heal_says_so_and_can_be_retried(client, root, document, paris):
+    repairs.request(document.peer, document)
+    assert "Fetching whatever the peer has" in page(client, DOCUMENTS)
+    paris.receiver.script(500)
+    deliver()
+    listed = page(client, DOCUMENTS)
+    assert ("Healing failed: HTTP 500." in listed, 'outbox-warn">Active' in listed) == (True, True)
+    assert "1 document is due now." in act(client, DOCUMENTS, "retry", document, confirmed=1).text
+    assert (deliver(), 'outbox-good">Active' in page(client, DOCUMENTS)) == ({"fetched": 2}, True)
 
 
 def test_a_decision_that_loses_to_the_application_says_so(client, root, document, paris, monkeypatch):

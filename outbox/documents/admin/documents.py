@@ -42,7 +42,8 @@ class DocumentAdmin(DocumentsPage):
     @admin.display(description=gettext_lazy("state"))
     def state_badge(self, document: Document) -> str:
         tone = _TONES.get(document.state, "quiet")
-        return badge("warn" if document.setback and tone != "bad" else tone, document.get_state_display())
+        is_failing = document.setback or (hasattr(document, "repair") and document.repair.last_error)
+        return badge("warn" if is_failing and tone != "bad" else tone, document.get_state_display())
 
     @admin.display(description=gettext_lazy("state"))
     def state_cell(self, document: Document) -> str:
