@@ -1,15 +1,18 @@
-"""Documents that two real installations propose, publish to, and judge."""
+"""Documents that two real installations propose, publish to, and judge. One is restored from a backup."""
 
 from collections import Counter, defaultdict
+from datetime import timedelta
 
 from django.conf import settings
 
 from outbox.core.backoff import RetryPolicy
-from outbox.documents import api, kinds
-from outbox.documents.models import Document, Envelope
+from outbox.documents import api, kinds, repairs
+from outbox.documents.models import Document, Envelope, Repair
+from outbox.models import AuditEntry
 from outbox.transport.signing import new_secret
 from tests.soak.project import HOME, PEER, journal
 from tests.soak.work.base import Violation, Work, digest
+from tests.soak.work.restoring import Restorer
 
 OTHER = {HOME: PEER, PEER: HOME}
 # An update starts with what the other side is to do with it.
@@ -23,7 +26,8 @@ class Documents(Work):
 
     def install(self):
         api.gate(self.judge)
-        kinds.Documents.retry = RetryPolicy(base=0.5, cap=2)
+        kinds.Documents.retry = kinds.Repairs.retry = RetryPolicy(base=0.5, cap=2)
+        repairs.COMPARE_EVERY = timedelta(seconds=10)
 
     def judge(self, envelope):
         journal.note("judged", update=label(envelope.update))
@@ -44,26 +48,37 @@ class Documents(Work):
             api.decide(envelope, answer_to(envelope))
 
     def owed(self):
-        return [Document.objects.owed(), Envelope.objects.owed(), Envelope.objects.undecided()]
+        healing = Repair.objects.owed().exclude(document=None)
+        return [Document.objects.owed(), Envelope.objects.owed(), Envelope.objects.undecided(), healing]
 
     def stored(self):
         logs = {str(each.uid): list(map(label, api.updates(each))) for each in Document.objects.all()}
         states = {label(each.update): each.state for each in Envelope.objects.all()}
-        return {"logs": logs, "states": states, "judged": [each["update"] for each in journal.read("judged")]}
+        details = AuditEntry.objects.filter(action="healed").values_list("detail", flat=True)
+        healed = sum(map(Counter, details), Counter())
+        judged = [each["update"] for each in journal.read("judged")]
+        return {"logs": logs, "states": states, "judged": judged, "healed": healed}
 
     def serve(self, soak):
         self.peer, shared = soak.peer, {"path": "/documents/", "SIGNING_SECRETS": [new_secret()]}
         soak.add_remote(PEER, soak.peer.port, self, **shared)
         soak.add_remote(HOME, soak.home.port, self, of=PEER, **shared)
+        self.restorer = Restorer(soak.peer, self.name, label)
+
+    def stir(self, rng):
+        self.restorer.stir()
 
     def heard(self):
         return self.peer.get("records")[self.name]
 
     def check(self, asked, stored, heard):
-        published, sides = {HOME: asked, PEER: heard["asked"]}, {HOME: stored, PEER: heard["stored"]}
+        survived = [
+            each for each in heard["asked"] if not each.get("may_be_lost") or each["update"] in stored["states"]
+        ]
+        published, sides = {HOME: asked, PEER: survived}, {HOME: stored, PEER: heard["stored"]}
         senders = {each["update"]: node for node, updates in published.items() for each in updates}
         wanted = defaultdict(list)
-        for each in [*asked, *heard["asked"]]:
+        for each in [*asked, *survived]:
             if fate(each["update"]) == "admitted":
                 wanted[each["document"], senders[each["update"]]].append(each["update"])
 
@@ -92,6 +107,8 @@ class Documents(Work):
             "received": len(stored["judged"]),
             "rejected": sum(fate(update) == "rejected" for update in judged),
             "answered late": sum(update.startswith("later") for update in judged),
+            "restores": self.restorer.restores,
+            "own updates fetched back": heard["stored"]["healed"].get("ours", 0),
             "rollbacks": stored["undone"] + heard["stored"]["undone"],
         }
 
