@@ -21,7 +21,7 @@ from django.utils.crypto import salted_hmac
 from outbox.core import bulk, db, log, sql
 from outbox.core.connections import borrow
 from outbox.core.schema import setting_name
-from outbox.files import cache, chunks, tree
+from outbox.files import cache, chunks, locks
 from outbox.files.errors import FileError, StagingError
 from outbox.files.models import Node, PendingOp, StagingFolder
 from outbox.files.options import options, staging_dir
@@ -197,12 +197,21 @@ def _sync(path: Path) -> None:
 
 
 def confirm(blob: Blob) -> None:
-    """Check that the blob still exists. The drive's lock then keeps the sweep from it until the transaction ends."""
+    """Check that the blob still exists, and keep the sweep from it until the transaction ends."""
     if blob.is_in_database:
         return
-    if not (folder() / blob.name).exists():
+    path = folder() / blob.name
+    with contextlib.suppress(FileNotFoundError):
+        _lock_minute("pg_advisory_xact_lock_shared", int(path.stat().st_mtime // 60))
+    if not path.exists():
         raise StagingError("The write was idle for so long that its staged bytes were deleted. Write it again.")
     remember_folder()
+
+
+def _lock_minute(function: str, minute: int) -> bool:
+    """Lock the blobs that were written in one minute, so that a sweep of old blobs and new writes never meet."""
+    statement = f"SELECT {function}(hashtext('outbox.files.staging'), %s::int)"
+    return not locks.are_needed() or sql.run(statement, [minute])[0][0] is not False
 
 
 def open_blob(blob: Blob) -> IO[bytes]:
@@ -284,17 +293,18 @@ def sweep() -> int:
 
 def _sweep_folder(path: Path) -> int:
     old: dict[int, list[str]] = {}
-    ours = re.compile(_owner() + r"-(\d+)-[0-9a-f]{32}")
+    ours = re.compile(_owner() + r"-\d+-[0-9a-f]{32}")
     with os.scandir(path) as entries:
         for entry in entries:
             with contextlib.suppress(FileNotFoundError):
-                if (match := ours.fullmatch(entry.name)) and entry.stat().st_mtime < time.time() - ABANDONED_AFTER:
-                    old.setdefault(int(match[1]), []).append(entry.name)
+                if ours.fullmatch(entry.name) and entry.stat().st_mtime < time.time() - ABANDONED_AFTER:
+                    old.setdefault(int(entry.stat().st_mtime // 60), []).append(entry.name)
     swept = 0
-    for remote_id, names in old.items():
-        # A transaction that may yet refer to a blob has its drive's lock. If so, the next sweep tries again.
+    for minute, names in old.items():
         with contextlib.suppress(*db.UNAVAILABLE):
             for some in bulk.batches(names):
-                with tree.locked(remote_id, briefly=True):
-                    swept += _delete_unclaimed(some)
+                with db.write_transaction():
+                    # A transaction that may yet refer to a blob has this lock. If so, the next sweep tries again.
+                    if _lock_minute("pg_try_advisory_xact_lock", minute):
+                        swept += _delete_unclaimed(some)
     return swept

@@ -1,6 +1,7 @@
 """Staging in the database, and changing where files are staged."""
 
 import hashlib
+import os
 import tracemalloc
 
 import pytest
@@ -114,6 +115,21 @@ def test_staging_the_same_bytes_and_sweeping_wait_for_no_open_transaction(transa
 
     with staging.staged(1, b"same"), in_background(others) as swept:
         assert (swept.result(PATIENCE), rows.count()) == (1, 1)
+
+
+@pytest.mark.only_on("postgres")
+def test_the_folder_is_swept_while_other_writes_are_open(transactional_db, cloud, clock):
+    with transaction.atomic():
+        cloud.write("a", b"rolled back")
+        transaction.set_rollback(True)
+    (left,) = staging.folder().iterdir()
+    os.utime(left, (0, 0))
+    with transaction.atomic():
+        cloud.write("b", b"open")
+        clock.shift(3700)
+        with in_background(staging.sweep) as swept:
+            assert swept.result(PATIENCE) == 1
+    assert (left.exists(), read(cloud, "b")) == (False, b"open")
 
 
 def test_what_is_staged_is_uploaded_whatever_the_setting_says_later(transactional_db, cloud, remote, use, tmp_path):
