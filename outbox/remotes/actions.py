@@ -120,6 +120,8 @@ def rename_remote(remote: str | Remote, name: str, *, actor: object, reason: str
         row = lock(pk)
         if row.is_declared:
             raise InvalidRemote("name", f"{row.name!r} is declared in the settings; rename it there first")
+        if row.source in {Remote.Source.CUSTOMER, Remote.Source.DELETED}:
+            raise InvalidRemote("name", "of a customer's endpoint, or of a deleted remote, cannot be changed")
         renaming.rename(row, name, actor=actor, reason=reason)
         hurry(row)
     return row

@@ -10,6 +10,7 @@ from datetime import datetime
 from typing import Any
 
 from django.conf import settings
+from django.db.models import Q
 from django.utils import timezone
 from django.views.decorators.debug import sensitive_variables
 
@@ -24,7 +25,8 @@ from outbox.messages import actions as messages
 from outbox.messages.emitting import MAX_PRIORITY, Name
 from outbox.models import AuditEntry, Message, Remote
 from outbox.models.logs import name_of
-from outbox.models.message import GIVEN_UP, PARKED
+from outbox.models.message import GIVEN_UP
+from outbox.monitoring.status import with_remote
 from outbox.remotes import actions as remotes
 from outbox.transport import signing
 from outbox.webhooks import catalogue, publishing
@@ -159,9 +161,15 @@ def enable_endpoint(
     return count
 
 
+def undelivered(endpoint: Endpoint) -> Q:
+    """Its deliveries that were given up or never tried. Each half has an index that leaves the delivered ones out."""
+    parked = with_remote(Message.objects.needing_attention(), "remote").filter(remote_pk=endpoint.remote_id)
+    return Q(pk__in=endpoint.deliveries.filter(GIVEN_UP).values("pk").union(parked.values("pk")))
+
+
 def missed(endpoint: Endpoint) -> Any:
-    """The deliveries that were given up or never tried, and whose payloads retention has not removed."""
-    return endpoint.deliveries.filter(GIVEN_UP | PARKED, body__isnull=False)
+    """What can be recovered: those whose payloads retention has not removed."""
+    return Message.objects.filter(undelivered(endpoint), body__isnull=False)
 
 
 def recover(endpoint: Endpoint, since: datetime, *, actor: object, reason: str = "") -> int:

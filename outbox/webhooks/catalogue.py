@@ -108,7 +108,7 @@ def patterns_for(name: str) -> set[str]:
 
 def clean_patterns(given: object, *, kept: Iterable[str] = ()) -> list[str]:
     """Check a subscription. Those that are `kept` are accepted even if their types have left the catalogue."""
-    entries = list(given) if isinstance(given, list | tuple | set | frozenset) else [given]
+    entries: list[Any] = list(given) if isinstance(given, list | tuple | set | frozenset) else [given]
     if not all(isinstance(entry, str) for entry in entries):
         raise InvalidEndpoint("events", "must be a list of names or patterns, such as 'invoice.*'")
     patterns = sorted({word for entry in entries for word in words(entry)})

@@ -3,6 +3,7 @@
 To cover another app, add a function to SAMPLES and its actions and addresses to ACTIONS and VIEWS.
 """
 
+import uuid
 from unittest import mock
 
 from django.apps import apps
@@ -17,6 +18,7 @@ from outbox.documents import api as documents
 from outbox.documents import hooks
 from outbox.files.api import drive
 from outbox.files.models import PendingOp
+from outbox.models.heartbeat import Cluster
 from outbox.testing import Response, drain
 from outbox.transport.signing import new_secret
 from outbox.webhooks import api as webhooks
@@ -41,6 +43,7 @@ def outbox_rows(fixture):
         api.flush()
     emit(stream=500), emit(remote="paused")
     api.push_snapshot("crm", "/stock", {})
+    Cluster(id=uuid.uuid4(), name="waybill", host="web-1", pid=7).beat()
 
 
 def escrow_rows(fixture):

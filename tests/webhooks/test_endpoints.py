@@ -23,6 +23,8 @@ HOUR, DAY = 3600, 86_400
 def test_an_endpoint_is_guarded_however_its_url_is_set_and_whatever_staffs_remotes_may_reach(customer, settings):
     endpoint = customer.endpoint
     outbox.save_remote(endpoint.public_id, url=customer.url + "/by-staff", actor="ada")
+    with pytest.raises(outbox.InvalidRemote, match="cannot be changed"):
+        outbox.rename_remote(endpoint.public_id, "other", actor="ada")
     settings.OUTBOX = {"ALLOWED_NETWORKS": ["127.0.0.0/8"]}
     for call in (
         lambda: add(customer.url),

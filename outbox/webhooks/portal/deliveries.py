@@ -45,7 +45,7 @@ def listing(visit: Visit, endpoint: Endpoint) -> dict[str, Any]:
         "": (_("All"), Q()),
         "delivered": (_("Delivered"), Q(state=Message.State.DELIVERED)),
         "pending": (_("Pending"), Q(pk__in=owed.filter(state=Message.State.PENDING).values("pk"))),
-        "failed": (_("Failed"), ~Q(state__in=[Message.State.PENDING, Message.State.DELIVERED])),
+        "failed": (_("Failed"), actions.undelivered(endpoint)),
     }
     state, search = query.get("state", ""), query.get("q", "").strip()
     state = state if state in filters else ""
