@@ -61,7 +61,10 @@ def test_every_call_stops_at_a_retry_after(store, gateway, status):
 
 
 @on("wsgidav", "s3")
-def test_a_retry_after_to_a_read_stops_reads_uploads_and_cleanup(store, gateway, cloud, behind_gateway, clock):
+def test_a_retry_after_to_a_read_stops_reads_uploads_and_cleanup(
+    store, gateway, cloud, behind_gateway, clock, settings
+):
+    settings.OUTBOX = settings.OUTBOX | {"FILE_CACHE_BYTES": 0}
     synced(cloud, a=b"a")
     gateway.intercept = lambda head: answer(429, Retry_After=600)
     with committing():
