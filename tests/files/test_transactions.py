@@ -182,7 +182,8 @@ def test_a_large_import_does_not_run_out_of_locks(requests, cloud):
         before = count("true")
         for number in range(1, 20):
             cloud.write(f"{number}/a", b"")
-        assert count("true") <= before
+        # The staging folder takes one for each minute.
+        assert count("true") <= before + 10
 
 
 @pytest.mark.parametrize("commit", [True, False])
