@@ -14,6 +14,7 @@ from outbox.core.connections import meanwhile
 from outbox.core.jobs import Counts, Job
 from outbox.core.leases import Leased
 from outbox.engine import tokens
+from outbox.engine.cluster import wake
 from outbox.engine.deciding import Transactions
 from outbox.engine.dispatcher import Ended, dispatch
 from outbox.engine.due import due_lanes
@@ -70,6 +71,19 @@ def run_now(kind: Kind[Any], remote: Remote, select: Callable[[Turn], Sequence[L
         db.patiently(record)
         transaction.on_commit(note_health, robust=True)
     return results
+
+
+def report(kind: Kind[Any], remote: Remote, result: Result) -> None:
+    """Note the failure of a request that was no row's. If that opens the breaker, it is probed at once."""
+    with db.write_transaction():
+        # Whoever holds the lock is most likely hearing from the remote too, so it is not waited for.
+        for locked in sql.take(Remote, "WHERE id = %s", [remote.pk]):
+            judge = Judge(kind, locked, clock.now())
+            judge.observe(result, None, judge.now, is_probe=False)
+            if judge.breaker.is_open and not locked.is_down:
+                judge.health.probe_now()
+                wake(kind.job_name)
+            judge.health.save()
 
 
 def job_for(name: str, kinds: Sequence[Kind[Any]], *, every: int = 15, **options: Any) -> Job:

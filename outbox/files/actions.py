@@ -104,9 +104,8 @@ def _each_batch(
 ) -> int:
     """Lock the given rows, act on those that are still eligible, and return how many there were."""
     count = 0
-    for remote_id, pks in bulk.by_remote(eligible.filter(pk__in=bulk.keys_of(given))):
+    for _remote_id, pks in bulk.by_remote(eligible.filter(pk__in=bulk.keys_of(given))):
         with db.write_transaction():
-            locks.drive(remote_id)
             rows = eligible.filter(pk__in=pks).order_by("pk")
             if rows.model is PendingOp:
                 locks.nodes(rows.values_list("node", flat=True), locks.Lock.UPDATE, wait=True)

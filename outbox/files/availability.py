@@ -1,12 +1,10 @@
 """Whether a drive can be used, and what a back end's failure says about that."""
 
-from outbox.core import db, sql
-from outbox.engine.cluster import wake
+from outbox.engine import executor
+from outbox.engine.kinds import registry
 from outbox.engine.results import Failure, Result
-from outbox.files import queue
 from outbox.files.backends.base import Backend, BadSource, Failed, Full, LocalFault, Offline, Throttled
 from outbox.models import Remote
-from outbox.remotes.health import Health
 
 # Seconds for which a drive is sent nothing when it is full, and when it says "slow down" without a Retry-After.
 FULL_PAUSE = 60
@@ -47,20 +45,9 @@ def result_of(error: Failed) -> Result:
 
 def report(remote: Remote, error: Exception) -> None:
     """Record an outage that was met outside the executor, so that other reads do not wait for a hanging remote."""
-    retry_after = error.retry_after if isinstance(error, Failed) else None
-    if isinstance(error, LocalFault) or (remote.is_down and retry_after is None):
-        return
-    with db.write_transaction():
-        # Whoever has the lock is most likely hearing from the remote too, so it is not waited for.
-        for locked in sql.take(Remote, "WHERE id = %s", [remote.pk]):
-            health = Health(locked, "files")
-            if retry_after is not None:
-                health.hold(str(error), retry_after)
-            elif not locked.is_down:
-                health.failed(str(error), None, probe=False, to_open=1)
-                health.probe_now()
-                wake(queue.DRAIN)
-            health.save()
+    result = result_of(error if isinstance(error, Failed) else Offline(str(error)))
+    if result.retry_after is not None or (result.failure is Failure.OUTAGE and not remote.is_down):
+        executor.report(registry["files"], remote, result)
 
 
 def is_full(remote: Remote) -> bool:

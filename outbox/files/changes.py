@@ -24,7 +24,6 @@ def make(remote_id: int, paths: Sequence[Path], change: Callable[[], T]) -> T:
 
     def once() -> T:
         with db.write_transaction():
-            locks.drive(remote_id)
             locks.paths(remote_id, paths)
             return change()
 

@@ -8,7 +8,7 @@ from outbox.core import db, log
 from outbox.core.budget import Budget
 from outbox.core.jobs import Counts
 from outbox.errors import UnusableRemote
-from outbox.files import availability, queue, staging, tree
+from outbox.files import availability, locks, queue, staging, tree
 from outbox.files.backends import backend_for
 from outbox.files.backends.base import TRASH, Failed
 from outbox.files.models import PendingOp
@@ -23,7 +23,7 @@ def tidy(budget: Budget) -> Counts:
     counts = Counter(swept=staging.sweep())
     # In another order each time, so that one drive's large trash does not use up every budget.
     for remote in tree.drives().filter(mode=Remote.Mode.ACTIVE, down_since=None).order_by("?"):
-        with contextlib.suppress(*db.UNAVAILABLE), tree.locked(remote.pk, briefly=True):
+        with contextlib.suppress(*db.UNAVAILABLE), db.write_transaction(), contextlib.suppress(locks.Busy):
             # The node that these wait for may have been moved or held with its folder, which unblocks nothing.
             waiting = PendingOp.objects.owed().filter(remote=remote, waits_for__in=[WaitsFor.MOVE_OUT, WaitsFor.NAME])
             queue.unblock(waiting)

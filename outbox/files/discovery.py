@@ -187,7 +187,6 @@ def refresh(
     # Lock only what has changed, because the locks last as long as the caller's transaction.
     if found := differences():
         with db.write_transaction():
-            locks.drive(folder.remote_id)
             locks.nodes([folder.pk], Lock.SHARE, wait=True)
             locked = _lock(found)
             _apply(differences(), locked)

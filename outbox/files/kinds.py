@@ -52,7 +52,7 @@ WHERE remote_id = %s AND started_at IS NOT NULL"""
 
 @register
 class Files(Kind[PendingOp]):
-    """Lock order: the drive, which is shared, and then its remote. Nodes are not waited for: see `locks`."""
+    """A turn waits only for its remote's lock. It leaves the nodes that are locked for later: see `locks`."""
 
     name, model, job = "files", PendingOp, queue.DRAIN
     # An operation is never given up, because its bytes may be the only copy.
@@ -89,10 +89,6 @@ class Files(Kind[PendingOp]):
     def due_times(self) -> dict[int, datetime]:
         due = {pk: due_at for pk, stored in sql.run(_DUE_TIMES) if (due_at := sql.moment(stored))}
         return due | {pk: min(due.get(pk, now := clock.now()), now) for (pk,) in sql.run(_TO_UPDATE)}
-
-    def lock(self, remote: int) -> Remote:
-        locks.drive(remote)
-        return super().lock(remote)
 
     def room(self, turn: Turn) -> int:
         in_flight: int = sql.run(_IN_FLIGHT, [turn.now, turn.remote.pk])[0][0]

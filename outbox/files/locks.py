@@ -80,10 +80,3 @@ def paths(remote_id: int, places: Iterable[Sequence[str]]) -> None:
         # Whoever inserts the same key waits for this transaction. Advisory locks would run out in a large import.
         sql.do(f"INSERT INTO {PathLock._meta.db_table} VALUES (%s)", [key])
         sql.do(f"DELETE FROM {PathLock._meta.db_table} WHERE key = %s", [key])
-
-
-def drive(remote_id: int, *, exclusive: bool = False) -> None:
-    """Every change shares its drive's lock, so that housekeeping can wait until none is open."""
-    if are_needed():
-        function = "pg_advisory_xact_lock" if exclusive else "pg_advisory_xact_lock_shared"
-        sql.do(f"SELECT {function}(hashtext('outbox.files'), %s::int)", [remote_id % 2**31])

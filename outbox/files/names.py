@@ -56,12 +56,6 @@ def join(*parts: str) -> str:
     return "/".join(filter(None, parts))
 
 
-def overlap(one: str, other: str) -> bool:
-    """Whether two paths are the same, or one is beneath the other, on a remote that ignores spelling."""
-    one, other = fold(one), fold(other)
-    return f"{one}/".startswith(f"{other}/") or f"{other}/".startswith(f"{one}/")
-
-
 def key(name: str) -> str:
     """A short hash that is equal for all spellings that any remote treats as the same name. It is stored in rows."""
     return hashlib.sha256(fold(name).encode()).hexdigest()[:16]

@@ -195,8 +195,9 @@ class Reader:
                 return None, None
             if staged_blob(node) or not node.is_on_remote:
                 return node, sides.known(node)
+            look = functools.partial(sides.on_remote, inside=sides.known_inside(node))
             return node, self._ask(
-                lambda backend: discovery.request_at(node.pk, functools.partial(sides.on_remote, backend))[1],
+                lambda backend: discovery.request_at(node.pk, functools.partial(look, backend))[1],
                 path,
                 needed=True,
             )

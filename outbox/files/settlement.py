@@ -146,7 +146,6 @@ def keep_one(conflict: Conflict, keep: str, reader: Reader, *, actor: object, re
 
 def _lock_sides(remote_id: int, paths: list[list[str]]) -> None:
     """In the order in which a rename takes its locks."""
-    locks.drive(remote_id)
     locks.paths(remote_id, paths)
     for path in sorted(paths):
         tree.walk(remote_id, path, Lock.EXCLUSIVE)

@@ -1,14 +1,13 @@
 """Queries on a drive's two trees: the local tree, which the application sees, and the tree on the remote."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from django.db.models import Min, Q, QuerySet, Value
 from django.db.models.functions import Lower
 
-from outbox.core import bulk, clock, db, sql
+from outbox.core import bulk, clock, sql
 from outbox.files import locks, names
 from outbox.files.locks import Lock
 from outbox.files.models import Node, PendingOp
@@ -32,16 +31,6 @@ def roots() -> QuerySet[Node]:
 def named(name: str) -> QuerySet[Node]:
     """The nodes of every drive that have a name, in any letter case."""
     return Node.objects.alias(lower=Lower("name")).filter(lower=Lower(Value(name)), parent__isnull=False)
-
-
-@contextmanager
-def locked(remote_id: int, *, briefly: bool = False) -> Iterator[None]:
-    """A transaction that has a whole drive to itself, for housekeeping. Every change to the drive waits for it."""
-    with db.write_transaction():
-        if briefly:
-            sql.limit_waits()
-        locks.drive(remote_id, exclusive=True)
-        yield
 
 
 def root(remote_id: int, lock: Lock | None = None) -> Node:

@@ -263,3 +263,22 @@ def test_staged_files_and_conflicts_survive_a_rename_of_their_remote(db, remote,
     assert (read(api.drive("archive"), "staged"), api.settle(conflict, "ours", actor="ann")) == (b"only copy", 1)
     drains(2)
     assert remote.tree() == {"a": b"ours", "staged": b"only copy"}
+
+
+@pytest.mark.only_on("sqlite")
+@pytest.mark.slow
+@pytest.mark.parametrize("store", ["nginx"], indirect=True)
+@pytest.mark.parametrize("is_settled", [False, True])
+def test_an_edited_file_that_listings_hide_keeps_its_folder_from_the_trash(cloud, store, is_settled):
+    synced(cloud, **{"old__x": b"ours", "old__.env": b"ours"})
+    cloud.rename("old", "a")
+    store.write("a/y", b"they")
+    drains(2)
+    if is_settled:
+        settle("theirs")
+    store.write(f"{Conflict.objects.get().ours.path}/.env", b"edited")
+    if not is_settled:
+        with pytest.raises(api.NotSettled, match="Our copy has changed"):
+            settle("theirs")
+    drains(2)
+    assert (b"edited" in store.tree().values(), Conflict.objects.needing_attention().count()) == (True, 1)
