@@ -21,10 +21,10 @@ PINNED = ROOT / "tests" / "surface.txt"
 APPS = ("outbox", "outbox.files", "outbox.documents", "outbox.webhooks", "escrow", "capabilities")
 MODULES = (
     *(f"{app}.{room}" for app in APPS for room in ("api", "models", "signals", "testing", "admin")),
-    *("outbox.conf", "outbox.contrib.pete", "outbox.files.storage", "capabilities.transport"),
+    *("outbox.conf", "outbox.contrib.pete", "outbox.files.storage", "outbox.files.views", "capabilities.transport"),
     *("outbox.documents.protocol", "outbox.documents.receiving", "outbox.documents.transport"),
 )
-URLS = ("outbox.urls", "outbox.documents.urls", "outbox.webhooks.urls")
+URLS = ("outbox.urls", "outbox.files.urls", "outbox.documents.urls", "outbox.webhooks.urls")
 OWED = "objects.owed objects.needing_attention"
 ENTRY = "at subject_type subject_id objects.about"
 # The rest of a model is ours to change.

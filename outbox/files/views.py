@@ -22,6 +22,8 @@ from outbox.files.saved import SavedFiles
 from outbox.files.storage import WriteBehindStorage
 from outbox.models import Remote
 
+__all__ = ["serve"]
+
 # Seconds for which a cached file is served without asking the drive. The application's own changes show at once.
 MAX_AGE = 60
 # S3's limit on the life of a presigned URL.
