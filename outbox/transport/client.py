@@ -11,18 +11,22 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Protocol
+from urllib.parse import urldefrag, urljoin, urlsplit
 
 import requests
 import urllib3
 from requests.adapters import HTTPAdapter
 from requests.structures import CaseInsensitiveDict
+from requests.utils import requote_uri
 
 from outbox.transport import sockets, urls
 from outbox.transport.base import UNAUTHORISED, BaseClient, Received, Request, ca_bundle
+from outbox.transport.digest import Digest
 from outbox.transport.endpoint import Endpoint
+from outbox.transport.guard import Network
 from outbox.transport.network_errors import NETWORK_ERRORS as NETWORK_ERRORS
 from outbox.transport.network_errors import cause_of as cause_of
 from outbox.transport.network_errors import root_of
@@ -32,6 +36,8 @@ MAX_CLIENTS = 32
 POOL_SIZE = 16
 # Seconds after which an unused client is dropped: a firewall may have forgotten its connections.
 MAX_IDLE = 60.0
+REDIRECTS = {301, 302, 303, 307, 308}
+MAX_REDIRECTS = 5
 
 
 class NotSent(OSError):
@@ -55,6 +61,10 @@ class Client(BaseClient):
             return _tls_context(machine, endpoint.ca_bundle, endpoint.client_cert, endpoint.client_key)
 
         self._adapter = _Adapter(tls_context)
+        is_basic = endpoint.authorization.startswith("Basic ") and not endpoint.oauth2
+        self._digest = Digest(endpoint.username, endpoint.password) if is_basic else None
+        # Clients for the origins that downloads are redirected to.
+        self._others = functools.lru_cache(maxsize=4)(functools.partial(Client, also_trusts_machine=True))
 
     def _client_for_tokens(self, endpoint: Endpoint) -> BaseClient:
         return Client(endpoint, also_trusts_machine=True)
@@ -64,7 +74,6 @@ class Client(BaseClient):
             received.status, received.headers = response.status_code, response.headers
             received.body = response.raw.read(request.most_read + 1, decode_content=True)
 
-    @contextmanager
     def transfer(
         self,
         method: str,
@@ -74,13 +83,54 @@ class Client(BaseClient):
         headers: Mapping[str, str] | None = None,
         repeatable: bool = False,
         deadline: float | None = None,
-    ) -> Iterator[requests.Response]:
+    ) -> AbstractContextManager[requests.Response]:
         """Stream an upload or a download of any size. The timeout applies to each read and write.
 
         Failures raise NETWORK_ERRORS. A `repeatable` request is sent once more if the server closes a pooled
         connection just as we use it. A `deadline`, by the monotonic clock, bounds the whole transfer instead.
         """
-        url, stream = urls.join(self.endpoint.url, path), None if isinstance(body, bytes) else body
+        return self._transfer(method, urls.join(self.endpoint.url, path), body, headers, repeatable, deadline)
+
+    @contextmanager
+    def follow(
+        self, path: str, location: str, headers: Mapping[str, str], networks: tuple[Network, ...]
+    ) -> Iterator[requests.Response]:
+        """Stream the download that a GET of `path` was redirected to. Failures raise NETWORK_ERRORS.
+
+        From the first redirect to another origin on, nothing of the remote's is sent: no credentials, certificate
+        or headers. Another host must have a public address, or one in `networks`.
+        """
+        client, url = self, urls.join(self.endpoint.url, path)
+        for _ in range(MAX_REDIRECTS):
+            url = _redirected(url, location)
+            client = client._for_origin(url, networks)
+            with client._transfer("GET", url, None, headers, True, None) as response:
+                if response.status_code not in REDIRECTS:
+                    yield response
+                    return
+                location = response.headers.get("Location", "")
+        raise OSError(f"There are more than {MAX_REDIRECTS} redirects")
+
+    def _for_origin(self, url: str, networks: tuple[Network, ...]) -> "Client":
+        ours, parts = self.endpoint, urlsplit(url)
+        if urls.origin(url) == urls.origin(ours.url):
+            return self
+        # The operator chose the remote's host, but its server chose any other.
+        is_chosen = ours.guard is not None or parts.hostname == urlsplit(ours.url).hostname
+        guard, origin = ours.guard if is_chosen else networks, f"{parts.scheme}://{parts.netloc}"
+        return self._others(Endpoint(url=origin, timeout=ours.timeout, ca_bundle=ours.ca_bundle, guard=guard))
+
+    @contextmanager
+    def _transfer(
+        self,
+        method: str,
+        url: str,
+        body: bytes | Stream | None,
+        headers: Mapping[str, str] | None,
+        repeatable: bool,
+        deadline: float | None,
+    ) -> Iterator[requests.Response]:
+        stream = None if isinstance(body, bytes) else body
         start, response = 0 if stream is None else stream.tell(), None
         tries = self._authorised(headers or {}, deadline or time.monotonic() + self.endpoint.timeout)
         with ExitStack() as responses:
@@ -93,7 +143,8 @@ class Client(BaseClient):
                     break
                 if response is not None and stream is not None:
                     stream.seek(start)
-                response = responses.enter_context(self._open(method, url, body, authorised, repeatable, deadline))
+                response = self._open(method, url, body, authorised, repeatable, deadline, self._digest)
+                responses.enter_context(response)
             assert response is not None
             yield response
 
@@ -105,6 +156,7 @@ class Client(BaseClient):
         headers: Mapping[str, str],
         repeatable: bool,
         deadline: float | None,
+        digest: Digest | None = None,
     ) -> requests.Response:
         stream = None if isinstance(body, bytes) else body
         start = 0 if stream is None else stream.tell()
@@ -112,7 +164,7 @@ class Client(BaseClient):
         while True:
             limits = sockets.Limits(timeout=self.endpoint.timeout, deadline=deadline, guard=guard)
             try:
-                return self._send(method, url, body, headers, limits)
+                return self._send(method, url, body, headers, limits, digest)
             except NETWORK_ERRORS as error:
                 if is_first and not limits.progress.sent:
                     raise NotSent from error
@@ -124,7 +176,13 @@ class Client(BaseClient):
                 stream.seek(start)
 
     def _send(
-        self, method: str, url: str, body: Any, headers: Mapping[str, str], limits: sockets.Limits
+        self,
+        method: str,
+        url: str,
+        body: Any,
+        headers: Mapping[str, str],
+        limits: sockets.Limits,
+        digest: Digest | None,
     ) -> requests.Response:
         request = requests.PreparedRequest()
         request.method, request.url = method, url
@@ -136,8 +194,24 @@ class Client(BaseClient):
             request.headers.setdefault("Content-Length", "0")
         proxies = {"all": self._proxy_url()} if self._proxy else {}
         self._guard_proxy(url, limits.deadline)
+        send = functools.partial(digest.send, self._adapter) if digest else self._adapter.send
         with sockets.limited(limits):
-            return self._adapter.send(request, stream=True, timeout=limits.timeout, proxies=proxies)
+            return send(request, stream=True, timeout=limits.timeout, proxies=proxies)
+
+
+def _redirected(url: str, location: str) -> str:
+    """The URL that a Location header names. The errors never repeat it, since it may be signed."""
+    try:
+        # http.client decodes headers as Latin-1.
+        target = requote_uri(urldefrag(urljoin(url, location.encode("latin-1").decode())).url)
+        scheme, host, _ = urls.origin(target)
+    except ValueError:
+        raise OSError("The redirect's URL is malformed") from None
+    if not (location and host and urls.is_http(target)) or "@" in urlsplit(target).netloc:
+        raise OSError("The redirect does not name an http(s) URL without credentials")
+    if scheme == "http" and url.startswith("https:"):
+        raise OSError("A redirect from https to http is not followed")
+    return target
 
 
 class _Adapter(HTTPAdapter):
