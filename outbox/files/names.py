@@ -12,6 +12,8 @@ from outbox.files.backends.spellings import fold
 from outbox.files.errors import InvalidPath
 
 MAX_NAME_BYTES = 255
+# Nextcloud takes no more, so a name that we make keeps to this.
+MAX_MADE_NAME_BYTES = 250
 MAX_PATH_BYTES = 1024
 # A longer path, which a conflict name or someone else may have made, can still be read, moved and trashed.
 MAX_KNOWN_PATH_BYTES = 2000
@@ -66,11 +68,17 @@ def is_transient(name: str) -> bool:
     return name.lower().endswith(_TRANSIENT_ENDS) or name.lower().startswith(_TRANSIENT_STARTS)
 
 
+def finished(name: str) -> str:
+    """The name without the ending that marks an unfinished file, if it has one."""
+    stem, extension = splitext(name)
+    return stem if extension.lower() in _TRANSIENT_ENDS and stem.strip(". ") else name
+
+
 def shortened(text: str, limit: int) -> str:
     return text.encode()[: max(limit, 0)].decode(errors="ignore")
 
 
-def marked(name: str, mark: str, *, is_folder: bool = False, limit: int = MAX_NAME_BYTES) -> str:
+def marked(name: str, mark: str, *, is_folder: bool = False, limit: int = MAX_MADE_NAME_BYTES) -> str:
     """The name with `mark` before its extension, shortened to fit `limit` bytes."""
     stem, extension = (name, "") if is_folder else splitext(name)
     if len((mark + extension).encode()) >= limit:

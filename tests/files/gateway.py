@@ -13,7 +13,8 @@ class Gateway:
     CUT_REQUEST, LOSE_ANSWER, CUT_ANSWER = "cut request", "lose answer", "cut answer"
     CUT_AT = 50_000
 
-    def __init__(self, upstream, *, port=0):
+    def __init__(self, upstream, *, port=0, tls=None):
+        self.tls = tls
         self.upstream = upstream
         self.intercept = lambda head: None
         self.rewrite = lambda head: head
@@ -39,6 +40,8 @@ class Gateway:
     def accept(self):
         with self.listening:
             while (client := self.listening.accept()[0]) and not self.closed:
+                if self.tls:
+                    client = self.tls.wrap_socket(client, server_side=True, do_handshake_on_connect=False)
                 self.clients.add(client)
                 threading.Thread(target=self.serve, args=[client], daemon=True).start()
             client.close()

@@ -24,6 +24,7 @@ from tests.support.processes import find_program, free_port
 
 class WsgiDAV(Server):
     prefix = "/dav/"
+    digest = False
 
     def provider(self):
         return str(self.root)
@@ -33,7 +34,11 @@ class WsgiDAV(Server):
             "host": "127.0.0.1",
             "port": self.port,
             "provider_mapping": {"/dav": self.provider()},
-            "http_authenticator": {"accept_basic": True, "accept_digest": False, "default_to_digest": False},
+            "http_authenticator": {
+                "accept_basic": not self.digest,
+                "accept_digest": self.digest,
+                "default_to_digest": self.digest,
+            },
             "simple_dc": {"user_mapping": {"*": {USERNAME: {"password": PASSWORD}}}},
             "server_args": {"numthreads": 32, "request_queue_size": 128},
             "property_manager": True,
@@ -41,6 +46,10 @@ class WsgiDAV(Server):
         }
         (self.home / "wsgidav.json").write_text(json.dumps(config))
         return [sys.executable, "-m", "wsgidav.server.server_cli", "--config", "wsgidav.json"]
+
+
+class WsgiDAVWithDigest(WsgiDAV):
+    digest = True
 
 
 class Normalising(WsgiDAV):
@@ -77,6 +86,7 @@ class IgnoringCase(Rclone):
 class Apache(Server):
     prefix = "/shared%20files/team"
     own_name = ".DAV"
+    scheme = "Basic"
     program = find_program("apache2", "httpd")
     places = ["/usr/lib/apache2/modules", "/usr/lib64/httpd/modules", "/usr/libexec/apache2"]
     modules = next((place for place in places if Path(place, "mod_dav_fs.so").exists()), None)
@@ -122,7 +132,7 @@ class Apache(Server):
                 Dav On
                 DirectoryIndex disabled
                 SetOutputFilter DEFLATE
-                AuthType Basic
+                AuthType {self.scheme}
                 AuthName files
                 AuthUserFile users
                 Require valid-user
@@ -131,6 +141,16 @@ class Apache(Server):
         (self.home / "httpd.conf").write_text("\n".join([*lines, site]))
         (self.home / "httpd.pid").unlink(missing_ok=True)
         return [self.program, "-d", self.home, "-f", "httpd.conf", "-DFOREGROUND"]
+
+
+class ApacheWithDigest(Apache):
+    wanted = f"{Apache.wanted} auth_digest"
+    scheme = "Digest"
+
+    def prepare(self):
+        super().prepare()
+        digest = hashlib.md5(f"{USERNAME}:files:{PASSWORD}".encode()).hexdigest()
+        (self.home / "users").write_text(f"{USERNAME}:files:{digest}\n")
 
 
 class Nginx(Server):
@@ -319,4 +339,5 @@ SERVERS = {"folder": Folder, **WEBDAV, "s3": SeaweedFS}
 # These take several spellings for one name.
 FOLDING = {"ignores-case": IgnoringCase, "normalises": Normalising}
 # A test runs on those that are not in SERVERS only if it names them.
-ALL = {**SERVERS, **FOLDING, "like-nextcloud": LikeNextcloud}
+DIGEST = {"wsgidav-digest": WsgiDAVWithDigest, "apache-digest": ApacheWithDigest}
+ALL = {**SERVERS, **FOLDING, **DIGEST, "like-nextcloud": LikeNextcloud}

@@ -138,6 +138,23 @@ def test_a_revision_keeps_the_metadata_and_if_it_may_the_tags(store, gateway, co
     assert store.s3.get_object_tagging(**old)["TagSet"] == ([] if denied else [{"Key": "team", "Value": "a b+c"}])
 
 
+@pytest.mark.parametrize("most", [len(LARGE), len(LARGE) - 1], ids=["in one copy", "too large for one"])
+def test_a_move_works_where_a_part_takes_no_condition(store, gateway, monkeypatch, most):
+    monkeypatch.setattr(objects, "MAX_SINGLE_COPY", most)
+    put(gateway.backend, "a", LARGE)
+    refused = re.compile(r"(?is)PUT \S+partNumber.*x-amz-copy-source-if-match")
+    gateway.intercept = lambda head: answer(501) if refused.match(head) else None
+    gateway.backend.move("a", "b")
+    assert (store.tree(), leftovers(store)) == ({"b": LARGE}, [])
+    assert any(map(refused.match, gateway.heads))
+
+
+def test_a_download_asks_for_no_checksum(store, gateway):
+    store.write("a", b"x")
+    assert read(gateway.backend, "a")[1] == b"x"
+    assert "checksum-mode" not in "".join(gateway.heads).lower()
+
+
 def test_resuming_does_not_take_a_strangers_file_for_the_copy(store):
     for path, content in {"a/1": b"first", "a/2": b"ours", "b/2": b"else"}.items():
         store.write(path, content)

@@ -35,20 +35,24 @@ NAMES = [
     "index.html",
 ]
 DAV = set(WEBDAV)
-# And who refuses each.
+# And who refuses each without asking the server.
 AWKWARD = {
-    "what?.txt": DAV,
-    "tab\tand\r\nlines": DAV,
-    "bell\x07\x7f": DAV,
-    "\u2401\u201b": DAV,
     ".DAV": DAV,
     ".davfs.tmp1": DAV,
     ".htaccess": DAV,
     ".sabredav": DAV,
-    " ": DAV,
     "..;x": DAV,
-    "back\\slash": {"s3"},
     "a\\..\\b": {*DAV, "s3"},
+}
+# And which servers cannot keep each.
+DOUBTFUL = {
+    "Why?.txt": {"wsgidav"},
+    "?": {"wsgidav"},
+    ".a?;b": {"wsgidav"},
+    "tab\tand\r\nlines": {"wsgidav", "rclone", "sabredav"},
+    "\u201bquoted": {"rclone"},
+    " ": set(),
+    "back\\slash": {"s3"},
     "old.versions": {"s3"},
     ".uploads": {"s3"},
 }
@@ -279,6 +283,26 @@ def test_names_arrive_exactly_or_are_refused(request, store, backend):
         assert read(backend, f"{name}/{name}")[1] == name.encode()
     assert store.tree() == dict.fromkeys(names) | {f"{name}/{name}": name.encode() for name in names}
     assert leftovers(store) == []
+
+
+def test_a_doubtful_name_works_wherever_the_server_keeps_it(request, store, backend):
+    refused, kept = set(), {}
+    for name in DOUBTFUL:
+        backend.check(f"{name}/{name}")
+        put(backend, "plain", b"first")
+        try:
+            backend.mkdir(name)
+            backend.move("plain", f"{name}/{name}")
+            assert not store.lists(name) or name in [entry.name for entry in backend.listdir("")]
+            assert read(backend, f"{name}/{name}")[1] == b"first"
+            put(backend, f"{name}/{name}", b"second", replacing=backend.stat(f"{name}/{name}"))
+            kept |= {name: None, f"{name}/{name}": b"second"}
+        except Failed as error:
+            refused.add((name, "cannot keep the name" in str(error), error.in_doubt))
+            store.remove("plain")
+    server = request.node.callspec.params["store"]
+    assert refused == {(name, True, False) for name, by in DOUBTFUL.items() if server in by}
+    assert (store.tree(), leftovers(store)) == (kept, [])
 
 
 def test_the_longest_path_that_is_accepted_arrives(store, backend):

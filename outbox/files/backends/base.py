@@ -62,6 +62,10 @@ class BadSource(Failed):
     """The bytes to upload cannot be read, or have the wrong length. The remote is not the cause."""
 
 
+class TooLarge(Failed):
+    """The server, or its proxy, takes no request of this size."""
+
+
 class Full(Failed):
     """There is no room on the remote."""
 
@@ -73,7 +77,10 @@ class Backend(Protocol):
     coarse_versions: bool
 
     def check(self, path: str) -> None:
-        """Raise ValueError ("must not ...") for a path that cannot be stored as it is given. No network."""
+        """Raise ValueError ("must not ...") for a path that is known not to work. No network.
+
+        A name that only some servers keep passes. `put`, `mkdir` and `move` then try it out first.
+        """
 
     def stat(self, path: str) -> Entry | None:
         """None if nothing is there, also where a file stands in the place of one of its folders."""

@@ -12,7 +12,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from outbox.core.text import one_line
 from outbox.errors import UnusableRemote
 from outbox.files.backends.base import Failed, Full, Offline, Throttled
-from outbox.files.backends.common import Source, error_class, is_in_doubt, is_name, local_or
+from outbox.files.backends.common import TOO_LARGE, Source, error_class, is_in_doubt, is_name, local_or
 from outbox.transport import urls
 from outbox.transport.client import POOL_SIZE
 from outbox.transport.endpoint import Endpoint
@@ -121,7 +121,7 @@ class Bucket:
         metadata, what = response.get("ResponseMetadata", {}), f"{operation} {key!r}" if key else operation
         status = metadata.get("HTTPStatusCode", 0)
         code, message = (str(response.get("Error", {}).get(part) or "") for part in ("Code", "Message"))
-        text = self._shown(f"HTTP {status}: {message or code} ({what})")
+        text = self._shown(f"HTTP {status}: {TOO_LARGE if status == 413 else message or code} ({what})")
         in_doubt = changes and is_in_doubt(status) and code != "SlowDown"
         if status == 507 or code in _FULL:
             return Full(text)
@@ -167,6 +167,7 @@ class Bucket:
             signature_version="s3v4",
             # Many servers know only Content-MD5, which we send.
             request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
             s3={"addressing_style": "path"} if self._server else None,
         )
         region = self._region or session.region_name or "us-east-1"

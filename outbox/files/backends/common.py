@@ -13,6 +13,10 @@ from outbox.transport.client import cause_of
 from outbox.transport.reply import OUTAGE_STATUSES, SLOW_DOWN_STATUSES, Cause
 
 BLOCK_SIZE = 256 * 1024
+TOO_LARGE = (
+    "the file is too large for the server or its proxy; raise client_max_body_size in nginx, "
+    "LimitRequestBody in Apache, or the like"
+)
 
 
 def parent_of(path: str) -> str:
@@ -60,6 +64,10 @@ def is_name(name: str) -> bool:
 
 def not_replaceable(path: str) -> Failed:
     return Failed(one_line(f"{path!r} is no longer the file that was to be replaced"))
+
+
+def cannot_keep(name: str, why: str = "it refuses or changes it") -> Failed:
+    return Failed(one_line(f"The server cannot keep the name {name[:80]!r}: {why}. Rename the file or folder"))
 
 
 def error_class(status: int) -> type[Failed]:
@@ -119,6 +127,10 @@ class Source:
         self._stream.seek(self._start + at)
         self._at = at
         return at
+
+    def part(self, first: int, most: int) -> "Source":
+        self.seek(first)
+        return Source(self._stream, min(most, self._size - first), to_end=first + most >= self._size)
 
     def read(self, count: int = BLOCK_SIZE) -> bytes:
         count = min(count, self._size - self._at)

@@ -3,17 +3,18 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from outbox.core.text import one_line
-from outbox.files.backends.base import Failed, Full, Offline, Throttled
-from outbox.files.backends.common import Source, error_class, is_in_doubt, local_or, may_clean_up
+from outbox.files.backends.base import Failed, Full, Offline, Throttled, TooLarge
+from outbox.files.backends.common import TOO_LARGE, Source, error_class, is_in_doubt, local_or, may_clean_up, name_of
+from outbox.options import options
 from outbox.transport import urls
 from outbox.transport.client import NETWORK_ERRORS, NotSent, client_for
+from outbox.transport.client import REDIRECTS as REDIRECTS
 from outbox.transport.endpoint import Endpoint
 from outbox.transport.reply import MAX_EXCERPT_BYTES, retry_after
 
-REDIRECTS = {301, 302, 303, 307, 308}
 XML = {"Content-Type": "application/xml; charset=utf-8"}
 
 Body = Source | bytes | None
@@ -25,6 +26,11 @@ class DavReply(NamedTuple):
     headers: Mapping[str, str]
     # The start of the body. It may repeat our URL, so it never goes into an error.
     excerpt: bytes
+
+    @property
+    def refuses_name(self) -> bool:
+        """Nextcloud's answer for a name that its administrator has forbidden."""
+        return self.status == 400 and b"InvalidPath" in self.excerpt
 
 
 class Server:
@@ -88,6 +94,27 @@ class Server:
             in_doubt = changes and not isinstance(error, NotSent)
             raise local_or(Offline, error)(client.describe(error), in_doubt=in_doubt) from None
 
+    @contextlib.contextmanager
+    def download(self, path: str) -> Iterator[Any]:
+        """The 200 response to a GET. Many servers redirect a download to their storage, so this follows redirects."""
+        headers = {"Accept-Encoding": "identity"}
+        with self.request("GET", path, None, headers) as response:
+            if response.status_code not in REDIRECTS:
+                expect(response.status_code, {200}, "GET", path)
+                yield response
+                return
+        client, location = client_for(self.endpoint), response.headers.get("Location", "")
+        try:
+            with client.follow(quoted(path), location, headers, options().allowed_networks) as response:
+                if response.status_code == 200:
+                    yield response
+                    return
+                kind, cause = Failed, f"HTTP {response.status_code}"
+        except NETWORK_ERRORS as error:
+            kind, cause = local_or(Failed, error), client.describe(error)
+        # The drive itself has answered, so this is no outage.
+        raise kind(one_line(f"The download was redirected, and failed: {cause} (GET {path!r})"))
+
 
 def _finish(response: Any) -> bytes:
     """Read the rest of a short body, so that the connection can be reused."""
@@ -98,6 +125,10 @@ def _finish(response: Any) -> bytes:
 
 def quoted(path: str) -> str:
     return "/" + quote(path)
+
+
+def last_name(url: str) -> str:
+    return unquote(name_of(url.rstrip("/")))
 
 
 def reader(response: Any, *, decode: bool = True) -> Callable[[int], bytes]:
@@ -119,6 +150,10 @@ def failure(status: int, what: str, path: str, *, changes: bool = False) -> Fail
         note = ": some or all of it failed"
     elif status < 400:
         kind, note = Offline, ": redirects are not followed" if status >= 300 else ": not a WebDAV server's answer"
-    elif status in {412, 413, 423}:
-        note = {412: ": the name is taken", 413: ": the file is too large", 423: ": it is locked"}[status]
+    elif status == 413:
+        kind, note = TooLarge, f": {TOO_LARGE}"
+    elif status == 502 and what.startswith("MOVE"):
+        note = ": the server is down, or a proxy changes the Host header so that it differs from Destination"
+    elif status in {412, 423}:
+        note = {412: ": the name is taken", 423: ": it is locked"}[status]
     return kind(one_line(f"HTTP {status}{note} ({what} {path or '/'!r})"), in_doubt=changes and is_in_doubt(status))

@@ -1,4 +1,4 @@
-"""Revisions on Nextcloud and ownCloud 10, by their chunked upload.
+"""Nextcloud and ownCloud 10: the names that they refuse, and their chunked upload, for revisions and large files.
 
 There a plain MOVE onto a file deletes it with its id, shares and versions, and a PUT that is cut off can truncate it.
 The MOVE that ends a chunked upload does neither: the server has all the bytes by then, and writes them into the file.
@@ -13,7 +13,12 @@ from urllib.parse import quote, urlsplit
 
 from outbox.files.backends import dav, multistatus
 from outbox.files.backends.base import Entry
-from outbox.files.backends.common import Source, name_of, not_replaceable, version_of
+from outbox.files.backends.common import Source, cannot_keep, name_of, not_replaceable, version_of
+
+MAX_NAME_BYTES = 250
+CHUNK_SIZE = 10 * 1024 * 1024
+# After a 413 the chunks are halved, down to this size.
+MIN_CHUNK_SIZE = 64 * 1024
 
 # Known by the URL, since the Server header names only the web server or a proxy.
 _DRIVE = re.compile(r"(?P<site>.*?/remote\.php)/(?:dav/files/(?P<user>[^/]+)|webdav)(?P<folder>/.*)?")
@@ -26,7 +31,18 @@ def has_its_url(server: dav.Server) -> bool:
     return bool(_DRIVE.fullmatch(server.url("")))
 
 
-def revise(server: dav.Server, path: str, source: Source, ready: Callable[[], Entry | None]) -> Entry | None:
+def objection(name: str) -> str:
+    """What is wrong with a name, however the server is set up, or "" if nothing is."""
+    if len(name.encode()) > MAX_NAME_BYTES:
+        return f"a name of more than {MAX_NAME_BYTES} bytes"
+    if name.lower().endswith(".part"):
+        return "a name that ends in '.part'"
+    if re.search(r"[\\\x00-\x1f]", name):
+        return "a backslash or a control character"
+    return "a name that is empty, '.' or '..' but for spaces" if name.strip(" ") in {"", ".", ".."} else ""
+
+
+def upload(server: dav.Server, path: str, source: Source, ready: Callable[[], Entry | None]) -> Entry | None:
     """As `Backend.put`. Returns None, having read nothing, if the server has no chunked uploads."""
     if not (servers := _chunk_servers(server)):
         return None
@@ -38,17 +54,33 @@ def revise(server: dav.Server, path: str, source: Source, ready: Callable[[], En
     dav.expect(status, {201}, "MKCOL to upload", path)
     # The server itself removes what is left, after a day.
     with uploads.discarding(folder):
-        dav.expect(uploads.send("PUT", f"{folder}/00001", source).status, {200, 201, 204}, "PUT to upload", path)
+        _send_chunks(uploads, folder, source, path)
         headers = {"OC-Total-Length": str(len(source))}
         if old := ready():
             headers |= {"Overwrite": "T", "If": f'{files.tag(path)} (["{old.version}"])'}
         answer = uploads.move(f"{folder}/.file", files.url(path), headers)
         if old and answer.status == 412:
             raise not_replaceable(path)
+        if answer.refuses_name:
+            raise cannot_keep(name_of(path))
         dav.expect(answer.status, {201, 204}, "MOVE to", path, changes=True)
     # A later PROPFIND could show someone else's write. With no ETag, a random version forces a content check.
     version = version_of(answer.headers.get("OC-ETag") or answer.headers.get("ETag") or folder)
     return Entry(name=name_of(path), size=len(source), version=version, modified_at=datetime.now(UTC))
+
+
+def _send_chunks(uploads: dav.Server, folder: str, source: Source, path: str) -> None:
+    """The server joins the chunks in the order of their names, so each is named by its first byte."""
+    first, most = 0, CHUNK_SIZE
+    while True:
+        chunk = source.part(first, most)
+        status = uploads.send("PUT", f"{folder}/{first:015}", chunk).status
+        if status == 413 and len(chunk) > MIN_CHUNK_SIZE:
+            most = len(chunk) // 2
+            continue
+        dav.expect(status, {200, 201, 204}, "PUT to upload", path)
+        if (first := first + len(chunk)) == len(source):
+            return
 
 
 def _chunk_servers(server: dav.Server) -> tuple[dav.Server, dav.Server] | None:

@@ -32,6 +32,7 @@ MAX_PARTS = 10_000
 PART_SIZE = 8 * 1024 * 1024
 # One request could copy 5 GiB, but not within the timeout.
 MAX_WHOLE_COPY = 256 * 1024 * 1024
+MAX_SINGLE_COPY = 5 * 1024**3
 
 _FREE = {"IfNoneMatch": "*"}
 # A multipart copy does not inherit these from its source.
@@ -245,10 +246,19 @@ class Objects:
         origin = {"CopySource": {"Bucket": self.bucket.name, "Key": source}, "CopySourceIfMatch": head["ETag"]}
         size, headers = head["ContentLength"], {name: head[name] for name in _STORAGE_HEADERS.split() if name in head}
         # A multipart object is copied in parts, which keeps its ETag if the part size is the same.
-        if size <= (PART_SIZE if "-" in head["ETag"] else MAX_WHOLE_COPY):
-            reply = self.bucket.call_if("copy_object", _FREE, Key=target, **origin, **headers)
-            return _etag(reply.get("CopyObjectResult", {}), changes=True)
+        if size > (PART_SIZE if "-" in head["ETag"] else MAX_WHOLE_COPY):
+            try:
+                return self._copy_in_parts(origin, target, head, headers)
+            except Refusal as refusal:
+                # Cloudflare's R2, for one, takes no condition on the source of a part.
+                if refusal.status not in {400, 405, 501}:
+                    raise
+            if size > MAX_SINGLE_COPY:
+                return self._copy_in_parts({"CopySource": origin["CopySource"]}, target, head, headers)
+        reply = self.bucket.call_if("copy_object", _FREE, Key=target, **origin, **headers)
+        return _etag(reply.get("CopyObjectResult", {}), changes=True)
 
+    def _copy_in_parts(self, origin: Reply, target: str, head: Reply, headers: Reply) -> str:
         def copy_part(first: int, length: int, **part: Any) -> str:
             span = f"bytes={first}-{first + length - 1}"
             reply = self.bucket.call("upload_part_copy", CopySourceRange=span, **origin, **part)
@@ -257,10 +267,13 @@ class Objects:
         def condition() -> dict[str, str]:
             if self.head(target):
                 raise Failed(one_line(f"{target!r} is taken"))
+            source = origin["CopySource"]["Key"]
+            if "CopySourceIfMatch" not in origin and (self.head(source) or {}).get("ETag") != head["ETag"]:
+                raise Failed(one_line(f"{source!r} changed while it was being copied"))
             return _FREE
 
-        headers |= {name: head[name] for name in _CONTENT_HEADERS.split() if name in head}
-        return self._assemble(target, size, headers, copy_part, condition)
+        inherited = {name: head[name] for name in _CONTENT_HEADERS.split() if name in head}
+        return self._assemble(target, head["ContentLength"], headers | inherited, copy_part, condition)
 
     def are_alike(self, one: str, other: str) -> bool:
         head, other_head = self.head(one), self.head(other)

@@ -5,6 +5,7 @@ A folder is an empty object whose key ends in a slash, or just a prefix of other
 
 import contextlib
 import hashlib
+import re
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import IO
@@ -15,16 +16,20 @@ from outbox.files.backends.base import UPLOADS, Entry, Failed, Ready, Versions
 from outbox.files.backends.bucket import Bucket
 from outbox.files.backends.common import (
     abandoned_uploads,
+    cannot_keep,
     half_done,
     is_name,
     name_of,
     not_replaceable,
     parent_of,
+    temporary_path,
 )
 from outbox.files.backends.objects import Objects, entry_of
 from outbox.transport.endpoint import Endpoint
 
 MAX_KEY_BYTES = 1024
+# SeaweedFS takes a backslash for a slash, and hides folders with these names.
+_DOUBTFUL = re.compile(r"\\|\A\.uploads\Z|\.versions\Z")
 
 
 class S3:
@@ -35,10 +40,8 @@ class S3:
         self.objects = Objects(self.bucket)
 
     def check(self, path: str) -> None:
-        if "\\" in path:
-            raise ValueError("must not contain a backslash, which some S3 servers take for a slash")
-        if name := next((name for name in path.split("/") if name == ".uploads" or name.endswith(".versions")), None):
-            raise ValueError(f"must not contain the name {name!r}, which some S3 servers hide")
+        if _has_dot_segment(path):
+            raise ValueError("must not contain '.' or '..' beside a backslash, which some S3 servers take for a path")
         # A folder's key has a slash more.
         if len(self._key(path).encode()) >= MAX_KEY_BYTES:
             raise ValueError(f"must not be longer than {MAX_KEY_BYTES - 1:,} bytes, with the drive's prefix")
@@ -80,6 +83,7 @@ class S3:
                 return old.version
             raise not_replaceable(path) if old else Failed(one_line(f"{path!r} is taken"))
 
+        self._check_names(path, is_folder=False)
         self._need_folder(parent_of(path))
         version = self.objects.put(self._key(path), source, size, replacing)
         return Entry(name=name_of(path), size=size, version=version, modified_at=datetime.now(UTC))
@@ -88,6 +92,7 @@ class S3:
         """S3 cannot cancel a request, but its condition keeps it from replacing anything newer."""
 
     def mkdir(self, path: str) -> None:
+        self._check_names(path, is_folder=True)
         self._need_folder(parent_of(path))
         if self.objects.head(self._key(path)):
             raise Failed(one_line(f"A file has the name {path!r}"))
@@ -100,6 +105,8 @@ class S3:
         moving, there = self.stat(source), self.stat(target)
         if moving is None:
             raise Failed(one_line(f"{source!r} is not there to be moved"))
+        if not there:
+            self._check_names(target, is_folder=moving.is_folder)
         # While a folder is being moved, a marker object shows that the partial copy at the target is ours.
         marker = self._key(f"{UPLOADS}/move-{hashlib.sha256(repr((source, target)).encode()).hexdigest()}")
         if there and not (resume and there.is_folder == moving.is_folder and self._is_begun(source, target, marker)):
@@ -143,6 +150,22 @@ class S3:
         pages = self.bucket.pages(self._inside(path), Delimiter="/", MaxKeys=2)
         return any(not path or page.get("Contents") or page.get("CommonPrefixes") for page in pages) or not path
 
+    def _check_names(self, path: str, *, is_folder: bool) -> None:
+        """Try out each name that some servers change or hide, and raise if this one does."""
+        *folders, last = path.split("/")
+        for name, end in [*((folder, "/") for folder in folders), (last, "/" if is_folder else "")]:
+            if _DOUBTFUL.search(name) and (_has_dot_segment(name) or not self._keeps(name, end)):
+                raise cannot_keep(name)
+
+    def _keeps(self, name: str, end: str) -> bool:
+        folder = temporary_path()
+        key = self._key(f"{folder}/{name}{end}")
+        self.bucket.call("put_object", Key=key, Body=b"")
+        listed = [spellings.fold(entry.name) for entry in self.listdir(folder) or []]
+        self.objects.delete(key)
+        self.delete(folder)
+        return listed == [spellings.fold(name)]
+
     def _need_folder(self, path: str) -> None:
         if not self._is_folder(path):
             raise Failed(one_line(f"There is no folder {path!r}"))
@@ -175,3 +198,7 @@ class S3:
 
 def _folders(start: str, keys: list[str]) -> set[str]:
     return {start} | {key[: at + 1] for key in keys for at in range(len(start), len(key)) if key[at] == "/"}
+
+
+def _has_dot_segment(path: str) -> bool:
+    return not {".", ".."}.isdisjoint(re.split(r"[/\\]", path))

@@ -15,11 +15,12 @@ from typing import IO
 
 from outbox.core.text import one_line
 from outbox.files.backends import dav, multistatus, nextcloud, properties, spellings
-from outbox.files.backends.base import PRIVATE, UPLOADS, Entry, Failed, Offline, Ready, Versions
+from outbox.files.backends.base import PRIVATE, UPLOADS, Entry, Failed, Offline, Ready, TooLarge, Versions
 from outbox.files.backends.common import (
     BLOCK_SIZE,
     Source,
     abandoned_uploads,
+    cannot_keep,
     delete_uploads,
     half_done,
     name_of,
@@ -28,6 +29,7 @@ from outbox.files.backends.common import (
     temporary_path,
 )
 from outbox.files.backends.dav import REDIRECTS, expect, failure, quoted
+from outbox.files.backends.moving import Mover
 from outbox.transport import urls
 from outbox.transport.endpoint import Endpoint
 from outbox.transport.reply import OUTAGE_STATUSES
@@ -35,12 +37,8 @@ from outbox.transport.reply import OUTAGE_STATUSES
 # Keeps a request's line within 8 KiB, and the server's own path within 4 KiB.
 MAX_URL_LENGTH = 4000
 
-# WsgiDAV decodes a destination and then parses it, so it would move the file to another name.
-_MISREAD = re.compile(r"[?\t\r\n]")
-# rclone turns control characters and their pictures into each other, and doubles its own escape.
-_CHANGED = re.compile(r"[\x00-\x1f\x7f\u2401-\u241f\u2421\u201b]")
-# Apache hides, guards or obeys the first three. SabreDAV keeps properties in the next. WsgiDAV fails on the last.
-_RESERVED = re.compile(r"\.davfs\.tmp.*|\.DAV|\.htaccess|\.sabredav|\s+")
+# Apache hides, guards or obeys the first three, and SabreDAV keeps properties in the last. Trying them out is not safe.
+_RESERVED = re.compile(r"\.davfs\.tmp.*|\.DAV|\.htaccess|\.sabredav")
 
 # Set between an upload and its final move. The upload has shown that the root exists, so a 404 needs no check of it.
 _uploaded: ContextVar[bool] = ContextVar("uploaded", default=False)
@@ -52,12 +50,13 @@ class WebDAV:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.server = dav.Server(endpoint)
+        self.mover = Mover(self, self.server, lambda: self._upload(b""))
 
     def check(self, path: str) -> None:
-        if found := _MISREAD.search(path) or _CHANGED.search(path):
-            raise ValueError(f"must not contain {found[0]!r}, which some WebDAV servers drop or change")
+        if objection := self._nextclouds_objection(path):
+            raise ValueError(f"must not contain {objection}, which Nextcloud refuses")
         if name := next(filter(_RESERVED.fullmatch, path.split("/")), None):
-            raise ValueError(f"must not contain the name {name!r}, which some WebDAV servers cannot keep")
+            raise ValueError(f"must not contain the name {name!r}, which WebDAV servers use for themselves")
         if len(self.server.endpoint.url.rstrip("/") + quoted(path)) > MAX_URL_LENGTH:
             raise ValueError(f"must not be longer than {MAX_URL_LENGTH:,} characters as a URL")
         urls.clean_path(quoted(path), limit=urls.MAX_SENT_LENGTH)
@@ -86,16 +85,24 @@ class WebDAV:
     def put(self, path: str, source: IO[bytes], size: int, ready: Callable[[], Entry | None]) -> Entry:
         destination, content = self._destination(path), Source(source, size)
         replacing = functools.partial(_file_to_replace, path, ready)
-        is_revision = nextcloud.has_its_url(self.server) and self.stat(path)
-        if is_revision and (entry := nextcloud.revise(self.server, path, content, replacing)):
+        in_chunks = nextcloud.has_its_url(self.server) and (size > nextcloud.CHUNK_SIZE or self.stat(path))
+        if in_chunks and (entry := nextcloud.upload(self.server, path, content, replacing)):
             return entry
+        try:
+            return self._put_whole(path, destination, content, replacing)
+        except TooLarge:
+            if not in_chunks and (entry := nextcloud.upload(self.server, path, content, replacing)):
+                return entry
+            raise
+
+    def _put_whole(self, path: str, destination: str, content: Source, replacing: Callable[[], Entry | None]) -> Entry:
         with self._upload(content, path) as upload:
-            entry = self._check_upload(upload, size)
+            entry = self._check_upload(upload, len(content))
             if old := replacing():
                 entry = self._keep_properties(upload, entry, path, old)
                 status = self._replace(upload, entry, path, destination, old)
             else:
-                status = self.server.move(upload, destination).status
+                status = self.mover.move(upload, destination).status
             if status in REDIRECTS:
                 raise Failed(one_line(f"A folder has the name {path!r}"))
             expect(status, {201, 204}, "MOVE to", path, changes=True)
@@ -105,7 +112,11 @@ class WebDAV:
         delete_uploads(self, path, ready)
 
     def mkdir(self, path: str) -> None:
-        self._confirm(self.server.send("MKCOL", f"{path}/", changes=True).status, {201}, "MKCOL", path)
+        self._check_names(path)
+        answer = self.server.send("MKCOL", f"{path}/", changes=True)
+        if answer.refuses_name:
+            raise cannot_keep(name_of(path))
+        self._confirm(answer.status, {201}, "MKCOL", path)
 
     def move(self, source: str, target: str, *, resume: bool = False, ready: Ready = bool) -> Versions:
         return spellings.move(self, self._plain_move, source, target, resume=resume, ready=ready)
@@ -113,10 +124,10 @@ class WebDAV:
     def _plain_move(self, source: str, target: str, *, resume: bool, ready: Ready) -> Versions:
         destination = self._destination(target)
         ready()
-        status = self.server.move(source, destination).status
+        status = self.mover.move(source, destination).status
         if self._wants_slash(status, source):
             ready()
-            status = self.server.move(f"{source}/", f"{destination.removesuffix('/')}/").status
+            status = self.mover.move(f"{source}/", f"{destination.removesuffix('/')}/").status
         self._confirm(status, {201, 204}, f"MOVE of {source!r} to", target)
         return {}
 
@@ -170,8 +181,7 @@ class WebDAV:
         raise refusal
 
     def _download(self, path: str, size: int) -> Generator[bytes]:
-        with self.server.request("GET", path, None, {"Accept-Encoding": "identity"}) as response:
-            expect(response.status_code, {200}, "GET", path)
+        with self.server.download(path) as response:
             length = response.headers.get("Content-Length")
             # Apache can label a stored .gz as encoded, and a proxy can compress unasked. The size tells which.
             read, received = dav.reader(response, decode=length != str(size)), 0
@@ -232,7 +242,7 @@ class WebDAV:
         unchanged = f'{tag(path)} (["{old.version}"])'
 
         def move_if(condition: str) -> dav.DavReply:
-            return self.server.move(upload, destination, {"Overwrite": "T", "If": f"{unchanged} {condition}"})
+            return self.mover.move(upload, destination, {"Overwrite": "T", "If": f"{unchanged} {condition}"})
 
         # WsgiDAV passes any ETag for a folder, which it knows by its slash. The "no-lock" condition always fails.
         answer = move_if(f"{tag(f'{path}/')} (<DAV:no-lock>)")
@@ -245,28 +255,24 @@ class WebDAV:
         # rclone fails every condition that names no lock. And there a MOVE of a missing file deletes its target,
         # so first give the upload a name that `cancel_uploads` does not delete.
         with self.server.discarding(temporary_path()) as kept:
-            self._move_upload(upload, kept)
+            self.mover.move_upload(upload, kept)
             self._check_unchanged(path, old)
-            status = self.server.move(kept, destination, {"Overwrite": "T"}).status
+            status = self.mover.move(kept, destination, {"Overwrite": "T"}).status
             expect(status, {201, 204}, "MOVE to", path, changes=True)
         return status
 
-    def _move_upload(self, upload: str, other: str) -> None:
-        expect(self.server.move(upload, self.server.url(other), changes=False).status, {201, 204}, "MOVE in", UPLOADS)
-
     def _destination(self, path: str) -> str:
-        if _MISREAD.search(path):
-            raise Failed(one_line(f"{path!r} contains a character that some WebDAV servers drop"))
-        # WsgiDAV cuts a destination off at a ';' unless a slash follows, and Apache takes no slash after a file.
-        return self.server.url(f"{path}/" if ";" in name_of(path) and self._cuts_at_semicolon() else path)
+        self._check_names(path)
+        return self.mover.destination(path)
 
-    def _cuts_at_semicolon(self) -> bool:
-        other = temporary_path()
-        with self._upload(b"") as probe:
-            self._move_upload(probe, f"{other};x")
-        cuts = self.stat(other) is not None
-        self.server.discard(other if cuts else f"{other};x")
-        return cuts
+    def _check_names(self, path: str) -> None:
+        if objection := self._nextclouds_objection(path):
+            raise cannot_keep(path, f"Nextcloud refuses {objection}")
+        self.mover.check_names(path)
+
+    def _nextclouds_objection(self, path: str) -> str:
+        names = path.split("/") if nextcloud.has_its_url(self.server) else []
+        return next(filter(None, map(nextcloud.objection, names)), "")
 
     def _confirm(self, status: int, good: set[int], what: str, path: str) -> None:
         if status in good:
