@@ -48,6 +48,7 @@ ATTRIBUTES = {
     "Event": "public_id tenant type data key stream is_test deliveries created_at",
     "Account": "name system balance cents",
     "Transfer": "external_id amount cents balance_after payer payee reason created_at",
+    "Hold": "external_id account amount cents state is_expired expires_at transfer objects.pending",
     "Crossing": f"remote guid state kind account_name amount cents reason transfer {OWED}",
     "Order": f"remote guid state accepted status transfers {OWED}",
     "ModuleDecision": "slug version enabled config generation enabled_at enabled_by disabled_at disabled_by reason "
