@@ -18,7 +18,7 @@ from outbox.files import access
 from outbox.messages import handlers
 from outbox.snapshots import kinds as snapshot_kinds
 from outbox.testing import Receiver
-from outbox.transport import oauth
+from outbox.transport import curl, oauth
 from tests.host.models import Member
 from tests.support import postgres
 from tests.support.project import Project
@@ -171,6 +171,7 @@ def heard():
 def own_registries(monkeypatch):
     monkeypatch.setattr(snapshot_kinds, "providers", {})
     monkeypatch.setattr(handlers, "reply_handlers", dict(handlers.reply_handlers))
+    monkeypatch.setattr(curl, "_resolved", {})
     monkeypatch.setattr(oauth, "_tokens", {})
     monkeypatch.setattr(orders, "handlers", {})
     monkeypatch.setattr(hooks, "registry", {})

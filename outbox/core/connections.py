@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from django.db import DEFAULT_DB_ALIAS, Error, connections
+from django.db import DEFAULT_DB_ALIAS, Error, OperationalError, connections
 
 from outbox.core import log
 from outbox.core.db import UNAVAILABLE, reconnect
@@ -17,13 +17,20 @@ _thread = threading.local()
 class ConnectionPool:
     """The few connections that a run's threads share, so that their number does not grow with the remotes'."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, *, patience: float | None = None) -> None:
+        self._patience = patience
         self._all: list[Any] = [connections.create_connection(DEFAULT_DB_ALIAS) for _ in range(size)]
         # The one that was used last goes first, so that no more are opened than are needed at once.
         self.free: queue.LifoQueue[Any] = queue.LifoQueue()
         for each in self._all:
             each.inc_thread_sharing()
             self.free.put(each)
+
+    def take(self) -> Any:
+        try:
+            return self.free.get(timeout=self._patience)
+        except queue.Empty:
+            raise OperationalError("No connection is free") from None
 
     def serve_this_thread(self) -> None:
         _thread.pool = self
@@ -41,7 +48,7 @@ def borrow(pool: ConnectionPool | None = None) -> Iterator[None]:
     if (pool := pool or shared) is None:
         yield
         return
-    own, borrowed = connections[DEFAULT_DB_ALIAS], pool.free.get()
+    own, borrowed = connections[DEFAULT_DB_ALIAS], pool.take()
     connections[DEFAULT_DB_ALIAS], _thread.pool = borrowed, None
     try:
         yield

@@ -64,3 +64,11 @@ def patiently(record: Callable[[], object]) -> None:
             time.sleep(0.2)
         else:
             return
+
+
+def is_absence(error: Exception) -> bool:
+    """Whether the error that a query has just raised says that the database is locked or gone, whatever the query."""
+    connection: Any = transaction.get_connection()
+    if connection.vendor == "sqlite":
+        return "database is locked" in str(error)
+    return connection.connection is None or bool(connection.connection.closed)

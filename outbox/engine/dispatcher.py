@@ -151,7 +151,8 @@ class _Dispatcher:
         if not has_news and now < self.look_at:
             return
         try:
-            if (has_news or now < self.may_look_at) and (new := self.work.new_work()) is not None:
+            is_overdue = now >= self.may_look_at + LOOK_EVERY
+            if (has_news or now < self.may_look_at) and not is_overdue and (new := self.work.new_work()) is not None:
                 for key in new:
                     self.note_due(key, self.standings.get(key, Standing.UNKNOWN), first=True)
                 # The new work starts before the full look, which finds what else the commit may have changed.

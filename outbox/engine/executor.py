@@ -169,12 +169,18 @@ class _Work:
 
     def _decide(self, item: Item, decision: Decision) -> Result:
         """No lock of ours is held while the application's code runs. Its writes commit only under the row's lease."""
-        kind, remote, is_decided = item.kind, item.turn.remote, False
+        kind, remote, is_own_fault = item.kind, item.turn.remote, False
         try:
-            with self.transactions.open(remote.pk):
-                result, is_decided = decision.decide(), True
-                # On SQLite this takes the write lock.
-                sql.do("UPDATE outbox_remote SET id = id WHERE 1 = 0")
+            with self.transactions.open(remote.pk) as opened:
+                try:
+                    result = decision.decide()
+                except db.UNAVAILABLE as error:
+                    is_own_fault = not db.is_absence(error)
+                    raise
+                if opened.is_empty:
+                    # The dispatcher records it, and waits for the database if need be.
+                    return result
+                opened.begin()
                 turns = Turns(kind, [remote.pk])
                 if not (turns.parts and kind.rows.still_leased(item.rows)):
                     transaction.set_rollback(True)
@@ -183,7 +189,7 @@ class _Work:
                     )
                 turns.record([Finished(item, result)])
         except Exception as error:
-            if is_decided and isinstance(error, db.UNAVAILABLE):
+            if isinstance(error, db.UNAVAILABLE) and not is_own_fault:
                 return Result(failure=Failure.LOCAL, error="The database was unavailable")
             log.exception("handler.failed", remote=remote.name, id=item.rows[0].pk)
             return decision.on_error(error)
@@ -191,7 +197,8 @@ class _Work:
 
     def renew_leases(self) -> None:
         for item in list(self._renewed):
-            item.kind.renew(item.task, item.turn.remote)
+            if (clock.now() - item.turn.now).total_seconds() < item.kind.renewed_for:
+                item.kind.renew(item.task, item.turn.remote)
 
 
 def close_orphaned_breakers() -> None:

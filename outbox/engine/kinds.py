@@ -1,5 +1,6 @@
 """A kind of work says what is particular to it. The executor does the rest."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -93,6 +94,8 @@ class Kind(Generic[Row]):
     probe: Callable[[Any], Result] | None = None
     # Whether `perform` can take longer than a lease. `renew` is then called every few seconds while it runs.
     renews_leases: ClassVar[bool] = False
+    # Seconds after which the lease is left to run out, so that work that hangs is tried again, or ends before a person.
+    renewed_for: ClassVar[float] = math.inf
     # Whether the rows that one turn claims are performed together. `prepare` then returns one task, each row gets its
     # result, `room` and the limit of `select` count tasks, and an outage is never blamed on one row.
     is_batched: ClassVar[bool] = False

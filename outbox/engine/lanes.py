@@ -26,6 +26,8 @@ HEALTHY_SHARE = 8
 FAILURE_PAUSE = 0.01
 # However many unknown lanes hang, one more may start after this many seconds, so that new work soon gets its try.
 EXTRA_EVERY = 0.25
+# Seconds without an answer after which a healthy lane may be hanging.
+SILENCE = 0.5
 
 
 class Standing(Enum):
@@ -87,9 +89,10 @@ class Lane:
     # Each item that is claimed ahead, its places, and the time by which it must start.
     ahead: deque[tuple[Any, int, float]] = field(default_factory=deque)
     finished: list[Finished] = field(default_factory=list)
-    # Whether a request has met an outage since its last turn began, and how long the last one took.
+    # Whether a request has met an outage since its last turn began, how long the last one took, and when it ended.
     has_failed: bool = False
     seconds: float = math.inf
+    heard_at: float = field(default_factory=time.monotonic)
     turn_at: float = math.inf
     # Since when its turns have met a lock or no database, and whether one is waiting on another thread.
     stuck_since: float | None = None
@@ -102,7 +105,7 @@ class Lane:
     def add_result(self, item: Any, result: Result, seconds: float) -> None:
         self.running -= 1
         self.finished.append(Finished(item, result))
-        self.seconds = seconds
+        self.seconds, self.heard_at = seconds, time.monotonic()
         if result.failure is None or result.failure is Failure.REJECTED:
             self.standing = Standing.HEALTHY
             return
@@ -136,7 +139,8 @@ class Places:
     def __init__(self) -> None:
         tenth = max(max_connections() // 10, 1)
         self._size = {Standing.HEALTHY: 4 * tenth, Standing.UNKNOWN: 4 * tenth, Standing.FAILING: tenth}
-        self._extra = tenth
+        # Healthy and unknown lanes each have this many more, for when their own are taken by requests that hang.
+        self._extra = (tenth + 1) // 2
         # The lanes that wait for a first place, in order.
         self._queues: dict[Standing, dict[Key, None]] = {standing: {} for standing in Standing}
         self._paused_until = self._extra_at = 0.0
@@ -145,7 +149,9 @@ class Places:
         return any(self._queues.values())
 
     def queue(self, key: Key, standing: Standing, *, first: bool = False) -> None:
-        if not any(key in queue for queue in self._queues.values()):
+        if key not in self._queues[standing]:
+            for queue in self._queues.values():
+                queue.pop(key, None)
             self._queues[standing][key] = None
             if first:
                 self._queues[standing] = {key: None} | self._queues[standing]
@@ -178,7 +184,12 @@ class Places:
             size = self._size[standing]
             least = HEALTHY_SHARE if standing is Standing.HEALTHY else 1
             free, share = size - used[standing], max(size // max(active[standing] + len(queue), 1), least)
-            if standing is not Standing.HEALTHY:
+            if standing is Standing.HEALTHY:
+                silent = sum(
+                    each.running for each in lanes if each.standing is standing and now > each.heard_at + SILENCE
+                )
+                free += min(silent, self._extra)
+            else:
                 # A lane takes its requests with it when its standing changes, so the total is checked too.
                 spare = sum(self._size.values()) + self._extra - used.total()
                 free = 0 if is_paused else min(free, spare - self._extra)

@@ -25,6 +25,8 @@ from outbox.transport.network_errors import root_of
 from outbox.transport.reply import Reply, headers_of
 
 GONE = 410
+# As the `data` of a result: the stored reply is no longer needed.
+REPLY_HANDLED = object()
 MAX_DELAY = 30 * DAY
 
 
@@ -115,8 +117,7 @@ def _handle_reply(message: Message, reply: Reply, usual: Result, evidence: Resul
     def decide() -> Result:
         handler = reply_handlers.get(message.remote.name)
         result = _result_of(handler(_copy(message), reply) if handler else None, usual)
-        Message.objects.filter(pk=message.pk, lease=message.lease).update(unhandled_reply=None)
-        return replace(result, evidence=evidence)
+        return replace(result, evidence=evidence, data=REPLY_HANDLED)
 
     def failed(error: Exception) -> Result:
         text = f"The reply handler raised {type(error).__name__}; see the log. The reply is kept for it"

@@ -48,6 +48,7 @@ class Messages(Kind[Message]):
     name, model, job = "messages", Message, DRAIN
     counted_as = {Done: "delivered", Retry: "failed", Wait: "deferred", Refused: "parked"}
     is_high_volume = renews_leases = True
+    renewed_for = 600
 
     def __init__(self) -> None:
         # The remotes that the assisting job is sending to as well, and when that was last asked.
@@ -77,6 +78,12 @@ class Messages(Kind[Message]):
         client.start(
             request, lambda reply: then(reply if isinstance(reply, Exception) else handlers.usual_result(reply))
         )
+
+    def renew(self, message: Message, remote: Remote) -> None:
+        # Its handler may have locked it, and waiting for that would let the other leases run out.
+        unlocked = f"SELECT id FROM outbox_message WHERE id = %s AND lease = %s{sql.locking(skip_locked=True)}"
+        until = from_now(self.lease_seconds(remote))
+        sql.do(f"UPDATE outbox_message SET due_at = %s WHERE id = ({unlocked})", [until, message.pk, message.lease])
 
     def retry_policy(self, remote: Remote) -> RetryPolicy:
         return remote.config.retry_policy
@@ -147,7 +154,10 @@ class Messages(Kind[Message]):
         return ready[:allowed]
 
     def apply_many(self, applied: Sequence[tuple[Turn, Sequence[Try[Message]]]]) -> None:
-        outcomes = [(each.row, each.outcome) for _turn, tries in applied for each in tries if each.is_leased]
+        leased = [each for _turn, tries in applied for each in tries if each.is_leased]
+        handled = [each.row.pk for each in leased if each.result.data is handlers.REPLY_HANDLED]
+        sql.update(Message, handled, {"unhandled_reply": None})
+        outcomes = [(each.row, each.outcome) for each in leased]
         is_heard = signals.message_delivered.has_listeners(Message)
         for message in Message.objects.record(outcomes, applied[0][0].now):
             if message.finished_at:

@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Any, cast
 
 import pycurl
+from django.utils.functional import cached_property
 from urllib3 import HTTPHeaderDict
 from urllib3.util import parse_url
 
-from outbox.transport import multi, urls
+from outbox.transport import multi, sockets, urls
 from outbox.transport.base import BaseClient, Received, Request, ca_bundle
 from outbox.transport.client import Client
 from outbox.transport.endpoint import Endpoint
@@ -24,6 +25,9 @@ from outbox.transport.guard import BlockedAddress, is_allowed
 from outbox.transport.network_errors import NETWORK_ERRORS
 from outbox.transport.reply import Reply
 
+RESOLVED_FOR = 60
+# For each host and port: until when its addresses hold, by the monotonic clock, and those as libcurl takes them.
+_resolved: dict[tuple[str, int | None], tuple[float, str]] = {}
 _ALWAYS: dict[int, Any] = {
     pycurl.PROTOCOLS: pycurl.PROTO_HTTP | pycurl.PROTO_HTTPS,
     pycurl.HTTP_VERSION: pycurl.CURL_HTTP_VERSION_1_1,
@@ -52,7 +56,28 @@ class CurlClient(BaseClient):
     @property
     def can_start(self) -> bool:
         """Whether `start` can be used: nothing that blocks must be done before a request."""
-        return not (self.endpoint.oauth2 or (self._proxy and self.endpoint.guard is not None))
+        if self.endpoint.oauth2:
+            return False
+        return self.endpoint.guard is None if self._proxy else self._is_resolved
+
+    @cached_property
+    def _name(self) -> tuple[str, int | None] | None:
+        """The host and the port, if we must look the host up."""
+        _, host, port = urls.origin(self.endpoint.url)
+        return None if self._proxy or not host or ":" in host or host.replace(".", "").isdigit() else (host, port)
+
+    @property
+    def _is_resolved(self) -> bool:
+        return self._name is None or time.monotonic() < _resolved.get(self._name, (0.0, ""))[0]
+
+    def _resolve(self, deadline: float) -> None:
+        """libcurl has only a few threads for look-ups, so a few dead name servers would hold up every remote."""
+        if self._name and not self._is_resolved:
+            found = sockets.resolve(
+                *self._name, sockets.Limits(timeout=self.endpoint.timeout, deadline=deadline, guard=None)
+            )
+            addresses = ",".join(f"[{each}]" if ":" in each else each for each in found)
+            _resolved[self._name] = time.monotonic() + RESOLVED_FOR, f"{self._name[0]}:{self._name[1]}:{addresses}"
 
     def start(self, request: Request, then: Callable[[Reply | Exception], object]) -> None:
         """Begin a request, and return at once. `then` is called on libcurl's thread, and must not block."""
@@ -69,12 +94,13 @@ class CurlClient(BaseClient):
 
     def _exchange(self, request: Request, url: str, deadline: float, received: Received) -> None:
         self._guard_proxy(url, deadline)
+        self._resolve(deadline)
         ended: queue.SimpleQueue[Received | Exception] = queue.SimpleQueue()
         _Transfer(self, request, url, deadline, received, ended.put).start()
         if isinstance(error := ended.get(), Exception):
             raise error
 
-    @functools.cached_property
+    @cached_property
     def _options(self) -> dict[int, Any]:
         """Those that are the same for every request."""
         options = _ALWAYS | {pycurl.PROXY: (proxy := self._proxy_url())}
@@ -140,10 +166,12 @@ class _Transfer:
         headers = client._all_headers(request.headers)
         has_body = request.body is not None or request.method not in {"GET", "HEAD", "DELETE", "OPTIONS"}
         is_guarded = client.endpoint.guard is not None and not client._proxy
-        if handle.configured_for != (wanted := (client._options, request.method, has_body, is_guarded)):
+        addresses = [_resolved[client._name][1]] if client._name else []
+        if handle.configured_for != (wanted := (client._options, request.method, has_body, is_guarded, addresses)):
             handle.reset()
             for option, value in client._options.items():
                 setopt(option, value)
+            setopt(pycurl.RESOLVE, addresses)
             setopt(pycurl.CUSTOMREQUEST, request.method)
             setopt(pycurl.NOBODY, request.method == "HEAD")
             setopt(pycurl.WRITEFUNCTION, lambda chunk: _of(handle).write(chunk))
@@ -224,11 +252,6 @@ class _Transfer:
         if code == pycurl.E_OPERATION_TIMEDOUT:
             return TimeoutError()
         if code in {pycurl.E_COULDNT_RESOLVE_HOST, pycurl.E_COULDNT_RESOLVE_PROXY}:
-            try:
-                # A resolver with no file descriptor reports an unknown name. This raises the true cause.
-                socket.socket().close()
-            except OSError as error:
-                return error
             return socket.gaierror(socket.EAI_NONAME, message)
         if code in _TLS_ERRORS:
             return ssl.SSLError(0, message)

@@ -17,8 +17,10 @@ _EXHAUSTED = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EAG
 
 
 def root_of(error: BaseException) -> BaseException:
-    while not isinstance(error, TimeoutError | ssl.SSLError | ConnectionResetError | ConnectionRefusedError):
-        if not (cause := error.__cause__ if error.__suppress_context__ else error.__context__):
+    # The depth is bounded, because an exception can be its own cause.
+    for _ in range(20):
+        cause = error.__cause__ if error.__suppress_context__ else error.__context__
+        if not cause or isinstance(error, TimeoutError | ssl.SSLError | ConnectionResetError | ConnectionRefusedError):
             break
         error = cause
     return error

@@ -1,10 +1,12 @@
 import threading
+from functools import partial
 
 import pytest
 from django.db import connection, transaction
 
 from outbox import api, signals
 from outbox.core.budget import Budget
+from outbox.engine import deciding
 from outbox.messages.kinds import drain
 from outbox.models import Attempt, Message
 from outbox.panel import MESSAGES
@@ -83,6 +85,44 @@ def test_a_handler_that_fails_writes_nothing_and_is_called_again(crm, handling, 
     assert (api.flush(), written(), "handler raised" in fresh(message).last_error) == ({"failed": 1}, 0, True)
     clock.shift(40)
     assert (api.flush(), written(), len(crm.requests) <= 1) == ({"delivered": 1}, 1, True)
+
+
+def test_handlers_that_lock_a_row_lose_no_update(handling):
+    counter = Member.objects.create(email="0")
+
+    def add_one(message):
+        row = Member.objects.select_for_update().get(pk=counter.pk)
+        threading.Event().wait(0.01)
+        Member.objects.filter(pk=row.pk).update(email=int(row.email) + 1)
+
+    handling(add_one)
+    emit_numbers(12)
+    assert (api.flush(timeout=100), fresh(counter).email) == ({"delivered": 12}, "12")
+
+
+def test_a_hook_that_raises_after_the_commit_changes_nothing(handling, heard):
+    delivered = heard(signals.message_delivered)
+    handling(lambda message: transaction.on_commit(partial(int, "no number")))
+    emit()
+    assert (api.flush(), len(delivered), Attempt.objects.count()) == ({"delivered": 1}, 1, 1)
+
+
+def test_having_no_connection_for_a_handler_spends_no_attempt(handling, monkeypatch):
+    monkeypatch.setattr(deciding, "CONNECTIONS", 0)
+    monkeypatch.setattr(deciding, "PATIENCE", 0.01)
+    handling(lambda message: None)
+    message = emit()
+    assert (api.flush(timeout=100).keys(), fresh(message).attempts) == ({"deferred"}, 0)
+
+
+def test_an_exception_that_is_its_own_cause_is_a_failure_like_any_other(handling):
+    def handle(message):
+        error = ValueError()
+        raise error from error
+
+    handling(handle)
+    emit()
+    assert api.flush() == {"failed": 1}
 
 
 def test_streams_and_signals_work_as_usual(handling, heard):

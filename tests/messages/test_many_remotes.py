@@ -1,3 +1,5 @@
+import socket
+
 import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
@@ -23,7 +25,7 @@ def add_remotes(count, url, *, owed=1, prefix="r", **columns):
 
 @pytest.fixture
 def few_places(monkeypatch):
-    """Sixteen for healthy remotes, sixteen and four more for unknown ones, and four for failing ones."""
+    """Sixteen for healthy remotes, sixteen for unknown ones, two more for each, and four for failing ones."""
     monkeypatch.setattr("outbox.engine.lanes.max_connections", lambda: 40)
 
 
@@ -77,3 +79,35 @@ def test_idle_remotes_cost_nothing(crm):
     alone = look()
     add_remotes(2000, crm.url, owed=0)
     assert look() <= alone + 2
+
+
+def test_names_that_resolve_slowly_hold_up_no_other(crm, declare, monkeypatch):
+    real, gate = socket.getaddrinfo, Gate()
+
+    def look_up(host, *arguments, **options):
+        if host == "slow.test":
+            gate(None)
+            raise socket.gaierror(socket.EAI_NONAME, "Unknown")
+        return real("127.0.0.1", *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    declare(URL=crm.url.replace("127.0.0.1", "crm.test"))
+    add_remotes(40, "http://slow.test", timeout=100)
+    budget = Budget(100)
+    with in_background(lambda: drain(budget)), gate:
+        emit_numbers(40)
+        assert len(crm.wait_for(40)) == 40
+        budget.end()
+
+
+def test_healthy_remotes_that_begin_to_hang_leave_room_for_another(crm, receiver, declare, few_places):
+    declare("slow", URL=receiver.url, TIMEOUT=100)
+    receiver.script(200)
+    receiver.default = gate = Gate()
+    emit_numbers(40, remote="slow")
+    budget = Budget(100)
+    with in_background(lambda: drain(budget)), gate:
+        receiver.wait_for(17)
+        emit_numbers(60)
+        assert len(crm.wait_for(60)) == 60
+        budget.end()

@@ -55,10 +55,10 @@ def test_the_timeout_bounds_a_handshake_that_trickles(post, raw_server):
     assert post(f"https://127.0.0.1:{port}", timeout=0.5).error == "Timed out after 0.5 s"
 
 
-def test_the_timeout_bounds_pythons_look_up_of_a_name(monkeypatch):
+def test_the_timeout_bounds_the_look_up_of_a_name(post, monkeypatch):
     over = threading.Event()
     monkeypatch.setattr(socket, "getaddrinfo", lambda *args, **kwargs: over.wait(30) and [])
-    assert Client(Endpoint(url="http://localhost:1", timeout=0.1)).call("/").error == "Timed out after 0.1 s"
+    assert post("http://localhost:1", timeout=0.1).error == "Timed out after 0.1 s"
     over.set()
 
 
@@ -76,14 +76,14 @@ def test_a_network_error_has_a_cause(post, raw_server, receiver, monkeypatch):
     ]
 
 
-def test_a_failed_look_up_has_a_cause(receiver, monkeypatch):
+def test_a_failed_look_up_has_a_cause(post, monkeypatch):
     for error, cause in [
         (OSError(errno.EHOSTUNREACH, "Keine Route zum Zielrechner"), Cause.UNREACHABLE),
         (TimeoutError(), Cause.UNREACHABLE),
         (socket.gaierror(socket.EAI_NONAME, "Unbekannt"), Cause.UNRESOLVED),
     ]:
         monkeypatch.setattr(socket, "getaddrinfo", Mock(side_effect=error))
-        assert Client(Endpoint(url=receiver.url)).call("/").cause is cause
+        assert post("http://localhost:1").cause is cause
 
 
 def test_a_refused_connection_says_so(post, receiver):
@@ -237,15 +237,14 @@ def test_the_guard_checks_what_the_name_resolves_to(post, receiver, monkeypatch,
     assert post(url, guard=(*LOOPBACK, ip_network("::1"))).ok
 
 
-def test_the_connection_goes_to_the_address_that_was_checked(receiver, monkeypatch):
+def test_the_connection_goes_to_the_address_that_was_checked(post, receiver, monkeypatch):
     real, answers_in_turn = socket.getaddrinfo, ["127.0.0.2", "127.0.0.1"]
 
     def rebinding(host, *args, **kwargs):
         return real(answers_in_turn.pop() if host == "localhost" else host, *args, **kwargs)
 
     monkeypatch.setattr(socket, "getaddrinfo", rebinding)
-    endpoint = Endpoint(url=receiver.url.replace("127.0.0.1", "localhost"), guard=(ip_network("127.0.0.1"),))
-    assert Client(endpoint).call("/").ok
+    assert post(receiver.url.replace("127.0.0.1", "localhost"), guard=(ip_network("127.0.0.1"),)).ok
     assert answers_in_turn == ["127.0.0.2"]
 
 
