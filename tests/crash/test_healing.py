@@ -11,7 +11,7 @@ import threading
 import pytest
 
 from tests.support.helpers import Gate, numbers
-from tests.support.processes import is_running, until
+from tests.support.processes import PATIENCE, is_running, until
 
 pytestmark = pytest.mark.slow
 
@@ -72,9 +72,9 @@ def test_the_hosts_tasks_cannot_take_our_workers_and_finish_before_a_stop(projec
         with gate:
             project.run(f"{TASKS}for _ in range(2): async_task('slow.task', '{slow.url}')")
             cluster = project.cluster()
-            slow.wait_for(1)
+            slow.wait_for(1, timeout=PATIENCE)
             project.run("emit('crm', '/', {'n': 1})")
-            receiver.wait_for(1)
+            receiver.wait_for(1, timeout=PATIENCE)
             os.killpg(cluster.process.pid, signal.SIGTERM)
             until(lambda: not project.count("outbox_cluster"))
         assert (cluster.wait(), len(slow.requests)) == (0, 1)
@@ -117,7 +117,7 @@ def test_after_a_silent_failover_it_records_what_was_in_flight_and_goes_on(proje
         with gate:
             project.run("emit('crm', '/', {'n': 1})")
             cluster = project.cluster()
-            receiver.wait_for(1)
+            receiver.wait_for(1, timeout=PATIENCE)
             relay.fail_over()
         assert serves(project, receiver, 2)
         project.wait_until_nothing_is_owed()

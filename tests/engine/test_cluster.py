@@ -16,6 +16,7 @@ from django_q.tasks import async_task
 from outbox.core import jobs
 from outbox.engine import cluster, runs, scheduler
 from outbox.engine.cluster import pusher, workers
+from outbox.engine.cluster.supervisor import JOB_WORKER, RETIRE_AFTER, Supervisor
 from outbox.engine.listener import Listener
 from outbox.models import Heartbeat
 from tests.support.helpers import emit, race
@@ -130,6 +131,16 @@ def test_a_resident_job_runs_again_at_once_until_it_is_stopped(register, monkeyp
     workers._Jobs(parent, "probe").serve()
     assert budgets == [(math.inf, False), (math.inf, False), (math.inf, True)]
     assert not parent.receive.called
+
+
+def test_spare_job_workers_retire_although_each_burst_of_ticks_uses_them():
+    main = Supervisor()
+    main.now = now = RETIRE_AFTER + 1
+    just_used = {"role": JOB_WORKER, "heard_at": now, "idle_since": now, "deadline": None}
+    main.children = [Mock(**just_used, started_at=at) for at in (0, 0, now)]
+    for child in main.children:
+        main.check(child)
+    assert [child.send.called for child in main.children] == [False, True, False]
 
 
 def test_a_worker_saves_and_acknowledges_the_hosts_tasks_and_drops_a_forged_one(transactional_db):

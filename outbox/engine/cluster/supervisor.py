@@ -34,7 +34,8 @@ SILENCE = 20.0
 OVERTIME = 15.0
 # Most runs take milliseconds, so one waits this many seconds for a worker before another is started.
 WAIT_FOR_WORKER = 0.15
-# Seconds after which an idle job worker exits.
+# The age in seconds from which a job worker exits if another is idle too. Counting from its last run would keep them
+# all, because many jobs tick in the same second.
 RETIRE_AFTER = 40.0
 # The most workers for one job: one that runs it, one that finishes its last requests, and one in case either hangs.
 WORKERS_PER_JOB = 3
@@ -57,7 +58,8 @@ class _Child:
         self.role = role
         daemon = role != TASK_WORKER or Conf.DAEMONIZE_WORKERS
         self.process, self.connection = processes.start(role, *arguments, daemon=daemon)
-        self.heard_at = now
+        # A spawned child must load Django before it can give a sign of life.
+        self.started_at, self.heard_at = now, now + SILENCE
         # The name of the job that it is running.
         self.job = ""
         self.idle_since: float | None = None
@@ -204,8 +206,8 @@ class Supervisor:
         elif self.now - child.heard_at > SILENCE and not may_be_silent:
             self.remove(child, "it hung")
         elif child.idle_since is not None:
-            is_spare = child.role == JOB_WORKER and self.now - child.idle_since > RETIRE_AFTER
-            if is_spare or self.stopping:
+            is_old = child.role == JOB_WORKER and self.now - child.started_at > RETIRE_AFTER
+            if self.stopping or (is_old and self.idle(JOB_WORKER) is not child):
                 child.send("STOP")
                 child.deadline = self.now + OVERTIME
 
