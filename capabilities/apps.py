@@ -16,6 +16,6 @@ class CapabilitiesConfig(loading.App):
         from capabilities.catalogue import GIT_TRUST, register_module
         from outbox.remotes.actions import remote_tests
 
-        remote_tests.add(check_registry)
+        remote_tests.insert(0, check_registry)
         register_module(GIT_TRUST, needs_authority=True)
         super().ready()

@@ -14,7 +14,11 @@ class FilesConfig(loading.App):
     outbox_groups = {"operator": ["retry_pendingop", "release_pendingop", "settle_conflict"]}
 
     def ready(self) -> None:
+        from outbox.files.trial import check_drive
+        from outbox.remotes.actions import remote_tests
+
         super().ready()
+        remote_tests.append(check_drive)
         post_migrate.connect(_remember_staging_folder, sender=self)
 
 

@@ -61,7 +61,7 @@ class Drive:
     def write(self, path: PathLike, content: staging.Content, *, hold: bool = True) -> Node:
         """Create or replace a file, and any folders above it. `hold=False` uploads even a transient name."""
         remote = get_remote(self.name)
-        place = writable(remote, names.split(path))
+        place = writable(remote, names.split(path), hold=hold)
         with staging.staged(remote.pk, content) as blob:
             return changes.make(remote.pk, [place], lambda: changes.write(remote.pk, place, blob, hold=hold))
 
@@ -137,13 +137,14 @@ def _not_root(path: Sequence[str]) -> Sequence[str]:
     return path
 
 
-def writable(remote: Remote, path: Sequence[str]) -> Sequence[str]:
+def writable(remote: Remote, path: Sequence[str], *, hold: bool = False) -> Sequence[str]:
+    """Return the path, or raise InvalidPath. A held file is not uploaded, so its ending need not be allowed."""
     try:
         # Checking a name needs no credentials, so a write is accepted even if they cannot be decrypted.
         backend = backend_for(Endpoint(url=remote.config.url))
         if problem := names.problem(_not_root(path), names.MAX_PATH_BYTES):
             raise ValueError(problem)
-        backend.check(names.join(*path))
+        backend.check(names.join(*path[:-1], names.finished(path[-1]) if hold else path[-1]))
     except (InvalidPath, UnusableRemote):
         raise
     except ValueError as error:

@@ -248,17 +248,18 @@ class RemoteCheck:
 
 
 # Apps add tests of their own here, for remotes that a plain GET says nothing about. Each returns None for the others.
-remote_tests: set[Callable[[Remote], RemoteCheck | None]] = set()
+# The first that returns a result counts, so one that needs a request to recognise its remotes goes last.
+remote_tests: list[Callable[[Remote], RemoteCheck | None]] = []
 
 
 def check_remote(remote: str | Remote, *, actor: object) -> RemoteCheck:
     """Test the remote with its credentials, here and now. It sends none of its work, whatever its mode."""
     # Refused before the request, which could not be taken back.
     name_of(actor)
-    row = get_message_remote(remote)
+    row = get_remote(remote)
     if row.config.handler:
         return _check_handler(row, actor)
-    check = next(filter(None, (test(row) for test in remote_tests)), None) or _check_by_get(row)
+    check = next(filter(None, (test(row) for test in remote_tests)), None) or _check_by_get(get_message_remote(row))
     AuditEntry.of(row, "tested", actor=actor, found=check.text).save()
     if check.ok:
         note_success(row)
