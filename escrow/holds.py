@@ -31,7 +31,7 @@ def reserve(
         payer = accounts.lock(account)[account]
         if payee is not None and checked_name(payee, "payee") == account:
             raise InvalidTransfer("The payer and the payee must be different accounts.")
-        reserved = ledger.reserved_cents(account)
+        reserved = ledger.reserved_before_spending(payer)
         terms = {"account_id": payer.pk, "payee_name": payee or "", "cents": cents}
         rest = {"floor_cents": least, "reason": checked_reason(reason), "expires_at": clock.now() + lifetime}
         hold, is_new = Hold.objects.get_or_create(external_id=external_id, defaults=terms | rest)

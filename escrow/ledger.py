@@ -1,6 +1,7 @@
 """Double entry, in cents. The ledger records each movement, and has the wallet make it."""
 
 from dataclasses import dataclass
+from datetime import datetime
 from decimal import Decimal
 
 from escrow import accounts, signals, wallets
@@ -79,9 +80,9 @@ def _move(entry: Entry, floor: int) -> None:
     """Have the wallet make one side of a transfer, and note the balances after it."""
     account, change, transfer = entry.account, entry.cents, entry.transfer
     accounts.check_limit(after := account.cents + change)
-    reserved = reserved_cents(account.name) if change < 0 else 0
     # A capture was promised its money, so the other holds do not count against it.
-    kept = 0 if transfer.scope == Hold.SCOPE or floor == NO_FLOOR else reserved
+    reserved = reserved_before_spending(account) if change < 0 and transfer.scope != Hold.SCOPE else 0
+    kept = 0 if floor == NO_FLOOR else reserved
     side = transfer.scope or ("credit" if change > 0 else "debit")
     if transfer.scope == Hold.SCOPE and change > 0:
         side = "capture"
@@ -91,7 +92,7 @@ def _move(entry: Entry, floor: int) -> None:
         raise shortfall(account.name, -change, floor, kept) from error
     write(account, cents=after)
     entry.cents_after, entry.wallet_cents = after, None if in_wallet == after else in_wallet
-    if reserved and transfer.scope != Hold.SCOPE:
+    if reserved:
         keep_holds_payable(account, in_wallet - reserved)
 
 
@@ -102,13 +103,23 @@ def shortfall(name: str, cents: int, floor: int, reserved: int) -> InsufficientF
     return InsufficientFunds(f"{held}, so {to_units(cents)} would take it below {to_units(floor)}.")
 
 
-def reserved_cents(name: str) -> int:
+def reserved_cents(name: str, now: datetime | None = None) -> int:
     [(cents,)] = sql.run(
         """SELECT COALESCE(SUM(cents), 0) FROM escrow_hold WHERE state = 'pending' AND expires_at > %s
         AND account_id = (SELECT id FROM escrow_account WHERE name = %s AND "system" = %s)""",
-        [clock.now(), name, False],
+        [now or clock.now(), name, False],
     )
     return int(cents)
+
+
+def reserved_before_spending(account: Account) -> int:
+    """Close a locked account's expired holds too. A clock that is set back would revive them without their money."""
+    sql.do(
+        """UPDATE escrow_hold SET state = 'released', closed_at = expires_at
+        WHERE account_id = %s AND state = 'pending' AND expires_at <= %s""",
+        [account.pk, now := clock.now()],
+    )
+    return reserved_cents(account.name, now)
 
 
 def keep_holds_payable(account: Account, available: int) -> None:

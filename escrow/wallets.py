@@ -53,9 +53,13 @@ def move(name: str, cents: int, *, external_id: str, floor: int) -> int:
     try:
         with transaction.atomic():
             after = current().move(name, to_units(cents), external_id=external_id, floor=to_units(floor))
-        return _cents(after, "move")
+        left = _cents(after, "move")
     except UnknownAccount as error:
         raise _unknown(name) from error
+    # Holds depend on the floor, so it is kept even if the wallet overlooks it. The caller rolls the move back.
+    if left < floor:
+        raise InsufficientFunds
+    return left
 
 
 def cents_of(name: str) -> int:

@@ -152,7 +152,7 @@ class Hold(models.Model):
     SCOPE = "hold"
 
     class State(models.TextChoices):
-        # It keeps this state when it expires, so that expiry needs no worker.
+        # Expiry needs no worker: an expired hold keeps this state until its account next spends or reserves.
         PENDING = "pending", _("Pending")
         CAPTURED = "captured", _("Captured")
         RELEASED = "released", _("Released")
@@ -200,4 +200,4 @@ class Hold(models.Model):
 
     @property
     def is_expired(self) -> bool:
-        return self.state == self.State.PENDING and self.expires_at <= clock.now()
+        return self.state != self.State.CAPTURED and self.expires_at <= (self.closed_at or clock.now())

@@ -110,3 +110,24 @@ def test_staff_see_it_and_the_database_and_reconcile_check_it(transactional_db, 
     assert list(reconcile.mismatches()) == ["Hold h does not match its transfer."]
     with pytest.raises(api.InvalidTransfer, match="no hold 'H'"):
         api.release("H")
+
+
+@pytest.mark.parametrize("spend", [partial(api.debit, "ada"), partial(reserve, expires_in=86_400)])
+def test_a_clock_that_is_set_back_does_not_revive_one_whose_money_was_used(hold, clock, spend):
+    reserve(40, external_id="long", expires_in=86_400)
+    clock.shift(301)
+    spend(30, external_id="after it expired")
+    clock.shift(-3600)
+    with pytest.raises(api.HoldClosed, match="has expired"):
+        api.capture(hold)
+    assert (api.available("ada"), api.release(hold), api.capture("long").amount) == (30, False, 40)
+
+
+def test_a_wallet_that_overlooks_the_floor_cannot_spend_what_is_reserved(casino, host_wallet, monkeypatch):
+    move = host_wallet.Purses.move
+    monkeypatch.setattr(host_wallet.Purses, "move", lambda *args, **given: move(*args, **given | {"floor": 0}))
+    host_wallet.put("ada", 100)
+    reserve(60, external_id="h")
+    guid = casino.offer("buyin", "ada", 41)
+    drain()
+    assert (casino.verdicts[guid][0].get("reason"), api.balance("ada")) == ("insufficient_funds", 100)
