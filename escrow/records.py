@@ -31,8 +31,10 @@ _NAMES = {
 _REQUIRED = ("guid", "kind", "account", "amount")
 _STATES = {
     **dict.fromkeys(("settled", "funded", "ok", "true", "yes", "1"), SETTLED),
-    **dict.fromkeys(("refused", "rejected", "declined", "false", "no", "0"), REFUSED),
-    **dict.fromkeys(("pending", "requested", "claimed", "cancelled", "canceled", "expired"), OPEN),
+    **dict.fromkeys(
+        ("refused", "rejected", "declined", "cancelled", "canceled", "expired", "false", "no", "0"), REFUSED
+    ),
+    **dict.fromkeys(("pending", "requested", "claimed"), OPEN),
 }
 # How far down the row of column names may be.
 _TITLE_ROWS = 20
@@ -70,7 +72,8 @@ def read(text: str) -> list[Line]:
 
 
 def _word(value: object) -> str:
-    return re.sub(r"[\s_-]", "", trimmed(str(value)).lower())
+    """Without letter case or punctuation. A number keeps its minus sign."""
+    return re.sub(r"[\s_]|-(?![0-9])", "", trimmed(str(value)).lower())
 
 
 def _columns(number: int, names: Iterable[str]) -> dict[str, int]:
@@ -88,6 +91,19 @@ def _columns(number: int, names: Iterable[str]) -> dict[str, int]:
     return found
 
 
+def _pick(number: int, columns: dict[str, int], names: list[str], values: list[Any]) -> dict[str, Any]:
+    """A line's values by column. With no state it counts as settled, so no other column may say that it is not."""
+    if "state" not in columns:
+        for place, (name, value) in enumerate(zip(names, values, strict=False)):
+            # A zero is more likely a fee or a count.
+            if place not in columns.values() and (word := _word(value)) != "0" and _STATES.get(word) in {REFUSED, OPEN}:
+                raise InvalidRecord(
+                    f"Line {number}: The column {name!r:.80} says {value!r:.80}. "
+                    "Name it state if it says whether a crossing is settled, or else remove it."
+                )
+    return {column: values[place] for column, place in columns.items()}
+
+
 def _json_rows(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
     for number, line in enumerate(lines(text), 1):
         if not line:
@@ -97,8 +113,7 @@ def _json_rows(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
             members = wire.loads(line)
         if not isinstance(members, dict):
             raise InvalidRecord(f"Line {number} is not a whole JSON object. JSON Lines has one on each line.")
-        values = list(members.values())
-        yield number, {column: values[place] for column, place in _columns(number, members).items()}
+        yield number, _pick(number, _columns(number, members), list(members), list(members.values()))
 
 
 def _csv_rows(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -116,7 +131,7 @@ def _csv_rows(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
             if any(re.search("[\r\n]", cell) and separator in cell for cell in cells):
                 raise InvalidRecord(f"Line {number} ends a value of several lines. Is a quotation mark unclosed?")
             # An export puts an apostrophe before what a spreadsheet would take for a formula, such as @ada.
-            yield number, {column: re.sub(r"^'(?=[=+@-])", "", cells[place]) for column, place in columns.items()}
+            yield number, _pick(number, columns, names, [re.sub(r"^'(?=[=+@-])", "", cell) for cell in cells])
     except csv.Error as error:
         raise InvalidRecord(f"Line {start + reader.line_num} is not CSV: {error}.") from None
 

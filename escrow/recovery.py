@@ -104,13 +104,25 @@ def compare(remote: Remote, lines: Sequence[Line]) -> Comparison:
             except (TransferConflict, UnknownAccount) as error:
                 found.conflicts.append(f"Line {line.number} has a settled {line.terms}. {error}")
         elif line.state == records.REFUSED and _decision(crossing).state == State.SETTLED:
-            found.conflicts.append(f"Line {line.number} has {line.guid!r} as refused, but it is settled here.")
+            found.conflicts.append(f"Line {line.number} has {line.guid!r} as unpaid, but it is settled here.")
         elif line.state == records.REFUSED and crossing.state in {State.REVIEW, State.APPROVED}:
-            found.conflicts.append(f"Line {line.number} has {line.guid!r} as refused, but it is undecided here.")
+            found.conflicts.append(f"Line {line.number} has {line.guid!r} as unpaid, but it is undecided here.")
     listed = {line.guid for line in lines}
     settled = Crossing.objects.filter(remote=remote, state=State.SETTLED).order_by("-offered_at", "-pk")
     found.unlisted = [guid for guid in settled.values_list("guid", flat=True).iterator() if guid not in listed]
+    _refuse_numbers(found)
     return found
+
+
+def _refuse_numbers(found: Comparison) -> None:
+    """A spreadsheet takes a guid of digits for a number: it drops leading zeros, and zeroes all after 15 digits."""
+    numbers = {guid: guid.lstrip("0") or "0" for guid in found.unlisted if guid.isdigit()}
+    as_saved = {digits[:15].ljust(len(digits), "0"): guid for guid, digits in numbers.items()}
+    for line in found.lost:
+        if ours := as_saved.get(line.guid):
+            raise InvalidRecord(
+                f"Line {line.number}: The guid {line.guid!r} is {ours!r} here. Export that column as text."
+            )
 
 
 def _paired(remote: Remote, lines: Sequence[Line]) -> Iterator[tuple[Line, Crossing]]:

@@ -56,6 +56,9 @@ def test_a_record_reads_the_same_however_it_was_saved(text):
         (f"{HEADING}a,buyin,ada,-5,settled", "above zero"),
         (f"{HEADING}a,buyin,ada,1.2.3,settled", "must be a number"),
         (f"{HEADING}a,buyin,ada,5,", "The state must be"),
+        (f"{HEADING}a,cashout,ada,5,-1", "The state must be"),
+        ("guid,kind,user,amount,paid\na,buyin,ada,5,TRUE\nb,cashout,ada,5,FALSE", "Line 3: The column 'paid' says"),
+        ('{"guid":"a","kind":"cashout","user":"ada","amount":5,"verdict":"refused"}', "Name it state"),
         (f"{HEADING}a,gift,ada,5,settled", "The kind must be"),
         (f"{HEADING},,Total,5,", "guid is empty"),
         (f"{HEADING}1.23457E+17,buyin,ada,5,settled", "rounded the guid"),
@@ -114,3 +117,21 @@ def test_a_guid_that_an_export_put_in_capitals_is_not_booked_again(casino, recov
         api.recover("casino", "7D9F", kind="cashout", account="ada", amount=5, actor="root", reason="r")
     assert "EVERY line is taken as settled" in recover("guid,kind,user,amount\n7D9F,cashout,bob,2", "--yes")
     assert (api.balance("ada"), api.balance("bob")) == (5, 2)
+
+
+@pytest.mark.parametrize(("ours", "saved"), [("000123", "123"), ("123456789012345678", "123456789012345000")])
+def test_a_guid_that_a_spreadsheet_took_for_a_number_is_not_booked_again(casino, recover, ours, saved):
+    casino.offer("cashout", "ada", 5, guid=ours)
+    drain()
+    with pytest.raises(CommandError, match=f"Line 2: The guid '{saved}' is '{ours}' here"):
+        recover(f"{HEADING}{saved},cashout,ada,5,settled", "--yes")
+    assert "Booked: 1." in recover(f"{HEADING}{ours},cashout,ada,5,settled\n{saved},cashout,ada,2,settled", "--yes")
+    assert api.balance("ada") == 7
+
+
+def test_one_that_is_settled_here_and_ended_unpaid_there_is_a_difference(casino, recover):
+    for guid in "abc":
+        casino.offer("cashout", "ada", 5, guid=guid)
+    drain()
+    with pytest.raises(CommandError, match="left for you to settle: 2"):
+        recover(f"{HEADING}a,cashout,ada,5,expired\nb,cashout,ada,5,cancelled\nc,cashout,ada,5,claimed")
