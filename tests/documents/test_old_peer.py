@@ -41,7 +41,7 @@ for line in sys.stdin:
 def old(tmp_path, live_server, settings):
     archive = subprocess.run(["git", "archive", COMMIT], cwd=ROOT, capture_output=True)
     if archive.returncode:
-        pytest.skip(f"This clone does not have commit {COMMIT}.")
+        pytest.skip(f"Outside test files are not in this clone, which lacks commit {COMMIT}.")
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=tmp_path, check=True)
     secrets = [signing.new_secret()]
     remotes = {"berlin": {"URL": f"{live_server.url}/documents/", "SIGNING_SECRETS": secrets, "TIMEOUT": 60}}
