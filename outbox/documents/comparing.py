@@ -112,5 +112,4 @@ def recover(peer: Remote, summary: Summary, *, as_proposal: bool) -> None:
         reason = f"{peer} has this document, and we did not."
         AuditEntry.of(document, "recovered", actor=ACTOR, reason=reason, proven=is_proven).save()
         log.warning("documents.recovered", document=document.pk, peer=peer.name)
-        if Document.objects.get(pk=document.pk).state != Document.State.DECLINED:
-            repairs.request(peer, document)
+        repairs.request(peer, document)

@@ -38,7 +38,7 @@ def run(repair: Repair) -> Result:
             document, peer = repair.document, repair.remote
             names = (document.node, document.peer_node) if document else identity.names_for(peer)
             query = getattr(peers.transport_to(peer, *names), "query", None)
-            if not (query and identity.is_peer(peer)):
+            if not (query and identity.is_peer(peer)) or (document and document.state == Document.State.DECLINED):
                 return IMPOSSIBLE
         return _heal(repair, document, query) if document else _compare(repair, names, query)
     except UnusableRemote as error:
@@ -87,7 +87,10 @@ def _heal(repair: Repair, document: Document, query: Any) -> Result:
         states.limit_lock_waits()
         document = states.lock(document)
         reached = healing.merge(document, direction, copies, more=page.more)
-        if reached == start:
+        if reached == 0 and repair.after is not None:
+            # The place where the chains part is looked for once. If it has changed since, a new repair will find it.
+            reached = None
+        elif reached is not None and (reached == start or 0 < reached < start):
             raise healing.BadCopy("It does not return the envelopes that we ask for")
         if reached is None and direction == IN and page.closed and not document.is_over:
             states.close_as_peer_has(document)

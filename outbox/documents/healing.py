@@ -84,7 +84,8 @@ def _merge_ours(document: Document, copies: Sequence[Copy], stored: dict[int, En
     lost: list[Copy] = []
     for copy in copies:
         update, row = copy.envelope, stored.get(copy.envelope.position)
-        if lost or not (row and row.hash == update.hash and proven.get(update.position, row.uid) == row.uid):
+        ids = {proven.get(update.position, row and row.uid), protocol.default_id(update.hash)}
+        if lost or not (row and row.hash == update.hash and row.uid in ids):
             lost.append(copy)
         elif isinstance(copy.answer, Final) and not row.answered_at:
             counts["answers"] += states.answer_envelope(document, row, copy.answer)
@@ -105,13 +106,16 @@ def _insert_ours(document: Document, copies: Sequence[Copy], ids: dict[int, str]
     aside = chain.filter(position__gt=_ASIDE)
     # After a restore to a backup that was taken before an earlier healing, the peer has some of these already.
     known = {each.uid: each for each in aside}
+    unproven = [each.envelope for each in copies if each.envelope.position not in ids]
+    _check_not_repeated(aside, [each for each in unproven if protocol.default_id(each.hash) not in known])
     for copy in copies:
-        update = copy.envelope
+        update, default_id = copy.envelope, protocol.default_id(copy.envelope.hash)
+        uid = ids.get(update.position, default_id)
         fields = _unanswered(document, update.position, update.previous, update.hash, is_taken=True)
-        if row := known.get(ids.get(update.position, "")):
+        if row := known.get(uid) or known.get(default_id):
             _move(row, fields)
         else:
-            identity = {"sender": document.node, "direction": OUT, "uid": update.id or update.hash[:32]}
+            identity = {"sender": document.node, "direction": OUT, "uid": uid}
             sequence = states.next_sequence(document)
             row = Envelope.objects.create(
                 document=document, update=update.update, sequence=sequence, **identity | fields
@@ -129,6 +133,14 @@ def _insert_ours(document: Document, copies: Sequence[Copy], ids: dict[int, str]
         counts["moved"] += len(rows)
     if document.state == Document.State.STALLED:
         states.resume(document)
+
+
+def _check_not_repeated(displaced: EnvelopeQuerySet, unproven: Sequence[Update]) -> None:
+    """A peer that has seen an envelope before it moved could return it from there without its id, as another."""
+    if positions := {each.update: each.position for each in unproven}:
+        for uid, digest, update in displaced.values_list("uid", "hash", "update").iterator(CHUNK):
+            if protocol.has_moved(uid, digest) and (position := positions.get(bytes(update))):
+                raise BadCopy(f"It says that we wrote envelope {position} twice, but has no proof of ours")
 
 
 def _unanswered(document: Document, position: int, previous: str, digest: str, *, is_taken: bool) -> dict[str, object]:

@@ -4,7 +4,7 @@ import random
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 from django.db import OperationalError, transaction
@@ -24,6 +24,8 @@ from outbox.transport.client import Client
 
 # The most proposals, envelopes and late answers in one visit. Its documents get equal shares.
 VISIT_SIZE = 100
+# The pause between the pages of a comparison, since only the peer says when its list ends.
+PAGE_GAP = timedelta(seconds=1)
 
 
 @register
@@ -131,7 +133,8 @@ class Repairs(Kind[Repair]):
             changes = each.row.outcome_changes(each.outcome, turn.now)
             if isinstance(each.outcome, Done):
                 step = None if result.failure else result.data
-                changes |= {"attempts": 0, "due_at": step and turn.now} | vars(step or fetching.START)
+                due_at = turn.now if document else turn.now + PAGE_GAP
+                changes |= {"attempts": 0, "due_at": step and due_at} | vars(step or fetching.START)
             Repair.objects.filter(pk=each.row.pk).update(**changes)
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import secrets
 from dataclasses import dataclass, field
 from uuid import UUID
 
@@ -186,3 +187,17 @@ class Refusal(Exception):
 def digest(document: UUID, sender: str, position: int, previous: str, update: bytes) -> str:
     head = f"waybill-envelope-1\n{document}\n{sender}\n{position}\n{previous}\n"
     return hashlib.sha256(head.encode() + update).hexdigest()
+
+
+def new_id(digest: str) -> str:
+    """An envelope's id begins as its first hash does, which shows later whether it has moved."""
+    return digest[:16] + secrets.token_hex(8)
+
+
+def default_id(digest: str) -> str:
+    """For an envelope that never had an id, or that came back without proof of it."""
+    return digest[:32]
+
+
+def has_moved(uid: str, digest: str) -> bool:
+    return uid[:16] != digest[:16]

@@ -1,7 +1,6 @@
 """What an application writes and reads. None of it uses the network."""
 
 import heapq
-import secrets
 from collections.abc import Iterator
 from itertools import islice
 
@@ -71,15 +70,16 @@ def publish(document: Document, update: bytes) -> Envelope:
             raise DocumentClosed(f"The document {row.title!r} is {row.state}.")
         ours, now = Envelope.objects.filter(document=row, direction=Envelope.Direction.OUT), clock.now()
         last, previous = ours.order_by("-position").values_list("position", "hash").first() or (0, "")
+        digest = protocol.digest(row.uid, row.node, last + 1, previous, update)
         envelope = Envelope.objects.create(
             document=row,
             direction=Envelope.Direction.OUT,
             sender=row.node,
             position=last + 1,
             previous=previous,
-            hash=protocol.digest(row.uid, row.node, last + 1, previous, update),
+            hash=digest,
             update=update,
-            uid=secrets.token_hex(16),
+            uid=protocol.new_id(digest),
             sequence=states.next_sequence(row),
             state=Envelope.State.PENDING,
             line=Envelope.Queue.READY,

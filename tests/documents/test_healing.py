@@ -9,7 +9,7 @@ import pytest
 
 from outbox import api as outbox
 from outbox.core.budget import Budget
-from outbox.documents import api, comparing, protocol, reasons, repairs, signals
+from outbox.documents import api, comparing, proofs, protocol, reasons, repairs, signals, wire
 from outbox.documents.models import Document, Envelope, Repair
 from outbox.documents.panel import PANELS
 from outbox.models import Remote
@@ -240,6 +240,110 @@ def test_a_peer_cannot_put_words_in_our_log(berlin, paris, uid, sync, clock, lie
     assert_at_rest(berlin, paris)
 
 
+def copies_of(side, uid):
+    """The side's own envelopes, as a peer that has been sent them could return them."""
+    with side:
+        rows = side.document(uid).envelopes.filter(direction="out").order_by("position")
+        return [{"envelope": wire.plain(proofs.update_of(each)), "answer": "admitted"} for each in rows]
+
+
+def without_proof(copy):
+    return copy | {"envelope": copy["envelope"] | {"id": "0" * 32, "proof": ""}}
+
+
+def heal_from(side, uid, *pages, more=False):
+    """Have the side heal once, from a peer that returns these pages of its chain in turn. Returns how many it got."""
+    asked = []
+
+    def tamper(kind, fields):
+        if kind != "fetch" or base64.b64decode(fields["copies"][0]["envelope"]["update"]).startswith(b"p"):
+            return fields
+        asked.append(page := pages[len(asked) % len(pages)])
+        return fields | {"copies": page, "more": more and len(page) > 1 and len(asked) < 20}
+
+    honest, side.other.tamper = side.other.tamper, tamper
+    with side:
+        repairs.request(side.document(uid).peer, side.document(uid))
+    side.run()
+    side.other.tamper = honest
+    return len(asked)
+
+
+def test_a_peer_cannot_double_an_update_by_returning_it_from_its_place_before_healing(berlin, paris, uid, sync):
+    lose(berlin, uid, sync, b"b1")
+    berlin.publish(uid, b"b2", b"b3")
+    _, second, third = copies_of(berlin, uid)
+    sync()
+    heal_from(berlin, uid, [without_proof(second), third])
+    assert by_sender(berlin, uid)[0] == b"b0 b1 b2 b3"
+
+
+@pytest.mark.parametrize("is_moved", [False, True])
+def test_a_peer_cannot_double_an_update_by_keeping_its_proof_back_at_first(berlin, paris, uid, sync, is_moved):
+    backup = berlin.back_up()
+    berlin.publish(uid, b"b1", b"b2")
+    _, first, second = copies_of(berlin, uid)
+    sync(1)
+    berlin.restore(backup)
+    berlin.publish(uid, b"b3")
+    _, refused = copies_of(berlin, uid)
+    heal_from(berlin, uid, [without_proof(first), second])
+    if is_moved:
+        heal_from(berlin, uid, [refused])
+    heal_from(berlin, uid, [first, second])
+    assert by_sender(berlin, uid)[0] == b"b0 b1 b2 b3"
+
+
+def test_an_update_whose_proof_has_a_retired_key_can_be_sent_again(berlin, paris, uid, sync):
+    api.gate(lambda envelope: api.Later() if bytes(envelope.update) == b"b1" else api.Admit())
+    backup = berlin.back_up()
+    berlin.publish(uid, b"b1")
+    sync(1)
+    berlin.secret_key = "a new key"
+    lose(berlin, uid, sync, b"b2")
+    berlin.restore(backup)
+    berlin.compare()
+    sync(1, seconds=601)
+    assert (berlin.run()["sent"], by_sender(berlin, uid)[0]) == (1, b"b0 b1 b2")
+
+
+@pytest.mark.parametrize("lie", ["goes back", "does not fit"])
+def test_a_peer_cannot_keep_us_fetching_in_a_circle(berlin, paris, uid, sync, lie):
+    berlin.publish(uid, b"b1", b"b2")
+    sync(1)
+    chain = copies_of(berlin, uid)
+    stray = forged(uid, chain[0]["envelope"] | {"hash": "0" * 64}, b"b9")
+    pages = (chain, chain[:2]) if lie == "goes back" else ([stray], chain)
+    assert 1 < heal_from(berlin, uid, *pages, more=True) < 10
+
+
+def test_a_list_of_documents_that_never_ends_is_read_slowly(berlin, paris, uid, sync):
+    asked = []
+    paris.tamper = lambda kind, fields: asked.append(kind) or fields | {"next": len(asked) % 20}
+    berlin.compare()
+    sync(3)
+    assert 3 <= len(asked) < 10
+
+
+def test_nothing_is_fetched_into_a_document_that_we_have_declined(berlin, paris, uid, sync):
+    backup = berlin.back_up()
+    other = paris.propose("Unwanted")
+    paris.publish(other, b"p1")
+    sync(1)
+    berlin.restore(backup)
+    with paris:
+        Document.objects.update(proof="")
+    api.proposal_hook(lambda document: api.Reject("No"))
+    berlin.compare()
+    sync(1)
+    with berlin:
+        # As after a refusal, which the peer can bring about.
+        repairs.request(berlin.document(other).peer, berlin.document(other))
+    sync(1)
+    assert (berlin.document(other).state, states(berlin, other)) == ("declined", {})
+    assert_at_rest(berlin)
+
+
 def test_a_peer_cannot_get_past_our_gate_by_saying_that_we_admitted_it(berlin, paris, uid, sync):
     api.gate(lambda envelope: api.Reject("Spam"))
     backup = berlin.back_up()
@@ -394,7 +498,10 @@ class Story:
                 self.clock.shift(601)
                 self.decide(side)
                 side.compare()
-                side.run()
+                # A comparison pauses between its pages.
+                for _page in range(len(self.uids) // comparing.MAX_PAGE + 1):
+                    side.run()
+                    self.clock.shift(2)
 
 
 @pytest.mark.thorough

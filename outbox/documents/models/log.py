@@ -11,7 +11,7 @@ from django.utils.translation import gettext_lazy as _
 
 from outbox.core.leases import WORRYING_ATTEMPTS, Changes, Owed, OwedQuerySet
 from outbox.documents.models.peers import Session, Setback
-from outbox.documents.protocol import MAX_CHARACTERS, Admit, Answer, Later, Reject, Update
+from outbox.documents.protocol import MAX_CHARACTERS, Admit, Answer, Later, Reject, Update, default_id
 from outbox.models import Remote
 from outbox.remotes.config import MAX_NAME_LENGTH
 
@@ -251,7 +251,7 @@ class Envelope(models.Model):
 
     def matches(self, update: Update) -> bool:
         """The same bytes, published again after a restore, have the same hash and another id."""
-        return self.hash == update.hash and (self.uid == update.id or not (self.uid and update.id))
+        return self.hash == update.hash and (not self.uid or update.id in {"", self.uid, default_id(self.hash)})
 
     @property
     def answer(self) -> Answer:
