@@ -1,6 +1,6 @@
 """DID documents: reading their keys and services, and making those that follow from a DID alone."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,15 +93,15 @@ def party_of(document: Mapping[str, Any]) -> Party:
     """Read a DID document. Keys and services that we cannot use are left out."""
     found = {name: _agreement_key(method) for name, method in methods(document, "keyAgreement").items()}
     services = [service for service in _listed(document.get("service")) if isinstance(service, dict)]
-    endpoints = [each for service in services if SERVICE in _listed(service.get("type")) for each in _uris(service)]
-    logins = [uri for service in services if str(service.get("id")).endswith("#auth") for uri, _ in _uris(service)]
-    uri, routing = endpoints[0] if endpoints else ("", ())
+    endpoints = (each for service in services if SERVICE in _listed(service.get("type")) for each in _uris(service))
+    logins = (uri for service in services if str(service.get("id")).endswith("#auth") for uri, _ in _uris(service))
+    uri, routing = next(endpoints, ("", ()))
     return Party(
         did=document["id"],
         keys={name: key for name, key in found.items() if key},
         endpoint=uri,
         routing=routing,
-        login=logins[0] if logins else "",
+        login=next(logins, ""),
     )
 
 
@@ -134,17 +134,21 @@ def _agreement_key(method: Mapping[str, Any]) -> Key | None:
     return None
 
 
-def _uris(service: Mapping[str, Any]) -> list[tuple[str, tuple[str, ...]]]:
+def _uris(service: dict[str, Any]) -> Iterator[tuple[str, tuple[str, ...]]]:
     """Each endpoint of a service that we can reach, with the DIDs of its routing keys."""
-    found = []
+    # Before DIDComm v2.1 the endpoint was a bare URI, and its other members were on the service.
+    takes_bare = _accepts_v2(service)
     for each in _listed(service.get("serviceEndpoint")):
-        # Before DIDComm v2.1 the endpoint was a bare URI, and its other members were on the service.
-        endpoint = each if isinstance(each, dict) else {**service, "uri": each}
-        uri, accepted = str(endpoint.get("uri")), _listed(endpoint.get("accept") or "didcomm/v2")
-        if uri.lower().startswith(("https://", "http://", "did:")) and "didcomm/v2" in accepted:
-            routing = tuple(did_of(str(key)) for key in _listed(endpoint.get("routingKeys")))
-            found.append((did_of(uri), routing))
-    return found
+        if isinstance(each, dict):
+            endpoint, uri, is_accepted = each, str(each.get("uri")), _accepts_v2(each)
+        else:
+            endpoint, uri, is_accepted = service, str(each), takes_bare
+        if is_accepted and uri.lower().startswith(("https://", "http://", "did:")):
+            yield did_of(uri), tuple(did_of(str(key)) for key in _listed(endpoint.get("routingKeys")))
+
+
+def _accepts_v2(endpoint: Mapping[str, Any]) -> bool:
+    return "didcomm/v2" in _listed(endpoint.get("accept") or "didcomm/v2")
 
 
 def _listed(value: Any) -> list[Any]:

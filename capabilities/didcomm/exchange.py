@@ -58,7 +58,9 @@ class Request:
         party = resolver.resolve(registry.mediators[0], progress)
         if len({*registry.mediators, *party.mediators}) > 1:
             raise Failed("The registry is behind more than one mediator, which is not supported", permanent=True)
-        url = next((each.endpoint for each in (registry, party) if each.endpoint.lower().startswith("http")), "")
+        # The registry's document must not choose where the mediator's token is sent.
+        naming = [party] if party.login else [registry, party]
+        url = next((each.endpoint for each in naming if each.endpoint.lower().startswith("http")), "")
         mediator_for = partial(Mediator, party, progress.named(url) if url else self._own_endpoint(), self._ours)
         mediator = mediator_for(progress)
         if mediator.needs_login:
@@ -121,8 +123,10 @@ class Request:
                 if unwanted := inbox.unwanted(is_full=len(inbox.messages) >= mediator.limit):
                     with contextlib.suppress(Failed):
                         mediator.acknowledge(unwanted)
-                if found := inbox.in_thread(self._document["id"]):
-                    return next(iter(found.values())), list(found)
+                found = inbox.in_thread(self._document["id"])
+                if answers := [message for message in found.values() if not _is_warning(message)]:
+                    # If the request arrived twice, a problem report may be about the second copy.
+                    return min(answers, key=lambda message: message["type"] != ENVELOPE), list(found)
             except Failed as error:
                 if error.permanent or (error.reply and (error.reply.retry_after or error.reply.cause is Cause.LOCAL)):
                     raise
@@ -196,6 +200,11 @@ def _thread_of(message: Message) -> str:
     # Either may be missing, and the binding requires that they agree.
     threads = {str(each) for each in (message.get("thid"), message["body"].get("threadId")) if each}
     return threads.pop() if len(threads) == 1 else ""
+
+
+def _is_warning(message: Message) -> bool:
+    """After a problem report of this sort, the registry may still carry out the request and reply."""
+    return message["type"] == envelopes.PROBLEM_REPORT and str(message["body"].get("code")).startswith("w.")
 
 
 def _may_have_arrived(reply: Reply | None) -> bool:

@@ -53,7 +53,8 @@ def reported(report: Mapping[str, Any], reply: Reply | None = None) -> Failed:
     descriptor = code.split(".", 2)[-1] + "."
     advice = [text for start, text in _ADVICE.items() if descriptor.startswith(f"{start}.")][:1]
     said = ". ".join([f"{comment.rstrip('.')} ({code})", *advice])
-    return Failed(said, permanent=not descriptor.startswith(_PASSING), reply=reply)
+    is_server_error = reply is not None and (reply.status or 0) >= 500
+    return Failed(said, permanent=not (is_server_error or descriptor.startswith(_PASSING)), reply=reply)
 
 
 class Progress:
@@ -74,7 +75,8 @@ class Progress:
         return self.timeout - self.elapsed
 
     def begin(self, step: str) -> None:
-        self.steps.append(step)
+        # It may quote a DID from another party's document.
+        self.steps.append(one_line(step))
 
     def named(self, url: str) -> Endpoint:
         """The endpoint for a URL that a DID or its document names. It is guarded, and has none of our credentials."""

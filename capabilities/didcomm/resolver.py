@@ -7,6 +7,7 @@ from urllib.parse import unquote
 
 from capabilities.didcomm import dids
 from capabilities.didcomm.progress import Failed, Progress, refusal
+from capabilities.options import MAX_DID_LENGTH
 from outbox.core import clock
 from outbox.transport import urls
 from outbox.transport.reply import BadReply, Reply
@@ -31,6 +32,8 @@ def resolve(did: str, progress: Progress) -> dids.Party:
 
 
 def document_of(did: str, progress: Progress) -> dict[str, Any]:
+    if len(did) > MAX_DID_LENGTH:
+        raise Failed(f"It is longer than {MAX_DID_LENGTH:,} characters", permanent=True)
     try:
         document = dids.local_document(did) or _published(did, progress)
     except (BadReply, ValueError) as error:

@@ -2,6 +2,7 @@
 
 import json
 import ssl
+import tracemalloc
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -154,6 +155,22 @@ def test_keys_and_services_are_read_in_each_form_that_is_published():
     assert list(party.keys) == [f"{did}#{name}" for name in ("jwk", "p256", "old", "inline")]
     assert (party.endpoint, party.mediators) == ("https://a.example", ["did:key:a"])
     assert party.login == "https://a.example/authenticate"
+
+
+def test_a_service_with_many_endpoints_and_routing_keys_takes_no_more_memory_than_its_size():
+    service = {"type": dids.SERVICE, "serviceEndpoint": ["did:a:b"] * 500, "routingKeys": ["did:a:b"] * 1000}
+    tracemalloc.start()
+    try:
+        party = dids.party_of({"id": "did:web:a.example", "service": service})
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (party.mediators, peak < 1_000_000) == (["did:a:b"], True)
+
+
+def test_a_did_that_is_too_long_is_refused():
+    with pytest.raises(Failed, match="longer than 4,000 characters"):
+        resolve("did:peer:2" + f".E{KEY.public}" * 100)
 
 
 def test_a_did_webvh_is_its_latest_entry_if_the_whole_log_verifies(web, monkeypatch):

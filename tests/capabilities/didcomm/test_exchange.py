@@ -15,7 +15,7 @@ from capabilities.options import options
 from capabilities.testing import assert_converged
 from outbox import api as outbox
 from outbox.models import Attempt, Remote
-from outbox.testing import Response
+from outbox.testing import Receiver, Response
 from tests.capabilities.didcomm.unreliable import STRANGER, forgeries
 from tests.capabilities.helpers import POLLS, acknowledged, compare, decision, disable, enable, project, writes
 from tests.support.helpers import command
@@ -223,6 +223,8 @@ def test_a_token_is_kept_until_it_is_refused_and_is_never_logged(connect):
         (3, problem(403, "e.p.authorization.local"), "failed", 1, True, "Collecting the registry's reply"),
         (3, Response(202), "failed", 1, True, "does not answer message pickup 3.0"),
         (3, Response(502), "applied", 1, False, ""),
+        (0, problem(500, "e.p.database"), "pending", 1, False, "(e.p.database)"),
+        (3, problem(500, "e.p.database"), "applied", 1, False, ""),
     ],
 )
 def test_a_failure_names_its_step_and_what_to_do(connect, at, answer, state, attempts, unsure, said):
@@ -297,3 +299,50 @@ def test_staff_see_the_transport_and_test_the_whole_path(connect, client, root, 
     clock.shift(6)
     compare()
     assert (DriftCheck.objects.get().last_error, writes(route.registry)) == ("", [])
+
+
+def test_the_mediators_token_goes_only_to_the_url_that_the_mediator_names(connect, configure):
+    route = connect()
+    with Receiver() as other:
+        endpoint = {"uri": other.url, "routingKeys": list(route.mediator.party.keys)}
+        route.agent.party = fake_dids.party("registry", {"type": "DIDCommMessaging", "serviceEndpoint": endpoint})
+        route.registry.did = route.agent.party.did
+        configure(REGISTRY_DID=route.registry.did)
+        enable()
+        project()
+        acknowledged()
+        assert ([each.headers.get("Authorization") for each in other.requests], decision().state) == ([], "applied")
+
+
+def test_a_failure_is_recorded_whatever_characters_the_mediators_did_has(connect, configure):
+    connect()
+    configure(REGISTRY_DID=fake_dids.party("registry", fake_dids.service("did:x:\0\ud800\n3. Sent")).did)
+    enable()
+    project()
+    assert decision().state == "failed"
+    assert Attempt.objects.get().reply.endswith("\n2. Resolving the mediator's DID did:x:\ufffd\ufffd 3. Sent")
+
+
+@pytest.mark.parametrize(("code", "is_reply_later"), [("w.m.msg.odd", True), ("e.p.msg.repeated", False)])
+def test_a_problem_report_does_not_hide_the_reply(connect, code, is_reply_later):
+    route, ours, held = connect(), identity.party(), []
+    forward = route.mediator.forward
+
+    def complain(request):
+        report = envelopes.pack(
+            envelopes.PROBLEM_REPORT, {"code": code}, route.agent.party, ours, pthid=request["thid"]
+        )
+        route.mediator.store(ours.did, report)
+        (held.append if is_reply_later else forward)(request)
+
+    def answer(request):
+        waiting, held[:] = held[:], []
+        response = route.mediator(request)
+        for each in waiting:
+            forward(each)
+        return response
+
+    route.mediator.forward, route.receiver.default = complain, answer
+    enable()
+    project()
+    assert (decision().state, inbox(route)) == ("applied", {})
