@@ -42,6 +42,17 @@ def write(remote_id: int, path: Path, blob: Blob, *, hold: bool) -> Node:
     return write_many(remote_id, path[:-1], {path[-1]: blob}, hold=hold)[0]
 
 
+def create(remote_id: int, path: Path, blob: Blob) -> Node:
+    """Write a new file, which is never held. Raises AlreadyExists if the path is taken once its folder is locked."""
+    folder = make_folders(remote_id, path[:-1], hold=False)
+    if tree.child(folder, path[-1]):
+        raise AlreadyExists(f"{shown(path)} exists.")
+    staging.confirm(blob)
+    node = _add(folder, path[-1], hold=False, size=blob.size)
+    queue.reconcile(node, blob=blob)
+    return node
+
+
 def write_many(remote_id: int, path: Path, blobs: Mapping[str, Blob], *, hold: bool) -> list[Node]:
     """Write files by name into the folder at a path."""
     folder, nodes = make_folders(remote_id, path, hold=hold), []

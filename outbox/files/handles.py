@@ -41,10 +41,13 @@ class StoredFile(File):  # type: ignore[type-arg]
         if node and node.is_folder:
             raise IsAFolder(f"{self._name!r} is a folder.")
         draft = tempfile.TemporaryFile(self.mode[0].replace("r", "w").replace("x", "w") + "+b")  # noqa: SIM115
+        self._old_size, self._old_sha256 = 0, ""
         try:
             if self.mode[0] in "ra":
-                with files.read(path).file as old:
-                    shutil.copyfileobj(old, draft)
+                old = files.read(path)
+                self._old_size, self._old_sha256 = old.size, old.sha256
+                with old.file:
+                    shutil.copyfileobj(old.file, draft)
         except BaseException as error:
             if not (isinstance(error, NotFound) and self.mode[0] == "a"):
                 draft.close()
@@ -88,6 +91,8 @@ class StoredFile(File):  # type: ignore[type-arg]
     def _save(self, path: list[str]) -> None:
         if self.mode[0] == "x":
             self.storage.files().create([path], self._raw)
+        elif self.mode[0] == "a":
+            self.storage.files().append(path, self._raw, start=self._old_size, sha256=self._old_sha256)
         else:
             self.storage.files().replace(path, self._raw)
 

@@ -77,6 +77,9 @@ def _signed_text(remote: str, path: str, expires: int | str) -> str:
 
 def storage_at(remote: str, path: Sequence[str]) -> "WriteBehindStorage | None":
     """The storage whose options apply to a file. That is the innermost one, and of several there, the strictest."""
+    # Such a path may lead into a private storage: some servers take a backslash for a slash, and a conflict renames.
+    if any("\\" in name or names.is_in_conflict(name) for name in path):
+        return None
     folded = [fold(name) for name in path]
     # The server may ignore spelling, so another spelling must not lead round a private storage inside a public one.
     around = [

@@ -131,7 +131,8 @@ class Reader:
         node, self._is_local_only = tree.root(self.remote.pk), False
         for depth, name in enumerate(path, start=1):
             child = tree.child(node, name)
-            if not node.is_folder:
+            # Some S3 servers would follow such a name out of the folder, and even out of the drive.
+            if not node.is_folder or (child is None and ".." in name.split("\\")):
                 return None
             if node.is_on_remote:
                 # A folder whose mkdir is still queued may already exist, with other people's files in it.

@@ -15,6 +15,8 @@ from outbox.files.reader import Opened
 
 BLOCK = 64 * 1024
 UNKNOWN = "application/octet-stream"
+# A file that we serve as one of these could run as a page, if it had the type that its name or content suggests.
+RISKY = (UNKNOWN, "image/svg+xml")
 # A browser shows these without running anything in them as this site.
 _INLINE = re.compile(
     r"image/(png|jpeg|gif|webp|avif|bmp|heic|tiff|x-icon|vnd\.microsoft\.icon)|(audio|video|font)/[\w.-]+"

@@ -6,14 +6,16 @@ leading to our file, and not to the stranger's, for as long as ours has its conf
 
 import contextlib
 import errno
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 from operator import or_
-from typing import TypeVar
+from posixpath import dirname
+from typing import IO, TypeVar
 
 from django.db.models import Q, QuerySet
 
-from outbox.core import sql
+from outbox.core import db, sql
 from outbox.files import changes, locks, names, staging, tree
 from outbox.files.conflicts import UNREAD
 from outbox.files.drives import writable
@@ -50,8 +52,9 @@ class SavedFiles:
         return real
 
     def _is_in(self, conflict: Conflict, folder: Path) -> bool:
-        node = tree.at(self.remote.pk, folder)
-        return bool(node and conflict.folder and conflict.folder.path == node.path)
+        """Whether the conflict was in this folder, and our copy has not been moved out of it."""
+        node, ours = tree.at(self.remote.pk, folder), conflict.ours
+        return bool(node and ours and conflict.folder and conflict.folder.path == dirname(ours.path) == node.path)
 
     def _at(self, path: Path, read: Callable[[Path], T], discard: Callable[[T], object] = bool) -> T:
         """Read at the file's path, and again if a conflict was found meanwhile."""
@@ -110,12 +113,9 @@ class SavedFiles:
 
     def _add(self, path: Path, blob: staging.Blob) -> None:
         real = self.resolve(path)
-        if not _claim(self.remote.pk, real) or tree.at(self.remote.pk, real):
+        if not _claim(self.remote.pk, real):
             raise AlreadyExists
-        node = changes.write(self.remote.pk, real, blob, hold=False)
-        if node.is_on_remote:
-            # A listing has just found someone else's file there. This rolls the write back.
-            raise AlreadyExists
+        node = changes.create(self.remote.pk, real, blob)
         # With this baseline it replaces no file, even if the server takes its name for another spelling of one.
         node.write(base_version=UNREAD)
 
@@ -134,6 +134,23 @@ class SavedFiles:
         self.guess(path, look=True)
         with staging.staged(self.remote.pk, content) as blob:
             self._change(path, lambda real: changes.write(self.remote.pk, real, blob, hold=False))
+
+    def append(self, path: Path, draft: IO[bytes], *, start: int, sha256: str) -> None:
+        """Save a draft that was appended to. Its first `start` bytes, with that digest, are what the file had then."""
+        with db.write_transaction(), contextlib.ExitStack() as cleanup:
+            locks.paths(self.remote.pk, [self.resolve(path)])
+            try:
+                current = self.read(path)
+                parts, found = [cleanup.enter_context(current.file), draft], current.sha256
+            except NotFound:
+                parts, found = [draft], ""
+            if found == sha256:
+                parts = [draft]
+            else:
+                # Someone else has changed it, so only our addition goes at its end.
+                draft.seek(start)
+            blocks = (iter(partial(part.read, staging.CHUNK), b"") for part in parts)
+            self.replace(path, itertools.chain.from_iterable(blocks))
 
     def delete(self, path: Path) -> None:
         """Trash a file, or a folder if it is empty."""

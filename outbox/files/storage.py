@@ -3,6 +3,7 @@
 import contextlib
 import os
 import posixpath
+import re
 from collections.abc import Iterator
 from contextvars import ContextVar
 from datetime import datetime
@@ -79,7 +80,8 @@ class WriteBehindStorage(Storage):
 
     def path_on_drive(self, name: PathLike) -> list[str]:
         text = posixpath.normpath(os.fspath(name))
-        if text.partition("/")[0] == ".." or (text.startswith("/") and text.strip("/")):
+        # Some servers take a backslash for a slash.
+        if ".." in re.split(r"[/\\]", text) or (text.startswith("/") and text.strip("/")):
             raise SuspiciousFileOperation(f"The name {text[:120]!r} leads outside the storage.")
         return names.split(names.join(self.location, text))
 

@@ -66,6 +66,9 @@ def _respond(
         files = storage.files()
         # A presigned URL is valid for one method.
         may_redirect = storage.redirect and request.method == "GET"
+        if isinstance(storage.redirect, str) and not storage.trusted and headers["Content-Type"] in responses.RISKY:
+            # At a public URL the other server chooses the type.
+            may_redirect = False
         if may_redirect and (url := _direct_url(files, path, storage.redirect, headers, lasting)):
             return HttpResponseRedirect(url, headers={"Cache-Control": "no-store"})
         opened = files.read_for_visitor(path, max_age=MAX_AGE)

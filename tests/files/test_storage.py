@@ -94,6 +94,12 @@ def test_a_name_that_was_saved_offline_opens_our_bytes_for_good(storage, remote,
     assert (remote.tree()[theirs], trashed(remote)) == (b"theirs", [b"ours and more"])
 
 
+def test_a_saved_name_does_not_follow_our_copy_out_of_its_folder(storage, cloud, remote):
+    ours = saved_offline(storage, remote, "public/a.txt", "public/a.txt").ours
+    cloud.rename(ours.path, f"private/{ours.name}")
+    assert get(storage, "public/a.txt") == b"theirs"
+
+
 @pytest.mark.parametrize("keep", ["ours", "theirs"])
 def test_staff_decide_what_the_name_opens_by_keeping_one_side(storage, remote, keep):
     api.settle(saved_offline(storage, remote, "a.txt", "a.txt"), keep, actor="ada")

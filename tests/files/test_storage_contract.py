@@ -121,6 +121,15 @@ def test_it_describes_its_files(storage):
     assert get(pickle.loads(pickle.dumps(storage)), "a/b/c.txt") == b"hello"
 
 
+@pytest.mark.parametrize("old", [b"", b"old "])
+def test_two_appends_are_both_kept(storage, old):
+    put(storage, "log" if old else "another", old)
+    with storage.open("log", "ab") as second, storage.open("log", "ab") as first:
+        first.write(b"first ")
+        second.write(b"second")
+    assert get(storage, "log") == old + b"first second"
+
+
 def test_files_open_in_every_mode(storage):
     put(storage, "a", b"long and old")
     for mode, data, expected in [("wb", b"new", b"new"), ("a", "é", b"new\xc3\xa9"), ("r+b", b"N", b"New\xc3\xa9")]:

@@ -7,11 +7,13 @@ import os
 import random
 
 import pytest
+from django.core.files.base import ContentFile
 from django.db import OperationalError, connection, connections, transaction
 
 from outbox.core.budget import Budget
 from outbox.files import api, kinds
 from outbox.files.models import Node, PendingOp
+from outbox.files.storage import WriteBehindStorage
 from tests.files.support import conflicts, owed, plain, read, synced, view
 from tests.support.helpers import in_background, race
 from tests.support.processes import until
@@ -174,6 +176,19 @@ def test_a_folder_and_a_file_in_it_wait_for_each_other(requests, cloud, change):
         change(cloud)
     with requests[0], waits():
         cloud.write("d/deep/c", b"3")
+
+
+def test_a_save_does_not_replace_a_file_that_arrives_with_its_folder(requests, drain, cloud, remote):
+    cloud.mkdir("d")
+    cloud.write("next/a", b"first")
+    with requests[0]:
+        cloud.trash("d")
+        cloud.rename("next", "d")
+    with in_background(lambda: WriteBehindStorage("cloud").save("d/a", ContentFile(b"second"))) as saving:
+        until(lambda: count("NOT granted"))
+        requests[0].end()
+    drain()
+    assert (remote.tree()["d/a"], remote.tree()[saving.result()]) == (b"first", b"second")
 
 
 def test_a_large_import_does_not_run_out_of_locks(requests, cloud):

@@ -2,7 +2,7 @@
 
 import asyncio
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import pytest
 import requests
@@ -12,6 +12,7 @@ from django.test import AsyncRequestFactory
 from outbox.files import testing, views
 from outbox.files.storage import WriteBehindStorage
 from tests.files.support import committing, conflicts
+from tests.files.test_storage import saved_offline
 from tests.files.test_storage_contract import put
 
 pytestmark = pytest.mark.urls("tests.files.urls")
@@ -165,6 +166,34 @@ def test_a_public_storage_opens_only_its_own_files(configure, cloud, client):
     assert (default_storage.url("a"), fetched(client, storages["inner"].url("a"))[0]) == ("/files/cloud/www/a", 200)
     configure(default=public | {"public": False})
     assert fetched(client, "/files/cloud/www/a")[0] == 403
+
+
+@pytest.mark.parametrize(
+    "store", [pytest.param("s3", marks=[pytest.mark.slow, pytest.mark.only_on("postgres")])], indirect=True
+)
+def test_a_backslash_leads_nowhere_on_a_server_that_takes_it_for_a_slash(configure, store, cloud, client):
+    configure(default={"location": "www", "public": True}, inner={"location": "www/private"})
+    for path in ("www/private/a", "secret"):
+        cloud.write(path, b"secret")
+    testing.drain()
+    urls = ("/files/cloud/www/private%5Ca", "/files/cloud/www/..%5Csecret", "/own/..%5Csecret")
+    assert [client.get(url).status_code for url in urls] == [403, 403, 404]
+    assert not cloud.exists("www/..\\secret")
+
+
+def test_a_private_folder_stays_private_under_a_conflict_name(configure, remote, client):
+    configure(default={"location": "www", "public": True}, inner={"location": "www/private"})
+    ours = saved_offline(storages["inner"], remote, "a", "www/private").ours
+    assert fetched(client, f"/files/cloud/{quote(ours.path)}/a")[0] == 403
+    assert fetched(client, storages["inner"].url("a")) == (200, b"ours")
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+def test_a_public_url_is_not_left_to_choose_the_type_of_a_page(configure, client, trusted):
+    configure(default={"location": "media", "redirect": "https://cdn.example/", "trusted": trusted})
+    urls = [default_storage.url(put(default_storage, name)) for name in ("a.zip", "a.html", "a.svg", "a")]
+    testing.drain()
+    assert [client.get(url).status_code for url in urls] == [302] + [302 if trusted else 200] * 3
 
 
 def test_it_redirects_only_to_what_the_drive_has(configure, client, remote):
