@@ -7,6 +7,6 @@ from outbox.engine.executor import job_for
 
 JOBS = (
     job_for(PROJECT, [Projections()], every=5),
-    # The check's row stores when it is due. The ticks are for stock brokers, which do not look for due work.
+    # The check's row stores when it is due.
     job_for(DRIFT, [DriftChecks()], every=30, owed=None),
 )

@@ -326,7 +326,7 @@ class RemoteAdmin(Page):
 
         def act(reason: str) -> str:
             api.delete_remote(remote, actor=request.user, reason=reason)
-            return _("The remote %s was deleted.") % remote.name
+            return str(_("The remote %s was deleted.") % remote.name)
 
         effect = _(
             "Its secrets, its messages with their keys, and its attempts are deleted too. "

@@ -79,7 +79,7 @@ class Migration(migrations.Migration):
             name="document",
             field=models.OneToOneField(
                 null=True,
-                on_delete=django.db.models.deletion.CASCADE,
+                on_delete=django.db.models.deletion.PROTECT,
                 related_name="repair",
                 to="outbox_documents.document",
             ),
@@ -87,7 +87,7 @@ class Migration(migrations.Migration):
         migrations.AddField(
             model_name="repair",
             name="remote",
-            field=models.ForeignKey(on_delete=django.db.models.deletion.CASCADE, related_name="+", to="outbox.remote"),
+            field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, related_name="+", to="outbox.remote"),
         ),
         migrations.AddIndex(
             model_name="repair",

@@ -15,8 +15,8 @@ class Repair(Owed):
     A finished row has no due time, and is used again for the next.
     """
 
-    remote = models.ForeignKey(Remote, models.CASCADE, related_name="+")
-    document = models.OneToOneField(Document, models.CASCADE, related_name="repair", null=True)
+    remote = models.ForeignKey(Remote, models.PROTECT, related_name="+")
+    document = models.OneToOneField(Document, models.PROTECT, related_name="repair", null=True)
     requested_at = models.DateTimeField()
     # Whose envelopes are being fetched, and after which position. A comparison keeps the peer's cursor in `after`.
     direction = models.CharField(max_length=16, choices=Envelope.Direction, default=Envelope.Direction.OUT)
