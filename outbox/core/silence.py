@@ -14,6 +14,7 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
+from django.db import DEFAULT_DB_ALIAS
 from django.db.backends.signals import connection_created
 
 from outbox.core import log
@@ -29,7 +30,7 @@ _SESSIONS = """SELECT pid, state, extract(epoch FROM now() - state_change)::floa
 class _Watched:
     def __init__(self, database: Any) -> None:
         raw = database.connection
-        self.alias, self.driver, self.params = database.alias, database.Database, database.get_connection_params()
+        self.driver, self.params = database.Database, database.get_connection_params()
         self.waiting_since: float | None = None
         # The server's process, or None behind a pooler, which reports a number of its own.
         self.pid: int | None = None
@@ -73,27 +74,28 @@ _lock = threading.Lock()
 
 
 def watch_connections() -> None:
-    """Watch each connection that this process opens from now on. Call `break_silent` every few seconds."""
+    """Watch each new connection to the default database. Call `break_silent` every few seconds."""
     connection_created.connect(_watch)
 
 
 def _watch(connection: Any, **kwargs: Any) -> None:
-    if connection.vendor == "postgresql":
+    # Another alias may stand for several replicas, and the one that is asked would not know another's slow query.
+    if connection.vendor == "postgresql" and connection.alias == DEFAULT_DB_ALIAS:
         _Watched(connection)
 
 
 def break_silent() -> None:
     with _lock:
         known = [(raw, each) for raw, each in _watched.items() if not raw.closed]
-    for suspect in {each.alias: each for _, each in known if each.is_suspect()}.values():
+    if suspect := next((each for _, each in known if each.is_suspect()), None):
         try:
             with suspect.driver.connect(**suspect.params, autocommit=True) as asking:
                 sessions = asking.execute(_SESSIONS).fetchall()
                 # Connections that are idle now are checked too, or each would cost another wait.
-                lost = [raw for raw, each in known if each.alias == suspect.alias and each.is_lost(asking, sessions)]
+                lost = [raw for raw, each in known if each.is_lost(asking, sessions)]
         except suspect.driver.Error as error:
             log.warning("database.unavailable", error=str(error))
-            continue
+            return
         if lost:
             log.warning("database.unavailable", error="The server no longer answers on an open connection.")
         for raw in lost:

@@ -61,7 +61,10 @@ def _replace_staging_folder(instance: Any, raw: bool, using: str, **kwargs: Any)
 
 
 def _replace_group(instance: Any, raw: bool, using: str, **kwargs: Any) -> None:
-    if raw and ReadyGroup.objects.using(using).filter(group_name=instance.name).exists():
+    # A migration of the host's may load groups before our tables exist.
+    if not raw or ReadyGroup._meta.db_table not in connections[using].introspection.table_names():
+        return
+    if ReadyGroup.objects.using(using).filter(group_name=instance.name).exists():
         for pk in _namesakes(instance, using, name=instance.name).values_list("pk", flat=True):
             # As for a remote, the memberships that are already loaded must stay.
             instance.permissions.through.objects.using(using).filter(group_id=pk).delete()

@@ -16,6 +16,7 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
@@ -109,7 +110,7 @@ class Parent:
         with self._sending, suppress(OSError):
             self._connection.send(message)
 
-    def receive(self, seconds: float) -> Any:
+    def receive(self, seconds: float | None) -> Any:
         """The next message, or None if none comes in time."""
         try:
             if not self._connection.poll(seconds):
@@ -146,12 +147,27 @@ def _main(role: str, pid: int, connection: Connection, arguments: tuple[Any, ...
     threading.Thread(target=parent.pulse, name="waybill-pulse", daemon=True).start()
     threading.Thread(target=_break_silent_connections, name="waybill-silence", daemon=True).start()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    _let_forks_be_stopped()
     if not apps.ready:
         django.setup()
         _close_connections()
     _configure_databases()
     import_string(role)(parent, *arguments)
     connections.close_all()
+
+
+def _let_forks_be_stopped() -> None:
+    """A process that a task forks must not inherit our handler: `multiprocessing.Pool` ends its own with SIGTERM."""
+    mask = partial(signal.pthread_sigmask, signal.SIG_BLOCK, [signal.SIGTERM])
+    unmask = partial(signal.pthread_sigmask, signal.SIG_UNBLOCK, [signal.SIGTERM])
+    handler = signal.getsignal(signal.SIGTERM)
+
+    def reset() -> None:
+        if signal.getsignal(signal.SIGTERM) is handler:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        unmask()
+
+    os.register_at_fork(before=mask, after_in_parent=unmask, after_in_child=reset)
 
 
 def _break_silent_connections() -> NoReturn:

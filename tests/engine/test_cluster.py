@@ -149,7 +149,7 @@ def test_a_worker_saves_and_acknowledges_the_hosts_tasks_and_drops_a_forged_one(
         async_task("math.floor", "x", task_name="bad")
     OrmQ.objects.create(key=cluster.cluster_name(), payload="forged", lock=timezone.now())
     first, *rest = (task for _ in range(3) for task in cluster.Broker().dequeue())
-    workers.run_tasks(supervisor(*rest), first)
+    workers.run_tasks(supervisor("SAVE", rest[0], "SAVE", rest[1]), first)
     assert dict(Task.objects.values_list("name", "success")) == {"good": True, "bad": False}
     assert (Task.objects.get(name="good").result, OrmQ.objects.exists()) == (2, False)
 

@@ -28,10 +28,13 @@ BEAT_EVERY = 5.0
 HOST_SCHEDULES_EVERY = 30.0
 # The most seconds for which a request to stop goes unnoticed.
 _LONGEST_WAIT = 1.0
+_AFTER_FAILURE = 5.0
 
 
 def push(parent: Parent, cluster_id: UUID) -> None:
     processes.keep_connections(connections.settings[DEFAULT_DB_ALIAS])
+    # The ORM broker sleeps this long on the thread that also runs the host's schedules and must show progress.
+    Conf.POLL = min(Conf.POLL, _LONGEST_WAIT)
     tasks = threading.Thread(target=_HostTasks(parent, cluster_id).run, name="waybill-tasks", daemon=True)
     tasks.start()
     row = Cluster(id=cluster_id, name=Conf.CLUSTER_NAME, host=socket.gethostname(), pid=parent.pid)
@@ -61,6 +64,11 @@ def _schedule(parent: Parent, row: Cluster) -> None:
             scheduler.wait(_LONGEST_WAIT)
         except db.UNAVAILABLE as error:
             _wait_for_database(error)
+        except Exception:
+            # A migration may be missing. Exiting would stop the host's tasks and schedules too.
+            logger.exception("Failed to schedule Waybill's jobs")
+            connections.close_all()
+            time.sleep(_AFTER_FAILURE)
 
 
 def _wait_for_database(error: Exception) -> None:
@@ -90,7 +98,8 @@ class _HostTasks:
             except Exception:
                 logger.exception("Failed to pull task from broker")
                 self.broker = None
-                time.sleep(5)
+                connections.close_all()
+                time.sleep(_AFTER_FAILURE)
         connections.close_all()
 
     def step(self) -> None:

@@ -21,7 +21,7 @@ from django.conf import settings
 from django_q.cluster import set_cpu_affinity
 from django_q.conf import Conf, prometheus_multiprocess, psutil
 
-from outbox.core import jobs, log
+from outbox.core import db, jobs, log
 from outbox.engine import processes
 
 PUSHER = "outbox.engine.cluster.pusher.push"
@@ -32,6 +32,8 @@ TASK_WORKER = "outbox.engine.cluster.workers.run_tasks"
 SILENCE = 20.0
 # Seconds past a task's timeout after which its worker is killed. django-q2's own alarm cannot end every task.
 OVERTIME = 15.0
+# The most seconds for which a worker that is saving a result, and calling its hook, keeps the others waiting.
+LONGEST_SAVE = 30.0
 # Most runs take milliseconds, so one waits this many seconds for a worker before another is started.
 WAIT_FOR_WORKER = 0.15
 # The age in seconds from which a job worker exits if another is idle too. Counting from its last run would keep them
@@ -64,6 +66,9 @@ class _Child:
         self.job = ""
         self.idle_since: float | None = None
         self.deadline: float | None = None
+        # A task that it was sent while it was idle, and has not started.
+        self.task: Any = None
+        self.saves_until = 0.0
 
     def send(self, message: Any) -> None:
         self.idle_since = None
@@ -83,6 +88,8 @@ class Supervisor:
         # What waits for a worker: jobs, with the time since when, and the host's tasks.
         self.runs: dict[str, float] = {}
         self.tasks: deque[Any] = deque()
+        # The task workers that wait to save a result.
+        self.finished: list[_Child] = []
         # Whether the pusher is looking for a task, and which task workers it knows to be busy.
         self.wants_task = False
         self.told_busy: list[int] = []
@@ -111,6 +118,7 @@ class Supervisor:
 
     def step(self) -> None:
         started = time.monotonic()
+        self.let_one_save()
         self.hand_out_tasks()
         if not self.stopping:
             self.hand_out_runs()
@@ -121,10 +129,11 @@ class Supervisor:
         for child in list(self.children):
             if child.connection in ready:
                 self.read(child)
-            elif not child.process.is_alive():
-                self.remove(child)
-            else:
+            elif child.process.is_alive():
                 self.check(child)
+            # A last message that has arrived since the wait is read in the next step.
+            elif not child.connection.poll():
+                self.remove(child)
 
     def having(self, role: str) -> list[_Child]:
         return [child for child in self.children if child.role == role]
@@ -150,10 +159,19 @@ class Supervisor:
             pusher.send((wants_task, busy))
             self.wants_task, self.told_busy = self.wants_task or wants_task, busy
 
+    def let_one_save(self) -> None:
+        """django-q2 saves results one at a time. Otherwise those of `async_iter` would overwrite each other."""
+        if self.finished and all(child.saves_until <= self.now for child in self.children):
+            child = self.finished.pop(0)
+            child.send("SAVE")
+            child.saves_until = self.now + LONGEST_SAVE
+            child.deadline = self.now + (Conf.TIMEOUT or math.inf) + db.PATIENCE
+
     def hand_out_tasks(self) -> None:
         while self.tasks:
             if child := self.idle(TASK_WORKER):
-                child.send(self.tasks.popleft())
+                child.task = self.tasks.popleft()
+                child.send(child.task)
             elif len(self.having(TASK_WORKER)) < Conf.WORKERS:
                 self.start(TASK_WORKER, self.tasks.popleft())
             else:
@@ -195,8 +213,13 @@ class Supervisor:
                 self.wants_task = False
             case "started", timeout:
                 child.deadline = self.now + timeout + OVERTIME if timeout else math.inf
+                child.task = None
+            case ("finished",):
+                child.deadline = None
+                self.finished.append(child)
             case ("idle",):
                 child.job, child.idle_since, child.deadline = "", self.now, None
+                child.task, child.saves_until = None, 0.0
 
     def check(self, child: _Child) -> None:
         # A task of the host's may hold the interpreter's lock until its timeout.
@@ -222,6 +245,11 @@ class Supervisor:
         if prometheus_multiprocess and os.environ.get("PROMETHEUS_MULTIPROC_DIR"):
             with suppress(OSError):
                 prometheus_multiprocess.mark_process_dead(child.process.pid)
+        if child.task:
+            # The worker was already exiting, and some brokers keep no copy of a task.
+            self.tasks.appendleft(child.task)
+        if child in self.finished:
+            self.finished.remove(child)
         self.children.remove(child)
         child.connection.close()
         child.process.close()

@@ -86,7 +86,10 @@ class _Jobs(_Source):
 
     def put(self, task: Task) -> None:
         super().put(task)
-        if task["kwargs"]["resident"] and task["success"] and task["result"] is not None:
+        if not task["success"]:
+            # The connection may be to a server that a failover has made read-only.
+            connections.close_all()
+        elif task["kwargs"]["resident"] and task["result"] is not None:
             # The next run starts at once. It ends here if another has taken the job over.
             self.next = task["name"]
 
@@ -108,6 +111,9 @@ class _Tasks(_Source):
 
     def put(self, task: Task) -> None:
         """What django-q2's monitor process does with a result."""
+        self.parent.send("finished")
+        # The supervisor answers when no other worker is saving.
+        self.parent.receive(None)
         (save_cached if task.get("cached") else save_task)(task, self.broker)
         if (ack_id := task.pop("ack_id", None)) and (task["success"] or task.get("ack_failure")):
             db.patiently(lambda: self.broker.acknowledge(ack_id))
