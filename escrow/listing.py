@@ -15,7 +15,8 @@ from typing import IO, Any
 
 from escrow import wire
 from outbox.transport import urls
-from outbox.transport.client import NETWORK_ERRORS, Client, cause_of
+from outbox.transport.client import Client
+from outbox.transport.network_errors import NETWORK_ERRORS, cause_of
 from outbox.transport.reply import BadReply, Reply
 
 # Protects the disk. The rest of a longer list is read by later polls, as our answers shorten it.

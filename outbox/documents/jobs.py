@@ -8,14 +8,14 @@ from outbox.documents.kinds import Documents, Repairs
 from outbox.documents.models import Document, Envelope, Repair
 from outbox.documents.options import read
 from outbox.documents.queue import DELIVER
-from outbox.engine import executor
+from outbox.engine import due, executor
 
 KINDS = (Documents(), Repairs())
 
 
 def _next_due() -> datetime | None:
     # Without NODE the app is most likely unused, so older documents are looked for only at each tick.
-    return executor.next_due(KINDS) if read()[0].node else None
+    return due.next_due(KINDS) if read()[0].node else None
 
 
 def _owed() -> int:

@@ -28,6 +28,8 @@ from outbox.engine.results import Failure, Result
 from outbox.engine.threads import Threads
 
 LOOK_EVERY = 0.2
+# The same while nothing is in flight, and commits are known to be announced.
+IDLE_LOOK_EVERY = 1.0
 # Looking for work takes longer the more lanes have some, so each lane adds this many seconds between two looks.
 LOOK_GAP = 0.0005
 # A turn costs about as much for one row as for sixteen, so it waits for more to finish: briefly if places stand
@@ -87,10 +89,11 @@ class _Dispatcher:
         self.inbox: queue.SimpleQueue[bool] = queue.SimpleQueue()
         # Turns that were taken on other threads.
         self.ended: deque[tuple[list[Offer], Ended | Exception]] = deque()
+        self.listener: Listener | None = None
         self.listening = self.has_news = False
         self.has_started = True
         # Times are by the monotonic clock.
-        self.look_at = self.may_look_at = 0.0
+        self.look_at = self.may_look_at = self.full_look_at = 0.0
         self.linger_until = math.inf if budget.linger == math.inf else 0.0
 
     def run(self) -> Counts:
@@ -151,14 +154,16 @@ class _Dispatcher:
         if not has_news and now < self.look_at:
             return
         try:
-            is_overdue = now >= self.may_look_at + LOOK_EVERY
+            is_overdue = now >= max(self.may_look_at, self.full_look_at)
             if (has_news or now < self.may_look_at) and not is_overdue and (new := self.work.new_work()) is not None:
                 for key in new:
                     self.note_due(key, self.standings.get(key, Standing.UNKNOWN), first=True)
                 # The new work starts before the full look, which finds what else the commit may have changed.
                 self.look_at = min(max(self.may_look_at, min(self.look_at, now + 0.02)), now + LOOK_EVERY)
             else:
-                self.look_at = now + LOOK_EVERY
+                is_quiet = self.listener and self.listener.is_proven and not self.lanes
+                self.look_at = now + (IDLE_LOOK_EVERY if is_quiet else LOOK_EVERY)
+                self.full_look_at = self.look_at
                 self.note_all(self.work.due_lanes())
         except db.UNAVAILABLE:
             if not self.is_busy():
@@ -200,7 +205,7 @@ class _Dispatcher:
         over = threading.Event()
 
         def relay() -> None:
-            listener = Listener()
+            self.listener = listener = Listener()
             while not over.is_set():
                 if listener.wait(0.03):
                     self.inbox.put(True)

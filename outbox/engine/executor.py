@@ -17,12 +17,8 @@ from outbox.engine import tokens
 from outbox.engine.cluster import wake
 from outbox.engine.deciding import Transactions
 from outbox.engine.dispatcher import Ended, dispatch
-from outbox.engine.due import due_lanes
-from outbox.engine.due import next_due as next_due
+from outbox.engine.due import due_lanes, next_due
 from outbox.engine.items import Item, end_span
-from outbox.engine.judging import FREE_RETRY as FREE_RETRY
-from outbox.engine.judging import LOST as LOST
-from outbox.engine.judging import SUSPECT_ATTEMPTS as SUSPECT_ATTEMPTS
 from outbox.engine.judging import Judge
 from outbox.engine.kinds import Kind, Turn, registry
 from outbox.engine.lanes import Claimed, Due, Finished, Key, Offer
@@ -32,7 +28,6 @@ from outbox.models import Remote
 from outbox.remotes import health, lookup
 
 RENEW_EVERY = 2
-_Lane = Turns
 
 
 def run(kinds: Sequence[Kind[Any]], budget: Budget, *, only: Callable[[], set[int]] | None = None) -> Counts:

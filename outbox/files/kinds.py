@@ -16,6 +16,7 @@ from outbox.core.leases import LEASE_MARGIN, copy_of_row, from_now
 from outbox.core.outcomes import Done, Retry, Wait
 from outbox.core.text import internal_error, storable
 from outbox.engine import executor
+from outbox.engine.judging import SUSPECT_ATTEMPTS
 from outbox.engine.kinds import Kind, Reason, Try, Turn, register
 from outbox.engine.results import Failure, Result
 from outbox.errors import UnusableRemote
@@ -200,7 +201,7 @@ def _step_for(op: PendingOp, remote_tree: tree.RemoteTree, remote: Remote, *, is
     node = remote_tree.node(op.node_id)
     folders = (node.remote_parent_id, op.target_folder_id) if op.kind == PendingOp.Kind.RENAME else ()
     # A repeat is tried first: once that has succeeded, a request that is still on its way can do no harm.
-    is_stuck = is_repeat and op.attempts >= executor.SUSPECT_ATTEMPTS and op.kind != PendingOp.Kind.TRASH
+    is_stuck = is_repeat and op.attempts >= SUSPECT_ATTEMPTS and op.kind != PendingOp.Kind.TRASH
     neighbours = remote_tree.occupants(op.target_folder_id, op.target_name) if op.target_folder_id else []
     # A trash with a target folder only moves its node to a temporary name.
     step = TrashStep if op.kind == PendingOp.Kind.TRASH and not op.target_folder_id else Step

@@ -27,9 +27,7 @@ from outbox.transport.base import UNAUTHORISED, BaseClient, Received, Request, c
 from outbox.transport.digest import Digest
 from outbox.transport.endpoint import Endpoint
 from outbox.transport.guard import Network
-from outbox.transport.network_errors import NETWORK_ERRORS as NETWORK_ERRORS
-from outbox.transport.network_errors import cause_of as cause_of
-from outbox.transport.network_errors import root_of
+from outbox.transport.network_errors import NETWORK_ERRORS, root_of
 
 # The most clients that a process keeps, and the most idle connections that each keeps.
 MAX_CLIENTS = 32

@@ -96,6 +96,7 @@ def test_identity_shows_only_the_public_key(identity, settings):
 @pytest.mark.slow
 def test_the_standalone_site_makes_one_private_key_unless_it_is_given_one(tmp_path):
     stored = tmp_path / "waybill-data/signing_key"
+    stored.parent.mkdir(mode=0o700)
     given = Site(tmp_path, WAYBILL_CAPABILITIES='{"SIGNING_KEY": "z3u2-not-a-key"}').manage("check", check=False)
     assert "CAPABILITIES['SIGNING_KEY'] must be" in given.stderr
     assert ("not-a-key" in given.stderr, stored.exists()) == (False, False)

@@ -7,7 +7,7 @@ from capabilities import api, signals
 from capabilities.models import DriftCheck
 from capabilities.testing import assert_converged
 from outbox import api as outbox
-from outbox.engine import executor
+from outbox.engine.turns import Turns
 from outbox.models import Attempt, AuditEntry
 from outbox.testing import Response, drain
 from tests.capabilities.helpers import (
@@ -101,7 +101,7 @@ def test_checks_follow_an_unanswered_send_at_doubling_gaps_and_then_are_hourly(r
     enable()
     with monkeypatch.context() as patch:
         if cause == "a crash":
-            patch.setattr(executor._Lane, "record", lambda *args: None)
+            patch.setattr(Turns, "record", lambda *args: None)
         project()
     disable()
     clock.shift(26 if cause == "a crash" else 0)
@@ -164,7 +164,7 @@ def test_a_check_that_is_requested_during_another_runs_again(registry, listener)
 
 
 def test_a_list_is_still_compared_when_its_transaction_is_retried(registry, monkeypatch):
-    record, faults = executor._Lane.record, [OperationalError("database is locked")]
+    record, faults = Turns.record, [OperationalError("database is locked")]
 
     def record_and_fail_once(lane, finished):
         record(lane, finished)
@@ -174,7 +174,7 @@ def test_a_list_is_still_compared_when_its_transaction_is_retried(registry, monk
     enable()
     project()
     registry.forget()
-    monkeypatch.setattr(executor._Lane, "record", record_and_fail_once)
+    monkeypatch.setattr(Turns, "record", record_and_fail_once)
     assert (check_now(), faults, audited()[2:]) == ({"drift_checks": 1, "drifted": 1}, [], ["drifted"])
     assert DriftCheck.objects.get().lease is None
 

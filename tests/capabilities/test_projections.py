@@ -6,7 +6,7 @@ from capabilities import api, signals
 from capabilities.models import DriftCheck, ModuleDecision
 from capabilities.testing import assert_converged, practising
 from outbox import api as outbox
-from outbox.engine import executor
+from outbox.engine.turns import Turns
 from outbox.models import Attempt, Remote
 from outbox.testing import Response, drain
 from tests.capabilities.helpers import (
@@ -164,7 +164,7 @@ def test_other_terms_are_disabled_first(registry, polls, clock, monkeypatch, fir
         registry.lose_answer()
     with monkeypatch.context() as patch:
         if first == "crashed":
-            patch.setattr(executor._Lane, "record", lambda *args: None)
+            patch.setattr(Turns, "record", lambda *args: None)
         project()
     disable("polls")
     enable("polls", version, config={"quorum": quorum})

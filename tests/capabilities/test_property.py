@@ -7,7 +7,7 @@ from capabilities.kinds.projections import Projections
 from capabilities.models import ModuleDecision
 from capabilities.testing import assert_converged, practising
 from outbox import api as outbox
-from outbox.engine import executor
+from outbox.engine.turns import Turns
 from outbox.models import AuditEntry
 from tests.capabilities.didcomm.unreliable import UnreliableMediator
 from tests.capabilities.helpers import POLLS, acknowledged, compare, disable, enable, project
@@ -86,7 +86,7 @@ def play(registry, clock, monkeypatch, seed, *, faults=(), calm=lambda: None):
     def crash(job, *, sent):
         def move():
             with monkeypatch.context() as patch:
-                patch.setattr(executor._Lane, "record", lambda *args: None)
+                patch.setattr(Turns, "record", lambda *args: None)
                 if not sent:
                     patch.setattr(Projections, "perform", lambda *args: None)
                 job()

@@ -8,6 +8,9 @@ import pytest
 
 from outbox import api, signals
 from outbox.engine import executor, kinds, reasons
+from outbox.engine.due import next_due
+from outbox.engine.judging import LOST
+from outbox.engine.turns import Turns
 from outbox.monitoring import metrics
 from outbox.testing import Response
 from outbox.transport import curl
@@ -56,7 +59,7 @@ def test_it_is_done_at_once_and_the_remote_is_well(work):
 def test_a_remote_that_is_not_active_is_sent_nothing_until_it_is_resumed(work, clock, mode):
     api.set_mode(work.remote_name, mode, actor="ada")
     assert (work.run(), sent(work), spent(work), why(work)) == ({}, 0, 0, f"Its remote is {mode}.")
-    assert executor.next_due([kinds.registry[work.kind]]) is None
+    assert next_due([kinds.registry[work.kind]]) is None
     api.set_mode(work.remote_name, "active", actor="ada")
     work.run()
     assert work.is_done()
@@ -133,13 +136,13 @@ def test_a_fault_of_this_machine_is_blamed_on_neither_the_row_nor_the_remote(wor
 def test_the_row_of_a_dead_worker_goes_again_when_its_lease_ends(work, clock, monkeypatch):
     work.server.default = 503
     with monkeypatch.context() as patch:
-        patch.setattr(executor._Lane, "record", lambda *args, **kwargs: None)
+        patch.setattr(Turns, "record", lambda *args, **kwargs: None)
         work.run()
     work.server.default, so_far = work.healthy, sent(work)
     assert (work.run(), sent(work), why(work)) == ({}, so_far, "In progress now.")
     clock.shift(A_WHILE)
     run_for(work, clock, 2, 10)
-    assert (work.is_done(), work.attempts()[0].error) == (True, executor.LOST)
+    assert (work.is_done(), work.attempts()[0].error) == (True, LOST)
 
 
 def test_a_late_answer_changes_nothing(work, clock, monkeypatch):

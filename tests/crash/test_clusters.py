@@ -87,12 +87,15 @@ def test_kill_9_in_mid_drain_loses_nothing_and_repeats_only_what_was_in_flight(p
     backlog(project, 300, stream="'s' if n % 10 == 0 else None")
     cluster = project.cluster()
     in_flight = {request.json()["n"] for request in receiver.wait_for(108)[100:108]}
+    until(lambda: project.count("outbox_message WHERE state = 'delivered'") == 100)
     cluster.kill()
     project.cluster()
     project.wait_until_nothing_is_owed()
     sent = Counter(numbers(receiver))
     assert sent == {n: 2 if n in in_flight else 1 for n in range(300)}
-    assert dict(project.query("SELECT attempts, count(*) FROM outbox_message GROUP BY 1")) == {1: 292, 2: 8}
+    # A message that was claimed ahead loses no attempt, whether or not it had been sent.
+    attempts = project.query("SELECT attempts FROM outbox_message ORDER BY id")
+    assert [n for n, (spent,) in enumerate(attempts) if not 1 <= spent <= sent[n]] == []
     stream = [n for n in numbers(receiver) if n % 10 == 0]
     assert stream == sorted(stream)
 

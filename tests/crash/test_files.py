@@ -29,7 +29,7 @@ import os
 from outbox.core.budget import Budget
 from outbox.files import kinds, outcomes
 cloud.write("last.txt", "the only copy")
-outcomes.record = lambda *arguments: os.kill(os.getpid(), 9)
+outcomes.finish = lambda *arguments: os.kill(os.getpid(), 9)
 kinds.drain(Budget(30))
 """
 

@@ -13,7 +13,7 @@ from outbox.documents.http import HttpTransport
 from outbox.documents.jobs import JOBS
 from outbox.documents.models import Document, Envelope
 from outbox.documents.transport import Receipt
-from outbox.engine import executor
+from outbox.engine.judging import LOST
 from outbox.models import Attempt
 from outbox.testing import Response
 from outbox.transport import signing
@@ -448,6 +448,6 @@ def test_a_visit_that_has_lost_its_lease_changes_nothing(document, paris, clock)
             paris.gate = api.Later()
             skip_to(clock, document)
             assert deliver() == {"attempted": 2, "sent": 2}
-            assert Attempt.objects.about(first).earliest("pk").error == executor.LOST
+            assert Attempt.objects.about(first).earliest("pk").error == LOST
             gate.opened.set()
     assert (late.result(), fresh(first).line, fresh(second).attempts) == ({}, "awaiting", 2)

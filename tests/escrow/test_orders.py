@@ -6,7 +6,7 @@ from escrow.fakes import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from escrow.models import BadRow, Feed, Order, Transfer
 from outbox.api import set_mode
 from outbox.core.jobs import registry
-from outbox.engine import executor
+from outbox.engine.judging import LOST, SUSPECT_ATTEMPTS
 from outbox.models import Message, Remote
 from outbox.site.demo import casino as demo
 from outbox.testing import Response, drain
@@ -203,12 +203,12 @@ def leave_undecided(casino):
 def test_an_order_that_keeps_killing_its_worker_is_set_aside(casino, runs, next_poll):
     casino.order(guid="killer")
     leave_undecided(casino)
-    for _ in range(executor.SUSPECT_ATTEMPTS):
+    for _ in range(SUSPECT_ATTEMPTS):
         with transaction.atomic():
             Order.objects.claim([Order.objects.get()], seconds=25)
     casino.order(guid="good")
     next_poll()
-    assert (runs, Order.objects.needing_attention().get().last_error) == (["good"], executor.LOST)
+    assert (runs, Order.objects.needing_attention().get().last_error) == (["good"], LOST)
 
 
 def test_an_order_that_is_withdrawn_while_it_waits_is_never_charged(casino, runs, next_poll):

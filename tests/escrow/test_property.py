@@ -12,7 +12,7 @@ from escrow.fakes import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from escrow.models import Account, Crossing, Entry, Order
 from outbox import api as outbox
 from outbox.core.leases import from_now
-from outbox.engine import executor
+from outbox.engine.turns import Turns
 from outbox.models import Message
 from outbox.testing import Response, drain
 from tests.support.helpers import shared_out
@@ -25,7 +25,7 @@ FLOOR = -20
 LOSSES = [{"crossing_polls", "order_polls"}, {"crossings", "orders"}, {"messages"}]
 
 
-def recording_all_but(lost, record=executor._Lane.record):
+def recording_all_but(lost, record=Turns.record):
     return lambda lane, *args, **options: None if lane.kind.name in lost else record(lane, *args, **options)
 
 
@@ -83,7 +83,7 @@ def test_what_the_remote_was_told_is_what_the_ledger_did(casino, any_wallet, set
     def crash():
         # The requests are made, and their answers are never recorded.
         with monkeypatch.context() as patch:
-            patch.setattr(executor._Lane, "record", recording_all_but(chance.choice(LOSSES)))
+            patch.setattr(Turns, "record", recording_all_but(chance.choice(LOSSES)))
             drain()
 
     moves = [

@@ -39,7 +39,7 @@ def test_theirs_stays_and_ours_takes_a_conflict_name(cloud, store, heard):
 def test_conflict_names_are_unique_within_a_second_and_fit(cloud, remote, time_machine):
     time_machine.move_to(1_800_000_000, tick=False)
     name = "é" * 125 + ".txt"
-    copies = [f"{'é' * 112} (sync-conflict {1_800_000_000 + n}).txt" for n in range(3)]
+    copies = [f"{'é' * 109} (sync-conflict {1_800_000_000 + n}).txt" for n in range(3)]
     remote.write(name, b"theirs")
     remote.write(copies[0], b"also theirs")
     # It has never seen theirs, so its second write does not replace that either.

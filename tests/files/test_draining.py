@@ -8,7 +8,7 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from outbox.core.budget import Budget
-from outbox.engine import executor
+from outbox.engine.due import next_due
 from outbox.files import api, cleanup, kinds, signals, testing
 from outbox.files.backends.base import Failed, Full, Offline
 from outbox.files.models import Node, PendingOp
@@ -46,10 +46,10 @@ def test_the_oldest_goes_first_and_a_child_waits_without_spending_attempts(cloud
     assert [call["operation"].path for call in done] == ["z", "x"]
     child = the_op(kind="create")
     assert (child.attempts, child.due_at, child.blocked_by) == (0, None, the_op(kind="mkdir"))
-    assert executor.next_due([kinds.Files()]) == the_op(kind="mkdir").due_at
+    assert next_due([kinds.Files()]) == the_op(kind="mkdir").due_at
     tap.stop_refusing()
     testing.drain()
-    assert (fresh(child).attempts, fresh(child).state, executor.next_due([kinds.Files()])) == (1, "done", None)
+    assert (fresh(child).attempts, fresh(child).state, next_due([kinds.Files()])) == (1, "done", None)
 
 
 def test_several_nodes_go_at_once_up_to_the_limit_across_workers(transactional_db, cloud, remote, tap, declare):

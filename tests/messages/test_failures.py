@@ -3,6 +3,7 @@ from django.db import transaction
 
 from outbox import api, signals
 from outbox.engine import executor
+from outbox.engine.judging import LOST
 from outbox.models import Attempt, Message
 from outbox.testing import Response
 from outbox.transport.signing import new_secret
@@ -135,7 +136,7 @@ def test_a_late_answer_changes_nothing_once_the_row_has_been_claimed_again(crm, 
     assert sorted(Attempt.objects.values_list("outcome", "error")) == [
         ("done", ""),
         ("refused", "HTTP 410"),
-        ("retry", executor.LOST),
+        ("retry", LOST),
     ]
 
 
@@ -150,7 +151,7 @@ def test_a_message_that_keeps_killing_its_worker_is_parked(crm, clock):
         die_after_claiming(message)
     clock.shift(26)
     assert api.flush() == {"parked": 1, "delivered": 1}
-    assert (fresh(message).state, fresh(message).last_error, numbers(crm)) == ("parked", executor.LOST, [1])
+    assert (fresh(message).state, fresh(message).last_error, numbers(crm)) == ("parked", LOST, [1])
 
 
 def test_a_claim_whose_lease_would_not_outlast_the_request_is_not_sent(crm, clock, declare):

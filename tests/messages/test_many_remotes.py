@@ -6,7 +6,7 @@ from django.test.utils import CaptureQueriesContext
 
 from outbox import api
 from outbox.core.budget import Budget
-from outbox.engine import executor
+from outbox.engine.due import next_due
 from outbox.messages.kinds import Messages, drain
 from outbox.models import Attempt, Message, Remote, Tally
 from outbox.testing import Receiver
@@ -73,7 +73,7 @@ def test_more_healthy_remotes_than_places_all_get_their_turns(crm, few_places):
 @pytest.mark.only_on("sqlite")
 def test_idle_remotes_cost_nothing(crm):
     def look():
-        return sqlite_steps(lambda: executor.next_due([Messages()]), per=10)
+        return sqlite_steps(lambda: next_due([Messages()]), per=10)
 
     emit()
     alone = look()

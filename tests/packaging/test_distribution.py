@@ -141,10 +141,10 @@ def test_what_is_imported_is_what_is_declared(wheel):
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.split(".")[0])
     providers = metadata.packages_distributions()
-    # botocore is a part of boto3, and the stubs are imported only by a type checker.
-    imported -= {*PACKAGES, *sys.stdlib_module_names, "botocore", "django_stubs_ext"}
+    # botocore is a part of boto3, the stubs are imported only by a type checker, and OpenTelemetry only if it is there.
+    imported -= {*PACKAGES, *sys.stdlib_module_names, "botocore", "django_stubs_ext", "opentelemetry"}
     used = {canonicalize_name(providers[top][0]) for top in imported}
-    declared = {canonicalize_name(each.name) for each in requirements(ours(wheel), ["postgres", "s3"])}
+    declared = {canonicalize_name(each.name) for each in requirements(ours(wheel), ["didcomm", "postgres", "s3"])}
     # These are imported on our behalf: for the schedules, by the database's engine, and as middleware.
     assert used | {"croniter", "psycopg", "whitenoise"} == declared
 

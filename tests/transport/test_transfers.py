@@ -6,8 +6,9 @@ import time
 
 import pytest
 
-from outbox.transport.client import NETWORK_ERRORS, Client, NotSent
+from outbox.transport.client import Client, NotSent
 from outbox.transport.endpoint import Endpoint
+from outbox.transport.network_errors import NETWORK_ERRORS
 from tests.support.processes import free_port
 from tests.transport.servers import trickles
 

@@ -9,7 +9,7 @@ from typing import IO
 
 from outbox.core.text import is_storable, one_line
 from outbox.files.backends.base import UPLOADS, Backend, BadSource, Failed, LocalFault, Offline, Ready, Throttled
-from outbox.transport.client import cause_of
+from outbox.transport.network_errors import cause_of
 from outbox.transport.reply import OUTAGE_STATUSES, SLOW_DOWN_STATUSES, Cause
 
 BLOCK_SIZE = 256 * 1024

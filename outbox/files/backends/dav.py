@@ -10,9 +10,10 @@ from outbox.files.backends.base import Failed, Full, Offline, Throttled, TooLarg
 from outbox.files.backends.common import TOO_LARGE, Source, error_class, is_in_doubt, local_or, may_clean_up, name_of
 from outbox.options import options
 from outbox.transport import urls
-from outbox.transport.client import NETWORK_ERRORS, NotSent, client_for
 from outbox.transport.client import REDIRECTS as REDIRECTS
+from outbox.transport.client import NotSent, client_for
 from outbox.transport.endpoint import Endpoint
+from outbox.transport.network_errors import NETWORK_ERRORS
 from outbox.transport.reply import MAX_EXCERPT_BYTES, retry_after
 
 XML = {"Content-Type": "application/xml; charset=utf-8"}

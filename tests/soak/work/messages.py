@@ -7,7 +7,7 @@ from itertools import pairwise
 from standardwebhooks import Webhook, WebhookVerificationError
 
 from outbox import api
-from outbox.engine.executor import LOST
+from outbox.engine.judging import LOST
 from outbox.models import Attempt, Message
 from outbox.transport.signing import new_secret
 from tests.soak.project import journal
