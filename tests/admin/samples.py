@@ -100,6 +100,8 @@ def documents_rows(fixture):
     deliver()
     with mock.patch.dict(hooks.registry, gate=lambda envelope: documents.Later()):
         paris.publish(waiting, b"undecided")
+    failing = documents.propose("paris", title="Failing")
+    type(failing).objects.filter(pk=failing.pk).update(last_error="HTTP 500")
 
 
 def webhooks_rows(fixture):

@@ -44,7 +44,10 @@ def test_status_and_health_fail_while_a_heartbeat_is_missing_or_stale(crm, clien
     assert health() == (200, {"ok": True})
     assert outbox("status").splitlines()[-1].split()[:5] == ["crm", "active", "0", "0", "1"]
     work = {each["name"]: each for each in json.loads(outbox("status", "--json"))["work"]}
-    assert (work.keys() >= {"messages", "crossings", "orders"}, work["messages"]["troubles"]) == (True, {"parked": 1})
+    assert (work.keys() >= {"messages", "crossings", "orders"}, work["messages"]["troubles"]) == (
+        True,
+        {"parked": 1, "unhandled": 0},
+    )
     assert "Parked messages: 1" in outbox("status")
     clock.shift(100)
     assert health()[0] == client.get("/outbox/health/").status_code == 503

@@ -30,7 +30,7 @@ APPS = {
         },
         {"/trust-tasks"},
     ),
-    "documents": (lambda: documents.propose("pete", title="Minutes"), {}, {"/v1/hello"}),
+    "documents": (lambda: documents.propose("pete", title="Minutes"), {}, {"/v1/hello", "/v1/compare"}),
 }
 
 

@@ -18,6 +18,8 @@ from escrow.api import credit
 from outbox.documents.api import propose
 from outbox.files.api import drive
 from outbox.models import AuditEntry
+from outbox.webhooks import api as webhooks
+from outbox.webhooks import catalogue
 from tests.commands.parsers import LEAVES, PARSERS, SUBCOMMANDS, flags, own_arguments
 from tests.support.helpers import command as run
 from tests.support.helpers import emit
@@ -76,7 +78,8 @@ def command_line(words, values=None, **changed):
 
 
 def test_all_of_the_commands_are_found():
-    assert {words.split()[0] for words in LEAVES} == {"up", "outbox", "escrow", "capabilities", "files", "documents"}
+    apps = {"outbox", "escrow", "capabilities", "files", "documents", "webhooks"}
+    assert {words.split()[0] for words in LEAVES} == {"up", *apps}
     assert {"outbox remote rotate", "files ls"} < SUBCOMMANDS.keys()
 
 
@@ -157,7 +160,11 @@ def test_each_name_that_is_unknown_is_refused_by_that_name(world):
     assert tried > 30
 
 
-def test_each_listing_prints_json_with_the_names_of_its_columns(world):
+def test_each_listing_prints_json_with_the_names_of_its_columns(world, settings, monkeypatch):
+    settings.OUTBOX = settings.OUTBOX | {"ENDPOINT_NETWORKS": ["127.0.0.1"]}
+    monkeypatch.setattr(catalogue, "registry", {})
+    webhooks.register_event("invoice.paid")
+    webhooks.add_endpoint("acme", world["url"], events=["*"], actor="ada")
     for words in SUBCOMMANDS:
         if "--json" in flags(LEAVES[words]) and words != "outbox status":
             first, *_ = json.loads(run(*command_line(words, world), "--json"))

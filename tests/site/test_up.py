@@ -60,6 +60,8 @@ def test_a_port_in_use_is_one_line(site):
 
 
 def test_a_command_before_the_first_start_says_what_to_do(site):
+    assert "There is no data folder" in site.manage("outbox", "status", check=False).stderr
+    (site.path / "waybill-data").mkdir(mode=0o700)
     said = site.manage("outbox", "status", check=False).stderr
     assert f"{site.path}/waybill-data/waybill.sqlite3' is new or out of date. Run `migrate` first" in said
 

@@ -44,7 +44,7 @@ class Command(Subcommands):
             parser.add_argument("endpoint", type=trimmed, metavar="ENDPOINT", help="its id, which starts with ep_")
             if run not in (change, secret):
                 arguments.add_reason(parser)
-        of_endpoint[change].add_argument("--url", help="where its events are sent")
+        of_endpoint[change].add_argument("--url", metavar="URL", help="where its events are sent")
         of_endpoint[change].add_argument("--events", help=_EVENTS)
         for parser in (of_tenant[add], of_endpoint[change]):
             parser.add_argument("--description", metavar="TEXT", help="what it is for")
