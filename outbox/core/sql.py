@@ -83,6 +83,11 @@ def locking(*, skip_locked: bool = False) -> str:
     return " FOR NO KEY UPDATE" + " SKIP LOCKED" * skip_locked
 
 
+def is_true(column: str) -> str:
+    """SQLite uses a partial index only for a condition that is spelled like its own, and Django has two spellings."""
+    return f"{column} AND {column} = 1" if connections[DEFAULT_DB_ALIAS].vendor == "sqlite" else column
+
+
 def advisory_lock(kind: str, number: int) -> None:
     """Take a lock that needs no row, until the open write transaction ends. SQLite needs none."""
     if connections[DEFAULT_DB_ALIAS].vendor == "postgresql":

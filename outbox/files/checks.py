@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from django.conf import settings
-from django.core.checks import CheckMessage, Error, Warning
+from django.core.checks import CheckMessage, Error, Tags, Warning, register
 from django.db import DEFAULT_DB_ALIAS, connection
 
 from outbox import options as outbox_options
@@ -32,6 +32,7 @@ def check_options(**kwargs: Any) -> list[CheckMessage]:
     return [Error(problem, id="outbox_files.E001") for problem in problems]
 
 
+@register(Tags.database)
 def check_staged_files(databases: Sequence[str] | None = None, **kwargs: Any) -> list[CheckMessage]:
     """Stop a `migrate` that would leave staged files in a folder that nothing names. Earlier versions recorded none."""
     if DEFAULT_DB_ALIAS not in (databases or ()) or options.read()[0].staging_dir:
@@ -59,4 +60,4 @@ def check_view(**kwargs: Any) -> list[CheckMessage]:
     return [Warning(text, hint=links.ADD_THE_VIEW, id="outbox_files.W001")]
 
 
-CHECKS = (check_options, check_staged_files, check_view)
+CHECKS = (check_options, check_view)

@@ -44,8 +44,8 @@ _DUE_TIMES = f"""SELECT remote_id,
     (SELECT min(due_at) FROM {PendingOp._meta.db_table} WHERE remote_id = root.remote_id AND due_at IS NOT NULL)
 FROM {Node._meta.db_table} root WHERE parent_id IS NULL"""
 _TO_UPDATE = f"""SELECT remote_id FROM {Node._meta.db_table} root WHERE parent_id IS NULL AND (
-    EXISTS (SELECT 1 FROM {Node._meta.db_table} WHERE remote_id = root.remote_id AND is_provisional)
-    OR EXISTS (SELECT 1 FROM {PendingOp._meta.db_table} WHERE remote_id = root.remote_id AND unblocks))"""
+    EXISTS (SELECT 1 FROM {Node._meta.db_table} WHERE remote_id = root.remote_id AND {{}})
+    OR EXISTS (SELECT 1 FROM {PendingOp._meta.db_table} WHERE remote_id = root.remote_id AND {{}}))"""
 # Only started operations are in flight. The comparison is in a CASE so that their own small index is used.
 _IN_FLIGHT = f"""SELECT count(CASE WHEN due_at > %s THEN lease END) FROM {PendingOp._meta.db_table}
 WHERE remote_id = %s AND started_at IS NOT NULL"""
@@ -89,7 +89,10 @@ class Files(Kind[PendingOp]):
 
     def due_times(self) -> dict[int, datetime]:
         due = {pk: due_at for pk, stored in sql.run(_DUE_TIMES) if (due_at := sql.moment(stored))}
-        return due | {pk: min(due.get(pk, now := clock.now()), now) for (pk,) in sql.run(_TO_UPDATE)}
+        return due | {
+            pk: min(due.get(pk, now := clock.now()), now)
+            for (pk,) in sql.run(_TO_UPDATE.format(sql.is_true("is_provisional"), sql.is_true("unblocks")))
+        }
 
     def room(self, turn: Turn) -> int:
         in_flight: int = sql.run(_IN_FLIGHT, [turn.now, turn.remote.pk])[0][0]

@@ -19,7 +19,10 @@ BATCH = 200
 
 def confirm_folders(remote_id: int) -> bool:
     """Confirm or merge provisional folders, from the top down. Returns whether there may be more that can be."""
-    if not sql.run(f"SELECT 1 FROM {Node._meta.db_table} WHERE remote_id = %s AND is_provisional LIMIT 1", [remote_id]):
+    is_provisional = sql.is_true("is_provisional")
+    if not sql.run(
+        f"SELECT 1 FROM {Node._meta.db_table} WHERE remote_id = %s AND {is_provisional} LIMIT 1", [remote_id]
+    ):
         return False
     seen: list[int] = []
     above = Q(remote_parent__is_provisional=False) | Q(remote_parent=None, parent__is_provisional=False)

@@ -129,7 +129,9 @@ def with_work(nodes: Sequence[Node]) -> set[int]:
 
 def unblock_waiting(remote_id: int) -> bool:
     """Unblock what waits for operations that have ended or changed. Returns whether there may be more of those."""
-    flagged = sql.take(PendingOp, "WHERE remote_id = %s AND unblocks LIMIT %s", [remote_id, bulk.BATCH])
+    flagged = sql.take(
+        PendingOp, f"WHERE remote_id = %s AND {sql.is_true('unblocks')} LIMIT %s", [remote_id, bulk.BATCH]
+    )
     if not flagged:
         return False
     # Operations that wait for a folder to be created must still wait after it has moved, and there may be many.

@@ -155,7 +155,10 @@ def enable_endpoint(
                 write(endpoint, **_fresh_start())
                 remotes.set_mode(remote, Remote.Mode.PAUSED, actor=actor, reason="To recover what it missed")
         count = recover(endpoint, recover_since, actor=actor, reason=reason)
-    with locked(endpoint) as remote:
+    with locked(endpoint, after_publishers=recover_since is not None) as remote:
+        if recover_since is not None:
+            # A request that was still in flight may have been refused since, and even have disabled it again.
+            count += messages.resend(missed(endpoint).filter(created_at__gte=recover_since), actor=actor, reason=reason)
         if remotes.set_mode(remote, Remote.Mode.ACTIVE, actor=actor, reason=reason):
             write(endpoint, **_fresh_start(), disabled_at=None, disabled_reason="")
     return count

@@ -11,7 +11,7 @@ import threading
 import pytest
 
 from tests.support.helpers import Gate, numbers
-from tests.support.processes import PATIENCE, is_running, until
+from tests.support.processes import PATIENCE, command_of, is_running, until
 
 pytestmark = pytest.mark.slow
 
@@ -56,7 +56,9 @@ checks.register(note)
     project.configure({"crm": {"URL": receiver.url}}, HURRIED + impatient)
     cluster = project.cluster()
     project.wait_until_beating()
-    for pid in (children := cluster.descendants()):
+    # From Python 3.14, multiprocessing starts a helper of its own, which nothing of ours depends on.
+    children = [pid for pid in cluster.descendants() if "resource_tracker" not in command_of(pid)]
+    for pid in children:
         os.kill(pid, signal.SIGSTOP)
     until(lambda: not any(map(is_running, children)))
     assert serves(project, receiver, 1)

@@ -11,10 +11,10 @@ from outbox.core.budget import Budget
 from outbox.core.leases import from_now
 from outbox.models import Alert, Attempt, AuditEntry, Message, Remote
 from outbox.monitoring import metrics, retention, status
-from outbox.webhooks import api, signals, upkeep
+from outbox.webhooks import actions, api, signals, upkeep
 from outbox.webhooks.models import Endpoint
 from outbox.webhooks.testing import drain
-from tests.support.helpers import command, fresh, race
+from tests.support.helpers import Gate, command, fresh, in_background, race
 from tests.webhooks.conftest import add, numbers, publish, states
 
 HOUR, DAY = 3600, 86_400
@@ -168,6 +168,25 @@ def test_a_410_disables_it_and_recovery_sends_what_it_missed_in_order(customer, 
     assert api.enable_endpoint(endpoint, actor="ada", recover_since=endpoint.created_at) == 3
     publish(4, stream="s"), drain()
     assert (numbers(customer), endpoint.state, endpoint.disabled_reason) == ([0, 1, 1, 2, 3, 4], "active", "")
+
+
+def test_recovery_includes_a_request_that_is_refused_while_it_runs(customer, monkeypatch):
+    endpoint, recover = customer.endpoint, actions.recover
+    customer.script(gate := Gate(410))
+    publish(0)
+    with in_background(outbox.flush) as flushed, gate:
+        customer.wait_for(1)
+        api.pause_endpoint(endpoint, actor="ada")
+
+        def recover_and_then_hear(*arguments, **options):
+            count = recover(*arguments, **options)
+            gate.opened.set(), flushed.result()
+            return count
+
+        monkeypatch.setattr(actions, "recover", recover_and_then_hear)
+        assert api.enable_endpoint(endpoint, actor="ada", recover_since=endpoint.created_at) == 1
+    drain()
+    assert (numbers(customer), states(endpoint)) == ([0, 0], ["delivered"])
 
 
 def test_recovery_starts_at_the_time_given_and_ends_at_retention(customer, clock):
