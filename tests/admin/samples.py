@@ -101,7 +101,7 @@ def documents_rows(fixture):
     with mock.patch.dict(hooks.registry, gate=lambda envelope: documents.Later()):
         paris.publish(waiting, b"undecided")
     failing = documents.propose("paris", title="Failing")
-    type(failing).objects.filter(pk=failing.pk).update(last_error="HTTP 500")
+    type(failing).objects.filter(pk=failing.pk).update(last_error="HTTP 500", due_at=from_now(86_400))
 
 
 def webhooks_rows(fixture):

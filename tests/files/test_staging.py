@@ -159,7 +159,7 @@ def test_migrate_records_the_folder_of_an_earlier_version_or_stops(transactional
     StagingFolder.objects.all().delete()
     original = settings.OUTBOX["STAGING_DIR"]
     use(STAGING_DIR=None)
-    (problem,) = checks.run_checks(tags=["outbox"], databases=["default"])
+    (problem,) = checks.run_checks(tags=["database"], databases=["default"])
     assert (problem.id, problem.is_serious()) == ("outbox_files.E002", True)
     testing.drain()
     assert "Set OUTBOX['STAGING_DIR'] to that folder" in the_op().last_error
@@ -167,6 +167,6 @@ def test_migrate_records_the_folder_of_an_earlier_version_or_stops(transactional
     use(STAGING_DIR=original)
     call_command("migrate", verbosity=0)
     use(STAGING_DIR=None)
-    assert checks.run_checks(tags=["outbox"], databases=["default"]) == []
+    assert checks.run_checks(tags=["database"], databases=["default"]) == []
     testing.drain()
     assert remote.tree() == {"a": b"old"}
