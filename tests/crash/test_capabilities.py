@@ -26,9 +26,11 @@ def test_a_send_that_outlives_its_killed_worker_and_a_later_disable_is_put_right
     registry.lag()
     doomed = project.spawn(f"""{PRELUDE}
 import os, time, time_machine
+from django.test.utils import setup_test_environment
 from outbox.engine import turns
 from outbox.testing import drain
 
+setup_test_environment()
 time_machine.travel(time.time() - 60).start()
 turns.Turns.record = lambda *args: os.kill(os.getpid(), 9)
 api.enable("git-trust", "0.1", actor="ada")

@@ -106,10 +106,12 @@ def test_a_restart_keeps_the_backoff(project, receiver):
     project.configure({"paris": remote}, 'INSTALLED_APPS += ["outbox.documents"]\nOUTBOX["NODE"] = "berlin"\n')
     process = """
         import time, time_machine
+        from django.test.utils import setup_test_environment
         from outbox.documents import api
         from outbox.documents.models import Document
         from outbox.testing import drain
 
+        setup_test_environment()
         document, waits = Document.objects.first() or api.propose("paris", title="Minutes"), []
         for seconds in {times}:
             with time_machine.travel(2e9 + seconds, tick=False):

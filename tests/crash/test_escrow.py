@@ -14,11 +14,15 @@ SETTINGS = 'INSTALLED_APPS += ["escrow"]\nESCROW = {"REMOTES": ["casino"]}\n'
 PRELUDE = """
 import os, time, time_machine
 from django.db.models.signals import post_save
+from django.test.utils import setup_test_environment
 from escrow import api, crossings, kinds, orders, signals
 from escrow.models import Entry
 from outbox.core.budget import Budget
 from outbox.messages.kinds import Messages
 from outbox.testing import drain
+
+# The process then judges leases by its own clock, which the tests move.
+setup_test_environment()
 
 def die(*args, **kwargs):
     os.kill(os.getpid(), 9)
@@ -53,7 +57,7 @@ CUTS = {
     "crossing after the commit": "signals.crossing_decided.connect(die)",
     "order after the commit": "signals.order_decided.connect(die)",
     "order after the verdict is sent": "kinds.orders.Orders.record_success = die",
-    "crossing after the verdict is sent": "Messages.apply = die",
+    "crossing after the verdict is sent": "Messages.apply_many = die",
 }
 
 

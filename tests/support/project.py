@@ -3,7 +3,7 @@
 import json
 import textwrap
 
-from tests.support.databases import copy_template, query
+from tests.support.databases import copy_postgres_template, copy_template, query
 from tests.support.processes import Folder, until
 
 SETTINGS = """
@@ -28,6 +28,8 @@ class Project(Folder):
     def configure(self, remotes, settings=""):
         if self.url.startswith("sqlite") and not (self.path / "db.sqlite3").exists():
             copy_template("project", self.path / "db.sqlite3", lambda folder: Project(folder).migrate({}))
+        elif not self.url.startswith("sqlite") and not self.count("pg_tables WHERE schemaname = 'public'"):
+            copy_postgres_template("project", self.url, lambda url: Project(self.path, url).migrate({}))
         self.migrate(remotes, settings)
 
     def migrate(self, remotes, settings=""):
