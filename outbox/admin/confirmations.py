@@ -38,11 +38,10 @@ def fingerprint(shown: object) -> str:
 
 
 def narrow(rows: QuerySet[Any], keys: list[Any]) -> QuerySet[Any]:
-    """The rows with these primary keys. Numbers go as one parameter, because a statement takes only so many."""
-    if not all(isinstance(key, int) for key in keys):
+    """The rows with these primary keys. Numbers are not bound one by one, because a statement takes only so many."""
+    if not keys or not all(type(key) is int for key in keys):
         return rows.filter(pk__in=keys)
-    select = {
-        "sqlite": "SELECT value FROM json_each(%s)",
-        "postgresql": "SELECT json_array_elements_text(%s::json)::bigint",
-    }[connection.vendor]
-    return rows.filter(pk__in=RawSQL(select, [json.dumps(keys)]))
+    if connection.vendor == "postgresql":
+        # As a subquery, they would be read again for each row while the statistics say that there are few rows.
+        return rows.filter(pk__in=RawSQL(", ".join(map(str, keys)), []))
+    return rows.filter(pk__in=RawSQL("SELECT value FROM json_each(%s)", [json.dumps(keys)]))
