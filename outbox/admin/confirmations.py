@@ -5,7 +5,7 @@ from typing import Any
 
 from django.core.exceptions import ValidationError
 from django.db import connection
-from django.db.models import QuerySet
+from django.db.models import F, QuerySet
 from django.db.models.expressions import RawSQL
 from django.http import HttpRequest
 from django.utils.crypto import salted_hmac
@@ -42,6 +42,6 @@ def narrow(rows: QuerySet[Any], keys: list[Any]) -> QuerySet[Any]:
     if not keys or not all(type(key) is int for key in keys):
         return rows.filter(pk__in=keys)
     if connection.vendor == "postgresql":
-        # As a subquery, they would be read again for each row while the statistics say that there are few rows.
-        return rows.filter(pk__in=RawSQL(", ".join(map(str, keys)), []))
+        # This form is hashed. A join or an index scan would go through all keys for each row if statistics are stale.
+        return rows.alias(confirmed_key=F("pk") + 0).filter(confirmed_key__in=RawSQL(", ".join(map(str, keys)), []))
     return rows.filter(pk__in=RawSQL("SELECT value FROM json_each(%s)", [json.dumps(keys)]))

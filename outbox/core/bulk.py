@@ -11,6 +11,7 @@ from django.db.models import Model, QuerySet
 from outbox.core.db import in_transaction
 
 T = TypeVar("T")
+Rows = TypeVar("Rows", bound=QuerySet[Any])
 
 # Rows in one transaction: a worker waits no longer than this takes.
 BATCH = 500
@@ -34,6 +35,16 @@ def batches(keys: Sequence[T]) -> Iterator[Sequence[T]]:
 def keys_of(given: Model | QuerySet[Any]) -> Any:
     """For `pk__in`, from a row or a queryset."""
     return [given.pk] if isinstance(given, Model) else given.values("pk")
+
+
+def filterable(every: Rows, given: Model | QuerySet[Any]) -> Rows:
+    """The given rows, as a queryset that can be filtered further.
+
+    A subquery is avoided where it can be, since PostgreSQL may run it again for each row while statistics are stale.
+    """
+    if isinstance(given, type(every)) and not (given.query.is_sliced or given.query.combinator):
+        return given.using(every.db).order_by()
+    return every.filter(pk__in=keys_of(given))
 
 
 def by_remote(rows: QuerySet[Any]) -> Iterator[tuple[int, Sequence[int]]]:

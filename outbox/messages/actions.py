@@ -181,7 +181,7 @@ def _act(
     **detail: str,
 ) -> int:
     changed = 0
-    for remote_pk, pks in bulk.by_remote(eligible(Message.objects.filter(pk__in=bulk.keys_of(messages)))):
+    for remote_pk, pks in bulk.by_remote(eligible(bulk.filterable(Message.objects.all(), messages))):
         with write_transaction():
             remote = lookup.lock(remote_pk)
             free = eligible(Message.objects.filter(pk__in=pks)).not_in_flight()
