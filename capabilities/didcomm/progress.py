@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -60,6 +61,7 @@ def reported(report: Mapping[str, Any], reply: Reply | None = None) -> Failed:
 class Progress:
     def __init__(self, timeout: float) -> None:
         self.timeout, self._started_at = timeout, clock.now()
+        self._started = time.monotonic()
         # The steps that have begun, each as a phrase such as "Logging in to the mediator". The last is the current one.
         self.steps: list[str] = []
         # Whether the request may have left for the registry.
@@ -68,7 +70,8 @@ class Progress:
 
     @property
     def elapsed(self) -> float:
-        return (clock.now() - self._started_at).total_seconds()
+        # Leases follow the first clock, so it may end the wait. The second goes on if the first is set back.
+        return max((clock.now() - self._started_at).total_seconds(), time.monotonic() - self._started)
 
     @property
     def remaining(self) -> float:
