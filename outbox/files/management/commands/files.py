@@ -70,7 +70,8 @@ def get(command: Subcommands, *, remote: str, path: str, destination: str, **opt
     row, target = get_remote(remote), local_path(destination)
     if not (node := Reader(row).find(names.split(path), fresh=True)):
         raise CommandError(f"There is no {path!r}.")
-    if destination.endswith("/") or (target.is_dir() and not node.is_folder):
+    # Unlike Path.is_dir before Python 3.14, this does not raise for a name that is too long.
+    if destination.endswith("/") or (os.path.isdir(target) and not node.is_folder):  # noqa: PTH112
         target /= node.name
     with _bar(None if node.is_folder else node.size) as bar:
         download = copying.Download(row, bar.update)
