@@ -43,5 +43,6 @@ def narrow(rows: QuerySet[Any], keys: list[Any]) -> QuerySet[Any]:
         return rows.filter(pk__in=keys)
     if connection.vendor == "postgresql":
         # This form is hashed. A join or an index scan would go through all keys for each row if statistics are stale.
-        return rows.alias(confirmed_key=F("pk") + 0).filter(confirmed_key__in=RawSQL(", ".join(map(str, keys)), []))
+        aliased: QuerySet[Any] = rows.alias(confirmed_key=F("pk") + 0)
+        return aliased.filter(confirmed_key__in=RawSQL(", ".join(map(str, keys)), []))
     return rows.filter(pk__in=RawSQL("SELECT value FROM json_each(%s)", [json.dumps(keys)]))
