@@ -28,6 +28,8 @@ E = TypeVar("E", bound="Entry")
 # An attempt's row, outcome and reply. The reply is None if no request is known to have been made.
 Logged = tuple[models.Model, Outcome, Reply | None]
 FAILED = ~models.Q(outcome="done")
+# The first line of a logged reply that staff may read and the customer may not.
+PRIVATE_REPLY = "[Hidden from the customer, because it may have come from a private address]\n"
 
 
 class EntryQuerySet(models.QuerySet[E]):
@@ -99,7 +101,7 @@ class Attempt(Entry):
                 "error": outcome.error,
                 "url": reply.url if reply else "",
                 "status": reply and reply.status,
-                "reply": reply.excerpt if reply else "",
+                "reply": _excerpt(remote, reply) if reply else "",
                 "duration_ms": reply and round(reply.seconds * 1000),
             }
             for remote, entries in tries.items()
@@ -108,6 +110,11 @@ class Attempt(Entry):
         if rows:
             sql.insert(cls, {"at": at, "correlation_id": correlation_id.get()}, rows)
             Tally.add(rows, at, customers={remote.pk for remote in tries if remote.is_customers})
+
+
+def _excerpt(remote: Remote, reply: Reply) -> str:
+    is_private = reply.excerpt and remote.is_customers and not reply.is_public
+    return PRIVATE_REPLY + reply.excerpt if is_private else reply.excerpt
 
 
 def name_of(actor: object, error: type[InvalidArgument] = InvalidArgument) -> str:

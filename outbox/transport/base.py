@@ -46,6 +46,7 @@ class Received:
     body: bytes = b""
     problem: str = ""
     cause: Cause | None = None
+    is_public: bool = False
 
 
 class BaseClient:
@@ -147,6 +148,7 @@ class BaseClient:
             problem=received.problem
             or (f"The reply is longer than {request.most_read:,} bytes" if len(body) > request.most_read else ""),
             cause=received.cause,
+            is_public=received.is_public,
         )
 
     def _json_headers(self, webhook_id: str, body: bytes) -> dict[str, str]:

@@ -200,7 +200,9 @@ class _Transfer:
             return pycurl.SOCKET_BAD
 
     def check(self, address: str) -> int:
-        if is_allowed(address, self.client.endpoint.guard or ()):
+        # The last call is for the connection that carries the request.
+        self.received.is_public = is_allowed(address)
+        if self.received.is_public or is_allowed(address, self.client.endpoint.guard or ()):
             self.refusal = None
             return pycurl.PREREQFUNC_OK
         self.refusal = BlockedAddress(address)

@@ -80,6 +80,8 @@ class Reply:
     problem: str = ""
     # Set where the problem is a network error.
     cause: Cause | None = None
+    # Whether the guard saw that it came from a public address. Through a proxy, it cannot.
+    is_public: bool = False
 
     @property
     def ok(self) -> bool:

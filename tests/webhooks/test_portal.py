@@ -8,6 +8,7 @@ from django.urls import reverse
 from outbox.api import InvalidArgument
 from outbox.models import Attempt, AuditEntry, Message, Remote
 from outbox.testing import Response
+from outbox.transport import curl
 from outbox.webhooks import api, urls
 from outbox.webhooks.models import Endpoint
 from outbox.webhooks.portal.access import ACTIONS_PER_MINUTE
@@ -106,24 +107,31 @@ def test_actions_are_limited_for_each_tenant_whatever_the_link(client, customer,
     assert client.post(address("add"), answers(customer)).status_code == 303
 
 
-def test_a_reply_is_shown_only_if_it_must_have_come_from_a_public_address(client, customer, settings, monkeypatch):
-    def is_shown():
-        shown = page(client, address("delivery", customer.endpoint.public_id, Message.objects.get().webhook_id))
-        assert MARKUP not in shown
+def test_a_reply_is_shown_only_if_it_came_from_a_public_address(client, customer, settings, monkeypatch):
+    def send():
+        event = publish()
+        drain()
+        return event.deliveries.get()
+
+    def is_shown(message):
+        shown = page(client, address("delivery", customer.endpoint.public_id, message.webhook_id))
+        assert (MARKUP in shown, Attempt.objects.about(message).get().reply.endswith(MARKUP)) == (False, True)
         return html.escape(MARKUP) in shown
 
     customer.default = Response(body=MARKUP.encode())
-    publish(), drain()
-    allowing, settings.OUTBOX = settings.OUTBOX, {}
-    assert not is_shown()
+    private = send()
+    with monkeypatch.context() as patch:
+        for name in ("no_proxy", "NO_PROXY"):
+            patch.delenv(name, raising=False)
+        # The receiver stands in for a public address, and then for a proxy too.
+        patch.setattr(curl, "is_allowed", lambda address, networks=(): address == "127.0.0.1")
+        public = send()
+        patch.setenv("http_proxy", customer.url)
+        proxied = send()
+    settings.OUTBOX = {}
     # Only the log is changed: nothing is sent there.
     Attempt.objects.update(url="https://customer.example/…")
-    assert is_shown()
-    monkeypatch.setenv("HTTPS_PROXY", customer.url)
-    assert not is_shown()
-    monkeypatch.delenv("HTTPS_PROXY")
-    settings.OUTBOX = allowing
-    assert not is_shown()
+    assert [*map(is_shown, (private, public, proxied))] == [False, True, False]
 
 
 def test_a_customer_is_told_the_cause_and_nothing_of_our_settings(client, customer, settings, clock):

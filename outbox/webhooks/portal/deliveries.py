@@ -13,6 +13,7 @@ from django.utils.translation import gettext as _
 from outbox.core import clock
 from outbox.errors import UnusableRemote
 from outbox.models import Attempt, Message
+from outbox.models.logs import PRIVATE_REPLY
 from outbox.webhooks import actions
 from outbox.webhooks.models import Endpoint, Event
 from outbox.webhooks.portal import wording
@@ -122,7 +123,7 @@ def _why_waiting(endpoint: Endpoint, message: Message) -> str:
 
 
 def _attempt(attempt: Attempt) -> dict[str, Any]:
-    is_hidden = bool(attempt.reply) and not wording.may_show_reply(attempt)
+    is_hidden = attempt.reply.startswith(PRIVATE_REPLY)
     return {
         "at": attempt.at,
         "is_success": attempt.outcome == Attempt.Result.DONE,

@@ -1,14 +1,10 @@
 """What the portal tells a customer. An error's own text is never shown: it may name our settings or addresses."""
 
 import re
-from urllib.parse import urlsplit
-from urllib.request import getproxies_environment
 
 from django.utils.translation import gettext as _
 
-from outbox.models import Attempt, Message
-from outbox.options import options
-from outbox.transport import guard
+from outbox.models import Message
 from outbox.webhooks.errors import InvalidEndpoint
 from outbox.webhooks.models import Endpoint
 from outbox.webhooks.publishing import MISSED
@@ -58,18 +54,6 @@ def failure(error: str) -> str:
     )
     found = (text for pattern, text in causes if re.search(pattern, error, re.IGNORECASE))
     return next(found, _("The request failed")) if error else ""
-
-
-def may_show_reply(attempt: Attempt) -> bool:
-    """Whether the reply is sure to have come from a public address.
-
-    The guard ensures that, unless it has been told to allow private networks, or a proxy makes the connection.
-    """
-    parts = urlsplit(attempt.url)
-    if getproxies_environment().keys() & {parts.scheme, "all"}:
-        return False
-    address = guard.literal_address(parts.hostname or "")
-    return guard.is_allowed(address) if address else not options().endpoint_networks
 
 
 def endpoint_badge(endpoint: Endpoint) -> Badge:
