@@ -37,9 +37,15 @@ def publish_changes(
 
     def send(verb: str, instance: Model, using: str) -> None:
         # Read the row, because the instance may hold an F() expression, or changes that were not saved.
-        lookups = [*fields, *([] if callable(tenant) else [tenant])]
-        for row in model._base_manager.using(using).filter(pk=instance.pk).values(*lookups):
-            if (owner := tenant(instance) if callable(tenant) else row[tenant]) not in {None, ""}:
+        rows = model._base_manager.using(using).filter(pk=instance.pk)
+        by_tenant: dict[Any, Any]
+        if callable(tenant):
+            stored = type(instance)._base_manager.using(using).filter(pk=instance.pk).first()
+            by_tenant = {tenant(stored): row for row in rows.values(*fields)} if stored else {}
+        else:
+            by_tenant = {row[tenant]: row for row in rows.values(*fields, tenant)}
+        for owner, row in by_tenant.items():
+            if owner not in {None, ""}:
                 data = {field: row[field] for field in fields}
                 publish(owner, f"{name}.{verb}", data, stream=f"{name}:{instance.pk}"[:255])
 

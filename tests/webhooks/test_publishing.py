@@ -141,9 +141,14 @@ def test_a_recovery_waits_for_a_publish_that_found_the_endpoint_disabled(custome
         assert enabling.result(30) == 1
 
 
-def test_a_models_changes_are_published_with_only_the_named_fields(events, request):
+@pytest.fixture
+def disconnecting():
+    yield
     for signal in (post_save, pre_delete):
-        request.addfinalizer(lambda signal=signal: signal.disconnect(sender=Member, dispatch_uid="webhooks member"))
+        signal.disconnect(sender=Member, dispatch_uid="webhooks member")
+
+
+def test_a_models_changes_are_published_with_only_the_named_fields(events, disconnecting):
     for _ in range(2):
         api.publish_changes(Member, "member", tenant="email", fields=["id", "is_staff"])
     member = Member.objects.create(email="a@example.com", password="secret")
@@ -156,6 +161,23 @@ def test_a_models_changes_are_published_with_only_the_named_fields(events, reque
         ("a@example.com", f"member.{verb}", {"id": pk, "is_staff": is_staff}, f"member:{pk}")
         for verb, is_staff in (("created", True), ("updated", False), ("deleted", False))
     ]
+
+
+def test_a_stale_instance_does_not_send_its_row_to_the_tenant_that_it_used_to_have(events, disconnecting):
+    member = Member.objects.create(email="old@example.com")
+    api.publish_changes(Member, "member", tenant=lambda row: row.email, fields=["email", "is_staff"])
+    Member.objects.update(email="new@example.com")
+    member.save(update_fields=["is_staff"])
+    member.delete()
+    assert [(each.tenant, each.data["email"]) for each in testing.published()] == [("new@example.com",) * 2] * 2
+
+
+def test_a_lookup_that_finds_one_tenant_twice_publishes_once(events, disconnecting):
+    member = Member.objects.create(email="a@example.com")
+    member.groups.create(name="One"), member.groups.create(name="Two")
+    api.publish_changes(Member, "member", tenant="groups__user__email", fields=["id"])
+    member.save()
+    testing.assert_published("a@example.com", "member.updated")
 
 
 def test_the_test_helpers_say_what_was_published(events, settings):
