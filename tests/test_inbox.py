@@ -32,6 +32,10 @@ def by_token(request, body, secrets):
     return json.loads(body)["id"] if request.headers.get("X-Shared") in secrets else None
 
 
+def by_headers(request, body, secrets):
+    return request.headers["X-Id"] if request.headers.get("X-Shared") in secrets else None
+
+
 def signed(scheme, body=BODY, *, secret=SECRET, event_id="evt_1"):
     now = ours.now()
     stamp = str(int(now.timestamp()))
@@ -121,6 +125,12 @@ def test_a_scheme_of_ones_own_gives_the_id_and_its_secret_is_not_stored(source):
     assert SECRET not in str(list(Message.objects.values("headers")))
     with pytest.raises(TypeError, match="must return the event's id"):
         post({"X-Shared": SECRET}, '{"id": true}')
+
+
+def test_a_chunked_body_that_django_cannot_read_is_not_stored_as_empty(source):
+    source(f"{__name__}.by_headers")
+    assert post({"X-Shared": SECRET, "X-Id": "1", "Transfer-Encoding": "chunked"}, CONTENT_LENGTH="") == 411
+    assert not Message.objects.exists()
 
 
 def test_the_handler_is_retried_and_its_writes_commit_once(source, clock):

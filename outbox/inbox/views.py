@@ -59,6 +59,9 @@ def _read(request: HttpRequest) -> bytes:
         raise Refusal(413, f"A request may have up to {limit:,} bytes.")
     if len(body) < length:
         raise Refusal(400, "The body was cut short.")
+    if not body and "Transfer-Encoding" in request.headers:
+        # Under WSGI, Django reads a body that has no length as empty.
+        raise Refusal(411, "Send the request with a Content-Length.")
     return body
 
 
