@@ -15,7 +15,7 @@ from tests.support.processes import ROOT, clean_environment
 
 
 @pytest.mark.slow
-@pytest.mark.soak
+@pytest.mark.always
 def test_a_short_soak_finds_no_violation(server, request):
     command = [sys.executable, "-m", "tests.soak", "--database", request.config.option.database]
     options = {"cwd": ROOT, "env": clean_environment(), "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}

@@ -30,7 +30,7 @@ from outbox.files.models import Conflict, PendingOp
 from outbox.models import Message, Remote
 from tests.documents.support import Stranger
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.always]
 
 ADA, BOB = "@ada:example.org", "@bob:example.org"
 AUTHORIZATIONS = {
