@@ -166,7 +166,10 @@ def disable_if_gone(message: Message, **kwargs: Any) -> None:
 def _disable_gone(remote: int) -> bool:
     for endpoint in Endpoint.objects.filter(remote=remote).exclude(remote__mode=Remote.Mode.OFF):
         with suppress(InvalidEndpoint), locked(endpoint):
-            refused = endpoint.deliveries.needing_attention().filter(last_error=GONE, tried_at__gt=endpoint.judged_from)
+            refused = endpoint.deliveries.needing_attention().filter(last_error=GONE)
+            # If that time is still to come, the clock has been set back, and a new 410 would look like an old one.
+            if endpoint.judged_from <= clock.now():
+                refused = refused.filter(tried_at__gt=endpoint.judged_from)
             return refused.exists() and _disable(endpoint, Endpoint.Reason.GONE)
     return False
 

@@ -170,6 +170,13 @@ def test_a_410_disables_it_and_recovery_sends_what_it_missed_in_order(customer, 
     assert (numbers(customer), endpoint.state, endpoint.disabled_reason) == ([0, 1, 1, 2, 3, 4], "active", "")
 
 
+def test_a_410_disables_it_also_after_the_clock_is_set_back(customer, clock):
+    customer.default = 410
+    clock.shift(-3600)
+    publish(0), drain()
+    assert fresh(customer.endpoint).state == "disabled"
+
+
 def test_recovery_includes_a_request_that_is_refused_while_it_runs(customer, monkeypatch):
     endpoint, recover = customer.endpoint, actions.recover
     customer.script(gate := Gate(410))

@@ -3,6 +3,8 @@
 import itertools
 import threading
 from collections import defaultdict
+from contextlib import suppress
+from datetime import timedelta
 
 from django.conf import settings
 from standardwebhooks import Webhook, WebhookVerificationError
@@ -56,7 +58,9 @@ class Webhooks(Work):
     def between(self, rng, *, quiet):
         with self.enabling:
             for endpoint in api.endpoints_of(TENANT).exclude(remote__mode="active"):
-                api.enable_endpoint(endpoint, actor="soak", recover_since=endpoint.created_at)
+                # The clock may have been set back since the endpoint was made.
+                with suppress(api.InvalidEndpoint):
+                    api.enable_endpoint(endpoint, actor="soak", recover_since=endpoint.created_at - timedelta(days=30))
 
     def owed(self):
         return [Message.objects.filter(remote__source="customer").exclude(state="delivered")]
