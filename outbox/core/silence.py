@@ -14,8 +14,7 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
-from django.db import DEFAULT_DB_ALIAS
-from django.db.backends.signals import connection_created
+from django.db import DEFAULT_DB_ALIAS, connections
 
 from outbox.core import log
 
@@ -75,13 +74,19 @@ _lock = threading.Lock()
 
 def watch_connections() -> None:
     """Watch each new connection to the default database. Call `break_silent` every few seconds."""
-    connection_created.connect(_watch)
+    if connections[DEFAULT_DB_ALIAS].vendor != "postgresql":
+        return
+    backend: Any = type(connections[DEFAULT_DB_ALIAS])
+    initialise = backend.init_connection_state
 
+    def watch_and_initialise(database: Any) -> None:
+        # Another alias may stand for several replicas, and the one that is asked would not know another's slow query.
+        if database.alias == DEFAULT_DB_ALIAS:
+            _Watched(database)
+        initialise(database)
 
-def _watch(connection: Any, **kwargs: Any) -> None:
-    # Another alias may stand for several replicas, and the one that is asked would not know another's slow query.
-    if connection.vendor == "postgresql" and connection.alias == DEFAULT_DB_ALIAS:
-        _Watched(connection)
+    # The signal `connection_created` comes too late: by then Django has waited for a query that sets the time zone.
+    backend.init_connection_state = watch_and_initialise
 
 
 def break_silent() -> None:

@@ -87,10 +87,19 @@ class Relay(socketserver.ThreadingTCPServer):
     """A proxy to PostgreSQL. After `fail_over`, the connections that were open pass nothing, and stay open."""
 
     daemon_threads = True
+    # It fails over by itself whenever it is sent these bytes.
+    failing_at = None
 
     def __init__(self, port):
         super().__init__(("127.0.0.1", 0), None)
         self.upstream, self.generation, self.over = port, 0, threading.Event()
+        self.setting = f"DATABASES['default']['PORT'] = {self.server_address[1]}\n"
+        threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
+
+    def server_close(self):
+        self.over.set()
+        self.shutdown()
+        super().server_close()
 
     def fail_over(self):
         self.generation += 1
@@ -104,17 +113,15 @@ class Relay(socketserver.ThreadingTCPServer):
                     self.over.wait()
                 if not (data := ready.recv(65536)) or self.over.is_set():
                     return
+                if self.failing_at and self.failing_at in data:
+                    self.fail_over()
                 (server if ready is client else client).sendall(data)
 
 
 @pytest.mark.only_on("postgres")
 def test_after_a_silent_failover_it_records_what_was_in_flight_and_goes_on(project, server, receiver):
-    with Relay(server.port) as relay, contextlib.ExitStack() as cleanup:
-        threading.Thread(target=relay.serve_forever, args=[0.05], daemon=True).start()
-        cleanup.callback(relay.shutdown)
-        cleanup.callback(relay.over.set)
-        port = f"DATABASES['default']['PORT'] = {relay.server_address[1]}\n"
-        project.configure({"crm": {"URL": receiver.url, "TIMEOUT": 100}}, HURRIED + port)
+    with Relay(server.port) as relay:
+        project.configure({"crm": {"URL": receiver.url, "TIMEOUT": 100}}, HURRIED + relay.setting)
         receiver.default = gate = Gate()
         with gate:
             project.run("emit('crm', '/', {'n': 1})")
@@ -124,3 +131,30 @@ def test_after_a_silent_failover_it_records_what_was_in_flight_and_goes_on(proje
         assert serves(project, receiver, 2)
         project.wait_until_nothing_is_owed()
         assert (numbers(receiver), "no longer answers" in cluster.output, cluster.stop()) == ([1, 2], True, 0)
+
+
+@pytest.mark.only_on("postgres")
+def test_a_connection_that_goes_silent_while_django_sets_it_up_is_broken_too(project, server):
+    code = """
+import threading, time
+from django.db import OperationalError, connection
+from outbox.core import silence
+
+def watch():
+    while True:
+        time.sleep(0.1)
+        silence.break_silent()
+
+silence.SUSPECT_AFTER = 1
+connection.close()
+silence.watch_connections()
+threading.Thread(target=watch, daemon=True).start()
+try:
+    connection.ensure_connection()
+except OperationalError:
+    print(json.dumps("broken"))
+"""
+    with Relay(server.port) as relay:
+        project.configure({}, f"{relay.setting}DATABASES['default']['TIME_ZONE'] = 'Asia/Tokyo'\n")
+        relay.failing_at = b"Asia/Tokyo"
+        assert project.run(code) == "broken"

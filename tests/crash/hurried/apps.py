@@ -12,6 +12,7 @@ class HurriedConfig(AppConfig):
         from outbox.engine import listener, runs
 
         runs.RESIDENT_BUDGET = listener.PING_EVERY = silence.SUSPECT_AFTER = 1
+        silence.SUSPECT_BEHIND_POOLER = processes.CONNECT_TIMEOUT = 4
         processes.PULSE = 0.2
         # As some apps do, so that there is a connection, or a pool, which could cross the fork.
         connection.ensure_connection()
