@@ -15,7 +15,7 @@ from outbox.core.leases import Changes, write
 from outbox.engine.cluster import wake
 from outbox.messages import actions as message_actions
 from outbox.models import AuditEntry, Message
-from outbox.models.logs import audit
+from outbox.models.logs import audit, audit_together
 
 ABANDONED = "abandoned its verdict"
 
@@ -99,6 +99,7 @@ def _batches(chosen: Model | QuerySet[Any]) -> Iterator[Any]:
         yield chosen.model._default_manager.filter(pk__in=pks)
 
 
+@audit_together()
 def retry_verdicts(crossings: Crossing | QuerySet[Crossing], *, actor: object, reason: str = "") -> int:
     """Make verdicts that the remote has not heard due now. Returns how many."""
     verdicts = (Message.objects.filter(pk__in=rows.values("message")) for rows in _batches(crossings))
@@ -120,17 +121,18 @@ def abandon_verdict(crossing: Crossing, *, actor: object, reason: str) -> bool:
 def dismiss(rows: Crossing | BadRow | QuerySet[Any], *, actor: object, reason: str = "") -> int:
     """Mark crossings' flags, or bad rows, as seen. Returns how many."""
     flags = {rows.pk: rows.flag} if isinstance(rows, Crossing) else {}
-    return dismiss_shown(rows, flags=flags, actor=actor, reason=reason)
+    return dismiss_shown(rows, shown=flags, actor=actor, reason=reason)
 
 
-def dismiss_shown(rows: Model | QuerySet[Any], *, flags: Mapping[int, str], actor: object, reason: str) -> int:
-    """Like `dismiss`, but leaves a crossing whose flag is no longer the one that `flags` has for it."""
+@audit_together()
+def dismiss_shown(rows: Model | QuerySet[Any], *, shown: Mapping[int, str], actor: object, reason: str) -> int:
+    """Like `dismiss`, but leaves a crossing whose flag is no longer the one that `shown` has for it."""
     count = 0
     for batch in _batches(rows):
         text_field, seen = ("flag", {"flag": ""}) if batch.model is Crossing else ("problem", {"dismissed": True})
         with write_transaction():
             unseen = batch.exclude(**seen).order_by("pk").select_for_update(no_key=True)
-            locked = [row for row in unseen if row.pk not in flags or row.flag == flags[row.pk]]
+            locked = [row for row in unseen if row.pk not in shown or row.flag == shown[row.pk]]
             count += batch.filter(pk__in=[row.pk for row in locked]).update(**seen)
             audit(
                 ((row, {"said": getattr(row, text_field)}) for row in locked), "dismissed", actor=actor, reason=reason
@@ -138,6 +140,7 @@ def dismiss_shown(rows: Model | QuerySet[Any], *, flags: Mapping[int, str], acto
     return count
 
 
+@audit_together()
 def retry_orders(orders: Order | QuerySet[Order], *, actor: object, reason: str = "") -> int:
     """End orders' backoffs, and poll now. Returns how many. A handler runs again only for one that is still offered."""
     count = 0

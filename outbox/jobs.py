@@ -2,6 +2,7 @@
 
 from outbox.core.budget import Budget
 from outbox.core.jobs import Counts, Job
+from outbox.engine import bulk_actions
 from outbox.engine.executor import close_orphaned_breakers, job_for
 from outbox.messages import expiry
 from outbox.messages import kinds as messages
@@ -23,6 +24,7 @@ JOBS = (
     job_for(DRAIN, [messages.Messages()], run=messages.drain, is_resident=True),
     Job(name=messages.ASSIST, run=messages.assist, every=30, next_due=messages.next_assist_due),
     job_for(snapshots.PUSH, [snapshots.Snapshots()], every=30, run=snapshots.push_due, owed=None),
+    Job(name=bulk_actions.JOB, run=bulk_actions.run, every=60, next_due=bulk_actions.next_due, housekeeping=True),
     Job(name=watcher.WATCH, run=_watch, every=15, housekeeping=True),
     Job(
         name=retention.PRUNE, run=retention.prune, every=3600, budget=10, next_due=retention.next_due, housekeeping=True

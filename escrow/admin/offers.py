@@ -1,15 +1,13 @@
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext as _
-from django.utils.translation import gettext_lazy
+from django.utils.translation import gettext_lazy, ngettext_lazy
 
 from escrow import actions, api
-from escrow.admin.review import Counted, Reviewed, why_in_review
+from escrow.admin.review import Reviewed, why_in_review
 from escrow.crossings import Terms
 from escrow.kinds.polls import CrossingPolls, OrderPolls
 from escrow.models import Account, BadRow, Crossing, Entry, Feed, Order, Transfer
@@ -65,25 +63,7 @@ class AccountFilter(admin.SimpleListFilter):
         return queryset.filter(pk__in=Crossing.objects.filter(account_name=self.value()).values("pk"))
 
 
-class _BulkActions(Counted):
-    def confirm_change(
-        self,
-        request: HttpRequest,
-        rows: QuerySet[Any],
-        change: Callable[..., int],
-        question: str,
-        effect: str,
-        shown: object = None,
-    ) -> HttpResponse:
-        """`question` has a place for the number of rows, and `change` returns how many it changed."""
-
-        def act(reason: str) -> str:
-            return self.changed(change(rows, actor=request.user, reason=reason))
-
-        return self.confirmed(request, rows, act, question=self.question(question), effect=effect, shown=shown)
-
-
-class _OfferedAdmin(WholeValueSearch, Reviewed, _BulkActions):
+class _OfferedAdmin(WholeValueSearch, Reviewed):
     list_filter = [AttentionFilter, "state", "remote", "offered_at"]
     search_fields = ["guid", "correlation_id"]
     ordering = ["-offered_at", "-pk"]
@@ -192,16 +172,29 @@ class CrossingAdmin(_OfferedAdmin):
         effect = " ".join(
             [*said[:_FLAGS_SHOWN], *more, _("One that is offered on other terms again is flagged again.")]
         )
-        change = partial(actions.dismiss_shown, flags=flags)
         return self.confirm_change(
-            request, rows.exclude(flag=""), change, _("Dismiss the flag of %s?"), effect, shown=flags
+            request,
+            rows.exclude(flag=""),
+            actions.dismiss_shown,
+            question=ngettext_lazy("Dismiss the flag of %s crossing?", "Dismiss the flags of %s crossings?"),
+            effect=effect,
+            done=ngettext_lazy("%s flag was dismissed.", "%s flags were dismissed."),
+            shown=flags,
         )
 
     @admin.action(description=gettext_lazy("Send the verdict now"), permissions=["review"])
     def retry(self, request: HttpRequest, rows: QuerySet[Crossing]) -> HttpResponse:
         unheard = rows.filter(message__in=Message.objects.retryable().not_in_flight())
         effect = _("No money moves. A parked verdict gets all of its attempts again.")
-        return self.confirm_change(request, unheard, api.retry_verdicts, _("Send the verdict of %s now?"), effect)
+        return self.confirm_change(
+            request,
+            unheard,
+            actions.retry_verdicts,
+            question=ngettext_lazy("Send the verdict of %s crossing now?", "Send the verdicts of %s crossings now?"),
+            effect=effect,
+            done=ngettext_lazy("%s verdict is due now.", "%s verdicts are due now."),
+            audited="message",
+        )
 
     @admin.action(description=gettext_lazy("Abandon the verdict"), permissions=["review"])
     def abandon(self, request: HttpRequest, rows: QuerySet[Crossing]) -> HttpResponse | None:
@@ -268,7 +261,14 @@ class OrderAdmin(_OfferedAdmin):
     @admin.action(description=gettext_lazy("Retry now"), permissions=["retry"])
     def retry(self, request: HttpRequest, rows: Any) -> HttpResponse:
         effect = _("A handler runs again only if the remote still offers the order. A verdict is sent again.")
-        return self.confirm_change(request, rows.retryable(), api.retry_orders, _("Retry %s?"), effect)
+        return self.confirm_change(
+            request,
+            rows.retryable(),
+            actions.retry_orders,
+            question=ngettext_lazy("Retry %s order?", "Retry %s orders?"),
+            effect=effect,
+            done=ngettext_lazy("%s order is due now.", "%s orders are due now."),
+        )
 
 
 class FeedAdmin(Page):
@@ -299,7 +299,7 @@ class FeedAdmin(Page):
         return badge("good", _("Answering"))
 
 
-class BadRowAdmin(_BulkActions):
+class BadRowAdmin(Page):
     list_display = ["problem", "feed", "seen", "dismissed"]
     list_filter = ["dismissed", "feed__remote", "seen_at"]
     list_select_related = ["feed__remote"]
@@ -308,6 +308,7 @@ class BadRowAdmin(_BulkActions):
     empty_text = gettext_lazy("Every row that was offered could be read.")
     csv_payload_fields = ["text"]
     seen = time_column("seen_at", gettext_lazy("first seen"))
+    has_review_permission = permission("review_crossing")
 
     def row_context(self, request: HttpRequest, row: BadRow) -> dict[str, Any]:
         if row.dismissed:
@@ -320,4 +321,11 @@ class BadRowAdmin(_BulkActions):
     @admin.action(description=gettext_lazy("Dismiss"), permissions=["review"])
     def dismiss(self, request: HttpRequest, rows: QuerySet[BadRow]) -> HttpResponse:
         effect = _("The same row is not shown again.")
-        return self.confirm_change(request, rows.filter(dismissed=False), api.dismiss, _("Dismiss %s?"), effect)
+        return self.confirm_change(
+            request,
+            rows.filter(dismissed=False),
+            actions.dismiss,
+            question=ngettext_lazy("Dismiss %s bad row?", "Dismiss %s bad rows?"),
+            effect=effect,
+            done=ngettext_lazy("%s bad row was dismissed.", "%s bad rows were dismissed."),
+        )

@@ -9,7 +9,7 @@ from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.utils.html import format_html, format_html_join
 from django.utils.translation import gettext as _
-from django.utils.translation import gettext_lazy, ngettext
+from django.utils.translation import gettext_lazy
 
 from escrow import actions, api
 from escrow.crossings import Terms, exceeds_exposure, exposure, same_original
@@ -17,29 +17,14 @@ from escrow.kinds.crossings import why_unpolled
 from escrow.models import Crossing, Order
 from escrow.orders import refusal_for, repeats_original
 from escrow.values import to_units
+from outbox.admin.actions import number_of
 from outbox.admin.base import TIMELINE, Page, permission
-from outbox.admin.display import grouped
 from outbox.core.times import moment
-from outbox.errors import OutboxError
 from outbox.models import AuditEntry
 
 
 class Changed(Exception):
     """Raised by an action that finds, under its lock, that what it showed has changed. It then asks again."""
-
-
-class Counted(Page):
-    def question(self, text: str) -> Callable[[int], str]:
-        """`text` has a place for the number of rows and their name."""
-        names = self.opts.verbose_name, self.opts.verbose_name_plural
-        return lambda count: text % f"{grouped(count)} {names[count != 1]}"
-
-    def changed(self, count: int) -> str:
-        if not count:
-            raise OutboxError(_("Nothing was done: someone else, or a worker, has dealt with it meanwhile."))
-        return ngettext("%s was changed.", "%s were changed.", count) % grouped(count)
-
-    has_review_permission = permission("review_crossing")
 
 
 def why_in_review(row: Crossing | Order) -> str:
@@ -92,7 +77,9 @@ def _why_not_in_review(row: Crossing | Order) -> str:
     )
 
 
-class Reviewed(Counted):
+class Reviewed(Page):
+    has_review_permission = permission("review_crossing")
+
     def _review(
         self,
         request: HttpRequest,
@@ -116,12 +103,15 @@ class Reviewed(Counted):
         for gone in chosen.exclude(state="review").exclude(pk__in=decided).order_by("pk"):
             self.message_user(request, _why_not_in_review(gone), messages.WARNING)
 
+        def said(mine: list[Any]) -> str:
+            return f"{done % number_of(self.model, len(mine))} ({', '.join(row.guid for row in mine)})"
+
         def act(reason: str) -> str:
             mine = [row.pk for row in seen if decide(row, actor=request.user, reason=reason)]
             if len(mine) == len(seen):
-                return self.question(done)(len(mine))
+                return said(seen)
             if mine:
-                self.message_user(request, self.question(done)(len(mine)), messages.SUCCESS)
+                self.message_user(request, said([row for row in seen if row.pk in mine]), messages.SUCCESS)
             decided.extend(mine)
             raise Changed
 
@@ -135,9 +125,10 @@ class Reviewed(Counted):
                 request,
                 waiting.filter(pk__in=[row.pk for row in seen]),
                 act,
-                question=self.question(question),
+                question=lambda count: question % number_of(self.model, count),
                 effect=format_html("{}{}", lines, effect),
                 shown=[actions.under_review(row) for row in seen],
+                explains=False,
             )
         except Changed:
             return self._review(request, rows, decide, question, outcome, effect, done)

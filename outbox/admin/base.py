@@ -1,49 +1,39 @@
 """What the admin pages share."""
 
-import contextlib
 from collections.abc import Callable, Iterable, Mapping
-from datetime import datetime
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from django.contrib import admin, messages
-from django.contrib.admin import helpers
 from django.contrib.admin.exceptions import DisallowedModelAdminLookup, DisallowedModelAdminToField
 from django.contrib.admin.options import IncorrectLookupParameters
 from django.contrib.admin.utils import get_fields_from_path
 from django.core import checks
-from django.core.exceptions import BadRequest, PermissionDenied, ValidationError
+from django.core.exceptions import PermissionDenied
 from django.db import transaction
 from django.db.models import DateTimeField, Model, Q, QuerySet
-from django.http import HttpRequest, HttpResponse, HttpResponseBase, HttpResponseRedirect
-from django.template.response import TemplateResponse
+from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.urls import URLPattern, path
 from django.utils.html import format_html
 from django.utils.text import capfirst
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
-from django.views.decorators.debug import sensitive_post_parameters, sensitive_variables
+from django.views.decorators.debug import sensitive_post_parameters
 from django.views.decorators.http import require_safe
 
-from outbox.admin import confirmations, export
-from outbox.admin.display import admin_url
+from outbox.admin import export
+from outbox.admin.actions import ActionPage, BadQuery
+from outbox.admin.actions import ModelAdmin as ModelAdmin
 from outbox.admin.figures import FigureFilter
 from outbox.admin.filters import RemoteFilter, TimeFilter
-from outbox.admin.forms import ReasonForm
 from outbox.admin.lists import List, NearPaginator
-from outbox.core import clock, log
-from outbox.errors import OutboxError
-from outbox.models import Attempt, AuditEntry, Confirmation, Heartbeat, Remote
-
-if TYPE_CHECKING:
-    ModelAdmin = admin.ModelAdmin[Any]
-else:
-    ModelAdmin = admin.ModelAdmin
+from outbox.admin.texts import showing_controls
+from outbox.core import log
+from outbox.models import Attempt, AuditEntry, Heartbeat, Remote
 
 # The most entries of a log that a row's page shows.
 TIMELINE = 50
 # The lookups that may follow a filter's name in a URL.
 _LOOKUPS = {"", "exact", "id", "id__exact", "isnull", "gte", "lt", "within"}
-_MAX_KEY = 2**63 - 1
 # Longer than any name that is searched by its parts.
 _MAX_TERM = 1000
 
@@ -55,19 +45,16 @@ def may(request: HttpRequest, codename: str) -> bool:
 
 def permission(codename: str) -> Callable[["Page", HttpRequest], bool]:
     """A page's `has_<action>_permission`, for a permission of its own app."""
-    return lambda page, request: may(request, f"{page.opts.app_label}.{codename}")
+
+    def has_permission(page: Page, request: HttpRequest) -> bool:
+        return may(request, f"{page.opts.app_label}.{codename}")
+
+    # A bulk action's job checks it again, with no request.
+    vars(has_permission)["codename"] = codename
+    return has_permission
 
 
-def _action_name(request: HttpRequest) -> str:
-    # A list can show the action menu twice, and one of the two values is then empty.
-    return next(filter(None, request.POST.getlist("action")), "")
-
-
-class _BadQuery(BadRequest):
-    pass
-
-
-class Page(ModelAdmin):
+class Page(ActionPage):
     """A read-only ModelAdmin: its rows cannot be added, edited or deleted by hand."""
 
     list_display: list[Any]
@@ -128,14 +115,11 @@ class Page(ModelAdmin):
         view = self.admin_site.admin_view(require_safe(self.export_view))
         urls = [path("export.csv", view, name=f"{name}_export"), *super().get_urls()]
         for url in urls:
-            url.callback = sensitive_post_parameters()(url.callback)
+            url.callback = sensitive_post_parameters()(showing_controls(url.callback))
             if url.name in {f"{name}_changelist", f"{name}_export"}:
                 # One transaction around a bulk action would hold a remote's lock from its first batch to its last.
                 url.callback = transaction.non_atomic_requests(url.callback)
         return urls
-
-    def url(self, model: type[Model], pk: object = None) -> str:
-        return admin_url(self.admin_site, model, pk)
 
     def link(self, text: object, model: type[Model], pk: object = None, query: str = "") -> str:
         url = self.url(model, pk)
@@ -188,17 +172,17 @@ class Page(ModelAdmin):
 
     def get_changelist_instance(self, request: HttpRequest) -> Any:
         if any("\0" in text for name, values in request.GET.lists() for text in (name, *values)):
-            raise _BadQuery
+            raise BadQuery
         try:
             return super().get_changelist_instance(request)
         except (IncorrectLookupParameters, DisallowedModelAdminLookup, DisallowedModelAdminToField, OverflowError):
-            raise _BadQuery from None
+            raise BadQuery from None
 
     def changelist_view(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> HttpResponse:
         context = {"title": capfirst(self.opts.verbose_name_plural), "empty_text": self.empty_text}
         try:
             response = super().changelist_view(request, context | (extra_context or {}))
-        except _BadQuery:
+        except BadQuery:
             return self._render(request, "bad_address", {"title": _("This list has no such filter")}, status=400)
         stale = [heartbeat.job for heartbeat in Heartbeat.of_every_job() if heartbeat.is_stale]
         if stale and request.method == "GET":
@@ -244,113 +228,6 @@ class Page(ModelAdmin):
             if extra and may(request, "view_auditentry"):
                 context["audit_trail"] = AuditEntry.objects.about(extra.get("audited", row)).order_by("-pk")[:TIMELINE]
         return super().render_change_form(request, context, *args, **kwargs)
-
-    # Actions.
-
-    @sensitive_variables()
-    def response_action(self, request: HttpRequest, queryset: QuerySet[Any], *args: Any, **kwargs: Any) -> Any:
-        # The stock admin answers a forbidden action as if none had been chosen.
-        if set(request.POST.getlist("action")) - {"", *self.get_actions(request)}:
-            raise PermissionDenied
-        for key in request.POST.getlist(helpers.ACTION_CHECKBOX_NAME):
-            self._key(key)
-        if confirmations.FIELD in request.POST:
-            if not (confirmation := confirmations.posted(request, self._action_label(request))):
-                return self._already_confirmed(request)
-            vars(request)["confirmation"] = confirmation
-            queryset = confirmations.narrow(queryset, confirmation.keys)
-        return super().response_action(request, queryset, *args, **kwargs)
-
-    def _key(self, text: Any) -> Any:
-        with contextlib.suppress(ValidationError):
-            key = self.opts.pk.to_python(text)
-            if abs(key) <= _MAX_KEY if isinstance(key, int) else "\0" not in text:
-                return key
-        raise _BadQuery
-
-    def only_one(self, request: HttpRequest, rows: QuerySet[Any]) -> Any:
-        """The row for a single-row action. Unless exactly one is selected, show an error and return None."""
-        if len(chosen := list(rows[:2])) == 1:
-            return chosen[0]
-        self.message_user(request, _("Choose exactly one %s.") % self.opts.verbose_name, messages.ERROR)
-        return None
-
-    def confirmed(
-        self,
-        request: HttpRequest,
-        rows: QuerySet[Any],
-        act: Callable[..., str],
-        *,
-        question: str | Callable[[int], str],
-        effect: str,
-        shown: object = None,
-        needs_reason: bool = False,
-        deletes: bool = False,
-        form_class: type[ReasonForm] = ReasonForm,
-    ) -> HttpResponse:
-        """Run an action in two steps: ask, then call `act` with the form's values and show what it returns.
-
-        `rows` are those that the action would change, and `question` may be a function of their number. On the second
-        step the action is given no others. `shown` is whatever else the page shows: if that changes, it asks again.
-        An action that `deletes` its rows ends on the list.
-        """
-        keys, back = list(rows.order_by().values_list("pk", flat=True)), self.back(request)
-        if not keys:
-            text = _("Nothing was done: this action does not apply to any of the chosen %s as they are now.")
-            self.message_user(request, text % self.opts.verbose_name_plural, messages.WARNING)
-            return HttpResponseRedirect(back)
-        confirmation: Confirmation | None = getattr(request, "confirmation", None)
-        form = form_class(request.POST if confirmation and "confirmed" in request.POST else None)
-        form.fields["reason"].required = needs_reason or deletes
-        fingerprint = confirmations.fingerprint(shown)
-        if confirmation and confirmation.shown != fingerprint:
-            confirmation = None
-            if form.is_bound:
-                form.add_error(None, _("This has changed since you were asked. Check it, and confirm again."))
-        if confirmation and form.is_valid():
-            if not confirmations.use(confirmation):
-                return self._already_confirmed(request)
-            try:
-                self.message_user(request, act(**form.cleaned_data), messages.SUCCESS)
-                return HttpResponseRedirect(self.url(self.model) if deletes else back)
-            except OutboxError as error:
-                confirmation = None
-                form.add_error(None, str(error))
-        if confirmation:
-            Confirmation.objects.filter(pk=confirmation.pk).update(keys=keys)
-        else:
-            confirmation = Confirmation.objects.create(action=self._action_label(request), keys=keys, shown=fingerprint)
-        action = _action_name(request)
-        names = (helpers.ACTION_CHECKBOX_NAME, "select_across", "from_row")
-        kept: list[Any] = [(name, value) for name in names for value in request.POST.getlist(name)]
-        kept += [("action", action), (confirmations.FIELD, confirmation.pk)]
-        title = question(len(keys)) if callable(question) else question
-        context = {"title": title, "effect": effect, "form": form, "back": back, "kept": kept}
-        return self._render(request, "confirm", context | {"button": getattr(self, action).short_description})
-
-    def asked_at(self, request: HttpRequest) -> datetime:
-        """When the confirmation page for this request was shown, or now if it has not been shown yet."""
-        confirmation: Confirmation | None = getattr(request, "confirmation", None)
-        return confirmation.asked_at if confirmation else clock.now()
-
-    def _action_label(self, request: HttpRequest) -> str:
-        return f"{self.opts.label_lower}.{_action_name(request)}"
-
-    def _already_confirmed(self, request: HttpRequest) -> HttpResponse:
-        text = _("That page had already been confirmed, or was over a day old. Nothing more was done.")
-        self.message_user(request, text, messages.WARNING)
-        return HttpResponseRedirect(self.back(request))
-
-    def back(self, request: HttpRequest) -> str:
-        """The page that an action was started from."""
-        if "from_row" in request.POST and helpers.ACTION_CHECKBOX_NAME in request.POST:
-            return self.url(self.model, request.POST[helpers.ACTION_CHECKBOX_NAME])
-        return request.get_full_path()
-
-    def _render(self, request: HttpRequest, name: str, context: dict[str, Any], status: int = 200) -> HttpResponse:
-        request.current_app = self.admin_site.name
-        context = self.admin_site.each_context(request) | {"opts": self.opts, "media": self.media} | context
-        return TemplateResponse(request, f"admin/outbox/{name}.html", context, status=status)
 
 
 class WholeValueSearch(Page):

@@ -35,7 +35,7 @@ class OutcomeFilter(ChoiceFilter):
         return rows if choice == "failed" else rows.filter(outcome=choice)
 
 
-class _LogAdmin(WholeValueSearch):
+class LogAdmin(WholeValueSearch):
     ordering = ["-at", "-pk"]
     time = time_column("at", _("time"))
 
@@ -49,7 +49,7 @@ class _LogAdmin(WholeValueSearch):
         return self.link(f"{model._meta.verbose_name} {label}", model, entry.subject_id)
 
 
-class AttemptAdmin(_LogAdmin):
+class AttemptAdmin(LogAdmin):
     list_display = ["time", "result", "subject", "error", "remote", "status", "duration_ms"]
     list_filter = [OutcomeFilter, "remote", "at"]
     list_select_related = ["remote"]
@@ -68,13 +68,3 @@ class AttemptAdmin(_LogAdmin):
     @admin.display(description=_("outcome"))
     def result(self, attempt: Attempt) -> str:
         return result_badge(attempt)
-
-
-class AuditAdmin(_LogAdmin):
-    list_display = ["time", "actor", "action", "subject", "reason"]
-    list_filter = ["at"]
-    search_fields = ["actor", "subject_label"]
-    search_help_text = _("The whole name of a person, or of a subject: its key, guid or name.")
-    empty_text = _("Nobody has changed anything yet.")
-    csv_fields = ["at", "actor", "action", "subject_type", "subject_id", "subject_label", "reason", "detail"]
-    fields = [*list_display, "detail"]

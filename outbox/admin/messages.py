@@ -4,23 +4,24 @@ import json
 import uuid
 from collections.abc import Iterable
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from django.contrib import admin
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext as _
-from django.utils.translation import gettext_lazy, ngettext
+from django.utils.translation import gettext_lazy, ngettext_lazy
 
-from outbox import api
 from outbox.admin.base import WholeValueSearch, may, permission
-from outbox.admin.display import badge, grouped, path_column, state_cell, time_column
+from outbox.admin.display import badge, path_column, state_cell, time_column
 from outbox.admin.filters import ChoiceFilter
 from outbox.admin.forms import RescheduleForm
 from outbox.admin.logs import attempts_of
+from outbox.core.decoding import readable
 from outbox.core.times import moment
 from outbox.engine import reasons
-from outbox.messages.actions import heads_of
+from outbox.messages import actions
 from outbox.models import Message
 
 _TONES = {"pending": "warn", "delivered": "good", "parked": "bad", "discarded": "quiet", "expired": "quiet"}
@@ -29,9 +30,9 @@ MAX_SHOWN = 100_000
 
 def formatted(body: bytes) -> str:
     """The payload for reading. It is indented only where that changes no number and drops no member."""
-    text = body[:MAX_SHOWN].decode(errors="backslashreplace")
-    if len(body) > MAX_SHOWN:
-        return text + "…"
+    text = readable(body)
+    if len(text) > MAX_SHOWN:
+        return text[:MAX_SHOWN] + "…"
     with contextlib.suppress(ValueError, RecursionError):
         page = io.StringIO()
         for piece in json.JSONEncoder(indent=2, ensure_ascii=False).iterencode(json.loads(text)):
@@ -104,7 +105,7 @@ class MessageAdmin(WholeValueSearch):
 
     def prepare(self, rows: Iterable[Any]) -> None:
         behind = [row for row in rows if row.line == Message.Queue.BEHIND]
-        pks = heads_of(behind)
+        pks = actions.heads_of(behind)
         heads = Message.objects.only("key").in_bulk(pks.values())
         for row in behind:
             row.stream_head = heads.get(pks.get(row.pk))
@@ -155,63 +156,71 @@ class MessageAdmin(WholeValueSearch):
 
     @admin.action(description=gettext_lazy("Retry now"), permissions=["retry"])
     def retry(self, request: HttpRequest, rows: Any) -> HttpResponse:
-        def act(reason: str) -> str:
-            count = api.retry(rows, actor=request.user, reason=reason)
-            return ngettext("%s message is due now.", "%s messages are due now.", count) % grouped(count)
-
-        def question(count: int) -> str:
-            return ngettext("Retry %s message?", "Retry %s messages?", count) % grouped(count)
-
-        effect = _(
-            "Backoffs end, and parked messages get all of their attempts again. "
-            "Messages that are finished, in flight or scheduled for later are left alone."
+        return self.confirm_change(
+            request,
+            rows.retryable().not_in_flight(),
+            actions.retry,
+            question=ngettext_lazy("Retry %s message?", "Retry %s messages?"),
+            effect=_(
+                "Backoffs end, and parked messages get all of their attempts again. "
+                "Messages that are finished, in flight or scheduled for later are left alone."
+            ),
+            done=ngettext_lazy("%s message is due now.", "%s messages are due now."),
         )
-        rows = rows.retryable().not_in_flight()
-        return self.confirmed(request, rows, act, question=question, effect=effect)
 
     @admin.action(description=gettext_lazy("Reschedule"), permissions=["reschedule"])
     def reschedule(self, request: HttpRequest, rows: Any) -> HttpResponse:
-        def act(not_before: datetime, reason: str) -> str:
-            count = api.reschedule(rows, not_before, actor=request.user, reason=reason)
-            return ngettext("%s message was rescheduled.", "%s messages were rescheduled.", count) % grouped(count)
-
-        def question(count: int) -> str:
-            return ngettext("Reschedule %s message?", "Reschedule %s messages?", count) % grouped(count)
-
-        effect = _(
-            "Each message waits until this time, and so do the later messages of its stream. "
-            "Parked messages get all of their attempts again. Verdicts and any in flight are skipped."
-        )
         rows = rows.reschedulable().not_in_flight()
-        return self.confirmed(request, rows, act, question=question, effect=effect, form_class=RescheduleForm)
+        return self.confirm_change(
+            request,
+            rows,
+            reschedule,
+            question=ngettext_lazy("Reschedule %s message?", "Reschedule %s messages?"),
+            effect=_(
+                "Each message waits until this time, and so do the later messages of its stream. "
+                "Parked messages get all of their attempts again. Verdicts and any in flight are skipped."
+            ),
+            done=ngettext_lazy("%s message was rescheduled.", "%s messages were rescheduled."),
+            form_class=RescheduleForm,
+            check=partial(actions.check_reschedule, rows),
+        )
 
     @admin.action(description=gettext_lazy("Replay"), permissions=["replay"])
     def replay(self, request: HttpRequest, rows: Any) -> HttpResponse:
-        def act(reason: str) -> str:
-            count = api.replay(rows, actor=request.user, reason=reason)
-            return ngettext("%s message is owed again.", "%s messages are owed again.", count) % grouped(count)
-
-        def question(count: int) -> str:
-            return ngettext("Replay %s message?", "Replay %s messages?", count) % grouped(count)
-
-        # Skip messages that were delivered after the confirmation page was shown: someone else has replayed them.
-        rows = rows.replayable().filter(finished_at__lte=self.asked_at(request))
-        effect = _(
-            "Each delivered message is sent again with the same id, so a receiver that has it can tell. "
-            "An expired message is sent in spite of its expiry. "
-            "Verdicts, and any whose payload retention has removed, are skipped."
+        asked_at = self.asked_at(request)
+        return self.confirm_change(
+            request,
+            rows.replayable().filter(finished_at__lte=asked_at),
+            replay,
+            question=ngettext_lazy("Replay %s message?", "Replay %s messages?"),
+            effect=_(
+                "Each delivered message is sent again with the same id, so a receiver that has it can tell. "
+                "An expired message is sent in spite of its expiry. "
+                "Verdicts, and any whose payload retention has removed, are skipped."
+            ),
+            done=ngettext_lazy("%s message is owed again.", "%s messages are owed again."),
+            arguments={"asked_at": asked_at},
         )
-        return self.confirmed(request, rows, act, question=question, effect=effect)
 
     @admin.action(description=gettext_lazy("Discard"), permissions=["discard"])
     def discard(self, request: HttpRequest, rows: Any) -> HttpResponse:
-        def act(reason: str) -> str:
-            count = api.discard(rows, actor=request.user, reason=reason)
-            return ngettext("%s message was discarded.", "%s messages were discarded.", count) % grouped(count)
+        return self.confirm_change(
+            request,
+            rows.discardable().not_in_flight(),
+            actions.discard,
+            question=ngettext_lazy("Discard %s message?", "Discard %s messages?"),
+            effect=_(
+                "A discarded message is never sent, and its stream goes on. Verdicts and any in flight are skipped."
+            ),
+            done=ngettext_lazy("%s message was discarded.", "%s messages were discarded."),
+            needs_reason=True,
+        )
 
-        def question(count: int) -> str:
-            return ngettext("Discard %s message?", "Discard %s messages?", count) % grouped(count)
 
-        effect = _("A discarded message is never sent, and its stream goes on. Verdicts and any in flight are skipped.")
-        rows = rows.discardable().not_in_flight()
-        return self.confirmed(request, rows, act, question=question, effect=effect, needs_reason=True)
+def reschedule(rows: QuerySet[Message], not_before: str, **who: Any) -> int:
+    return actions.reschedule(rows, datetime.fromisoformat(not_before), **who)
+
+
+def replay(rows: QuerySet[Message], asked_at: str, **who: Any) -> int:
+    """A message that has finished since staff were asked was replayed by someone else."""
+    return actions.replay(rows.filter(finished_at__lte=asked_at), **who)

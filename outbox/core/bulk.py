@@ -27,9 +27,14 @@ def batches(keys: Sequence[T]) -> Iterator[Sequence[T]]:
     for number, some in enumerate(chunks(keys), start=1):
         began = time.monotonic()
         yield some
-        if number * BATCH < len(keys) and connection.vendor == "sqlite" and not in_transaction():
-            # SQLite's writers poll for the lock and do not queue, so they get it only if we pause.
-            time.sleep(min((time.monotonic() - began) / 2, 0.1))
+        if number * BATCH < len(keys):
+            let_others_write(began)
+
+
+def let_others_write(began: float) -> None:
+    """SQLite's writers poll for the lock and do not queue, so they get it only if we pause after a transaction."""
+    if connection.vendor == "sqlite" and not in_transaction():
+        time.sleep(min((time.monotonic() - began) / 2, 0.1))
 
 
 def keys_of(given: Model | QuerySet[Any]) -> Any:

@@ -14,3 +14,11 @@ def decode(data: bytes) -> str:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise ValueError(f"line {line} is not UTF-8 text. Save it as UTF-8")
     return text
+
+
+def readable(data: bytes) -> str:
+    """Like `decode`, but it escapes the bytes that are not text."""
+    try:
+        return decode(data)
+    except ValueError:
+        return data.decode(errors="backslashreplace")

@@ -2,6 +2,9 @@
 
 import re
 
+# What can hide text or change its order: control characters, and bidi embeddings, overrides and isolates.
+# Other format characters, such as a BOM or a joiner, are a part of ordinary text.
+MISLEADING = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _UNSTORABLE = re.compile(r"[\x00\ud800-\udfff]")
 
 
@@ -22,5 +25,9 @@ def internal_error(error: object) -> str:
 
 def one_line(text: str, limit: int = 500) -> str:
     """A remote's text on one line, safe for a database, a log and a terminal."""
-    words = " ".join(text.split())[:limit]
-    return "".join(character if character.isprintable() else "\ufffd" for character in words)
+    return printable(" ".join(text.replace("\ufeff", "").split())[:limit])
+
+
+def printable(text: str, mark: str = "\ufffd") -> str:
+    """The text with a mark in place of each line break, tab and misleading character."""
+    return re.sub(r"[\t\n\r\u2028\u2029]", mark, MISLEADING.sub(mark, text))

@@ -13,7 +13,7 @@ from django.db.models import Max, Model, QuerySet
 from django.db.models.signals import pre_save
 
 from outbox.engine.cluster import TASK
-from outbox.models import ReadyGroup, Remote
+from outbox.models import BulkBatch, ReadyGroup, Remote
 from outbox.models.logs import Entry
 
 # The databases that are being loaded, and whose sequences are still to be advanced.
@@ -87,19 +87,24 @@ def _follow_group(record: ReadyGroup, made_id: int, using: str) -> None:
 def _advance_sequences(using: str) -> None:
     """`loaddata` continues each sequence from its last row, but the logs also name rows that have been deleted.
 
-    A new row must not get the id of such a row, and with it that row's history.
+    A new row must not get the id of such a row, and with it that row's history or its place in a bulk action.
     """
     if using not in _loading:
         return
     _loading.discard(using)
     connection = connections[using]
     tables = {model._meta.label_lower: model._meta.db_table for model in apps.get_models() if model._meta.auto_field}
+    batches = BulkBatch.objects.using(using).values_list("action__subject_type", "rows")
+    used = dict.fromkeys(tables, 0)
+    for label, rows in batches.filter(action__subject_type__in=tables).iterator():
+        used[label] = max(used[label], *(pk for pk, _shown in rows))
     for log in (model for model in apps.get_models() if issubclass(model, Entry)):
         named: Any = QuerySet(log, using=using).filter(subject_type__in=tables).values_list("subject_type")
-        for label, last in list(named.annotate(Max("subject_id"))):
-            with connection.cursor() as cursor:
-                for statement in _ADVANCE[connection.vendor]:
-                    cursor.execute(statement, {"table": tables[label], "last": last})
+        used |= {label: max(used[label], last) for label, last in named.annotate(Max("subject_id"))}
+    with connection.cursor() as cursor:
+        for label in filter(used.get, used):
+            for statement in _ADVANCE[connection.vendor]:
+                cursor.execute(statement, {"table": tables[label], "last": used[label]})
 
 
 _ADVANCE = {

@@ -9,7 +9,7 @@ from outbox.core.db import write_transaction
 from outbox.engine.cluster import wake
 from outbox.engine.kinds import Row, kind_of
 from outbox.models import Remote
-from outbox.models.logs import audit
+from outbox.models.logs import audit, audit_together
 from outbox.remotes import lookup
 from outbox.remotes.health import Health
 from outbox.remotes.lookup import DRAIN
@@ -22,6 +22,7 @@ def enqueue(model: type[Row], remote: str | Remote, **fields: Any) -> Row:
     return row
 
 
+@audit_together()
 def retry(rows: Model | QuerySet[Any], *, actor: object, reason: str = "") -> int:
     """End the backoffs of rows that have failed. One that was given up gets its attempts again. Returns how many."""
     kind, count = kind_of(type(rows) if isinstance(rows, Model) else rows.model), 0

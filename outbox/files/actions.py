@@ -15,7 +15,7 @@ from outbox.files.errors import NotSettled
 from outbox.files.models import Conflict, Node, PendingOp
 from outbox.files.reader import Reader
 from outbox.models import Remote
-from outbox.models.logs import audit
+from outbox.models.logs import audit, audit_together
 from outbox.remotes import lookup
 
 M = TypeVar("M", bound=Model)
@@ -71,6 +71,7 @@ def settle(conflicts: Conflict | QuerySet[Conflict], keep: str, *, actor: object
     raise error
 
 
+@audit_together()
 def settle_each(conflicts: Sequence[Conflict], keep: str, *, actor: object, reason: str) -> dict[Conflict, str]:
     """Returns for each conflict why it was not settled, or "" if it was."""
     if keep not in Keep.values:
@@ -94,6 +95,7 @@ def settle_each(conflicts: Sequence[Conflict], keep: str, *, actor: object, reas
     return outcomes
 
 
+@audit_together()
 def _each_batch(
     given: M | QuerySet[M],
     eligible: QuerySet[M],

@@ -13,7 +13,7 @@ from outbox.engine.actions import hurry
 from outbox.errors import InvalidMessage
 from outbox.messages import emitting, queue
 from outbox.models import AuditEntry, Message, Remote
-from outbox.models.logs import audit
+from outbox.models.logs import audit, audit_together
 from outbox.models.message import MessageQuerySet
 from outbox.remotes import lookup
 
@@ -48,10 +48,7 @@ def reschedule(messages: Messages, not_before: datetime, *, actor: object, reaso
 
     Raises InvalidMessage, and changes nothing, if one of them would expire first.
     """
-    not_before = emitting.clean_time("not_before", not_before)
-    chosen = Message.objects.filter(pk__in=bulk.keys_of(messages)).reschedulable().only("key", "expires_at")
-    if late := chosen.filter(expires_at__lte=not_before).first():
-        raise InvalidMessage(f"{late.key!r} expires at {moment(late.expires_at)}, so it would never be sent.")
+    not_before = check_reschedule(messages, not_before)
 
     def change(remote: Remote, rows: list[Message]) -> None:
         now = clock.now()
@@ -68,6 +65,15 @@ def reschedule(messages: Messages, not_before: datetime, *, actor: object, reaso
 
     eligible = MessageQuerySet.reschedulable
     return _act(messages, eligible, change, "rescheduled", actor, reason, not_before=not_before.isoformat())
+
+
+def check_reschedule(messages: Messages, not_before: datetime) -> datetime:
+    """Raise what `reschedule` would, or return the time as it would be stored."""
+    not_before = emitting.clean_time("not_before", not_before)
+    chosen = bulk.filterable(Message.objects.all(), messages).reschedulable().select_related(None)
+    if late := chosen.filter(expires_at__lte=not_before).only("key", "expires_at").first():
+        raise InvalidMessage(f"{late.key!r} expires at {moment(late.expires_at)}, so it would never be sent.")
+    return not_before
 
 
 def discard(messages: Messages, *, actor: object, reason: str) -> int:
@@ -171,6 +177,7 @@ def send_again(message: Message, body: bytes) -> None:
         hurry(remote)
 
 
+@audit_together()
 def _act(
     messages: Messages,
     eligible: Eligible,

@@ -1,6 +1,8 @@
 from outbox.models.alert import Alert
 from outbox.models.alert import Attention as Attention
 from outbox.models.alert import Overview as Overview
+from outbox.models.bulk import BulkAction as BulkAction
+from outbox.models.bulk import BulkBatch as BulkBatch
 from outbox.models.confirmation import Confirmation as Confirmation
 from outbox.models.groups import ReadyGroup as ReadyGroup
 from outbox.models.heartbeat import Heartbeat as Heartbeat

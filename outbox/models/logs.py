@@ -5,13 +5,16 @@ Both name their subject by model label and primary key, so they need neither con
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, ClassVar, Self, TypeVar
 
 from django.core.serializers.json import DjangoJSONEncoder
 from django.db import models
 from django.utils import timezone
+from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from outbox.core import sql
@@ -28,6 +31,8 @@ E = TypeVar("E", bound="Entry")
 # An attempt's row, outcome and reply. The reply is None if no request is known to have been made.
 Logged = tuple[models.Model, Outcome, Reply | None]
 FAILED = ~models.Q(outcome="done")
+# Audit entries that stand in the list, and those that another stands for.
+FIRST, PART = models.Q(part_of=0), models.Q(part_of__gt=0)
 # The first line of a logged reply that staff may read and the customer may not.
 PRIVATE_REPLY = "[Hidden from the customer, because it may have come from a private address]\n"
 
@@ -124,6 +129,23 @@ def name_of(actor: object, error: type[InvalidArgument] = InvalidArgument) -> st
     return storable(str(name), 255)
 
 
+_first_entries: ContextVar[dict[str, int] | None] = ContextVar("first_entries", default=None)
+
+
+@contextmanager
+def audit_together(first_entries: dict[str, int] | None = None) -> Iterator[None]:
+    """Make each audit entry that is written meanwhile a part of the first one with the same kind and action.
+
+    The keys of those first entries are kept in `first_entries`, for an action that goes on later.
+    """
+    known = _first_entries.get() if first_entries is None else first_entries
+    token = _first_entries.set({} if known is None else known)
+    try:
+        yield
+    finally:
+        _first_entries.reset(token)
+
+
 class AuditQuerySet(EntryQuerySet["AuditEntry"]):
     update = delete = refuse
 
@@ -138,6 +160,8 @@ class AuditEntry(Entry, AppendOnly):
     subject_label = models.CharField(_("subject"), max_length=255)
     reason = models.TextField(_("why"), blank=True)
     detail = models.JSONField(_("detail"), default=dict, encoder=DjangoJSONEncoder)
+    # The key of the first entry of an action on many rows, which stands for the rest in the list. 0 for a first entry.
+    part_of = models.BigIntegerField(default=0, db_default=0, editable=False)
 
     objects: ClassVar[AuditQuerySet] = AuditQuerySet.as_manager()  # type: ignore[assignment]
 
@@ -148,10 +172,30 @@ class AuditEntry(Entry, AppendOnly):
         indexes = [
             models.Index(name="outbox_audit_actor", fields=["actor"]),
             models.Index(name="outbox_audit_subject", fields=["subject_label"]),
+            models.Index(name="outbox_audit_part_of", fields=["part_of"], condition=PART),
+            # For the admin's list, newest first, under each of its filters.
+            models.Index(name="outbox_audit_first", fields=["at", "id"], condition=FIRST),
+            models.Index(name="outbox_audit_action", fields=["action", "at", "id"], condition=FIRST),
+            models.Index(name="outbox_audit_kind", fields=["subject_type", "at", "id"], condition=FIRST),
         ]
 
     def __str__(self) -> str:
         return f"{self.actor} {self.action} {self.subject_label}"
+
+    def save(self, **options: Any) -> None:
+        first_entries, name = _first_entries.get(), f"{self.subject_type} {self.action}"
+        if first_entries and name in first_entries:
+            # The first entry may have been rolled back.
+            alike = {"subject_type": self.subject_type, "action": self.action, "actor": self.actor, "part_of": 0}
+            is_stored = AuditEntry.objects.filter(pk=first_entries[name], **alike).exists()
+            self.part_of = first_entries[name] if is_stored else 0
+        super().save(**options)
+        if first_entries is not None:
+            first_entries[name] = self.part_of or self.pk
+
+    @property
+    def action_name(self) -> str:
+        return gettext(self.action)
 
     @classmethod
     def of(cls, subject: models.Model, action: str, *, actor: object, reason: str = "", **detail: Any) -> Self:
@@ -172,13 +216,13 @@ def audit(
     changed: Iterable[tuple[models.Model, Mapping[str, str]]], action: str, *, actor: object, reason: str
 ) -> None:
     """Add an audit entry for each row of one model, with its detail. Several times quicker than `bulk_create`."""
+    if not (pairs := list(changed)):
+        return
+    first = AuditEntry.of(pairs[0][0], action, actor=actor, reason=reason, **pairs[0][1])
+    first.save()
+    shared = {name: getattr(first, name) for name in ("at", "subject_type", "actor", "actor_id", "action", "reason")}
     alike = defaultdict(list)
-    for row, detail in changed:
-        alike[json.dumps(detail)].append(row)
-    for text, rows in alike.items():
-        first = AuditEntry.of(rows[0], action, actor=actor, reason=reason)
-        shared = {
-            name: getattr(first, name) for name in ("at", "subject_type", "actor", "actor_id", "action", "reason")
-        }
-        subjects = [{"subject_id": row.pk, "subject_label": storable(str(row), 255)} for row in rows]
-        sql.insert(AuditEntry, shared | {"detail": text}, subjects)
+    for row, detail in pairs[1:]:
+        alike[json.dumps(detail)].append({"subject_id": row.pk, "subject_label": storable(str(row), 255)})
+    for text, subjects in alike.items():
+        sql.insert(AuditEntry, shared | {"detail": text, "part_of": first.part_of or first.pk}, subjects)

@@ -1,6 +1,5 @@
 """Admin pages. They register on Django's default site; call `register` for a site of your own."""
 
-from collections.abc import Callable
 from typing import Any
 
 from django.contrib import admin, messages
@@ -9,14 +8,15 @@ from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.html import format_html
 from django.utils.translation import gettext as _
-from django.utils.translation import gettext_lazy, ngettext
+from django.utils.translation import gettext_lazy, ngettext_lazy
 
+from outbox.admin.actions import MAX_AT_ONCE, MAX_ONE_BY_ONE
 from outbox.admin.base import WholeValueSearch, may, permission, register_pages
 from outbox.admin.display import badge, grouped, time_column
 from outbox.admin.filters import ChoiceFilter
 from outbox.admin.messages import formatted
 from outbox.core.times import moment
-from outbox.models import AuditEntry, Message
+from outbox.models import AuditEntry, Message, Remote
 from outbox.webhooks import actions, api
 from outbox.webhooks.models import Endpoint, Event
 from outbox.webhooks.portal import wording
@@ -41,6 +41,7 @@ class EndpointAdmin(WholeValueSearch):
     search_help_text = gettext_lazy("A whole tenant, or an endpoint's id.")
     empty_text = gettext_lazy("No endpoints yet. Customers add them in the portal.")
     ordering = ["-pk"]
+    audited = "remote"
     actions = ["pause", "enable", "recover", "send_test", "open_portal", "remove"]
     csv_fields = ["public_id", "tenant", "address", "description", "subscription", "state", "created_at"]
     fields = ["condition", "tenant", "address", "description", "subscription", "sent", "last_success", "created"]
@@ -85,49 +86,55 @@ class EndpointAdmin(WholeValueSearch):
             notice = _("Failing since %(since)s: %(error)s.") % said
         return {"notice": notice, "buttons": buttons, "audited": row.remote}
 
-    def _for_each(
-        self, request: HttpRequest, rows: QuerySet[Endpoint], do: Callable[..., object], question: str, effect: str
-    ) -> HttpResponse:
-        def act(reason: str) -> str:
-            chosen = list(rows)
-            for endpoint in chosen:
-                do(endpoint, actor=request.user, reason=reason)
-            return ngettext("Done for %s endpoint.", "Done for %s endpoints.", len(chosen)) % grouped(len(chosen))
-
-        def ask(count: int) -> str:
-            return question % (ngettext("%s endpoint", "%s endpoints", count) % grouped(count))
-
-        return self.confirmed(request, rows, act, question=ask, effect=effect, deletes=do is api.delete_endpoint)
+    def _for_each(self, request: HttpRequest, rows: QuerySet[Endpoint], name: str, **asking: Any) -> HttpResponse:
+        return self.confirm_change(request, rows, change_endpoint, arguments={"name": name}, batch=1, **asking)
 
     @admin.action(description=gettext_lazy("Pause"), permissions=["operate"])
     def pause(self, request: HttpRequest, rows: Any) -> HttpResponse:
+        question = ngettext_lazy("Pause %s endpoint?", "Pause %s endpoints?")
         effect = _("Events are still queued, but none is sent. The customer can resume it in the portal.")
-        return self._for_each(request, rows.in_state("active"), api.pause_endpoint, _("Pause %s?"), effect)
+        done = ngettext_lazy("%s endpoint was paused.", "%s endpoints were paused.")
+        return self._for_each(request, rows.in_state("active"), "pause", question=question, effect=effect, done=done)
 
     @admin.action(description=gettext_lazy("Enable"), permissions=["operate"])
     def enable(self, request: HttpRequest, rows: Any) -> HttpResponse:
+        rows = rows.exclude(remote__mode="active")
+        question = ngettext_lazy("Enable %s endpoint?", "Enable %s endpoints?")
         effect = _("Queued events are sent at once. Those that it missed while it was disabled wait for Recover.")
-        return self._for_each(
-            request, rows.exclude(remote__mode="active"), api.enable_endpoint, _("Enable %s?"), effect
-        )
+        done = ngettext_lazy("%s endpoint was enabled.", "%s endpoints were enabled.")
+        return self._for_each(request, rows, "enable", question=question, effect=effect, done=done)
 
     @admin.action(description=gettext_lazy("Recover"), permissions=["operate"])
     def recover(self, request: HttpRequest, rows: Any) -> HttpResponse:
-        def everything(endpoint: Endpoint, **who: Any) -> None:
-            actions.recover(endpoint, endpoint.created_at, **who)
-
-        effect = _("Every delivery that failed or was missed is owed again, unless retention has removed its payload.")
-        return self._for_each(request, rows.exclude(remote__mode="off"), everything, _("Recover %s?"), effect)
+        rows = rows.exclude(remote__mode="off")
+        missed = sum(actions.missed(each)[: MAX_AT_ONCE + 1].count() for each in rows[:MAX_ONE_BY_ONE])
+        return self._for_each(
+            request,
+            rows,
+            "recover",
+            question=ngettext_lazy("Recover %s endpoint?", "Recover %s endpoints?"),
+            effect=_(
+                "Every delivery that failed or was missed is owed again, unless retention has removed its payload."
+            ),
+            done=ngettext_lazy("What %s endpoint missed is owed again.", "What %s endpoints missed is owed again."),
+            is_atomic=False,
+            is_slow=missed > MAX_AT_ONCE,
+        )
 
     @admin.action(description=gettext_lazy("Send a test event"), permissions=["operate"])
     def send_test(self, request: HttpRequest, rows: Any) -> HttpResponse:
+        rows = rows.exclude(remote__mode="off")
+        question = ngettext_lazy("Test %s endpoint?", "Test %s endpoints?")
         effect = _('A signed event of the type "webhook.test" goes ahead of the backlog. The customer sees it.')
-        return self._for_each(request, rows.exclude(remote__mode="off"), api.send_test, _("Test %s?"), effect)
+        done = ngettext_lazy("A test event is queued for %s endpoint.", "A test event is queued for %s endpoints.")
+        return self._for_each(request, rows, "send_test", question=question, effect=effect, done=done)
 
     @admin.action(description=gettext_lazy("Delete"), permissions=["manage"])
     def remove(self, request: HttpRequest, rows: Any) -> HttpResponse:
+        question = ngettext_lazy("Delete %s endpoint?", "Delete %s endpoints?")
         effect = _("What is still owed is never sent, and the secrets and the history of deliveries are deleted.")
-        return self._for_each(request, rows, api.delete_endpoint, _("Delete %s?"), effect)
+        done = ngettext_lazy("%s endpoint was deleted.", "%s endpoints were deleted.")
+        return self._for_each(request, rows, "remove", question=question, effect=effect, done=done, deletes=True)
 
     @admin.action(description=gettext_lazy("Open the portal"), permissions=["manage"])
     def open_portal(self, request: HttpRequest, rows: QuerySet[Endpoint]) -> HttpResponse | None:
@@ -140,6 +147,28 @@ class EndpointAdmin(WholeValueSearch):
             return None
         AuditEntry.of(endpoint.remote, "opened the portal", actor=request.user).save()
         return HttpResponseRedirect(url)
+
+
+def change_endpoint(rows: QuerySet[Endpoint], name: str, **who: Any) -> bool | dict[int, str]:
+    """Take an action on a batch of one endpoint."""
+    if not (endpoint := rows.first()):
+        return False
+    match name:
+        case "pause":
+            return actions.pause_endpoint(endpoint, **who)
+        case "enable":
+            with actions.locked(endpoint) as remote:
+                if remote.mode == Remote.Mode.ACTIVE:
+                    return False
+                actions.enable_endpoint(endpoint, **who)
+        case "recover":
+            if not actions.recover(endpoint, endpoint.created_at, **who):
+                return {endpoint.pk: _("Nothing that was missed can be sent again.")}
+        case "send_test":
+            actions.send_test(endpoint, **who)
+        case "remove":
+            actions.delete_endpoint(endpoint, **who)
+    return True
 
 
 class EventAdmin(WholeValueSearch):

@@ -16,8 +16,10 @@ from outbox import api
 from outbox.core.leases import from_now
 from outbox.documents import api as documents
 from outbox.documents import hooks
+from outbox.engine import bulk_actions
 from outbox.files.api import drive
 from outbox.files.models import PendingOp
+from outbox.models import BulkAction
 from outbox.models.heartbeat import Cluster
 from outbox.testing import Response, drain
 from outbox.transport.signing import new_secret
@@ -114,14 +116,23 @@ def webhooks_rows(fixture):
     webhooks.publish("acme", "invoice.paid", {})
 
 
-# Documents first, since they move the clock.
-SAMPLES = [documents_rows, outbox_rows, escrow_rows, capabilities_rows, files_rows, webhooks_rows]
+def bulk_action_rows(fixture):
+    retry = {"function": "outbox.messages.actions.retry", "permission": "outbox.retry_message"}
+    action = BulkAction(
+        name="Retry now", subject_type="outbox.message", actor="ada", actor_id=uuid.uuid4(), total=1, **retry
+    )
+    bulk_actions.start(action, [[(emit(remote="paused").pk, None)]], "ada")
+
+
+# Documents first, since they move the clock. The bulk action is last, so that no drain runs it.
+SAMPLES = [documents_rows, outbox_rows, escrow_rows, capabilities_rows, files_rows, webhooks_rows, bulk_action_rows]
 
 # Which groups may take each action. An administrator may take all.
 ACTIONS = {
     "outbox.message": dict.fromkeys(("retry", "reschedule", "replay", "discard"), "operator"),
     "outbox.remote": dict.fromkeys(("pause", "resume", "test", "send_test", "rotate", "retire"), "operator")
     | {"switch_off": "", "rename": "", "remove": ""},
+    "outbox.bulkaction": {"stop": "operator"},
     "escrow.account": {"correct": "treasurer"},
     "escrow.crossing": dict.fromkeys(("approve", "decline", "retry", "abandon", "dismiss"), "treasurer"),
     "escrow.order": {"retry": "operator treasurer", "approve": "treasurer", "decline": "treasurer"},
@@ -164,6 +175,7 @@ STRUCTURED = {
     "subject_type",
     "namespace",
     "job",
+    "permission",
     "outbox.remote.url",
     "outbox.remote.name",
     "capabilities.moduledecision.slug",

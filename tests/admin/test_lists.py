@@ -12,6 +12,7 @@ from outbox import api
 from outbox.admin.base import Page
 from outbox.admin.export import cell
 from outbox.core import bulk
+from outbox.engine import bulk_actions
 from outbox.models import Attempt, AuditEntry, Message
 from tests.admin import history
 from tests.admin.samples import escrow_rows, outbox_rows
@@ -124,16 +125,15 @@ def test_a_bulk_action_covers_the_whole_filter_as_it_was_counted(client, root, c
 def test_a_bulk_action_commits_as_it_goes_even_with_atomic_requests(client, root, crm, monkeypatch):
     first, *_ = emit_numbers(5)
     park_all()
-    seen, batches = [], bulk.batches
+    seen, perform = [], bulk_actions.perform
 
-    def watched(keys):
-        for batch in batches(keys):
-            yield batch
-            with in_background(Message.objects.needing_attention().count) as count:
-                seen.append(count.result())
+    def watched(*args):
+        perform(*args)
+        with in_background(Message.objects.needing_attention().count) as count:
+            seen.append(count.result())
 
     monkeypatch.setattr(bulk, "BATCH", 2)
-    monkeypatch.setattr(bulk, "batches", watched)
+    monkeypatch.setattr(bulk_actions, "perform", watched)
     act(client, MESSAGES, "retry", first, select_across=1, confirmed=1)
     assert seen == [3, 1, 0]
 

@@ -9,14 +9,13 @@ from django.core.management import CommandError
 
 from outbox import api as outbox
 from outbox.documents import api, protocol, repairs
-from outbox.documents.admin import base as document_admin
 from outbox.documents.models import Document
 from outbox.documents.panel import PANELS
 from outbox.models import Attempt, AuditEntry
 from outbox.monitoring import groups
 from tests.documents.support import asked, deliver, publish, stall
 from tests.support.helpers import command, fresh
-from tests.support.pages import MARKUP, act, confirm, page, row_url
+from tests.support.pages import MARKUP, act, confirm, just_before_the_change, page, row_url
 
 DOCUMENTS, ENVELOPES = "/office/outbox_documents/document/", "/office/outbox_documents/envelope/"
 
@@ -154,8 +153,8 @@ def test_resuming_asks_again_about_a_newer_stall(client, root, document, paris, 
 def test_a_document_that_recovers_during_the_confirmation_is_left_open(
     client, root, document, paris, clock, monkeypatch
 ):
-    envelope, batches = stall(document, paris, clock), document_admin.batches
-    monkeypatch.setattr(document_admin, "batches", lambda keys: paris.decide(envelope, api.Admit()) or batches(keys))
+    envelope = stall(document, paris, clock)
+    just_before_the_change(monkeypatch, lambda: paris.decide(envelope, api.Admit()))
     said = act(client, DOCUMENTS, "close", document, confirmed=1, reason="It is stuck").text
     assert ("Nothing was done" in said, fresh(document).state) == (True, "active")
 
@@ -191,15 +190,18 @@ def test_a_document_that_fails_to_heal_says_so_and_can_be_retried(client, root, 
 def test_a_decision_that_loses_to_the_application_says_so(client, root, document, paris, monkeypatch):
     api.gate(lambda envelope: api.Later())
     lost, won = paris.publish(document, b"one"), paris.publish(document, b"two")
-    monkeypatch.setattr(document_admin, "batches", lambda keys: api.decide(lost, api.Admit()) and [keys])
+    just_before_the_change(monkeypatch, lambda: api.decide(lost, api.Admit()))
     said = act(client, ENVELOPES, "reject", lost, won, confirmed=1, reason="No").text
-    assert ("1 envelope was rejected." in said, "1 had changed, and was left alone." in said) == (True, True)
+    assert "1 envelope was rejected." in said
+    assert f"Left alone: 1 envelope ({lost}). State now: Admitted." in said
     assert (fresh(lost).state, fresh(won).state) == ("admitted", "rejected")
 
 
-@pytest.mark.parametrize("text", ["\ufeffMinutes", "👩\u200d💻", "Auf\u200clage"])
-def test_text_with_format_characters_is_shown_as_text(client, root, document, text):
-    assert f"<pre>{text}</pre>" in page(client, row_url(api.publish(document, text.encode())))
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_text_with_format_characters_is_shown_as_text(client, root, document, encoding):
+    text = "👩\u200d💻 Auf\u200clage "
+    shown = page(client, row_url(api.publish(document, f"{text}\u202efdp.exe\x1b".encode(encoding))))
+    assert f"<pre>{text}[U+202E]fdp.exe[U+001B]</pre>" in shown
 
 
 def test_text_stays_text_and_updates_need_their_permission(client, staff, paris):

@@ -232,7 +232,7 @@ def test_the_admin_reports_each_outcome(cloud, remote, client, root):
     asked = act(client, CONFLICTS, "keep_ours", *rows)
     remote.write("b", b"edit")
     said = [str(message) for message in confirm(client, asked).context["messages"]]
-    assert said[:2] == ["a: kept ours.", "b was not settled. Theirs has changed."]
+    assert said[:2] == ["Kept ours in 1 conflict.", "Left alone: 1 conflict (b). Theirs has changed."]
 
 
 def test_the_page_shows_what_is_there_now_and_an_older_confirmation_asks_again(cloud, remote, conflict, client, root):

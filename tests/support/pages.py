@@ -1,5 +1,7 @@
 """Using the admin through Django's test client."""
 
+from outbox.engine import bulk_actions
+
 MARKUP = "<script>alert(1)</script>"
 
 
@@ -33,3 +35,20 @@ def kept(asked):
 def confirm(client, asked, **data):
     """Press the button of a page that asks for confirmation."""
     return client.post(asked.wsgi_request.get_full_path(), kept(asked) | {"confirmed": 1, **data}, follow=True)
+
+
+def said(response):
+    """The messages on a page, each with its level."""
+    return [(message.level_tag, str(message)) for message in response.context["messages"]]
+
+
+def just_before_the_change(monkeypatch, interfere):
+    """Have someone else act after an action has chosen its rows, and before its first batch."""
+    perform, waiting = bulk_actions.perform, [interfere]
+
+    def late(*args):
+        while waiting:
+            waiting.pop()()
+        perform(*args)
+
+    monkeypatch.setattr(bulk_actions, "perform", late)

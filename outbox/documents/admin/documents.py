@@ -1,5 +1,5 @@
 from collections import Counter
-from collections.abc import Callable
+from datetime import datetime
 from typing import Any
 
 from django.contrib import admin
@@ -11,7 +11,6 @@ from django.utils.translation import gettext_lazy, ngettext_lazy
 from outbox.admin.base import TIMELINE, permission
 from outbox.admin.display import badge, state_cell, time_column
 from outbox.admin.logs import attempts_of
-from outbox.core.db import write_transaction
 from outbox.documents import actions, reasons, states
 from outbox.documents.admin.base import DocumentsPage
 from outbox.documents.admin.envelopes import envelope_badge
@@ -95,21 +94,11 @@ class DocumentAdmin(DocumentsPage):
         sentence, blocker = reasons.of_envelope(envelope)
         return self.because(sentence, None if isinstance(blocker, Document) else blocker)
 
-    def _confirm_each(
-        self, request: HttpRequest, rows: QuerySet[Document], action: Callable[..., bool], done: Any, **asking: Any
-    ) -> HttpResponse:
-        """Confirm an action. It applies to a document only in the state in which staff saw it."""
-        shown = {pk: (state, since) for pk, state, since in rows.values_list("pk", "state", "changed_at")}
-
-        def apply(pk: int, reason: str) -> bool:
-            if action is actions.retry:
-                # It is harmless in any state, and takes the remote's lock, which comes before a document's.
-                return action(Document(pk=pk), actor=request.user, reason=reason)
-            with write_transaction():
-                row = states.lock(Document(pk=pk))
-                return (row.state, row.changed_at) == shown[pk] and action(row, actor=request.user, reason=reason)
-
-        return self.confirm_each(request, rows, apply, done, shown=shown, **asking)
+    def _confirm_each(self, request: HttpRequest, rows: QuerySet[Document], name: str, **asking: Any) -> HttpResponse:
+        shown = {pk: _as_shown(state, since) for pk, state, since in rows.values_list("pk", "state", "changed_at")}
+        return self.confirm_change(
+            request, rows, change_shown, arguments={"name": name}, shown=shown, batch=1, **asking
+        )
 
     has_resume_permission = permission("resume_document")
     has_retry_permission = permission("retry_document")
@@ -117,27 +106,43 @@ class DocumentAdmin(DocumentsPage):
 
     @admin.action(description=gettext_lazy("Resume"), permissions=["resume"])
     def resume(self, request: HttpRequest, rows: QuerySet[Document]) -> HttpResponse:
-        question = ngettext_lazy("Resume %d stalled document?", "Resume %d stalled documents?")
+        question = ngettext_lazy("Resume %s stalled document?", "Resume %s stalled documents?")
         effect = _("Publishing works again, and each unanswered envelope is sent up to five more times.")
-        done = ngettext_lazy("%d document was resumed.", "%d documents were resumed.")
+        done = ngettext_lazy("%s document was resumed.", "%s documents were resumed.")
         rows = rows.filter(state=State.STALLED)
-        return self._confirm_each(request, rows, actions.resume, done, question=question, effect=effect)
+        return self._confirm_each(request, rows, "resume", done=done, question=question, effect=effect)
 
     @admin.action(description=gettext_lazy("Retry now"), permissions=["retry"])
     def retry(self, request: HttpRequest, rows: QuerySet[Document]) -> HttpResponse:
-        question = ngettext_lazy("Retry %d document?", "Retry %d documents?")
+        question = ngettext_lazy("Retry %s document?", "Retry %s documents?")
         effect = _("Their backoffs end, and a peer that is down is probed.")
-        done = ngettext_lazy("%d document is due now.", "%d documents are due now.")
-        return self._confirm_each(request, _failed(rows), actions.retry, done, question=question, effect=effect)
+        done = ngettext_lazy("%s document is due now.", "%s documents are due now.")
+        return self.confirm_change(request, _failed(rows), retry, batch=1, done=done, question=question, effect=effect)
 
     @admin.action(description=gettext_lazy("Close"), permissions=["close"])
     def close(self, request: HttpRequest, rows: QuerySet[Document]) -> HttpResponse:
         rows = rows.exclude(state__in=[State.DECLINED, State.CLOSED])
-        question = ngettext_lazy("Close %d document?", "Close %d documents?")
+        question = ngettext_lazy("Close %s document?", "Close %s documents?")
         effect = _("Envelopes with no answer are abandoned, and neither side can add any more. This cannot be undone.")
-        done = ngettext_lazy("%d document was closed.", "%d documents were closed.")
+        done = ngettext_lazy("%s document was closed.", "%s documents were closed.")
         asking = {"question": question, "effect": effect, "needs_reason": True}
-        return self._confirm_each(request, rows, actions.close, done, **asking)
+        return self._confirm_each(request, rows, "close", done=done, **asking)
+
+
+def _as_shown(state: str, since: datetime) -> list[object]:
+    return [state, since.isoformat()]
+
+
+def change_shown(rows: QuerySet[Document], name: str, shown: dict[int, list[object]], **who: Any) -> bool:
+    """Resume or close a batch of one document, if it is still in the state in which staff saw it."""
+    if not (document := rows.first()):
+        return False
+    row, action = states.lock(document), {"resume": actions.resume, "close": actions.close}[name]
+    return _as_shown(row.state, row.changed_at) == shown[row.pk] and action(row, **who)
+
+
+def retry(rows: QuerySet[Document], **who: Any) -> int:
+    return sum(actions.retry(document, **who) for document in rows)
 
 
 def _failed(rows: QuerySet[Document]) -> QuerySet[Document]:

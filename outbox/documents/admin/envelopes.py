@@ -1,5 +1,4 @@
 import re
-from collections.abc import Callable
 from typing import Any
 
 from django.contrib import admin
@@ -12,6 +11,7 @@ from django.utils.translation import ngettext_lazy
 from outbox.admin.base import TIMELINE, may, permission
 from outbox.admin.display import badge, state_cell, time_column
 from outbox.admin.logs import attempts_of
+from outbox.core.decoding import decode
 from outbox.documents import actions, reasons
 from outbox.documents.admin.base import DocumentsPage
 from outbox.documents.errors import AlreadyAnswered, DocumentClosed
@@ -76,42 +76,42 @@ class EnvelopeAdmin(DocumentsPage):
             "update": _preview(bytes(row.update)) if may(request, "view_payload") else "",
         }
 
-    def _decide(
-        self, request: HttpRequest, rows: QuerySet[Envelope], action: Callable[..., bool], done: Any, **asking: Any
-    ) -> HttpResponse:
-        def apply(pk: int, reason: str) -> bool:
-            try:
-                return action(Envelope.objects.defer("update").get(pk=pk), actor=request.user, reason=reason)
-            except (AlreadyAnswered, DocumentClosed):
-                return False
-
-        undecided = rows.filter(state=Envelope.State.UNDECIDED).order_by("pk")
-        return self.confirm_each(request, undecided, apply, done, **asking)
+    def _decide(self, request: HttpRequest, rows: QuerySet[Envelope], *, admits: bool, **asking: Any) -> HttpResponse:
+        undecided = rows.filter(state=Envelope.State.UNDECIDED)
+        return self.confirm_change(request, undecided, decide, arguments={"admits": admits}, batch=1, **asking)
 
     has_decide_permission = permission("decide_envelope")
 
     @admin.action(description=_("Admit"), permissions=["decide"])
     def admit(self, request: HttpRequest, rows: QuerySet[Envelope]) -> HttpResponse:
-        question = ngettext_lazy("Admit %d undecided envelope?", "Admit %d undecided envelopes?")
-        done = ngettext_lazy("%d envelope was admitted.", "%d envelopes were admitted.")
+        question = ngettext_lazy("Admit %s undecided envelope?", "Admit %s undecided envelopes?")
+        done = ngettext_lazy("%s envelope was admitted.", "%s envelopes were admitted.")
         effect = _("Each update joins its document's log, and the peer is told. This cannot be undone.")
-        return self._decide(request, rows, actions.admit, done, question=question, effect=effect)
+        return self._decide(request, rows, admits=True, done=done, question=question, effect=effect)
 
     @admin.action(description=_("Reject"), permissions=["decide"])
     def reject(self, request: HttpRequest, rows: QuerySet[Envelope]) -> HttpResponse:
-        question = ngettext_lazy("Reject %d undecided envelope?", "Reject %d undecided envelopes?")
-        done = ngettext_lazy("%d envelope was rejected.", "%d envelopes were rejected.")
+        question = ngettext_lazy("Reject %s undecided envelope?", "Reject %s undecided envelopes?")
+        done = ngettext_lazy("%s envelope was rejected.", "%s envelopes were rejected.")
         effect = _("Each update is left out of both sides' logs, and the peer sees your reason. This cannot be undone.")
-        return self._decide(request, rows, actions.reject, done, question=question, effect=effect, needs_reason=True)
+        return self._decide(request, rows, admits=False, done=done, question=question, effect=effect, needs_reason=True)
+
+
+def decide(rows: QuerySet[Envelope], *, admits: bool, **who: Any) -> int:
+    """Answer a batch of one envelope."""
+    try:
+        return sum((actions.admit if admits else actions.reject)(each, **who) for each in rows.defer("update"))
+    except (AlreadyAnswered, DocumentClosed):
+        return 0
 
 
 def _preview(update: bytes) -> str:
     """As text if it is text, and otherwise in hex."""
     try:
-        text = update.decode()
-    except UnicodeDecodeError:
-        text = ""
-    # Format characters, such as a BOM or a joiner, are a part of text. Other control characters are not.
-    if not text or re.search(r"[\x00-\x08\x0b\x0e-\x1f\x7f-\x84\x86-\x9f]", text):
+        text = decode(update)
+    except ValueError:
+        text = update[:SHOWN_BYTES].hex(" ")
+    # A binary update may happen to be valid UTF-8, but it then has control characters other than a terminal's escape.
+    if re.search(r"[\x01-\x08\x0e-\x1a\x1c-\x1f]", text):
         text = update[:SHOWN_BYTES].hex(" ")
     return text[:SHOWN_BYTES] + "…" * (len(text) > SHOWN_BYTES)

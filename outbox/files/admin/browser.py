@@ -19,6 +19,7 @@ from django.views.decorators.http import require_safe
 
 from outbox.admin.base import Page
 from outbox.admin.display import badge, state_cell, time_column
+from outbox.core.text import printable
 from outbox.engine import reasons
 from outbox.errors import OutboxError
 from outbox.files import availability, locks, names, tree
@@ -81,7 +82,7 @@ class NodeAdmin(Page):
             return self._download_failed(request, error, status=503)
         except OutboxError as error:
             return self._download_failed(request, error, status=404)
-        name = "".join(letter if letter.isprintable() else "_" for letter in place[-1])
+        name = printable(place[-1], "_")
         response = FileResponse(file, as_attachment=True, filename=name, content_type="application/octet-stream")
         response["X-Content-Type-Options"] = "nosniff"
         return response

@@ -1,13 +1,13 @@
 from typing import Any
 
-from django.contrib import admin, messages
+from django.contrib import admin
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.template.defaultfilters import filesizeformat
 from django.utils.html import format_html_join
 from django.utils.safestring import mark_safe
 from django.utils.translation import gettext as _
-from django.utils.translation import gettext_lazy, ngettext
+from django.utils.translation import gettext_lazy, ngettext_lazy
 
 from outbox.admin.base import WholeValueSearch, permission
 from outbox.admin.display import badge, state_cell, time_column
@@ -21,8 +21,10 @@ from outbox.files.reader import Reader
 from outbox.files.sides import Stored
 
 Keep = Conflict.Keep
-# Beyond this many conflicts, only those that have changed or stay open are named one by one.
+# Beyond this many conflicts, only those that have changed are named one by one.
 LISTED = 50
+# The conflicts in one batch, of which only the first waits for a remote that hangs.
+BATCH = 25
 
 
 def _what_happened(conflict: Conflict) -> str:
@@ -41,6 +43,15 @@ def _content(shown: Stored) -> str:
 def _both_sides(conflict: Conflict) -> str:
     values = {"path": conflict.path, "ours": _content(conflict.ours_shown), "theirs": _content(conflict.theirs_shown)}
     return f"{_('%(path)s. Ours: %(ours)s. Theirs: %(theirs)s.') % values} {conflict.change}"
+
+
+def settle_shown(rows: QuerySet[Conflict], keep: str, shown: dict[int, list[Stored]], **who: Any) -> dict[int, str]:
+    conflicts = list(rows.filter(settled_at=None).order_by("pk"))
+    for each in conflicts:
+        each.ours_shown, each.theirs_shown = shown[each.pk]
+    outcomes = actions.settle_each(conflicts, keep, **who)
+    # The audit log tells who settled the others.
+    return {each.pk: why for each, why in outcomes.items() if why != settlement.ALREADY_SETTLED}
 
 
 class StateFilter(ChoiceFilter):
@@ -122,29 +133,29 @@ class ConflictAdmin(WholeValueSearch):
         rows = rows.needing_attention()
         conflicts = list(rows.order_by("pk"))
 
-        def act(reason: str) -> str:
-            outcomes = actions.settle_each(conflicts, keep, actor=request.user, reason=reason)
-            settled = [conflict for conflict, why in outcomes.items() if not why]
-            done = {"both": _("%s: kept both."), "ours": _("%s: kept ours."), "theirs": _("%s: kept theirs.")}[keep]
-            for conflict in settled if len(settled) <= LISTED else ():
-                self.message_user(request, done % conflict.path, messages.SUCCESS)
-            for conflict, why in outcomes.items():
-                if why:
-                    text = _("%(path)s was not settled. %(why)s") % {"path": conflict.path, "why": why}
-                    self.message_user(request, text, messages.WARNING)
-            count = len(settled)
-            return ngettext("%d conflict was settled.", "%d conflicts were settled.", count) % count if count else ""
-
-        def question(count: int) -> str:
-            return ngettext("Settle %d conflict?", "Settle %d conflicts?", count) % count
-
         listed = [each for number, each in enumerate(conflicts) if number < LISTED or each.change]
         lines = [effect, *map(_both_sides, listed)]
         if len(listed) < len(conflicts):
             lines.append(_("And %d more, with no change known since they were found.") % (len(conflicts) - len(listed)))
         effect = format_html_join(mark_safe("<br>"), "{}", zip(lines))
-        shown = [(each.pk, each.ours_shown, each.theirs_shown) for each in conflicts]
-        return self.confirmed(request, rows, act, question=question, effect=effect, shown=shown)
+        done = {
+            "both": ngettext_lazy("Kept both in %s conflict.", "Kept both in %s conflicts."),
+            "ours": ngettext_lazy("Kept ours in %s conflict.", "Kept ours in %s conflicts."),
+            "theirs": ngettext_lazy("Kept theirs in %s conflict.", "Kept theirs in %s conflicts."),
+        }
+        return self.confirm_change(
+            request,
+            rows,
+            settle_shown,
+            question=ngettext_lazy("Settle %s conflict?", "Settle %s conflicts?"),
+            effect=effect,
+            done=done[keep],
+            arguments={"keep": keep},
+            shown={each.pk: [each.ours_shown, each.theirs_shown] for each in conflicts},
+            # Keeping one side asks the remote about each conflict.
+            batch=None if keep == Keep.BOTH else BATCH,
+            is_atomic=keep == Keep.BOTH,
+        )
 
     @admin.action(description=gettext_lazy("Keep both"), permissions=["settle"])
     def keep_both(self, request: HttpRequest, rows: Any) -> HttpResponse:

@@ -5,7 +5,7 @@ from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.template.defaultfilters import filesizeformat
 from django.utils.translation import gettext as _
-from django.utils.translation import gettext_lazy, ngettext
+from django.utils.translation import gettext_lazy, ngettext_lazy
 
 from outbox.admin.base import WholeValueSearch, may, permission
 from outbox.admin.display import badge, state_cell, time_column
@@ -13,7 +13,7 @@ from outbox.admin.filters import ChoiceFilter
 from outbox.admin.logs import attempts_of
 from outbox.core import clock
 from outbox.engine import reasons
-from outbox.files import actions, queue, tree
+from outbox.files import actions, locks, queue, tree
 from outbox.files.links import download_url
 from outbox.files.models import Node, PendingOp
 
@@ -104,28 +104,35 @@ class PendingOpAdmin(WholeValueSearch):
 
     @admin.action(description=gettext_lazy("Retry now"), permissions=["retry"])
     def retry(self, request: HttpRequest, rows: Any) -> HttpResponse:
-        def act(reason: str) -> str:
-            count = actions.retry(rows, actor=request.user, reason=reason)
-            return ngettext("%d operation is due now.", "%d operations are due now.", count) % count
-
-        def question(count: int) -> str:
-            return ngettext("Retry %d operation?", "Retry %d operations?", count) % count
-
-        effect = _("Backoffs end, and a remote that is down or full is tried at once. Other waits are not shortened.")
-        rows = actions.retriable(rows)
-        return self.confirmed(request, rows, act, question=question, effect=effect)
+        return self.confirm_change(
+            request,
+            actions.retriable(rows),
+            actions.retry,
+            question=ngettext_lazy("Retry %s operation?", "Retry %s operations?"),
+            effect=_(
+                "Backoffs end, and a remote that is down or full is tried at once. Other waits are not shortened."
+            ),
+            done=ngettext_lazy("%s operation is due now.", "%s operations are due now."),
+        )
 
     @admin.action(description=gettext_lazy("Release"), permissions=["release"])
     def release(self, request: HttpRequest, rows: Any) -> HttpResponse:
-        def act(reason: str) -> str:
-            count = actions.release(rows, actor=request.user, reason=reason)
-            return ngettext("%d operation was released.", "%d operations were released.", count) % count
+        return self.confirm_change(
+            request,
+            rows.held(),
+            release_shown,
+            question=ngettext_lazy("Release %s held operation?", "Release %s held operations?"),
+            effect=_("Each goes to the remote under its transient name, though its program may not have finished it."),
+            done=ngettext_lazy("%s operation was released.", "%s operations were released."),
+            shown=_contents(rows.held()),
+        )
 
-        def question(count: int) -> str:
-            return ngettext("Release %d held operation?", "Release %d held operations?", count) % count
 
-        effect = _("Each goes to the remote under its transient name, though its program may not have finished it.")
-        rows = rows.held()
-        # A held operation keeps its row when its file is written again or renamed.
-        shown = list(rows.order_by("pk").values_list("pk", "path", "sha256"))
-        return self.confirmed(request, rows, act, question=question, effect=effect, shown=shown)
+def _contents(rows: QuerySet[PendingOp]) -> dict[int, list[str]]:
+    """A held operation keeps its row when its file is written again or renamed."""
+    return {pk: [path, sha256] for pk, path, sha256 in rows.values_list("pk", "path", "sha256")}
+
+
+def release_shown(rows: QuerySet[PendingOp], shown: dict[int, list[str]], **who: Any) -> int:
+    locks.nodes(rows.values_list("node", flat=True), locks.Lock.UPDATE, wait=True)
+    return actions.release(rows.filter(pk__in=[pk for pk, now in _contents(rows).items() if now == shown[pk]]), **who)

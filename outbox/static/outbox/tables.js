@@ -1,6 +1,10 @@
-// Gives each cell its column's name, so that a narrow screen can show a row as a card.
+// Gives each cell its column's name, so that a narrow screen can show a row as a card, and lets long text wrap.
 "use strict";
 document.addEventListener("DOMContentLoaded", () => {
+  // Only long text may break anywhere. If every cell could, short words would be broken to make room for it.
+  for (const cell of document.querySelectorAll(".outbox-page #content tbody :is(td, th)")) {
+    cell.classList.toggle("outbox-long", cell.textContent.trim().length > 30);
+  }
   for (const table of document.querySelectorAll(".outbox-page #result_list, .outbox-page .outbox-statement")) {
     const names = Array.from(table.tHead.rows[0].cells, (cell) => cell.textContent.trim());
     for (const row of table.tBodies[0].rows) {
