@@ -32,10 +32,10 @@ from tests.host.models import Invoice
 from tests.support.processes import ROOT
 
 DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted(DOCS.glob("*.md"))]
 FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.S | re.M)
-# The first line of a block that is one file of the example app.
-APP_FILE = re.compile(r"# (purges/\w+\.py)\n")
+# The first line of a block that is one file of the example app or of the tutorial's project.
+APP_FILE = re.compile(r"# ([\w/]+\.py)\n")
 SETTINGS = {"OUTBOX", "Q_CLUSTER", "ESCROW", "CAPABILITIES", "STORAGES"}
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -148,7 +148,7 @@ def test_the_example_app_passes_its_tests(tmp_path):
     (tmp_path / "host_settings.py").write_text(
         "from tests.settings import *\nINSTALLED_APPS += ['purges']\nDATABASES['default']['TEST'] = {'MIGRATE': False}"
     )
-    for code in blocks(DOCS / "architecture.md", "python"):
+    for code in blocks(DOCS / "extending.md", "python"):
         if named := APP_FILE.match(code):
             (tmp_path / named[1]).write_text(code)
     run = subprocess.run(
@@ -206,9 +206,9 @@ def test_links_lead_somewhere(page):
     assert broken == []
 
 
-def test_the_readme_lists_every_page():
-    listed = re.findall(r"\(docs/([\w-]+\.md)\)", sections(ROOT / "README.md", 2)["Manual"])
-    assert sorted(listed) == [page.name for page in PAGES[1:]]
+def test_every_page_is_listed_for_users_or_for_maintainers():
+    contents = sections(ROOT / "README.md", 2)["Manual"] + sections(ROOT / "CONTRIBUTING.md", 1)["Contributing"]
+    assert set(re.findall(r"\(docs/([\w-]+\.md)\)", contents)) == {page.name for page in DOCS.glob("*.md")}
 
 
 STATES = {
