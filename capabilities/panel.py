@@ -5,7 +5,8 @@ from django.utils.translation import gettext_lazy as _
 
 from capabilities import registry
 from capabilities.models import DriftCheck, ModuleDecision
-from outbox.monitoring.panels import Panel, Trouble
+from capabilities.options import options
+from outbox.monitoring.panels import Lookup, Panel, Trouble, retrying
 
 
 def _failing_checks() -> QuerySet[DriftCheck]:
@@ -18,7 +19,10 @@ MODULES = Panel(
     model=ModuleDecision,
     owed=ModuleDecision.objects.owed,
     remote=None,
+    remote_name=lambda: options().registry,
+    retrying=retrying(ModuleDecision.objects.owed),
     since="owed_from",
+    lookups=[Lookup(ModuleDecision, indexed=["slug"])],
     troubles=[
         Trouble(
             name="failing",

@@ -6,10 +6,10 @@ from django.utils.translation import gettext_lazy as _
 
 from escrow.crossings import Terms
 from escrow.kinds.polls import CrossingPolls, OrderPolls
-from escrow.models import Account, BadRow, Crossing, Feed, Order
+from escrow.models import Account, BadRow, Crossing, Feed, Order, Transfer
 from outbox.engine.kinds import Kind
 from outbox.models import Remote
-from outbox.monitoring.panels import Panel, Trouble
+from outbox.monitoring.panels import Lookup, Panel, Trouble
 from outbox.remotes.health import Breaker, breakers_of
 
 _REVIEW = Q(state=Crossing.State.REVIEW)
@@ -48,6 +48,11 @@ CROSSINGS = Panel(
     since="offered_at",
     stopped=_REVIEW,
     in_use=_holding,
+    lookups=[
+        Lookup(Account, names=["name"], indexed=["name"]),
+        Lookup(Crossing, names=["guid", "account_name"]),
+        Lookup(Transfer, names=["external_id"]),
+    ],
     troubles=[
         Trouble(
             name="review",
@@ -111,6 +116,7 @@ ORDERS = Panel(
     owed=Order.objects.owed,
     since="offered_at",
     stopped=_REVIEW,
+    lookups=[Lookup(Order, names=["guid", "buyer"])],
     troubles=[
         Trouble(
             name="review",

@@ -5,10 +5,10 @@ from django.db.models.functions import Coalesce
 from django.utils.translation import gettext_lazy as _
 
 from outbox.core.leases import from_now
-from outbox.models import Message, Snapshot, StreamLock
+from outbox.models import Message, Remote, Snapshot, StreamLock
 from outbox.models.message import PARKED, UNHANDLED
 from outbox.monitoring.naming import without_customers
-from outbox.monitoring.panels import Panel, Trouble
+from outbox.monitoring.panels import Lookup, Panel, Trouble, retrying
 from outbox.monitoring.retention import Trimmer
 from outbox.remotes.deleting import purge
 
@@ -33,6 +33,7 @@ MESSAGES = Panel(
     model=Message,
     owed=Message.objects.owed,
     since=Coalesce("owed_from", "created_at"),
+    retrying=retrying(Message.objects.owed),
     stopped=PARKED,
     troubles=[
         Trouble(
@@ -50,6 +51,10 @@ MESSAGES = Panel(
             since="created_at",
             advice=_("The reply handler is slow, or has raised an exception; see the log. No request is repeated."),
         ),
+    ],
+    lookups=[
+        Lookup(Remote, names=["name"], indexed=["name"]),
+        Lookup(Message, names=["key", "stream"], by_number=True),
     ],
     trim=_trim,
 )

@@ -33,14 +33,16 @@ class TermsForm(forms.Form):
         try:
             return values.loads(self.cleaned_data["config"] or "{}")
         except ValueError as error:
-            raise forms.ValidationError(f"The config {error}.") from None
+            raise forms.ValidationError(gettext("The config %s.") % error) from None
 
 
 class ConfirmForm(forms.Form):
     reason = forms.CharField(required=False, max_length=MAX_REASON_LENGTH, widget=forms.Textarea({"rows": 2}))
 
     def __init__(self, request: HttpRequest, slug: str, *, enabling: bool) -> None:
-        super().__init__(request.POST if "confirmed" in request.POST else None)
+        # The reason is carried through "Change the plan" and back. The password never is.
+        initial = {"reason": request.POST.get("reason", "")}
+        super().__init__(request.POST if "confirmed" in request.POST else None, initial=initial)
         self.request, self.slug = request, slug
         self.user = cast(Any, request.user)
         self.fields["reason"].label = (

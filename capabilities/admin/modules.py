@@ -16,6 +16,7 @@ from capabilities.options import options
 from outbox.admin.base import Page, may, permission
 from outbox.admin.display import badge, state_cell, time_column
 from outbox.admin.logs import attempts_of
+from outbox.admin.refusals import staff_view
 from outbox.core.times import moment
 from outbox.errors import OutboxError
 from outbox.models import AuditEntry, Remote
@@ -95,7 +96,7 @@ class ModuleAdmin(Page):
             "check": ("check-drift/", self.check_drift),
         }
         own = [
-            path(route, self.admin_site.admin_view(view), name=f"capabilities_moduledecision_{name}")
+            path(route, staff_view(self.admin_site, view), name=f"capabilities_moduledecision_{name}")
             for name, (route, view) in views.items()
         ]
         return own + super().get_urls()

@@ -1,6 +1,6 @@
 """The parts of the overview and of the needs-attention list, for one viewer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property, reduce
 from operator import or_
 from typing import Any
@@ -14,23 +14,28 @@ from django.utils.translation import ngettext
 from outbox.admin.charts import charts
 from outbox.admin.display import age, grouped, linked
 from outbox.admin.figures import rows_of
-from outbox.admin.remotes import remote_badge
+from outbox.admin.remote_states import remote_badge
 from outbox.admin.running import alert_badge, job_badge
 from outbox.admin.viewer import Viewer
+from outbox.core import schema
 from outbox.models import Alert, Attempt, Attention, Heartbeat, Overview, Remote
-from outbox.monitoring import naming, status
+from outbox.monitoring import naming, panels, status
 from outbox.monitoring.panels import Panel, Trouble
+from outbox.monitoring.problems import NAMED, Problem, Survey
 from outbox.monitoring.status import WorkStatus
 from outbox.options import options
 from outbox.remotes.lookup import DRAIN
 
-# The most to show of: remotes, down or paused remotes in the headline, alerts, and the rows of one trouble.
+# The most to show of: remotes, alerts, and the rows of one trouble.
 REMOTES = 25
-NAMED = 5
 ALERTS = 6
 ROWS = 10
 
 Part = dict[str, Any]
+
+
+def _parts(kinds: Iterable[Panel]) -> int:
+    return sum(bool(panel.owed) + len(panel.troubles) for panel in kinds)
 
 
 class Board:
@@ -41,6 +46,7 @@ class Board:
         self.panels = [panel for panel in viewer.panels() if kind in {"", panel.name}]
         self.kinds = [panel for panel in self.panels if viewer.may_view(panel.model)]
         self.own_count = naming.own().count()
+        self.survey = Survey(Remote.objects.filter(pk=remote.pk) if remote else None)
         named = [remote] if remote else self._worth_naming()
         self.statuses = status.by_kind(self.panels, named)
         if remote:
@@ -57,21 +63,23 @@ class Board:
         if self.own_count <= REMOTES:
             return list(own)
         running = own.exclude(mode=Remote.Mode.OFF)
-        sorts = [own, running, running.filter(mode=Remote.Mode.PAUSED), running.filter(down_since__isnull=False)]
+        sorts = [own, running, running.filter(mode=Remote.Mode.PAUSED)]
+        sorts.append(own.filter(pk__in=self._in_trouble))
+        sorts += [self.survey.in_state(state).order_by("name") for state in ("down", "failing")]
         for panel in self.panels:
             work = [(panel.owed, panel.remote), *((trouble.rows, trouble.remote) for trouble in panel.troubles)]
             for rows, lookup in work:
                 if rows and lookup:
-                    sorts.append(running.filter(pk__in=status.with_remote(rows(), lookup).values("remote_pk")))
+                    sorts.append(running.filter(pk__in=panels.with_remote(rows(), lookup).values("remote_pk")))
         return list(own.filter(reduce(or_, (Q(pk__in=sort.values("pk")[:REMOTES]) for sort in sorts))))
 
-    def _in_state(self, **state: Any) -> tuple[list[Remote], int]:
-        """The first few remotes that are in a state, and how many more there are."""
-        if not self.shown_remotes:
-            return [], 0
-        rows = (Remote.objects.filter(pk=self.remote.pk) if self.remote else naming.own()).filter(**state)
-        first = list(rows.order_by("name")[:NAMED])
-        return first, rows.count() - NAMED if len(first) == NAMED else 0
+    @cached_property
+    def _problems(self) -> list[Problem]:
+        return list(self.survey.problems())
+
+    @cached_property
+    def _in_trouble(self) -> set[int]:
+        return {each.remote.pk for each in self._problems if each.remote}
 
     def _whole(self, panel: Panel) -> WorkStatus:
         return status.combined(self.statuses[panel.name].values())
@@ -97,23 +105,55 @@ class Board:
     def outages(self) -> list[Part]:
         """What is wrong with remotes and jobs, the worst first."""
         found = []
-        down, rest = self._in_state(mode=Remote.Mode.ACTIVE, down_since__isnull=False)
-        for remote in down:
-            text = linked(_("%(remote)s is down") % {"remote": remote.name}, self.viewer.row_url(remote))
-            found.append({"text": text, "age": age(remote.down_since), "note": remote.last_error})
-        if rest:
-            text = ngettext("%d more remote is down", "%d more remotes are down", rest) % rest
-            found.append({"text": linked(text, self.viewer.list_url(Remote, health="down"))})
+        for problem in self._problems if self.viewer.may_view(Remote) else ():
+            remote = problem.remote
+            url = self.viewer.row_url(remote) if remote else self.viewer.list_url(Remote, health=problem.state)
+            since = problem.since and age(problem.since)
+            found.append({"text": linked(problem.text, url), "age": since, "note": problem.note})
         for each in self.heartbeats if self.viewer.may_view(Heartbeat) else ():
             if each.last_error:
                 text = linked(_("The job %(job)s is failing") % {"job": each.job}, self.viewer.list_url(Heartbeat))
                 found.append({"text": text, "note": each.last_error})
         return found
 
+    @cached_property
     def paused(self) -> list[str]:
-        paused, rest = self._in_state(mode=Remote.Mode.PAUSED)
+        if not self.viewer.may_view(Remote):
+            return []
+        rows = self.survey.remotes.filter(mode=Remote.Mode.PAUSED)
+        first = list(rows.order_by("name")[:NAMED])
+        rest = rows.count() - NAMED if len(first) == NAMED else 0
         more = linked(_("%s more") % grouped(rest), self.viewer.list_url(Remote, mode__exact="paused"))
-        return [*(linked(each, self.viewer.row_url(each)) for each in paused), *([more] if rest else [])]
+        return [*(linked(each, self.viewer.row_url(each)) for each in first), *([more] if rest else [])]
+
+    @cached_property
+    def alerting(self) -> Part | None:
+        """The alerts that are open. Everyone sees how many there are."""
+        alerts = Alert.objects.open()
+        if not (count := alerts.count()):
+            return None
+        text = ngettext("%s alert is open", "%s alerts are open", count) % grouped(count)
+        shown = alerts.order_by("-pk")[:ALERTS] if self.viewer.may_view(Alert) else ()
+        return {
+            "link": linked(text, self.viewer.list_url(Alert)),
+            "titles": [linked(alert.title, self.viewer.row_url(alert)) for alert in shown],
+        }
+
+    @property
+    def has_news(self) -> bool:
+        """Whether the top of the page says that something is wrong."""
+        return bool(self.dead or self.outages or self.alerting)
+
+    def is_partial(self) -> bool:
+        """Whether something could be wrong that this page would not show."""
+        sees_all = self.viewer.may_view(Remote) and self.viewer.may_view(Heartbeat)
+        return bool(self.remote) or not sees_all or _parts(self.panels) < _parts(panels.registry.values())
+
+    @property
+    def commands(self) -> Part:
+        """As they are typed here. Only the standalone site has names for variables."""
+        program, start = ("waybill", "up") if schema.variable_names else ("manage.py", "qcluster")
+        return {"start": f"{program} {start}", "emit": f"{program} outbox emit"}
 
     @cached_property
     def attention(self) -> Part:
@@ -140,6 +180,7 @@ class Board:
         remote, site = next(iter(self.shown_remotes), None), self.viewer.site
         may_add = site.is_registered(Remote) and site.get_model_admin(Remote).has_add_permission(self.viewer.request)
         return {
+            "setting": schema.setting_name("OUTBOX", "REMOTES"),
             "remote": remote,
             "remote_url": remote and self.viewer.row_url(remote),
             "add_url": f"{self.viewer.list_url(Remote)}add/" if may_add else "",
@@ -184,7 +225,15 @@ class Board:
 
         def urgency(remote: Remote) -> tuple[bool, ...]:
             whole = status.combined(found for _panel, found in of(remote))
-            return remote.mode == Remote.Mode.OFF, not remote.is_down, not whole.needing_attention, not whole.waiting
+            is_wrong = remote.is_down or remote.pk in self.survey.failures
+            is_off = remote.mode == Remote.Mode.OFF
+            return (
+                remote.pk not in self._in_trouble,
+                is_off,
+                not is_wrong,
+                not whole.needing_attention,
+                not whole.waiting,
+            )
 
         # Sort by urgency only when some remotes must be left out, because rows that move around are hard to read.
         shown = self.shown_remotes
@@ -192,7 +241,7 @@ class Board:
             {
                 "remote": remote,
                 "name": linked(remote.name, self.viewer.row_url(remote)),
-                "state": remote_badge(remote),
+                "state": remote_badge(remote, self.survey),
                 "charts_url": self.viewer.list_url(Overview, remote=remote) if self.viewer.may_view(Attempt) else "",
                 "success": remote.last_success_at
                 and linked(age(remote.last_success_at, ago=True), self.viewer.row_url(remote)),
@@ -232,6 +281,8 @@ class Board:
         return {
             "rows": rows,
             "url": self.viewer.list_url(Alert),
+            "admins_setting": schema.setting_name("ADMINS"),
+            "remote_setting": schema.setting_name("OUTBOX", "ALERT_REMOTE"),
             "no_recipients": not (settings.ADMINS or options().alert_remote),
         }
 
@@ -250,7 +301,7 @@ class Board:
         ]
 
     def _oldest(self, trouble: Trouble) -> Any:
-        rows = status.with_remote(rows_of(trouble, self.remote), trouble.remote)
+        rows = panels.with_remote(rows_of(trouble, self.remote), trouble.remote)
         # Ordered by an expression, so that the database does not scan the time index of the whole table.
         return rows.annotate(listed_since=Coalesce(trouble.since, trouble.since)).order_by("listed_since", "pk")[:ROWS]
 

@@ -11,8 +11,7 @@ from django.utils.translation import gettext_lazy as _
 
 from outbox.models import Remote
 from outbox.monitoring import panels
-from outbox.monitoring.panels import Figure, Panel
-from outbox.monitoring.status import with_remote
+from outbox.monitoring.panels import Figure, Panel, with_remote
 
 
 def _figures(panel: Panel) -> Iterator[Figure]:

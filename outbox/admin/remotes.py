@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from django.contrib import admin, messages
-from django.core.exceptions import PermissionDenied
 from django.db.models import Count, QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.html import format_html
@@ -13,64 +12,25 @@ from django.utils.translation import gettext_lazy, ngettext
 
 from outbox import api
 from outbox.admin.base import Page, may, permission
-from outbox.admin.display import badge, grouped, time_column
-from outbox.admin.filters import ChoiceFilter
+from outbox.admin.display import grouped, time_column
 from outbox.admin.forms import OAUTH2_FIELDS, RemoteForm, RenameForm, RotationForm, TestMessageForm
+from outbox.admin.remote_states import HealthFilter, condition_of, remote_badge, retry_summary
 from outbox.core.db import write_transaction
-from outbox.core.times import moment
 from outbox.errors import InvalidRemote, OutboxError, UnusableRemote
 from outbox.models import Message, Remote
 from outbox.monitoring import naming
-from outbox.monitoring.status import with_remote
+from outbox.monitoring.panels import with_remote
+from outbox.monitoring.problems import Survey
 from outbox.remotes.actions import add_remote
-from outbox.remotes.config import RemoteConfig
 from outbox.remotes.lookup import declared_columns, lock
 from outbox.transport.urls import is_http, origin, public
 
 
-def retry_summary(config: RemoteConfig) -> str:
-    attempts = config.retry_attempts
-    if attempts == 1:
-        return _("1 attempt")
-    seconds = sum(config.retry_policy.floor(failures) for failures in range(1, attempts))
-    for unit, text in (
-        (86_400, _("%(attempts)d attempts over about %(span)d days")),
-        (3600, _("%(attempts)d attempts over about %(span)d hours")),
-        (60, _("%(attempts)d attempts over about %(span)d minutes")),
-    ):
-        if seconds >= 2 * unit:
-            return text % {"attempts": attempts, "span": round(seconds / unit)}
-    return _("%(attempts)d attempts over about %(span)d s") % {"attempts": attempts, "span": round(seconds)}
-
-
-def _condition(remote: Remote) -> tuple[str, str, str]:
-    """The tone and the label of the remote's badge, and a sentence that explains it."""
-    if remote.mode == Remote.Mode.OFF:
-        return "quiet", _("Off"), _("Nothing is queued or sent. What was already queued stays.")
-    if remote.mode == Remote.Mode.PAUSED:
-        return "warn", _("Paused"), _("Work is queued, and waits until the remote is resumed.")
-    if remote.is_withdrawn:
-        return "bad", _("Withdrawn"), _("It is no longer in the settings. Its backlog is kept.")
-    if remote.is_down:
-        text = _("Down since %(since)s: %(error)s. No attempts are being spent. The next probe is due at %(probe)s.")
-        times = {"since": moment(remote.down_since), "probe": moment(remote.probe_at)}
-        return "bad", _("Down"), text % (times | {"error": remote.last_error.rstrip(".")})
-    if remote.is_waiting:
-        return "warn", _("Waiting"), _("It has asked us to send nothing until %s.") % moment(remote.held_until)
-    return "good", _("Active"), _("Work is sent as soon as it is due.")
-
-
-def remote_badge(remote: Remote) -> str:
-    return badge(*_condition(remote)[:2])
-
-
-class HealthFilter(ChoiceFilter):
-    title = gettext_lazy("health")
-    parameter_name = "health"
-    labels = {"down": gettext_lazy("Down")}
-
-    def narrow(self, rows: Any, choice: str) -> Any:
-        return rows.filter(down_since__isnull=False)
+def _count_secrets(remote: Remote) -> int:
+    try:
+        return len(remote.get_endpoint().signing_secrets)
+    except UnusableRemote:
+        return 0
 
 
 class RemoteAdmin(Page):
@@ -103,8 +63,9 @@ class RemoteAdmin(Page):
         owed = with_remote(Message.objects.owed(), "remote").filter(remote_pk__in=[remote.pk for remote in rows])
         for state, pk, count in owed.values_list("state", "remote_pk").annotate(Count("pk")):
             counts[pk][state] = count
+        survey = Survey(Remote.objects.filter(pk__in=[remote.pk for remote in rows]))
         for remote in rows:
-            remote.owed_counts = counts[remote.pk]
+            remote.owed_counts, remote.survey = counts[remote.pk], survey
 
     def get_object(self, request: HttpRequest, object_id: str, from_field: str | None = None) -> Remote | None:
         remote: Remote | None = super().get_object(request, object_id, from_field)
@@ -173,6 +134,9 @@ class RemoteAdmin(Page):
             gone = row.source == Remote.Source.DELETED or not endpoint
             return {"notice": _("It has been deleted.") if gone else self.because(_("It is managed here:"), endpoint)}
         buttons = {"pause": _("Pause")} if row.mode == Remote.Mode.ACTIVE else {"resume": _("Resume")}
+        notice = condition_of(row, vars(row)["survey"])[2]
+        if row.mode == Remote.Mode.OFF and not may(request, "change_remote"):
+            buttons, notice = {}, f"{notice} {_('Only someone who may change remotes can switch it back on.')}"
         if row.config.handler:
             buttons["test"] = _("Test")
         elif is_http(row.config.url) and not row.is_withdrawn:
@@ -184,11 +148,11 @@ class RemoteAdmin(Page):
                         buttons["retire"] = _("Retire old secrets")
         if not row.is_declared:
             buttons |= {"rename": _("Rename"), "remove": _("Delete")}
-        return {"notice": _condition(row)[2], "buttons": buttons}
+        return {"notice": notice, "buttons": buttons}
 
     @admin.display(description=gettext_lazy("state"))
-    def condition(self, remote: Remote) -> str:
-        return remote_badge(remote)
+    def condition(self, remote: Any) -> str:
+        return remote_badge(remote, remote.survey)
 
     @admin.display(description=gettext_lazy("URL"))
     def address(self, remote: Remote) -> str:
@@ -250,7 +214,9 @@ class RemoteAdmin(Page):
         if remote := self.only_one(request, rows):
             try:
                 check = api.check_remote(remote, actor=request.user)
-                self.message_user(request, check.text, messages.SUCCESS if check.ok else messages.ERROR)
+                # A 404 shows that the remote is reachable, but not that its URL is right.
+                level = messages.WARNING if (check.status or 0) >= 300 else messages.SUCCESS
+                self.message_user(request, check.text, level if check.ok else messages.ERROR)
             except OutboxError as error:
                 self.message_user(request, str(error), messages.ERROR)
         return HttpResponseRedirect(self.back(request))
@@ -277,11 +243,21 @@ class RemoteAdmin(Page):
 
         def act(secret: str, reason: str) -> str:
             api.rotate_secret(remote, secret, actor=request.user, reason=reason)
-            return _("Both secrets now sign. Retire the old one once the receiver uses the new one.")
+            if not (old := _count_secrets(Remote.objects.get(pk=remote.pk)) - 1):
+                return _("Requests are now signed with this secret, and with no other.")
+            return ngettext(
+                "The new secret now signs beside the old one. Retire that once the receiver uses the new one.",
+                "The new secret now signs beside the old ones. Retire those once the receiver uses the new one.",
+                old,
+            )
 
-        effect = _(
-            "Requests are signed with both the new secret and the old until you retire the old, so none is refused."
-        )
+        effect = _("It has no signing secret yet. Requests are signed with this one from now on.")
+        if count := _count_secrets(remote):
+            effect = ngettext(
+                "Requests are signed with the new secret and the old one until you retire that, so none is refused.",
+                "Requests are signed with the new secret and the old ones until you retire those, so none is refused.",
+                count,
+            )
         question = _("Rotate the signing secret of %s?") % remote
         return self.confirmed(request, rows, act, question=question, effect=effect, form_class=RotationForm)
 
@@ -343,9 +319,10 @@ class RemoteAdmin(Page):
         effect: str,
         needs_reason: bool = False,
     ) -> HttpResponse:
-        # Whoever may not switch a remote off may not switch one back on.
         if not may(request, "change_remote") and rows.filter(mode=Remote.Mode.OFF).exists():
-            raise PermissionDenied
+            text = _("Nothing was done: only someone who may change remotes can switch one back on.")
+            self.message_user(request, text, messages.ERROR)
+            return HttpResponseRedirect(self.back(request))
 
         def act(reason: str) -> str:
             count = sum(api.set_mode(remote, mode, actor=request.user, reason=reason) for remote in rows)

@@ -5,7 +5,7 @@ from django.utils.translation import gettext_lazy as _
 
 from outbox.documents.models import Delivery, Document, Envelope, Session
 from outbox.documents.models.log import FAILING, STALLED, UNHEALED
-from outbox.monitoring.panels import Figure, Panel, Trouble
+from outbox.monitoring.panels import Figure, Lookup, Panel, Trouble
 from outbox.monitoring.retention import Trimmer
 
 
@@ -70,6 +70,7 @@ DOCUMENTS = Panel(
             remote="document__peer",
         ),
     ],
+    lookups=[Lookup(Document), Lookup(Envelope)],
     trim=_trim,
 )
 

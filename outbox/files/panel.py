@@ -5,7 +5,7 @@ from django.utils.translation import gettext_lazy as _
 
 from outbox.files import saved
 from outbox.files.models import Conflict, Node, PendingOp
-from outbox.monitoring.panels import Figure, Panel, Trouble
+from outbox.monitoring.panels import Figure, Lookup, Panel, Trouble, retrying
 from outbox.monitoring.retention import Trimmer
 
 
@@ -22,6 +22,7 @@ FILES = Panel(
     title=_("Files"),
     model=PendingOp,
     owed=PendingOp.objects.owed,
+    retrying=retrying(PendingOp.objects.owed),
     stopped=Q(waits_for=PendingOp.WaitsFor.RELEASE),
     troubles=[
         Trouble(
@@ -41,6 +42,7 @@ FILES = Panel(
         ),
     ],
     figures=[Figure(name="held", title=_("Held files"), rows=PendingOp.objects.held)],
+    lookups=[Lookup(Node, names=["name"]), Lookup(PendingOp, names=["path"]), Lookup(Conflict, names=["path"])],
     trim=_trim,
 )
 

@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from outbox.core import clock
 from outbox.models import Alert, Heartbeat, Remote
 from outbox.models.tally import BOUNDS, BUCKETS, OUTCOMES
-from outbox.monitoring import naming, panels, status, tallies
+from outbox.monitoring import failing, naming, panels, status, tallies
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -66,13 +66,18 @@ def _running() -> Iterator[Metric]:
 def _remotes(remotes: list[Remote], groups: Mapping[int, list[int]]) -> Iterator[Metric]:
     down = _gauge("remote_down", "1 while any of the remote's breakers is open. For a group, how many.", "remote")
     active = _gauge("remote_active", "1 unless the remote is paused or off. For a group, how many.", "remote")
+    fails = _gauge("remote_failing", "1 while the remote is up but mostly fails. For a group, how many.", "remote")
+    failures = set(failing.among(naming.own()))
     for remote in remotes:
+        fails.add_metric([remote.name], remote.pk in failures)
         down.add_metric([remote.name], remote.is_down)
         active.add_metric([remote.name], remote.mode == Remote.Mode.ACTIVE)
     for pk, (down_count, active_count) in groups.items():
         down.add_metric([naming.GROUPS[pk]], down_count)
         active.add_metric([naming.GROUPS[pk]], active_count)
-    yield from (down, active)
+    if naming.OTHERS in groups:
+        fails.add_metric([naming.GROUPS[naming.OTHERS]], len(failures - {remote.pk for remote in remotes}))
+    yield from (down, fails, active)
 
 
 def _work(remotes: list[Remote], names: Mapping[int, str]) -> Iterator[Metric]:

@@ -14,21 +14,26 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from django.db.models import Expression, Model, Q, QuerySet
+from django.db.models import Expression, F, IntegerField, Model, Q, QuerySet, Subquery, Value
 from django.utils.text import capfirst, format_lazy
 from django.utils.translation import gettext_lazy as _
 
 from outbox.core import clock
 from outbox.core.leases import Leased
+from outbox.models import Remote
 
 if TYPE_CHECKING:
     from django_stubs_ext import StrOrPromise
 
     from outbox.engine.kinds import Kind
-    from outbox.models import Remote
     from outbox.monitoring.retention import Trimmer
 
 Rows = Callable[[], QuerySet[Any]]
+
+
+def with_remote(rows: QuerySet[Any], lookup: str | None) -> Any:
+    """Annotate `remote_pk`. Adding 0 stops the planner using the remote's index, which covers finished rows."""
+    return rows.annotate(remote_pk=F(lookup) + 0 if lookup else Value(None, IntegerField())).order_by()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +65,19 @@ class Trouble(Figure):
     among_owed: bool = False
 
 
+@dataclass(frozen=True)
+class Lookup:
+    """A model that the overview's search box finds, through the search of its admin list."""
+
+    model: type[Model]
+    # Text fields that are also compared in any letter case, among the newest rows.
+    names: Sequence[str] = ()
+    # Indexed fields to use in place of the list's search, if it has none or that reads the whole table.
+    indexed: Sequence[str] = ()
+    # Whether a number finds the row with that primary key, by which the logs name it.
+    by_number: bool = False
+
+
 @dataclass(frozen=True, kw_only=True)
 class Panel:
     """One kind of work."""
@@ -73,6 +91,11 @@ class Panel:
     owed: Rows | None
     # The lookup from a row to its remote, as in `Figure`.
     remote: str | None = "remote"
+    # Where rows have no such lookup, the name of the remote that they all go to.
+    remote_name: Callable[[], str] | None = None
+    # The `Owed` rows that have failed and will be tried again. Too many of them make their remote a failing one.
+    # Leave it out if a trouble reports such rows within minutes.
+    retrying: Rows | None = None
     # The time from which a row has been owed: a lookup or an expression.
     since: str | Expression = "created_at"
     # The owed rows that will not move until a person acts. They are not counted as waiting.
@@ -83,10 +106,19 @@ class Panel:
     also_tried: Sequence[type[Model]] = ()
     troubles: Sequence[Trouble] = ()
     figures: Sequence[Figure] = ()
+    lookups: Sequence[Lookup] = ()
     # Removes what is finished and old, within the trimmer's budget. Never owed work, money or audit rows.
     trim: "Callable[[Trimmer], object] | None" = None
     # Why this app still needs a remote that is owed nothing, such as money in it. Empty if it may be deleted.
-    in_use: "Callable[[Remote], str] | None" = None
+    in_use: Callable[[Remote], str] | None = None
+
+    def with_remote(self, rows: QuerySet[Any]) -> Any:
+        """Annotate rows of this work with `remote_pk`."""
+        if self.remote_name:
+            return rows.annotate(
+                remote_pk=Subquery(Remote.objects.filter(name=self.remote_name()).values("pk"))
+            ).order_by()
+        return with_remote(rows, self.remote)
 
     def in_flight(self) -> Q:
         if not self.leased and not issubclass(self.model, Leased):
@@ -109,6 +141,11 @@ def register(*panels: Panel) -> None:
     registry.update((panel.name, panel) for panel in panels)
 
 
+def retrying(owed: Rows) -> Rows:
+    """The usual value of `Panel.retrying`."""
+    return lambda: owed().exclude(last_error="").exclude(due_at=None)
+
+
 def default_for(kind: "Kind[Any]") -> Panel:
     """The panel of a kind that declares none. Its model needs a `created_at`."""
     failing = Trouble(
@@ -119,4 +156,11 @@ def default_for(kind: "Kind[Any]") -> Panel:
         advice=_("Each row has its last error. Fix the cause, and retry them."),
         among_owed=True,
     )
-    return Panel(name=kind.name, title=capfirst(kind.title), model=kind.model, owed=kind.rows.owed, troubles=[failing])
+    return Panel(
+        name=kind.name,
+        title=capfirst(kind.title),
+        model=kind.model,
+        owed=kind.rows.owed,
+        retrying=retrying(kind.rows.owed),
+        troubles=[failing],
+    )

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from django.db.models import Count, F, IntegerField, Min, QuerySet, Value
+from django.db.models import Count, Min
 
 from outbox.models import Alert, Heartbeat, Remote
 from outbox.models.heartbeat import Cluster
 from outbox.monitoring import naming, panels, tallies
 from outbox.monitoring.panels import Panel
+from outbox.monitoring.panels import with_remote as with_remote
+from outbox.monitoring.problems import Survey, state_of
 
 
 @dataclass(kw_only=True)
@@ -49,11 +51,6 @@ def combined(statuses: Iterable[WorkStatus]) -> WorkStatus:
         whole.oldest_at = min(filter(None, (whole.oldest_at, part.oldest_at)), default=None)
         whole.last_success_at = max(filter(None, (whole.last_success_at, part.last_success_at)), default=None)
     return whole
-
-
-def with_remote(rows: QuerySet[Any], lookup: str | None) -> Any:
-    """Annotate `remote_pk`. Adding 0 stops the planner using the remote's index, which covers finished rows."""
-    return rows.annotate(remote_pk=F(lookup) + 0 if lookup else Value(None, IntegerField())).order_by()
 
 
 def by_kind(kinds: Iterable[Panel] | None = None, named: Iterable[Remote] | None = None) -> dict[str, StatusByRemote]:
@@ -98,8 +95,16 @@ def is_healthy(heartbeats: Sequence[Heartbeat] = ()) -> bool:
 def report() -> dict[str, Any]:
     remotes = naming.named()
     heartbeats, work = Heartbeat.of_every_job(), by_kind(named=remotes)
+    survey = Survey()
+    problems = [{"state": each.state, "text": each.text, "note": each.note} for each in survey.problems()]
+    alerts = list(Alert.objects.open().order_by("pk").values("key", "title", "started_at"))
+    kinds = [_kind(panels.registry[name], combined(found.values())) for name, found in work.items()]
+    is_wrong = any(each.last_error for each in heartbeats) or any(each["needing_attention"] for each in kinds)
+    is_paused = naming.own().filter(mode=Remote.Mode.PAUSED).exists()
     return {
         "healthy": is_healthy(heartbeats),
+        "all_is_well": is_healthy(heartbeats) and not (problems or alerts or is_wrong or is_paused),
+        "problems": problems,
         "jobs": [
             {"name": beat.job, "stale": beat.is_stale, "beat_at": beat.beat_at, "last_error": beat.last_error}
             for beat in heartbeats
@@ -108,10 +113,10 @@ def report() -> dict[str, Any]:
             {"name": each.name, "host": each.host, "pid": each.pid, "stale": each.is_stale, "beat_at": each.beat_at}
             for each in Cluster.objects.order_by("host", "pid")
         ],
-        "alerts": list(Alert.objects.open().order_by("pk").values("key", "title", "started_at")),
-        "work": [_kind(panels.registry[name], combined(found.values())) for name, found in work.items()],
+        "alerts": alerts,
+        "work": kinds,
         "remotes": [
-            _remote(remote, {name: found[remote.pk] for name, found in work.items() if remote.pk in found})
+            _remote(remote, survey, {name: found[remote.pk] for name, found in work.items() if remote.pk in found})
             for remote in remotes
         ],
         "remotes_not_listed": naming.own().count() - len(remotes),
@@ -127,10 +132,11 @@ def _kind(panel: Panel, found: WorkStatus) -> dict[str, Any]:
     }
 
 
-def _remote(remote: Remote, work: dict[str, WorkStatus]) -> dict[str, Any]:
+def _remote(remote: Remote, survey: Survey, work: dict[str, WorkStatus]) -> dict[str, Any]:
     return {
         "name": remote.name,
         "mode": remote.mode,
+        "state": state_of(remote, is_failing=remote.pk in survey.failures),
         "down_since": remote.down_since,
         "last_error": remote.last_error,
         **combined([*work.values(), WorkStatus(last_success_at=remote.last_success_at)]).summary(),

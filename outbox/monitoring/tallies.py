@@ -54,6 +54,15 @@ def series(*, minutes: int, count: int, remote: Remote | None = None) -> list[Pe
     return [Period(start=_moment(n * minutes), end=_moment((n + 1) * minutes), **found.get(n, {})) for n in numbers]
 
 
+def recent(subject_types: Collection[str], *, minutes: int, remotes: Any) -> dict[int, tuple[int, int]]:
+    """Each remote's successes in the last minutes, and its failures that were to be tried again."""
+    rows = Tally.objects.filter(minute__gte=minute_of(clock.now()) - minutes, subject_type__in=subject_types)
+    sums = (
+        rows.filter(remote__in=remotes).values_list("remote").annotate(Sum("done"), again=Sum(F("retry") + F("wait")))
+    )
+    return {pk: (done, again) for pk, done, again in sums}
+
+
 def _grouped(named: Collection[int] | None) -> Any:
     pks = [remote.pk for remote in naming.named()] if named is None else named
     return naming.with_group(Tally.objects.all(), "remote", pks).values_list("subject_type", "group")

@@ -7,6 +7,7 @@ from django.views.decorators.debug import sensitive_variables
 from django.views.decorators.http import require_safe
 
 from outbox.core.db import UNAVAILABLE
+from outbox.models import Alert
 from outbox.monitoring import metrics, status
 from outbox.options import options
 
@@ -16,9 +17,13 @@ from outbox.options import options
 @never_cache
 @require_safe
 def health(request: HttpRequest) -> JsonResponse:
-    """200 while every job has a fresh heartbeat, otherwise 503. It is public, so it says no more."""
+    """200 while every job has a fresh heartbeat, otherwise 503. It is public, so it names nothing.
+
+    With `?alerts`, it is also 503 while an alert is open. That is not the default, because a probe would then restart
+    workers for a remote's fault.
+    """
     try:
-        healthy = status.is_healthy()
+        healthy = status.is_healthy() and not ("alerts" in request.GET and Alert.objects.open().exists())
     except Error:
         healthy = False
     return JsonResponse({"ok": healthy}, status=200 if healthy else 503)

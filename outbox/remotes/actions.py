@@ -119,7 +119,8 @@ def rename_remote(remote: str | Remote, name: str, *, actor: object, reason: str
     with write_transaction():
         row = lock(pk)
         if row.is_declared:
-            raise InvalidRemote("name", f"{row.name!r} is declared in the settings; rename it there first")
+            setting = setting_name("OUTBOX", "REMOTES")
+            raise InvalidRemote("name", f"{row.name!r} is declared in {setting}; rename it there first")
         if row.source in {Remote.Source.CUSTOMER, Remote.Source.DELETED}:
             raise InvalidRemote("name", "of a customer's endpoint, or of a deleted remote, cannot be changed")
         renaming.rename(row, name, actor=actor, reason=reason)
@@ -159,7 +160,8 @@ def plan_changes(remote: Remote, given: dict[str, Any], *, guarded: bool) -> dic
     wanted = secrets_of(config) | _pem_texts(config, guarded=guarded)
     if given.keys() & SECRET_FIELDS and wanted != secrets:
         if secrets is None and "signing_secrets" not in given:
-            problem = "must be given again or removed too, because the stored ones cannot be read with this SECRET_KEY"
+            key = setting_name("SECRET_KEY")
+            problem = f"must be given again or removed too, because the stored ones cannot be read with this {key}"
             raise InvalidRemote("signing_secrets", problem)
         new = set(config.signing_secrets) - set((secrets or {}).get("signing_secrets", ()))
         if any(len(signing.key_of(secret)) < MIN_SECRET_BYTES for secret in new):

@@ -15,8 +15,8 @@ from outbox.engine.kinds import kind_of
 from outbox.errors import InvalidRemote, UnknownRemote
 from outbox.models import Attempt, AuditEntry, Message, Remote, Snapshot, StreamLock, Tally
 from outbox.monitoring import panels
+from outbox.monitoring.panels import with_remote
 from outbox.monitoring.retention import Trimmer
-from outbox.monitoring.status import with_remote
 from outbox.options import options
 from outbox.remotes.lookup import get_row
 

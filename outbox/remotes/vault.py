@@ -17,6 +17,7 @@ from django.conf import settings
 from django.utils.encoding import force_bytes
 from django.views.decorators.debug import sensitive_variables
 
+from outbox.core.schema import setting_name
 from outbox.errors import UnusableRemote
 
 _VERSION = "v1:"
@@ -56,8 +57,8 @@ def unseal(sealed: str) -> dict[str, Any]:
         if secrets := _open(sealed, secret_key):
             return secrets
     raise UnusableRemote(
-        "The remote's secrets were encrypted under another SECRET_KEY. "
-        "Add that key to SECRET_KEY_FALLBACKS, or enter its URL and secrets again."
+        f"The remote's secrets were encrypted under another {setting_name('SECRET_KEY')}. "
+        f"Add that key to {setting_name('SECRET_KEY_FALLBACKS')}, or enter its URL and secrets again."
     )
 
 

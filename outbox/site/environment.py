@@ -76,6 +76,7 @@ class Environment:
 def variable_names(*, pete: bool) -> dict[schema.KeyPath, str]:
     """Map each setting to the variable that sets it, for use in messages."""
     return {
+        **{(name,): f"WAYBILL_{name}" for name in ("ADMINS", "SECRET_KEY", "SECRET_KEY_FALLBACKS")},
         ("CAPABILITIES",): "WAYBILL_CAPABILITIES",
         ("ESCROW",): "WAYBILL_ESCROW",
         ("OUTBOX", "ADMIN_URL"): "WAYBILL_URL",

@@ -8,6 +8,7 @@ from django.http import HttpRequest, HttpResponse
 from django.urls import include, path, reverse
 from django.views.generic import RedirectView
 
+from outbox.admin.refusals import staff_view
 from outbox.models import Attention, Overview
 from outbox.site.admin import OwnPasswordForm
 
@@ -47,7 +48,7 @@ def change_password(request: HttpRequest) -> Any:
 
 urlpatterns = [
     path("", RedirectView.as_view(pattern_name="admin:index")),
-    path("admin/", admin.site.admin_view(home)),
+    path("admin/", staff_view(admin.site, home)),
     path("admin/password_change/", admin.site.admin_view(change_password)),
     path("admin/", admin.site.urls),
     path("outbox/", include("outbox.urls")),
@@ -58,5 +59,5 @@ if settings.WAYBILL_DEMO:
     from outbox.site.demo import PARTS
     from outbox.site.demo.views import fake_remote
 
-    urlpatterns.append(path("demo/", admin.site.admin_view(fake_remote), name="demo"))
+    urlpatterns.append(path("demo/", staff_view(admin.site, fake_remote), name="demo"))
     urlpatterns += [pattern for part in PARTS for pattern in getattr(part, "urlpatterns", ())]

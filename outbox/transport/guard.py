@@ -16,7 +16,10 @@ _SPECIAL = (IPv4Network("192.0.0.0/24"), IPv4Network("192.88.99.0/24"), IPv6Netw
 
 class BlockedAddress(Exception):
     def __init__(self, address: str) -> None:
-        super().__init__(f"{address} is not a public address, and not in {setting_name('OUTBOX', 'ALLOWED_NETWORKS')}")
+        ours, customers = (setting_name("OUTBOX", key) for key in ("ALLOWED_NETWORKS", "ENDPOINT_NETWORKS"))
+        super().__init__(
+            f"{address} is not a public address, and not in {ours} (for a customer's endpoint, {customers})"
+        )
 
 
 def is_allowed(address: str, networks: Iterable[Network] = ()) -> bool:

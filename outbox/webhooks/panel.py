@@ -3,7 +3,7 @@
 from django.utils.translation import gettext_lazy as _
 
 from outbox.models import Remote
-from outbox.monitoring.panels import Figure, Panel, Trouble
+from outbox.monitoring.panels import Figure, Lookup, Panel, Trouble
 from outbox.monitoring.retention import Trimmer
 from outbox.webhooks.models import Endpoint, Event, Tenant
 
@@ -40,6 +40,7 @@ WEBHOOKS = Panel(
         Figure(name="failing", title=_("Failing endpoints"), rows=Endpoint.objects.failing, remote=None),
         Figure(name="disabled", title=_("Disabled endpoints"), rows=Endpoint.objects.disabled, remote=None),
     ],
+    lookups=[Lookup(Endpoint, names=["tenant"]), Lookup(Event, names=["key", "tenant", "stream"])],
     trim=_trim,
     in_use=_in_use,
 )

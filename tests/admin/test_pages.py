@@ -147,7 +147,9 @@ def test_dead_workers_are_announced(client, root):
 def test_whoever_may_only_pause_cannot_switch_a_remote_back_on(client, staff, crm, action):
     api.set_mode("crm", "off", actor="ada")
     staff("view_remote", "pause_remote")
-    assert (act(client, REMOTES, action, remote(), confirmed=1).status_code, remote().mode) == (403, "off")
+    assert 'value="resume"' not in page(client, row_url(remote()))
+    response = act(client, REMOTES, action, remote(), confirmed=1)
+    assert ("only someone who may change remotes" in response.text, remote().mode) == (True, "off")
 
 
 def test_a_deep_and_wide_payload_is_not_indented_out_of_all_proportion():

@@ -6,8 +6,9 @@ from outbox.admin.forms import RemoteForm
 from outbox.models import AuditEntry, Remote
 from outbox.transport.signing import new_secret
 from tests.support.helpers import emit, fresh, remote
-from tests.support.pages import row_url
+from tests.support.pages import act, row_url
 
+REMOTES = "/office/outbox/remote/"
 DEFAULTS = {"timeout": 15, "concurrency": 16, "retry_base": 30, "retry_cap": 3600, "retry_attempts": 8}
 SECRET = new_secret()
 pytestmark = pytest.mark.usefixtures("root")
@@ -164,3 +165,21 @@ def test_a_page_opened_earlier_changes_only_what_was_edited_on_it(client):
     api.save_remote("crm", actor="ada", url="https://new.example", token="t")
     stale = {"url": "https://crm.example", "initial-url": "https://crm.example"}
     assert (change(client, timeout=5, **stale)[0], remote().url, remote().timeout) == ("t", "https://new.example", 5)
+
+
+def test_rotate_says_which_secrets_will_sign(client, root, receiver):
+    stored = api.save_remote("shop", actor="ada", url=receiver.url)
+    for effect, said in (
+        ("no signing secret yet", "with this secret, and with no other"),
+        ("and the old one until", "beside the old one."),
+        ("and the old ones until", "beside the old ones."),
+    ):
+        assert effect in act(client, REMOTES, "rotate", stored).text
+        assert said in act(client, REMOTES, "rotate", stored, confirmed=1, secret=new_secret()).text
+
+
+@pytest.mark.parametrize(("answer", "level"), [(200, "success"), (404, "warning"), (500, "error")])
+def test_a_test_is_green_only_for_a_success(client, root, crm, answer, level):
+    crm.default = answer
+    api.is_enabled("crm")
+    assert next(iter(act(client, REMOTES, "test", remote()).context["messages"])).level_tag == level

@@ -150,6 +150,10 @@ def test_a_module_with_versions_and_settings_is_planned_on_the_terms_that_are_ty
     # The terms cannot be edited beside the plan, where an edit would seem to count.
     plan, again = client.post(url, terms).text, client.post(url, terms | {"change": "1"}).text
     assert ("polls@1.0" in plan, "<select" in plan, '<option value="1.0" selected>' in again) == (True, False, True)
+    # The typed reason goes to the terms and comes back.
+    changing = client.post(url, terms | {"change": "1", "reason": "A vote"}).text
+    assert 'name="reason" value="A vote"' in changing
+    assert "A vote</textarea>" in client.post(url, terms | {"reason": "A vote"}).text
     assert audited() == []
     confirm(client, url, **terms)
     assert "already enabled" in client.get(url, follow=True).text

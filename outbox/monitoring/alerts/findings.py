@@ -14,10 +14,10 @@ from django.utils.translation import gettext as _
 from outbox.core import clock, db, jobs
 from outbox.core.leases import from_now
 from outbox.models import Heartbeat, Message, Remote
-from outbox.monitoring import naming, panels
+from outbox.monitoring import failing, naming, panels
 from outbox.monitoring.alerts.notifications import KEY_PREFIX
-from outbox.monitoring.panels import Panel, Trouble
-from outbox.monitoring.status import with_remote
+from outbox.monitoring.panels import Panel, Trouble, with_remote
+from outbox.monitoring.problems import Survey
 from outbox.options import options
 
 WORKERS = "workers.stale"
@@ -77,10 +77,30 @@ def of_jobs(heartbeats: list[Heartbeat]) -> Iterator[Finding]:
 
 
 def _down() -> QuerySet[Remote]:
-    return naming.own().filter(mode=Remote.Mode.ACTIVE, down_since__isnull=False)
+    return Survey().in_state("down")
 
 
-def of_remotes() -> Iterator[Finding]:
+def of_remotes() -> list[Finding]:
+    return [*_of_down(), *_of_failing()]
+
+
+def _of_failing() -> Iterator[Finding]:
+    """An alert for each of the oldest remotes that are failing, and one for all of the rest."""
+    failures = failing.among(naming.own())
+    first = Remote.objects.filter(pk__in=sorted(failures)[: MAX_SEPARATE + 1]).order_by("pk")
+    for place, remote in enumerate(first):
+        name, title = remote.name, _("%(remote)s is failing") % {"remote": remote.name}
+        path, detail = f"{_list_of(Remote)}{remote.pk}/change/", failures[remote.pk].describe(remote)
+        if place == MAX_SEPARATE:
+            name, title = _OTHERS, _("Other remotes that are failing: %s") % f"{len(failures) - MAX_SEPARATE:,}"
+            path, detail = f"{_list_of(Remote)}?health=failing", f"{remote}: {detail}"
+        if name != options().alert_remote or _is_owed_more_than_alerts(remote):
+            yield Finding(
+                key=f"remote.failing.{name}", title=title, detail=detail, path=path, delay=options().alert_delay
+            )
+
+
+def _of_down() -> Iterator[Finding]:
     """An alert for each of the remotes that have been down longest, and one for all of the rest."""
     down = _down().order_by("down_since", "pk")
     for place, remote in enumerate(down[: MAX_SEPARATE + 1]):

@@ -13,6 +13,7 @@ from capabilities.models import ModuleDecision
 from capabilities.options import options
 from capabilities.transport import PATH
 from outbox.admin.base import may
+from outbox.admin.refusals import staff_view
 from outbox.site.demo.fakes import remote
 from outbox.site.identity import DEMO
 from outbox.transport.fakes import Request, Response
@@ -87,6 +88,7 @@ def registry(request: HttpRequest) -> HttpResponse:
     context = {
         "title": _("The fake registry"),
         "faults": {name: meaning for name, (_fault, meaning) in _FAULTS.items()},
+        "has_signers": api.is_enabled("git-trust"),
         "registry": _registry,
         "enabled": sorted(_registry.enabled),
     }
@@ -100,6 +102,6 @@ def signers(request: HttpRequest) -> HttpResponse:
 
 
 urlpatterns = [
-    path("demo/registry/", admin.site.admin_view(registry), name="demo-registry"),
-    path("demo/signers/", admin.site.admin_view(signers), name="demo-signers"),
+    path("demo/registry/", staff_view(admin.site, registry), name="demo-registry"),
+    path("demo/signers/", staff_view(admin.site, signers), name="demo-signers"),
 ]

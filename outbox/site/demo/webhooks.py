@@ -9,6 +9,7 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import path, reverse
 
 from outbox.admin.base import may
+from outbox.admin.refusals import staff_view
 from outbox.site.demo.fakes import remote
 from outbox.transport.fakes import Response
 from outbox.webhooks import api
@@ -60,4 +61,4 @@ def portal(request: HttpRequest) -> HttpResponse:
     return HttpResponseRedirect(api.portal_url(TENANT, actor=request.user, back_url=reverse("admin:index")))
 
 
-urlpatterns = [path("demo/portal/", admin.site.admin_view(portal), name="demo_portal")]
+urlpatterns = [path("demo/portal/", staff_view(admin.site, portal), name="demo_portal")]

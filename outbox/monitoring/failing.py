@@ -1,0 +1,51 @@
+"""Remotes that are up but mostly fail, such as one that answers with HTTP 500. No breaker opens for those."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from django.db.models import Count, QuerySet, Sum
+from django.utils.translation import gettext as _
+
+from outbox.models import Remote
+from outbox.monitoring import panels, tallies
+
+# The minutes in which failures are compared with successes, and the fewest failures that count.
+MINUTES = 5
+MIN_FAILURES = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failures:
+    """One kind of work for one remote."""
+
+    panel: panels.Panel
+    # The rows that wait for another attempt after a failure, and the attempts that have succeeded lately.
+    rows: int
+    successes: int
+
+    def describe(self, remote: Remote) -> str:
+        text = _("%(work)s to be tried again: %(rows)s. Successes in the last %(minutes)d minutes: %(successes)s.")
+        counts = {"rows": f"{self.rows:,}", "successes": f"{self.successes:,}", "minutes": MINUTES}
+        error = _("Last error: %s.") % remote.last_error.rstrip(".") if remote.last_error else ""
+        return f"{text % (counts | {'work': self.panel.title})} {error}".strip()
+
+
+def among(remotes: QuerySet[Remote]) -> dict[int, Failures]:
+    """Those that are failing, by primary key. A remote that is down, paused or off is not.
+
+    A remote is failing while rows wait for another attempt, and they or the recent failures outnumber the recent
+    successes. The rows keep it failing through a long backoff, when there are no recent attempts to judge by.
+    """
+    running = remotes.filter(mode=Remote.Mode.ACTIVE, down_since=None).values("pk")
+    found: dict[int, Failures] = {}
+    for panel in panels.registry.values():
+        # Use count(): for exists(), PostgreSQL expects an early match and scans the finished rows.
+        if not panel.retrying or not (retrying := panel.retrying()).count():
+            continue
+        lately = tallies.recent(panel.subject_types(), minutes=MINUTES, remotes=running)
+        rows: Any = panel.with_remote(retrying).filter(remote_pk__in=running)
+        for pk, count, attempts in rows.values_list("remote_pk").annotate(Count("pk"), Sum("attempts")):
+            successes, failures = lately.get(pk, (0, 0))
+            if max(count, failures) > successes and max(count, failures, attempts) >= MIN_FAILURES:
+                found.setdefault(pk, Failures(panel=panel, rows=count, successes=successes))
+    return found
