@@ -9,11 +9,15 @@ from django.template.response import TemplateResponse
 from django.urls import URLPattern, path
 from django.utils.decorators import method_decorator
 from django.utils.text import capfirst
+from django.utils.translation import gettext as _
 from django.views.decorators.http import require_safe
 
+from outbox.admin import search
 from outbox.admin.base import Page
 from outbox.admin.board import Board
+from outbox.admin.display import grouped
 from outbox.admin.figures import remote_named
+from outbox.admin.refusals import staff_view
 from outbox.admin.viewer import Viewer
 from outbox.models import Alert, Attempt, Attention, Heartbeat, Overview, Remote
 from outbox.monitoring import panels
@@ -28,7 +32,7 @@ class _BoardAdmin(Page):
 
     def get_urls(self) -> list[URLPattern]:
         # Under ATOMIC_REQUESTS, each refresh would take SQLite's write lock.
-        view = transaction.non_atomic_requests(self.admin_site.admin_view(self.changelist_view))
+        view = transaction.non_atomic_requests(staff_view(self.admin_site, self.changelist_view))
         return [path("", view, name=f"outbox_{self.opts.model_name}_changelist")]
 
     @method_decorator(require_safe)
@@ -36,6 +40,9 @@ class _BoardAdmin(Page):
         if not self.has_view_permission(request):
             raise PermissionDenied
         viewer, kind = Viewer(request, self.admin_site), request.GET.get("kind", "")
+        if self.model is Overview and (term := request.GET.get("q", "").strip()):
+            found = {"term": term, "found": search.search(viewer, term), "recent": grouped(search.RECENT)}
+            return self._page(request, "search", {"title": _("Search"), **found, **(extra_context or {})})
         remote = remote_named(name := request.GET.get("remote", ""))
         if (name and not remote) or (kind and kind not in panels.registry):
             raise Http404
@@ -49,9 +56,12 @@ class _BoardAdmin(Page):
         }
         if "refresh" in request.GET:
             return TemplateResponse(request, "admin/outbox/board/live.html", context)
+        return self._page(request, "page", context | (extra_context or {}))
+
+    def _page(self, request: HttpRequest, name: str, context: dict[str, Any]) -> HttpResponse:
         request.current_app = self.admin_site.name
-        context |= self.admin_site.each_context(request) | {"opts": self.opts} | (extra_context or {})
-        return TemplateResponse(request, "admin/outbox/board/page.html", context)
+        shared = self.admin_site.each_context(request) | {"opts": self.opts, "has_search": self.model is Overview}
+        return TemplateResponse(request, f"admin/outbox/board/{name}.html", shared | context)
 
 
 class OverviewAdmin(_BoardAdmin):

@@ -38,6 +38,19 @@ def choose(page, action):
         page.locator("button[name=index]").click()
 
 
+def test_a_remote_is_found_by_the_search_box_and_test_keeps_its_unsaved_edits(demo):
+    demo.get_by_role("searchbox", name="Search by id or name").fill("PRACTICE")
+    press(demo, "Search")
+    with demo.expect_navigation():
+        demo.locator("#found-remote").get_by_role("link", name="practice").click()
+    demo.locator("#id_timeout").fill("17")
+    demo.get_by_role("button", name="Test", exact=True).click()
+    expect(demo.locator(".messagelist")).to_contain_text(re.compile("The remote practice.*not saved yet", re.S))
+    # The question whether to drop the edits is dismissed.
+    demo.get_by_role("button", name="Pause", exact=True).click()
+    expect(demo.locator("#id_timeout")).to_have_value("17")
+
+
 def test_a_conflict_is_found_read_and_settled(demo, site):
     archive, trashed = site.path / "waybill-data/demo/archive", ".waybill/trash/*notes.txt"
     until(lambda: list(archive.glob("notes (sync-conflict *).txt")))
