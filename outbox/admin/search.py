@@ -21,7 +21,7 @@ ROWS = 10
 COLUMNS = 5
 # An index finds only the usual spellings of a name, so this many of a model's newest rows are compared in any case.
 RECENT = 50_000
-MAX_LENGTH = 2000
+MAX_LENGTH = 1000
 
 
 def search(viewer: Viewer, text: str) -> list[dict[str, Any]]:
@@ -75,10 +75,15 @@ def _matches(viewer: Viewer, page: Any, lookup: Lookup, term: str) -> Iterator[t
     if lookup.by_number and re.fullmatch("#?[0-9]{1,18}", term):
         yield "", rows.filter(pk=int(term.lstrip("#")))
     if lookup.names and (newest := rows.aggregate(pk=Max("pk"))["pk"]):
-        # On SQLite, iexact knows only the cases of ASCII.
-        how, value = ("iexact", term) if term.isascii() else ("iregex", f"^{re.escape(term)}$")
+        # On SQLite, and on PostgreSQL in the C locale, iexact knows only the cases of ASCII.
+        how, value = ("iexact", term) if term.isascii() else ("regex", _in_any_case(term))
         is_named = Q.create([(f"{name}__{how}", value) for name in lookup.names], Q.OR)
         yield "", rows.filter(is_named, pk__range=(newest - RECENT + 1, newest)).order_by("-pk")
+
+
+def _in_any_case(term: str) -> str:
+    cases = ("|".join(map(re.escape, sorted({letter, letter.lower(), letter.upper()}))) for letter in term)
+    return "^" + "".join(f"(?:{each})" for each in cases) + "$"
 
 
 def _cell(page: Any, row: Model, name: str) -> Any:
