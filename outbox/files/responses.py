@@ -11,6 +11,7 @@ from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHt
 from django.utils.cache import get_conditional_response
 from django.utils.http import content_disposition_header, http_date
 
+from outbox.core.text import printable
 from outbox.files.reader import Opened
 
 BLOCK = 64 * 1024
@@ -39,7 +40,7 @@ def content_headers(name: str, *, trusted: bool) -> dict[str, str]:
     # As an attachment, an SVG file still shows in <img>, where its scripts never run.
     if not is_inline and _CODE.search(kind) and kind != "image/svg+xml":
         kind = UNKNOWN
-    shown = "".join(letter if letter.isprintable() else "_" for letter in name)
+    shown = printable(name, "_")
     return {
         "Content-Type": f"{kind}; charset=utf-8" if kind.startswith("text/") else kind,
         "Content-Disposition": content_disposition_header(not is_inline, shown) or "",

@@ -13,7 +13,7 @@ from outbox.core import clock, sql
 from outbox.core.budget import Budget
 from outbox.core.db import write_transaction
 from outbox.core.jobs import Counts
-from outbox.models import Alert, Attempt
+from outbox.models import Alert, Attempt, BulkAction
 from outbox.models.confirmation import LIFETIME, Confirmation
 from outbox.monitoring import panels, tallies
 from outbox.options import MAX_DAYS, options
@@ -99,6 +99,7 @@ def next_due() -> datetime | None:
 def _trim_monitoring(trimmer: Trimmer) -> None:
     tallies.fold(trimmer.budget)
     trimmer.delete("alerts", Alert.objects.filter(cleared_at__lt=trimmer.old))
+    trimmer.delete("bulk_actions", BulkAction.objects.filter(finished_at__lt=trimmer.old))
     trimmer.delete("confirmations", Confirmation.objects.filter(asked_at__lt=clock.now() - LIFETIME))
 
 

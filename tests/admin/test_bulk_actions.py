@@ -15,6 +15,7 @@ from outbox.core.budget import Budget
 from outbox.engine import bulk_actions
 from outbox.models import AuditEntry, BulkAction, BulkBatch, Message
 from outbox.models.heartbeat import Cluster
+from outbox.monitoring import retention
 from tests.admin.samples import ANSWERS, pages
 from tests.admin.test_dumps import move
 from tests.admin.test_lists import park_all
@@ -144,6 +145,14 @@ def test_a_replay_skips_what_someone_else_has_replayed_while_it_waited(client, r
     run()
     assert "1 message (m0). grace got there first: replayed. State now: Delivered." in shown(client, action)
     assert fresh(action).changed == 6
+
+
+def test_retention_deletes_only_actions_that_ended_long_ago(client, root, parked, clock):
+    ended, waiting = start(client, parked), start(client, parked)
+    bulk_actions.stop(ended, actor="ada")
+    clock.shift(400 * 86_400)
+    retention.prune()
+    assert (BulkAction.objects.get(), waiting.batches.count()) == (waiting, 4)
 
 
 def test_it_goes_on_after_a_dump_is_loaded_and_takes_no_new_row_for_a_deleted_one(client, root, parked, tmp_path):

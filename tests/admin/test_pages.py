@@ -53,7 +53,7 @@ def test_a_payload_is_indented_only_where_that_changes_nothing(client, root, crm
     bodies = [b'{"a":1}', b'{"a":1.10}', b"\xff\x00", b'"\\ud800"']
     pages = [page(client, row_url(api.emit("crm", "/", body))) for body in bodies]
     shown = [html.partition("<pre>")[2].partition("</pre>")[0].replace("&quot;", '"') for html in pages]
-    assert shown == ['{\n  "a": 1\n}', '{"a":1.10}', "\\xff\0", '"\\ud800"']
+    assert shown == ['{\n  "a": 1\n}', '{"a":1.10}', "\\xff[U+0000]", '"\\ud800"']
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ def test_a_conflict_is_found_read_and_settled(demo, site):
 
     press(demo, "Keep ours")
     press(demo, "Keep ours")
-    expect(demo.get_by_text("1 conflict was settled.")).to_be_visible()
+    expect(demo.get_by_text("Kept ours in 1 conflict.")).to_be_visible()
     until(lambda: [path.name for path in archive.glob("notes*")] == ["notes.txt"] and list(archive.glob(trashed)))
     assert (archive / "notes.txt").read_text().startswith("Our notes")
     assert next(archive.glob(trashed)).read_text().startswith("Their notes")
