@@ -85,5 +85,5 @@ def is_interrupted(each: Try[Any]) -> bool:
 
 def wait_for_offer(row: Crossing | Order, each: Try[Any]) -> None:
     """Give a failed row no due time. The remote offers it again for as long as it wants an answer."""
-    each.outcome = Refused(error=each.outcome.error)
+    each.outcome = Retry(error=each.outcome.error, delay=0)
     write(row, due_at=None)

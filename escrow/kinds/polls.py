@@ -11,7 +11,7 @@ from outbox.core import clock, log
 from outbox.core.backoff import RetryPolicy
 from outbox.core.db import write_transaction
 from outbox.core.leases import from_now
-from outbox.core.outcomes import Done, Refused
+from outbox.core.outcomes import Done, Retry
 from outbox.engine.kinds import Kind, Try, Turn, register
 from outbox.engine.results import Failure, Result
 from outbox.models import Remote
@@ -71,7 +71,7 @@ class _Polls(Kind[Feed]):
     def apply(self, turn: Turn, tries: Sequence[Try[Feed]]) -> None:
         for each in tries:
             feed, error = each.row, each.result.error
-            each.outcome, each.counted_as = Refused(error=error) if error else Done(), ""
+            each.outcome, each.counted_as = Retry(error=error, delay=0) if error else Done(), ""
             # Polls are frequent, so only a new error goes in the attempt log.
             if error in {"", feed.last_error}:
                 each.entries = []

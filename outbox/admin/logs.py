@@ -16,7 +16,9 @@ _TONES = {"done": "good", "retry": "warn", "wait": "quiet", "refused": "bad"}
 
 
 def result_badge(attempt: Attempt) -> str:
-    return badge(_TONES[attempt.outcome], attempt.get_outcome_display())
+    # Such as a 404 for something that is gone: the work has ended, but the request did not succeed.
+    is_error = attempt.outcome == "done" and (attempt.status or 0) >= 400
+    return badge("quiet" if is_error else _TONES[attempt.outcome], attempt.get_outcome_display())
 
 
 def attempts_of(request: HttpRequest, row: Model) -> list[tuple[Attempt, str]]:

@@ -11,6 +11,7 @@ from django.utils import timezone
 from outbox import api
 from outbox.admin.base import Page
 from outbox.admin.export import cell
+from outbox.admin.logs import result_badge
 from outbox.core import bulk
 from outbox.engine import bulk_actions
 from outbox.models import Attempt, AuditEntry, Message
@@ -186,3 +187,8 @@ def test_a_cell_is_never_a_formula_and_a_number_stays_a_number(value, written):
 @pytest.mark.parametrize("url", ["/office/outbox/remote/", "/office/escrow/account/"])
 def test_a_search_for_a_thousand_words_finds_nothing(client, root, url):
     assert client.get(url, {"q": "x " * 1500}).context["cl"].result_count == 0
+
+
+def test_an_attempt_that_ended_its_work_with_an_error_status_is_not_green():
+    badges = [result_badge(Attempt(outcome="done", status=status)) for status in (None, 200, 404)]
+    assert ["outbox-good" in each for each in badges] == [True, True, False]
