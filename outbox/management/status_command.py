@@ -50,6 +50,7 @@ def _print(command: Subcommands, report: dict[str, Any]) -> None:
     command.table(["job", "state", "heartbeat", "last_error"], map(_job, report["jobs"]))
     for columns, rows in (
         (["cluster", "machine", "process", "state", "heartbeat"], [_cluster(row) for row in report["clusters"]]),
+        (["problem", "detail"], [[row["text"], row["note"]] for row in report["problems"]]),
         (["alert", "started"], [[row["title"], _age(row["started_at"])] for row in report["alerts"]]),
         (["work", *_FIGURES, ""], [_kind(row) for row in report["work"]]),
         (["remote", "state", *_FIGURES, "last_error"], [_remote(row) for row in report["remotes"]]),
@@ -75,8 +76,7 @@ def _kind(row: dict[str, Any]) -> list[object]:
 
 
 def _remote(row: dict[str, Any]) -> list[object]:
-    state = "down" if row["down_since"] and row["mode"] == "active" else row["mode"]
-    return [row["name"], state, *_figures(row), row["last_error"]]
+    return [row["name"], row["state"], *_figures(row), row["last_error"]]
 
 
 def _figures(row: dict[str, Any]) -> list[object]:

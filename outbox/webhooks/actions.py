@@ -26,7 +26,7 @@ from outbox.messages.emitting import MAX_PRIORITY, Name
 from outbox.models import AuditEntry, Message, Remote
 from outbox.models.logs import name_of
 from outbox.models.message import GIVEN_UP
-from outbox.monitoring.status import with_remote
+from outbox.monitoring.panels import with_remote
 from outbox.remotes import actions as remotes
 from outbox.transport import signing
 from outbox.webhooks import catalogue, publishing

@@ -23,7 +23,7 @@ from outbox.models import Attempt, Message, Remote
 from outbox.models.logs import FAILED
 from outbox.models.message import PARKED
 from outbox.monitoring.naming import customers
-from outbox.monitoring.status import with_remote
+from outbox.monitoring.panels import with_remote
 from outbox.options import options
 from outbox.remotes import actions as remotes
 from outbox.remotes import lookup
