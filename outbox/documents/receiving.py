@@ -7,6 +7,7 @@ from django.db import transaction
 
 from outbox.core import clock, db, log, sql
 from outbox.core.budget import Budget
+from outbox.core.schema import setting_name
 from outbox.documents import comparing, identity, judging, peers, proofs, protocol, queue, repairs, states
 from outbox.documents.errors import AlreadyAnswered
 from outbox.documents.models import Delivery, Document, Envelope, Session
@@ -60,7 +61,8 @@ def query(peer: Remote, node: str, request: Query) -> Found:
 
 def _check_peer(peer: Remote, node: str) -> None:
     if not identity.is_peer(peer):
-        raise Refusal("unauthorized", f"This remote is not a peer of {node}, which must list it in OUTBOX['PEERS'].")
+        setting = setting_name("OUTBOX", "PEERS")
+        raise Refusal("unauthorized", f"This remote is not a peer of {node}, which must list it in {setting}.")
 
 
 def _note_heard(peer: Remote, node: str) -> None:

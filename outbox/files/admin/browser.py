@@ -19,6 +19,7 @@ from django.views.decorators.http import require_safe
 
 from outbox.admin.base import Page
 from outbox.admin.display import badge, state_cell, time_column
+from outbox.admin.refusals import staff_view
 from outbox.core.text import printable
 from outbox.engine import reasons
 from outbox.errors import OutboxError
@@ -68,7 +69,7 @@ class NodeAdmin(Page):
         return [] if obj and obj.is_folder else self.fields
 
     def get_urls(self) -> list[URLPattern]:
-        view = self.admin_site.admin_view(require_safe(self.download))
+        view = staff_view(self.admin_site, require_safe(self.download))
         return [path("download/", view, name=DOWNLOAD), *super().get_urls()]
 
     def download(self, request: HttpRequest) -> Any:
