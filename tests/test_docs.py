@@ -239,7 +239,8 @@ def test_a_diagram_names_exactly_its_models_states(name):
 def test_the_runbook_covers_every_alert():
     kinds = panels.registry.values()
     titles = {f"{kind.name}.{trouble.name}": trouble.title for kind in kinds for trouble in kind.troubles}
-    others = {findings.WORKERS, f"{findings.FAILING}<job>", "remote.down.<remote>", "<kind>.overdue.<remote>"}
+    others = {findings.WORKERS, f"{findings.FAILING}<job>", "<kind>.overdue.<remote>"}
+    others |= {"remote.down.<remote>", "remote.failing.<remote>"}
     entries = {key.strip("`"): text for key, text in sections(DOCS / "runbook.md", 3).items()}
     assert entries.keys() == titles.keys() | others
     # One makes the troubles' alerts, and one those for what cannot be counted. A new one needs an entry.
