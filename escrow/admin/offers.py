@@ -296,6 +296,9 @@ class FeedAdmin(Page):
             return state_cell(badge("warn", _("Waiting")), reasons.of_row(feed)[0])
         if feed.polled_at is None or (feed.due_at and feed.due_at < from_now(-_POLL_OVERDUE)):
             return badge("warn", _("Not polled lately"))
+        if feed.is_missing:
+            why = _("The remote answers 404: it does not have this feature yet, or the path is wrong.")
+            return state_cell(badge("quiet", _("Not found")), why)
         return badge("good", _("Answering"))
 
 

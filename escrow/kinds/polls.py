@@ -86,7 +86,8 @@ class _Polls(Kind[Feed]):
                 log.info("escrow.poll_recovered", remote=turn.remote.name, path=without_query(feed.path))
             due_at = turn.now if each.result.failure is Failure.LOST else _next_poll(each.task)
             polled_at = each.started_at or turn.now
-            Feed.objects.filter(pk=feed.pk).update(lease=None, due_at=due_at, polled_at=polled_at, last_error=error)
+            found = {"last_error": error, "is_missing": bool(each.result.reply and each.result.reply.status == 404)}
+            Feed.objects.filter(pk=feed.pk).update(lease=None, due_at=due_at, polled_at=polled_at, **found)
 
 
 def _next_poll(intake: Intake) -> datetime:

@@ -35,6 +35,8 @@ class Feed(Leased):
     path = models.CharField(_("path"), max_length=MAX_LENGTH, blank=True)
     polled_at = models.DateTimeField(_("last polled"), null=True)
     last_error = models.TextField(_("last error"), blank=True)
+    # The last poll got a 404, which is no error for a path that the remote need not have.
+    is_missing = models.BooleanField(default=False, db_default=False)
 
     objects: ClassVar[LeasedQuerySet["Feed"]] = LeasedQuerySet.as_manager()  # type: ignore[assignment]
 

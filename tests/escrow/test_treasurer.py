@@ -108,6 +108,17 @@ def test_a_poll_is_green_only_while_it_is_made_and_answered(casino, client, root
     assert state() == ("quiet", "Not polled")
 
 
+def test_a_poll_that_gets_a_404_is_not_green(casino, client, root, clock):
+    paths = {"pending_path": ORDERS_PENDING_PATH, "claim_path": ORDERS_CLAIM_PATH}
+    api.order_handler("casino", **paths, accepts=["placed"])(lambda ticket: api.Verdict("placed"))
+    casino.instead["mischief/pending"] = 404
+    drain()
+    text = page(client, "/office/escrow/feed/")
+    assert (text.count("outbox-good"), "The remote answers 404" in text) == (1, True)
+    casino.instead.clear(), clock.shift(30), drain()
+    assert page(client, "/office/escrow/feed/").count("outbox-good") == 2
+
+
 @pytest.mark.parametrize("when", ["before the click", "just before the decision"])
 def test_a_decline_that_lost_to_an_approval_says_who_was_first(casino, client, root, settings, monkeypatch, when):
     def approve():
