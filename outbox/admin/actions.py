@@ -111,6 +111,11 @@ class ActionPage(ModelAdmin):
         """The row for a single-row action. Unless exactly one is selected, show an error and return None."""
         if len(chosen := list(rows[:2])) == 1:
             return chosen[0]
+        if not chosen and len(ticked := self._ticked(request)) == 1:
+            # It has been deleted, or no longer matches the list's filter.
+            self.message_user(request, _("Nothing was done."), messages.WARNING)
+            self._explain(request, ticked, None)
+            return None
         self.message_user(request, _("Choose exactly one %s.") % self.opts.verbose_name, messages.ERROR)
         return None
 
@@ -133,12 +138,13 @@ class ActionPage(ModelAdmin):
         `rows` are those that the action would change, and `question` may be a function of their number. On the second
         step the action is given no others. `shown` is whatever else the page shows: if that changes, it asks again.
         An action that `deletes` its rows ends on the list. Unless `explains` is off, the page says why it leaves any of
-        the chosen rows alone.
+        the chosen rows alone. `act` returns "" if someone else has left it nothing to do.
         """
         keys, back = list(rows.order_by().values_list("pk", flat=True)), self.back(request)
         confirmation: Confirmation | None = getattr(request, "confirmation", None)
         dropped = set(confirmation.keys if confirmation else self._ticked(request)).difference(keys)
-        explain = partial(self._explain, request, dropped if explains else (), confirmation and confirmation.asked_at)
+        since = confirmation.asked_at if confirmation else None
+        explain = partial(self._explain, request, dropped if explains else (), since)
         if not keys:
             text = _("Nothing was done: this action does not apply to any of the chosen %s as they are now.")
             self.message_user(request, text % self.opts.verbose_name_plural, messages.WARNING)
@@ -157,7 +163,11 @@ class ActionPage(ModelAdmin):
             try:
                 if isinstance(result := act(**form.cleaned_data), HttpResponse):
                     return result
-                self.message_user(request, result, messages.SUCCESS)
+                if result:
+                    self.message_user(request, result, messages.SUCCESS)
+                else:
+                    self.message_user(request, _("Nothing was done."), messages.WARNING)
+                    self._explain(request, keys, since)
                 explain()
                 return HttpResponseRedirect(self.url(self.model) if deletes else back)
             except OutboxError as error:

@@ -30,6 +30,8 @@ ACTIONS = (
     *(gettext_noop("rescheduled"), gettext_noop("resumed"), gettext_noop("retried"), gettext_noop("started")),
     *(gettext_noop("revealed its secret"), gettext_noop("rotated its secret"), gettext_noop("stopped")),
     *(gettext_noop("sent a test event"), gettext_noop("sent a test message"), gettext_noop("tested")),
+    *(gettext_noop("paused"), gettext_noop("enabled"), gettext_noop("disabled"), gettext_noop("stored its charge")),
+    *(gettext_noop("switched off"), gettext_noop("retired its old secrets"), gettext_noop("projectionFailed")),
 )
 
 

@@ -13,7 +13,7 @@ from outbox.admin import actions as admin_actions
 from outbox.core import bulk, jobs
 from outbox.core.budget import Budget
 from outbox.engine import bulk_actions
-from outbox.models import AuditEntry, BulkAction, BulkBatch, Message
+from outbox.models import AuditEntry, BulkAction, BulkBatch, Message, Remote
 from outbox.models.heartbeat import Cluster
 from outbox.monitoring import retention
 from tests.admin.samples import ANSWERS, pages
@@ -180,6 +180,14 @@ def test_an_action_that_lost_to_a_colleague_is_not_green_and_names_them(client, 
     first, second = (text for level, text in said(answer) if level == "warning")
     assert (first.startswith("Nothing was done"), "success" in dict(said(answer))) == (True, False)
     assert ("1 message (m)" in second, "grace" in second, "discarded" in second) == (True, True, True)
+
+
+def test_an_action_on_one_row_says_that_it_has_been_deleted(client, root, receiver):
+    remote = api.save_remote("spare", actor="ada", url=receiver.url)
+    asked = act(client, "/office/outbox/remote/", "rename", remote)
+    Remote.objects.filter(pk=remote.pk).delete()
+    text = confirm(client, asked, name="other").text
+    assert ("Deleted meanwhile" in text, "Choose exactly one" in text) == (True, False)
 
 
 def test_a_small_action_names_what_it_changed_and_is_no_job(client, root, crm):

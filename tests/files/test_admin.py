@@ -4,7 +4,7 @@ from outbox.files import testing
 from outbox.files.backends.base import Failed
 from outbox.files.models import Conflict, Node, PendingOp
 from tests.files.support import conflicts, run_once, synced, the_op
-from tests.support.pages import act, confirm, page, row_url
+from tests.support.pages import act, confirm, just_before_the_change, page, row_url
 
 OPERATIONS = "/office/outbox_files/pendingop/"
 DOWNLOAD = "/office/outbox_files/node/download/"
@@ -84,6 +84,13 @@ def test_a_release_asks_again_if_the_file_has_changed_and_acts_once(cloud, clien
     assert ("has changed since" in again.text, the_op().is_held) == (True, True)
     assert "1 operation was released" in confirm(client, again).text
     assert "already been confirmed" in confirm(client, again).text
+
+
+def test_a_file_that_is_written_again_after_the_confirmation_is_not_released(cloud, client, root, monkeypatch):
+    cloud.write("a.part", b"what staff saw")
+    just_before_the_change(monkeypatch, lambda: cloud.write("a.part", b"half of another download"))
+    text = act(client, OPERATIONS, "release", the_op(), confirmed=1).text
+    assert ("Nothing was done" in text, the_op().is_held) == (True, True)
 
 
 @pytest.mark.parametrize(("permissions", "kept"), [([], b"theirs"), (["settle_conflict"], b"ours")])
