@@ -268,7 +268,7 @@ class RemoteAdmin(Page):
 
         def act(reason: str) -> str:
             count = api.retire_secrets(remote, actor=request.user, reason=reason)
-            return ngettext("%d secret was retired.", "%d secrets were retired.", count) % count
+            return ngettext("%d secret was retired.", "%d secrets were retired.", count) % count if count else ""
 
         effect = _(
             "Only the newest secret signs from now on. A receiver that still uses an old one will refuse requests."
@@ -326,7 +326,7 @@ class RemoteAdmin(Page):
 
         def act(reason: str) -> str:
             count = sum(api.set_mode(remote, mode, actor=request.user, reason=reason) for remote in rows)
-            return ngettext("%d remote was changed.", "%d remotes were changed.", count) % count
+            return ngettext("%d remote was changed.", "%d remotes were changed.", count) % count if count else ""
 
         rows = rows.exclude(mode=mode)
         question %= ", ".join(remote.name for remote in rows)

@@ -8,12 +8,13 @@ from django.test import Client
 from django.utils import timezone
 
 from outbox import api
+from outbox.admin import confirmations
 from outbox.admin.confirmations import narrow
 from outbox.models import AuditEntry, Confirmation, Message
 from outbox.monitoring import retention
 from outbox.remotes.lookup import get_remote
 from tests.support.helpers import command, emit, emit_numbers, fresh, numbers, race, remote
-from tests.support.pages import act, confirm, kept, page, row_url
+from tests.support.pages import act, confirm, kept, page, row_url, said
 
 MESSAGES, REMOTES = "/office/outbox/message/", "/office/outbox/remote/"
 
@@ -91,6 +92,14 @@ def test_a_stale_resume_asks_again_about_a_remote_that_was_switched_off(client, 
     assert ("has changed since you were asked" in again.text, remote().mode) == (True, "off")
     confirm(client, again)
     assert remote().mode == "active"
+
+
+def test_a_pause_that_loses_at_the_last_moment_is_not_green(client, root, crm, monkeypatch):
+    asked, use = act(client, REMOTES, "pause", get_remote("crm")), confirmations.use
+    monkeypatch.setattr(confirmations, "use", lambda row: api.set_mode("crm", "paused", actor="grace") and use(row))
+    told = said(confirm(client, asked))
+    assert ("warning", "Left alone: 1 remote (crm). grace got there first: paused.") in told
+    assert "success" not in dict(told)
 
 
 def test_a_stale_retire_asks_again_after_another_rotation(client, root, receiver):

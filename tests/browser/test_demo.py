@@ -71,6 +71,12 @@ def test_a_conflict_is_found_read_and_settled(demo, site):
     assert next(archive.glob(trashed)).read_text().startswith("Their notes")
 
 
+def test_a_long_name_leaves_the_other_columns_in_view(demo, site):
+    site.manage("shell", "-c", "from outbox.api import emit; emit('practice', '/' + 'W' * 200, {}, key='long')")
+    demo.goto("/admin/outbox/message/?q=long")
+    assert demo.locator(".results").evaluate("list => list.scrollWidth - list.clientWidth") == 0
+
+
 def test_a_large_crossing_is_approved_and_traced(demo):
     watch(demo, "/admin/escrow/crossing/?attention=needed", "Waiting for staff")
     demo.goto(demo.locator("tr", has_text="Waiting for staff").get_by_role("link").first.get_attribute("href"))
