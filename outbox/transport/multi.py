@@ -16,6 +16,7 @@ from outbox.core import log
 
 # Seconds after which an unused connection is dropped, since a firewall may have forgotten it.
 MAX_IDLE = 60
+_GROUP = 8
 _EVENTS = {
     pycurl.POLL_IN: select.POLLIN,
     pycurl.POLL_OUT: select.POLLOUT,
@@ -99,14 +100,23 @@ class _Multi:
         """Wait for the sockets, and move every transfer along. Returns False after a long time with nothing to do."""
         seconds = 0 if self._queued else min(max(self._timer_at - time.monotonic(), 0), MAX_IDLE)
         events = self._poll.poll(math.ceil(seconds * 1000))
-        for socket, event in events:
-            if socket == self._wake_up:
-                os.read(socket, 1)
-                self._is_woken = False
-                continue
+        # In small groups, so that the requests that take the places of the first answers do not wait for the last.
+        for start in range(0, len(events) or 1, _GROUP):
+            for socket, event in events[start : start + _GROUP]:
+                self._handle(socket, event)
+            self._end_and_begin()
+        return bool(events or self._running or seconds < MAX_IDLE)
+
+    def _handle(self, socket: int, event: int) -> None:
+        if socket == self._wake_up:
+            os.read(socket, 1)
+            self._is_woken = False
+        else:
             flags = pycurl.CSELECT_IN if event & (select.POLLIN | select.POLLHUP) else 0
             flags |= pycurl.CSELECT_OUT if event & select.POLLOUT else 0
             self._multi.socket_action(socket, flags or pycurl.CSELECT_ERR)
+
+    def _end_and_begin(self) -> None:
         self._end_finished()
         while self._queued:
             self._begin(self._queued.popleft())
@@ -114,7 +124,6 @@ class _Multi:
             self._timer_at = math.inf
             self._multi.socket_action(pycurl.SOCKET_TIMEOUT, 0)
             self._end_finished()
-        return bool(events or self._running or seconds < MAX_IDLE)
 
     def _begin(self, transfer: Transfer) -> None:
         try:
