@@ -1,6 +1,7 @@
 """The host's own tasks, schedules and databases fare as they do under django-q2's own cluster."""
 
 import multiprocessing
+from contextlib import closing
 from unittest.mock import Mock
 
 import pytest
@@ -96,11 +97,14 @@ def test_a_missing_migration_of_ours_does_not_end_the_process_that_serves_the_ho
     assert (catch_up.called, row.beat.called) == (True, False)
 
 
-def test_queries_on_the_hosts_other_databases_are_never_broken():
-    replica = Mock(vendor="postgresql", alias="replica")
-    wait = replica.connection.wait
-    silence._watch(replica)
-    assert replica.connection.wait is wait
+@pytest.mark.only_on("postgres")
+def test_queries_on_the_hosts_other_databases_are_never_broken(db, monkeypatch):
+    default = connections["default"]
+    # So that the watching ends with this test.
+    monkeypatch.setattr(type(default), "init_connection_state", type(default).init_connection_state)
+    silence.watch_connections()
+    with closing(default.copy()) as ours, closing(default.copy("replica")) as replica:
+        assert ["wait" in vars(each.cursor().connection) for each in (ours, replica)] == [True, False]
 
 
 def test_a_migration_of_the_hosts_can_load_groups_before_our_tables_exist(db):
