@@ -6,7 +6,7 @@ from django.db import connection, transaction
 
 from outbox import api, signals
 from outbox.core.budget import Budget
-from outbox.engine import deciding
+from outbox.engine import deciding, executor
 from outbox.messages.kinds import drain
 from outbox.models import Attempt, Message
 from outbox.panel import MESSAGES
@@ -151,6 +151,37 @@ def test_the_writes_of_a_handler_that_has_lost_its_lease_are_undone(handling, cl
         until(lambda: fresh(message).state == "delivered")
         go_on.set()
     assert (len(calls), written()) == (2, 1)
+
+
+def test_a_handlers_lease_is_renewed_for_ten_minutes_though_another_has_locked_its_row(handling, clock, monkeypatch):
+    rounds, release, renew = [], threading.Event(), executor._Work.renew_leases
+    monkeypatch.setattr(executor, "RENEW_EVERY", 0.01)
+    monkeypatch.setattr(executor._Work, "renew_leases", lambda work: rounds.append(renew(work)))
+    entered = []
+
+    def wait(message):
+        if message.pk == locking.pk and connection.vendor == "postgresql":
+            Message.objects.select_for_update().get(pk=message.pk)
+        entered.append(message)
+        release.wait(PATIENCE)
+
+    def lease_after(seconds):
+        clock.shift(seconds)
+        wanted = len(rounds) + 2
+        until(lambda: len(rounds) >= wanted)
+        return seconds_until(fresh(other).due_at)
+
+    handling(wait)
+    locking, other = emit_numbers(2)
+    budget = Budget(100)
+    with in_background(lambda: drain(budget)):
+        until(lambda: len(entered) == 2)
+        # So that this run claims nothing more, not even the rows whose leases seem to have run out.
+        api.set_mode("crm", "paused", actor="ada")
+        leases = lease_after(500), lease_after(200)
+        budget.end()
+        release.set()
+    assert (leases[0] > 0, leases[1] < 0) == (True, True)
 
 
 def test_a_slow_handler_holds_up_no_other_remote(handling, receiver, declare):
