@@ -4,7 +4,7 @@ from outbox.core.budget import Budget
 from outbox.core.jobs import Counts, Job
 from outbox.engine import bulk_actions
 from outbox.engine.executor import close_orphaned_breakers, job_for
-from outbox.messages import expiry
+from outbox.messages import assisting, expiry
 from outbox.messages import kinds as messages
 from outbox.monitoring import retention
 from outbox.monitoring.alerts import watcher
@@ -22,7 +22,7 @@ def _watch(budget: Budget) -> Counts:
 
 JOBS = (
     job_for(DRAIN, [messages.Messages()], run=messages.drain, is_resident=True),
-    Job(name=messages.ASSIST, run=messages.assist, every=30, next_due=messages.next_assist_due),
+    Job(name=messages.ASSIST, run=assisting.assist, every=3600, budget=30),
     job_for(snapshots.PUSH, [snapshots.Snapshots()], every=30, run=snapshots.push_due, owed=None),
     Job(name=bulk_actions.JOB, run=bulk_actions.run, every=60, next_due=bulk_actions.next_due, housekeeping=True),
     Job(name=watcher.WATCH, run=_watch, every=15, housekeeping=True),

@@ -6,32 +6,27 @@ on by itself, so it delays no other. The executor says what a turn does.
 
 import functools
 import math
-import queue
 import threading
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, suppress
 from typing import Any, Protocol
 
 from django.db import connection
 
-from outbox.core import clock, db, log, sql
+from outbox.core import db, log, sql
 from outbox.core.announcements import deferring_announcements
 from outbox.core.budget import Budget
 from outbox.core.connections import borrow
 from outbox.core.jobs import Counts
 from outbox.core.text import internal_error
-from outbox.engine.lanes import AHEAD_SECONDS, FAILURE_PAUSE, Claimed, Due, Key, Lane, Offer, Places, Standing
-from outbox.engine.listener import Listener
+from outbox.engine.finder import LOOK_EVERY, Finder, Source
+from outbox.engine.lanes import AHEAD_SECONDS, FAILURE_PAUSE, Claimed, Key, Lane, Offer, Places
+from outbox.engine.load import Load
 from outbox.engine.results import Failure, Result
 from outbox.engine.threads import Threads
 
-LOOK_EVERY = 0.2
-# The same while nothing is in flight, and commits are known to be announced.
-IDLE_LOOK_EVERY = 1.0
-# Looking for work takes longer the more lanes have some, so each lane adds this many seconds between two looks.
-LOOK_GAP = 0.0005
 # A turn costs about as much for one row as for sixteen, so it waits for more to finish: briefly if places stand
 # empty meanwhile, and longer if rows that were claimed ahead are filling them.
 GATHER = 0.002
@@ -39,21 +34,14 @@ GATHER_AHEAD = 0.05
 # Seconds before a lane's next turn if the database was unavailable (growing to the longest), or the turn raised.
 SHORTEST_PAUSE = 0.05
 LONGEST_PAUSE = 1.0
-# The most lanes of one standing that begin at once, and the most turns that wait for a lock on other threads.
-MAX_BEGINNING = 64
+# The most turns that wait for a lock on other threads.
 MAX_WAITING = 2
 
 # For each lane whose remote was not locked, what it has claimed; and the outcomes that were recorded, by name.
 Ended = tuple[Mapping[Key, Claimed], Counter[str]]
 
 
-class Work(Protocol):
-    def due_lanes(self) -> Sequence[Due]:
-        """When each lane that has work can next start some."""
-
-    def new_work(self) -> Iterable[Key] | None:
-        """The lanes that have just been given work, or None if only `due_lanes` can tell."""
-
+class Work(Source, Protocol):
     def shares_turns(self, key: Key) -> bool:
         """Whether the lane's turns may be taken together with others of its kind."""
 
@@ -65,6 +53,9 @@ class Work(Protocol):
 
     def perform(self, item: Any) -> Result:
         """Runs on a thread, with no transaction open."""
+
+    def ask_for_help(self) -> None:
+        """This process is what limits the rate."""
 
 
 def dispatch(work: Work, budget: Budget) -> Counts:
@@ -80,25 +71,19 @@ class _Dispatcher:
         # Work is performed on this thread where others could not see its rows, which happens only in tests.
         self.inline = db.is_private()
         self.announcements: deque[Callable[[], object]] = deque()
-        self.threads, self.cleanup, self.places = Threads(), ExitStack(), Places()
+        self.threads, self.places, self.load = Threads(), Places(), Load()
+        self.finder = Finder(work, self.places, self.hasten)
         self.lock = threading.Lock()
-        # The lanes that are busy or have a turn to come, and the last known standing of every lane.
+        # The lanes that are busy or have a turn to come.
         self.lanes: dict[Key, Lane] = {}
-        self.standings: dict[Key, Standing] = {}
-        # An entry ends a wait. True means that something has been committed.
-        self.inbox: queue.SimpleQueue[bool] = queue.SimpleQueue()
         # Turns that were taken on other threads.
         self.ended: deque[tuple[list[Offer], Ended | Exception]] = deque()
-        self.listener: Listener | None = None
-        self.listening = self.has_news = False
         self.has_started = True
         # Times are by the monotonic clock.
-        self.look_at = self.may_look_at = self.full_look_at = 0.0
         self.linger_until = math.inf if budget.linger == math.inf else 0.0
 
     def run(self) -> Counts:
-        with self.cleanup:
-            self.cleanup.callback(self.threads.close)
+        with closing(self.threads), closing(self.finder):
             try:
                 self.serve()
             finally:
@@ -120,15 +105,17 @@ class _Dispatcher:
             if self.is_over():
                 if not self.has_started:
                     return
-                self.has_started, self.look_at, self.may_look_at = False, 0.0, 0.0
+                self.has_started = False
+                self.finder.look_at_once()
             self.look()
             has_begun = self.take_turns()
             self.announce()
             if not self.is_over():
-                if self.budget.linger and not self.listening:
-                    self.listen()
+                if self.budget.linger:
+                    self.finder.listen()
                 seconds = (0 if has_begun else FAILURE_PAUSE) if self.places else LOOK_EVERY
-                self.wait(min(seconds, self.look_at - time.monotonic()))
+                self.wait(min(seconds, self.finder.look_at - time.monotonic()))
+                self.check_load()
 
     def is_busy(self) -> bool:
         return any(lane.is_busy for lane in self.lanes.values())
@@ -147,75 +134,33 @@ class _Dispatcher:
                 self.take_turns()
                 self.claiming = claiming
 
-    # Finding work.
-
     def look(self) -> None:
-        now, has_news, self.has_news = time.monotonic(), self.has_news, False
-        if not has_news and now < self.look_at:
-            return
         try:
-            is_overdue = now >= max(self.may_look_at, self.full_look_at)
-            if (has_news or now < self.may_look_at) and not is_overdue and (new := self.work.new_work()) is not None:
-                for key in new:
-                    self.note_due(key, self.standings.get(key, Standing.UNKNOWN), first=True)
-                # The new work starts before the full look, which finds what else the commit may have changed.
-                self.look_at = min(max(self.may_look_at, min(self.look_at, now + 0.02)), now + LOOK_EVERY)
-            else:
-                is_quiet = self.listener and self.listener.is_proven and not self.lanes
-                self.look_at = now + (IDLE_LOOK_EVERY if is_quiet else LOOK_EVERY)
-                self.full_look_at = self.look_at
-                self.note_all(self.work.due_lanes())
+            self.finder.look(is_idle=not self.lanes)
         except db.UNAVAILABLE:
             if not self.is_busy():
                 raise
             # Giving up now would leave every lane waiting for the slowest request.
-            self.look_at = now + LOOK_EVERY
             db.reconnect()
 
-    def note_all(self, lanes: Sequence[Due]) -> None:
-        now, moment = time.monotonic(), clock.now()
-        self.may_look_at = now + LOOK_GAP * len(lanes)
-        self.standings = {key: standing for key, _, standing in lanes}
-        # Their order has been worked out afresh. The others keep their places in their queues.
-        self.places.forget(Standing.UNKNOWN)
-        for key, at, standing in lanes:
-            if at <= moment:
-                self.note_due(key, standing)
-            else:
-                self.look_at = min(self.look_at, max(now + (at - moment).total_seconds(), self.may_look_at))
-
-    def note_due(self, key: Key, standing: Standing, *, first: bool = False) -> None:
+    def hasten(self, key: Key) -> bool:
+        """If a lane that has work is under way, make sure that it has a turn to come."""
         if lane := self.lanes.get(key):
             with self.lock:
                 lane.turn_at = 0.0 if lane.turn_at == math.inf else lane.turn_at
-        else:
-            self.places.queue(key, standing, first=first and standing is Standing.UNKNOWN)
+        return lane is not None
 
     def wait(self, seconds: float) -> None:
         """Sleep until a turn is due or something is committed, and for `seconds` at most."""
+        now = time.monotonic()
         turn_at = min((lane.turn_at for lane in self.lanes.values() if not lane.is_waiting), default=math.inf)
-        try:
-            self.has_news |= self.inbox.get(timeout=max(min(seconds, turn_at - time.monotonic()), 0))
-            while True:
-                self.has_news |= self.inbox.get_nowait()
-        except queue.Empty:
-            return
+        self.finder.wait(min(seconds, turn_at - now))
+        self.load.note_wait(time.monotonic() - now)
 
-    def listen(self) -> None:
-        over = threading.Event()
-
-        def relay() -> None:
-            self.listener = listener = Listener()
-            while not over.is_set():
-                if listener.wait(0.03):
-                    self.inbox.put(True)
-            listener.close()
-
-        thread = threading.Thread(target=relay, name="waybill-listener", daemon=True)
-        thread.start()
-        self.listening = True
-        self.cleanup.callback(thread.join)
-        self.cleanup.callback(over.set)
+    def check_load(self) -> None:
+        if self.load.was_high() and any(lane.ahead for lane in self.lanes.values()):
+            with suppress(*db.UNAVAILABLE):
+                self.work.ask_for_help()
 
     # Turns.
 
@@ -226,7 +171,7 @@ class _Dispatcher:
         with self.lock:
             now, lanes = time.monotonic(), list(self.lanes.values())
             due = [lane for lane in lanes if lane.turn_at <= now and not lane.is_waiting]
-            given = self.places.share_out(lanes, due, MAX_BEGINNING) if self.claiming else {}
+            given = self.places.share_out(lanes, due) if self.claiming else {}
             begun = [self.lanes.setdefault(key, Lane(key, standing)) for key, (standing, _) in given.items()]
             has_begun = not set(begun) <= set(due)
             groups: defaultdict[object, list[tuple[Lane, int]]] = defaultdict(list)
@@ -256,9 +201,10 @@ class _Dispatcher:
         with self.lock:
             if lane.ahead and time.monotonic() >= lane.ahead[0][2]:
                 lane.release_ahead()
-            ahead = lane.wanted_ahead(places) if not self.inline else 0
+            ahead = lane.wanted_ahead if not self.inline else 0
+            offer = Offer(lane.key, list(lane.finished), lane.running + len(lane.ahead), places, ahead, lane.pace)
             lane.turn_at, lane.has_failed = math.inf, False
-            return Offer(lane.key, list(lane.finished), lane.running + len(lane.ahead), places, ahead)
+            return offer
 
     def turn_here(self, members: Sequence[tuple[Lane, int]]) -> None:
         offers: list[Offer] = []
@@ -286,7 +232,7 @@ class _Dispatcher:
             except Exception as error:
                 ended = error
             self.ended.append((offers or [Offer(lane.key)], ended))
-            self.inbox.put(False)
+            self.finder.wake()
 
         self.threads.submit(take)
         lane.is_waiting = True
@@ -347,7 +293,7 @@ class _Dispatcher:
         if lane.ahead:
             lane.turn_at = min(lane.turn_at, lane.ahead[0][2])
         if not lane.is_busy and lane.turn_at == math.inf:
-            self.standings[lane.key] = self.lanes.pop(lane.key).standing
+            self.finder.standings[lane.key] = self.lanes.pop(lane.key).standing
 
     def postpone(self, lane: Lane, error: Exception) -> None:
         now = time.monotonic()
@@ -416,4 +362,4 @@ class _Dispatcher:
         if following:
             self.start(lane, following)
         if is_sooner:
-            self.inbox.put(False)
+            self.finder.wake()

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from datetime import datetime, timedelta
 from itertools import count
 from typing import Any
@@ -17,12 +17,15 @@ from outbox.remotes.health import Breaker, breakers_of
 RECENT = timedelta(seconds=5)
 _STATE = "SELECT id, name, url, mode, source, held_until, last_success_at, breakers FROM outbox_remote"
 
+# When each remote's next row is due, if it has one, by the remote's primary key.
+DueTimes = Mapping[int, datetime | None]
+
 
 def next_due(kinds: Sequence[Kind[Any]]) -> datetime | None:
     return min((each.at for each in _find(kinds, None)[0]), default=None)
 
 
-def due_lanes(kinds: Sequence[Kind[Any]], only: Collection[int] | None = None) -> list[Due]:
+def due_lanes(kinds: Sequence[Kind[Any]], only: DueTimes | None = None) -> list[Due]:
     """When each kind next needs a turn with each remote, in the order in which they should be served."""
     found, hints = _find(kinds, only)
     # Nothing is known of these, and any of them may hang. So that many that hang cannot keep one that works waiting,
@@ -43,9 +46,9 @@ def _taking_turns(lanes: list[Due], group_of: Callable[[Due], Hashable]) -> list
     return sorted(lanes, key=lambda each: next(ranks[group_of(each)]))
 
 
-def _find(kinds: Sequence[Kind[Any]], only: Collection[int] | None) -> tuple[list[Due], dict[int, tuple[str, bool]]]:
+def _find(kinds: Sequence[Kind[Any]], only: DueTimes | None) -> tuple[list[Due], dict[int, tuple[str, bool]]]:
     """Also gives each remote's origin, and whether it has ever succeeded."""
-    times = {kind: kind.due_times() for kind in kinds}
+    times = {kind: kind.due_times() if only is None else only for kind in kinds}
     if only is None:
         with_work = sql.among({pk for each in times.values() for pk in each})[0]
         where = f"WHERE probe_at IS NOT NULL UNION ALL {_STATE} WHERE id IN {with_work} AND probe_at IS NULL"

@@ -17,7 +17,7 @@ from outbox.engine import tokens
 from outbox.engine.cluster import wake
 from outbox.engine.deciding import Transactions
 from outbox.engine.dispatcher import Ended, dispatch
-from outbox.engine.due import due_lanes, next_due
+from outbox.engine.due import DueTimes, due_lanes, next_due
 from outbox.engine.items import Item, end_span
 from outbox.engine.judging import Judge
 from outbox.engine.kinds import Kind, Turn, registry
@@ -30,8 +30,8 @@ from outbox.remotes import health, lookup
 RENEW_EVERY = 2
 
 
-def run(kinds: Sequence[Kind[Any]], budget: Budget, *, only: Callable[[], set[int]] | None = None) -> Counts:
-    """Work off what is due, until nothing is or the budget is spent. `only` says which remotes take part."""
+def run(kinds: Sequence[Kind[Any]], budget: Budget, *, only: Callable[[], DueTimes] | None = None) -> Counts:
+    """Work off what is due, until nothing is or the budget is spent. `only` says which remotes take part, and when."""
     work = _Work(kinds, only)
     if not any(kind.lingers for kind in kinds):
         budget.linger = 0
@@ -92,7 +92,7 @@ def job_for(name: str, kinds: Sequence[Kind[Any]], *, every: int = 15, **options
 
 
 class _Work:
-    def __init__(self, kinds: Sequence[Kind[Any]], only: Callable[[], set[int]] | None = None) -> None:
+    def __init__(self, kinds: Sequence[Kind[Any]], only: Callable[[], DueTimes] | None = None) -> None:
         self._kinds, self._only, self._holder = kinds, only, tokens.new_holder()
         self._renewed: set[Item] = set()
         self._is_traced = tracing.is_on()
@@ -189,6 +189,10 @@ class _Work:
             log.exception("handler.failed", remote=remote.name, id=item.rows[0].pk)
             return decision.on_error(error)
         return replace(result, recorded=turns.counts)
+
+    def ask_for_help(self) -> None:
+        for kind in self._kinds:
+            kind.ask_for_help()
 
     def renew_leases(self) -> None:
         for item in list(self._renewed):

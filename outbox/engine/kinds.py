@@ -212,6 +212,9 @@ class Kind(Generic[Row]):
         for turn, tries in applied:
             self.apply(turn, tries)
 
+    def ask_for_help(self) -> None:
+        """A run that claims ahead has little time to spare, so a second process would raise the rate."""
+
     def end_backoffs(self, turn: Turn) -> None:
         """The remote is back after an outage. By default rows keep their backoffs.
 

@@ -2,11 +2,12 @@
 
 import math
 import time
-from collections import Counter, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from enum import Enum, auto
+from enum import IntEnum, auto
+from itertools import islice
 from typing import Any, NamedTuple
 
 from outbox.engine.results import Failure, Result
@@ -22,6 +23,13 @@ AHEAD_SECONDS = 0.5
 # Where there are too few places to go round, healthy lanes take turns with this many each, which costs fewer
 # transactions than one each.
 HEALTHY_SHARE = 8
+# A lane that answers quickly may send this many before it goes to the end of the queue. By the time that it had come
+# to the front again, its connections would have been closed to make room for others.
+SLICE = 32
+# The most lanes that are starting at once. With more, the process itself would delay their answers, so they would seem
+# too slow to claim ahead. One that has had no answer within FIRST_ANSWER seconds no longer counts.
+MAX_STARTING = 32
+FIRST_ANSWER = 0.05
 # While healthy lanes are busy, each failure keeps the other lanes from starting for this many seconds.
 FAILURE_PAUSE = 0.01
 # However many unknown lanes hang, one more may start after this many seconds, so that new work soon gets its try.
@@ -30,7 +38,7 @@ EXTRA_EVERY = 0.25
 SILENCE = 0.5
 
 
-class Standing(Enum):
+class Standing(IntEnum):
     """Each standing has places of its own, so remotes that hang cannot take those of remotes that answer."""
 
     HEALTHY = auto()
@@ -60,8 +68,9 @@ class Offer:
     claimed: int = 0
     # The most that it may have in flight. With 0, the turn only records.
     places: int = 0
-    # How many more it may claim ahead.
+    # The most that it may have claimed ahead: in all, and for each place that it turns out to have.
     ahead: int = 0
+    pace: int = 0
 
 
 @dataclass
@@ -93,6 +102,8 @@ class Lane:
     has_failed: bool = False
     seconds: float = math.inf
     heard_at: float = field(default_factory=time.monotonic)
+    # How many requests have ended since it began.
+    ended: int = 0
     turn_at: float = math.inf
     # Since when its turns have met a lock or no database, and whether one is waiting on another thread.
     stuck_since: float | None = None
@@ -102,8 +113,28 @@ class Lane:
     def is_busy(self) -> bool:
         return bool(self.running or self.ahead or self.finished or self.is_waiting)
 
+    @property
+    def pace(self) -> int:
+        """How many requests one place gets through in half the time that a row may wait ahead."""
+        return 0 if self.has_failed else int(AHEAD_SECONDS / 2 / (self.seconds or 1e-6))
+
+    @property
+    def is_in_slice(self) -> bool:
+        return self.standing is Standing.HEALTHY and self.ended < SLICE and self.pace > 0
+
+    def is_starting(self, now: float) -> bool:
+        """Whether it is in its first slice, or may be about to be."""
+        if self.ended:
+            return self.is_in_slice and self.is_busy and now < self.heard_at + SILENCE
+        return self.running > 0 and now < self.heard_at + FIRST_ANSWER
+
+    def needed_places(self, share: int) -> int:
+        """Each place costs a connection, so a quick lane has enough for a slice at first, and more as it goes on."""
+        return min(share, max(math.ceil(SLICE / self.pace), 2, self.ended // 8)) if self.pace else share
+
     def add_result(self, item: Any, result: Result, seconds: float) -> None:
         self.running -= 1
+        self.ended += 1
         self.finished.append(Finished(item, result))
         self.seconds, self.heard_at = seconds, time.monotonic()
         if result.failure is None or result.failure is Failure.REJECTED:
@@ -126,11 +157,10 @@ class Lane:
         self.finished += [Finished(item, None) for item, _, _ in self.ahead]
         self.ahead.clear()
 
-    def wanted_ahead(self, places: int) -> int:
-        """Twice what has finished since its last turn, if at its pace all of those would start in half their time."""
-        if self.has_failed or not self.finished:
-            return 0
-        return min(max(2 * len(self.finished), 32), places * int(AHEAD_SECONDS / 2 / (self.seconds or 1e-6)), MAX_AHEAD)
+    @property
+    def wanted_ahead(self) -> int:
+        """Twice what has been in flight since its last turn."""
+        return min(max(2 * (len(self.finished) + self.running), SLICE), MAX_AHEAD) if self.finished else 0
 
 
 class Places:
@@ -142,7 +172,7 @@ class Places:
         # Healthy and unknown lanes each have this many more, for when their own are taken by requests that hang.
         self._extra = (tenth + 1) // 2
         # The lanes that wait for a first place, in order.
-        self._queues: dict[Standing, dict[Key, None]] = {standing: {} for standing in Standing}
+        self._queues: dict[Standing, OrderedDict[Key, None]] = {standing: OrderedDict() for standing in Standing}
         self._paused_until = self._extra_at = 0.0
 
     def __bool__(self) -> bool:
@@ -153,8 +183,7 @@ class Places:
             for queue in self._queues.values():
                 queue.pop(key, None)
             self._queues[standing][key] = None
-            if first:
-                self._queues[standing] = {key: None} | self._queues[standing]
+            self._queues[standing].move_to_end(key, last=not first)
 
     def forget(self, standing: Standing) -> None:
         self._queues[standing].clear()
@@ -163,8 +192,8 @@ class Places:
         now = time.monotonic()
         self._paused_until = min(max(self._paused_until, now) + count * FAILURE_PAUSE, now + 1)
 
-    def share_out(self, lanes: Sequence[Lane], due: Sequence[Lane], most: int) -> dict[Key, tuple[Standing, int]]:
-        """The places of each lane that may claim now: those in `due` that have some, and up to `most` that have none.
+    def share_out(self, lanes: Sequence[Lane], due: Sequence[Lane]) -> dict[Key, tuple[Standing, int]]:
+        """The places of each lane that may claim now: those in `due` that have some, and some that have none.
 
         A due lane that has nothing in flight joins the queue. `lanes` are all that the run knows.
         """
@@ -174,9 +203,13 @@ class Places:
         for lane in lanes:
             used[lane.standing] += lane.running
             active[lane.standing] += bool(lane.running)
+        going_on = {lane.key: lane for lane in due if not lane.running and lane.is_in_slice}
+        is_crowded, starting = bool(self), sum(lane.is_starting(now) for lane in lanes)
+        # They begin in groups, each of which shares its transactions.
+        most = MAX_STARTING - starting if starting <= MAX_STARTING // 2 else 0
         for lane in due:
             if not lane.running:
-                self.queue(lane.key, lane.standing)
+                self.queue(lane.key, lane.standing, first=lane.key in going_on)
         is_paused = now < self._paused_until and any(
             each.standing is Standing.HEALTHY and each.is_busy for each in lanes
         )
@@ -195,14 +228,16 @@ class Places:
                 free = 0 if is_paused else min(free, spare - self._extra)
                 if standing is Standing.UNKNOWN and free <= 0 < spare and queue and now >= self._extra_at:
                     free, self._extra_at = 1, now + EXTRA_EVERY
-            for key in [key for key, _ in zip(queue, range(min(free, most)), strict=False)]:
+            beginning = most + len(going_on) * (standing is Standing.HEALTHY)
+            for key in list(islice(queue, beginning)):
                 if free > 0:
                     del queue[key]
-                    given[key] = standing, min(share, free)
-                    free -= share
+                    places = going_on[key].needed_places(share) if is_crowded and key in going_on else share
+                    given[key] = standing, min(places, free)
+                    free -= places
             for lane in due:
                 if lane.running and lane.standing is standing and (free > 0 or not queue):
-                    places = min(share, lane.running + max(free, 0))
+                    places = min(lane.needed_places(share) if is_crowded else share, lane.running + max(free, 0))
                     given[lane.key] = standing, places
                     free -= max(places - lane.running, 0)
         return given

@@ -13,8 +13,8 @@ from outbox.core import clock, db, log
 from outbox.core.leases import LEASE_MARGIN, Leased, copy_of_row
 from outbox.core.outcomes import Retry, Wait
 from outbox.engine import tokens
-from outbox.engine.dispatcher import LOOK_EVERY
 from outbox.engine.due import lets_others_through
+from outbox.engine.finder import LOOK_EVERY
 from outbox.engine.items import Item
 from outbox.engine.judging import DONE, LOST, Judge
 from outbox.engine.kinds import Kind, Try, Turn
@@ -204,7 +204,8 @@ class Turns:
             turn, room = part.turn, min(room, 1 if part.turn.is_probe else offer.places - offer.claimed)
             turn.at_once, part.claimed.places = max(room, 0), room + offer.claimed
             may_go_ahead = self.kind.is_high_volume and part.claimed.places > 0 and not turn.is_probe
-            limits[part] = max(room + offer.ahead * may_go_ahead, 0) if turn.again_in is None else turn.at_once
+            ahead = min(offer.ahead, part.claimed.places * offer.pace) if may_go_ahead else 0
+            limits[part] = max(room + ahead, 0) if turn.again_in is None else turn.at_once
         wanted = [(part, limit) for part, limit in limits.items() if limit]
         selected = self.kind.select_many([(part.turn, limit) for part, limit in wanted]) if wanted else []
         self._lease([(part, rows) for (part, _), rows in zip(wanted, selected, strict=True)])

@@ -1,7 +1,6 @@
 """Messages as a kind of work."""
 
 import math
-import random
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -12,7 +11,7 @@ from django.db import transaction
 from django.utils.translation import gettext as _
 
 from outbox import signals
-from outbox.core import clock, db, log, sql
+from outbox.core import db, log, sql
 from outbox.core.announcements import announce
 from outbox.core.backoff import RetryPolicy
 from outbox.core.budget import Budget
@@ -21,7 +20,8 @@ from outbox.core.leases import from_now
 from outbox.core.outcomes import Done, Refused, Retry, Wait
 from outbox.core.times import moment
 from outbox.engine import deciding, executor, tokens
-from outbox.engine.dispatcher import LOOK_EVERY
+from outbox.engine.cluster import wake
+from outbox.engine.finder import LOOK_EVERY
 from outbox.engine.judging import FREE_RETRY, LOST
 from outbox.engine.kinds import Kind, Reason, Try, Turn, register
 from outbox.engine.lanes import AHEAD_SECONDS
@@ -38,7 +38,6 @@ from outbox.transport.reply import MAX_JSON_BYTES
 ASSIST = "outbox.assist"
 # Unused rate that may be caught up, so that a high limit does not need a turn for each message.
 BURST = timedelta(seconds=0.05)
-SEVERAL = 4
 
 
 @register
@@ -121,9 +120,13 @@ class Messages(Kind[Message]):
 
     def is_shared(self, remote: Remote) -> bool:
         if time.monotonic() > self._shared_at + LOOK_EVERY:
-            self._shared = queue.busy_remotes() if Heartbeat.is_running(ASSIST) else set()
-            self._shared_at = time.monotonic()
+            quick = queue.quick_remotes() if Heartbeat.is_running(ASSIST) else {}
+            self._shared, self._shared_at = {pk for pk, waits in quick.items() if waits}, time.monotonic()
         return remote.pk in self._shared
+
+    def ask_for_help(self) -> None:
+        if not Heartbeat.is_running(ASSIST) and Heartbeat.objects.filter(job=ASSIST).update(requested=True):
+            wake(ASSIST)
 
     def select_many(self, limits: Sequence[tuple[Turn, int]]) -> list[list[Message]]:
         plain = {
@@ -195,22 +198,6 @@ class Messages(Kind[Message]):
         return None
 
 
-class _Assisting(Messages):
-    def is_shared(self, remote: Remote) -> bool:
-        return True
-
-    def due_times(self) -> dict[int, datetime]:
-        # In a random order, so that it seldom meets the drain at one of many remotes.
-        return {pk: from_now(-random.random()) for pk in self.remotes}
-
-    def find_remotes(self) -> set[int]:
-        """Those that are busy. If several are, all that are not down, since many small backlogs make a large one."""
-        self.remotes = queue.busy_remotes()
-        if len(self.remotes) >= SEVERAL:
-            self.remotes |= queue.ready_remotes()
-        return self.remotes
-
-
 def _request(message: Message, endpoint: Endpoint, limit: int = 0) -> Request:
     body = bytes(message.body or b"")
     headers = signing.webhook_headers(message.webhook_id, body, endpoint.signing_secrets)
@@ -236,12 +223,6 @@ def drain(budget: Budget) -> Counts:
     return dict(+counts)
 
 
-def assist(budget: Budget) -> Counts:
-    """Take half of each large backlog, in a second worker, because one process can use only one core."""
-    kind = _Assisting()
-    return executor.run([kind], budget, only=kind.find_remotes)
-
-
 def flush(*, timeout: float = 10.0) -> Counts | None:
     """Send what is due now from this process, starting nothing after `timeout` seconds.
 
@@ -261,8 +242,4 @@ def _flush(timeout: float) -> Counts:
 def flush_remote(remote: Remote, *, timeout: float) -> Counts:
     """Like `flush`, for one remote, and outside any transaction."""
     with log.correlated():
-        return executor.run([Messages()], Budget(timeout), only=lambda: {remote.pk})
-
-
-def next_assist_due() -> datetime | None:
-    return clock.now() if queue.busy_remotes() else None
+        return executor.run([Messages()], Budget(timeout), only=lambda: {remote.pk: queue.due_times().get(remote.pk)})

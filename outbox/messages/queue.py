@@ -74,21 +74,22 @@ def remotes_after(pk: int) -> dict[int, int]:
     return dict(sql.run(f"SELECT remote_id, max(id) FROM ({newer}) AS newer GROUP BY remote_id", [pk]))
 
 
-def busy_remotes() -> set[int]:
-    """The remotes that answer so quickly that their messages are claimed ahead, and still have a queue."""
+def quick_remotes() -> dict[int, bool]:
+    """The remotes whose messages are being claimed ahead, and whether each has had one ready for a second."""
     rows = sql.run(
-        f"""{_remotes_with(_LEASED, "due_at")} SELECT id FROM r WHERE {_first_due(_READY, _IN_TURN)} < %s AND (
+        f"""{_remotes_with(_LEASED, "due_at")} SELECT id, {_first_due(_READY, _IN_TURN)} < %s FROM r WHERE (
             SELECT lease FROM outbox_message WHERE remote_id = r.id AND {_LEASED} AND due_at > %s
             ORDER BY due_at DESC LIMIT 1) LIKE %s""",
         [from_now(-1), clock.now(), f"%{tokens.AHEAD}%"],
     )
-    return {pk for (pk,) in rows}
+    return {pk: bool(is_waiting) for pk, is_waiting in rows}
 
 
-def ready_remotes() -> set[int]:
-    """The remotes that have a ready message, and are not down."""
-    is_up = "EXISTS (SELECT 1 FROM outbox_remote WHERE id = r.id AND probe_at IS NULL)"
-    return {pk for (pk,) in sql.run(f"{_remotes_with(_READY, _IN_TURN)} SELECT id FROM r WHERE {is_up}")}
+def waiting_remotes() -> set[int]:
+    """The remotes that are active and not down, and have had a message ready for a second."""
+    is_up = "EXISTS (SELECT 1 FROM outbox_remote WHERE id = r.id AND probe_at IS NULL AND mode = 'active')"
+    waiting = f"SELECT id FROM r WHERE {_first_due(_READY, _IN_TURN)} < %s AND {is_up}"
+    return {pk for (pk,) in sql.run(f"{_remotes_with(_READY, _IN_TURN)} {waiting}", [from_now(-1)])}
 
 
 def survey(remotes: Collection[int], now: datetime) -> tuple[Mapping[int, list[tuple[str, int]]], set[int]]:

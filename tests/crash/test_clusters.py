@@ -146,12 +146,15 @@ def test_a_remote_that_hangs_past_many_passes_delays_no_other(project, receiver)
         assert len(hanging.requests) == 16
 
 
-def test_a_second_worker_takes_half_of_a_backlog(project, receiver):
-    project.configure({"crm": {"URL": receiver.url, "CONCURRENCY": 4}})
+def test_a_second_worker_takes_half_of_a_backlog_when_the_drain_has_no_time_to_spare(project, receiver):
+    never_enough = "from outbox.engine import load\nload.SPARE_TIME = 2\n"
+    project.configure({"crm": {"URL": receiver.url, "CONCURRENCY": 4}}, never_enough)
     receiver.default = meter = Meter(0.02)
     backlog(project, 5000)
     project.cluster()
-    until(lambda: project.count("outbox_heartbeat WHERE job = 'outbox.assist' AND CAST(counts AS text) LIKE '%deliv%'"))
+    sent_by = "SELECT count(*) FROM outbox_attempt GROUP BY correlation_id HAVING count(*) > 100"
+    until(lambda: len(project.query(sent_by)) == 2)
+    assert project.count("outbox_heartbeat WHERE job = 'outbox.assist' AND lease IS NOT NULL")
     assert meter.most <= 4
     assert max(Counter(numbers(receiver)).values()) == 1
 

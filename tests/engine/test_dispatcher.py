@@ -1,5 +1,6 @@
 """The dispatcher, on a kind of work of its own."""
 
+import math
 import threading
 import time
 from collections import Counter
@@ -155,3 +156,20 @@ def test_a_failed_query_for_due_work_does_not_stop_a_run_with_work_in_flight():
     chores = Unsteady(a=["hanging"])
     dispatch(chores, Budget(60))
     assert chores.recorded == {"hanging": True, "late": None}
+
+
+def test_work_that_only_a_full_look_shows_is_found_under_steady_commits(monkeypatch):
+    monkeypatch.setattr("outbox.engine.listener.Listener.wait", lambda listener, seconds: not time.sleep(0.001))
+    budget, hidden = Budget(60), {"a": ["hidden"]}
+    budget.linger = math.inf
+
+    class Hidden(Chores):
+        def new_work(self):
+            self.lanes |= hidden
+            hidden.clear()
+            return []
+
+        def do(self, item):
+            budget.end()
+
+    assert dispatch(Hidden(), budget) == {"done": 1}
