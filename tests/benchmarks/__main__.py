@@ -26,6 +26,8 @@ USUAL = {
     "remotes-healthy": remotes.healthy,
     "remotes-failing": remotes.failing,
     "remotes-idle": remotes.idle,
+    "streams": large.streams,
+    "payloads": large.payloads,
     "large": large.measure,
     "idle": idle.measure,
     "buy-in": buy_in.measure,

@@ -56,7 +56,8 @@ class Connection(asyncio.BufferedProtocol):
             answer = json.dumps(len(log.arrivals) if head.startswith(b"get /count") else log.take()).encode()
             self.transport.write(OK % (len(answer), answer))
             return
-        log.arrivals.append((time.time(), head, body))
+        # A large payload is padded with spaces, which need not be kept.
+        log.arrivals.append((time.time(), head, body.rstrip()))
         log.in_flight += 1
         log.peak = max(log.peak, log.in_flight)
         if self.delay:

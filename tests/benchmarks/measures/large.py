@@ -1,9 +1,9 @@
-"""Whether a long history, a long backlog or many streams slow the drain, at the default settings."""
+"""Whether a long history, a long backlog, many streams or large payloads cost time or memory. Settings are default."""
 
 import functools
 
 from tests.benchmarks.report import Goal
-from tests.benchmarks.senders.waybill import Sampled
+from tests.benchmarks.senders.waybill import PRELUDE, Sampled, Waybill
 
 # A run ends at whichever comes first.
 SECONDS = 7
@@ -60,3 +60,27 @@ def measure(rig):
         for label, each in runs.items():
             ours, theirs = ([getattr(run, figure) for run in side] for side in (each, baseline))
             rig.row(f"{title} with {label}", ours, unit, against=small, theirs=theirs, goal=goal)
+
+
+def streams(rig):
+    """The drain rate with 1,000 streams, against none"""
+    count, streams = rig.scaled(COUNT), rig.scaled(1_000)
+    side = _Large(rig, count, finished=1, owed=count, streams=streams)
+    runs = rig.in_turns({name: functools.partial(side.drain_some, name) for name in ("streamed", "plain")})
+    ours, theirs = ([run.rate for run in each] for each in runs.values())
+    rig.row(f"Drain in {streams:,} streams", ours, "/s", against="in none", theirs=theirs, goal=Goal("≥", 0.8))
+
+
+class _Padded(Waybill):
+    def enqueue(self, count):
+        padded = f"bodies.text(n).encode().ljust({2**20})"
+        self.project.run(f"{PRELUDE}for n in range({count}): emit('sink', '/hook', {padded})", timeout=900)
+
+
+def payloads(rig):
+    """Memory with a backlog of 1,000 payloads of 1 MiB, against one of 100"""
+    counts = rig.scaled(1_000), rig.scaled(100)
+    runs = rig.in_turns({count: _Padded(rig, 0).owe(count).drain for count in counts})
+    ours, theirs = ([run.mebibytes for run in each] for each in runs.values())
+    measure = f"Peak memory of the largest worker with {counts[0]:,} payloads of 1 MiB"
+    rig.row(measure, ours, " MiB", against=f"with {counts[1]:,}", theirs=theirs, goal=Goal("≤", 1.1))
