@@ -13,7 +13,7 @@ import shutil
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from io import BytesIO
 from pathlib import Path
@@ -83,26 +83,41 @@ def _digest(file: IO[bytes]) -> str:
 
 def keep(key: str, size: int, source: IO[bytes]) -> None:
     """Copy a file into the cache, unless it would fill more than half of it, and rewind it."""
-    if _charge(size) > options().file_cache_bytes // 2:
-        return
+    keep_all([(key, size, source)])
+
+
+def keep_all(files: Sequence[tuple[str, int, IO[bytes]]]) -> None:
+    """Like `keep`, for as many of the files as together fill half of the cache at most."""
+    room, needed, fitting = options().file_cache_bytes // 2, 0, []
+    for key, size, source in files:
+        if needed + _charge(size) <= room:
+            needed += _charge(size)
+            fitting.append((key, size, source))
     try:
-        new = _path(f"new-{uuid.uuid4().hex}")
-        try:
-            _make_room(new.parent, _charge(size))
-            with open(new, "xb", opener=_private) as file:
-                source.seek(0)
-                shutil.copyfileobj(source, file)
-                if size > LARGE:
-                    file.flush()
-                    os.fsync(file.fileno())
-            os.utime(new, (time.time(),) * 2)
-            new.replace(new.with_name(f"waybill-{key}"))
-        except BaseException:
-            new.unlink(missing_ok=True)
-            raise
+        if fitting:
+            _make_room(folder := _folder(), needed)
+        for each in fitting:
+            _copy(folder, *each)
     except OSError as error:
         _warn_once(error.strerror or str(error))
-    source.seek(0)
+    for _, _, source in fitting:
+        source.seek(0)
+
+
+def _copy(folder: Path, key: str, size: int, source: IO[bytes]) -> None:
+    new = folder / f"waybill-new-{uuid.uuid4().hex}"
+    try:
+        with open(new, "xb", buffering=BLOCK, opener=_private) as file:
+            source.seek(0)
+            shutil.copyfileobj(source, file)
+            if size > LARGE:
+                file.flush()
+                os.fsync(file.fileno())
+        os.utime(new, (time.time(),) * 2)
+        new.replace(folder / f"waybill-{key}")
+    except BaseException:
+        new.unlink(missing_ok=True)
+        raise
 
 
 @functools.cache
@@ -119,6 +134,10 @@ def _charge(size: int) -> int:
 
 
 def _path(key: str) -> Path:
+    return _folder() / f"waybill-{key}"
+
+
+def _folder() -> Path:
     if not options().file_cache_bytes:
         raise FileNotFoundError("The cache is off")
     given = options().file_cache_dir
@@ -128,7 +147,7 @@ def _path(key: str) -> Path:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     if not given and folder.lstat().st_uid != os.getuid():
         raise PermissionError(f"{folder} belongs to another user")
-    return folder / f"waybill-{key}"
+    return folder
 
 
 def _make_room(folder: Path, needed: int) -> None:

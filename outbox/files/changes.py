@@ -7,7 +7,7 @@ from typing import TypeVar
 from django.db import IntegrityError
 from django.db.models import F
 
-from outbox.core import bulk, clock, db
+from outbox.core import bulk, clock, db, sql
 from outbox.files import locks, names, queue, rows, staging, tree
 from outbox.files.errors import AlreadyExists, InvalidPath, IsAFolder, NotAFolder, NotFound
 from outbox.files.locks import Lock
@@ -47,26 +47,33 @@ def create(remote_id: int, path: Path, blob: Blob) -> Node:
     folder = make_folders(remote_id, path[:-1], hold=False)
     if tree.child(folder, path[-1]):
         raise AlreadyExists(f"{shown(path)} exists.")
-    staging.confirm(blob)
-    node = _add(folder, path[-1], hold=False, size=blob.size)
-    queue.reconcile(node, blob=blob)
-    return node
+    staging.confirm([blob])
+    return _add_files(folder, {path[-1]: blob}, hold=False)[path[-1]]
 
 
 def write_many(remote_id: int, path: Path, blobs: Mapping[str, Blob], *, hold: bool) -> list[Node]:
     """Write files by name into the folder at a path."""
-    folder, nodes = make_folders(remote_id, path, hold=hold), []
-    for name, blob in blobs.items():
-        staging.confirm(blob)
-        node = _only(tree.child(folder, name, Lock.EXCLUSIVE))
-        if node is None:
-            node = _add(folder, name, hold=hold, size=blob.size)
-        elif node.is_folder:
-            raise IsAFolder(f"{shown([*path, name])} is a folder.")
-        else:
-            node.write(size=blob.size, modified_at=clock.now())
-        queue.reconcile(node, blob=blob)
-        nodes.append(node)
+    folder, nodes = make_folders(remote_id, path, hold=hold), {}
+    staging.confirm(blobs.values())
+    for name in sorted(tree.taken(folder, list(blobs))):
+        if node := _only(tree.child(folder, name, Lock.EXCLUSIVE)):
+            if node.is_folder:
+                raise IsAFolder(f"{shown([*path, name])} is a folder.")
+            node.write(size=blobs[name].size, modified_at=clock.now())
+            queue.reconcile(node, blob=blobs[name])
+            nodes[name] = node
+    if new := {name: blob for name, blob in blobs.items() if name not in nodes}:
+        nodes |= _add_files(folder, new, hold=hold)
+    return [nodes[name] for name in blobs]
+
+
+def _add_files(folder: Node, blobs: Mapping[str, Blob], *, hold: bool) -> dict[str, Node]:
+    nodes = {name: _new(folder, name, hold=hold, size=blobs[name].size) for name in sorted(blobs)}
+    rows.insert_many(list(nodes.values()))
+    files = f"parent_id = %s AND removed_at IS NULL AND NOT is_provisional AND name IN {sql.marks(len(nodes))}"
+    for pk, name in sql.run(f"SELECT id, name FROM {Node._meta.db_table} WHERE {files}", [folder.pk, *nodes]):
+        sql.saved(nodes[name], id=pk)
+    queue.add_creates([(nodes[name], blob) for name, blob in blobs.items()])
     return nodes
 
 
@@ -87,14 +94,15 @@ def make_folders(remote_id: int, path: Path, *, hold: bool = True, meant_new: bo
     if not folder.is_folder:
         raise NotAFolder(f"{shown(path[: len(nodes) - 1])} is a file.")
     for name in path[len(nodes) - 1 :]:
-        folder = _add(folder, name, hold=hold, is_folder=True, is_provisional=True, listed=folder.listed or meant_new)
+        listed = folder.listed or meant_new
+        folder = rows.insert(_new(folder, name, hold=hold, is_folder=True, is_provisional=True, listed=listed))
         queue.reconcile(folder)
     return folder
 
 
-def _add(folder: Node, name: str, *, hold: bool, **values: object) -> Node:
+def _new(folder: Node, name: str, *, hold: bool, **values: object) -> Node:
     held, now = hold and names.is_transient(name), clock.now()
-    return rows.insert(Node(remote_id=folder.remote_id, parent=folder, name=name, held=held, modified_at=now, **values))
+    return Node(remote_id=folder.remote_id, parent=folder, name=name, held=held, modified_at=now, **values)
 
 
 def _only(node: Node | None) -> Node | None:

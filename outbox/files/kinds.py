@@ -23,7 +23,7 @@ from outbox.errors import UnusableRemote
 from outbox.files import access, availability, duplicates, locks, outcomes, provisional, queue, settlement, tree
 from outbox.files.backends import backend_for
 from outbox.files.backends.base import Failed, Full, Offline
-from outbox.files.locks import Busy, Lock
+from outbox.files.locks import Busy
 from outbox.files.models import Node, PendingOp
 from outbox.files.ordering import Ordering
 from outbox.files.results import Collision, Outdated, StepFailed, StepResult
@@ -117,6 +117,8 @@ class Files(Kind[PendingOp]):
             ordering.save()
             chosen += ready
             blocked += len(due) - len(ready)
+            if any(op.waits_for == PendingOp.WaitsFor.FOLDER for op in due):
+                ordering.block_creates()
         return chosen
 
     def _start(self, turn: Turn, ordering: Ordering, op: PendingOp, *, is_locked: bool) -> bool:
@@ -143,7 +145,7 @@ class Files(Kind[PendingOp]):
     def apply(self, turn: Turn, tries: Sequence[Try[PendingOp]]) -> None:
         leased = [each.row for each in tries if each.is_leased]
         locked = locks.available(op.node_id for op in leased)
-        folders = {None, *locks.nodes((op.target_folder_id for op in leased), Lock.SHARE)}
+        folders = {None, *locks.shared(op.target_folder_id for op in leased)}
         # These are most of all results. They are recorded first and together, while `locked` is still current.
         plain = {
             each.row.pk: (copy_of_row(each.row), locked[each.row.node_id], each.result.data)

@@ -49,8 +49,17 @@ def available(pks: Iterable[int | None], lock: Lock = Lock.UPDATE) -> dict[int, 
     if not are_needed():
         return found
     above = {node.pk: {node.parent_id, node.remote_parent_id} - {None} for node in found.values()}
-    shared = nodes(set().union(*above.values()), Lock.SHARE).keys()
-    return {pk: node for pk, node in found.items() if above[pk] <= shared}
+    kept = shared(set().union(*above.values()))
+    return {pk: node for pk, node in found.items() if above[pk] <= kept}
+
+
+def shared(pks: Iterable[int | None]) -> set[int]:
+    """Take a shared lock on those of the nodes that allow it without waiting, and return their keys."""
+    wanted = {pk for pk in pks if pk}
+    if not (wanted and are_needed()):
+        return wanted
+    statement = f"SELECT id FROM {Node._meta.db_table} WHERE id IN {sql.among(wanted)[0]} {Lock.SHARE} SKIP LOCKED"
+    return {pk for (pk,) in sql.run(statement)}
 
 
 def require(pks: Iterable[int | None], lock: Lock = Lock.UPDATE) -> None:
@@ -76,7 +85,7 @@ def or_busy() -> Iterator[None]:
 def paths(remote_id: int, places: Iterable[Sequence[str]]) -> None:
     """Wait for other transactions that change these paths, which may have no node that we can see."""
     keys = [hashlib.sha256(ascii([remote_id, *place]).encode()).hexdigest()[:32] for place in sorted(map(list, places))]
-    for key in dict.fromkeys(keys if are_needed() else ()):
+    for some in bulk.chunks(list(dict.fromkeys(keys)) if are_needed() else []):
         # Whoever inserts the same key waits for this transaction. Advisory locks would run out in a large import.
-        sql.do(f"INSERT INTO {PathLock._meta.db_table} VALUES (%s)", [key])
-        sql.do(f"DELETE FROM {PathLock._meta.db_table} WHERE key = %s", [key])
+        sql.do(f"INSERT INTO {PathLock._meta.db_table} VALUES {', '.join(['(%s)'] * len(some))}", some)
+        sql.do(f"DELETE FROM {PathLock._meta.db_table} WHERE key IN {sql.marks(len(some))}", some)

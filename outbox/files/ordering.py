@@ -12,13 +12,26 @@ from django.db.models import QuerySet
 
 from outbox.core import bulk, sql
 from outbox.core.leases import Changes
-from outbox.files import names, queue, tree
+from outbox.files import locks, names, queue, rows, tree
 from outbox.files.backends.base import TRASH
 from outbox.files.backends.spellings import fold
-from outbox.files.locks import Busy
+from outbox.files.locks import Busy, Lock
 from outbox.files.models import Node, PendingOp
 
 Kind, WaitsFor = PendingOp.Kind, PendingOp.WaitsFor
+
+_OPS, _NODES = PendingOp._meta.db_table, Node._meta.db_table
+_NEEDED = ("id", "node_id", "source", "target")
+_STARTED = f"SELECT {sql.quoted(_NEEDED)} FROM {_OPS} WHERE remote_id = %s AND started_at IS NOT NULL"
+# How many due operations `block_creates` looks at.
+WINDOW = 256
+_WITHOUT_FOLDER = f"""SELECT op.id, mkdir.id FROM (
+    SELECT id FROM {_OPS} WHERE remote_id = %s AND due_at <= %s ORDER BY due_at, id LIMIT {WINDOW}) due
+CROSS JOIN {_OPS} op CROSS JOIN {_NODES} node CROSS JOIN {_NODES} folder CROSS JOIN {_OPS} mkdir
+WHERE op.id = due.id AND op.kind = '{Kind.CREATE}' AND op.started_at IS NULL AND op.due_at IS NOT NULL
+    AND node.id = op.node_id AND folder.id = node.parent_id AND folder.remote_parent_id IS NULL
+    AND NOT folder.is_provisional AND mkdir.node_id = folder.id AND mkdir.kind = '{Kind.MKDIR}'
+    AND mkdir.finished_at IS NULL"""
 
 
 @dataclass(frozen=True)
@@ -31,11 +44,13 @@ class Ordering:
     """The state of a drive's operations during one turn."""
 
     def __init__(self, remote_id: int, now: datetime) -> None:
-        self.now = now
+        self.remote_id, self.now = remote_id, now
         self.remote_tree = tree.RemoteTree()
         self._unsaved: list[tuple[PendingOp, Changes]] = []
         self._mkdirs: dict[int, PendingOp] = {}
-        started = sql.select(PendingOp, "WHERE remote_id = %s AND started_at IS NOT NULL", [remote_id])
+        started = [
+            sql.instance(PendingOp, dict(zip(_NEEDED, row, strict=True))) for row in sql.run(_STARTED, [remote_id])
+        ]
         self.started = [(op, _prefixes(op.source, op.target)) for op in started]
 
     def start(self, op: PendingOp) -> bool:
@@ -71,7 +86,7 @@ class Ordering:
             target = source
         elif op.kind == Kind.TRASH:
             target = f"{TRASH}/{int(self.now.timestamp())}-{secrets.token_hex(4)}-{names.shortened(node.name, 200)}"
-        op.write(started_at=self.now, source=source, target=target, target_folder_id=folder and folder.pk)
+        self._write(op, started_at=self.now, source=source, target=target, target_folder_id=folder and folder.pk)
         self.started.append((op, _prefixes(source, target)))
         return True
 
@@ -82,23 +97,39 @@ class Ordering:
             queue.unblock(PendingOp.objects.filter(blocked_by=op, waits_for=WaitsFor.ORDER))
         if wait.reason == WaitsFor.NAME and self._waits_for_held_folder(blocker.waits_for, blocker.blocked_by):
             queue.unblock(PendingOp.objects.filter(pk=blocker.pk))
-        changes = {"due_at": None, "waits_for": wait.reason, "blocked_by_id": blocker.pk}
+        self._write(op, due_at=None, waits_for=wait.reason, blocked_by_id=blocker.pk)
+
+    def _write(self, op: PendingOp, **changes: object) -> None:
         if op.kind == Kind.CREATE:
+            vars(op).update(changes)
             self._unsaved.append((op, changes))
         else:
             op.write(**changes)
 
     def save(self) -> None:
-        """Write the blocked creates together. There are often many, and no other decision depends on them."""
-        PendingOp.objects.write(self._unsaved)
+        """Write the creates together. There are often many, and no other decision reads their rows."""
+        rows.write_many(self._unsaved)
         self._unsaved = []
+
+    def block_creates(self) -> None:
+        """Block the next creates whose folder is yet to be made, as `start` would, but without reading their rows."""
+        locking = f" {Lock.UPDATE} OF op, node SKIP LOCKED" if locks.are_needed() else ""
+        waiting: dict[int, list[int]] = {}
+        for pk, mkdir in sql.run(_WITHOUT_FOLDER + locking, [self.remote_id, self.now]):
+            waiting.setdefault(mkdir, []).append(pk)
+        for mkdir, pks in waiting.items():
+            sql.update(PendingOp, pks, {"due_at": None, "waits_for": WaitsFor.FOLDER, "blocked_by_id": mkdir})
 
     def _in_flight(self, op: PendingOp, *paths: str) -> _Wait | None:
         """Wait for an operation on the same path, or above or beneath it, on a remote that may ignore spelling."""
         ours = _prefixes(*paths)
         for other, theirs in self.started:
-            if other.node_id == op.node_id or any(a.startswith(b) or b.startswith(a) for a in ours for b in theirs):
+            if other.node_id == op.node_id:
                 return _Wait(WaitsFor.FLIGHT, other)
+            for path in ours:
+                for their_path in theirs:
+                    if path.startswith(their_path) or their_path.startswith(path):
+                        return _Wait(WaitsFor.FLIGHT, other)
         return None
 
     def _earlier(self, op: PendingOp, folder: Node | None) -> _Wait | None:

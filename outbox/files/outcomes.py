@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from outbox.core import log, sql
 from outbox.core.announcements import announce
 from outbox.core.outcomes import Done, Outcome, Retry, Wait
-from outbox.files import conflicts, duplicates, locks, queue, settlement, signals, tree
+from outbox.files import conflicts, duplicates, locks, queue, rows, settlement, signals, tree
 from outbox.files.backends.base import Versions
 from outbox.files.models import Node, PendingOp
 from outbox.files.results import (
@@ -116,8 +116,7 @@ def changes_one_node(op: PendingOp, result: object) -> bool:
 
 def finish(done: Sequence[tuple[PendingOp, Node, StepResult]], now: datetime) -> None:
     """End operations that have succeeded, and queue whatever their nodes still need."""
-    for op, node, result in done:
-        _update_node(op, node, result)
+    rows.write_many((node, Node.completed(_node_changes(op, result))) for op, node, result in done)
     _end([op for op, _, _ in done], now)
     nodes = [node for _, node, _ in done]
     with_work = queue.with_work(nodes)
@@ -126,7 +125,7 @@ def finish(done: Sequence[tuple[PendingOp, Node, StepResult]], now: datetime) ->
             queue.reconcile(node)
 
 
-def _update_node(op: PendingOp, node: Node, result: StepResult) -> None:
+def _node_changes(op: PendingOp, result: StepResult) -> dict[str, object]:
     changes: dict[str, object] = {}
     if op.target_folder_id:
         name = result.name if isinstance(result, Applied) else ""
@@ -137,7 +136,7 @@ def _update_node(op: PendingOp, node: Node, result: StepResult) -> None:
         changes |= {"base_version": version, "seen_version": version, "base_size": op.size, "base_sha256": op.sha256}
     if op.kind == Kind.MKDIR and isinstance(result, Applied):
         changes["listed"] = not result.adopted
-    node.write(**changes)
+    return changes
 
 
 def _end(ops: Sequence[PendingOp], now: datetime) -> None:
@@ -150,7 +149,7 @@ def _end(ops: Sequence[PendingOp], now: datetime) -> None:
 def _done(op: PendingOp, result: StepResult, now: datetime) -> None:
     """Record a success that may concern other nodes too."""
     node = Node.objects.get(pk=op.node_id)
-    _update_node(op, node, result)
+    node.write(**_node_changes(op, result))
     if isinstance(result, Applied) and result.versions:
         _update_versions(node, result.versions)
     if op.kind == Kind.TRASH and op.target_folder_id:

@@ -6,7 +6,7 @@ for the first. Until the drain has merged such twins, `tree.child` shows them as
 
 import contextlib
 
-from django.db.models import Q, QuerySet
+from django.db.models import QuerySet
 
 from outbox.core import sql
 from outbox.files import changes, conflicts, discovery, duplicates, locks, queue, tree
@@ -19,30 +19,31 @@ BATCH = 200
 
 def confirm_folders(remote_id: int) -> bool:
     """Confirm or merge provisional folders, from the top down. Returns whether there may be more that can be."""
-    is_provisional = sql.is_true("is_provisional")
-    if not sql.run(
-        f"SELECT 1 FROM {Node._meta.db_table} WHERE remote_id = %s AND {is_provisional} LIMIT 1", [remote_id]
-    ):
-        return False
-    seen: list[int] = []
-    above = Q(remote_parent__is_provisional=False) | Q(remote_parent=None, parent__is_provisional=False)
-    rows = Node.objects.filter(above | Q(parent=None), remote=remote_id, is_provisional=True)
-    confirmed = 0
-    while pks := list(rows.exclude(pk__in=seen).order_by("pk").values_list("pk", flat=True)[: BATCH - len(seen)]):
+    seen, confirmed = [0], 0
+    while pks := _next_folders(remote_id, seen):
         seen += pks
         for pk in pks:
             with contextlib.suppress(Busy), locks.or_busy():
                 confirmed += _confirm(pk)
-    return len(seen) == BATCH and confirmed > 0
+    return len(seen) > BATCH and confirmed > 0
+
+
+def _next_folders(remote_id: int, seen: list[int]) -> list[int]:
+    """The provisional folders that are not inside another."""
+    table = Node._meta.db_table
+    above = f"SELECT is_provisional FROM {table} WHERE id = coalesce(node.remote_parent_id, node.parent_id)"
+    statement = f"""SELECT id FROM {table} node WHERE remote_id = %s AND {sql.is_true("is_provisional")}
+        AND id NOT IN {sql.among(seen)[0]} AND (parent_id IS NULL OR NOT ({above})) ORDER BY id + 0 LIMIT %s"""
+    return [pk for (pk,) in sql.run(statement, [remote_id, BATCH + 1 - len(seen)])]
 
 
 def _confirm(pk: int) -> bool:
     locks.require([pk])
     folder = locks.nodes([pk])[pk]
-    local = None if folder.removed_at else _other(folder, parent=folder.parent_id, name=folder.name, removed_at=None)
+    local = None if folder.removed_at else _other(folder, parent_id=folder.parent_id, name=folder.name, removed_at=None)
     heir = local if folder.parent_id is None else None
     if folder.remote_parent_id:
-        heir = _other(folder, remote_parent=folder.remote_parent_id, remote_name=folder.remote_name)
+        heir = _other(folder, remote_parent_id=folder.remote_parent_id, remote_name=folder.remote_name)
     if not (local or heir):
         folder.write(is_provisional=False)
         return True
@@ -60,7 +61,11 @@ def _confirm(pk: int) -> bool:
 
 
 def _other(folder: Node, **place: object) -> Node | None:
-    return next(iter(Node.objects.filter(remote=folder.remote_id, is_provisional=False, **place)), None)
+    """The confirmed node whose columns have these values."""
+    where = " AND ".join(f"{name} IS NULL" if value is None else f"{name} = %s" for name, value in place.items())
+    values = [value for value in place.values() if value is not None]
+    found = sql.select(Node, f"WHERE {where} AND remote_id = %s AND NOT is_provisional", [*values, folder.remote_id])
+    return next(iter(found), None)
 
 
 def _leave_remote(folder: Node, heir: Node | None, local: Node | None) -> None:
@@ -86,7 +91,7 @@ def _leave_remote(folder: Node, heir: Node | None, local: Node | None) -> None:
 
 def _has_room(heir: Node, node: Node) -> bool:
     """Of two nodes for one remote file, keep the one that has work owed."""
-    if node.is_provisional or not (other := _other(node, remote_parent=heir, remote_name=node.remote_name)):
+    if node.is_provisional or not (other := _other(node, remote_parent_id=heir.pk, remote_name=node.remote_name)):
         return True
     if not node.is_owed:
         return False
@@ -120,7 +125,9 @@ def _merge(twin: Node, folder: Node) -> bool:
         with contextlib.suppress(Busy), locks.or_busy():
             if node.removed_at or node.parent_id != twin.pk:
                 continue
-            if not node.is_provisional and (there := _other(node, parent=folder, name=node.name, removed_at=None)):
+            if not node.is_provisional and (
+                there := _other(node, parent_id=folder.pk, name=node.name, removed_at=None)
+            ):
                 duplicates.merge_or_collide(node.pk, there.pk)
             else:
                 changes.move_into(node, folder)

@@ -7,11 +7,11 @@ the operations from the difference. So a newer change replaces a queued one, or 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
-from django.db.models import F, Q, QuerySet
+from django.db.models import QuerySet
 
 from outbox.core import bulk, clock, sql
 from outbox.engine.cluster import wake
-from outbox.files import rows, staging
+from outbox.files import locks, rows, staging
 from outbox.files.locks import Busy
 from outbox.files.models import Node, PendingOp
 from outbox.files.staging import Blob
@@ -68,6 +68,17 @@ def reconcile(node: Node, *, blob: Blob | None = None, moved: bool = False) -> N
         op.write(**changes, unblocks=op.unblocks or moved)
     if kinds or queued:
         wake(DRAIN)
+
+
+def add_creates(files: Sequence[tuple[Node, Blob]]) -> None:
+    """What `reconcile` would do for files that have just been added, in one statement."""
+    now, ops = clock.now(), []
+    for node, blob in files:
+        content = {"blob": blob.name, "size": blob.size, "sha256": blob.sha256, **_fresh(node, Kind.CREATE, now)}
+        place = {"remote_id": node.remote_id, "node_id": node.pk, "path": node.path}
+        ops.append(PendingOp(kind=Kind.CREATE, created_at=now, **place, **content))
+    rows.insert_many(ops)
+    wake(DRAIN)
 
 
 def _owed_kinds(node: Node, started: PendingOp | None, *, has_content: bool) -> list[str]:
@@ -129,33 +140,32 @@ def with_work(nodes: Sequence[Node]) -> set[int]:
 
 def unblock_waiting(remote_id: int) -> bool:
     """Unblock what waits for operations that have ended or changed. Returns whether there may be more of those."""
-    flagged = sql.take(
-        PendingOp, f"WHERE remote_id = %s AND {sql.is_true('unblocks')} LIMIT %s", [remote_id, bulk.BATCH]
-    )
-    if not flagged:
+    table, is_flagged = PendingOp._meta.db_table, f"remote_id = %s AND {sql.is_true('unblocks')}"
+    statement = f"SELECT id, finished_at IS NOT NULL FROM {table} WHERE {is_flagged} LIMIT %s"
+    if not (flagged := dict(sql.run(statement + sql.locking(skip_locked=True), [remote_id, bulk.BATCH]))):
         return False
     # Operations that wait for a folder to be created must still wait after it has moved, and there may be many.
-    ended = [op.pk for op in flagged if op.finished_at]
-    waiting = PendingOp.objects.filter(blocked_by__in=flagged)
-    waiting = waiting.filter(Q(blocked_by__in=ended) | ~Q(waits_for=WaitsFor.FOLDER))
-    unfinished = _unblock_available(waiting)
-    sql.update(PendingOp, [op.pk for op in flagged if op.pk not in unfinished], {"unblocks": False})
+    blockers, ended = sql.among(flagged)[0], sql.among([pk for pk in flagged if flagged[pk]])[0]
+    where = f"blocked_by_id IN {blockers} AND (blocked_by_id IN {ended} OR waits_for <> '{WaitsFor.FOLDER}')"
+    statement = f"SELECT id, blocked_by_id FROM {table} WHERE {where}"
+    waiting = dict(sql.run(statement))
+    available = dict(sql.run(statement + sql.locking(skip_locked=True))) if locks.are_needed() else waiting
+    _make_due(set(available))
+    unfinished = {waiting[pk] for pk in waiting.keys() - available.keys()}
+    sql.update(PendingOp, [pk for pk in flagged if pk not in unfinished], {"unblocks": False})
     return len(flagged) == bulk.BATCH > len(unfinished)
 
 
 def unblock(ops: QuerySet[PendingOp]) -> None:
     """Make blocked operations due again, in their original order. Raises Busy if one is locked, and so is left."""
-    if _unblock_available(ops):
-        raise Busy
+    if wanted := set(ops.values_list("pk", flat=True)):
+        available = ops.select_for_update(skip_locked=True, no_key=True, of=["self"]).values_list("pk", flat=True)
+        _make_due(pks := set(available))
+        if wanted - pks:
+            raise Busy
 
 
-def _unblock_available(ops: QuerySet[PendingOp]) -> set[int | None]:
-    """Returns the blockers of those that are locked, and so have been left."""
-    blockers = dict(ops.values_list("pk", "blocked_by"))
-    for some in bulk.chunks(list(blockers)):
-        available = ops.filter(pk__in=some).select_for_update(skip_locked=True, no_key=True, of=["self"])
-        pks = list(available.values_list("pk", flat=True))
-        PendingOp.objects.filter(pk__in=pks).update(blocked_by=None, waits_for="", due_at=F("ready_at"))
-        for pk in pks:
-            del blockers[pk]
-    return set(blockers.values())
+def _make_due(pks: set[int]) -> None:
+    if pks:
+        changes = "blocked_by_id = NULL, waits_for = '', due_at = ready_at"
+        sql.do(f"UPDATE {PendingOp._meta.db_table} SET {changes} WHERE id IN {sql.among(pks)[0]}")

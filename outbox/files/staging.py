@@ -5,6 +5,7 @@ An operation's row refers to its blob. A blob is deleted only after the commit t
 
 import contextlib
 import hashlib
+import io
 import os
 import re
 import tempfile
@@ -96,48 +97,71 @@ def spool() -> IO[bytes]:
     return tempfile.SpooledTemporaryFile(CHUNK, dir=str(path) if path and path.is_dir() else None)
 
 
-def staged(remote_id: int, content: Content) -> contextlib.AbstractContextManager[Blob]:
+@contextlib.contextmanager
+def staged(remote_id: int, content: Content) -> Iterator[Blob]:
     """Store the content durably. If the block raises, the blob is removed."""
-    pieces = _pieces(content)
-    return _in_folder(remote_id, pieces) if staging_dir() else _in_database(pieces)
-
-
-@contextlib.contextmanager
-def _in_folder(remote_id: int, pieces: Iterable[memoryview]) -> Iterator[Blob]:
-    path = folder() / f"{_owner()}-{remote_id}-{uuid.uuid4().hex}"
-    place = f"the staging folder {path.parent}"
-    with _writing_to(place):
-        _make(path.parent)
-        # Unbuffered, so that closing it after a full disk cannot fail again.
-        file = path.open("x+b", buffering=0)
-    try:
-        with file:
-            blob = _fill(file, pieces, path.name, place)
-            with _writing_to(place):
-                os.fsync(file.fileno())
-                _sync(path.parent)
-            cache.keep(blob.sha256, blob.size, file)
-    except BaseException:
-        path.unlink(missing_ok=True)
-        raise
-    try:
+    with all_staged(remote_id, [content]) as [blob]:
         yield blob
-    except FileError:
-        # After any other error the commit may have gone through, so the blob is left to the sweep.
-        path.unlink(missing_ok=True)
-        raise
+
+
+def all_staged(remote_id: int, contents: Iterable[Content]) -> contextlib.AbstractContextManager[list[Blob]]:
+    """Like `staged`, for several files, which share one sync of the folder or one transaction."""
+    sources = [_pieces(content) for content in contents]
+    return _in_folder(remote_id, sources) if staging_dir() else _in_database(sources)
 
 
 @contextlib.contextmanager
-def _in_database(pieces: Iterable[memoryview]) -> Iterator[Blob]:
+def _in_folder(remote_id: int, sources: Sequence[Iterable[memoryview]]) -> Iterator[list[Blob]]:
+    parent, owner = folder(), _owner()
+    place, names = f"the staging folder {parent}", [f"{owner}-{remote_id}-{uuid.uuid4().hex}" for _ in sources]
+    blobs: list[Blob] = []
+    try:
+        with _writing_to(place):
+            _make(parent)
+        with contextlib.ExitStack() as stack:
+            files = []
+            for name, pieces in zip(names, sources, strict=True):
+                with _writing_to(place):
+                    # Unbuffered, so that closing it after a full disk cannot fail again.
+                    files.append(stack.enter_context((parent / name).open("x+b", buffering=0)))
+                blobs.append(_fill(files[-1], pieces, name, place))
+            # All are written first, so that the file system can commit them together.
+            with _writing_to(place):
+                for file in files:
+                    os.fsync(file.fileno())
+                _sync(parent)
+            cache.keep_all([(blob.sha256, blob.size, file) for blob, file in zip(blobs, files, strict=True)])
+    except BaseException:
+        _remove(parent, names)
+        raise
+    try:
+        yield blobs
+    except FileError:
+        # After any other error the commit may have gone through, so the blobs are left to the sweep.
+        _remove(parent, names)
+        raise
+
+
+def _remove(parent: Path, names: Iterable[str]) -> None:
+    for name in names:
+        with contextlib.suppress(OSError):
+            (parent / name).unlink()
+
+
+@contextlib.contextmanager
+def _in_database(sources: Sequence[Iterable[memoryview]]) -> Iterator[list[Blob]]:
     # The content is read to its end first, so that a slow source does not keep SQLite locked.
-    with spool() as file:
-        blob = _fill(file, _limited(pieces), f"{chunks.PREFIX}{uuid.uuid4().hex}", "a temporary file")
-        cache.keep(blob.sha256, blob.size, file)
-        file.seek(0)
+    with contextlib.ExitStack() as stack:
+        files = {}
+        for pieces in sources:
+            file = stack.enter_context(spool())
+            files[_fill(file, _limited(pieces), f"{chunks.PREFIX}{uuid.uuid4().hex}", "a temporary file")] = file
+        cache.keep_all([(blob.sha256, blob.size, file) for blob, file in files.items()])
         with db.write_transaction():
-            chunks.write(blob.name, file)
-            yield blob
+            for blob, file in files.items():
+                file.seek(0)
+                chunks.write(blob.name, file)
+            yield list(files)
 
 
 def _limited(pieces: Iterable[memoryview]) -> Iterator[memoryview]:
@@ -196,14 +220,14 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def confirm(blob: Blob) -> None:
-    """Check that the blob still exists, and keep the sweep from it until the transaction ends."""
-    if blob.is_in_database:
+def confirm(blobs: Iterable[Blob]) -> None:
+    """Check that the blobs still exist, and keep the sweep from them until the transaction ends."""
+    if not (paths := [folder() / blob.name for blob in blobs if not blob.is_in_database]):
         return
-    path = folder() / blob.name
     with contextlib.suppress(FileNotFoundError):
-        _lock_minute("pg_advisory_xact_lock_shared", int(path.stat().st_mtime // 60))
-    if not path.exists():
+        for minute in {int(path.stat().st_mtime // 60) for path in paths}:
+            _lock_minute("pg_advisory_xact_lock_shared", minute)
+    if not all(map(Path.exists, paths)):
         raise StagingError("The write was idle for so long that its staged bytes were deleted. Write it again.")
     remember_folder()
 
@@ -236,8 +260,8 @@ def _from_database(blob: Blob) -> IO[bytes]:
 
 def _find(name: str) -> Path:
     """Where a blob is on this machine, or else where it should be."""
-    if (current := staging_dir()) and os.path.lexists(current / name):
-        return current / name
+    if (current := staging_dir()) and os.path.lexists(path := current / name):
+        return path
     paths = [each / name for each in _former_folders()]
     return next(filter(os.path.lexists, paths), paths[0] if paths and not current else None) or folder() / name
 
@@ -245,7 +269,8 @@ def _find(name: str) -> Path:
 def _from_folder(blob: Blob) -> IO[bytes]:
     path = _find(blob.name)
     try:
-        file = path.open("rb")
+        # With a buffer size, Python makes no system call to ask whether it is a terminal.
+        file = path.open("rb", buffering=io.DEFAULT_BUFFER_SIZE)
     except OSError as error:
         raise StagingError(
             f"This machine cannot read the staged bytes in {path}: {error.strerror}. "
@@ -266,7 +291,8 @@ def release(names: Collection[str]) -> None:
 def _delete_unclaimed(names: Sequence[str]) -> int:
     deleted = 0
     for some in bulk.chunks(names):
-        unclaimed = set(some) - set(PendingOp.objects.owed().filter(blob__in=some).values_list("blob", flat=True))
+        owed = f'FROM {PendingOp._meta.db_table} WHERE finished_at IS NULL AND "blob" IN {sql.marks(len(some))}'
+        unclaimed = set(some) - {name for (name,) in sql.run(f'SELECT "blob" {owed}', some)}
         in_database = {name for name in unclaimed if name.startswith(chunks.PREFIX)}
         chunks.delete(sorted(in_database))
         for name in unclaimed - in_database:

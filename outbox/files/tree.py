@@ -1,6 +1,5 @@
 """Queries on a drive's two trees: the local tree, which the application sees, and the tree on the remote."""
 
-import itertools
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
@@ -51,6 +50,17 @@ def child(folder: Node, name: str, lock: Lock | None = None) -> Node | None:
     if node and node.parent_id == folder.pk:
         node.parent = folder
     return node
+
+
+def taken(folder: Node, wanted: Sequence[str]) -> set[str]:
+    """Those of the names for which `child` finds a node."""
+    listed, pks = sql.among([each.pk for each in (folder, *folder.twins)])
+    inside, among = (
+        f"FROM {Node._meta.db_table} WHERE parent_id IN {listed} AND removed_at IS NULL",
+        sql.marks(len(wanted)),
+    )
+    by_name, by_alias = f"SELECT name {inside} AND name IN {among}", f"SELECT alias {inside} AND alias IN {among}"
+    return {name for (name,) in sql.run(f"{by_name} UNION ALL {by_alias} AND alias > ''", [*pks, *wanted] * 2)}
 
 
 def _one_of(where: str, params: Sequence[object], lock: Lock | None) -> Node | None:
@@ -179,16 +189,18 @@ class RemoteTree:
         """Lock those of the nodes that are available, read them afresh, and return their keys."""
         self._nodes |= (locked := locks.available(pks))
         self.load([pk for node in locked.values() for pk in (node.parent_id, node.remote_parent_id) if pk])
-        self._load_occupants({(node.parent_id or 0, names.key(node.name)) for node in locked.values()})
+        placeable = [node for node in locked.values() if node.parent_id and self.node(node.parent_id).is_on_remote]
+        self._load_occupants({(node.parent_id or 0, names.key(node.name)) for node in placeable})
         return set(locked)
 
     def _load_occupants(self, places: set[tuple[int, str]]) -> None:
         self._alike |= {place: [] for place in places}
-        for folder_id, group in itertools.groupby(sorted(places), key=lambda place: place[0]):
-            keys = [key for _, key in group]
-            where = f"WHERE remote_parent_id = %s AND remote_key IN {sql.marks(len(keys))}"
-            for node in sql.select(Node, where, [folder_id, *keys]):
-                self._alike[folder_id, node.remote_key].append(node)
+        if places:
+            (listed, pks), keys = sql.among({folder_id for folder_id, _ in places}), [key for _, key in places]
+            where = f"WHERE remote_parent_id IN {listed} AND remote_key IN {sql.marks(len(keys))}"
+            for node in sql.select(Node, where, [*pks, *keys]):
+                if (place := (node.remote_parent_id or 0, node.remote_key)) in places:
+                    self._alike[place].append(node)
 
     def node(self, pk: int) -> Node:
         if pk not in self._nodes:

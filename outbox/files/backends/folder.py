@@ -95,7 +95,7 @@ class Folder:
         with contextlib.ExitStack() as stack:
             with _reporting("write", path):
                 upload = stack.enter_context(self._place(temporary_path(path), make=True))
-                stack.callback(_discard, upload)
+                stack.push(lambda failed, *_: _discard(upload) if failed else None)
                 written = _write(upload, Source(source, size))
             if written.st_size != size:
                 raise Failed(one_line(f"Only {written.st_size:,} of {size:,} bytes of {path!r} were stored"))
@@ -157,14 +157,22 @@ class Folder:
             raise local_or(Offline, error)(text) from None
         try:
             for name in path.split("/") if path else []:
-                if make and not Place(folder, name).status():
-                    with contextlib.suppress(FileExistsError):
-                        os.mkdir(name, dir_fd=folder)
-                outer, folder = folder, os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder)
+                outer, folder = folder, _open_folder(Place(folder, name), make=make)
                 os.close(outer)
             yield folder
         finally:
             os.close(folder)
+
+
+def _open_folder(place: Place, *, make: bool) -> int:
+    try:
+        return os.open(place.name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=place.folder)
+    except FileNotFoundError:
+        if not make:
+            raise
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(place.name, dir_fd=place.folder)
+    return _open_folder(place, make=False)
 
 
 @contextlib.contextmanager
@@ -187,11 +195,15 @@ def _unless_absent() -> Iterator[None]:
 
 
 def _write(place: Place, source: Source) -> os.stat_result:
-    with os.fdopen(os.open(place.name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=place.folder), "wb") as file:
-        while block := source.read():
-            file.write(block)
-        file.flush()
-        os.fsync(file.fileno())
+    # Each system call hands the interpreter to another thread, and a file object would make four more.
+    file = os.open(place.name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=place.folder)
+    try:
+        while block := memoryview(source.read()):
+            while block:
+                block = block[os.write(file, block) :]
+        os.fsync(file)
+    finally:
+        os.close(file)
     # A network file system may set the time only when the file is closed.
     return os.stat(place.name, dir_fd=place.folder)
 

@@ -56,7 +56,7 @@ def scan(remote: Remote, source: Path, place: Place) -> list[LocalFolder]:
         with inputs.reading(path):
             size = path.stat().st_size
             if path.is_file() and folder:
-                path.open("rb").close()
+                path.open("rb", buffering=0).close()
                 folder.files.append(LocalFile(path, writable(remote, place)[-1], size))
                 return
             if not path.is_dir():
@@ -116,13 +116,13 @@ def _batches(files: Sequence[LocalFile]) -> Iterator[list[LocalFile]]:
 
 def _queue(remote: Remote, place: Place, files: Sequence[LocalFile], progress: Callable[[int], object]) -> list[Node]:
     def content(file: LocalFile) -> Iterator[bytes]:
-        with inputs.reading(file.path), file.path.open("rb") as stream:
+        with inputs.reading(file.path), file.path.open("rb", buffering=0) as stream:
             while chunk := stream.read(staging.CHUNK):
                 progress(len(chunk))
                 yield chunk
 
-    with contextlib.ExitStack() as stack:
-        blobs = {file.name: stack.enter_context(staging.staged(remote.pk, content(file))) for file in files}
+    with staging.all_staged(remote.pk, map(content, files)) as staged:
+        blobs = {file.name: blob for file, blob in zip(files, staged, strict=True)}
         paths = [[*place, name] for name in blobs]
         return changes.make(remote.pk, paths, lambda: changes.write_many(remote.pk, place, blobs, hold=True))
 

@@ -113,11 +113,16 @@ class Node(models.Model):
         return self.ops.filter(finished_at=None).exists()
 
     def write(self, **changes: object) -> None:
+        write(self, **self.completed(changes))
+
+    @staticmethod
+    def completed(changes: dict[str, object]) -> dict[str, object]:
+        """Add the changes that follow from these."""
         if "remote_name" in changes:
             changes["remote_key"] = names.key(str(changes["remote_name"]))
         if "name" in changes:
             changes.setdefault("alias", "")
-        write(self, **changes)
+        return changes
 
 
 class PathLock(models.Model):
