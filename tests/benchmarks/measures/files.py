@@ -41,6 +41,7 @@ started = time.perf_counter()
 assert drain(Budget(3600)) == {{"synced": {count}}}
 print(1000 * (time.perf_counter() - started) / {count})
 """
+PACER = "--webdav-pacer-min-sleep"
 OWED = "outbox_files_pendingop WHERE finished_at IS NULL"
 
 
@@ -113,11 +114,12 @@ def long_queue(rig):
 
 
 def small_files(rig):
-    """2,000 small files to Apache, beside `rclone copy`"""
+    """2,000 small files to Apache, beside `rclone copy` (needs rclone 1.63 or later)"""
+    _require_unpaced_rclone()
     source, count = rig.folder(), rig.scaled(2000)
     for number in range(count):
         Path(source, str(number // 100)).mkdir(exist_ok=True)
-        Path(source, str(number // 100), str(number)).write_bytes(b"x" * 1000)
+        Path(source, str(number // 100), str(number)).write_bytes(b"%1000d" % number)
     trials = {
         f"`rclone copy`, not paced, {each} transfers": functools.partial(_rclones, source, count, each)
         for each in (4, 16)
@@ -129,6 +131,16 @@ def small_files(rig):
     for label, theirs in times.items():
         rig.row(
             f"{count:,} small files, until all have arrived", arrived, " s", against=label, theirs=theirs, goal=goal
+        )
+
+
+def _require_unpaced_rclone():
+    """Without this flag, rclone sleeps for 10 ms before each request, and is no fair peer."""
+    rclone = find_program("rclone")
+    if not rclone or PACER not in subprocess.run([rclone, "help", "flags"], capture_output=True, text=True).stdout:
+        raise RuntimeError(
+            f"This measure needs rclone 1.63 or later first on PATH, for {PACER}. Debian 12's is older. "
+            "Get it from rclone.org, or with `micromamba create -p DIR -c conda-forge rclone`."
         )
 
 
@@ -151,8 +163,7 @@ def _rclones(source, count, transfers):
     password = subprocess.run([*rclone, "obscure", PASSWORD], capture_output=True, text=True, check=True).stdout
     with SERVERS["apache"]() as store:
         login = ["--webdav-url", store.url, "--webdav-user", USERNAME, "--webdav-pass", password.strip()]
-        # Without this flag, which needs rclone 1.63, it sleeps for 10 ms before each request.
-        pace = ["--transfers", str(transfers), "--webdav-pacer-min-sleep", "0"]
+        pace = ["--transfers", str(transfers), PACER, "0"]
         started = time.monotonic()
         subprocess.run([*rclone, "copy", source, ":webdav:tree", *login, *pace], check=True)
         seconds = time.monotonic() - started
