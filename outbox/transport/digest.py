@@ -15,11 +15,20 @@ _ALGORITHMS = {"MD5", "MD5-SESS", "SHA-256"}
 _CHALLENGE = re.compile(r'(?<![^, ])Digest +((?:[\w-]+ *= *(?:"(?:[^"\\]|\\.)*"|[^ ,"]+)(?: *, *)?)+)', re.IGNORECASE)
 
 
+class _Auth(HTTPDigestAuth):
+    def build_digest_header(self, method: str, url: str) -> Any:
+        """`requests` hashes the username as UTF-8, and would send it as Latin-1, and without escapes."""
+        name = str(self.username)
+        sent = re.sub(r'["\\]', r"\\\g<0>", name).encode().decode("latin-1")
+        header = super().build_digest_header(method, url)
+        return header and header.replace(f'username="{name}"', f'username="{sent}"', 1)
+
+
 class Digest:
     """For one origin. It is safe to share between threads, each of which gets a nonce of its own."""
 
     def __init__(self, username: str, password: str) -> None:
-        self._auth = HTTPDigestAuth(username, password)
+        self._auth = _Auth(username, password)
         self._is_wanted = False
 
     def send(self, adapter: HTTPAdapter, request: requests.PreparedRequest, **options: Any) -> requests.Response:

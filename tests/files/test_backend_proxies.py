@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import re
 import ssl
 from concurrent.futures import ThreadPoolExecutor
@@ -181,6 +182,14 @@ def test_digest_authentication(store, gateway):
     assert store.tree() == files | {"a": b"second"}
     with pytest.raises(Offline, match="credentials were refused"):
         backend_for(dataclasses.replace(store.endpoint, password="wrong")).stat("a")
+
+
+@on("apache-digest")
+def test_a_digest_username_may_be_any_text(store):
+    name = 'Юля "J"'
+    with (store.home / "users").open("a", encoding="utf-8") as users:
+        print(name, "files", hashlib.md5(f"{name}:files:é".encode()).hexdigest(), sep=":", file=users)
+    assert backend_for(dataclasses.replace(store.endpoint, username=name, password="é")).stat("").is_folder
 
 
 @on("wsgidav")
