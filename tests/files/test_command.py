@@ -131,6 +131,19 @@ def test_get_downloads_a_tree_with_its_queued_changes_and_skips_the_unchanged(cl
         assert (here / path).read_bytes() == b"edited"
 
 
+def test_get_does_not_overwrite_a_skipped_file_under_another_spelling(cloud, tmp_path):
+    cloud.write("d/A", b"first")
+    cloud.write("d/a", b"second")
+    (here := tmp_path / "d").mkdir()
+    (here / "A").write_bytes(b"first")
+    # As on a disk that ignores letter case, both names lead to one file.
+    if not (here / "a").exists():
+        (here / "a").hardlink_to(here / "A")
+    with pytest.raises(CommandError, match="for one name"):
+        files("get", "cloud", "d", here)
+    assert (here / "a").read_bytes() == b"first"
+
+
 def test_get_writes_a_file_to_standard_output(cloud, capfdbinary):
     cloud.write("a", b"\xff\r\n")
     files("get", "cloud", "a", "-")

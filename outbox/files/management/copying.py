@@ -13,6 +13,7 @@ from django.core.management.base import CommandError
 
 from outbox.errors import OutboxError
 from outbox.files import api, changes, names, staging, tree
+from outbox.files.backends.spellings import fold
 from outbox.files.drives import writable
 from outbox.files.models import Node
 from outbox.files.reader import Reader
@@ -160,7 +161,7 @@ class Download:
 
     def __init__(self, remote: Remote, progress: Callable[[int], object]) -> None:
         self.drive, self.progress, self.copied = api.drive(remote), progress, Copied()
-        self._written: dict[tuple[int, int], str] = {}
+        self._written: dict[tuple[int, int, str], str] = {}
 
     def get(self, node: Node, path: str, destination: Path) -> None:
         inside = self.drive.scandir(path) if node.is_folder else []
@@ -171,6 +172,7 @@ class Download:
                 raise CommandError(f"This disk takes {path!r} and {other!r} for one name. Get one of them by itself.")
             else:
                 self._get_file(node, path, destination)
+                self._written[_identity(destination)] = path
         for each in inside:
             self.get(each, names.join(path, each.name), destination / each.name)
 
@@ -195,15 +197,15 @@ class Download:
             partial.replace(destination)
         finally:
             partial.unlink(missing_ok=True)
-        self._written[_identity(destination)] = path
         self.copied.files += 1
         self.copied.size += size
         self.progress(size)
 
 
-def _identity(path: Path) -> tuple[int, int]:
+def _identity(path: Path) -> tuple[int, int, str]:
+    """The same for two spellings of one name. The name is part of it, since hard links share the rest."""
     status = path.lstat()
-    return status.st_dev, status.st_ino
+    return status.st_dev, status.st_ino, fold(str(path))
 
 
 @contextlib.contextmanager
