@@ -8,7 +8,7 @@ from django.db import IntegrityError
 from django.db.models import F
 
 from outbox.core import bulk, clock, db, sql
-from outbox.files import locks, names, queue, rows, staging, tree
+from outbox.files import locks, names, observations, queue, rows, staging, tree
 from outbox.files.errors import AlreadyExists, InvalidPath, IsAFolder, NotAFolder, NotFound
 from outbox.files.locks import Lock
 from outbox.files.models import Node, PendingOp
@@ -106,9 +106,18 @@ def _new(folder: Node, name: str, *, hold: bool, **values: object) -> Node:
 
 
 def _only(node: Node | None) -> Node | None:
-    """Forget the other nodes for a file that two transactions have both discovered, before it is changed."""
-    for twin in node.twins if node and not node.is_folder else ():
-        tree.forget(tree.idle_subtree(twin))
+    """Get a locked file ready to be changed. If two transactions have both discovered it, one node is kept."""
+    if node is None or node.is_folder:
+        return node
+    observations.save([node, *node.twins])
+    for twin in node.twins:
+        tree.forget_twin(twin, node)
+    if node.is_provisional and not node.is_owed:
+        others = Node.objects.filter(remote_parent=node.remote_parent_id, remote_key=node.remote_key)
+        if any(not each.is_in_place for each in others.filter(remote_name=node.remote_name)):
+            # The other transaction has moved or trashed it.
+            tree.forget([node])
+            return None
     return node
 
 
@@ -187,6 +196,7 @@ def remove(top: Node) -> list[Node]:
     """Remove a node, which is locked exclusively, and its descendants from the local tree. Returns them all."""
     tops = [top, *top.twins] if top.is_folder else [top]
     nodes, now = [*tops, *tree.descendants(top, "parent", lock=True)], clock.now()
+    observations.save(nodes)
     # Descendants that are inside the folder on the remote too are trashed with it. Others need their own operation.
     apart = {node.pk for node in nodes if node in tops or node.remote_parent_id not in {None, node.parent_id}}
     for some in bulk.chunks([node.pk for node in nodes]):

@@ -17,7 +17,7 @@ from django.utils import timezone
 
 from outbox.core import clock, db
 from outbox.engine.cluster import wake
-from outbox.files import locks, matching, names, queue, tree
+from outbox.files import locks, matching, names, observations, queue, tree
 from outbox.files.availability import check_root
 from outbox.files.backends.base import Backend, Entry, Failed
 from outbox.files.backends.spellings import fold, interim_path
@@ -97,6 +97,7 @@ class _Folder:
         self.remote = _by("remote_name", Node.objects.filter(remote))
         self.local = _by("name", Node.objects.filter(local))
         owed = PendingOp.objects.owed().filter(node__in=Node.objects.filter(remote))
+        observations.show([self.node, *self.remote.values()])
         self.busy = set(owed.values_list("node", flat=True))
 
 
@@ -184,15 +185,42 @@ def refresh(
             differences.changed.append((now.node, {"listed": True}))
         return differences
 
-    # Lock only what has changed, because the locks last as long as the caller's transaction.
+    if observations.are_deferred():
+        _store_in_transaction(folder, differences)
+    else:
+        _store(folder, differences)
+    return None if entries is None else matches
+
+
+def _store(folder: Node, differences: Callable[[], _Differences]) -> None:
     if found := differences():
         with db.write_transaction():
             locks.nodes([folder.pk], Lock.SHARE, wait=True)
             locked = _lock(found)
             _apply(differences(), locked)
-        if any(node.is_folder for node in found.added):
+        if any(node.is_provisional for node in found.added):
             wake(queue.DRAIN)
-    return None if entries is None else matches
+
+
+def _store_in_transaction(folder: Node, differences: Callable[[], _Differences]) -> None:
+    """Locks would last until the caller commits, so this only adds provisional nodes and forgets idle ones."""
+    changed: list[tuple[Node, dict[str, object]]] = []
+
+    def without_locks() -> _Differences:
+        found = differences()
+        changed[:] = found.changed
+        # The drain gives the place of such a twin to the folder whose mkdir is queued.
+        twins = [
+            new_node(own.parent or folder, own.name, Entry(name=own.name, is_folder=True), for_application=False)
+            for own in found.adopted
+        ]
+        for node in found.added:
+            node.is_provisional = True
+        return _Differences(added=[*found.added, *twins], lost=found.lost)
+
+    _store(folder, without_locks)
+    if changed:
+        observations.record(changed)
 
 
 def _compare(
@@ -239,7 +267,7 @@ def _lock(differences: _Differences) -> set[int]:
 def _apply(differences: _Differences, locked: set[int]) -> None:
     tree.forget([node for nodes in differences.lost if nodes[0].pk in locked for node in nodes])
     staying = {nodes[0].name for nodes in differences.lost if nodes[0].pk not in locked}
-    # Two transactions that discover the same files insert them in the same order, and so cannot deadlock.
+    # Two listings that discover the same files insert them in the same order, and so cannot deadlock.
     added = sorted((node for node in differences.added if node.name not in staying), key=lambda node: node.name)
     Node.objects.bulk_create(added, batch_size=500, ignore_conflicts=True)
     for node, changes in differences.changed:

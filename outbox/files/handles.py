@@ -8,6 +8,7 @@ from typing import IO, TYPE_CHECKING, Any, Self
 
 from django.core.files import File
 
+from outbox.core import log
 from outbox.files.errors import AlreadyExists, IsAFolder, NotFound
 
 if TYPE_CHECKING:
@@ -95,6 +96,12 @@ class StoredFile(File):  # type: ignore[type-arg]
             self.storage.files().append(path, self._raw, start=self._old_size, sha256=self._old_sha256)
         else:
             self.storage.files().replace(path, self._raw)
+
+    def __del__(self) -> None:
+        # It is not saved here: garbage may be collected in the middle of a query, or after a later write.
+        if hasattr(self, "file") and self._is_writing and not self.closed:
+            log.warning("files.not_closed", path=self._name)
+            self.file.close()
 
     def __exit__(self, error_type: Any, *rest: Any) -> None:
         """If the block has raised, the old content stays."""

@@ -100,15 +100,15 @@ class Files(Kind[PendingOp]):
 
     def select(self, turn: Turn, limit: int) -> list[PendingOp]:
         """Start the oldest operations that may start, and block those that must wait for another."""
-        if provisional.confirm_folders(turn.remote.pk) | queue.unblock_waiting(turn.remote.pk):
+        if provisional.confirm(turn.remote.pk) | queue.unblock_waiting(turn.remote.pk):
             turn.again_in = 0.0
         ordering, chosen, blocked = Ordering(turn.remote.pk, turn.now), list[PendingOp](), 0
-        turn.data = {}
+        turn.data, seen = {}, [0]
         while len(chosen) < limit:
             if blocked >= MAX_BLOCKED:
                 turn.again_in = 0.0
                 break
-            listed, pks = sql.among([0, *(op.pk for op in chosen)])
+            listed, pks = sql.among(seen)
             clauses = f"WHERE remote_id = %s AND due_at <= %s AND id NOT IN {listed} ORDER BY due_at, id LIMIT %s"
             if not (due := sql.take(PendingOp, clauses, [turn.remote.pk, turn.now, *pks, limit - len(chosen)])):
                 break
@@ -116,6 +116,8 @@ class Files(Kind[PendingOp]):
             ready = [op for op in due if op.lease or self._start(turn, ordering, op, is_locked=op.node_id in locked)]
             ordering.save()
             chosen += ready
+            # One that has been blocked may be unblocked again in this turn.
+            seen += [op.pk for op in due if op.due_at]
             blocked += len(due) - len(ready)
             if any(op.waits_for == PendingOp.WaitsFor.FOLDER for op in due):
                 ordering.block_creates()
@@ -130,7 +132,10 @@ class Files(Kind[PendingOp]):
             if is_repeat or ordering.start(op):
                 turn.data[op.pk] = _step_for(op, ordering.remote_tree, turn.remote, is_repeat=is_repeat)
         except Busy:
-            sql.update(PendingOp, [op.pk], {"due_at": from_now(BUSY_WAIT)})
+            # After a second update in one transaction, PostgreSQL's commit would wait for the node's lock.
+            is_first = " AND age(xmin) > 0" if locks.are_needed() else ""
+            statement = f"UPDATE {PendingOp._meta.db_table} SET due_at = %s WHERE id = %s{is_first}"
+            sql.do(statement, [from_now(BUSY_WAIT), op.pk])
         except Error:
             raise
         except Exception as error:

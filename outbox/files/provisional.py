@@ -1,7 +1,7 @@
-"""Confirming provisional folders, and merging those that two transactions have both added.
+"""Confirming provisional nodes, and merging those that two transactions have both added.
 
-The database does not keep the name of a new folder unique, because the second transaction to add it would have to wait
-for the first. Until the drain has merged such twins, `tree.child` shows them as one folder.
+The database does not keep the name of such a node unique, because the second transaction to add it would have to wait
+for the first. Until the drain has merged such twins, `tree.child` shows them as one.
 """
 
 import contextlib
@@ -13,14 +13,14 @@ from outbox.files import changes, conflicts, discovery, duplicates, locks, queue
 from outbox.files.locks import Busy, Lock
 from outbox.files.models import Node, PendingOp
 
-# The most folders that one turn looks at.
+# The most nodes that one turn looks at.
 BATCH = 200
 
 
-def confirm_folders(remote_id: int) -> bool:
-    """Confirm or merge provisional folders, from the top down. Returns whether there may be more that can be."""
+def confirm(remote_id: int) -> bool:
+    """Confirm or merge provisional nodes, from the top down. Returns whether there may be more that can be."""
     seen, confirmed = [0], 0
-    while pks := _next_folders(remote_id, seen):
+    while pks := _next(remote_id, seen):
         seen += pks
         for pk in pks:
             with contextlib.suppress(Busy), locks.or_busy():
@@ -28,13 +28,13 @@ def confirm_folders(remote_id: int) -> bool:
     return len(seen) > BATCH and confirmed > 0
 
 
-def _next_folders(remote_id: int, seen: list[int]) -> list[int]:
-    """The provisional folders that are not inside another."""
+def _next(remote_id: int, seen: list[int]) -> list[int]:
+    """The provisional nodes that are not in a provisional folder."""
     table = Node._meta.db_table
     above = f"SELECT is_provisional FROM {table} WHERE id = coalesce(node.remote_parent_id, node.parent_id)"
     statement = f"""SELECT id FROM {table} node WHERE remote_id = %s AND {sql.is_true("is_provisional")}
-        AND id NOT IN {sql.among(seen)[0]} AND (parent_id IS NULL OR NOT ({above})) ORDER BY id + 0 LIMIT %s"""
-    return [pk for (pk,) in sql.run(statement, [remote_id, BATCH + 1 - len(seen)])]
+        AND id NOT IN {sql.among(seen)[0]} AND (parent_id IS NULL OR NOT ({above})) LIMIT %s"""
+    return sorted(pk for (pk,) in sql.run(statement, [remote_id, BATCH + 1 - len(seen)]))
 
 
 def _confirm(pk: int) -> bool:
@@ -48,6 +48,9 @@ def _confirm(pk: int) -> bool:
         folder.write(is_provisional=False)
         return True
 
+    if not folder.is_folder:
+        _merge_file(folder, heir, local)
+        return True
     if folder.is_on_remote:
         _leave_remote(folder, heir, local)
     if local and local.is_folder:
@@ -58,6 +61,25 @@ def _confirm(pk: int) -> bool:
         conflicts.collide(folder, folder.parent, local)
     folder.write(is_provisional=False)
     return True
+
+
+def _merge_file(file: Node, heir: Node | None, local: Node | None) -> None:
+    """A confirmed node has the file's place on the remote (`heir`), or its local name, or both."""
+    locks.require([file.pk], Lock.EXCLUSIVE)
+    if not file.is_owed:
+        if heir and file.base_version and not heir.base_version:
+            locks.require([heir.pk])
+            heir = Node.objects.get(pk=heir.pk)
+        tree.forget_twin(file, heir or file)
+    else:
+        if heir and not _make_way(heir):
+            _detach(file)
+        file = Node.objects.get(pk=file.pk)
+        local = None if file.removed_at else _other(file, parent_id=file.parent_id, name=file.name, removed_at=None)
+        if local and file.parent:
+            locks.require([local.pk])
+            conflicts.collide(file, file.parent, local)
+    file.write(is_provisional=False)
 
 
 def _other(folder: Node, **place: object) -> Node | None:
@@ -93,8 +115,11 @@ def _has_room(heir: Node, node: Node) -> bool:
     """Of two nodes for one remote file, keep the one that has work owed."""
     if node.is_provisional or not (other := _other(node, remote_parent_id=heir.pk, remote_name=node.remote_name)):
         return True
-    if not node.is_owed:
-        return False
+    return node.is_owed and _make_way(other)
+
+
+def _make_way(other: Node) -> bool:
+    """Forget a node, unless work is owed for it."""
     tree.lock_subtrees([other.pk])
     tree.forget(idle := tree.idle_subtree(other))
     return bool(idle)

@@ -11,9 +11,9 @@ from typing import IO, TypeVar
 
 from django.db import transaction
 
-from outbox.core import clock, db
+from outbox.core import clock
 from outbox.errors import UnusableRemote
-from outbox.files import availability, cache, discovery, duplicates, locks, sides, staging, tree
+from outbox.files import availability, cache, discovery, duplicates, observations, sides, staging, tree
 from outbox.files.backends import backend_for
 from outbox.files.backends.base import Backend, Entry, Failed, Offline
 from outbox.files.cache import Copy
@@ -78,8 +78,11 @@ class Reader:
         self._is_presumed_down, self.offline = False, ""
         return read()
 
-    def _ask(self, request: Callable[[Backend], T], path: Path, *, needed: bool) -> T | None:
-        """Make a request. If the remote is offline, raise if its answer is `needed`, and otherwise return None."""
+    def _ask(self, request: Callable[[Backend], T], path: Path, *, needed: bool, strict: bool = False) -> T | None:
+        """Make a request. If the remote is offline, raise if its answer is `needed`, and otherwise return None.
+
+        With `strict`, even a hurried reader does not take a refusal for an outage.
+        """
         if not self.offline:
             is_optional, began = self._is_guessing or (self.hurried and not needed), time.time()
             try:
@@ -94,7 +97,7 @@ class Reader:
                 if not (is_slow and is_optional):
                     transaction.on_commit(functools.partial(availability.report, self.remote, error), robust=True)
             except Failed as error:
-                if not is_optional:
+                if not is_optional or strict:
                     raise Unavailable(f"Cannot read {shown(path)} on {self.remote}: {error}.") from None
                 self.offline = str(error)
         if needed:
@@ -231,7 +234,7 @@ class Reader:
 
     def _uploaded(self, node: Node, path: Path, max_age: float) -> Opened | None:
         """The remote's content, from the cache if that is current or the remote is offline."""
-        before = Node.objects.get(pk=node.pk)
+        observations.show([before := Node.objects.get(pk=node.pk)])
         known = cache.copy_of(before)
         with ExitStack() as cleanup:
             cached = known and cache.open_content(known.sha256, known.size)
@@ -242,6 +245,7 @@ class Reader:
                     lambda backend: discovery.request_at(node.pk, functools.partial(request, backend))[1],
                     path,
                     needed=not found,
+                    strict=self.for_application,
                 )
                 if answer:
                     found = answer[0], cleanup.enter_context(answer[1])
@@ -306,11 +310,8 @@ def _rebase(before: Node, copy: Copy) -> None:
         return
     modified_at = datetime.fromtimestamp(copy.modified_at, UTC) if copy.modified_at else None
     entry = Entry(name=before.name, size=copy.size, version=copy.version, modified_at=modified_at)
-    with db.write_transaction():
-        node = locks.nodes([before.pk], locks.Lock.UPDATE, wait=True)[before.pk]
-        if node.base_version == before.base_version and not node.removed_at and not staged_blob(node):
-            base = {"base_version": entry.version, "base_sha256": copy.sha256, "base_size": copy.size}
-            changes = discovery.changes_from(node, entry, for_application=True) | base
-            if entry.version != node.base_version:
-                changes["created_at"] = clock.now()
-            node.write(**changes)
+    base = {"base_version": entry.version, "base_sha256": copy.sha256, "base_size": copy.size}
+    changes = discovery.changes_from(before, entry, for_application=True) | base
+    if entry.version != before.base_version:
+        changes["created_at"] = clock.now()
+    observations.record([(before, changes)], wait=True)

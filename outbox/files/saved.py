@@ -19,7 +19,7 @@ from outbox.core import db, sql
 from outbox.files import changes, locks, names, staging, tree
 from outbox.files.conflicts import UNREAD
 from outbox.files.drives import writable
-from outbox.files.errors import AlreadyExists, NotFound
+from outbox.files.errors import AlreadyExists, InvalidPath, NotFound
 from outbox.files.models import Conflict, Node
 from outbox.files.reader import Opened, Reader
 from outbox.remotes.lookup import get_remote
@@ -69,6 +69,12 @@ class SavedFiles:
                 return found
             discard(found)
         return self._at(path, read, discard)
+
+    def can_hold(self, path: Path) -> bool:
+        try:
+            return bool(writable(self.remote, path))
+        except InvalidPath:
+            return False
 
     def guess(self, path: Path, *, look: bool) -> Node | None:
         """The node, as far as can be told without waiting for a drive that is down. `look` gives it a baseline."""

@@ -86,15 +86,18 @@ class WriteBehindStorage(Storage):
         return names.split(names.join(self.location, text))
 
     def is_name_available(self, name: str, max_length: int | None = None) -> bool:
-        if (max_length and len(name) > max_length) or _bytes(posixpath.basename(name)) > names.MAX_NAME_BYTES:
+        size = _bytes(posixpath.basename(name))
+        if (max_length and len(name) > max_length) or size > names.MAX_NAME_BYTES:
+            return False
+        if size > names.MAX_MADE_NAME_BYTES and not self.files().can_hold(self.path_on_drive(name)):
             return False
         return self.allow_overwrite or not self.files().guess(self.path_on_drive(name), look=False)
 
     def get_alternative_name(self, file_root: str, file_ext: str) -> str:
         end = file_ext if self.allow_overwrite else super().get_alternative_name("", file_ext)
-        if _bytes(end) >= names.MAX_NAME_BYTES:
+        if _bytes(end) >= names.MAX_MADE_NAME_BYTES:
             raise SuspiciousFileOperation(f"The extension {file_ext[:120]!r} leaves no room for a name.")
-        return names.shortened(file_root, names.MAX_NAME_BYTES - _bytes(end)) + end
+        return names.shortened(file_root, names.MAX_MADE_NAME_BYTES - _bytes(end)) + end
 
     def save(self, name: str | None, content: IO[Any], max_length: int | None = None) -> str:
         token = _max_length.set(max_length)

@@ -7,7 +7,7 @@ from django.db.models import Min, Q, QuerySet, Value
 from django.db.models.functions import Lower
 
 from outbox.core import bulk, clock, sql
-from outbox.files import locks, names
+from outbox.files import locks, names, observations
 from outbox.files.locks import Lock
 from outbox.files.models import Node, PendingOp
 from outbox.models import Remote
@@ -66,6 +66,7 @@ def taken(folder: Node, wanted: Sequence[str]) -> set[str]:
 def _one_of(where: str, params: Sequence[object], lock: Lock | None) -> Node | None:
     """The node at one place, with its twins. Only an exclusive lock is taken on those too, so they can be merged."""
     while rows := sql.select(Node, f"WHERE {where}", params):
+        observations.show(rows)
         node = _with_twins(rows)
         if not (lock and locks.are_needed()):
             return node
@@ -74,6 +75,7 @@ def _one_of(where: str, params: Sequence[object], lock: Lock | None) -> Node | N
         current = sql.select(Node, f"WHERE {where} AND id IN {listed} ORDER BY id {lock}", [*params, *pks])
         # Otherwise the transaction that we waited for has moved one of them.
         if len(current) == len(wanted):
+            observations.show(current)
             return _with_twins([*current, *(each for each in node.twins if each not in wanted)], first=node)
     return None
 
@@ -94,7 +96,8 @@ def _with_twins(rows: Sequence[Node], first: Node | None = None) -> Node:
 def children(folder: Node) -> list[Node]:
     """The nodes in a folder of the local tree, sorted by name."""
     named: dict[str, list[Node]] = {}
-    for node in Node.objects.filter(parent__in=[folder, *folder.twins], removed_at=None):
+    observations.show(nodes := list(Node.objects.filter(parent__in=[folder, *folder.twins], removed_at=None)))
+    for node in nodes:
         named.setdefault(node.name, []).append(node)
     return [_with_twins(named[name]) for name in sorted(named)]
 
@@ -173,6 +176,15 @@ def forget(nodes: Sequence[Node]) -> None:
     for some in bulk.chunks([node.pk for node in nodes]):
         Node.objects.filter(pk__in=some).update(**OFF_REMOTE)
         Node.objects.filter(pk__in=some, removed_at=None).update(removed_at=clock.now())
+
+
+def forget_twin(twin: Node, kept: Node) -> bool:
+    """Forget the second node for one file, unless work is owed for it. A baseline that only it has is kept."""
+    forget(idle := idle_subtree(twin))
+    is_same = kept.is_on_remote and kept.remote_name == twin.remote_name and not kept.is_folder
+    if idle and is_same and twin.base_version and not kept.base_version and not kept.is_owed:
+        kept.write(**{name: getattr(twin, name) for name in (*NO_BASELINE, "seen_version")})
+    return bool(idle)
 
 
 class RemoteTree:

@@ -16,6 +16,7 @@ from django.urls import path
 
 from outbox.core import sql
 from outbox.files import api, reader, testing
+from outbox.files.backends.base import Failed
 from outbox.files.models import Conflict
 from outbox.files.storage import WriteBehindStorage
 from outbox.models import Remote
@@ -25,7 +26,7 @@ from tests.files.test_storage_contract import get, put
 from tests.host.models import Invoice
 from tests.support.helpers import command, in_background, race
 from tests.support.pages import page
-from tests.support.processes import PATIENCE
+from tests.support.processes import PATIENCE, free_port
 
 
 @pytest.fixture
@@ -175,9 +176,29 @@ def test_a_drive_that_hangs_delays_only_the_first_call_of_a_transaction(db, stag
 
 def test_a_name_is_shortened_to_what_a_drive_can_hold(storage):
     name = put(storage, f"{'語' * 90}.pdf", max_length=100)
-    assert (bool(re.fullmatch(r"語{81}_\w{7}\.pdf", name)), get(storage, name)) == (True, b"x")
+    assert (bool(re.fullmatch(r"語{79}_\w{7}\.pdf", name)), get(storage, name)) == (True, b"x")
     with pytest.raises(SuspiciousFileOperation):
         put(storage, f"a.{'x' * 300}")
+
+
+def test_a_name_is_shortened_only_for_a_drive_that_cannot_hold_it(storage, declare):
+    declare("next", URL=f"http://127.0.0.1:{free_port()}/remote.php/dav/files/ann/")
+    name = f"{'a' * 251}.pdf"
+    assert put(storage, name) == name
+    assert re.fullmatch(r"a{238}_\w{7}\.pdf", put(WriteBehindStorage("next"), name))
+
+
+def test_a_file_that_the_drive_refuses_is_not_opened_from_the_cache(storage, tap):
+    put(storage, "a")
+    testing.drain()
+    tap.refuse("read", Failed("HTTP 403"))
+    with pytest.raises(api.Unavailable, match="HTTP 403"):
+        get(storage, "a")
+
+
+def test_a_file_that_is_never_closed_is_reported(storage, caplog):
+    storage.open("a", "wb").write(b"half")
+    assert ("files.not_closed" in caplog.text, storage.exists("a")) == (True, False)
 
 
 def test_a_block_that_raises_leaves_the_old_content(storage):

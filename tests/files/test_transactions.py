@@ -13,7 +13,9 @@ from django.db import OperationalError, connection, connections, transaction
 from outbox.core.budget import Budget
 from outbox.files import api, kinds
 from outbox.files.models import Node, PendingOp
+from outbox.files.reader import Reader
 from outbox.files.storage import WriteBehindStorage
+from outbox.remotes.lookup import get_remote
 from tests.files.support import conflicts, owed, plain, read, synced, view
 from tests.support.helpers import in_background, race
 from tests.support.processes import until
@@ -75,9 +77,10 @@ def waits():
 
 def check_settled(cloud, remote):
     assert list(PendingOp.objects.owed().values_list("kind", "path", "waits_for", "last_error")) == []
+    # The view may itself find a stranger's folder, which is then provisional.
+    assert not Node.objects.filter(is_provisional=True)
     assert view(cloud) == remote.tree()
     assert Node.objects.filter(removed_at=None).count() == 1 + len(remote.tree())
-    assert not Node.objects.filter(is_provisional=True)
 
 
 @pytest.mark.parametrize("folder", ["never used", "new", "known", "only on the remote"])
@@ -234,6 +237,20 @@ def test_a_waiting_file_that_was_locked_is_unblocked_after_the_rollback(requests
     assert remote.tree() == {"d.tmp": None, "d.tmp/a": b"1", "d.tmp/b": b"2"}
 
 
+def test_a_locked_file_whose_operation_has_just_changed_holds_up_no_other(requests, cloud, remote):
+    synced(cloud, a=b"1")
+    cloud.rename("a", "b")
+    cloud.rename("b", "c")
+    with requests[0]:
+        cloud.write("c", b"2")
+    cloud.write("other", b"3")
+    with in_background(lambda: kinds.drain(Budget(30))):
+        try:
+            until(lambda: "other" in remote.tree())
+        finally:
+            requests[0].end()
+
+
 def test_a_file_and_a_folder_of_one_name_are_both_kept(requests, drain, cloud, remote):
     with requests[0]:
         cloud.write("a", b"file")
@@ -256,6 +273,101 @@ def test_a_file_is_revised_in_a_folder_that_another_request_took_for_new(request
         request.end()
     drain()
     assert (remote.tree(), conflicts()) == ({"d": None, "d/new": b"new", "d/old": b"older"}, [])
+
+
+def meet(cloud, remote, state):
+    """Put `d/a` and `d/b` on the remote, with content that has not been read yet."""
+    for name in "ab":
+        remote.write(f"d/{name}", b"old" if state == "changed" else b"theirs")
+    cloud.listdir()
+    if state != "unknown":
+        cloud.listdir("d")
+    for name in "ab" if state == "changed" else "":
+        remote.write(f"d/{name}", b"theirs")
+
+
+@pytest.mark.parametrize("state", ["unknown", "listed", "changed"])
+@pytest.mark.parametrize("commit", [True, False])
+def test_first_reads_lock_no_file(requests, drain, cloud, remote, state, commit):
+    meet(cloud, remote, state)
+    drain()
+    for names in ("ab", "ba"):
+        for request, name in zip(requests, names, strict=False):
+            with request:
+                assert read(cloud, f"d/{name}") == b"theirs"
+                assert cloud.stat(f"d/{name}").size == 6
+    for request, name in zip(requests, "ab", strict=False):
+        with request:
+            assert [(node.name, node.size) for node in cloud.scandir("d")] == [("a", 6), ("b", 6)]
+            cloud.write(f"d/{name}", b"ours")
+    requests[1].end()
+    drain()
+    assert remote.tree() == {"d": None, "d/a": b"theirs", "d/b": b"ours"}
+    requests[0].end(commit=commit)
+    drain()
+    assert (remote.tree()["d/a"], conflicts()) == (b"ours" if commit else b"theirs", [])
+    check_settled(cloud, remote)
+
+
+@pytest.mark.parametrize("state", ["unknown", "changed"])
+@pytest.mark.parametrize("commit", [True, False])
+def test_what_a_committed_request_has_read_may_be_replaced(requests, drain, cloud, remote, state, commit):
+    meet(cloud, remote, state)
+    with requests[0]:
+        read(cloud, "d/a")
+    # A visitor's read gives no baseline, and its node is confirmed first.
+    with requests[1]:
+        Reader(get_remote("cloud"), for_application=False).listdir(["d"])
+    requests[1].end()
+    drain()
+    requests[0].end(commit=commit)
+    drain()
+    cloud.write("d/a", b"ours")
+    drain()
+    assert bool(conflicts()) == (not commit)
+
+
+def test_reads_do_not_hold_up_the_drain(requests, drain, cloud, remote):
+    meet(cloud, remote, "changed")
+    cloud.rename("d/a", "d/renamed")
+    remote.write("e/theirs", b"theirs")
+    cloud.write("e/ours", b"ours")
+    with requests[0]:
+        seen = view(cloud)
+    drain()
+    assert (remote.tree(), owed()) == (seen, [])
+    requests[0].end()
+    drain()
+    check_settled(cloud, remote)
+
+
+def test_a_file_that_two_requests_found_is_moved_by_one_and_written_by_the_other(requests, drain, cloud, remote):
+    meet(cloud, remote, "unknown")
+    drain()
+    for request in requests[:2]:
+        with request:
+            read(cloud, "d/a")
+    with requests[1]:
+        cloud.rename("d/a", "d/moved")
+    requests[1].end()
+    with requests[0]:
+        cloud.write("d/a", b"ours")
+    requests[0].end()
+    drain()
+    assert (remote.tree(), conflicts()) == ({"d": None, "d/a": b"ours", "d/b": b"theirs", "d/moved": b"theirs"}, [])
+    check_settled(cloud, remote)
+
+
+def test_a_listing_that_is_rolled_back_to_a_savepoint_leaves_its_folder_unknown(requests, cloud, remote):
+    meet(cloud, remote, "unknown")
+    with requests[0], transaction.atomic():
+        cloud.listdir("d")
+        assert cloud.stat("d").listed
+        transaction.set_rollback(True)
+    with requests[0]:
+        assert not cloud.stat("d").listed
+    requests[0].end()
+    assert not cloud.stat("d").listed
 
 
 class Story:
@@ -332,12 +444,14 @@ class Related(Story):
 
     def act(self, number):
         old, new = (self.folder() + self.random.choice("abx") for _ in range(2))
-        method = self.random.choice(["write"] * 5 + ["rename"] * 3 + ["trash", "mkdir", "exists", "listdir"])
+        method = self.random.choice(["write"] * 5 + ["rename"] * 3 + ["trash", "mkdir", "exists", "listdir", "open"])
         with contextlib.suppress(api.FileError, OperationalError), transaction.atomic():
             before = self.live()
             if method == "write":
                 self.call(number, method, new, content := self.content())
                 self.written[number].add(content)
+            elif method == "open":
+                self.call(number, method, old).close()
             else:
                 self.call(number, method, *([old, new] if method == "rename" else [old]))
             if method in {"write", "rename", "trash"}:
@@ -368,7 +482,7 @@ def test_unrelated_requests_never_wait_and_all_that_they_commit_arrives(requests
 @pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_related_requests_lose_nothing(requests, drain, cloud, remote, seed):
-    theirs = {"a/x": b"theirs 1", "a/b/x": b"theirs 2"} if seed % 2 else {}
+    theirs = {"x": b"theirs 0", "a/x": b"theirs 1", "a/b/x": b"theirs 2"} if seed % 2 else {}
     for path, data in theirs.items():
         remote.write(path, data)
     story = Related(seed, requests, cloud, drain)

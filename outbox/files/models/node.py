@@ -40,7 +40,8 @@ class Node(models.Model):
     modified_at = models.DateTimeField(_("modified"), null=True)
     # A folder whose content is known: it has been listed, or was empty when we made it.
     listed = models.BooleanField(default=False)
-    # A new folder, which another transaction may have added too. The drain confirms it, or merges the two.
+    # Another transaction may have added it too: a new folder, or a file that a read has found inside a transaction.
+    # The drain confirms it, or merges the two.
     is_provisional = models.BooleanField(default=False)
 
     # Its place in the remote tree, if it is on the remote.
@@ -55,7 +56,7 @@ class Node(models.Model):
     # The last version that the application saw. A listing shows no content, so it updates this and not the baseline.
     seen_version = models.TextField(blank=True)
 
-    # The other nodes at its path, as `tree.child` found them. There are some only while a folder is provisional.
+    # The other nodes at its path, as `tree.child` found them. There are some only while one is provisional.
     twins: Sequence["Node"] = ()
 
     class Meta:
@@ -83,7 +84,6 @@ class Node(models.Model):
             models.UniqueConstraint(
                 name="outbox_node_one_remote_name", fields=["remote_parent", "remote_name"], condition=_CONFIRMED
             ),
-            models.CheckConstraint(name="outbox_node_provisional_folder", condition=_CONFIRMED | Q(is_folder=True)),
         ]
 
     def __str__(self) -> str:
