@@ -64,8 +64,8 @@ class Board:
             return list(own)
         running = own.exclude(mode=Remote.Mode.OFF)
         sorts = [own, running, running.filter(mode=Remote.Mode.PAUSED)]
-        sorts.append(own.filter(pk__in=self._in_trouble))
-        sorts += [self.survey.in_state(state).order_by("name") for state in ("down", "failing")]
+        sorts += [own.filter(pk__in=self._in_trouble), running.filter(down_since__isnull=False)]
+        sorts.append(own.filter(pk__in=sorted(self.survey.failures)[:REMOTES]))
         for panel in self.panels:
             work = [(panel.owed, panel.remote), *((trouble.rows, trouble.remote) for trouble in panel.troubles)]
             for rows, lookup in work:
@@ -128,19 +128,20 @@ class Board:
 
     @cached_property
     def alerting(self) -> Part | None:
-        """The alerts that are open. Everyone sees how many there are."""
+        """The alerts that are open. Everyone sees how many. They are named unless the page already has their causes."""
         alerts = Alert.objects.open()
         if not (count := alerts.count()):
             return None
         text = ngettext("%s alert is open", "%s alerts are open", count) % grouped(count)
-        shown = alerts.order_by("-pk")[:ALERTS] if self.viewer.may_view(Alert) else ()
+        is_explained = self.dead or self.outages or self.attention["count"]
+        shown = alerts.order_by("-pk")[:ALERTS] if self.viewer.may_view(Alert) and not is_explained else ()
         return {
             "link": linked(text, self.viewer.list_url(Alert)),
             "titles": [linked(alert.title, self.viewer.row_url(alert)) for alert in shown],
         }
 
     @property
-    def has_news(self) -> bool:
+    def has_problems(self) -> bool:
         """Whether the top of the page says that something is wrong."""
         return bool(self.dead or self.outages or self.alerting)
 

@@ -10,6 +10,8 @@ from django.http import Http404, HttpRequest
 from django.template.response import TemplateResponse
 from django.utils.translation import gettext as _
 
+from outbox.admin.texts import showing_controls
+
 
 def explained(site: AdminSite, view: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a view of this site. The status stays 403 or 404."""
@@ -32,5 +34,5 @@ def explained(site: AdminSite, view: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def staff_view(site: AdminSite, view: Callable[..., Any]) -> Callable[..., Any]:
-    """`site.admin_view`, with its refusals explained."""
-    return explained(site, site.admin_view(view))
+    """`site.admin_view`, with its refusals explained and misleading characters shown."""
+    return explained(site, showing_controls(site.admin_view(view)))

@@ -51,7 +51,7 @@ def _table(viewer: Viewer, lookup: Lookup, term: str) -> dict[str, Any] | None:
     return {
         "name": lookup.model._meta.model_name,
         "title": capfirst(lookup.model._meta.verbose_name_plural),
-        "headings": [capfirst(label_for_field(name, lookup.model, page)) for name in columns],
+        "headings": [capfirst(str(label_for_field(name, lookup.model, page))) for name in columns],
         "rows": [
             [
                 linked(_cell(page, row, columns[0]), viewer.row_url(row)),

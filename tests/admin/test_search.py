@@ -57,6 +57,8 @@ def test_odd_text_finds_nothing_and_stays_text(client, root, crm):
     emit(key=MARKUP)
     html = page(client, OVERVIEW, q=MARKUP)
     assert (MARKUP in html, bool(part(html, "found-message"))) == (False, True)
+    emit(key="a\u202eb")
+    assert "a[U+202E]b" in page(client, OVERVIEW, q="a\u202eb")
     for term in ("%", "_", "é.*(", "\0", "9" * 30, "é[" * 500, "x " * 5000):
         assert "Nothing was found" in page(client, OVERVIEW, q=term)
 

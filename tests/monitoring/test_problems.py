@@ -41,7 +41,7 @@ def test_a_remote_that_answers_500_alerts_in_a_minute_and_stays_failing_until_it
     api.flush()
     said = "crm is failing Messages to be tried again: 200. Successes in the last 5 minutes: 0. Last error: HTTP 500."
     assert headline() == said
-    assert headline(61) == f"{said} 1 alert is open crm is failing"
+    assert headline(61) == f"{said} 1 alert is open"
     assert headline(3600).startswith(said)
     assert (Alert.objects.open().get().key, Message.objects.needing_attention().count()) == ("remote.failing.crm", 0)
     assert all('outbox-bad">Failing' in page(client, url) for url in (OVERVIEW, REMOTES, row_url(remote())))
