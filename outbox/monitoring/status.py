@@ -12,7 +12,6 @@ from outbox.models import Alert, Heartbeat, Remote
 from outbox.models.heartbeat import Cluster
 from outbox.monitoring import naming, panels, tallies
 from outbox.monitoring.panels import Panel
-from outbox.monitoring.panels import with_remote as with_remote
 from outbox.monitoring.problems import Survey, state_of
 
 
