@@ -12,10 +12,10 @@ from django.db.models import QuerySet
 
 from outbox.core import bulk, sql
 from outbox.core.leases import Changes
-from outbox.files import locks, names, queue, rows, tree
+from outbox.files import names, queue, rows, tree
 from outbox.files.backends.base import TRASH
 from outbox.files.backends.spellings import fold
-from outbox.files.locks import Busy, Lock
+from outbox.files.locks import Busy
 from outbox.files.models import Node, PendingOp
 
 Kind, WaitsFor = PendingOp.Kind, PendingOp.WaitsFor
@@ -25,13 +25,8 @@ _NEEDED = ("id", "node_id", "source", "target")
 _STARTED = f"SELECT {sql.quoted(_NEEDED)} FROM {_OPS} WHERE remote_id = %s AND started_at IS NOT NULL"
 # How many due operations `block_creates` looks at.
 WINDOW = 256
-_WITHOUT_FOLDER = f"""SELECT op.id, mkdir.id FROM (
-    SELECT id FROM {_OPS} WHERE remote_id = %s AND due_at <= %s ORDER BY due_at, id LIMIT {WINDOW}) due
-CROSS JOIN {_OPS} op CROSS JOIN {_NODES} node CROSS JOIN {_NODES} folder CROSS JOIN {_OPS} mkdir
-WHERE op.id = due.id AND op.kind = '{Kind.CREATE}' AND op.started_at IS NULL AND op.due_at IS NOT NULL
-    AND node.id = op.node_id AND folder.id = node.parent_id AND folder.remote_parent_id IS NULL
-    AND NOT folder.is_provisional AND mkdir.node_id = folder.id AND mkdir.kind = '{Kind.MKDIR}'
-    AND mkdir.finished_at IS NULL"""
+_NEXT_DUE = f"""SELECT id, kind, node_id, (SELECT parent_id FROM {_NODES} WHERE id = op.node_id) FROM {_OPS} op
+WHERE remote_id = %s AND due_at <= %s ORDER BY due_at, id LIMIT {WINDOW}"""
 
 
 @dataclass(frozen=True)
@@ -113,12 +108,25 @@ class Ordering:
 
     def block_creates(self) -> None:
         """Block the next creates whose folder is yet to be made, as `start` would, but without reading their rows."""
-        locking = f" {Lock.UPDATE} OF op, node SKIP LOCKED" if locks.are_needed() else ""
+        # These are plain look-ups by key, because PostgreSQL plans a join badly for a backlog that has just arrived.
+        due = sql.run(_NEXT_DUE, [self.remote_id, self.now])
+        creates = {node: (pk, folder) for pk, kind, node, folder in due if kind == Kind.CREATE}
+        folders, _ = sql.among({folder for _, folder in creates.values()})
+        is_owed_mkdir = f"kind = '{Kind.MKDIR}' AND state = '{PendingOp.State.PENDING}'"
+        ops = sql.run(f"SELECT node_id, id, {is_owed_mkdir} FROM {_OPS} WHERE node_id IN {folders}")
+        mkdirs = {folder: pk for folder, pk, is_wanted in ops if is_wanted}
+        nodes, _ = sql.among([node for node, (_, folder) in creates.items() if folder in mkdirs])
         waiting: dict[int, list[int]] = {}
-        for pk, mkdir in sql.run(_WITHOUT_FOLDER + locking, [self.remote_id, self.now]):
-            waiting.setdefault(mkdir, []).append(pk)
+        locked = f"SELECT id, parent_id FROM {_NODES} WHERE id IN {nodes}{sql.locking(skip_locked=True)}"
+        for node, folder in sql.run(locked):
+            if folder in mkdirs:
+                waiting.setdefault(mkdirs[folder], []).append(creates[node][0])
         for mkdir, pks in waiting.items():
-            sql.update(PendingOp, pks, {"due_at": None, "waits_for": WaitsFor.FOLDER, "blocked_by_id": mkdir})
+            changes = "due_at = NULL, waits_for = %s, blocked_by_id = %s"
+            # The CASE keeps PostgreSQL from reading through the index of all that is due.
+            is_queued = "CASE WHEN started_at IS NULL AND due_at IS NOT NULL THEN 1 END = 1"
+            statement = f"UPDATE {_OPS} SET {changes} WHERE id IN {sql.among(pks)[0]} AND {is_queued}"
+            sql.do(statement, [WaitsFor.FOLDER, mkdir])
 
     def _in_flight(self, op: PendingOp, *paths: str) -> _Wait | None:
         """Wait for an operation on the same path, or above or beneath it, on a remote that may ignore spelling."""
