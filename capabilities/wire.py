@@ -1,8 +1,6 @@
 """Trust Task documents: building our requests, and interpreting the registry's replies."""
 
 import re
-import secrets
-import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
@@ -12,6 +10,7 @@ from capabilities.options import options
 from capabilities.transport import Exchange
 from outbox.core import clock
 from outbox.core.text import one_line
+from outbox.core.uuids import uuid7
 from outbox.engine.results import Failure, Result
 from outbox.models import Remote
 from outbox.transport.reply import MAX_RETRY_AFTER, Cause, Reply
@@ -80,9 +79,8 @@ def timestamp(ahead: timedelta = timedelta()) -> str:
 
 
 def new_id() -> str:
-    """A UUID of version 7, which starts with the time. So any process can tell how old a reply's request is."""
-    milliseconds = int(clock.now().timestamp() * 1000)
-    return uuid.UUID(int=milliseconds << 80 | 7 << 76 | secrets.randbits(12) << 64 | 2 << 62 | secrets.randbits(62)).urn
+    """A request's id. It starts with the time, so any process can tell the request's age from a reply."""
+    return uuid7(int(clock.now().timestamp() * 1000)).urn
 
 
 def age_of(request_id: str) -> float | None:

@@ -1,6 +1,5 @@
 """Writing messages in the caller's transaction."""
 
-import secrets
 import time
 import uuid
 from collections.abc import Iterable, Mapping
@@ -14,6 +13,7 @@ from django.utils import timezone
 from outbox.core import clock, sql
 from outbox.core.text import is_storable
 from outbox.core.tracing import current_traceparent
+from outbox.core.uuids import uuid7
 from outbox.errors import InvalidMessage
 from outbox.messages import payloads
 from outbox.messages.storing import store, store_directly
@@ -131,7 +131,8 @@ def draft(
         if not_before is not None and expires_at <= clean_time("not_before", not_before):
             raise InvalidMessage("expires_at must be later than not_before, or the message could never be sent.")
     values = _DEFAULTS | {
-        "uid": _new_uid(),
+        # It starts with the time, so new entries go near the end of the indexes of uids and keys.
+        "uid": uuid7(time.time_ns() // 1_000_000),
         "path": payloads.clean_path(path),
         **payloads.freeze_request(method, payload, content_type),
         "headers": None if headers is None else payloads.clean_headers(headers),
@@ -148,12 +149,6 @@ def draft(
     message = sql.instance(Message, values)
     message.key = message.webhook_id if key is None else _name("key", key)
     return message
-
-
-def _new_uid() -> uuid.UUID:
-    """A version 7 UUID. It starts with the time, so the indexes of uids and keys are written near their ends."""
-    stamp, noise = time.time_ns() // 1_000_000, secrets.randbits(74)
-    return uuid.UUID(int=stamp << 80 | 7 << 76 | (noise >> 62) << 64 | 2 << 62 | noise % 2**62)
 
 
 def _name(what: str, value: object) -> str:
