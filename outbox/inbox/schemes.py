@@ -30,8 +30,7 @@ def standard(request: HttpRequest, body: bytes, secrets: Sequence[str]) -> str |
     event_id, timestamp, given = (
         request.headers.get(f"{prefix}-{name}", "") for name in ("id", "timestamp", "signature")
     )
-    content = f"{event_id}.{timestamp}.".encode(errors="replace") + body
-    wanted = [b"v1," + base64.b64encode(hmac.digest(signing.key_of(secret), content, "sha256")) for secret in secrets]
+    wanted = [each.encode() for each in signing.signatures(event_id, timestamp, body, secrets)]
     if not _matches(given.split(), wanted):
         return None
     _check_time(timestamp)

@@ -35,7 +35,7 @@ def webhook_headers(webhook_id: str, body: bytes, signing_secrets: Sequence[str]
     timestamp = str(int(time.time()))
     headers = {"Idempotency-Key": webhook_id, "webhook-id": webhook_id, "webhook-timestamp": timestamp}
     if signing_secrets:
-        headers["webhook-signature"] = " ".join(_signatures(webhook_id, timestamp, body, signing_secrets))
+        headers["webhook-signature"] = " ".join(signatures(webhook_id, timestamp, body, signing_secrets))
     return headers
 
 
@@ -46,7 +46,7 @@ def is_signed(headers: Mapping[str, str], body: bytes, signing_secrets: Sequence
     if not (re.fullmatch(r"[\w-]+", webhook_id, re.ASCII) and re.fullmatch(r"[0-9]{1,12}", timestamp)):
         return False
     given = [each for each in headers.get("webhook-signature", "").split() if each.isascii()]
-    wanted = _signatures(webhook_id, timestamp, body, signing_secrets)
+    wanted = signatures(webhook_id, timestamp, body, signing_secrets)
     return any(hmac.compare_digest(one, other) for one in wanted for other in given)
 
 
@@ -55,7 +55,8 @@ def is_recent(headers: Mapping[str, str]) -> bool:
     return abs(time.time() - int(headers["webhook-timestamp"])) <= TOLERANCE
 
 
-def _signatures(webhook_id: str, timestamp: str, body: bytes, signing_secrets: Sequence[str]) -> list[str]:
-    content = f"{webhook_id}.{timestamp}.".encode() + body
+def signatures(webhook_id: str, timestamp: str, body: bytes, signing_secrets: Sequence[str]) -> list[str]:
+    """The entries of a `webhook-signature` header, one for each secret."""
+    content = f"{webhook_id}.{timestamp}.".encode(errors="replace") + body
     digests = (hmac.new(key_of(secret), content, "sha256").digest() for secret in signing_secrets)
     return [f"v1,{base64.b64encode(digest).decode()}" for digest in digests]
