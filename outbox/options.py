@@ -8,8 +8,7 @@ from typing import Annotated, Any
 from outbox.core.parsing import words
 from outbox.core.schema import DAY, DictOf, Schema, number, setting
 from outbox.inbox.config import PREFIX, Source, source_name
-from outbox.remotes.config import RemoteConfig, bearer_token, remote_name, remote_path, remote_url, valid_name
-from outbox.transport import urls
+from outbox.remotes.config import RemoteConfig, bearer_token, http_url, remote_name, remote_path, valid_name
 from outbox.transport.guard import Network
 
 MAX_DAYS = 36_500
@@ -24,9 +23,7 @@ def _networks(value: Any) -> tuple[Network, ...]:
 
 
 def _admin_url(value: Any) -> str:
-    if not urls.is_http(url := remote_url(value)):
-        raise ValueError("must start with https:// or http://")
-    if "?" in url:
+    if "?" in (url := http_url(value)):
         raise ValueError("must not have a query")
     return url.rstrip("/") + "/"
 

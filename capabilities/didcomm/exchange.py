@@ -8,7 +8,7 @@ from typing import Any
 
 from capabilities import wire
 from capabilities.didcomm import envelopes, identity, resolver
-from capabilities.didcomm.dids import Party
+from capabilities.didcomm.dids import Party, did_of
 from capabilities.didcomm.envelopes import ENVELOPE, Message, Unusable
 from capabilities.didcomm.mediator import Mediator
 from capabilities.didcomm.progress import Failed, Progress, refusal, reported
@@ -192,10 +192,7 @@ def _thread_of(message: Message) -> str:
     """The id of the request that a message of the registry's answers, or an empty string."""
     if message.get("type") == envelopes.PROBLEM_REPORT:
         return str(message.get("pthid") or message.get("thid") or "")
-    if message.get("type") != ENVELOPE or message["body"].get("issuer") not in (
-        None,
-        message["from"].partition("#")[0],
-    ):
+    if message.get("type") != ENVELOPE or message["body"].get("issuer") not in (None, did_of(message["from"])):
         return ""
     # Either may be missing, and the binding requires that they agree.
     threads = {str(each) for each in (message.get("thid"), message["body"].get("threadId")) if each}

@@ -35,9 +35,9 @@ from outbox.remotes.lookup import (
     copy_declared,
     get_message_remote,
     get_remote,
-    get_row,
     lock,
     note_success,
+    pk_of,
 )
 from outbox.transport import guard, signing, urls
 from outbox.transport.client import client_for
@@ -56,7 +56,7 @@ def set_mode(remote: str | Remote, mode: str, *, actor: object, reason: str = ""
     """Make a remote active, paused or off. Returns whether that changed it."""
     if mode not in Remote.Mode.values:
         raise InvalidRemote("mode", f"must be one of {', '.join(Remote.Mode.values)}, not {mode!r}")
-    pk = remote.pk if isinstance(remote, Remote) else get_row(remote).pk
+    pk = pk_of(remote)
     with write_transaction():
         row = lock(pk)
         if row.source == Remote.Source.DELETED:
@@ -115,7 +115,7 @@ def _audit_changes(remote: Remote, action: str, changes: dict[str, Any], actor: 
 
 def rename_remote(remote: str | Remote, name: str, *, actor: object, reason: str = "") -> Remote:
     """Give a stored or withdrawn remote another name. It keeps its history, its backlog and its money."""
-    pk = remote.pk if isinstance(remote, Remote) else get_row(remote).pk
+    pk = pk_of(remote)
     with write_transaction():
         row = lock(pk)
         if row.is_declared:

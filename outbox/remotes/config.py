@@ -102,7 +102,7 @@ def _headers(value: Any) -> tuple[tuple[str, str], ...]:
     return tuple(headers.clean(value).items())
 
 
-def _http_url(value: Any) -> str:
+def http_url(value: Any) -> str:
     if not urls.is_http(url := remote_url(value)):
         raise ValueError("must start with https:// or http://")
     return url
@@ -121,7 +121,7 @@ def _scope(value: Any) -> str:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class _OAuth2(Schema):
-    token_url: Annotated[str, _http_url] = ""
+    token_url: Annotated[str, http_url] = ""
     client_id: Annotated[str, _printable] = ""
     client_secret: Annotated[str, _printable] = ""
     scope: Annotated[str, _scope] = ""

@@ -18,7 +18,7 @@ from outbox.monitoring import panels
 from outbox.monitoring.panels import with_remote
 from outbox.monitoring.retention import Trimmer
 from outbox.options import options
-from outbox.remotes.lookup import get_row
+from outbox.remotes.lookup import pk_of
 
 # Seconds that the caller spends deleting history. The job `outbox.prune` deletes the rest.
 PATIENCE = 3
@@ -26,8 +26,7 @@ PATIENCE = 3
 
 def delete_remote(remote: str | Remote, *, actor: object, reason: str = "") -> None:
     """Delete a stored or withdrawn remote that is owed nothing and holds no money, with its messages and attempts."""
-    pk = remote.pk if isinstance(remote, Remote) else get_row(remote).pk
-    mark_deleted(pk, actor=actor, reason=reason)
+    mark_deleted(pk_of(remote), actor=actor, reason=reason)
     purge(Trimmer(Budget(PATIENCE), options().retention_days))
 
 

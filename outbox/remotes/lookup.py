@@ -51,6 +51,11 @@ def get_row(name: str) -> Remote:
     return Remote.objects.filter(name=name).first() or get_remote(name)
 
 
+def pk_of(remote: str | Remote) -> int:
+    """The primary key of a remote that is given as a row or by its name."""
+    return remote.pk if isinstance(remote, Remote) else get_row(remote).pk
+
+
 def get_message_remote(name: str | Remote) -> Remote:
     """A remote that takes messages: over HTTP, or through its handler."""
     remote = get_remote(name)

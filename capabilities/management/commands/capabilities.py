@@ -1,7 +1,6 @@
 import json
 from typing import Any
 
-from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import CommandError
 
 from capabilities import api, catalogue, keys, registry, values
@@ -102,25 +101,19 @@ def keygen(command: Subcommands, *, agreement: str | None, **options: Any) -> No
 
 def identity(command: Subcommands, **options: Any) -> None:
     """Show what a registry must know to trust us: our DID, the key's id and the public key."""
-    ours, key = settings(), _signing_key()
+    ours, key = settings(), settings().required_signing_key
     command.stdout.write(f"DID         {ours.did}\nKey id      {ours.key_id}\nPublic key  {key.public}")
 
 
 def did_document(command: Subcommands, **options: Any) -> None:
     """Print our DID document, to publish as the did.json of a did:web. It has only public keys."""
-    _signing_key()
+    # A missing key is reported before a missing extra.
+    _ = settings().required_signing_key
     if not has_didcomm():
         raise CommandError(f"This command {NEEDS_EXTRA}")
     from capabilities.didcomm.identity import document
 
     command.stdout.write(json.dumps(document(), indent=2))
-
-
-def _signing_key() -> SigningKey:
-    try:
-        return settings().required_signing_key
-    except ImproperlyConfigured as error:
-        raise CommandError(str(error)) from None
 
 
 def _only_version(slug: str) -> str:
