@@ -100,7 +100,7 @@ class ModuleDecision(Owed):
         return sentence
 
     def restart_changes(self) -> Changes:
-        """The changes that restart its projection. A request in flight keeps its lease, so none can overtake it."""
+        """The changes that restart its projection. A request in flight keeps its lease, so the next waits for it."""
         now = clock.now()
         return {
             "state": self.State.PENDING,

@@ -82,7 +82,7 @@ def check_limit(cents: int) -> None:
         raise InvalidTransfer("The amount is too large: a balance would pass its limit.")
 
 
-def make_way(instance: Account, raw: bool, using: str, **kwargs: Any) -> None:
-    """`migrate` opens OUTSIDE, and `loaddata` may then bring it under another primary key."""
+def replace_outside(instance: Account, raw: bool, using: str, **kwargs: Any) -> None:
+    """Delete the unused OUTSIDE account that `migrate` created, when `loaddata` brings one with another key."""
     if raw and instance.system and instance.name == OUTSIDE:
         Account.objects.using(using).filter(name=OUTSIDE, system=True, entries=None).exclude(pk=instance.pk).delete()

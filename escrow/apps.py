@@ -16,4 +16,4 @@ class EscrowConfig(loading.App):
         from escrow import accounts
 
         super().ready()
-        pre_save.connect(accounts.make_way, self.get_model("Account"))
+        pre_save.connect(accounts.replace_outside, self.get_model("Account"))

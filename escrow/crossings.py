@@ -91,7 +91,7 @@ class _CrossingSource(Source):
         return Q(due_at=None, queued=False) & ~Q(state=State.REVIEW) & ~unheard & queues.may_rejoin()
 
     def offered_again(self, feed: Feed, row: Crossing, offer: Offer) -> Changes:
-        # One that a claim has closed stays so until a claim says otherwise, or it would reopen at every poll.
+        # If a claim closed the crossing, only another claim may reopen it. Otherwise every poll would reopen it.
         if row.state == State.CLOSED and row.claimed_at is None:
             return {"state": State.OFFERED, "queued": True}
         return {"queued": row.state in {State.OFFERED, State.CLOSED}}

@@ -21,7 +21,7 @@ def decided_now(remote: Remote) -> dict[str, Any]:
 
 
 def originals(row: R, polled: Collection[str], *, paused_is_polled: bool = False) -> list[R]:
-    """The decided rows that this one may duplicate, newest first. `polled` names the remotes that are polled for such.
+    """The decided rows that this one may duplicate, newest first. `polled` names the remotes that are polled.
 
     A row is known to be another service's only if its remote is polled, and neither is nor was at this one's origin.
     """

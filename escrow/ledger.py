@@ -123,7 +123,7 @@ def reserved_before_spending(account: Account) -> int:
 
 
 def keep_holds_payable(account: Account, available: int) -> None:
-    """A debt that a lower floor has allowed must not make an earlier hold's capture fail."""
+    """Lower the floors of pending holds, so that a debt which was allowed later cannot make their captures fail."""
     Hold.objects.pending().filter(account=account, floor_cents__gt=available).update(floor_cents=available)
 
 

@@ -20,7 +20,7 @@ _FIRST = """(SELECT q.id FROM escrow_crossing q
     WHERE q.queued = TRUE AND q.remote_id = {remote} AND q.account_name >= {account} AND q.account_name <= {account}
     ORDER BY q.account_name, q.id LIMIT 1)"""
 _ITS_FIRST = _FIRST.format(remote="c.remote_id", account="c.account_name")
-# The cash-outs that the buy-in `c` is not decided before. It waits for each until that has failed a few times.
+# The earlier cash-outs that the buy-in `c` waits for. It stops waiting for one that has failed a few times.
 _CASH_OUTS = f"""SELECT p.id FROM escrow_crossing p
     WHERE p.state = 'offered' AND p.remote_id = c.remote_id AND p.account_name = c.account_name AND p.id < c.id
     AND p.kind = 'cashout' AND p.attempts < {SUSPECT_ATTEMPTS}"""

@@ -28,11 +28,11 @@ class OutboxConfig(loading.App):
         take_over_qcluster()
         hide_from_error_reports()
         receivers.connect()
-        post_migrate.connect(_keep_in_step, sender=self)
+        post_migrate.connect(_sync_after_migrate, sender=self)
 
 
-def _keep_in_step(using: str, **kwargs: Any) -> None:
-    """After `migrate`, bring schedules, remotes and groups into step with the code and the settings."""
+def _sync_after_migrate(using: str, **kwargs: Any) -> None:
+    """Update the stored schedules, remotes and groups to match the code and the settings."""
     from outbox.engine.cluster import sync_schedules
     from outbox.engine.executor import close_orphaned_breakers
     from outbox.monitoring.groups import sync_groups

@@ -1,4 +1,4 @@
-"""How each app loads. Import this module and not its class, which Django would take for the app's own."""
+"""The base of every AppConfig. Import the module and not the class, or Django would find two configs in `apps.py`."""
 
 import inspect
 from importlib import import_module

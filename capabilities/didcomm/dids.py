@@ -1,4 +1,4 @@
-"""DID documents: reading their keys and services, and making those that follow from a DID alone."""
+"""DID documents: reading their keys and services, and building the documents of did:key and did:peer:2."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass

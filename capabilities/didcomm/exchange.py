@@ -21,7 +21,7 @@ from outbox.transport import urls
 from outbox.transport.endpoint import Endpoint
 from outbox.transport.reply import BadReply, Cause, Reply
 
-# Seconds between two requests for the reply. The pause doubles from the first to the second.
+# Seconds between two requests for the reply. The pause doubles each time, up to the longest.
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 1.0
 
 

@@ -28,8 +28,8 @@ _ADVICE = {
     "trust": "Check that our published DID document has our keys, and that our DID is admitted",
     "did": "Check that our DID document is published",
 }
-# Descriptors of problems that pass by themselves.
-_PASSING = ("me.", "xfer.", "limits.", "req.time.", "message.expired.")
+# The descriptors of transient problems.
+_TRANSIENT = ("me.", "xfer.", "limits.", "req.time.", "message.expired.")
 
 
 class Failed(Exception):
@@ -55,7 +55,7 @@ def reported(report: Mapping[str, Any], reply: Reply | None = None) -> Failed:
     advice = [text for start, text in _ADVICE.items() if descriptor.startswith(f"{start}.")][:1]
     said = ". ".join([f"{comment.rstrip('.')} ({code})", *advice])
     is_server_error = reply is not None and (reply.status or 0) >= 500
-    return Failed(said, permanent=not (is_server_error or descriptor.startswith(_PASSING)), reply=reply)
+    return Failed(said, permanent=not (is_server_error or descriptor.startswith(_TRANSIENT)), reply=reply)
 
 
 class Progress:
@@ -70,7 +70,7 @@ class Progress:
 
     @property
     def elapsed(self) -> float:
-        # Leases follow the first clock, so it may end the wait. The second goes on if the first is set back.
+        # Leases follow `clock`, so it must be able to end the wait. The monotonic clock covers its being set back.
         return max((clock.now() - self._started_at).total_seconds(), time.monotonic() - self._started)
 
     @property

@@ -111,7 +111,7 @@ def _record(crossing: Crossing, claim: Claim) -> str:
 
 
 def _record_when_free(crossing: Crossing, claim: Claim) -> Claim | str:
-    """Queue for the account's lock, which brief waits never get if it is always in demand, and then record the claim.
+    """Wait longer for the account's lock, and then record the claim. Brief waits never get a lock that is always busy.
 
     Returns the name to count it under, or the claim if that is still for the turn to record.
     """
@@ -135,7 +135,7 @@ def _record_when_free(crossing: Crossing, claim: Claim) -> Claim | str:
 
 
 def _keeps_its_place(each: Try[Crossing]) -> bool:
-    """Any other failure may be the crossing's own, so its account's later crossings go first."""
+    """Whether a failed crossing stays first for its account. It does not if the failure may be its own fault."""
     if each.result.retry_after is not None:
         return not getattr(each.outcome, "delay", 0)
     return each.result.failure in {Failure.LOCAL, Failure.LOST} or each.outcome.error == locks.BUSY

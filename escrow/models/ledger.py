@@ -112,7 +112,7 @@ class Entry(AppendOnly):
     transfer = models.ForeignKey(Transfer, models.PROTECT, related_name="entries", db_index=False)
     account = models.ForeignKey(Account, models.PROTECT, related_name="entries", db_index=False)
     cents = models.BigIntegerField()
-    # The sum of the account's entries so far. A system account's are made side by side, and have none.
+    # The sum of the account's entries so far. It is None for a system account, whose entries are concurrent.
     cents_after = models.BigIntegerField(null=True)
     # The balance that the wallet returned, if it differs from that sum.
     wallet_cents = models.BigIntegerField(null=True)

@@ -1,1 +1,1 @@
-"""What every other part uses. It knows nothing of remotes or HTTP."""
+"""Helpers that every other package uses. They do not depend on remotes or HTTP."""

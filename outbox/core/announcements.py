@@ -16,7 +16,7 @@ _thread = threading.local()
 
 
 def announce(signal: Signal, sender: type, **arguments: Any) -> None:
-    """Send a signal after the commit. A receiver that raises is logged, and breaks nothing."""
+    """Send a signal after the commit. An exception in a receiver is logged, and is not raised."""
     if signal.has_listeners(sender):
         transaction.on_commit(lambda: _send(functools.partial(_signal, signal, sender, arguments)))
 
@@ -38,7 +38,7 @@ def _send(announcement: Callable[[], object]) -> None:
 
 @contextmanager
 def deferring_announcements(pending: deque[Callable[[], object]]) -> Iterator[None]:
-    """Collect what this thread announces, for the caller to send when it has the time."""
+    """Collect this thread's signals in `pending`, for the caller to send later."""
     outer, _thread.announcements = getattr(_thread, "announcements", None), pending
     try:
         yield

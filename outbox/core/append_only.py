@@ -21,7 +21,7 @@ class AppendOnlyManager(models.Manager[M]):
 
 
 class AppendOnly(models.Model):
-    """The ORM refuses to change or delete one. A trigger would also refuse the flush of a host's tests."""
+    """The ORM refuses to change or delete a row. A database trigger would also break the flush in a project's tests."""
 
     objects: ClassVar[AppendOnlyManager[Self]] = AppendOnlyManager()
 

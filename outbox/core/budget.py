@@ -6,7 +6,7 @@ import time
 class Budget:
     """Work in flight is always finished, because cutting it short would mean doing it twice."""
 
-    # How long a run that has no work left waits for more. If it is infinite, so does a run that has found none.
+    # Seconds that a run waits for more work after its last. If this is infinite, a run that found no work waits too.
     linger = 0.0
 
     def __init__(self, seconds: float) -> None:

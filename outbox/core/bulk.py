@@ -13,12 +13,12 @@ from outbox.core.db import in_transaction
 T = TypeVar("T")
 Rows = TypeVar("Rows", bound=QuerySet[Any])
 
-# Rows in one transaction: a worker waits no longer than this takes.
+# The most rows that one transaction changes, which bounds how long a worker waits for it.
 BATCH = 500
 
 
 def chunks(items: Sequence[T]) -> Iterator[Sequence[T]]:
-    """The items, few enough at a time for one statement."""
+    """Split the items into chunks that are small enough for one statement."""
     return (items[start : start + BATCH] for start in range(0, len(items), BATCH))
 
 
@@ -38,7 +38,7 @@ def let_others_write(began: float) -> None:
 
 
 def keys_of(given: Model | QuerySet[Any]) -> Any:
-    """For `pk__in`, from a row or a queryset."""
+    """The primary keys of a row or a queryset, as a value for `pk__in`."""
     return [given.pk] if isinstance(given, Model) else given.values("pk")
 
 
@@ -53,7 +53,7 @@ def filterable(every: Rows, given: Model | QuerySet[Any]) -> Rows:
 
 
 def by_remote(rows: QuerySet[Any]) -> Iterator[tuple[int, Sequence[int]]]:
-    """Batches of the rows' keys, each with its remote's. They are chosen once, so that none is acted on twice."""
+    """Yield a remote's key and a batch of its rows' keys. The keys are read once, so no row is acted on twice."""
     keys = defaultdict(list)
     for pk, remote_pk in sorted(rows.values_list("pk", "remote_id")):
         keys[remote_pk].append(pk)

@@ -16,14 +16,14 @@ from django.utils import timezone
 
 MEASURE_EVERY = 1.0
 
-# Seconds that the database's clock is ahead of ours, and the Unix time by ours at which that was measured.
+# Seconds that the database's clock is ahead of the local one, and the local Unix time of that measurement.
 _ahead = 0.0
 _measured_at = -math.inf
 
 
 def now() -> datetime:
     local = timezone.now()
-    # This also fails as soon as our own clock has been set, in either direction.
+    # A step of the local clock, in either direction, also causes a new measurement.
     if not 0 <= local.timestamp() - _measured_at < MEASURE_EVERY:
         _measure()
         local = timezone.now()

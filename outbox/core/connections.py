@@ -15,12 +15,12 @@ _thread = threading.local()
 
 
 class ConnectionPool:
-    """The few connections that a run's threads share, so that their number does not grow with the remotes'."""
+    """A few connections that a run's threads share, so that their number does not grow with the number of remotes."""
 
     def __init__(self, size: int, *, patience: float | None = None) -> None:
         self._patience = patience
         self._all: list[Any] = [connections.create_connection(DEFAULT_DB_ALIAS) for _ in range(size)]
-        # The one that was used last goes first, so that no more are opened than are needed at once.
+        # The most recently used connection is reused first, so no more are opened than are needed at once.
         self.free: queue.LifoQueue[Any] = queue.LifoQueue()
         for each in self._all:
             each.inc_thread_sharing()
@@ -43,7 +43,7 @@ class ConnectionPool:
 
 @contextmanager
 def borrow(pool: ConnectionPool | None = None) -> Iterator[None]:
-    """On a thread of the dispatcher's, use one of its shared connections. Make no request while holding it."""
+    """On one of the dispatcher's threads, use a shared connection. Make no HTTP request while holding it."""
     shared = getattr(_thread, "pool", None)
     if (pool := pool or shared) is None:
         yield

@@ -18,7 +18,7 @@ def in_transaction() -> bool:
 
 
 def is_private() -> bool:
-    """Whether other threads cannot share what this one sees: in a transaction, or a test's in-memory SQLite."""
+    """Whether this thread's writes are hidden from other threads, as in a transaction or in-memory SQLite."""
     connection: Any = transaction.get_connection()
     return in_transaction() or (connection.vendor == "sqlite" and connection.is_in_memory_db())
 
@@ -67,7 +67,7 @@ def patiently(record: Callable[[], object]) -> None:
 
 
 def is_absence(error: Exception) -> bool:
-    """Whether the error that a query has just raised says that the database is locked or gone, whatever the query."""
+    """Whether a query has just failed because the database is locked or unreachable, and not through its own fault."""
     connection: Any = transaction.get_connection()
     if connection.vendor == "sqlite":
         return "database is locked" in str(error)

@@ -32,14 +32,14 @@ def from_now(seconds: float) -> datetime:
 
 
 def copy_of_row(row: M) -> M:
-    """A shallow copy, many times quicker than copy.copy() makes of a model."""
+    """A shallow copy of a model instance. This is many times faster than copy.copy()."""
     other = type(row).__new__(type(row))
     vars(other).update(vars(row))
     return other
 
 
 def write(row: models.Model, **changes: Any) -> None:
-    """Give a locked row, and its instance, new plain values."""
+    """Update a locked row and its instance. The values must not be expressions."""
     if changes:
         sql.update(type(row), [row.pk], changes)
         vars(row).update(changes)
@@ -74,7 +74,7 @@ class LeasedQuerySet(models.QuerySet[L]):
         return [row for row in rows if leases.get(row.pk) == row.lease]
 
     def write(self, changed: Iterable[tuple[L, Changes]]) -> None:
-        """Give locked rows, and their instances, new plain values: one UPDATE for all that change alike."""
+        """Update locked rows and their instances, with one UPDATE for all the rows that get the same values."""
         groups = defaultdict(list)
         for row, changes in changed:
             groups[tuple(changes.items())].append(row.pk)
@@ -130,7 +130,7 @@ class OwedQuerySet(LeasedQuerySet[W]):
 
 
 class Owed(Leased):
-    """Work that is owed to a remote. The row is the whole truth about it."""
+    """Work that is owed to a remote. All of its state is in this row."""
 
     attempts = models.PositiveIntegerField(_("attempts"), default=0, editable=False)
     tried_at = models.DateTimeField(_("last tried"), null=True, editable=False)
@@ -146,11 +146,11 @@ class Owed(Leased):
         return {"attempts": self.attempts + 1}
 
     def release_changes(self, now: datetime) -> Changes:
-        """What undoes the claim of a row that was never started."""
+        """The changes that undo the claim of a row that was never started."""
         return {"lease": None, "due_at": now, "attempts": self.attempts - 1}
 
     def outcome_changes(self, outcome: Outcome, now: datetime) -> Changes:
-        """What recording an outcome writes. A kind of work extends this with its own state."""
+        """The changes that record an outcome. A kind of work extends this with its own state."""
         again = now + timedelta(seconds=outcome.delay) if isinstance(outcome, Retry | Wait) else None
         changes = {"lease": None, "due_at": again, "tried_at": now, "last_error": outcome.error}
         return changes | ({"attempts": self.attempts - 1} if isinstance(outcome, Wait) else {})

@@ -1,4 +1,4 @@
-"""What a try means for its row. Delays are seconds from when the outcome is recorded."""
+"""The outcomes of an attempt. Delays are seconds from when the outcome is recorded."""
 
 from dataclasses import dataclass
 from typing import ClassVar

@@ -1,8 +1,8 @@
-"""Text that is fit to be stored."""
+"""Making text safe to store and to show."""
 
 import re
 
-# What can hide text or change its order: control characters, and bidi embeddings, overrides and isolates.
+# Characters that can hide or reorder text: control characters, and bidi embeddings, overrides and isolates.
 # Other format characters, such as a BOM or a joiner, are a part of ordinary text.
 MISLEADING = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _UNSTORABLE = re.compile(r"[\x00\ud800-\udfff]")
@@ -19,7 +19,7 @@ def storable(text: str, limit: int = 4096) -> str:
 
 
 def internal_error(error: object) -> str:
-    """What a row says of an exception. The exception's own text, which may quote a payload, is for the log."""
+    """The error to store for an exception. The exception's own text may quote a payload, so it is only logged."""
     return f"Internal error ({type(error).__name__}); see the log."
 
 

@@ -10,7 +10,7 @@ from outbox.core import clock
 
 
 def read_time(text: str) -> datetime:
-    """An ISO date or time, as the ORM takes it. With no zone it is in the reader's. Raises ValueError."""
+    """Parse an ISO date or time for the ORM, or raise ValueError. The current time zone is the default."""
     value = datetime.fromisoformat(text.strip())
     if not 1900 <= value.year <= 9000:
         raise ValueError(f"{text!r} is out of range")
@@ -19,17 +19,17 @@ def read_time(text: str) -> datetime:
 
 
 def local(value: datetime) -> datetime:
-    """In the reader's zone, with or without USE_TZ."""
+    """The time in the current time zone, with or without USE_TZ."""
     return timezone.localtime(value) if timezone.is_aware(value) else value
 
 
 def moment(value: datetime | None) -> str:
-    """A time to the second, which the stock format leaves out."""
+    """Format a time with its seconds, which Django's default format leaves out."""
     return "-" if value is None else formats.date_format(local(value), "Y-m-d H:i:s")
 
 
 def since(value: datetime) -> str:
-    """How long it has been, in the largest unit of which there are two."""
+    """The time since `value`, in the largest unit that gives a number of at least 2."""
     seconds = max((clock.now() - value).total_seconds(), 0)
     units = ((86_400, _("%d d")), (3600, _("%d h")), (60, _("%d min")))
     size, unit = next((each for each in units if seconds >= 2 * each[0]), (1, _("%d s")))

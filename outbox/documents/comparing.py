@@ -1,4 +1,4 @@
-"""What we tell a peer of our logs, and what its summaries show us to lack."""
+"""Summarising our logs for a peer, and finding from the peer's summaries what we are missing."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -16,16 +16,16 @@ from outbox.models import AuditEntry, Remote
 
 OUT, IN = Envelope.Direction.OUT, Envelope.Direction.IN
 ACTOR = "waybill"
-# A page takes no further update past this.
+# No update is added to a page that would take it past this size.
 PAGE_BYTES = 512 * 1024
-# Ours that the peer has had. The rest reach it by delivery, which a pause stops.
-_TAKEN = Q(sends__gt=0) | Q(answered_at__isnull=False)
+# Our envelopes that the peer has received. The others must go by normal delivery, so that a pause holds them back.
+_RECEIVED = Q(sends__gt=0) | Q(answered_at__isnull=False)
 
 
 def page_of(document: Document, direction: str, after: int) -> Page:
     """One side's envelopes after a position, and at least the last, so that the peer can compare it with its own."""
     chain = Envelope.objects.filter(document=document, direction=direction).order_by("position")
-    last = (chain.filter(_TAKEN) if direction == OUT else chain).values_list("position", flat=True).last() or 0
+    last = (chain.filter(_RECEIVED) if direction == OUT else chain).values_list("position", flat=True).last() or 0
     rest = chain.filter(position__gt=min(after, last - 1), position__lte=last)
     sizes = rest.values_list(Length("update"), flat=True)[:MAX_PAGE]
     rows = list(rest[: sum(total <= PAGE_BYTES for total in accumulate(sizes)) or 1])
@@ -50,7 +50,7 @@ def newest_with_proof(peer: Remote) -> Summary | None:
 
 def _summaries(documents: QuerySet[Document]) -> dict[Document, Summary]:
     chain = Envelope.objects.filter(document=OuterRef("pk")).order_by("-position")
-    ours, theirs = chain.filter(_TAKEN, direction=OUT), chain.filter(direction=IN)
+    ours, theirs = chain.filter(_RECEIVED, direction=OUT), chain.filter(direction=IN)
     rows = list(documents.annotate(ours=Subquery(ours.values("position")[:1]), last=Subquery(theirs.values("pk")[:1])))
     heads = Envelope.objects.only("position", "hash", "uid").in_bulk([each.last for each in rows if each.last])
 
@@ -80,7 +80,7 @@ def _summaries(documents: QuerySet[Document]) -> dict[Document, Summary]:
 
 
 def compare(peer: Remote, names: tuple[str, str], summaries: Sequence[Summary]) -> None:
-    """Request the healing of each document of which the peer has something that we lack. `names` are ours and its."""
+    """Request a repair of each document in which we are missing something. `names` is our node name and the peer's."""
     theirs = {each.document: each for each in summaries}
     heads = Envelope.objects.filter(direction=OUT, hash__in=[each.hash for each in summaries])
     ids = dict(heads.values_list("hash", "uid"))
@@ -95,12 +95,12 @@ def compare(peer: Remote, names: tuple[str, str], summaries: Sequence[Summary]) 
         try:
             recover(peer, forgotten, as_proposal=(forgotten.peer_node, forgotten.node) == names)
         except Exception:
-            # Most likely the proposal hook. The next comparison asks it again.
+            # The proposal hook has most likely raised. The next comparison calls it again.
             log.exception("documents.receive_failed", peer=peer.name)
 
 
 def recover(peer: Remote, summary: Summary, *, as_proposal: bool) -> None:
-    """Store a document that we have forgotten. Without our proof it is only the peer's proposal, if that."""
+    """Store a document that we have lost. Without our proof, treat it as a proposal if `as_proposal`, or skip it."""
     names = {"node": summary.peer_node, "peer_node": summary.node}
     document = Document(uid=summary.document, title=summary.title, peer=peer, proof=summary.proof, **names)
     is_proven = proofs.recover_document(document, summary.peer_proof)

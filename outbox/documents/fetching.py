@@ -16,19 +16,19 @@ from outbox.engine.results import Failure, Result, result_of
 from outbox.errors import UnusableRemote
 
 # Limits on fetching further pages before storing any. The seconds must fit in the margin of a lease.
-FETCHING, MOST_BYTES = 2.0, 32 * 1024 * 1024
+FETCH_SECONDS, MAX_FETCH_BYTES = 2.0, 32 * 1024 * 1024
 
 
 @dataclass(frozen=True)
 class Next:
-    """The `data` of a result, where the repair goes on."""
+    """Where an unfinished repair continues. It is the `data` of the result."""
 
     direction: str
     after: int | None
 
 
 START = Next(OUT, None)
-# There is nothing to fetch from this peer, which is no fault of its own, and no sign of its health.
+# The result if this peer cannot be asked for anything. It does not count for or against the peer's health.
 IMPOSSIBLE = Result(failure=Failure.LOCAL, error="The peer cannot be asked")
 
 
@@ -63,7 +63,7 @@ def _compare(repair: Repair, names: tuple[str, str], query: Any) -> Result:
 
 
 def _heal(repair: Repair, document: Document, query: Any) -> Result:
-    direction, budget = repair.direction, Budget(FETCHING)
+    direction, budget = repair.direction, Budget(FETCH_SECONDS)
     with borrow():
         after = start = healing.start_of(document, direction) if repair.after is None else repair.after
         later = healing.chain_of(document, direction).filter(position__gt=after).count()
@@ -77,9 +77,9 @@ def _heal(repair: Repair, document: Document, query: Any) -> Result:
             return IMPOSSIBLE if is_old or receipt.refusal == "unknown_document" else _failure(receipt)
         copies += page.copies
         size += sum(len(each.envelope.update) for each in page.copies)
-        if direction == IN or not (page.more and page.copies) or budget.spent or size > MOST_BYTES:
+        if direction == IN or not (page.more and page.copies) or budget.spent or size > MAX_FETCH_BYTES:
             break
-        # Fetch as many as may have to move, so that moving them again costs no more than fetching, and end on a proof.
+        # Each merge may move all of our later envelopes, so fetch at least that many first. End on one with a proof.
         if len(copies) >= later and proofs.is_our_update(copies[-1].envelope):
             break
         after = copies[-1].envelope.position
@@ -88,7 +88,7 @@ def _heal(repair: Repair, document: Document, query: Any) -> Result:
         document = states.lock(document)
         reached = healing.merge(document, direction, copies, more=page.more)
         if reached == 0 and repair.after is not None:
-            # The place where the chains part is looked for once. If it has changed since, a new repair will find it.
+            # Search only once for where the chains diverge. If that has changed since, a new repair will find it.
             reached = None
         elif reached is not None and (reached == start or 0 < reached < start):
             raise healing.BadCopy("It does not return the envelopes that we ask for")

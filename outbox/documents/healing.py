@@ -1,6 +1,6 @@
 """Merging the peer's copies into a locked document's log.
 
-The recipient's copy of a chain is the one that stands. So we never change the peer's chain, and where ours differs
+The recipient's copy of a chain is authoritative. So we never change the peer's chain, and where ours differs
 from the peer's copy, our envelopes move behind that copy and are sent again.
 """
 
@@ -23,12 +23,12 @@ from outbox.engine.cluster import wake
 from outbox.models import AuditEntry
 
 State, Queue = Envelope.State, Envelope.Queue
-# Added to the positions of envelopes that are being moved, to clear those that they had.
-_ASIDE = 2**62
+# This is added to the positions of envelopes that are being moved, to free their old positions.
+_MOVE_OFFSET = 2**62
 
 
 class BadCopy(DocumentError):
-    """The peer has returned something that we do not take."""
+    """The peer has returned a copy that we cannot trust."""
 
 
 def chain_of(document: Document, direction: str) -> EnvelopeQuerySet:
@@ -52,7 +52,7 @@ def merge(document: Document, direction: str, copies: Sequence[Copy], *, more: b
     stored = {each.position: each for each in nearby}
     before = stored.get(first.position - 1)
     if first.previous != (before.hash if before else ""):
-        # The chains part earlier. The peer moves its own envelopes, and we look for the place from the start.
+        # The chains diverge earlier. For our own chain, search from the start. The peer repairs its chain itself.
         return 0 if direction == OUT else None
     counts: Counter[str] = Counter()
     reached = (_merge_ours if direction == OUT else _merge_theirs)(document, copies, stored, counts)
@@ -102,8 +102,8 @@ def _insert_ours(document: Document, copies: Sequence[Copy], ids: dict[int, str]
     chain = chain_of(document, OUT)
     displaced = chain.filter(position__gte=copies[0].envelope.position)
     # Only the envelope at position 1 may have an empty `previous`, even for a moment.
-    displaced.update(position=F("position") + _ASIDE, previous=F("hash"))
-    aside = chain.filter(position__gt=_ASIDE)
+    displaced.update(position=F("position") + _MOVE_OFFSET, previous=F("hash"))
+    aside = chain.filter(position__gt=_MOVE_OFFSET)
     # After a restore to a backup that was taken before an earlier healing, the peer has some of these already.
     known = {each.uid: each for each in aside}
     unproven = [each.envelope for each in copies if each.envelope.position not in ids]
@@ -136,7 +136,7 @@ def _insert_ours(document: Document, copies: Sequence[Copy], ids: dict[int, str]
 
 
 def _check_not_repeated(displaced: EnvelopeQuerySet, unproven: Sequence[Update]) -> None:
-    """A peer that has seen an envelope before it moved could return it from there without its id, as another."""
+    """Refuse a copy that has no id and repeats an envelope that we have moved, or we would publish it twice."""
     if positions := {each.update: each.position for each in unproven}:
         for uid, digest, update in displaced.values_list("uid", "hash", "update").iterator(CHUNK):
             if protocol.has_moved(uid, digest) and (position := positions.get(bytes(update))):
@@ -154,7 +154,7 @@ def _unanswered(document: Document, position: int, previous: str, digest: str, *
 
 
 def _move(row: Envelope, fields: dict[str, object]) -> None:
-    # One that was rejected is in the log again. A visit may have counted an attempt that it will give back.
+    # A rejected envelope rejoins the log. Keep at least one attempt, since a visit in progress may subtract one.
     again = {"sequence": states.next_sequence(row.document)} if row.state == State.REJECTED else {}
     write(row, **fields | again | {"attempts": max(row.attempts, 1)})
 
@@ -162,7 +162,7 @@ def _move(row: Envelope, fields: dict[str, object]) -> None:
 def _merge_theirs(
     document: Document, copies: Sequence[Copy], stored: dict[int, Envelope], counts: Counter[str]
 ) -> int | None:
-    budget = Budget(judging.JUDGING)
+    budget = Budget(judging.GATE_SECONDS)
     for copy in copies:
         update, answer, row = copy.envelope, copy.answer, stored.get(copy.envelope.position)
         if row and not row.matches(update):
@@ -183,7 +183,7 @@ def _merge_theirs(
         if row.answered_at and type(row.answer) is type(answer):
             write(row, line="", due_at=None, last_error="")
         elif row.answered_at and not (isinstance(answer, Final) or row.last_error):
-            # The peer has yet to hear it. One that it has refused is not sent again, or the two could go on for ever.
+            # The peer lacks our answer. An answer that it has refused is not sent again, which could loop for ever.
             write(row, line=Queue.READY, due_at=clock.now())
         if budget.spent:
             break

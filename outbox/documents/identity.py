@@ -30,7 +30,7 @@ def names_for(peer: Remote) -> tuple[str, str]:
 
 
 def node_of(peer: Remote) -> str:
-    """The name to propose to."""
+    """The peer's node name, for a new proposal."""
     return names_for(peer)[1]
 
 

@@ -9,7 +9,7 @@ from outbox.documents.protocol import Admit, Final, Later, Reject, Update
 from outbox.documents.publishing import clean_ack_timeout
 
 # Seconds after which the gate is asked no more in one transaction, since the document is locked meanwhile.
-JUDGING = 0.5
+GATE_SECONDS = 0.5
 
 
 def take_document(document: Document, *, is_agreed: bool = False) -> Final | None:

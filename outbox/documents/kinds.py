@@ -126,7 +126,7 @@ class Repairs(Kind[Repair]):
             document, result = each.row.document, each.result
             each.counted_as = "fetched" if document and not result.failure else ""
             if document is None or result is fetching.IMPOSSIBLE or (result.failure and document.is_over):
-                # Whatever has come of these, they are not tried again until the next comparison or refusal.
+                # These are not retried, whatever the result. The next comparison or refusal requests them again.
                 each.outcome, each.entries = Done(), []
             if not each.is_leased:
                 continue
@@ -139,7 +139,7 @@ class Repairs(Kind[Repair]):
 
 
 def _lock(turn: Turn, pks: list[int]) -> dict[int, Document]:
-    """Lock those of the documents that can be had.
+    """Lock the documents that are free, and return them by primary key.
 
     Busy publishers queue for a document's lock and never leave it free, so a turn that may wait queues for one too.
     """

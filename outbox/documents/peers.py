@@ -15,10 +15,10 @@ from outbox.engine.actions import probe_now
 from outbox.engine.cluster import wake
 from outbox.models import Remote
 
-# The least time between two waits that a peer's requests end. Our retry is itself a request that makes the peer
+# A peer's requests end our backoffs at most this often. Our retry is itself a request that makes the peer
 # retry, so without this two sides that both keep failing would retry in a tight loop.
 WAKE_GAP = timedelta(seconds=60)
-# How exact `Presence.heard_at` is. It saves a write for each request.
+# `Presence.heard_at` is updated at most this often, which saves a write for each request.
 HEARD_GAP = timedelta(seconds=5)
 
 

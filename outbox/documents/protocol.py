@@ -14,7 +14,7 @@ MAX_UPDATE_BYTES = 1024 * 1024
 MAX_PARCEL = 100
 # The most documents or envelopes in the reply to a query.
 MAX_PAGE = 200
-# Of a title, and of a reason.
+# The longest title or reason.
 MAX_CHARACTERS = 200
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -38,12 +38,12 @@ class _Proven:
 
 @dataclass(frozen=True)
 class Admit(_Proven):
-    """Yes, to a proposal or to an envelope."""
+    """Accept a proposal or an envelope."""
 
 
 @dataclass(frozen=True)
 class Reject(_Proven):
-    """No, for good. The peer is told the first 200 characters of the reason, as one line."""
+    """Refuse it permanently. The peer is told the first 200 characters of the reason, as one line."""
 
     reason: str = ""
 
@@ -123,10 +123,10 @@ class Summary:
     # The position of its last envelope that the other side has taken, and that of the last which it has received.
     sent: int
     received: int
-    # Of the last that it has received.
+    # The hash and the id of the last envelope that it has received.
     hash: str
     id: str
-    # How many of its own await an answer, and how many of the other side's have yet to hear one from it.
+    # How many of its own envelopes await an answer, and for how many of the other side's it still owes one.
     awaiting: int
     undecided: int
 
@@ -136,14 +136,14 @@ class Compare:
     """Asks for a Listing of the shared documents."""
 
     after: int
-    # A recipient that has forgotten all of them can tell by this that the sender is a peer.
+    # The newest shared document. It proves that the sender is a peer, if the recipient has lost all of them.
     newest: Summary | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Listing:
     documents: tuple[Summary, ...]
-    # The `after` for the rest, or 0.
+    # The `after` of the next page, or 0 on the last page.
     next: int
 
 
@@ -190,12 +190,12 @@ def digest(document: UUID, sender: str, position: int, previous: str, update: by
 
 
 def new_id(digest: str) -> str:
-    """An envelope's id begins as its first hash does, which shows later whether it has moved."""
+    """An envelope's id starts with the start of its original hash, so `has_moved` can tell if the hash has changed."""
     return digest[:16] + secrets.token_hex(8)
 
 
 def default_id(digest: str) -> str:
-    """For an envelope that never had an id, or that came back without proof of it."""
+    """The id to use for an envelope that never had one, or that came back with no proof of its id."""
     return digest[:32]
 
 

@@ -108,7 +108,7 @@ class Updates(Iterator[bytes]):
 
 
 def updates(document: Document, *, after: int | None = None) -> Updates:
-    """Ours that the peer has not rejected, and the peer's that we have admitted.
+    """Our updates that the peer has not rejected, and the peer's updates that we have admitted.
 
     With the `cursor` of an earlier result as `after`, only those that have joined the log since, in that order.
     """

@@ -1,4 +1,4 @@
-"""What a verified peer's request does here. Each is one transaction, so a refusal stores nothing."""
+"""Handling a verified peer's requests. Each is one transaction, so a refusal stores nothing."""
 
 from collections.abc import Sequence
 from uuid import UUID
@@ -36,7 +36,7 @@ def receive(peer: Remote, node: str, request: Request, *, peer_node: str | None 
                 answers = _take(peer, node, peer_node, request)
         except Refusal as refusal:
             if refusal.code in {"unknown_document", *repairs.SIGNS_OF_LOSS}:
-                # It may be we who have been restored. With no document, all are compared.
+                # Our own database may have been restored. If the document is unknown, all documents are compared.
                 repairs.request(peer, _find(peer, node, vars(request)["document"]))
             raise
     _note_heard(peer, node)
@@ -46,7 +46,7 @@ def receive(peer: Remote, node: str, request: Request, *, peer_node: str | None 
 def query(peer: Remote, node: str, request: Query) -> Found:
     """Like `receive`, for a Compare or a Fetch. Returns what the reply carries."""
     if (newest := getattr(request, "newest", None)) and options().peers is None and not identity.is_peer(peer):
-        # We may have forgotten the very documents that made it a peer.
+        # A restore may have lost the documents that made this remote a peer.
         comparing.recover(peer, newest, as_proposal=False)
         if identity.is_peer(peer):
             repairs.request(peer)
@@ -128,7 +128,7 @@ def _take_proposal(peer: Remote, node: str, peer_node: str, proposal: protocol.P
 
 
 def _take_parcel(document: Document, parcel: protocol.Parcel, session: Session) -> list[Answer]:
-    known_envelopes, budget = _check(document, parcel), Budget(judging.JUDGING)
+    known_envelopes, budget = _check(document, parcel), Budget(judging.GATE_SECONDS)
     answers: list[Answer] = []
     stored: list[Envelope] = []
     for update in parcel.envelopes:

@@ -43,7 +43,7 @@ def record(turn: Turn, tries: Sequence[Try[Document]], backoff: Backoff) -> None
             _record_lost(document, each, backoff)
             continue
         batch = each.task.batches[document.pk]
-        # What a visit did after it lost its lease is logged too, though it changes no row.
+        # A visit that has lost its lease is still logged, although it changes no row.
         _log(each, batch)
         if each.is_leased:
             counts = _record_batch(document, batch, each, backoff)
@@ -53,7 +53,7 @@ def record(turn: Turn, tries: Sequence[Try[Document]], backoff: Backoff) -> None
             setback, at = _setback_of(each.result), each.started_at or turn.now
             peers.looked_up(turn.remote, each.task.node, setback, each.result.error, at)
         if each.result.reply and each.result.reply.status == 401:
-            # It may have been restored, and have forgotten that we are its peer. A comparison shows it that we are.
+            # The peer may have been restored, and no longer know us. A comparison sends it proof that we are its peer.
             repairs.request(turn.remote)
 
 
@@ -88,7 +88,7 @@ def _record_batch(document: Document, batch: Batch, tried: Try[Document], backof
     counts = Counter(_record_send(document, each) for each in sends)
     failed = [each for each in sends if each.receipt.error and _is_owed(each.row, document)]
     # Progress ends a run of failures, unless it was in the other direction.
-    if sends and all(any(_precedes(taken, each) for taken in sends) for each in failed):
+    if sends and all(any(_succeeded_in_same_direction(taken, each) for taken in sends) for each in failed):
         write(document, **queue.NO_SETBACK)
     delay = tried.outcome.delay if isinstance(tried.outcome, Wait) else None
     unsent, setback = [row for row in current.values() if _is_owed(row, document)], _setback_of(tried.result)
@@ -104,7 +104,7 @@ def _record_batch(document: Document, batch: Batch, tried: Try[Document], backof
     return counts
 
 
-def _precedes(taken: Send, failed: Send) -> bool:
+def _succeeded_in_same_direction(taken: Send, failed: Send) -> bool:
     return not taken.receipt.error and direction_of(taken.row) == direction_of(failed.row)
 
 
@@ -203,7 +203,7 @@ def _entry(send: Send) -> tuple[Outcome, Reply | None]:
     if error:
         return Refused(error=error) if _is_refused_for_good(send) else Retry(error=error, delay=0), reply
     if reply and send.answer:
-        # Its own answer alone, and not those of its whole parcel.
+        # Log only this envelope's answer, and not the answers to the whole parcel.
         answer = {name: value for name, value in wire.plain(send.answer).items() if name != "proof"}
         reply = replace(reply, excerpt=json.dumps(answer))
     return Done(), reply

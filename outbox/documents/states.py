@@ -36,13 +36,16 @@ def lock_free(pks: list[int]) -> dict[int, Document]:
 
 
 def limit_lock_waits() -> None:
-    """For a peer's request. `sql.limit_waits` would also change a hook's query plans. SQLite has its own limit."""
+    """Limit how long a peer's request waits for a lock. SQLite has a limit of its own.
+
+    `sql.limit_waits` does not suit, because it would also change the query plans of the application's hooks.
+    """
     if connection.vendor == "postgresql":
         sql.run("SELECT set_config('lock_timeout', %s, true)", [f"{LOCK_WAIT * 1000:.0f}ms"])
 
 
 def next_sequence(document: Document) -> int:
-    """It follows the clock, so that a cursor from before a restore is still behind all that is added after it."""
+    """The number follows the clock, so a cursor from before a restore is lower than every number after it."""
     # Plain SQL, since this runs for every update.
     table = Envelope._meta.db_table
     [(last,)] = sql.run(f"SELECT max(sequence) FROM {table} WHERE document_id = %s", [document.pk])

@@ -15,12 +15,12 @@ __all__ = ["Receipt", "Transport"]
 class Receipt:
     """What came of a request. With no `error`, the peer took it."""
 
-    # To a proposal, or to a parcel's envelopes from the first on.
+    # The answer to a proposal, or the answers to a parcel's first envelopes, in order.
     answers: Sequence[Answer] = ()
     # The reply to a query.
     found: Found | None = None
     error: str = ""
-    # Of a look-up: "away", "unknown" or, if empty, "lookup_failed". Of a send: "away" if the peer has gone.
+    # For a look-up, "away" or "unknown"; empty means "lookup_failed". For a send, "away" if the peer is unreachable.
     setback: str = ""
     # The code of a refusal that is proven to be the peer's.
     refusal: str = ""

@@ -69,7 +69,7 @@ def endpoint(request: HttpRequest, kind: str) -> HttpResponse:
         log.warning("database.unavailable", error=str(error))
         refusal = Refusal("failed", "The database is busy or unavailable, and nothing was stored.")
     except Exception:
-        # Most likely a hook. Its text is for our log, and not for the peer.
+        # A hook has most likely raised. The exception's text is logged, and is not sent to the peer.
         log.exception("documents.receive_failed", peer=caller and caller.peer.name)
         refusal = Refusal("failed", "The receiver failed, and nothing was stored. Its log says why.")
 
@@ -124,7 +124,7 @@ def _choose(signers: list[Remote], uid: object) -> Remote:
 
 
 def _read(request: HttpRequest) -> bytes:
-    """From the stream, so that our limit holds whatever the host's DATA_UPLOAD_MAX_MEMORY_SIZE."""
+    """Read from the stream, so that our limit holds whatever the host's DATA_UPLOAD_MAX_MEMORY_SIZE."""
     too_large = Refusal("too_large", f"A request may have up to {wire.MAX_BODY_BYTES:,} bytes.")
     try:
         if int(request.META.get("CONTENT_LENGTH") or 0) > wire.MAX_BODY_BYTES:

@@ -24,8 +24,8 @@ from outbox.models import Remote
 from outbox.transport.reply import Cause
 
 # Seconds after the look-up in which sends may start. What is left stays due, and goes first in the next visit.
-SENDING = 5.0
-# A parcel takes no further update past this, so that it crosses a slow network within the timeout.
+SEND_SECONDS = 5.0
+# No update is added to a parcel past this size, so that the parcel crosses a slow network within the timeout.
 PARCEL_BYTES = 256 * 1024
 
 
@@ -59,7 +59,7 @@ class Visit:
     batches: dict[int, Batch]
     # The session that this visit has opened. It is saved with the outcomes, so that a crash leaves none open.
     session: Session | None = None
-    # It speaks for the peer as a whole, and its `data` is the setback. One row's failure is in its `Send`.
+    # The result for the peer as a whole, with the setback as its `data`. One row's failure is in its `Send`.
     _result: Result = field(default_factory=Result)
 
     def run(self) -> Result:
@@ -78,14 +78,14 @@ class Visit:
         return self._result
 
     def _send_batches(self, transport: Transport) -> None:
-        budget = Budget(SENDING)
+        budget = Budget(SEND_SECONDS)
         for batch in self.batches.values():
             for _direction, rows in groupby(batch.rows, direction_of):
                 if not self._send_in_order(transport, batch, list(rows), budget):
                     break
         is_away = any(each.receipt.setback == Setback.AWAY for batch in self.batches.values() for each in batch.sends)
         if self.session and not (is_away or self._result.failure) and self._renew_leases():
-            # We put nothing more in it, whether or not the peer hears this.
+            # The session is not used again, even if this request fails.
             self._call(partial(transport.send_frame, protocol.Seal(session=self.session.uid)))
 
     def _send_in_order(self, transport: Transport, batch: Batch, rows: list[Row], budget: Budget) -> bool:
@@ -110,7 +110,7 @@ class Visit:
                 # The next visit looks it up again, which costs one timeout and not one for each document.
                 budget.end()
             elif receipt.error and len(some) > 1:
-                # To find the envelope that fails.
+                # Send them one at a time, to find the envelope that fails.
                 singly = True
                 continue
             answers: Sequence[Answer | None] = (not receipt.error and receipt.answers) or [None]

@@ -1,4 +1,4 @@
-"""Django's JSON serializer, which cuts times to milliseconds, except that those of Waybill's rows stay whole."""
+"""Django's JSON serializer cuts times to milliseconds. This one keeps the microseconds in Waybill's rows."""
 
 from datetime import datetime
 from typing import Any
@@ -10,7 +10,7 @@ from django.db.models import Model
 from outbox import loading
 
 
-class WholeTimes(python.Serializer):
+class ExactTimes(python.Serializer):
     def get_dump_object(self, obj: Model) -> dict[str, Any]:
         dumped: dict[str, Any] = super().get_dump_object(obj)
         if isinstance(obj._meta.app_config, loading.App):
@@ -19,5 +19,5 @@ class WholeTimes(python.Serializer):
         return dumped
 
 
-class Serializer(json.Serializer, WholeTimes):
+class Serializer(json.Serializer, ExactTimes):
     pass

@@ -1,6 +1,6 @@
 """Loading a dump into a database in which `migrate` has already made remotes, schedules and groups.
 
-Those rows have the dump's names under other primary keys, so each gives way to the dump's.
+Those rows have the same names as rows in the dump, but other primary keys, so the dump's rows replace them.
 """
 
 from functools import partial
@@ -34,7 +34,7 @@ def connect() -> None:
         pre_save.connect(_replace_staging_folder, sender="outbox_files.StagingFolder")
 
 
-def _namesakes(row: Model, using: str, **names: object) -> QuerySet[Any]:
+def _with_same_name(row: Model, using: str, **names: object) -> QuerySet[Any]:
     return QuerySet(type(row), using=using).filter(**names).exclude(pk=row.pk)
 
 
@@ -42,7 +42,7 @@ def _replace_remote(instance: Remote, raw: bool, using: str, **kwargs: Any) -> N
     if not raw:
         return
     unused = {"source": Remote.Source.SETTINGS, "messages": None, "attempts": None}
-    for pk in _namesakes(instance, using, name=instance.name, **unused).values_list("pk", flat=True):
+    for pk in _with_same_name(instance, using, name=instance.name, **unused).values_list("pk", flat=True):
         # Not through the ORM: rows that are already loaded may refer to this key, and mean another remote by it.
         with connections[using].cursor() as cursor:
             cursor.execute("DELETE FROM outbox_remote WHERE id = %s", [pk])
@@ -52,12 +52,12 @@ def _replace_remote(instance: Remote, raw: bool, using: str, **kwargs: Any) -> N
 
 def _replace_schedule(instance: Any, raw: bool, using: str, **kwargs: Any) -> None:
     if raw and instance.func == TASK:
-        _namesakes(instance, using, func=TASK, name=instance.name).delete()
+        _with_same_name(instance, using, func=TASK, name=instance.name).delete()
 
 
 def _replace_staging_folder(instance: Any, raw: bool, using: str, **kwargs: Any) -> None:
     if raw:
-        _namesakes(instance, using, path=instance.path).delete()
+        _with_same_name(instance, using, path=instance.path).delete()
 
 
 def _replace_group(instance: Any, raw: bool, using: str, **kwargs: Any) -> None:
@@ -65,7 +65,7 @@ def _replace_group(instance: Any, raw: bool, using: str, **kwargs: Any) -> None:
     if not raw or ReadyGroup._meta.db_table not in connections[using].introspection.table_names():
         return
     if ReadyGroup.objects.using(using).filter(group_name=instance.name).exists():
-        for pk in _namesakes(instance, using, name=instance.name).values_list("pk", flat=True):
+        for pk in _with_same_name(instance, using, name=instance.name).values_list("pk", flat=True):
             # As for a remote, the memberships that are already loaded must stay.
             instance.permissions.through.objects.using(using).filter(group_id=pk).delete()
             with connections[using].cursor() as cursor:
@@ -74,7 +74,7 @@ def _replace_group(instance: Any, raw: bool, using: str, **kwargs: Any) -> None:
 
 def _replace_ready_group(instance: ReadyGroup, raw: bool, using: str, **kwargs: Any) -> None:
     if raw and (made := ReadyGroup.objects.using(using).filter(role=instance.role).first()):
-        _namesakes(instance, using, role=instance.role).delete()
+        _with_same_name(instance, using, role=instance.role).delete()
         transaction.on_commit(partial(_follow_group, instance, made.group_id, using), using)
 
 

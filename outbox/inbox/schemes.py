@@ -66,7 +66,7 @@ def shopify(request: HttpRequest, body: bytes, secrets: Sequence[str]) -> str | 
     wanted = [base64.b64encode(digest) for digest in _digests(body, secrets)]
     if not _matches([request.headers.get(f"{prefix}-Hmac-Sha256", "")], wanted):
         return None
-    # Not its Event-Id, which is the same in the webhooks of different topics that one action causes.
+    # The Event-Id header is not unique: one action can cause webhooks of several topics, which share it.
     return _required(request.headers.get(f"{prefix}-Webhook-Id"), f"{prefix}-Webhook-Id header")
 
 

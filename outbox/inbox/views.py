@@ -48,7 +48,7 @@ def receive(request: HttpRequest, source: str) -> HttpResponse:
 
 
 def _read(request: HttpRequest) -> bytes:
-    """From the stream, so that our limit holds whatever the host's DATA_UPLOAD_MAX_MEMORY_SIZE."""
+    """Read from the stream, so that our limit holds whatever the host's DATA_UPLOAD_MAX_MEMORY_SIZE."""
     limit = options().max_payload_bytes
     try:
         length = int(request.META.get("CONTENT_LENGTH") or 0)
@@ -80,7 +80,7 @@ def _key(event_id: object) -> str:
 @sensitive_variables()
 def _store(name: str, key: str, body: bytes, request: HttpRequest, source: Source) -> str:
     remote = get_remote(name)
-    # Looked for first, because `store` would warn of a repeat whose headers differ, and they always do.
+    # Check for a repeat here, because `store` warns when a repeat's headers differ, and a webhook's always do.
     if remote.messages.filter(key=key, namespace="").exists():
         return "Already stored."
     if remote.mode == Remote.Mode.OFF:

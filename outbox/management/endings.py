@@ -1,4 +1,4 @@
-"""How a command ends when it is no fault of ours: with one line and an honest status, and no traceback."""
+"""Ending a command after an expected error, with one line, the right exit status and no traceback."""
 
 import os
 import signal
@@ -14,7 +14,7 @@ from outbox.errors import OutboxError
 
 
 def database_name() -> str:
-    """Said in errors, since a command that is run in the wrong folder finds another database."""
+    """Errors name the database, because a command that is run in the wrong folder uses a different one."""
     return repr(str(db.connection.settings_dict["NAME"]))
 
 
@@ -32,7 +32,7 @@ def explaining() -> Iterator[None]:
 
 @contextmanager
 def ending_quietly() -> Iterator[None]:
-    """For a whole process: exit as a shell's own tools do on Ctrl-C, and once nobody reads the output."""
+    """Exit with the usual status and no traceback on Ctrl-C or a broken pipe. Wrap the whole process in this."""
     try:
         try:
             yield

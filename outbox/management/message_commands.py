@@ -38,19 +38,19 @@ def retry(command: Subcommands, **options: Any) -> None:
     if scheduled := rows.filter(owed_from__gt=clock.now()).first():
         problem = f"{scheduled.key!r} is not to be sent before {moment(scheduled.owed_from)}"
         raise CommandError(f"{problem}, and a retry ends only backoffs. Nothing was changed.")
-    _steer(command, api.retry, rows, "due now", **options)
+    _change_and_report(command, api.retry, rows, "due now", **options)
 
 
 def reschedule(command: Subcommands, *, not_before: datetime, **options: Any) -> None:
     """Give owed messages another earliest time. A parked one gets all of its attempts again."""
     rows = _owed(Message.objects.reschedulable(), "message that can be rescheduled", **options)
-    _steer(command, partial(api.reschedule, not_before=not_before), rows, "rescheduled", **options)
+    _change_and_report(command, partial(api.reschedule, not_before=not_before), rows, "rescheduled", **options)
 
 
 def discard(command: Subcommands, **options: Any) -> None:
     """Give owed messages up for good."""
     rows = _owed(Message.objects.discardable(), "message that can be discarded", **options)
-    _steer(command, api.discard, rows, "discarded", **options)
+    _change_and_report(command, api.discard, rows, "discarded", **options)
 
 
 def replay(command: Subcommands, *, since: datetime | None, until: datetime | None, **options: Any) -> None:
@@ -63,7 +63,7 @@ def replay(command: Subcommands, *, since: datetime | None, until: datetime | No
     rows = Message.objects.replayable().filter(**{name: value for name, value in limits.items() if value})
     rows = rows if options["keys"] else rows.filter(state=Message.State.DELIVERED)
     rows = _chosen(rows, "expired or delivered message with a payload", **options)
-    _steer(command, api.replay, rows, "owed again", **options)
+    _change_and_report(command, api.replay, rows, "owed again", **options)
 
 
 def _owed(rows: MessageQuerySet, what: str, *, parked: bool, **options: Any) -> MessageQuerySet:
@@ -86,7 +86,7 @@ def _chosen(rows: MessageQuerySet, what: str, *, keys: list[str], remote: str | 
     return rows
 
 
-def _steer(command: Subcommands, change: Any, rows: MessageQuerySet, done: str, **options: Any) -> None:
+def _change_and_report(command: Subcommands, change: Any, rows: MessageQuerySet, done: str, **options: Any) -> None:
     chosen = rows.count()
     if options["dry_run"]:
         command.stdout.write(f"{chosen} would be {done}.")

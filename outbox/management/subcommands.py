@@ -17,7 +17,7 @@ from outbox.management.endings import database_name, ending_quietly, explaining
 
 
 def misuse(message: str) -> CommandError:
-    """For a mistake that the parser cannot see. It exits as the parser's own do."""
+    """A usage error that argparse cannot detect. The exit status is 2, as for argparse's own errors."""
     return CommandError(message, returncode=2)
 
 
@@ -36,7 +36,7 @@ class Base(BaseCommand):
     requires_system_checks = []
 
     def create_parser(self, prog_name: str, subcommand: str, **kwargs: Any) -> CommandParser:
-        # The same flags for a sub-command's parser, where one that is not given must leave the command's value alone.
+        # Sub-commands accept Django's flags too, with no defaults, which would overwrite the main parser's values.
         self.django_flags = ArgumentParser(add_help=False)
         epilog = "Django's own flags, such as --settings, --skip-checks and --traceback, work too."
         return super().create_parser(prog_name, subcommand, epilog=epilog, allow_abbrev=False, **kwargs)
@@ -72,7 +72,7 @@ class Group:
         self._parsers = parser.add_subparsers(title="sub-commands", required=required, metavar="SUB-COMMAND")
 
     def add(self, name: str, run: Callable[..., None], *, about: str | None = None) -> ArgumentParser:
-        """Add one that calls `run(command, **options)`. The function's docstring is its help."""
+        """Add a sub-command that calls `run(command, **options)`. The function's docstring is its help."""
         about = about or run.__doc__
         parser = self._parsers.add_parser(
             name, help=about, description=about, parents=[self._flags], allow_abbrev=False
@@ -81,7 +81,7 @@ class Group:
         return parser
 
     def beneath(self, parser: ArgumentParser) -> "Group":
-        """Sub-commands of one of these, which may also be run alone."""
+        """Start a group of optional sub-commands under one of this group's sub-commands."""
         return Group(parser, self._flags, required=False)
 
 
@@ -119,7 +119,7 @@ class Subcommands(Base):
 
 
 def shown(value: object) -> str:
-    """A value for a person to read. What a remote wrote must not steer the terminal."""
+    """Format a value for the terminal. Control characters are escaped, since a remote may have written it."""
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, list):

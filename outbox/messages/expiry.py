@@ -7,8 +7,8 @@ from outbox.core.db import write_transaction
 from outbox.messages import queue
 from outbox.models import Message, Remote
 
-AT_ONCE = 1000
-# One that is leased is left to its worker, and one whose reply has come has been sent in time.
+BATCH = 1000
+# A leased message is left to its worker. A message that has a stored reply was sent in time.
 _EXPIRED = (
     "state = 'pending' AND expires_at IS NOT NULL AND expires_at <= %s AND lease IS NULL AND unhandled_reply IS NULL"
 )
@@ -22,7 +22,7 @@ def expire(remote: Remote, now: datetime) -> int:
     """Give up some of a locked remote's expired messages, which frees their streams. Returns how many."""
     found = sql.run(
         f"""SELECT id, stream FROM outbox_message WHERE remote_id = %s AND {_EXPIRED}
-        ORDER BY expires_at LIMIT {AT_ONCE}{sql.locking(skip_locked=True)}""",
+        ORDER BY expires_at LIMIT {BATCH}{sql.locking(skip_locked=True)}""",
         [remote.pk, now],
     )
     if found:
@@ -35,11 +35,11 @@ def expire(remote: Remote, now: datetime) -> int:
 
 
 def expire_due() -> int:
-    """Give up those of every remote, also of one that is paused or down and so is having none claimed."""
+    """Expire the messages of every remote. This includes paused and down remotes, whose messages are not claimed."""
     count, now = 0, clock.now()
     for (pk,) in sql.run(f"SELECT DISTINCT remote_id FROM outbox_message WHERE {_EXPIRED}", [now]):
-        expired = AT_ONCE
-        while expired == AT_ONCE:
+        expired = BATCH
+        while expired == BATCH:
             with write_transaction():
                 # A remote that is locked is left for the next time.
                 expired = sum(expire(remote, now) for remote in sql.take(Remote, "WHERE id = %s", [pk]))

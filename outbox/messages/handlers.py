@@ -32,7 +32,7 @@ MAX_DELAY = 30 * DAY
 
 @dataclass(frozen=True)
 class Delivered:
-    """The message is done with."""
+    """The message is finished, and is not sent again."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def usual_result(reply: Reply) -> Result:
 
 
 def after_request(message: Message, reply: Reply) -> Result:
-    """Store a reply, so that nothing that befalls its handler causes another request, and pass it to the handler."""
+    """Store a reply and pass it to the handler. If the handler fails, the request then need not be repeated."""
     usual = usual_result(reply)
     if usual.failure not in {None, Failure.REJECTED} or usual.retry_after is not None:
         return usual

@@ -73,7 +73,7 @@ def store(remote: Remote, drafts: list[Message], *, namespace: str = "") -> list
                 if pk := ids.get(message.uid.hex):
                     stored[message.key] = sql.saved(message, id=pk, **shared)
             if repeats := [message for message in batch if message.uid.hex not in ids]:
-                stored |= _firsts(remote, namespace, repeats)
+                stored |= _originals_of(remote, namespace, repeats)
         wake(DRAIN)
     for message in stored.values():
         Message.remote.field.set_cached_value(message, remote)
@@ -149,7 +149,7 @@ def _insert(shared: dict[str, Any], batch: list[Message], *, keyed: bool) -> dic
     first = vars(batch[0])
     used = [name for name, default in _OPTIONAL.items() if any(vars(row)[name] != default for row in batch)]
     names = (*_COLUMNS, *used)
-    # Most columns are alike throughout, and are then converted and sent once.
+    # A column that has the same value in every row is converted and sent only once.
     shared = shared | {name: first[name] for name in names if all(vars(row)[name] is first[name] for row in batch)}
     columns = [name for name in (*names, *["id"] * (first["id"] is not None)) if name not in shared]
     rows = [{"uid": message.uid.hex} | {name: vars(message)[name] for name in columns} for message in batch]
@@ -161,7 +161,7 @@ def _insert(shared: dict[str, Any], batch: list[Message], *, keyed: bool) -> dic
     return dict(sql.run(f"SELECT uid, id FROM outbox_message WHERE uid IN {sql.marks(len(uids))}", uids))
 
 
-def _firsts(remote: Remote, namespace: str, repeats: list[Message]) -> dict[str, Message]:
+def _originals_of(remote: Remote, namespace: str, repeats: list[Message]) -> dict[str, Message]:
     rows = Message.objects.filter(remote=remote, namespace=namespace, key__in=[message.key for message in repeats])
     firsts = {row.key: row for row in rows.using(DEFAULT_DB_ALIAS)}
     for message in repeats:

@@ -214,7 +214,7 @@ class RemoteConfig(Schema):
             yield "retry_cap", f"must be at least the first wait, {self.retry_base:g} s"
 
 
-# What a stored remote may have. Only settings may name code to run.
+# The settings that a stored remote may have. Only a declared remote may name a handler, since that runs code.
 CLEANERS = {name: cleaner for name, cleaner in cleaners(RemoteConfig).items() if name != "handler"}
 PLAIN_FIELDS = tuple(name for name in CLEANERS if name not in SECRET_FIELDS)
 

@@ -36,7 +36,7 @@ def mark_deleted(pk: int, *, actor: object, reason: str) -> None:
         remote = Remote.objects.select_for_update().exclude(source=Remote.Source.DELETED).filter(pk=pk).first()
         if remote is None:
             raise UnknownRemote("That remote has been deleted already.")
-        # First, so that troubles which only an active remote can have are not in the way.
+        # Switch it off first, so that problems which only an active remote can have do not prevent the deletion.
         remote.write(mode=Remote.Mode.OFF)
         if problem := obstacle(remote):
             raise InvalidRemote("remote", f"{remote.name!r} cannot be deleted: {problem}")

@@ -115,7 +115,7 @@ class Health:
         self._changes |= {"last_error": error, "held_until": max(until, self.now + timedelta(seconds=seconds))}
 
     def _note_error(self, error: str) -> None:
-        """While the remote is sent nothing, its error says why, whatever the requests that were in flight come to."""
+        """Set the remote's last error. During a Retry-After wait, keep the error that explains the wait."""
         if not (self.remote.is_waiting or "held_until" in self._changes):
             self._changes["last_error"] = error
 

@@ -76,7 +76,10 @@ def with_url(remote: Remote, error: type[OutboxError] = UnusableRemote) -> Remot
 
 
 def accepting(name: object) -> str:
-    """As SQL on its row, with its name to fill in: that `get_message_remote` finds it, and it is not off."""
+    """An SQL condition that matches the remote if it takes messages and is not off, or "" if it cannot match.
+
+    The condition has one parameter, which is the name.
+    """
     if not isinstance(name, str) or not is_storable(name):
         return ""
     if declared := options().remotes.get(name):
@@ -99,7 +102,7 @@ def lock(pk: int) -> Remote:
 def note_success(remote: Remote) -> None:
     """Record that a request other than a message has succeeded: the remote is not in an outage."""
     with write_transaction():
-        # Not waited for: whoever holds the lock is most likely hearing from the remote too.
+        # Skip a locked row. Whoever holds the lock is most likely recording a reply from the remote too.
         for locked in sql.take(Remote, "WHERE id = %s", [remote.pk]):
             locked.write(last_success_at=clock.now())
 
@@ -128,7 +131,7 @@ def copy_declared(*, take_over: bool = False) -> None:
     if not (declared := options().remotes):
         return
     rows = _declared_rows()
-    # New names first: one may take over a row whose old name has been given to another remote, which is then new too.
+    # This takes two passes. A rename can free a name that another declared remote has been renamed to.
     for name in [*declared, *declared]:
         if name not in rows and {row.fingerprint for row in rows.values()} & set(fingerprints(declared[name])):
             renaming.follow_settings(name)

@@ -16,7 +16,7 @@ from outbox.remotes.config import fingerprints
 
 
 def rename(remote: Remote, name: str, *, actor: object, reason: str) -> None:
-    """Rename a locked row. A row that settings have made under the new name gives way if it owes nothing."""
+    """Rename a locked row. An unused row that the settings have created under the new name is deleted."""
     config.check_name(name)
     if name in options().remotes and remote.source != Remote.Source.SETTINGS:
         # Its backlog would go to the declared URL, and `migrate` would delete its secrets.
@@ -24,7 +24,7 @@ def rename(remote: Remote, name: str, *, actor: object, reason: str) -> None:
     if name == remote.name:
         raise InvalidRemote("name", f"must differ from {name!r}, which it has now")
     if other := Remote.objects.select_for_update().filter(name=name).first():
-        if other.source != Remote.Source.SETTINGS or not _give_way(other, remote):
+        if other.source != Remote.Source.SETTINGS or not _clear_for_deletion(other, remote):
             raise InvalidRemote("name", f"{name!r} belongs to another remote, and two histories cannot be merged")
         if other.mode != Remote.Mode.ACTIVE:
             remote.write(mode=other.mode)
@@ -41,12 +41,12 @@ def rename(remote: Remote, name: str, *, actor: object, reason: str) -> None:
 def follow_settings(name: str) -> None:
     """If a name that is new in the settings is a declared remote under another name, rename that remote.
 
-    It is if the URL and the credentials are the same. The same URL alone may be another account of one service.
+    The URL and the credentials must both match. The same URL alone may be another account of one service.
     """
     declared = options().remotes
     same = fingerprints(declared[name])
     earlier = Remote.objects.filter(source=Remote.Source.SETTINGS, fingerprint__in=same)
-    # With more than one on either side, nothing says which became which.
+    # If several old or new names match, it is not known which was renamed to which.
     if not earlier.exists() or any(fingerprints(declared[other]) == same for other in declared.keys() - {name}):
         return
     with write_transaction():
@@ -55,7 +55,7 @@ def follow_settings(name: str) -> None:
             rename(rows[0], name, actor="settings", reason="The same URL and credentials have a new name.")
 
 
-def _give_way(other: Remote, remote: Remote) -> bool:
+def _clear_for_deletion(other: Remote, remote: Remote) -> bool:
     """Clear a remote of its polls, snapshots and attempts, so that it can be deleted. False if it has anything else."""
     relations = [each.field for each in Remote._meta.get_fields(include_hidden=True) if isinstance(each, ManyToOneRel)]
     for field in relations:

@@ -1,1 +1,1 @@
-"""Snapshots: whole and fresh, or not sent at all."""
+"""Snapshots: pushes of a complete, current state. A failed push is dropped, and is never retried."""

@@ -59,7 +59,7 @@ def snapshot_provider(remote: str, path: str, *, interval: float = 120) -> Calla
 
 
 def push_snapshot(remote: str | Remote, path: str, payload: object) -> bool:
-    """Send a snapshot now, and return whether it landed. One that does not is dropped."""
+    """Send a snapshot now, and return whether the remote accepted it. A failed push is not retried."""
     row = lookup.get_http_remote(remote)
     path, body = payloads.clean_path(path), payloads.freeze(payload)
 
@@ -78,7 +78,7 @@ def push_due(budget: Budget) -> Counts:
 
 
 def _rows(remote: Remote, paths: list[str]) -> Any:
-    """A path gets its row on first use."""
+    """The remote's rows for these paths. Missing rows are created."""
     rows = Snapshot.objects.filter(remote=remote, path__in=paths)
     new = set(paths) - set(rows.values_list("path", flat=True))
     Snapshot.objects.bulk_create([Snapshot(remote=remote, path=path) for path in sorted(new)], ignore_conflicts=True)
@@ -125,7 +125,7 @@ class Snapshots(Kind[Snapshot]):
                     body = payloads.freeze(providers[snapshot.remote.name, snapshot.path].build())
                 except Exception as error:
                     log.exception("snapshot.provider_failed", **_logged(snapshot))
-                    # An exception's text may quote the private state. That of our own errors never does.
+                    # An exception's text may quote private data, unless it is one of our own errors.
                     said = (
                         str(error) if isinstance(error, OutboxError) else f"The provider raised {type(error).__name__}"
                     )

@@ -1,1 +1,1 @@
-"""HTTP on `requests`: deadlines, auth, signing and the address guard. It knows nothing of Django."""
+"""The HTTP clients, on libcurl and `requests`, with deadlines, authentication, signing and the address guard."""

@@ -42,7 +42,7 @@ class Received:
 
     status: int | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
-    # One byte more than is wanted shows that it was too long.
+    # This is longer than the request's limit if the reply was too long.
     body: bytes = b""
     problem: str = ""
     cause: Cause | None = None
@@ -111,7 +111,7 @@ class BaseClient:
         return self.endpoint.redact(text)
 
     def _authorised(self, headers: Mapping[str, str], deadline: float) -> Iterator[Mapping[str, str]]:
-        """The headers of a request. With OAuth2, a second set follows in case a token that we had is refused."""
+        """Yield the request's headers. With OAuth2, yield them again with a new token if a cached one is refused."""
         if not self.endpoint.oauth2:
             yield headers
             return

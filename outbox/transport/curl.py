@@ -26,7 +26,7 @@ from outbox.transport.network_errors import NETWORK_ERRORS
 from outbox.transport.reply import Reply
 
 RESOLVED_FOR = 60
-# For each host and port: until when its addresses hold, by the monotonic clock, and those as libcurl takes them.
+# The DNS cache. For each host and port, it has the expiry by the monotonic clock and the entry for CURLOPT_RESOLVE.
 _resolved: dict[tuple[str, int | None], tuple[float, str]] = {}
 _ALWAYS: dict[int, Any] = {
     pycurl.PROTOCOLS: pycurl.PROTO_HTTP | pycurl.PROTO_HTTPS,
@@ -39,7 +39,7 @@ _ALWAYS: dict[int, Any] = {
     # The environment has been read already.
     pycurl.NOPROXY: "",
 }
-# libcurl would add these by itself. A header that has no value removes its own.
+# libcurl adds these headers by default. Giving a name with no value removes that header.
 _UNWANTED = ["Accept:", "Expect:", "Content-Type:"]
 _TLS_ERRORS = {
     pycurl.E_SSL_CONNECT_ERROR,
@@ -102,7 +102,7 @@ class CurlClient(BaseClient):
 
     @cached_property
     def _options(self) -> dict[int, Any]:
-        """Those that are the same for every request."""
+        """The libcurl options that are the same for every request."""
         options = _ALWAYS | {pycurl.PROXY: (proxy := self._proxy_url())}
         if proxy or self.endpoint.url.startswith("https"):
             is_folder = Path(bundle := ca_bundle()).is_dir()
@@ -247,7 +247,7 @@ class _Transfer:
                     headers.add(name, value.strip())
 
     def _translated(self, handle: multi.Handle | None, code: int, message: str = "") -> Exception:
-        """The exception that the other client would have met."""
+        """Convert a libcurl error to the exception that the `requests` client would raise."""
         number = handle.getinfo(pycurl.OS_ERRNO) if handle else 0
         if self.refusal and code in {pycurl.E_COULDNT_CONNECT, pycurl.E_ABORTED_BY_CALLBACK}:
             return self.refusal

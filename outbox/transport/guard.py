@@ -1,4 +1,4 @@
-"""Which addresses a URL typed in the admin may reach."""
+"""Which addresses a URL from the admin, a customer or a DID document may reach."""
 
 import socket
 from collections.abc import Iterable

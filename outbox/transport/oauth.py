@@ -15,7 +15,7 @@ from outbox.transport.reply import Reply
 # A token is renewed when this share of its life is left, or this many seconds if that is less.
 RENEW_SHARE = 0.2
 RENEW_BEFORE = 60
-# Seconds for which a failure to get a token is given to the requests that follow, in place of asking again.
+# Seconds for which a failure to get a token is cached, so that the following requests do not ask again.
 REMEMBER_FAILURE = 0.5
 
 # POSTs a form to an endpoint.
@@ -28,7 +28,7 @@ class NoToken(OSError):
 
 @dataclass
 class Tokens:
-    """Those of one set of credentials."""
+    """The cached access token of one set of credentials."""
 
     current: str = field(default="", repr=False)
     # By the wall clock, which also runs while the machine sleeps.

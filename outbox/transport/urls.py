@@ -11,7 +11,7 @@ MAX_LENGTH = 2000
 # Servers commonly take a request line of 8 KiB. Only what is stored must keep to MAX_LENGTH.
 MAX_SENT_LENGTH = 8000
 DEFAULT_PORTS = {"http": 80, "https": 443}
-# More than a run has requests in flight.
+# The size of the URL caches, which is more than a run has requests in flight.
 CACHED = 2048
 HIDDEN = "…"
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f\\\ud800-\udfff]")

@@ -10,7 +10,7 @@ from outbox.core.schema import Schema, number, setting
 class Options(Schema):
     partial = True
 
-    # For one tenant.
+    # The limit is for each tenant.
     max_endpoints: Annotated[int, number(int, 1, 10_000)] = 20
 
 

@@ -63,7 +63,7 @@ def draft(
 
 def _subscribers(event: Event) -> tuple[list[int], list[int]]:
     """The remotes of the endpoints that want an event: those that are active or paused, and those that are disabled."""
-    # Workers do not wait for this lock. A delete does, which would break the caller's commit, and so does a recovery.
+    # This lock does not block workers. It blocks a recovery, and a delete, which would make the caller's commit fail.
     keeping = " FOR KEY SHARE OF r" if connection.vendor == "postgresql" else ""
     rows = sql.run(
         f"""SELECT r.id, r.mode, e.events FROM outbox_webhooks_endpoint e JOIN outbox_remote r ON r.id = e.remote_id
@@ -77,7 +77,7 @@ def _subscribers(event: Event) -> tuple[list[int], list[int]]:
 
 
 def store(event: Event, message: Message, enabled: Sequence[int], disabled: Sequence[int] = ()) -> Event:
-    # The stream before the key, as in `emit`, so that two callers cannot deadlock.
+    # Lock the stream before inserting the key, as `emit` does, so that two callers cannot deadlock.
     storing.lock_stream([*enabled, *disabled], message.stream)
     values = {field.attname: getattr(event, field.attname) for field in Event._meta.concrete_fields[1:]}
     written = sql.run(

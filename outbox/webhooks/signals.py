@@ -1,4 +1,4 @@
-"""Sent after the commit, in the process that made the change. A receiver that raises breaks nothing."""
+"""Sent after the commit, in the process that made the change. An exception in a receiver is only logged."""
 
 from django.dispatch import Signal
 

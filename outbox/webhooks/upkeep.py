@@ -38,8 +38,8 @@ GONE = "HTTP 410"
 DISABLE_AFTER = timedelta(days=5)
 # It must also have failed this long after its first failure, or the five days may have been our own downtime.
 STILL_FAILING_AFTER = timedelta(days=2)
-# Many are failing at once if, within one of these times, the endpoints of so many tenants have begun to fail,
-# and they are this share of the tenants whose endpoints were tried.
+# The fault is probably ours if, within one of these windows, the endpoints of at least MANY_TENANTS tenants have
+# begun to fail, and those are at least MANY_SHARE of the tenants whose endpoints were tried.
 WINDOWS = (timedelta(minutes=15), timedelta(days=1))
 MANY_TENANTS = 5
 MANY_SHARE = 0.25
@@ -128,7 +128,7 @@ def _expire_secrets(endpoint: Endpoint) -> int:
     return 0
 
 
-def _hopeless() -> Any:
+def _failing_too_long() -> Any:
     later = OuterRef("failing_since") + STILL_FAILING_AFTER
     return (
         Endpoint.objects.failing()
@@ -138,7 +138,7 @@ def _hopeless() -> Any:
     )
 
 
-def _forgotten() -> Any:
+def _paused_too_long() -> Any:
     """Endpoints that have been paused for so long that their backlog would otherwise grow without end."""
     old = clock.now() - timedelta(days=options().retention_days)
     overdue = _owed().alias(since=Coalesce("owed_from", "created_at")).filter(since__lt=old)
@@ -147,7 +147,7 @@ def _forgotten() -> Any:
 
 
 def _due_to_disable() -> Iterable[tuple[Endpoint, Callable[[], Any], Endpoint.Reason]]:
-    for rows, reason in ((_hopeless, Endpoint.Reason.FAILING), (_forgotten, Endpoint.Reason.PAUSED)):
+    for rows, reason in ((_failing_too_long, Endpoint.Reason.FAILING), (_paused_too_long, Endpoint.Reason.PAUSED)):
         yield from ((endpoint, rows, reason) for endpoint in rows())
 
 
@@ -167,7 +167,7 @@ def _disable_gone(remote: int) -> bool:
     for endpoint in Endpoint.objects.filter(remote=remote).exclude(remote__mode=Remote.Mode.OFF):
         with suppress(InvalidEndpoint), locked(endpoint):
             refused = endpoint.deliveries.needing_attention().filter(last_error=GONE)
-            # If that time is still to come, the clock has been set back, and a new 410 would look like an old one.
+            # If `judged_from` is in the future, the clock has been set back, and a new 410 would look like an old one.
             if endpoint.judged_from <= clock.now():
                 refused = refused.filter(tried_at__gt=endpoint.judged_from)
             return refused.exists() and _disable(endpoint, Endpoint.Reason.GONE)

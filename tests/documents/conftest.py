@@ -17,7 +17,7 @@ def clock():
 
 @pytest.fixture
 def paris(transactional_db, settings, clock, monkeypatch):
-    monkeypatch.setattr(visits, "SENDING", 600)
+    monkeypatch.setattr(visits, "SEND_SECONDS", 600)
     settings.OUTBOX = getattr(settings, "OUTBOX", {}) | {"NODE": "berlin"}
     with peering("paris") as peer:
         declared = settings.OUTBOX

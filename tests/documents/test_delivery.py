@@ -430,7 +430,7 @@ def test_a_slow_visit_renews_its_lease_and_leaves_the_rest_to_the_next_visit(doc
     publish(document, 3)
     assert (deliver()["delivered"], leased) == (3, [True] * 3)
 
-    monkeypatch.setattr(visits, "SENDING", 0.5)
+    monkeypatch.setattr(visits, "SEND_SECONDS", 0.5)
     paris.gate = lambda update: threading.Event().wait(0.5) or api.Admit()
     paris.requests.clear()
     _, second = publish(document, 2)

@@ -29,7 +29,7 @@ ALL_ADMITTED = (200, {"answers": [ADMITTED[1]]})
 @pytest.fixture
 def them(paris, monkeypatch):
     # However loaded the machine, a parcel is answered whole.
-    monkeypatch.setattr(judging, "JUDGING", 600)
+    monkeypatch.setattr(judging, "GATE_SECONDS", 600)
     return Stranger(Client(enforce_csrf_checks=True), "paris", paris.secret)
 
 
@@ -263,7 +263,7 @@ def test_a_parcel_is_answered_as_far_as_it_can_be(them, monkeypatch):
     closing = them.chain(them.propose(), b"close", b"two")
     assert [them.send(*closing) for _ in range(2)] == [["admitted"]] * 2
     assert (refusal(them.send(closing[1])), Envelope.objects.count()) == ((409, "closed"), 2)
-    monkeypatch.setattr(judging, "JUDGING", 0)
+    monkeypatch.setattr(judging, "GATE_SECONDS", 0)
     slow = them.chain(them.propose(), b"one", b"two", b"three")
     assert (them.send(*slow), them.send(*slow[1:])) == (["admitted"], ["admitted"])
 

@@ -61,7 +61,7 @@ class Document(Owed):
 
     uid = models.UUIDField(_("id"), default=uuid.uuid4, unique=True, editable=False)
     title = models.CharField(_("title"), max_length=MAX_CHARACTERS)
-    # For the admin's search, since SQLite knows only ASCII's cases.
+    # The admin searches this, because SQLite ignores letter case only in ASCII.
     folded_title = models.CharField(max_length=MAX_CHARACTERS, editable=False)
     peer = models.ForeignKey(Remote, models.PROTECT, related_name="documents", db_index=False, verbose_name=_("peer"))
     # Our NODE when it began. The peer knows it by that name, so it keeps it when the setting changes.
@@ -136,15 +136,15 @@ class Document(Owed):
 
 class EnvelopeQuerySet(models.QuerySet["Envelope"]):
     def owed(self) -> Self:
-        """Ours that have no answer, and the peer's whose late answer it has yet to hear."""
+        """Our unanswered envelopes, and the peer's envelopes whose late answer we have not delivered."""
         return self.filter(DUE)
 
     def pending(self) -> Self:
-        """Ours that have no answer, on a document that is active."""
+        """Our unanswered envelopes in active documents."""
         return self.filter(DUE, direction="out", document__state="active")
 
     def undecided(self) -> Self:
-        """The peer's that the gate has answered with Later()."""
+        """The peer's envelopes that the gate has answered with Later()."""
         return self.filter(state="undecided")
 
     def needing_attention(self) -> Self:
@@ -199,7 +199,7 @@ class Envelope(models.Model):
     last_error = models.TextField(_("last error"), blank=True)
 
     update = models.BinaryField(_("update"))
-    # Its sender's id for it, which stays when healing gives it another position and hash. An old peer sends none.
+    # The sender's id, which does not change when healing moves the envelope. A peer on version 0.1 sends none.
     uid = models.CharField(max_length=32, blank=True)
     # The peer's proof that it wrote this or, for one of ours, that it gave this answer.
     proof = models.TextField(blank=True)

@@ -32,7 +32,7 @@ class Presence(models.Model):
     error = models.TextField(blank=True)
     # Its last request to us, to within a few seconds.
     heard_at = models.DateTimeField(null=True)
-    # When a request from it last ended a wait, or is next to.
+    # When a request from the peer last ended our backoffs. A future time means that it has scheduled that.
     woken_at = models.DateTimeField(null=True)
 
     class Meta:

@@ -23,7 +23,7 @@ from outbox.options import MAX_DAYS
 
 
 class Command(Subcommands):
-    help = "See and steer what is owed to remotes."
+    help = "Show and manage what is owed to remotes."
 
     def prepare(self, **options: Any) -> None:
         # A probe runs every few seconds, so it does without the system checks and the migration graph.

@@ -27,7 +27,7 @@ from outbox.webhooks.errors import InvalidEndpoint
 from outbox.webhooks.models import Endpoint, Tenant
 from outbox.webhooks.portal import links, wording
 
-# For one tenant, whichever links and processes they come through.
+# The limit is for each tenant, across all links and processes.
 ACTIONS_PER_MINUTE = 30
 _HEADERS = {"Referrer-Policy": "no-referrer", "X-Frame-Options": "SAMEORIGIN", "X-Robots-Tag": "noindex"}
 
