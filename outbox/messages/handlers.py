@@ -11,11 +11,12 @@ import math
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from outbox.core import db
 from outbox.core.connections import borrow
 from outbox.core.schema import DAY
+from outbox.core.spelling import dotted_name
 from outbox.core.text import storable
 from outbox.engine.results import Decision, Failure, Result, result_of
 from outbox.errors import InvalidArgument, InvalidRemote
@@ -69,16 +70,12 @@ def reply_handler(remote: str) -> Callable[[ReplyHandler], ReplyHandler]:
         if inspect.iscoroutinefunction(handler):
             raise InvalidArgument("A reply handler must not be async, because it runs in a transaction.")
         # A module that is imported twice registers an equal function twice.
-        if _name(first := reply_handlers.get(remote, handler)) != _name(handler):
-            raise InvalidArgument(f"The remote {remote!r} already has a reply handler, {_name(first)}.")
+        if dotted_name(first := reply_handlers.get(remote, handler)) != dotted_name(handler):
+            raise InvalidArgument(f"The remote {remote!r} already has a reply handler, {dotted_name(first)}.")
         reply_handlers[remote] = handler
         return handler
 
     return register
-
-
-def _name(function: Any) -> str:
-    return f"{function.__module__}.{getattr(function, '__qualname__', type(function).__name__)}"
 
 
 def reads_replies(message: Message) -> bool:

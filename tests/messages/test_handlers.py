@@ -281,3 +281,14 @@ def test_mistakes_in_registering_and_deciding_are_refused():
             mistake()
     with pytest.raises(api.InvalidArgument, match="delay"):
         api.Retry("Later", delay=float("nan"))
+
+
+def test_a_second_reply_handler_is_refused_even_if_both_are_partials(crm):
+    def judge(decision, message, reply):
+        return decision
+
+    api.reply_handler("crm")(partial(judge, api.Park("The first")))
+    with pytest.raises(api.InvalidArgument, match="already has a reply handler"):
+        api.reply_handler("crm")(partial(judge, api.Delivered()))
+    message = emit()
+    assert (api.flush(), fresh(message).last_error) == ({"parked": 1}, "The first")
