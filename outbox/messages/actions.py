@@ -31,7 +31,7 @@ def retry(messages: Messages, *, actor: object, reason: str = "") -> int:
     """
 
     def change(remote: Remote, rows: list[Message]) -> None:
-        due_at = _soonest(remote, clock.now())
+        due_at = _earliest_due(remote, clock.now())
 
         def due(row: Message) -> Changes:
             attempts = {"attempts": 0} if row.state == Message.State.PARKED else {}
@@ -52,7 +52,7 @@ def reschedule(messages: Messages, not_before: datetime, *, actor: object, reaso
 
     def change(remote: Remote, rows: list[Message]) -> None:
         now = clock.now()
-        soonest, start = _soonest(remote, now), max(now, not_before)
+        soonest, start = _earliest_due(remote, now), max(now, not_before)
 
         def moved(row: Message) -> Changes:
             attempts = {"attempts": 0} if row.state == Message.State.PARKED else {}
@@ -79,13 +79,13 @@ def check_reschedule(messages: Messages, not_before: datetime) -> datetime:
 def discard(messages: Messages, *, actor: object, reason: str) -> int:
     """Give owed messages up for good, which frees their streams. Returns how many.
 
-    Those of Waybill's other apps, such as verdicts, are left: their rows depend on the remote hearing them.
+    Messages of Waybill's other apps, such as verdicts, are skipped, because those apps depend on their delivery.
     """
     return _discard(messages, MessageQuerySet.discardable, actor, reason)
 
 
 def discard_parked(messages: Messages, *, actor: object, reason: str) -> int:
-    """For one of Waybill's other apps to give its own messages up."""
+    """Discard parked messages in any namespace. Waybill's other apps call this for their own messages."""
     return _discard(messages, MessageQuerySet.needing_attention, actor, reason)
 
 
@@ -103,15 +103,15 @@ def _discard(messages: Messages, eligible: Eligible, actor: object, reason: str)
 
 
 def replay(messages: Messages, *, actor: object, reason: str = "") -> int:
-    """Owe delivered or expired messages once more, with the same bytes and the same id. Returns how many.
+    """Queue delivered or expired messages again, with the same bytes and the same id. Returns how many.
 
-    Each takes its old place in its stream, and no longer expires. One whose payload retention has removed is left.
+    Each takes its old place in its stream, and no longer expires. A message with no payload left is skipped.
     """
     return _replay(messages, MessageQuerySet.replayable, actor, reason)
 
 
 def resend(messages: Messages, *, actor: object, reason: str = "") -> int:
-    """Like `replay`, for messages that are not pending, whatever has become of them."""
+    """Like `replay`, but for parked and discarded messages too."""
 
     def eligible(rows: MessageQuerySet) -> MessageQuerySet:
         return rows.filter(namespace="", body__isnull=False).exclude(state=Message.State.PENDING)
@@ -126,7 +126,7 @@ def _replay(messages: Messages, eligible: Eligible, actor: object, reason: str) 
         Message.objects.filter(pk__in=heads_of(rows).values(), line=Message.Queue.READY).update(
             line=Message.Queue.TIMED
         )
-        due_at = _soonest(remote, now)
+        due_at = _earliest_due(remote, now)
         reset = _PENDING | {"attempts": 0, "tried_at": None, "finished_at": None, "owed_from": now, "expires_at": None}
         Message.objects.write((row, reset | {"due_at": due_at(row)}) for row in rows)
         hurry(remote)
@@ -134,7 +134,7 @@ def _replay(messages: Messages, eligible: Eligible, actor: object, reason: str) 
     return _act(messages, eligible, change, "replayed", actor, reason)
 
 
-def _soonest(remote: Remote, now: datetime) -> Callable[[Message], datetime | None]:
+def _earliest_due(remote: Remote, now: datetime) -> Callable[[Message], datetime | None]:
     """When a message may go: now, unless a later one of its stream is in flight, as can be after a replay."""
     in_flight = {each.stream: each for each in remote.messages.in_flight().only("stream", "due_at") if each.stream}
 
@@ -159,7 +159,7 @@ def send_test(remote: str | Remote, path: str = "/", *, actor: object, reason: s
 
 
 def heads_of(messages: Iterable[Message]) -> dict[int, int]:
-    """For each of these messages whose stream has any that is owed: the first of those."""
+    """Map each message's id to that of the first owed message in its stream, if there is one."""
     if not (pks := [message.pk for message in messages if message.stream is not None]):
         return {}
     found = sql.run(f"SELECT m.id, {queue.ITS_HEAD} FROM outbox_message m WHERE m.id IN {sql.marks(len(pks))}", pks)
@@ -167,7 +167,7 @@ def heads_of(messages: Iterable[Message]) -> dict[int, int]:
 
 
 def send_again(message: Message, body: bytes) -> None:
-    """Owe a message that has no stream once more, whatever has become of it. Retention may have taken its body."""
+    """Queue a message that has no stream again, in any state. `body` is given since retention may have removed it."""
     with write_transaction():
         remote = lookup.lock(message.remote_id)
         row = Message.objects.filter(pk=message.pk).not_in_flight()

@@ -9,7 +9,7 @@ from django.utils.translation import gettext_lazy as _
 
 
 class BulkAction(models.Model):
-    """What was confirmed, and what has come of it so far."""
+    """A confirmed action on many rows, and its progress."""
 
     class State(models.TextChoices):
         RUNNING = "running", _("Not finished")
@@ -19,7 +19,7 @@ class BulkAction(models.Model):
 
     name = models.CharField(_("action"), max_length=255)
     subject_type = models.CharField(max_length=100)
-    # The field that has the subject of a row's audit entries.
+    # The field whose value is the subject of a row's audit entries.
     audited = models.CharField(max_length=100, default="pk")
     # The dotted path of the function that changes one batch, and its keyword arguments.
     function = models.CharField(max_length=255)
@@ -29,7 +29,7 @@ class BulkAction(models.Model):
 
     actor = models.CharField(_("who"), max_length=255)
     actor_id = models.CharField(max_length=255, db_index=True)
-    # The user must keep these until the end.
+    # The action stops if the user loses this permission, or staff status.
     permission = models.CharField(max_length=255, blank=True)
     is_staff = models.BooleanField(default=False)
     language = models.CharField(max_length=35, blank=True)
@@ -46,7 +46,7 @@ class BulkAction(models.Model):
     changed = models.PositiveIntegerField(default=0)
     # For each reason why rows were left alone: their number, and the names of the first few.
     left = models.JSONField(default=dict)
-    # The state of its `audit_together`.
+    # The `first_entries` of `audit_together`, kept from one batch to the next.
     first_entries = models.JSONField(default=dict)
 
     class Meta:

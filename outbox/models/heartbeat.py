@@ -1,4 +1,4 @@
-"""The signs of life of each job and each cluster."""
+"""The heartbeats of jobs and clusters."""
 
 import os
 import socket

@@ -31,7 +31,7 @@ E = TypeVar("E", bound="Entry")
 # An attempt's row, outcome and reply. The reply is None if no request is known to have been made.
 Logged = tuple[models.Model, Outcome, Reply | None]
 FAILED = ~models.Q(outcome="done")
-# Audit entries that stand in the list, and those that another stands for.
+# The audit entries that the admin lists, and the entries that are grouped under one of those.
 FIRST, PART = models.Q(part_of=0), models.Q(part_of__gt=0)
 # The first line of a logged reply that staff may read and the customer may not.
 PRIVATE_REPLY = "[Hidden from the customer, because it may have come from a private address]\n"
@@ -160,7 +160,7 @@ class AuditEntry(Entry, AppendOnly):
     subject_label = models.CharField(_("subject"), max_length=255)
     reason = models.TextField(_("why"), blank=True)
     detail = models.JSONField(_("detail"), default=dict, encoder=DjangoJSONEncoder)
-    # The key of the first entry of an action on many rows, which stands for the rest in the list. 0 for a first entry.
+    # The key of the first entry of an action on many rows, under which this one is listed. It is 0 in a first entry.
     part_of = models.BigIntegerField(default=0, db_default=0, editable=False)
 
     objects: ClassVar[AuditQuerySet] = AuditQuerySet.as_manager()  # type: ignore[assignment]

@@ -42,7 +42,7 @@ class Remote(models.Model):
         API = "api", _("Command or code")
         ADMIN = "admin", _("Admin")
         CUSTOMER = "customer", _("Customer's endpoint")
-        # All that is left of a deleted remote that the ledger, or other lasting rows, point at.
+        # The row of a deleted remote stays while the ledger or other permanent records refer to it.
         DELETED = "deleted", _("Deleted")
 
     name = models.CharField(_("name"), max_length=MAX_NAME_LENGTH, unique=True)

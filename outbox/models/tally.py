@@ -12,7 +12,7 @@ from outbox.core import sql
 from outbox.models.remote import Remote
 
 OUTCOMES = ("done", "retry", "wait", "refused")
-# In milliseconds. A request is counted under the first that it does not exceed, or under `slower`.
+# The histogram's bounds, in milliseconds. A request counts under the first that it does not exceed, or under `slower`.
 BOUNDS = (10, 50, 100, 250, 500, 1000, 2500, 10_000)
 BUCKETS = (*(f"within_{bound}" for bound in BOUNDS), "slower")
 COLUMNS = (*OUTCOMES, "total_ms", *BUCKETS)

@@ -42,14 +42,14 @@ from outbox.remotes.lookup import (
 from outbox.transport import guard, signing, urls
 from outbox.transport.client import client_for
 
-# What must not follow a remote to another origin. A signature reveals nothing of its secret.
+# These are cleared when a guarded URL changes its origin. Signing secrets stay, since signatures do not reveal them.
 CREDENTIALS = ("username", "token", "password", *HTTP_FIELDS)
-# The least that Standard Webhooks allows.
+# The shortest secret that Standard Webhooks allows.
 MIN_SECRET_BYTES = 24
-# Each lengthens every request.
+# Each secret adds a signature to every request.
 MAX_SIGNING_SECRETS = 5
-# What a healthy server that takes only POSTs may say to a GET.
-_ALIVE = {400, 404, 405, 406, 415, 422, 501}
+# The statuses with which a healthy server that takes only POSTs may answer a GET.
+_POST_ONLY_STATUSES = {400, 404, 405, 406, 415, 422, 501}
 
 
 def set_mode(remote: str | Remote, mode: str, *, actor: object, reason: str = "") -> bool:
@@ -146,7 +146,7 @@ def plan_changes(remote: Remote, given: dict[str, Any], *, guarded: bool) -> dic
     try:
         secrets = vault.unseal(remote.sealed_secrets)
     except UnusableRemote:
-        # They stay as they are, in case the old key turns up, unless they are replaced or dropped.
+        # Unreadable secrets are kept unless they are replaced or cleared, because the old key may be restored.
         secrets = None
     config = parse(columns_of(remote.config) | (secrets or {}) | given)
     changes |= differing(remote, {name: getattr(config, name) for name in PLAIN_FIELDS if name != "url"})
@@ -241,7 +241,7 @@ def _sign_with(remote: Remote, secrets: list[str], action: str, actor: object, r
 
 @dataclass(frozen=True, kw_only=True)
 class RemoteCheck:
-    """What came of testing a remote."""
+    """The result of testing a remote."""
 
     ok: bool
     # None where no reply came.
@@ -256,7 +256,7 @@ remote_tests: list[Callable[[Remote], RemoteCheck | None]] = []
 
 def check_remote(remote: str | Remote, *, actor: object) -> RemoteCheck:
     """Test the remote with its credentials, here and now. It sends none of its work, whatever its mode."""
-    # Refused before the request, which could not be taken back.
+    # Validate the actor first, because the request cannot be undone.
     name_of(actor)
     row = get_remote(remote)
     if row.config.handler:
@@ -271,7 +271,7 @@ def check_remote(remote: str | Remote, *, actor: object) -> RemoteCheck:
 
 def _check_by_get(row: Remote) -> RemoteCheck:
     reply = client_for(row.get_endpoint()).request("GET", "", limit=0)
-    ok = reply.ok or reply.status in _ALIVE
+    ok = reply.ok or reply.status in _POST_ONLY_STATUSES
     if reply.status is None:
         text = _("The remote %(name)s did not answer: %(error)s.")
     elif reply.status in {401, 403, 407}:
@@ -299,7 +299,7 @@ def _check_handler(remote: Remote, actor: object) -> RemoteCheck:
 
 
 def _check_reach(url: str, field: str, allowing: str = "allowed_networks") -> None:
-    """Refuse at once what could never be reached. A host name is checked when it is dialled."""
+    """Refuse a URL that the guard would always block. A host name is checked later, on each connection."""
     if not urls.is_http(url):
         raise InvalidRemote(field, "must start with https:// or http://")
     address = guard.literal_address(urls.origin(url)[1] or "")

@@ -1,4 +1,4 @@
-"""What is done to endpoints. The API, the portal, the command and the admin all call these functions.
+"""Actions on endpoints. The API, the portal, the command and the admin all call these functions.
 
 The audit log has each change under the endpoint's remote.
 """
@@ -78,7 +78,7 @@ def _clean_description(text: object) -> str:
     return " ".join(text.split())
 
 
-def _fresh_start() -> dict[str, Any]:
+def _failures_reset() -> dict[str, Any]:
     return {"judged_from": clock.now(), "failing_since": None, "alarming_since": None}
 
 
@@ -126,8 +126,8 @@ def change_endpoint(
         if url is not None:
             saved = remotes.save_remote(remote.name, url=url, guarded=True, actor=actor)
             if (saved.url, saved.sealed_url) != (remote.url, remote.sealed_url):
-                write(endpoint, **_fresh_start())
-                # Its backoffs, which may be hours long, were earned by the old URL.
+                write(endpoint, **_failures_reset())
+                # The backoffs, which may be hours long, were caused by the old URL.
                 messages.retry(endpoint.deliveries.owed().exclude(last_error=""), actor=actor, reason="A new URL")
 
 
@@ -136,7 +136,7 @@ def pause_endpoint(endpoint: Endpoint, *, actor: object, reason: str = "") -> bo
     with locked(endpoint) as remote:
         if remote.mode != Remote.Mode.ACTIVE:
             return False
-        write(endpoint, **_fresh_start())
+        write(endpoint, **_failures_reset())
         return remotes.set_mode(remote, Remote.Mode.PAUSED, actor=actor, reason=reason)
 
 
@@ -152,7 +152,7 @@ def enable_endpoint(
         _check_time(recover_since)
         with locked(endpoint, after_publishers=True) as remote:
             if remote.mode == Remote.Mode.OFF:
-                write(endpoint, **_fresh_start())
+                write(endpoint, **_failures_reset())
                 remotes.set_mode(remote, Remote.Mode.PAUSED, actor=actor, reason="To recover what it missed")
         count = recover(endpoint, recover_since, actor=actor, reason=reason)
     with locked(endpoint, after_publishers=recover_since is not None) as remote:
@@ -160,7 +160,7 @@ def enable_endpoint(
             # A request that was still in flight may have been refused since, and even have disabled it again.
             count += messages.resend(missed(endpoint).filter(created_at__gte=recover_since), actor=actor, reason=reason)
         if remotes.set_mode(remote, Remote.Mode.ACTIVE, actor=actor, reason=reason):
-            write(endpoint, **_fresh_start(), disabled_at=None, disabled_reason="")
+            write(endpoint, **_failures_reset(), disabled_at=None, disabled_reason="")
     return count
 
 
@@ -171,12 +171,12 @@ def undelivered(endpoint: Endpoint) -> Q:
 
 
 def missed(endpoint: Endpoint) -> Any:
-    """What can be recovered: those whose payloads retention has not removed."""
+    """The undelivered messages that can be recovered, because retention has not removed their payloads."""
     return Message.objects.filter(undelivered(endpoint), body__isnull=False)
 
 
 def recover(endpoint: Endpoint, since: datetime, *, actor: object, reason: str = "") -> int:
-    """Owe again each event from this time on that the endpoint has missed. Returns how many."""
+    """Queue again each event that the endpoint has missed since this time. Returns how many."""
     _check_time(since)
     with locked(endpoint) as remote:
         _refuse_disabled(remote)
