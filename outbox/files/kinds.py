@@ -150,7 +150,8 @@ class Files(Kind[PendingOp]):
     def apply(self, turn: Turn, tries: Sequence[Try[PendingOp]]) -> None:
         leased = [each.row for each in tries if each.is_leased]
         locked = locks.available(op.node_id for op in leased)
-        folders = {None, *locks.shared(op.target_folder_id for op in leased)}
+        folders = {None, *(node.parent_id for node in locked.values())}
+        folders |= locks.shared({op.target_folder_id for op in leased} - folders)
         # These are most of all results. They are recorded first and together, while `locked` is still current.
         plain = {
             each.row.pk: (copy_of_row(each.row), locked[each.row.node_id], each.result.data)

@@ -93,7 +93,7 @@ def _write(nodes: Iterable[Node], observed: Mapping[int, Sequence[_Observation]]
 
 def _current(nodes: Iterable[Node], observed: Mapping[int, Sequence[_Observation]]) -> list[tuple[Node, Changes]]:
     """The changes that still hold for each node. None do once it has been removed, or has new bytes."""
-    uploads, found = PendingOp.objects.owed().exclude(blob=""), []
+    uploads, found = PendingOp.objects.owed().exclude(blob=""), list[tuple[Node, Changes]]()
     staged = {pk for some in bulk.chunks(list(observed)) for (pk,) in uploads.filter(node__in=some).values_list("node")}
     for node in nodes:
         if node.pk in observed and node.pk not in staged and not node.removed_at:

@@ -38,8 +38,8 @@ def _next(remote_id: int, seen: list[int]) -> list[int]:
 
 
 def _confirm(pk: int) -> bool:
-    locks.require([pk])
-    folder = locks.nodes([pk])[pk]
+    if not (folder := locks.available([pk]).get(pk)):
+        raise Busy
     local = None if folder.removed_at else _other(folder, parent_id=folder.parent_id, name=folder.name, removed_at=None)
     heir = local if folder.parent_id is None else None
     if folder.remote_parent_id:
