@@ -2,11 +2,13 @@ from typing import Any
 
 from django.apps import apps
 from django.db import DEFAULT_DB_ALIAS, connections
+from django.db.backends.signals import connection_created
 from django.db.migrations.executor import MigrationExecutor
 from django.db.models.signals import post_migrate
 from django.utils.translation import gettext_lazy as _
 
 from outbox import loading
+from outbox.core.db import close_failed_begins
 
 
 class OutboxConfig(loading.App):
@@ -28,6 +30,7 @@ class OutboxConfig(loading.App):
         take_over_qcluster()
         hide_from_error_reports()
         receivers.connect()
+        connection_created.connect(close_failed_begins)
         post_migrate.connect(_sync_after_migrate, sender=self)
 
 

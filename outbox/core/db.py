@@ -44,6 +44,26 @@ def write_transaction() -> Iterator[None]:
         connection.transaction_mode = usual
 
 
+def close_failed_begins(connection: Any, **kwargs: Any) -> None:
+    """A receiver of `connection_created`. Django leaves the cursor of a BEGIN that fails to the garbage collector.
+
+    With Python 3.11's sqlite3, the thread that collects it waits for as long as that connection is waiting for the
+    write lock again. If it holds that lock itself, every writer stands still for minutes.
+    """
+    if connection.vendor == "sqlite" and _close_failed_begin not in connection.execute_wrappers:
+        # At the start, because the block of an `execute_wrapper` removes the last.
+        connection.execute_wrappers.insert(0, _close_failed_begin)
+
+
+def _close_failed_begin(execute: Callable[..., Any], statement: str, params: Any, many: bool, context: Any) -> Any:
+    try:
+        return execute(statement, params, many, context)
+    except OperationalError:
+        if statement.startswith("BEGIN"):
+            context["cursor"].close()
+        raise
+
+
 def reconnect() -> None:
     """Drop a connection that has broken, so that the next query opens a new one."""
     connection = transaction.get_connection()

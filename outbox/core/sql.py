@@ -76,7 +76,8 @@ def _time_loader(zone: tzinfo | None) -> Any:
 
     class TimeLoader(Loader):
         def load(self, data: Any) -> datetime:
-            return datetime.fromisoformat(str(data, "ascii")).replace(tzinfo=zone)
+            value = datetime.fromisoformat(str(data, "ascii"))
+            return value.astimezone(zone) if zone else value.replace(tzinfo=None)
 
     return TimeLoader
 

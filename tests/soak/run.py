@@ -5,6 +5,7 @@ import math
 import random
 import re
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -110,6 +111,8 @@ class Soak:
             hung = Violation("cluster hung", f"{each.path.name} started no run for {RECOVERY} s")
             if each.silent_for() > RECOVERY and hung not in self.violations:
                 self.violations.append(hung)
+                # The application may be holding a lock. It writes the stacks of its threads to its log.
+                each.application.process.send_signal(signal.SIGUSR1)
         if (now := time.monotonic()) > self.told_at + PROGRESS_EVERY:
             self.told_at, seconds, kills = now, now - self.started, self.chaos.kills
             left = f"about {seconds * (self.kills / kills - 1):.0f} s to go" if 0 < kills < self.kills else "finishing"

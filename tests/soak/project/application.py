@@ -1,7 +1,9 @@
 """The application's process: callers who ask for work, the peer's endpoints, and two pages for the soak."""
 
+import faulthandler
 import logging
 import random
+import signal
 import threading
 import time
 from pathlib import Path
@@ -27,6 +29,7 @@ asking = set()
 
 
 def main(*, migrate):
+    faulthandler.register(signal.SIGUSR1)
     if migrate:
         call_command("migrate", verbosity=0)
         journal.create()
