@@ -178,10 +178,11 @@ class _Dispatcher:
             for lane in dict.fromkeys([*due, *begun]):
                 if lane.is_waiting:
                     continue
-                if lane.key in given or lane.finished or lane.ahead:
+                places = given[lane.key][1] if lane.key in given else 0
+                if places > lane.running or lane.finished or lane.ahead:
                     is_shared = lane.stuck_since is None and self.work.shares_turns(lane.key)
                     group = (lane.key[0], lane.standing) if is_shared else lane
-                    groups[group].append((lane, given[lane.key][1] if lane.key in given else 0))
+                    groups[group].append((lane, places))
                 else:
                     self.rest(lane, None)
         for members in groups.values():

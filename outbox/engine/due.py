@@ -15,6 +15,8 @@ from outbox.remotes.health import Breaker, breakers_of
 
 # A remote that has succeeded within this time is taken to be healthy, so that it stays so from one run to the next.
 RECENT = timedelta(seconds=5)
+# A remote that has succeeded this lately does not join the failing ones until its breaker opens.
+LATELY = timedelta(minutes=1)
 _STATE = "SELECT id, name, url, mode, source, held_until, last_success_at, breakers FROM outbox_remote"
 
 # When each remote's next row is due, if it has one, by the remote's primary key.
@@ -30,7 +32,9 @@ def due_lanes(kinds: Sequence[Kind[Any]], only: DueTimes | None = None) -> list[
     found, hints = _find(kinds, only)
     # Nothing is known of these, and any of them may hang. So that many that hang cannot keep one that works waiting,
     # the newest work goes first, servers take turns, and so do the remotes that have ever succeeded and the others.
-    unknown = sorted((each for each in found if each.standing is Standing.UNKNOWN), key=lambda each: each.at)[::-1]
+    # The oldest work alternates with the newest, or steady new work would keep it waiting for ever.
+    unknown = sorted((each for each in found if each.standing is Standing.UNKNOWN), key=lambda each: each.at)
+    unknown = [each for pair in zip(reversed(unknown), unknown, strict=True) for each in pair][: len(unknown)]
     unknown = _taking_turns(unknown, lambda each: hints[each.key[1]][0])
     unknown = _taking_turns(unknown, lambda each: hints[each.key[1]][1])
     return unknown + sorted((each for each in found if each.standing is not Standing.UNKNOWN), key=lambda each: each.at)
@@ -64,7 +68,7 @@ def _find(kinds: Sequence[Kind[Any]], only: DueTimes | None) -> tuple[list[Due],
         for kind in kinds:
             at, breaker = times[kind].get(pk), breakers.get(kind.name)
             standing = Standing.HEALTHY if succeeded and succeeded > recently else Standing.UNKNOWN
-            if breaker and breaker.failures:
+            if breaker and breaker.failures and (breaker.is_open or not succeeded or succeeded < recently - LATELY):
                 standing = Standing.FAILING
             if breaker and breaker.probe_at:
                 at = min(at, breaker.probe_at) if at and lets_others_through(kind, breaker) else breaker.probe_at

@@ -13,8 +13,9 @@ from outbox.engine.listener import Listener
 LOOK_EVERY = 0.2
 # The same while nothing is in flight, and commits are known to be announced.
 IDLE_LOOK_EVERY = 1.0
-# Looking for work takes longer the more lanes have some, so each lane adds this many seconds between two looks.
-LOOK_GAP = 0.0005
+# A full look takes longer the more remotes have work. The next waits so many times as long, up to so many seconds.
+GAP_FACTOR = 12
+LONGEST_GAP = 2.5
 
 
 class Source(Protocol):
@@ -56,7 +57,11 @@ class Finder:
             # The new work starts before the full look, which finds what else the commit may have changed.
             self.look_at = min(max(self._may_look_at, min(look_at, now + 0.02)), self.look_at)
             return
+        if now < self._may_look_at:
+            self.look_at = self._may_look_at
+            return
         lanes = self._source.due_lanes()
+        self._may_look_at = time.monotonic() + min(GAP_FACTOR * (time.monotonic() - now), LONGEST_GAP)
         if is_idle and self._listener and self._listener.is_proven:
             self.look_at = now + IDLE_LOOK_EVERY
         self._full_look_at = self.look_at
@@ -64,7 +69,6 @@ class Finder:
 
     def _note_all(self, lanes: Sequence[Due]) -> None:
         now, moment = time.monotonic(), clock.now()
-        self._may_look_at = now + LOOK_GAP * len(lanes)
         self.standings = {key: standing for key, _, standing in lanes}
         # Their order has been worked out afresh. The others keep their places in their queues.
         self._places.forget(Standing.UNKNOWN)

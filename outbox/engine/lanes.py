@@ -102,7 +102,8 @@ class Lane:
     has_failed: bool = False
     seconds: float = math.inf
     heard_at: float = field(default_factory=time.monotonic)
-    # How many requests have ended since it began.
+    # When it began, and how many requests have ended since.
+    began_at: float = field(default_factory=time.monotonic)
     ended: int = 0
     turn_at: float = math.inf
     # Since when its turns have met a lock or no database, and whether one is waiting on another thread.
@@ -125,7 +126,7 @@ class Lane:
     def is_starting(self, now: float) -> bool:
         """Whether it is in its first slice, or may be about to be."""
         if self.ended:
-            return self.is_in_slice and self.is_busy and now < self.heard_at + SILENCE
+            return self.is_in_slice and self.is_busy and now < self.began_at + SILENCE
         return self.running > 0 and now < self.heard_at + FIRST_ANSWER
 
     def needed_places(self, share: int) -> int:

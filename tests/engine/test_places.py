@@ -1,5 +1,7 @@
 """Which lanes may claim, and how much, when more of them have work than can be served at once."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from outbox.engine import lanes
@@ -49,3 +51,19 @@ def test_no_more_lanes_begin_while_many_are_starting(crowded):
     for lane in starting:
         lane.heard_at -= 1001
     assert len(crowded.share_out(starting, [])) == MAX_STARTING
+
+
+def test_lanes_that_take_long_over_their_first_slices_keep_no_other_from_beginning(crowded):
+    slow = [answered(1, 0.2, number) for number in range(MAX_STARTING)]
+    assert crowded.share_out(slow, []) == {}
+    for lane in slow:
+        lane.began_at -= 1001
+    assert len(crowded.share_out(slow, [])) == MAX_STARTING
+
+
+def test_failures_pause_the_unhealthy_lanes_only_while_healthy_ones_are_busy(monkeypatch):
+    monkeypatch.setattr(lanes, "time", Mock(monotonic=lambda: 5.0))
+    places, healthy = Places(), answered(SLICE, 0.001)
+    places.queue(("dead", 0), Standing.FAILING)
+    places.note_failures(1)
+    assert (places.share_out([healthy], []), list(places.share_out([], []))) == ({}, [("dead", 0)])

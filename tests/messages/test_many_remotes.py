@@ -1,4 +1,5 @@
 import socket
+import threading
 
 import pytest
 from django.db import connection
@@ -6,11 +7,12 @@ from django.test.utils import CaptureQueriesContext
 
 from outbox import api
 from outbox.core.budget import Budget
-from outbox.engine.due import next_due
+from outbox.engine.due import due_lanes, next_due
 from outbox.messages.kinds import Messages, drain
 from outbox.models import Attempt, Message, Remote, Tally
 from outbox.testing import Receiver
-from tests.support.helpers import Gate, emit, emit_numbers, in_background, sqlite_steps
+from tests.support.helpers import Gate, emit, emit_numbers, fresh, in_background, sqlite_steps
+from tests.support.processes import until
 
 
 def add_remotes(count, url, *, owed=1, prefix="r", **columns):
@@ -111,3 +113,53 @@ def test_healthy_remotes_that_begin_to_hang_leave_room_for_another(crm, receiver
         emit_numbers(60)
         assert len(crm.wait_for(60)) == 60
         budget.end()
+
+
+def test_one_failure_does_not_put_a_working_remote_behind_those_that_hang(crm, receiver, few_places):
+    receiver.default = gate = Gate()
+    add_remotes(50, receiver.url, timeout=100, breakers={"messages": {"failures": 1}})
+    crm.script(200, 503)
+    budget = Budget(100)
+    with in_background(lambda: drain(budget)), gate:
+        receiver.wait_for(4)
+        first = emit(0)
+        until(lambda: fresh(first).state == "delivered")
+        second = emit(1)
+        until(lambda: fresh(second).state == "delivered")
+        assert len(receiver.requests) == 4
+        budget.end()
+
+
+def test_the_oldest_work_takes_turns_with_the_newest(crm, clock):
+    for prefix in "abcde":
+        add_remotes(1, crm.url, prefix=prefix)
+        clock.shift(1)
+    names = dict(Remote.objects.values_list("pk", "name"))
+    assert "".join(names[each.key[1]][0] for each in due_lanes([Messages()])) == "eadbc"
+
+
+def test_many_messages_in_flight_need_no_thread_each(crm, declare):
+    declare(CONCURRENCY=100, TIMEOUT=100)
+    crm.default = gate = Gate()
+    emit_numbers(100)
+    with in_background(api.flush), gate:
+        crm.wait_for(100)
+        assert [each.name for each in threading.enumerate() if each.name in {"waybill-curl", "waybill-work"}] == [
+            "waybill-curl"
+        ]
+
+
+@pytest.mark.slow
+@pytest.mark.only_on("sqlite")
+def test_more_remotes_than_open_files_are_all_served(project, receiver):
+    project.configure({}, "import resource\nresource.setrlimit(resource.RLIMIT_NOFILE, (96, 96))\n")
+    # Each name has connections of its own.
+    counts = project.run(f"""
+        import socket
+        socket.getaddrinfo = lambda host, *rest, real=socket.getaddrinfo, **more: real("127.0.0.1", *rest, **more)
+        for number in range(120):
+            url = {receiver.url!r}.replace("127.0.0.1", f"r{{number}}.test")
+            emit(save_remote(f"r{{number}}", url=url, actor="ada"), "/", number)
+        print(json.dumps(flush(timeout=100)))
+    """)
+    assert counts == {"delivered": 120}
