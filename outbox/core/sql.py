@@ -214,21 +214,3 @@ def limit_waits() -> None:
 
 # Set on the dispatcher's own thread, where waiting for one remote's lock would hold up every other remote.
 impatient: ContextVar[bool] = ContextVar("impatient", default=False)
-
-
-@contextmanager
-def waiting(seconds: int) -> Iterator[None]:
-    """In a turn, wait this long for a lock that others queue for, since each brief wait would lose its place.
-
-    On the dispatcher's thread the wait stays brief. If that fails, the turn is repeated on another thread.
-    """
-    if impatient.get() or connections[DEFAULT_DB_ALIAS].vendor != "postgresql":
-        yield
-        return
-    brief = run(
-        "SELECT set_config('lock_timeout', %s, true) WHERE current_setting('lock_timeout') = %s",
-        [f"{seconds}s", _BRIEF],
-    )
-    yield
-    if brief:
-        run("SELECT set_config('lock_timeout', %s, true)", [_BRIEF])

@@ -187,7 +187,7 @@ class Turns:
                     self.counts[self.kind.counted_as[type(each.outcome)]] += 1
                 elif each.counted_as:
                     self.counts[each.counted_as] += 1
-        Attempt.log_many(entries, applied[0][0].now)
+        Attempt.log(entries, applied[0][0].now)
         return [each for _, tries in applied for each in tries]
 
     # Claiming.

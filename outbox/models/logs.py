@@ -91,11 +91,7 @@ class Attempt(Entry):
         return f"{self.get_outcome_display()}, {self.subject_type} {self.subject_id}"
 
     @classmethod
-    def log(cls, remote: Remote, tries: Iterable[Logged], at: datetime) -> None:
-        cls.log_many({remote: tries}, at)
-
-    @classmethod
-    def log_many(cls, tries: Mapping[Remote, Iterable[Logged]], at: datetime) -> None:
+    def log(cls, tries: Mapping[Remote, Iterable[Logged]], at: datetime) -> None:
         """Add an entry for each attempt of each remote."""
         rows = [
             {

@@ -25,7 +25,7 @@ def add(count, source, server):
     Remote.objects.bulk_create(rows)
     storing.store_copies([row.pk for row in rows], emitting.draft("/", {}))
     for row in rows:
-        Attempt.log(row, [(Message(pk=0), Done(), None)], time.now())
+        Attempt.log({row: [(Message(pk=0), Done(), None)]}, time.now())
 
 
 @pytest.fixture

@@ -94,7 +94,7 @@ def test_counters_outlast_retention(scrape, crm, clock):
 
 
 def log_one(ago=0):
-    Attempt.log(remote(), [(Message(pk=1), Done(), None)], timezone.now() - timedelta(hours=ago))
+    Attempt.log({remote(): [(Message(pk=1), Done(), None)]}, timezone.now() - timedelta(hours=ago))
 
 
 def test_no_count_is_lost_among_writers_and_folds_and_none_is_kept_from_a_rollback(scrape):

@@ -43,7 +43,7 @@ def tried(*milliseconds, failed=0, ago=0):
     subject = Message(pk=1)
     tries = [(subject, Done(), Reply(url="", status=200, seconds=each / 1000)) for each in milliseconds]
     tries += [(subject, Retry(error="Lost", delay=0), None)] * failed
-    Attempt.log(remote(), tries, timezone.now() - timedelta(minutes=ago))
+    Attempt.log({remote(): tries}, timezone.now() - timedelta(minutes=ago))
 
 
 @pytest.mark.parametrize("site", ["office", "admin"])
