@@ -33,7 +33,7 @@ MESSAGES = Panel(
     model=Message,
     owed=Message.objects.owed,
     since=Coalesce("owed_from", "created_at"),
-    retrying=retrying(Message.objects.owed),
+    retrying=retrying(Message.objects.retryable),
     stopped=PARKED,
     troubles=[
         Trouble(

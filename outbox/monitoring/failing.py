@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from django.db.models import Count, QuerySet, Sum
+from django.db.models import Count, Min, Q, QuerySet, Sum
 from django.utils.translation import gettext as _
 
+from outbox.core import clock
 from outbox.models import Remote
 from outbox.monitoring import panels, tallies
 
@@ -31,21 +32,41 @@ class Failures:
 
 
 def among(remotes: QuerySet[Remote]) -> dict[int, Failures]:
-    """Those that are failing, by primary key. A remote that is down, paused or off is not.
-
-    A remote is failing while rows wait for another attempt, and they or the recent failures outnumber the recent
-    successes. The rows keep it failing through a long backoff, when there are no recent attempts to judge by.
-    """
+    """Those that are failing, by primary key. A remote that is down, paused or off is not."""
     running = remotes.filter(mode=Remote.Mode.ACTIVE, down_since=None).values("pk")
     found: dict[int, Failures] = {}
     for panel in panels.registry.values():
         # Use count(): for exists(), PostgreSQL expects an early match and scans the finished rows.
-        if not panel.retrying or not (retrying := panel.retrying()).count():
-            continue
-        lately = tallies.recent(panel.subject_types(), minutes=MINUTES, remotes=running)
-        rows: Any = panel.with_remote(retrying).filter(remote_pk__in=running)
-        for pk, count, attempts in rows.values_list("remote_pk").annotate(Count("pk"), Sum("attempts")):
-            successes, failures = lately.get(pk, (0, 0))
-            if max(count, failures) > successes and max(count, failures, attempts) >= MIN_FAILURES:
-                found.setdefault(pk, Failures(panel=panel, rows=count, successes=successes))
+        if panel.retrying and (retrying := panel.retrying()).count():
+            found = _of_kind(panel, retrying, running) | found
+    return found
+
+
+def _of_kind(panel: panels.Panel, retrying: QuerySet[Any], running: QuerySet[Any, Any]) -> dict[int, Failures]:
+    """A remote is failing while rows wait for another attempt, and they or recent failures outnumber recent successes.
+
+    The rows keep it failing through a long backoff, when there are no recent attempts to judge by.
+    """
+    lately = tallies.recent(panel.subject_types(), minutes=MINUTES, remotes=running)
+    counted = (
+        panel.with_remote(retrying)
+        .filter(remote_pk__in=running)
+        .values_list("remote_pk")
+        .annotate(
+            Count("pk"), Sum("attempts"), later=Count("pk", filter=Q(due_at__gt=clock.now())), oldest=Min(panel.since)
+        )
+    )
+    found, few = {}, {}
+    for pk, count, attempts, backing_off, oldest in counted:
+        successes, failures = lately.get(pk, (0, 0))
+        # Once work succeeds again, rows that are due only wait their turn.
+        is_mostly = max(backing_off if successes else count, failures) > successes
+        if is_mostly and max(count, failures, attempts) >= MIN_FAILURES:
+            found[pk] = Failures(panel=panel, rows=count, successes=successes)
+            if max(count, failures) < MIN_FAILURES:
+                few[pk] = oldest
+    # If later work has arrived, one or two rows that keep failing are at fault themselves.
+    for pk, done_at in tallies.last_done(panel.subject_types(), few):
+        if done_at > few[pk]:
+            del found[pk]
     return found

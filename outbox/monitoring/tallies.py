@@ -63,6 +63,12 @@ def recent(subject_types: Collection[str], *, minutes: int, remotes: Any) -> dic
     return {pk: (done, again) for pk, done, again in sums}
 
 
+def last_done(subject_types: Collection[str], remotes: Collection[int]) -> list[tuple[int, datetime]]:
+    """The time of the last success, for each of these remotes that has had one."""
+    rows = Tally.objects.filter(remote__in=list(remotes), subject_type__in=subject_types, done_at__isnull=False)
+    return list(rows.values_list("remote").annotate(Max("done_at")))
+
+
 def _grouped(named: Collection[int] | None) -> Any:
     pks = [remote.pk for remote in naming.named()] if named is None else named
     return naming.with_group(Tally.objects.all(), "remote", pks).values_list("subject_type", "group")

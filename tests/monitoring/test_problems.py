@@ -113,3 +113,29 @@ def test_many_failing_remotes_are_a_few_lines_and_alerts_and_customers_are_none(
     assert (text, client.get(url).context["cl"].result_count) == ("25 more remotes are failing", 30)
     titles = [each.title for each in findings.of_remotes()]
     assert (len(titles), titles[-1]) == (21, "Other remotes that are failing: 10")
+
+
+def test_a_quiet_remote_is_not_failing_for_one_bad_message_once_others_arrive(headline, crm, clock):
+    crm.default = 500
+    bad = emit()
+    for _ in range(4):
+        clock.move_to(Message.objects.get(pk=bad.pk).due_at)
+        api.flush()
+    crm.default = 200
+    emit(), api.flush()
+    assert headline(600) == ""
+
+
+@pytest.mark.parametrize("how", ["retried", "rescheduled"])
+def test_a_remote_is_not_failing_for_a_backlog_that_staff_have_dealt_with(headline, crm, clock, how):
+    crm.default = 500
+    emit_numbers(20)
+    api.flush()
+    clock.shift(600)
+    crm.default = 200
+    first, *_rest = Message.objects.order_by("pk")
+    api.reschedule(Message.objects.exclude(pk=first.pk), from_now(86_400), actor="ada")
+    if how == "retried":
+        api.flush()
+        api.reschedule(Message.objects.owed(), from_now(0), actor="ada")
+    assert headline() == ""
