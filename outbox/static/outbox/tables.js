@@ -5,7 +5,7 @@ document.addEventListener("DOMContentLoaded", () => {
   for (const cell of document.querySelectorAll(".outbox-page #content tbody :is(td, th)")) {
     cell.classList.toggle("outbox-long", cell.textContent.trim().length > 30);
   }
-  for (const table of document.querySelectorAll(".outbox-page #result_list, .outbox-page .outbox-statement")) {
+  for (const table of document.querySelectorAll(".outbox-page #result_list, .outbox-page .outbox-table table")) {
     const names = Array.from(table.tHead.rows[0].cells, (cell) => cell.textContent.trim());
     for (const row of table.tBodies[0].rows) {
       for (const cell of row.cells) {
