@@ -48,10 +48,10 @@ def place(ticket: api.Ticket) -> api.Verdict:
         return api.Verdict("bounced_ineligible", f"{ADVENTURERS[target]} is already under contract.")
     fee = FEES[tier][ticket.data.get("signed") is True]
     try:
-        ticket.debit(PLAYERS[buyer], fee, reason=f"A {tier} contract on {ADVENTURERS[target]}")
+        ticket.debit(PLAYERS[buyer], fee, reason=f"A contract on {ADVENTURERS[target]} ({tier})")
     except api.InsufficientFunds:
         return api.Verdict("bounced_funds", f"It costs {fee}.")
-    return api.Verdict("placed", f"A {tier} is on its way to {ADVENTURERS[target]}.")
+    return api.Verdict("placed", f"The {tier} is on its way to {ADVENTURERS[target]}.")
 
 
 def roster() -> object:
