@@ -134,6 +134,28 @@ def test_a_reply_is_shown_only_if_it_came_from_a_public_address(client, customer
     assert [*map(is_shown, (private, public, proxied))] == [False, True, False]
 
 
+def test_an_edit_keeps_what_a_colleague_has_changed_meanwhile(client, customer):
+    endpoint, url = customer.endpoint, address("change", customer.endpoint.public_id)
+    shown = html.unescape(re.search('name="shown" value="(.*?)"', page(client, url))[1])
+    api.change_endpoint(endpoint, url=customer.url + "/moved", events=["invoice.*"], actor="bob")
+    typed = {"url": customer.url + "/hook", "events": "*", "description": "Billing", "shown": shown}
+    assert client.post(url, typed).status_code == 303
+    saved = Endpoint.objects.get()
+    assert (saved.url, saved.events, saved.description) == (customer.url + "/moved", ["invoice.*"], "Billing")
+
+
+@pytest.mark.parametrize(("action", "tones"), [("pause", ["good", "warn"]), ("enable", ["warn", "warn"])])
+def test_an_action_that_changes_nothing_says_so(client, customer, action, tones):
+    pages = [client.post(address(action, customer.endpoint.public_id), follow=True).text for _ in tones]
+    assert [re.search(r'wh-(\w+)" role="status"', each)[1] for each in pages] == tones
+
+
+def test_a_bidi_override_in_a_payload_is_shown_by_its_number(client, customer):
+    api.publish("acme", "user.created", {"name": "a\u202eb"})
+    url = address("delivery", customer.endpoint.public_id, Message.objects.get().webhook_id)
+    assert "a[U+202E]b" in page(client, url)
+
+
 def test_a_customer_is_told_the_cause_and_nothing_of_our_settings(client, customer, settings, clock):
     def causes():
         publish(), drain()

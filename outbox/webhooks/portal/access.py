@@ -12,6 +12,7 @@ from django.contrib.auth.decorators import login_not_required
 from django.db import transaction
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.shortcuts import render
+from django.template.loader import render_to_string
 from django.urls import reverse
 from django.utils.translation import gettext as _
 from django.views.decorators.cache import never_cache
@@ -21,6 +22,7 @@ from django.views.decorators.http import require_http_methods
 
 from outbox.core import clock
 from outbox.core.db import write_transaction
+from outbox.core.text import with_controls_shown
 from outbox.errors import OutboxError
 from outbox.webhooks.actions import endpoints_of
 from outbox.webhooks.errors import InvalidEndpoint
@@ -48,9 +50,10 @@ class Visit:
         return found
 
     def render(self, template: str, *, status: int = 200, **context: Any) -> HttpResponse:
-        shared = {"token": self.token, "tenant": self.link.tenant, "back_url": self.link.back_url}
+        shared: dict[str, Any] = {"token": self.token, "tenant": self.link.tenant, "back_url": self.link.back_url}
         shared["done"] = wording.done(self.request.GET.get("done", ""))
-        return render(self.request, f"outbox/portal/{template}.html", shared | context, status=status)
+        html = render_to_string(f"outbox/portal/{template}.html", shared | context, self.request)
+        return HttpResponse(with_controls_shown(html), status=status)
 
     def redirect(self, name: str, *args: str, done: str = "") -> HttpResponse:
         url = reverse(f"outbox_webhooks:{name}", args=[self.token, *args])

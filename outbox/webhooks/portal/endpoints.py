@@ -59,16 +59,15 @@ def change(visit: Visit, public_id: str) -> HttpResponse:
 
     endpoint = visit.endpoint(public_id)
     about = deliveries.about(endpoint)
-    return _form(
-        visit, save, {"url": about["url"], "description": endpoint.description, "events": endpoint.events}, **about
-    )
+    present = {"url": about["url"], "description": endpoint.description, "events": endpoint.events}
+    return _form(visit, save, present | {"shown": present | {"events": sorted(endpoint.events)}}, **about)
 
 
 def _form(visit: Visit, save: Callable[..., HttpResponse], initial: dict[str, Any], **context: Any) -> HttpResponse:
     form = EndpointForm(visit.request.POST if visit.request.method == "POST" else None, initial=initial)
     if form.is_valid():
         try:
-            return save(**form.cleaned_data)
+            return save(**form.values())
         except InvalidEndpoint as error:
             form.add_error(error.field if error.field in form.fields else None, wording.problem(error))
     return visit.render("form", status=400 if form.errors else 200, form=form, **context)
@@ -122,15 +121,17 @@ def rotate(visit: Visit, public_id: str) -> HttpResponse:
 @portal_view("POST")
 def pause(visit: Visit, public_id: str) -> HttpResponse:
     was_active = actions.pause_endpoint(visit.endpoint(public_id), actor=visit.link.actor)
-    return visit.redirect("endpoint", public_id, done="paused" * was_active)
+    return visit.redirect("endpoint", public_id, done="paused" if was_active else "inactive")
 
 
 @portal_view("POST")
 def enable(visit: Visit, public_id: str) -> HttpResponse:
     endpoint = visit.endpoint(public_id)
+    was_active = endpoint.state == Endpoint.State.ACTIVE
     since = endpoint.created_at if "recover" in visit.request.POST else None
     recovered = actions.enable_endpoint(endpoint, actor=visit.link.actor, recover_since=since)
-    return visit.redirect("endpoint", public_id, done="recovered" if recovered else "enabled")
+    done = "active" if was_active else "enabled"
+    return visit.redirect("endpoint", public_id, done="recovered" if recovered else done)
 
 
 @portal_view("POST")

@@ -19,6 +19,17 @@ class EndpointForm(forms.Form):
     url = forms.CharField(max_length=urls.MAX_LENGTH)
     description = forms.CharField(max_length=MAX_DESCRIPTION_LENGTH, required=False)
     events = forms.Field(widget=forms.SelectMultiple, error_messages={"required": _("Choose at least one event.")})
+    # The values with which the form was opened.
+    shown = forms.JSONField(required=False, widget=forms.HiddenInput)
+
+    def values(self) -> dict[str, Any]:
+        """A field that was not edited keeps its present value, which a colleague may have changed meanwhile."""
+        values = dict(self.cleaned_data)
+        shown = values.pop("shown")
+        for name, value in (values | {"events": sorted(values["events"])}).items():
+            if isinstance(shown, dict) and shown.get(name) == value:
+                values[name] = self.initial.get(name, value)
+        return values
 
     def choices(self) -> dict[str, Any]:
         """The catalogue in groups, and the chosen patterns that it does not offer."""

@@ -13,19 +13,26 @@ from outbox.webhooks.publishing import MISSED
 Badge = tuple[str, str]
 
 
-def done(name: str) -> str:
-    """What is said after an action, by the name that its redirect gives."""
-    return {
+def done(name: str) -> Badge | None:
+    """What is said after an action, and in which tone, by the name that its redirect gives."""
+    changed = {
         "added": _("The endpoint was added. Reveal its signing secret, and send it a test."),
         "saved": _("Your changes were saved."),
         "paused": _("The endpoint was paused."),
         "enabled": _("The endpoint was enabled."),
         "recovered": _("The deliveries that it missed were queued again."),
-        "nothing": _("It has missed nothing since that time."),
         "rotated": _("The endpoint has a new signing secret."),
         "resent": _("It was queued again."),
         "deleted": _("The endpoint was deleted."),
-    }.get(name, "")
+    }
+    unchanged = {
+        "inactive": _("Nothing was done: the endpoint was already paused or disabled."),
+        "active": _("Nothing was done: the endpoint was already enabled."),
+        "nothing": _("It has missed nothing since that time."),
+    }
+    if name in changed:
+        return "good", changed[name]
+    return ("warn", unchanged[name]) if name in unchanged else None
 
 
 def problem(error: InvalidEndpoint) -> str:
