@@ -19,7 +19,7 @@ from outbox.core import clock, log
 from outbox.core.announcements import announce
 from outbox.core.backoff import RetryPolicy
 from outbox.core.leases import Changes
-from outbox.core.spelling import dotted_name
+from outbox.core.text import dotted_name
 from outbox.errors import InvalidMessage
 from outbox.messages.payloads import clean_path
 from outbox.transport.reply import BadReply

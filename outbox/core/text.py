@@ -40,3 +40,8 @@ def with_controls_shown(html: str) -> str:
     if not MISLEADING.search(html):
         return html
     return _OUTSIDE_FORMS.sub(lambda found: found[1] or f"[U+{ord(found[0]):04X}]", html)
+
+
+def dotted_name(function: object) -> str:
+    """A function's name for errors, which is the same if its module is imported twice."""
+    return f"{getattr(function, '__module__', '')}.{getattr(function, '__qualname__', function)}"

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from outbox.core.spelling import dotted_name
+from outbox.core.text import dotted_name
 from outbox.documents.errors import InvalidDocument
 from outbox.documents.models import Document, Envelope
 from outbox.documents.protocol import Admit, Answer, Final

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from outbox.core import log
 from outbox.core.connections import borrow
-from outbox.core.spelling import dotted_name
+from outbox.core.text import dotted_name
 from outbox.files.models import Node, PendingOp
 
 Hook = Callable[[PendingOp, Node], object]

@@ -16,8 +16,7 @@ from typing import TypeVar
 from outbox.core import db
 from outbox.core.connections import borrow
 from outbox.core.schema import DAY
-from outbox.core.spelling import dotted_name
-from outbox.core.text import storable
+from outbox.core.text import dotted_name, storable
 from outbox.engine.results import Decision, Failure, Result, result_of
 from outbox.errors import InvalidArgument, InvalidRemote
 from outbox.models import Message

@@ -12,7 +12,7 @@ from outbox.core.budget import Budget
 from outbox.core.connections import borrow
 from outbox.core.jobs import Counts
 from outbox.core.outcomes import Done, Refused, Retry, Wait
-from outbox.core.spelling import dotted_name
+from outbox.core.text import dotted_name
 from outbox.engine import executor
 from outbox.engine.kinds import Kind, Try, Turn, register
 from outbox.engine.results import Failure, Result, result_of
