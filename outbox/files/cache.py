@@ -59,7 +59,7 @@ def remember(node: Node, copy: Copy) -> None:
 
 
 def _key(node: Node) -> str:
-    """It changes with the baseline, so an upload from any machine ends what the others remember."""
+    """The key includes the baseline, so an upload from any machine invalidates the other machines' entries."""
     return hashlib.sha256(ascii((node.uid.hex, node.base_version, node.base_sha256)).encode()).hexdigest()
 
 
@@ -67,7 +67,7 @@ def open_content(sha256: str, size: int) -> IO[bytes] | None:
     with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:
         path = _path(sha256)
         file = cleanup.enter_context(path.open("rb"))
-        # A power cut can damage a file that was not synced. A large one was, since hashing it each time is slow.
+        # A power cut can damage an unsynced file, so small files are hashed. Large files were synced instead.
         if os.fstat(file.fileno()).st_size == size and (size > LARGE or _digest(file) == sha256):
             os.utime(path, (time.time(),) * 2)
             cleanup.pop_all()
@@ -90,8 +90,8 @@ def keep_all(files: Sequence[tuple[str, int, IO[bytes]]]) -> None:
     """Like `keep`, for as many of the files as together fill half of the cache at most."""
     room, needed, fitting = options().file_cache_bytes // 2, 0, []
     for key, size, source in files:
-        if needed + _charge(size) <= room:
-            needed += _charge(size)
+        if needed + _disk_usage(size) <= room:
+            needed += _disk_usage(size)
             fitting.append((key, size, source))
     try:
         if fitting:
@@ -129,7 +129,7 @@ def _private(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_CREAT, 0o600)
 
 
-def _charge(size: int) -> int:
+def _disk_usage(size: int) -> int:
     return max(-(-size // BLOCK), 1) * BLOCK
 
 
@@ -179,4 +179,4 @@ def _files(folder: Path) -> Iterator[tuple[float, int, str]]:
         for entry in entries:
             with contextlib.suppress(FileNotFoundError):
                 if _OURS.fullmatch(entry.name):
-                    yield entry.stat().st_mtime, _charge(entry.stat().st_size), entry.name
+                    yield entry.stat().st_mtime, _disk_usage(entry.stat().st_size), entry.name

@@ -34,7 +34,7 @@ def check_options(**kwargs: Any) -> list[CheckMessage]:
 
 @register(Tags.database)
 def check_staged_files(databases: Sequence[str] | None = None, **kwargs: Any) -> list[CheckMessage]:
-    """Stop a `migrate` that would leave staged files in a folder that nothing names. Earlier versions recorded none."""
+    """Stop a `migrate` that would lose track of staged files. Version 0.1 did not record its staging folder."""
     if DEFAULT_DB_ALIAS not in (databases or ()) or options.read()[0].staging_dir:
         return []
     tables = connection.introspection.table_names()

@@ -37,7 +37,7 @@ def read(name: str) -> Iterator[bytes]:
 
 
 def delete(names: Sequence[str]) -> None:
-    # Not the ORM's, which would load every chunk if the project listens for deletions.
+    # The ORM's delete() would load every chunk if the project listens for deletions.
     if names:
         sql.do(f"DELETE FROM {_TABLE} WHERE blob IN {sql.marks(len(names))}", names)
 

@@ -21,7 +21,7 @@ UPLOADS_ABANDONED_AFTER = timedelta(days=1)
 
 def tidy(budget: Budget) -> Counts:
     counts = Counter(swept=staging.sweep())
-    # In another order each time, so that one drive's large trash does not use up every budget.
+    # The order is random, so that one drive's large trash does not use up every budget.
     for remote in tree.drives().filter(mode=Remote.Mode.ACTIVE, down_since=None).order_by("?"):
         with contextlib.suppress(*db.UNAVAILABLE), db.write_transaction(), contextlib.suppress(locks.Busy):
             # The node that these wait for may have been moved or held with its folder, which unblocks nothing.

@@ -17,11 +17,11 @@ from outbox.files.models import Node, PathLock
 
 
 class Lock(StrEnum):
-    # It stays where it is in the local tree. This is for a folder that something is changed in.
+    # Stops the node from being moved or removed. It is taken on the folders above a change.
     SHARE = "FOR KEY SHARE"
-    # Nobody else changes it or its operations. Changes inside a folder go on.
+    # Stops others from changing the node or its operations. Changes inside a folder can go on.
     UPDATE = "FOR NO KEY UPDATE"
-    # For moving or removing it.
+    # Needed to move or remove the node.
     EXCLUSIVE = "FOR UPDATE"
 
 

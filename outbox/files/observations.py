@@ -21,7 +21,7 @@ Changes = Mapping[str, object]
 
 @dataclass(eq=False)
 class _Observation:
-    # The node's baseline then. If it has another now, the changes are out of date.
+    # The node's baseline when this was observed. If it has another now, the changes are out of date.
     baseline: tuple[str, str]
     changes: Changes
 
@@ -55,7 +55,7 @@ def record(changed: Sequence[tuple[Node, Changes]], *, wait: bool = False) -> No
 
     def committed() -> None:
         index.clear()
-        # The drain's locks are brief. A longer one is a transaction's that is changing the file, so it is left to that.
+        # Wait briefly, for the drain's locks. A longer wait means that a transaction is changing the file, so give up.
         with contextlib.suppress(Busy), locks.or_busy():
             sql.limit_waits()
             write()

@@ -18,7 +18,7 @@ BATCH = 200
 
 
 def confirm(remote_id: int) -> bool:
-    """Confirm or merge provisional nodes, from the top down. Returns whether there may be more that can be."""
+    """Confirm or merge provisional nodes, from the top down. Returns whether more may be ready."""
     seen, confirmed = [0], 0
     while pks := _next(remote_id, seen):
         seen += pks
@@ -72,7 +72,7 @@ def _merge_file(file: Node, heir: Node | None, local: Node | None) -> None:
             heir = Node.objects.get(pk=heir.pk)
         tree.forget_twin(file, heir or file)
     else:
-        if heir and not _make_way(heir):
+        if heir and not _forget_if_idle(heir):
             _detach(file)
         file = Node.objects.get(pk=file.pk)
         local = None if file.removed_at else _other(file, parent_id=file.parent_id, name=file.name, removed_at=None)
@@ -115,10 +115,10 @@ def _has_room(heir: Node, node: Node) -> bool:
     """Of two nodes for one remote file, keep the one that has work owed."""
     if node.is_provisional or not (other := _other(node, remote_parent_id=heir.pk, remote_name=node.remote_name)):
         return True
-    return node.is_owed and _make_way(other)
+    return node.is_owed and _forget_if_idle(other)
 
 
-def _make_way(other: Node) -> bool:
+def _forget_if_idle(other: Node) -> bool:
     """Forget a node, unless work is owed for it."""
     tree.lock_subtrees([other.pk])
     tree.forget(idle := tree.idle_subtree(other))

@@ -28,10 +28,10 @@ from outbox.models import Remote
 T = TypeVar("T")
 Path = Sequence[str]
 
-# Seconds of silence after which a hurried reader does without an answer, and for which its process then asks no more.
+# A hurried reader gives up after BRIEF_TIMEOUT seconds. Others in its process then skip the remote for SILENT_PAUSE.
 BRIEF_TIMEOUT = 3
 SILENT_PAUSE = 15
-# This is apart from the breaker, which opens only after the commit, while one transaction may make many calls.
+# The breaker cannot do this, because it opens only after the commit, and one transaction may make many calls.
 _silent_until: dict[tuple[int, str], float] = {}
 
 

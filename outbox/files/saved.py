@@ -32,7 +32,7 @@ IN_USE = Q(ours__removed_at=None, ours__name__contains=" (sync-conflict ")
 
 
 class SavedFiles:
-    """Serves one call of a storage's."""
+    """A storage creates one of these for each call."""
 
     def __init__(self, remote: str) -> None:
         self.remote = get_remote(remote)
@@ -173,7 +173,7 @@ class SavedFiles:
 
 
 def _claim(remote_id: int, path: Path) -> bool:
-    """Lock a path, unless another open transaction has. Two visitors who upload "image.jpg" must not wait in turn."""
+    """Lock a path, or return False if it is locked. Two uploads of "image.jpg" must not wait for each other."""
     if not locks.are_needed():
         return True
     with contextlib.suppress(locks.Busy), locks.or_busy():

@@ -145,7 +145,7 @@ def keep_one(conflict: Conflict, keep: str, reader: Reader, *, actor: object, re
 
 
 def _lock_sides(remote_id: int, paths: list[list[str]]) -> None:
-    """In the order in which a rename takes its locks."""
+    """Lock the paths and their nodes, in the same order as a rename does."""
     locks.paths(remote_id, paths)
     for path in sorted(paths):
         tree.walk(remote_id, path, Lock.EXCLUSIVE)

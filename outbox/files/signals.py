@@ -1,4 +1,4 @@
-"""Sent after the commit, in the worker. A receiver that raises breaks nothing."""
+"""Sent after the commit, in the worker. An exception in a receiver is only logged."""
 
 from django.dispatch import Signal
 

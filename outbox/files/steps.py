@@ -109,13 +109,13 @@ class Step:
                 raise SameFile(node.pk, self._as_stored(source, entry), self.is_repeat)
         for path, node in self.like_target.items():
             if are_one(self.recent, target, path) and not are_one(self.backend, source, path):
-                if self.is_repeat and self._has_landed():
+                if self.is_repeat and self._was_already_applied():
                     return
                 # A late mkdir does no harm. Any other late request could take a name that the merge has freed.
                 is_in_doubt = self.may_still_apply and self.op.kind != Kind.MKDIR
                 raise Failed(STILL_IN_DOUBT) if is_in_doubt else SameName(node.pk)
 
-    def _has_landed(self) -> bool:
+    def _was_already_applied(self) -> bool:
         """Whether what the target leads to is an earlier attempt's work, and the other node's file has gone."""
         if self.op.kind == Kind.RENAME:
             return not self.backend.stat(self.op.source)

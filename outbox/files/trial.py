@@ -1,4 +1,4 @@
-"""What Test does to a drive: each kind of request that its work needs, on a small file among the temporary uploads."""
+"""Testing a drive. It makes each kind of request that operations need, on a small file among the temporary uploads."""
 
 import contextlib
 import io

@@ -51,7 +51,7 @@ class Mover:
         dav.expect(self.move(upload, self.server.url(other), changes=False).status, _MOVED, "MOVE in", UPLOADS)
 
     def _better_form(self, used: Form, refusal: int) -> Form | None:
-        """Another form that works, provided that the one used is always refused. Only then is a second MOVE safe."""
+        """Find a form that works, if the server always refuses the used one. Only then is a second MOVE safe."""
         other = temporary_path()
 
         def status_with(form: Form) -> int:

@@ -20,7 +20,7 @@ CHUNK_SIZE = 10 * 1024 * 1024
 # After a 413 the chunks are halved, down to this size.
 MIN_CHUNK_SIZE = 64 * 1024
 
-# Known by the URL, since the Server header names only the web server or a proxy.
+# The server is recognised by its URL, since the Server header names only the web server or a proxy.
 _DRIVE = re.compile(r"(?P<site>.*?/remote\.php)/(?:dav/files/(?P<user>[^/]+)|webdav)(?P<folder>/.*)?")
 _PRINCIPAL = b'<?xml version="1.0"?><propfind xmlns="DAV:"><prop><current-user-principal/></prop></propfind>'
 # Other servers use these URLs too, and have no chunked uploads.

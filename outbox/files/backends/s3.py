@@ -42,7 +42,7 @@ class S3:
     def check(self, path: str) -> None:
         if _has_dot_segment(path):
             raise ValueError("must not contain '.' or '..' beside a backslash, which some S3 servers take for a path")
-        # A folder's key has a slash more.
+        # Leave room for the slash that ends a folder's key.
         if len(self._key(path).encode()) >= MAX_KEY_BYTES:
             raise ValueError(f"must not be longer than {MAX_KEY_BYTES - 1:,} bytes, with the drive's prefix")
 

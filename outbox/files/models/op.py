@@ -68,7 +68,7 @@ class PendingOp(Owed):
     node = models.ForeignKey(Node, models.PROTECT, related_name="ops", verbose_name=_("file"))
     kind = models.CharField(_("kind"), max_length=16, choices=Kind)
     state = models.CharField(_("state"), max_length=16, choices=State, default=State.PENDING)
-    # For people: the node's path when this was last asked for. Its folder may have been renamed since.
+    # For display: the node's path when this was last requested. Its folder may have been renamed since.
     path = models.TextField(_("path"))
     created_at = models.DateTimeField(_("created"), default=timezone.now, db_index=True)
     finished_at = models.DateTimeField(_("finished"), null=True)
@@ -87,7 +87,7 @@ class PendingOp(Owed):
     blocked_by = models.ForeignKey("self", models.PROTECT, null=True, related_name="+", db_index=False)
     # It has ended or changed, and the drain has yet to unblock the operations that it blocks.
     unblocks = models.BooleanField(default=False)
-    # From when it needs attention.
+    # The time from which it needs attention.
     alarm_at = models.DateTimeField(null=True)
 
     # Set from its claim until its outcome is known. Meanwhile it is only repeated, on the same source and target.
