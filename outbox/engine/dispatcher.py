@@ -31,6 +31,10 @@ from outbox.engine.threads import Threads
 # empty meanwhile, and longer if rows that were claimed ahead are filling them.
 GATHER = 0.002
 GATHER_AHEAD = 0.05
+# Where turns take longer than requests, a lane would take them back to back, each for half of its places. So after a
+# turn it waits for the rest of its requests: for this share of the turn's time, and for so many seconds at most.
+GATHER_SHARE = 0.75
+LONGEST_GATHER = 0.025
 # Seconds before a lane's next turn if the database was unavailable (growing to the longest), or the turn raised.
 SHORTEST_PAUSE = 0.05
 LONGEST_PAUSE = 1.0
@@ -214,12 +218,18 @@ class _Dispatcher:
             offers.extend(self.offer(lane, places) for lane, places in members)
             return offers
 
-        token = sql.impatient.set(not self.inline)
+        started, token = time.monotonic(), sql.impatient.set(not self.inline)
         try:
             ended = self.turn(make_offers)
         finally:
             sql.impatient.reset(token)
+        gather = min(GATHER_SHARE * (time.monotonic() - started), LONGEST_GATHER)
         self.end_turn(offers or make_offers(), ended)
+        with self.lock:
+            for lane, _ in members:
+                if lane.finished and lane.running and not lane.ahead:
+                    lane.gathers_until = time.monotonic() + gather
+                    lane.turn_at = max(lane.turn_at, lane.gathers_until)
 
     def turn_elsewhere(self, lane: Lane, places: int) -> None:
         """Take a turn on another thread, where it can wait for a lock without holding up the other lanes."""
@@ -357,7 +367,8 @@ class _Dispatcher:
         with self.lock:
             lane.add_result(item, result, now - started)
             following = lane.next_ahead(now)
-            turn_at = now + (GATHER_AHEAD if len(lane.ahead) > lane.running else GATHER if lane.running else 0)
+            gather = GATHER_AHEAD if len(lane.ahead) > lane.running else GATHER
+            turn_at = max(now + gather, lane.gathers_until) if lane.running else now
             if is_sooner := turn_at < lane.turn_at:
                 lane.turn_at = turn_at
         if following:

@@ -106,6 +106,8 @@ class Lane:
     began_at: float = field(default_factory=time.monotonic)
     ended: int = 0
     turn_at: float = math.inf
+    # While it has requests in flight, a result brings its turn no earlier than this.
+    gathers_until: float = 0.0
     # Since when its turns have met a lock or no database, and whether one is waiting on another thread.
     stuck_since: float | None = None
     is_waiting: bool = False
