@@ -14,7 +14,6 @@ from typing import Any, cast
 
 import pycurl
 from django.utils.functional import cached_property
-from urllib3 import HTTPHeaderDict
 from urllib3.util import parse_url
 
 from outbox.transport import multi, sockets, urls
@@ -23,7 +22,7 @@ from outbox.transport.client import Client
 from outbox.transport.endpoint import Endpoint
 from outbox.transport.guard import BlockedAddress, is_allowed
 from outbox.transport.network_errors import NETWORK_ERRORS
-from outbox.transport.reply import Reply
+from outbox.transport.reply import Reply, headers_of
 
 RESOLVED_FOR = 60
 # The DNS cache. For each host and port, it has the expiry by the monotonic clock and the entry for CURLOPT_RESOLVE.
@@ -131,6 +130,14 @@ class _Socket(socket.socket):
         self.close()
 
 
+def _is_whole(head: list[bytes]) -> bool:
+    """Whether an empty line has followed the last status line. Trailers may come after it."""
+    for line in reversed(head):
+        if line in {b"\r\n", b"\n"} or line.startswith(b"HTTP/"):
+            return not line.strip()
+    return False
+
+
 def _of(handle: multi.Handle) -> "_Transfer":
     return cast("_Transfer", handle.transfer)
 
@@ -217,7 +224,10 @@ class _Transfer:
     def end(self, handle: multi.Handle | None, error: Exception | None) -> None:
         try:
             if handle:
-                self._read(handle, has_failed=error is not None)
+                self._read(handle)
+                if self.received.status is None and error is None:
+                    # libcurl takes the end of the connection for the end of the headers.
+                    error = ConnectionError(sockets.CUT_IN_HEADERS)
                 if len(self.request.body or b"") > 65_536:
                     # The idle handle would keep the body in memory.
                     handle.setopt(pycurl.POSTFIELDS, b"")
@@ -230,21 +240,22 @@ class _Transfer:
             error = unexpected
         self.ended(error or self.received)
 
-    def _read(self, handle: multi.Handle, *, has_failed: bool) -> None:
+    def _read(self, handle: multi.Handle) -> None:
         status, head, received = handle.getinfo(pycurl.RESPONSE_CODE), self.head, self.received
         # A status counts only once all of its headers have come.
-        if status < 200 or (has_failed and not self.chunks and (not head or head[-1].strip())):
+        if status < 200 or not (self.chunks or _is_whole(head)):
             return
         received.status, received.body = status, b"".join(self.chunks)
         if self.request.limit or status >= 300:
-            headers = received.headers = HTTPHeaderDict()
+            pairs: list[tuple[str, str]] = []
             for line in head:
                 name, colon, value = line.decode("latin-1").partition(":")
                 if name.startswith("HTTP/"):
                     # The headers so far were those of an interim reply or a proxy.
-                    headers.clear()
+                    pairs.clear()
                 elif colon:
-                    headers.add(name, value.strip())
+                    pairs.append((name, value.strip()))
+            received.headers = headers_of(pairs)
 
     def _translated(self, handle: multi.Handle | None, code: int, message: str = "") -> Exception:
         """Convert a libcurl error to the exception that the `requests` client would raise."""

@@ -23,6 +23,7 @@ from urllib3.util import wait_for_read
 
 from outbox.transport.guard import BlockedAddress, Network, is_allowed
 
+CUT_IN_HEADERS = "The connection was closed within the reply's headers"
 _JOINED_SIZE = 16 * 1024
 _BLOCK_SIZE = 256 * 1024
 
@@ -102,13 +103,16 @@ class _TimedReader(io.RawIOBase):
         self._raw = raw
         self._sock = sock
         self._limits = _limits.get()
+        self.has_ended = False
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> Any:
         _set_timeout(self._sock, self._limits)
-        return self._raw.readinto(buffer)
+        count = self._raw.readinto(buffer)
+        self.has_ended = count == 0
+        return count
 
     def close(self) -> None:
         self._raw.close()
@@ -118,7 +122,14 @@ class _TimedReader(io.RawIOBase):
 class _TimedResponse(http.client.HTTPResponse):
     def __init__(self, sock: socket.socket, *args: Any, **kwargs: Any) -> None:
         super().__init__(sock, *args, **kwargs)
-        self.fp = io.BufferedReader(_TimedReader(self.fp.detach(), sock))
+        self._reader = _TimedReader(self.fp.detach(), sock)
+        self.fp = io.BufferedReader(self._reader)
+
+    def begin(self) -> None:
+        super().begin()
+        # http.client takes the end of the connection for the end of the headers, and then the body for empty.
+        if self._reader.has_ended:
+            raise ConnectionError(CUT_IN_HEADERS)
 
     def _read_status(self) -> tuple[str, int, str]:
         # http.client skips only status 100. It would treat a 102 or a 103 as the response, and then read the real

@@ -42,6 +42,18 @@ def test_the_timeout_bounds_a_reply_that_trickles(post, raw_server, start, drop,
     assert (reply.status, reply.problem, reply.ok) == (status, "Timed out after 1 s", status == 200)
 
 
+WHOLE = b'HTTP/1.1 200 OK\r\nServer: x\r\nContent-Length: 9\r\n\r\n{"id": 7}'
+
+
+def test_a_reply_that_is_cut_off_at_any_byte_is_never_taken_for_a_whole_one(client, raw_server):
+    lengths = iter(range(len(WHOLE) + 1))
+    remote = client(raw_server(lambda connection: answers(WHOLE[: next(lengths)])(connection)))
+    *cut, whole = [remote.request("GET", "/") for _ in range(len(WHOLE) + 1)]
+    assert ([length for length, reply in enumerate(cut) if not reply.cause], whole.json()) == ([], {"id": 7})
+    # A status counts only once all of its headers have come.
+    assert [reply.status for reply in cut] == [None] * (len(WHOLE) - 9) + [200] * 9
+
+
 def test_the_timeout_bounds_a_server_that_reads_slowly(post, raw_server):
     def sips(connection):
         while connection.recv(65536):
