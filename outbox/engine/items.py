@@ -43,7 +43,7 @@ class Item:
         return not isinstance(self.client, str) and self.rows[0].due_at < from_now(self.client.endpoint.timeout)
 
 
-def end_span(span: Any, result: Result | Exception, then: Callable[[Any], object] = id) -> None:
+def end_span(span: Any, result: Result | Exception, then: Callable[[Any], object] = lambda result: None) -> None:
     try:
         if isinstance(result, Exception):
             tracing.end(span, None, internal_error(result))

@@ -50,9 +50,9 @@ class Scheduler:
         if now >= self._tick_at:
             self._tick_at = min(_monotonic(self._tick()), now + READ_SCHEDULES)
         heartbeats = Heartbeat.of_every_job()
-        passing = [heartbeat for heartbeat in heartbeats if not jobs.registry[heartbeat.job].is_resident]
-        is_running = any(heartbeat.is_in_flight for heartbeat in passing)
-        before, self._beats = self._beats, [heartbeat.beat_at for heartbeat in passing]
+        on_demand = [heartbeat for heartbeat in heartbeats if not jobs.registry[heartbeat.job].is_resident]
+        is_running = any(heartbeat.is_in_flight for heartbeat in on_demand)
+        before, self._beats = self._beats, [heartbeat.beat_at for heartbeat in on_demand]
         if is_running or before != self._beats or now >= self._ask_at or not self.listener.is_proven:
             self._due_at.clear()
             self._ask_at = now + ASK_ANYWAY

@@ -50,7 +50,7 @@ def run_job(name: str, *, resident: bool = False) -> Counts | None:
 
 
 def wake(name: str) -> None:
-    """Have the job run once the open transaction commits."""
+    """Once the open transaction commits, have every cluster look for work. The job's name is only for the log."""
     if not any(isinstance(entry[1], _Wake) for entry in transaction.get_connection().run_on_commit):
         transaction.on_commit(_Wake(name))
 
