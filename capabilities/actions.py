@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from django.db import transaction
-from django.utils.translation import gettext as _
 
 from capabilities import catalogue, registry, signals
 from capabilities.errors import AlreadyEnabled, InvalidArgument, InvalidConfig, NotEnabled, StalePlan
@@ -15,6 +14,7 @@ from capabilities.options import options, read
 from capabilities.reading import find_decision
 from outbox.core import clock, db
 from outbox.core.announcements import announce
+from outbox.core.english import gettext_noop
 from outbox.core.leases import copy_of_row
 from outbox.core.text import is_storable
 from outbox.engine.actions import probe_now
@@ -44,7 +44,11 @@ def plan_enable(slug: str, version: str, *, config: Mapping[str, Any] | None = N
     module, present = catalogue.find(slug, version), find_decision(slug)
     check_can_enable(present)
     if delegate is not None:
-        raise InvalidConfig(f"{module} cannot have a delegate: only modules that are served here can be enabled.")
+        raise InvalidConfig(
+            gettext_noop(
+                "{module} cannot have a delegate: only modules that are served here can be enabled.", module=module
+            )
+        )
     return Plan(
         slug=slug,
         version=version,
@@ -161,19 +165,21 @@ def lock(slug: str) -> ModuleDecision | None:
 
 def check_can_enable(decision: ModuleDecision | None) -> None:
     if decision and decision.enabled:
-        text = _("The module %(slug)s is already enabled, at version %(version)s. To change it, disable it first.")
-        raise AlreadyEnabled(text % {"slug": decision.slug, "version": decision.version})
+        text = gettext_noop(
+            "The module {slug} is already enabled, at version {version}. To change it, disable it first."
+        )
+        raise AlreadyEnabled(text.format(slug=decision.slug, version=decision.version))
 
 
 def _check_generation(slug: str, planned: int | None, actual: int) -> None:
     if not (planned is None or type(planned) is int):
         raise InvalidArgument(f"The generation must be a whole number, not {type(planned).__name__}.")
     if planned not in {None, actual}:
-        text = _(
-            "The module %(slug)s has been decided again since that plan: this would be generation %(actual)d, "
-            "and not %(planned)d. Make a new plan."
+        text = gettext_noop(
+            "The module {slug} has been decided again since that plan: this would be generation {actual}, "
+            "and not {planned}. Make a new plan."
         )
-        raise StalePlan(text % {"slug": slug, "actual": actual, "planned": planned})
+        raise StalePlan(text.format(slug=slug, actual=actual, planned=planned))
 
 
 def _enabled(slug: str, decision: ModuleDecision | None) -> ModuleDecision:
@@ -181,7 +187,7 @@ def _enabled(slug: str, decision: ModuleDecision | None) -> ModuleDecision:
     if decision and decision.enabled:
         return decision
     if decision or catalogue.served(str(slug)):
-        raise NotEnabled(_("The module %(slug)s is not enabled.") % {"slug": slug})
+        raise NotEnabled(gettext_noop("The module {slug} is not enabled.", slug=slug))
     raise catalogue.unknown(slug)
 
 
@@ -201,7 +207,7 @@ def clean_reason(reason: object) -> str:
         raise InvalidArgument(f"The reason must be text, not {type(reason).__name__}.")
     text = (reason or "").replace("\r\n", "\n").strip()
     if len(text) > MAX_REASON_LENGTH:
-        raise InvalidArgument(f"The reason is over {MAX_REASON_LENGTH:,} characters.")
+        raise InvalidArgument(gettext_noop("The reason is over {limit} characters.", limit=f"{MAX_REASON_LENGTH:,}"))
     if not is_storable(text):
-        raise InvalidArgument("The reason contains a NUL or a lone surrogate.")
+        raise InvalidArgument(gettext_noop("The reason contains a NUL or a lone surrogate."))
     return text

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from django.utils.translation import gettext as _
 from jsonschema import Draft202012Validator, SchemaError
 from jsonschema.exceptions import best_match
 from referencing import Registry
@@ -13,6 +12,7 @@ from referencing.jsonschema import DRAFT202012
 
 from capabilities import values
 from capabilities.errors import InvalidConfig, InvalidModule, UnknownModule
+from outbox.core.english import gettext_noop
 from outbox.core.schema import setting_name
 
 MAX_SLUG_LENGTH = 64
@@ -52,8 +52,10 @@ MANIFEST = _object(
 GIT_TRUST = {
     "capability": "git-trust",
     "version": "0.1",
-    "title": "Git Commit Trust",
-    "description": "Grant and revoke members' right to sign commits, for CI to check against the registry.",
+    "title": gettext_noop("Git Commit Trust"),
+    "description": gettext_noop(
+        "Grant and revoke members' right to sign commits, for CI to check against the registry."
+    ),
     "specs": ["git-trust/*"],
     "vocabulary": {"actions": ["git.commit.sign"], "resourcePattern": "<org>[/<repo>]"},
     "roles": {"grant": ["operator"], "view": ["member"]},
@@ -86,7 +88,7 @@ class Module:
         """The config as it is stored and sent, with `did` as its authority where it needs one."""
         try:
             if not isinstance(config, Mapping | None):
-                raise ValueError(f"must be an object, not {type(config).__name__}")
+                raise ValueError(gettext_noop("{subject} must be an object, not {type}.", type=type(config).__name__))
             settings: dict[str, Any] = values.plain(config or {})
             # A setting that the schema does not name is refused, unless the schema says otherwise.
             schema: dict[str, Any] = {"unevaluatedProperties": False, **self.config_schema}
@@ -95,7 +97,7 @@ class Module:
                 schema["required"] = [name for name in schema.get("required", ()) if name != "authority"]
             _check(settings, schema)
         except ValueError as error:
-            raise InvalidConfig(f"The config of {self} {error}.") from None
+            raise InvalidConfig(gettext_noop("The config of {module}", module=self) + f" {error}.") from None
         except Unresolvable as error:
             # The reference is under an unknown keyword, which `register_module` does not check.
             raise InvalidModule(f"The config schema of {self} refers to {error.ref!r}, which it lacks.") from None
@@ -105,10 +107,19 @@ class Module:
 def _check_authority(authority: object, did: str) -> None:
     if not did:
         raise ValueError(
-            f"needs our own DID as its authority: set 'DID' or 'SIGNING_KEY' in {setting_name('CAPABILITIES')}"
+            gettext_noop(
+                "{subject} needs our own DID as its authority: set 'DID' or 'SIGNING_KEY' in {setting}.",
+                setting=setting_name("CAPABILITIES"),
+            )
         )
     if not isinstance(authority, str) or authority.strip() != did:
-        raise ValueError(f"has the authority {authority!r:.200}, and only our own DID, {did}, can be that")
+        raise ValueError(
+            gettext_noop(
+                "{subject} has the authority {authority}, and only our own DID, {did}, can be that.",
+                authority=f"{authority!r:.200}",
+                did=did,
+            )
+        )
 
 
 def _check(value: object, schema: Mapping[str, Any]) -> None:
@@ -147,7 +158,9 @@ def register_module(
         raise InvalidModule(f"The manifest{name} {error}.") from None
     try:
         if not isinstance(config_schema, Mapping | None):
-            raise ValueError(f"must be an object, not {type(config_schema).__name__}")
+            raise ValueError(
+                gettext_noop("{subject} must be an object, not {type}.", type=type(config_schema).__name__)
+            )
         schema = values.plain(config_schema or {})
         if schema:
             Draft202012Validator.check_schema(schema)
@@ -170,8 +183,8 @@ def served(slug: object = None) -> list[Module]:
 
 
 def unknown(name: str) -> UnknownModule:
-    text = _("There is no module %(name)s. These are served: %(served)s.")
-    return UnknownModule(text % {"name": f"{name!r:.100}", "served": ", ".join(map(str, served()))})
+    text = gettext_noop("There is no module {name}. These are served: {served}.")
+    return UnknownModule(text.format(name=f"{name!r:.100}", served=", ".join(map(str, served()))))
 
 
 def find(slug: object, version: object) -> Module:

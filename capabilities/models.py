@@ -9,6 +9,7 @@ from django.utils.translation import gettext_lazy as _
 
 from capabilities.catalogue import MAX_SLUG_LENGTH, MAX_VERSION_LENGTH
 from outbox.core import clock
+from outbox.core.english import gettext_noop, translated
 from outbox.core.leases import WORRYING_ATTEMPTS, Changes, Owed, OwedQuerySet
 from outbox.engine import reasons
 
@@ -94,7 +95,7 @@ class ModuleDecision(Owed):
     @property
     def why(self) -> str:
         """Why the registry does not have this decision yet, in a sentence; empty once it has."""
-        sentence, error = reasons.of_row(self)[0], self.last_error.rstrip(".")
+        sentence, error = reasons.of_row(self)[0], translated(self.last_error.rstrip("."))
         if self.state == self.State.FAILED and error not in sentence and not self.is_in_flight:
             return gettext("Its last attempt failed: %(error)s. %(why)s") % {"error": error, "why": sentence}
         return sentence
@@ -134,4 +135,6 @@ class DriftCheck(Owed):
         constraints = [models.CheckConstraint(name="capabilities_driftcheck_one", condition=Q(id=1))]
 
     def __str__(self) -> str:
-        return "of the registry"
+        return translated(gettext_noop("of the registry"))
+
+    translate_label = staticmethod(translated)

@@ -27,7 +27,7 @@ def why_missing() -> str:
     """Why there is no remote to send to, in a sentence; empty if there is one."""
     name = options().registry
     if not name:
-        return _("No registry is set in %s.") % setting_name("CAPABILITIES", "REGISTRY")
+        return _("No registry is set in %(setting)s.") % {"setting": setting_name("CAPABILITIES", "REGISTRY")}
     if name not in outbox_options.options().remotes and not lookup.find_remote(name):
         return _("There is no remote named %(name)r, which %(setting)s names.") % {
             "name": name,

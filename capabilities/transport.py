@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from outbox.core.english import gettext_noop
 from outbox.models import Remote
 from outbox.transport import urls
 from outbox.transport.client import client_for
@@ -47,14 +48,17 @@ class HttpsTransport:
 
     def exchange(self, remote: Remote, document: dict[str, Any]) -> Exchange:
         if not urls.is_http(remote.config.url):
-            return Exchange(problem=f"The URL of the remote {remote.name!r} is not http(s)", permanent=True)
+            return Exchange(
+                problem=gettext_noop("The URL of the remote {name} is not http(s)", name=repr(remote.name)),
+                permanent=True,
+            )
         headers = {"Content-Type": "application/json", "Accept": "application/json"}
         reply = client_for(remote.get_endpoint()).request(
             "POST", PATH, body=json.dumps(document).encode(), headers=headers
         )
         answer, problem = None, reply.error or reply.problem
         if reply.status == 202:
-            problem = "HTTP 202: the registry has not finished it"
+            problem = gettext_noop("HTTP 202: the registry has not finished it")
         with contextlib.suppress(BadReply):
             answer = reply.json()
         return Exchange(document=answer, problem=problem, permanent=reply.status in {401, 403, 404}, reply=reply)

@@ -9,6 +9,7 @@ from typing import Any
 from capabilities.options import options
 from capabilities.transport import Exchange
 from outbox.core import clock
+from outbox.core.english import gettext_noop
 from outbox.core.text import one_line
 from outbox.core.uuids import uuid7
 from outbox.engine.results import Failure, Result
@@ -132,13 +133,15 @@ def judge(request: dict[str, Any], exchange: Exchange) -> TaskResult:
             unsure=not exchange.permanent if exchange.unsure is None else exchange.unsure,
         )
     if not failure and kind != f"{request['type']}#response":
-        return TaskResult().as_unsure("The reply is not a Trust Task document of the expected type")
+        return TaskResult().as_unsure(gettext_noop("The reply is not a Trust Task document of the expected type"))
     answer = _failure(payload) if failure else TaskResult(payload=payload)
     # A registry that could not parse the request cannot name its thread. Accept such an error, unless its code is about
     # the module.
     unread = failure and thread is None and answer.code not in OWN_CODES
     return (
-        answer if unread or thread == request["id"] else TaskResult().as_unsure("The reply belongs to another request")
+        answer
+        if unread or thread == request["id"]
+        else TaskResult().as_unsure(gettext_noop("The reply belongs to another request"))
     )
 
 
@@ -152,11 +155,19 @@ def _failure(payload: dict[str, Any]) -> TaskResult:
         code, message = _camel(start), rest.strip()
     said = f"{code}: {message}" if message else code
     if code in _UNSUPPORTED:
-        said = f"The registry is too old, or does not take this task over {options().transport_title}. It said {said}"
+        said = gettext_noop(
+            "The registry is too old, or does not take this task over {transport}. It said {error}",
+            transport=options().transport_title,
+            error=said,
+        )
     elif code == "permissionDenied" and "unauthenticated" in message and not options().uses_didcomm:
-        said = f"The registry takes decisions only from a proven DID. Set TRANSPORT to DIDComm. It said {said}"
+        said = gettext_noop(
+            "The registry takes decisions only from a proven DID. Set TRANSPORT to DIDComm. It said {error}", error=said
+        )
     elif code == "expired":
-        said = f"The request arrived too late, or this machine's clock is wrong. The registry said {said}"
+        said = gettext_noop(
+            "The request arrived too late, or this machine's clock is wrong. The registry said {error}", error=said
+        )
     transient = code in _TRANSIENT or payload.get("retryable") is True
     return TaskResult(
         error=said,

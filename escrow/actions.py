@@ -11,6 +11,7 @@ from escrow.models import BadRow, Crossing, Feed, Order
 from escrow.orders import ORDERS
 from outbox.core import bulk, clock
 from outbox.core.db import write_transaction
+from outbox.core.english import gettext_noop
 from outbox.core.leases import Changes, write
 from outbox.engine.cluster import wake
 from outbox.messages import actions as message_actions
@@ -86,7 +87,10 @@ def _order_declined(order: Order) -> Changes:
     if status := orders.refusal_for(order):
         return orders.decision(order, orders.Verdict(status, "Declined by staff."))
     raise InvalidHandler(
-        f"{order.guid!r} differs from the order that was accepted, and its handler has no refusals to answer with."
+        gettext_noop(
+            "{guid} differs from the order that was accepted, and its handler has no refusals to answer with.",
+            guid=repr(order.guid),
+        )
     )
 
 

@@ -19,6 +19,7 @@ from escrow.values import MAX_NAME_LENGTH, exact_cents, name_problem, positive_c
 from outbox.core import clock, log
 from outbox.core.announcements import announce
 from outbox.core.backoff import RetryPolicy
+from outbox.core.english import gettext_noop
 from outbox.core.leases import Changes, OwedQuerySet, from_now, write
 from outbox.core.text import storable
 from outbox.engine.actions import probe_now
@@ -33,7 +34,9 @@ REPEATS = RetryPolicy(base=3, cap=300)
 
 # An approved crossing that no poll lists is closed once this many claims have failed, the last with a 404.
 DROPPED_ATTEMPTS = 8
-UNPAID = "It was approved, but the remote no longer has it, so no money has moved. The approval stands if it returns."
+UNPAID = gettext_noop(
+    "It was approved, but the remote no longer has it, so no money has moved. The approval stands if it returns."
+)
 
 State, ReviewReason = Crossing.State, Crossing.ReviewReason
 
@@ -53,7 +56,7 @@ class Terms:
     @classmethod
     def claimed(cls, members: dict[str, Any]) -> "Terms":
         if problem := name_problem(members.get("matrix_user")):
-            raise BadReply(f"The claim's matrix_user {problem}")
+            raise BadReply(gettext_noop("The claim's matrix_user") + f" {problem}")
         cents = None
         with contextlib.suppress(InvalidTransfer):
             cents = positive_cents(members.get("amount"))
@@ -66,8 +69,13 @@ class Terms:
         return cls(crossing.account_name, crossing.kind, crossing.cents)
 
     def __str__(self) -> str:
-        amount = "an invalid amount" if self.cents is None else to_units(self.cents)
-        return f"{self.kind or 'no kind'} of {amount} for {self.account_name}"
+        amount = gettext_noop("an invalid amount") if self.cents is None else to_units(self.cents)
+        known = {
+            "buyin": gettext_noop("buyin of {what} for {name}"),
+            "cashout": gettext_noop("cashout of {what} for {name}"),
+        }
+        text = known.get(self.kind, "{kind} of {what} for {name}")
+        return text.format(kind=self.kind or "no kind", what=amount, name=self.account_name)
 
 
 class _CrossingSource(Source):
@@ -126,11 +134,11 @@ class Claim:
     def read(cls, guid: str, reply: Reply) -> "Claim":
         members = wire.read(reply)
         if not isinstance(members, dict):
-            raise BadReply("The claim's reply is not an object")
+            raise BadReply(gettext_noop("The claim's reply is not an object"))
         if members.get("guid") != guid:
-            raise BadReply("The claim's reply is for another guid")
+            raise BadReply(gettext_noop("The claim's reply is for another guid"))
         if not isinstance(members.get("state"), str):
-            raise BadReply("The claim's reply has no state")
+            raise BadReply(gettext_noop("The claim's reply has no state"))
         # The copy is made first, because its size limit keeps a huge number from being converted.
         return cls(wire.copy_of(members), Terms.claimed(members) if members["state"] == "claimed" else None)
 
@@ -169,7 +177,7 @@ def _act_on_terms(crossing: Crossing, terms: Terms, claim: str) -> str:
     before = Terms.of(crossing)
     if crossing.decided_at and terms != before:
         # It gets no verdict, because the remote could apply our earlier "ok" to the new terms.
-        _flag(crossing, f"Offered again on other terms: {terms}.")
+        _flag(crossing, gettext_noop("Offered again on other terms: {why}.", why=terms))
         _delay_repeat(crossing)
         return "flagged"
     if crossing.message is not None and crossing.verdict is not None:
@@ -181,7 +189,7 @@ def _act_on_terms(crossing: Crossing, terms: Terms, claim: str) -> str:
     write(crossing, **vars(terms), claim=claim, claimed_at=clock.now(), flag="")
     if crossing.approved and terms != before:
         write(crossing, approved=False, held_for=ReviewReason.TERMS)
-        _flag(crossing, f"Approved as a {before}, and then claimed as a {terms}.")
+        _flag(crossing, gettext_noop("Approved as a {what}, and then claimed as a {why}.", what=before, why=terms))
     if terms.kind not in {BUYIN, CASHOUT}:
         decide(crossing, refusal="unknown_kind")
     elif terms.cents is None:
@@ -268,7 +276,7 @@ def decide(crossing: Crossing, *, refusal: str = "") -> None:
             refusal = "invalid_amount"
         except UnknownAccount as error:
             refusal = "unknown_account"
-            _flag(crossing, f"{error} It was refused, and no money has moved.")
+            _flag(crossing, gettext_noop("{error} It was refused, and no money has moved.", error=error))
 
     cents = 0
     with contextlib.suppress(UnknownAccount):

@@ -15,6 +15,7 @@ from escrow.sources import Offer, Source
 from escrow.values import name_problem
 from outbox.core import bulk, clock, db, log, sql
 from outbox.core.connections import borrow
+from outbox.core.english import gettext_noop
 from outbox.core.leases import LEASE_MARGIN, differing, from_now
 from outbox.core.text import storable
 from outbox.engine.results import Failure, Result, result_of
@@ -63,7 +64,7 @@ class Intake:
         with db.write_transaction():
             lookup.lock(self.feed.remote_id)
             if not self.feed.renew(seconds):
-                raise BadReply("Another worker has taken the poll over")
+                raise BadReply(gettext_noop("Another worker has taken the poll over"))
             sql.limit_waits()
             bad_rows = batch.write()
         self.counts["bad_rows"] += bad_rows
@@ -95,9 +96,9 @@ class _Batch:
             if isinstance(members, Unreadable):
                 self.bad.append(members)
             elif not isinstance(members, dict):
-                self.bad.append(_unreadable(members, "It is not an object"))
+                self.bad.append(_unreadable(members, gettext_noop("It is not an object")))
             elif problem := name_problem(members.get("guid")):
-                self.bad.append(_unreadable(members, f"Its guid {problem}"))
+                self.bad.append(_unreadable(members, gettext_noop("Its guid") + f" {problem}"))
             else:
                 self.members.setdefault(members["guid"], members)
 

@@ -10,6 +10,7 @@ from escrow.models import Account, Entry, Hold, Order, Transfer
 from escrow.values import NO_FLOOR, Amount, checked_name, checked_reason, positive_cents, to_cents, to_units
 from outbox.core import clock, db, sql
 from outbox.core.announcements import announce
+from outbox.core.english import gettext_noop
 from outbox.core.leases import write
 from outbox.models import AuditEntry, Remote
 
@@ -97,10 +98,20 @@ def _move(entry: Entry, floor: int) -> None:
 
 
 def shortfall(name: str, cents: int, floor: int, reserved: int) -> InsufficientFunds:
-    held = f"{name} holds {balance(name)}" + (f", of which {to_units(reserved)} is reserved" if reserved else "")
-    if floor == NO_FLOOR:
-        return InsufficientFunds(f"{held}, and the wallet does not let it go into debt.")
-    return InsufficientFunds(f"{held}, so {to_units(cents)} would take it below {to_units(floor)}.")
+    if floor == NO_FLOOR and reserved:
+        text = gettext_noop(
+            "{name} holds {balance}, of which {reserved} is reserved, and the wallet does not let it go into debt."
+        )
+    elif floor == NO_FLOOR:
+        text = gettext_noop("{name} holds {balance}, and the wallet does not let it go into debt.")
+    elif reserved:
+        text = gettext_noop(
+            "{name} holds {balance}, of which {reserved} is reserved, so {amount} would take it below {floor}."
+        )
+    else:
+        text = gettext_noop("{name} holds {balance}, so {amount} would take it below {floor}.")
+    amounts = {"reserved": to_units(reserved), "amount": to_units(cents), "floor": to_units(floor)}
+    return InsufficientFunds(text.format(name=name, balance=balance(name), **amounts))
 
 
 def reserved_cents(name: str, now: datetime | None = None) -> int:
@@ -170,7 +181,7 @@ def correct(
     """Post a person's correction, of either sign, and audit it. With `debt` it may leave the account below zero."""
     change, external_id = to_cents(amount), checked_name(external_id, "external_id")
     if not change or not reason.strip():
-        raise InvalidTransfer("A correction needs an amount other than zero, and a reason.")
+        raise InvalidTransfer(gettext_noop("A correction needs an amount other than zero, and a reason."))
     with db.write_transaction():
         subject = accounts.lock(account)[account]
         repeat = Transfer.objects.filter(scope=CORRECTIONS, external_id=external_id).exists()

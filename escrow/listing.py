@@ -14,6 +14,7 @@ from tempfile import SpooledTemporaryFile
 from typing import IO, Any
 
 from escrow import wire
+from outbox.core.english import gettext_noop
 from outbox.transport import urls
 from outbox.transport.client import Client
 from outbox.transport.network_errors import NETWORK_ERRORS, cause_of
@@ -57,7 +58,10 @@ def _download(client: Client, path: str, file: IO[bytes]) -> Reply:
             while block := response.raw.read1(_BLOCK, decode_content=True):
                 file.write(block)
                 if file.tell() > MAX_REPLY_BYTES:
-                    problem = f"The reply is longer than {MAX_REPLY_BYTES:,} bytes, so only its start was read"
+                    problem = gettext_noop(
+                        "The reply is longer than {limit} bytes, so only its start was read",
+                        limit=f"{MAX_REPLY_BYTES:,}",
+                    )
                     reply = replace(reply, problem=problem)
                     break
     except NETWORK_ERRORS as error:
@@ -80,11 +84,11 @@ class _Reader:
             while more:
                 yield self._element()
                 if not (more := self._skip(",")) and not self._skip("]"):
-                    raise BadReply("The reply is not JSON: a row is followed by neither ',' nor ']'")
+                    raise BadReply(gettext_noop("The reply is not JSON: a row is followed by neither ',' nor ']'"))
         elif not self._skip("null"):
-            raise BadReply("The reply is not a JSON array")
+            raise BadReply(gettext_noop("The reply is not a JSON array"))
         if self._advance():
-            raise BadReply("The reply is not JSON: it goes on after the array")
+            raise BadReply(gettext_noop("The reply is not JSON: it goes on after the array"))
 
     def _fill(self) -> bool:
         """Buffer more than the longest row, unless the file ends first. Returns whether any text is left."""
@@ -122,8 +126,8 @@ class _Reader:
             return Unreadable(excerpt, wire.TOO_LONG)
         if isinstance(error, json.JSONDecodeError):
             if not excerpt.startswith("{"):
-                raise BadReply(f"The reply is not JSON: {error.msg}")
-            return Unreadable(excerpt[:length], f"It is not JSON: {error.msg}")
+                raise BadReply(gettext_noop("The reply is not JSON: {error}", error=error.msg))
+            return Unreadable(excerpt[:length], gettext_noop("It is not JSON: {error}", error=error.msg))
         return Unreadable(excerpt, wire.TOO_DEEP)
 
     def _skip_element(self) -> int:
@@ -144,4 +148,4 @@ class _Reader:
                 elif not quoted:
                     depth += (token in "[{") - (token in "]}")
             length, self._at = length + end - start, end
-        raise BadReply("The reply is not JSON: it ends in the middle of a row")
+        raise BadReply(gettext_noop("The reply is not JSON: it ends in the middle of a row"))

@@ -11,8 +11,9 @@ from contextlib import contextmanager
 from django.db import OperationalError, connection
 
 from outbox.core import sql
+from outbox.core.english import gettext_noop
 
-BUSY = "Another transaction has locked its account"
+BUSY = gettext_noop("Another transaction has locked its account")
 _LOCK_NOT_AVAILABLE, _DEADLOCK_DETECTED = "55P03", "40P01"
 _PARTS = zlib.crc32(b"escrow parts") >> 2
 

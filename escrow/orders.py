@@ -18,6 +18,7 @@ from escrow.values import Amount, name_problem
 from outbox.core import clock, log
 from outbox.core.announcements import announce
 from outbox.core.backoff import RetryPolicy
+from outbox.core.english import gettext_noop
 from outbox.core.leases import Changes
 from outbox.core.text import dotted_name
 from outbox.errors import InvalidMessage
@@ -89,7 +90,7 @@ class Handler(Source):
 
     def offered_again(self, feed: Feed, row: Order, offer: Offer) -> Changes:
         if row.feed_id != feed.pk and (self.remote, row.feed.path) in handlers:
-            raise BadReply(f"Its guid belongs to an order from {without_query(row.feed.path)}")
+            raise BadReply(gettext_noop("Its guid belongs to an order from {path}", path=without_query(row.feed.path)))
         # An order follows its handler to a new path.
         changes: Changes = {"feed_id": feed.pk}
         if row.decided_at:
@@ -108,11 +109,15 @@ class Handler(Source):
             if ticket._interruption:
                 raise ticket._interruption
             if not isinstance(verdict, Verdict) or verdict.status not in self.accepts + self.refusals:
-                raise InvalidHandler(f"It must return a Verdict with one of its statuses, not {verdict!r}.")
+                raise InvalidHandler(
+                    gettext_noop(
+                        "It must return a Verdict with one of its statuses, not {verdict}.", verdict=repr(verdict)
+                    )
+                )
             accepted = verdict.status in self.accepts
             # If the handler caught a database error, its writes will be rolled back, so it cannot accept.
             if accepted and transaction.get_rollback():
-                raise InvalidHandler("It accepted the order after a database error.")
+                raise InvalidHandler(gettext_noop("It accepted the order after a database error."))
             transaction.set_rollback(not accepted)
         order.write_if_leased(**decision(order, verdict), accepted=accepted)
         announce(signals.order_decided, Order, order=order)

@@ -7,6 +7,7 @@ from django.utils.translation import gettext_lazy as _
 from escrow.crossings import Terms
 from escrow.kinds.polls import CrossingPolls, OrderPolls
 from escrow.models import Account, BadRow, Crossing, Feed, Order, Transfer
+from outbox.core.english import gettext_noop, translated
 from outbox.engine.kinds import Kind
 from outbox.models import Remote
 from outbox.monitoring.panels import Lookup, Panel, Trouble
@@ -32,12 +33,16 @@ def _is_down(kind: Kind[Feed], feed: Feed) -> bool:
 
 def _why_unheard(crossing: Crossing) -> str:
     moved = gettext("Money has moved.") if crossing.transfer_id else gettext("No money has moved.")
-    return f"{moved} {crossing.message.last_error if crossing.message else ''}".strip()
+    return f"{moved} {translated(crossing.message.last_error) if crossing.message else ''}".strip()
 
 
 def _holding(remote: Remote) -> str:
     chips = Account.objects.filter(remote=remote, purpose=Account.Purpose.CHIPS).first()
-    return f"it holds money: the balance of {chips} is {chips.balance}" if chips and chips.balance else ""
+    return (
+        gettext_noop("it holds money: the balance of {chips} is {balance}", chips=chips, balance=chips.balance)
+        if chips and chips.balance
+        else ""
+    )
 
 
 CROSSINGS = Panel(
@@ -59,7 +64,7 @@ CROSSINGS = Panel(
             title=_("Crossings to review"),
             rows=lambda: Crossing.objects.filter(_REVIEW),
             since="offered_at",
-            why=lambda crossing: f"{Terms.of(crossing)}. {crossing.get_held_for_display()}".strip(),
+            why=lambda crossing: f"{translated(Terms.of(crossing))}. {crossing.get_held_for_display()}".strip(),
             advice=_("No money moves until each is approved or declined."),
         ),
         Trouble(

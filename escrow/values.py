@@ -4,6 +4,7 @@ import re
 from decimal import Decimal
 
 from escrow.errors import InvalidTransfer
+from outbox.core.english import gettext_noop
 from outbox.core.parsing import trimmed
 from outbox.core.text import storable
 
@@ -51,7 +52,11 @@ def read_amount(text: str) -> Decimal:
     plain = trimmed(text).replace("\N{MINUS SIGN}", "-")
     if not re.fullmatch(r"[+-]?([0-9]+|[0-9]*\.[0-9]{1,2})", plain):
         raise InvalidTransfer(
-            f"Write the amount as 1234.50 or -1234.50, with no commas or spaces and two decimals at most, not {text!r}."
+            gettext_noop(
+                "Write the amount as 1234.50 or -1234.50, with no commas or spaces and two decimals at "
+                "most, not {text}.",
+                text=repr(text),
+            )
         )
     return to_units(to_cents(Decimal(plain)))
 
@@ -63,15 +68,19 @@ def to_units(cents: int) -> Decimal:
 def name_problem(name: object) -> str:
     """Why this cannot name an account, a transfer or a remote's row; empty if it can."""
     if not isinstance(name, str):
-        return "is missing" if name is None else f"must be text, not {type(name).__name__}"
+        return (
+            gettext_noop("{subject} is missing.")
+            if name is None
+            else gettext_noop("{subject} must be text, not {type}.", type=type(name).__name__)
+        )
     if not name.strip():
-        return "is empty"
+        return gettext_noop("{subject} is empty.")
     if len(name) > MAX_NAME_LENGTH:
-        return f"is longer than {MAX_NAME_LENGTH} characters"
+        return gettext_noop("{subject} is longer than {limit} characters.", limit=MAX_NAME_LENGTH)
     # Trimming could merge two names, and keeping the space would allow two names that look the same.
     if name != name.strip():
-        return "has a space at one end"
-    return "" if name.isprintable() else "holds a character that cannot be printed"
+        return gettext_noop("{subject} has a space at one end.")
+    return "" if name.isprintable() else gettext_noop("{subject} holds a character that cannot be printed.")
 
 
 def checked_name(name: object, what: str) -> str:

@@ -13,6 +13,7 @@ from escrow.errors import InsufficientFunds, UnknownAccount
 from escrow.models import Account
 from escrow.options import options
 from escrow.values import exact_cents, to_units
+from outbox.core.english import gettext_noop
 from outbox.core.leases import write
 
 
@@ -80,7 +81,7 @@ def balance_of(account: Account) -> Decimal | None:
 
 
 def _unknown(name: str) -> UnknownAccount:
-    return UnknownAccount(f"The wallet has no account named {name!r}.")
+    return UnknownAccount(gettext_noop("The wallet has no account named {name}.", name=repr(name)))
 
 
 def _cents(balance: object, method: str) -> int:

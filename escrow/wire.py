@@ -4,12 +4,13 @@ import json
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
+from outbox.core.english import gettext_noop
 from outbox.transport.reply import BadReply, Reply
 
 MAX_ROW_BYTES = 16 * 1024
 MAX_DEPTH = 32
-TOO_LONG = f"It is longer than {MAX_ROW_BYTES:,} bytes"
-TOO_DEEP = f"It is nested more than {MAX_DEPTH} deep"
+TOO_LONG = gettext_noop("It is longer than {limit} bytes", limit=f"{MAX_ROW_BYTES:,}")
+TOO_DEEP = gettext_noop("It is nested more than {limit} deep", limit=MAX_DEPTH)
 
 
 class _Number(Decimal):

@@ -21,6 +21,7 @@ from capabilities.admin.forms import ConfirmForm, TermsForm
 from capabilities.models import ModuleDecision
 from capabilities.options import options
 from outbox.admin.base import Page
+from outbox.core.english import translated
 from outbox.core.times import moment
 
 
@@ -62,7 +63,7 @@ class Decide(View):
         except api.UnknownModule as error:
             raise Http404(str(error)) from None
         except api.CapabilityError as error:
-            self.page.message_user(request, f"{error} {_last_decision(slug)}".strip(), messages.ERROR)
+            self.page.message_user(request, f"{translated(error)} {_last_decision(slug)}".strip(), messages.ERROR)
             return back
         if form.guessed_too_often:
             logout(request)
@@ -91,7 +92,7 @@ class Decide(View):
             if terms.is_valid() and "change" not in posted:
                 return terms, api.plan_enable(slug, **terms.cleaned_data)
         except api.InvalidConfig as error:
-            terms.add_error(None, str(error))
+            terms.add_error(None, translated(error))
         return terms, None
 
     def commit(self, plan: api.Plan, reason: str) -> None:
@@ -112,7 +113,7 @@ class Decide(View):
         module = catalogue.modules.get((slug, str(version)))
         question = _("Enable %(title)s?") if self.enabling else _("Disable %(title)s?")
         context: dict[str, Any] = site.each_context(self.request) | {
-            "title": question % {"title": module.title if module else slug},
+            "title": question % {"title": translated(module.title) if module else slug},
             "button": _("Enable") if self.enabling else _("Disable"),
             "opts": self.page.opts,
             "media": self.page.media,

@@ -13,6 +13,7 @@ from capabilities import values
 from capabilities.actions import MAX_REASON_LENGTH
 from capabilities.catalogue import Module
 from outbox.core import log
+from outbox.core.english import translated
 
 # This many wrong passwords in a row end the session, so that it cannot be used to guess the password.
 MAX_GUESSES = 5
@@ -33,7 +34,7 @@ class TermsForm(forms.Form):
         try:
             return values.loads(self.cleaned_data["config"] or "{}")
         except ValueError as error:
-            raise forms.ValidationError(gettext("The config %s.") % error) from None
+            raise forms.ValidationError(translated(gettext("The config") + f" {error}.")) from None
 
 
 class ConfirmForm(forms.Form):

@@ -17,6 +17,7 @@ from outbox.admin.base import Page, may, permission
 from outbox.admin.display import badge, state_cell, time_column
 from outbox.admin.logs import attempts_of
 from outbox.admin.refusals import staff_view
+from outbox.core.english import gettext_noop, translated
 from outbox.core.times import moment
 from outbox.errors import OutboxError
 from outbox.models import AuditEntry, Remote
@@ -150,12 +151,16 @@ class ModuleAdmin(Page):
         def act(reason: str) -> str:
             count = sum(api.retry(row.slug, actor=request.user, reason=reason) for row in owed)
             if not count:
-                raise OutboxError(_("Nothing was retried: the projections have been applied or sent meanwhile."))
-            said = ngettext("%d projection is due now.", "%d projections are due now.", count) % count
+                raise OutboxError(
+                    gettext_noop("Nothing was retried: the projections have been applied or sent meanwhile.")
+                )
+            said = ngettext("%(count)d projection is due now.", "%(count)d projections are due now.", count) % {
+                "count": count
+            }
             return f"{said} {registry.why_blocked()}".strip()
 
         def question(count: int) -> str:
-            return ngettext("Retry %d projection?", "Retry %d projections?", count) % count
+            return ngettext("Retry %(count)d projection?", "Retry %(count)d projections?", count) % {"count": count}
 
         return self.confirmed(request, owed, act, question=question, effect=_("The decision itself does not change."))
 
@@ -188,20 +193,20 @@ def _registry_notice() -> str:
 
 
 def _failure_of(check: DriftCheck) -> str:
-    said = {"time": moment(check.tried_at), "error": check.last_error.rstrip(".")}
+    said = {"time": moment(check.tried_at), "error": translated(check.last_error.rstrip("."))}
     return _("Its list could not be read at %(time)s: %(error)s.") % said
 
 
 def _findings(check: DriftCheck) -> str:
     if not check.found:
         return "" if check.found is None else _("No difference was found.")
-    listed = [f"{slug}: {how}." for slug, how in sorted(check.found.items())[:NAMED]]
+    listed = [f"{slug}: {translated(how)}." for slug, how in sorted(check.found.items())[:NAMED]]
     text = ngettext(
-        "%d module differed, and its decision was queued again.",
-        "%d modules differed, and their decisions were queued again.",
+        "%(count)d module differed, and its decision was queued again.",
+        "%(count)d modules differed, and their decisions were queued again.",
         len(check.found),
     )
-    return " ".join([text % len(check.found), *listed, *(["…"] if len(check.found) > NAMED else [])])
+    return " ".join([text % {"count": len(check.found)}, *listed, *(["…"] if len(check.found) > NAMED else [])])
 
 
 class DriftCheckAdmin(Page):

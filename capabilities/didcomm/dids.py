@@ -13,6 +13,7 @@ from nacl import bindings, exceptions
 
 from capabilities import keys
 from capabilities.proofs import SigningKey
+from outbox.core.english import gettext_noop
 
 Key = ECKey | OKPKey
 SERVICE = "DIDCommMessaging"
@@ -59,7 +60,7 @@ def local_document(did: str) -> dict[str, Any] | None:
         try:
             return dict(did_peer_2.resolve(did))
         except (AttributeError, TypeError, RecursionError):
-            raise ValueError("it has a malformed service") from None
+            raise ValueError(gettext_noop("it has a malformed service")) from None
     if not did.startswith("did:key:"):
         return None
     public = did.removeprefix("did:key:")
@@ -70,7 +71,7 @@ def local_document(did: str) -> dict[str, Any] | None:
     try:
         agreement = keys.encode(keys.X25519.public + bindings.crypto_sign_ed25519_pk_to_curve25519(data[2:]))
     except exceptions.CryptoError:
-        raise ValueError("it is not a valid Ed25519 key") from None
+        raise ValueError(gettext_noop("it is not a valid Ed25519 key")) from None
     return document(did, signing={public: public}, agreement={agreement: agreement})
 
 

@@ -19,6 +19,7 @@ from capabilities.didcomm.dids import Key, Party, did_of
 from capabilities.registry import short
 from capabilities.wire import LIFETIME
 from outbox.core import clock
+from outbox.core.english import gettext_noop
 
 MEDIA_TYPE = "application/didcomm-encrypted+json"
 ENVELOPE = "https://trusttasks.org/binding/didcomm/0.1/envelope"
@@ -79,7 +80,7 @@ def pack(kind: str, body: Mapping[str, Any], sender: Party, recipient: Party, **
             protected, json.dumps(message), recipient.keys[theirs], registry=_ALGORITHMS, sender_key=sender.keys[ours]
         )
     except (JoseError, ValueError):
-        raise Unusable(f"the key of {short(recipient.did)} is not valid") from None
+        raise Unusable(gettext_noop("the key of {did} is not valid", did=short(recipient.did))) from None
     header, key, iv, ciphertext, tag = compact.split(".")
     recipients = [{"header": {"kid": theirs}, "encrypted_key": key}]
     return {"protected": header, "recipients": recipients, "iv": iv, "ciphertext": ciphertext, "tag": tag}
@@ -94,9 +95,16 @@ def _shared_curve(sender: Party, recipient: Party) -> tuple[str, str]:
         " and ".join(sorted({key.curve_name for key in each.keys.values()})) for each in (recipient, sender)
     )
     if not offered:
-        raise Unusable(f"{short(recipient.did)} has no key-agreement key of a type that we can use")
+        raise Unusable(
+            gettext_noop("{did} has no key-agreement key of a type that we can use", did=short(recipient.did))
+        )
     raise Unusable(
-        f"our key is {own}, and {short(recipient.did)} has only {offered}. See `capabilities keygen --agreement`"
+        gettext_noop(
+            "our key is {own}, and {did} has only {offered}. See `capabilities keygen --agreement`",
+            own=own,
+            did=short(recipient.did),
+            offered=offered,
+        )
     )
 
 
@@ -107,17 +115,17 @@ def unpack(envelope: Any, recipient: Party, sender: Party) -> Message:
         # A sender may hide its name by wrapping the envelope in an anonymous one.
         message, is_authentic = decrypt(message, recipient.keys, sender.keys)
     if not is_authentic:
-        raise Unusable("it is anonymous")
+        raise Unusable(gettext_noop("it is anonymous"))
     if "payload" in message and "type" not in message:
         # It is signed too. The envelope has already proved who sent it, so nothing depends on the signature.
         message = _parse(message["payload"])
     addressees = message.get("to") or [recipient.did]
     if did_of(str(message.get("from"))) != sender.did:
-        raise Unusable("it names another sender than the one that encrypted it")
+        raise Unusable(gettext_noop("it names another sender than the one that encrypted it"))
     if not (isinstance(addressees, list) and recipient.did in (did_of(str(each)) for each in addressees)):
-        raise Unusable("it is addressed to another DID")
+        raise Unusable(gettext_noop("it is addressed to another DID"))
     if not isinstance(message.setdefault("body", {}), dict):
-        raise Unusable("its body is not an object")
+        raise Unusable(gettext_noop("its body is not an object"))
     return message
 
 
@@ -127,17 +135,17 @@ def decrypt(envelope: Any, ours: Mapping[str, Key], theirs: Mapping[str, Key]) -
         header = header_of(envelope)
         entry = next((each for each in envelope["recipients"] if each["header"]["kid"] in ours), None)
         if entry is None:
-            raise Unusable("it is not encrypted for our key")
+            raise Unusable(gettext_noop("it is not encrypted for our key"))
         sender_key = None
         if header["alg"] == AUTHCRYPT and (sender_key := theirs.get(sender_of(envelope))) is None:
-            raise Unusable("it is from another DID, or from a key that the DID's document does not have")
+            raise Unusable(gettext_noop("it is from another DID, or from a key that the DID's document does not have"))
         parts = [envelope["protected"], entry["encrypted_key"], envelope["iv"], envelope["ciphertext"], envelope["tag"]]
         key = ours[entry["header"]["kid"]]
         opened = jwe.decrypt_compact(".".join(parts), key, registry=_ALGORITHMS, sender_key=sender_key)
     except JoseError as error:
-        raise Unusable(f"it cannot be decrypted ({error.error})") from None
+        raise Unusable(gettext_noop("it cannot be decrypted ({error})", error=error.error)) from None
     except (AssertionError, AttributeError, KeyError, TypeError, ValueError):
-        raise Unusable("it is not a valid encrypted DIDComm message") from None
+        raise Unusable(gettext_noop("it is not a valid encrypted DIDComm message")) from None
     return _parse(opened.plaintext), sender_key is not None
 
 
@@ -158,7 +166,7 @@ def attached(attachment: Any) -> Message:
             return envelope
         case {"data": {"base64": str(text)}}:
             return _parse(text)
-    raise Unusable("it is not an encrypted DIDComm message")
+    raise Unusable(gettext_noop("it is not an encrypted DIDComm message"))
 
 
 def _parse(data: Any) -> Message:
@@ -168,5 +176,5 @@ def _parse(data: Any) -> Message:
     except (RecursionError, TypeError, ValueError):
         value = None
     if not isinstance(value, dict):
-        raise Unusable("it is not a JSON object")
+        raise Unusable(gettext_noop("it is not a JSON object"))
     return value

@@ -15,6 +15,7 @@ from capabilities.didcomm.progress import Failed, Progress, refusal, reported
 from capabilities.registry import short
 from capabilities.transport import Exchange
 from outbox.core import log
+from outbox.core.english import gettext_noop
 from outbox.core.leases import LEASE_MARGIN
 from outbox.models import Remote
 from outbox.transport import urls
@@ -35,13 +36,13 @@ class Request:
         try:
             return self._send()
         except Unusable as error:
-            failure = Failed(f"It cannot be encrypted, because {error}", permanent=True)
+            failure = Failed(gettext_noop("It cannot be encrypted, because {error}", error=error), permanent=True)
         except Failed as error:
             failure = error
         # The cause may be a key or an address that has changed.
         resolver.forget()
         return Exchange(
-            problem=f"{progress.steps[-1]} failed: {failure}",
+            problem=gettext_noop("{step} failed: {error}", step=progress.steps[-1], error=failure),
             permanent=failure.permanent,
             reply=progress.log_entry(failure.reply),
             is_outage=failure.reply is not None and failure.reply.is_outage,
@@ -50,30 +51,32 @@ class Request:
 
     def _send(self) -> Exchange:
         progress = self._progress
-        progress.begin(f"Resolving the registry's DID {short(self._document['recipient'])}")
+        progress.begin(gettext_noop("Resolving the registry's DID {did}", did=short(self._document["recipient"])))
         registry = resolver.resolve(self._document["recipient"], progress)
         if not registry.mediators:
             return self._send_directly(registry)
-        progress.begin(f"Resolving the mediator's DID {short(registry.mediators[0])}")
+        progress.begin(gettext_noop("Resolving the mediator's DID {did}", did=short(registry.mediators[0])))
         party = resolver.resolve(registry.mediators[0], progress)
         if len({*registry.mediators, *party.mediators}) > 1:
-            raise Failed("The registry is behind more than one mediator, which is not supported", permanent=True)
+            raise Failed(
+                gettext_noop("The registry is behind more than one mediator, which is not supported"), permanent=True
+            )
         # The registry's document must not choose where the mediator's token is sent.
         naming = [party] if party.login else [registry, party]
         url = next((each.endpoint for each in naming if each.endpoint.lower().startswith("http")), "")
         mediator_for = partial(Mediator, party, progress.named(url) if url else self._own_endpoint(), self._ours)
         mediator = mediator_for(progress)
         if mediator.needs_login:
-            progress.begin("Logging in to the mediator")
+            progress.begin(gettext_noop("Logging in to the mediator"))
             mediator.log_in()
-        progress.begin("Forwarding the request through the mediator")
+        progress.begin(gettext_noop("Forwarding the request through the mediator"))
         try:
             mediator.forward(self._pack(registry), registry.did)
         except Failed as failure:
             progress.is_sent = _may_have_arrived(failure.reply)
             raise
         progress.is_sent = True
-        progress.begin("Collecting the registry's reply from the mediator")
+        progress.begin(gettext_noop("Collecting the registry's reply from the mediator"))
         message, ids = self._wait(mediator, registry)
 
         def acknowledge() -> None:
@@ -85,21 +88,23 @@ class Request:
 
     def _send_directly(self, registry: Party) -> Exchange:
         progress = self._progress
-        progress.begin("Posting the request to the registry")
+        progress.begin(gettext_noop("Posting the request to the registry"))
         body = json.dumps(self._pack(registry, return_route="all")).encode()
         reply = progress.request(self._own_endpoint(), "", body, envelopes.MEDIA_TYPE)
         progress.is_sent = _may_have_arrived(reply)
         if not reply.ok or reply.problem:
             raise refusal(reply)
-        progress.begin("Reading the registry's reply")
+        progress.begin(gettext_noop("Reading the registry's reply"))
         try:
             message = envelopes.unpack(reply.json(), self._ours, registry)
         except BadReply:
-            raise Failed(f"It answered HTTP {reply.status} with no DIDComm message") from None
+            raise Failed(
+                gettext_noop("It answered HTTP {status} with no DIDComm message", status=reply.status)
+            ) from None
         except Unusable as error:
-            raise Failed(f"The reply was ignored, because {error}") from None
+            raise Failed(gettext_noop("The reply was ignored, because {error}", error=error)) from None
         if _thread_of(message) != self._document["id"]:
-            raise Failed("The reply was ignored, because it is not in the request's thread")
+            raise Failed(gettext_noop("The reply was ignored, because it is not in the request's thread"))
         return self._answer(message)
 
     def _pack(self, registry: Party, **headers: Any) -> dict[str, Any]:
@@ -108,7 +113,10 @@ class Request:
     def _own_endpoint(self) -> Endpoint:
         endpoint = self._remote.get_endpoint()
         if not urls.is_http(endpoint.url):
-            raise Failed(f"The URL of the remote {self._remote.name!r} is not http(s)", permanent=True)
+            raise Failed(
+                gettext_noop("The URL of the remote {name} is not http(s)", name=repr(self._remote.name)),
+                permanent=True,
+            )
         return endpoint
 
     def _wait(self, mediator: Mediator, registry: Party) -> tuple[Message, list[str]]:
@@ -135,8 +143,13 @@ class Request:
                     failure = error
             time.sleep(max(min(pause, self._progress.remaining), 0))
             pause = min(2 * pause, LONGEST_PAUSE)
-        ignored = f". A message was ignored, because {inbox.ignored}" if inbox.ignored else ""
-        said = f"None came in {self._progress.timeout:g} s. The registry may be down, or unable to send to our DID"
+        ignored = (
+            ". " + gettext_noop("A message was ignored, because {error}", error=inbox.ignored) if inbox.ignored else ""
+        )
+        said = gettext_noop(
+            "None came in {seconds} s. The registry may be down, or unable to send to our DID",
+            seconds=f"{self._progress.timeout:g}",
+        )
         raise failure or Failed(said + ignored, reply=Reply(url=self._progress.last_reply.url))
 
     def _answer(self, message: Message, **more: Any) -> Exchange:
@@ -144,7 +157,7 @@ class Request:
         if message["type"] == ENVELOPE:
             return Exchange(document=message["body"], reply=reply, **more)
         failure = reported(message["body"])
-        problem = f"The registry reported a problem: {failure}"
+        problem = gettext_noop("The registry reported a problem: {error}", error=failure)
         return Exchange(problem=problem, permanent=failure.permanent, reply=reply, is_outage=False, unsure=True, **more)
 
 

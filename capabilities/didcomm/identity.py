@@ -8,6 +8,7 @@ from joserfc.jwk import OKPKey
 from capabilities import keys
 from capabilities.didcomm import dids
 from capabilities.options import options
+from outbox.core.english import gettext_noop
 
 
 def _agreement_key() -> tuple[str, keys.AgreementKey]:
@@ -32,7 +33,9 @@ def missing_key(published: Mapping[str, Any]) -> str:
     ours, (name, key) = options(), _agreement_key()
     found = dids.party_of(published).keys.get(name)
     if found is None or found.thumbprint() != dids.wrap(key.secret).thumbprint():
-        return f"the key {key.public} as #{name.partition('#')[2]} under keyAgreement"
+        return gettext_noop(
+            "the key {key} as #{fragment} under keyAgreement", key=key.public, fragment=name.partition("#")[2]
+        )
     signing_key, method = ours.required_signing_key, dids.methods(published, ours.proof_purpose).get(ours.key_id, {})
     raw = keys.decode(signing_key.public)[2:]
     match method:
@@ -42,4 +45,9 @@ def missing_key(published: Mapping[str, Any]) -> str:
             return ""
         case {"publicKeyJwk": {"x": x}} if x == OKPKey.import_key(signing_key.secret).as_dict(private=False)["x"]:
             return ""
-    return f"the key {signing_key.public} as #{ours.key_id.partition('#')[2]} under {ours.proof_purpose}"
+    return gettext_noop(
+        "the key {key} as #{fragment} under {proof_purpose}",
+        key=signing_key.public,
+        fragment=ours.key_id.partition("#")[2],
+        proof_purpose=ours.proof_purpose,
+    )

@@ -12,6 +12,7 @@ from capabilities.didcomm import envelopes
 from capabilities.didcomm.dids import Party
 from capabilities.didcomm.envelopes import MEDIA_TYPE, PICKUP, Message
 from capabilities.didcomm.progress import Failed, Progress, refusal, reported
+from outbox.core.english import gettext_noop
 from outbox.transport.endpoint import Endpoint
 from outbox.transport.reply import BadReply, Reply
 
@@ -43,12 +44,12 @@ class Mediator:
             case {"sessionId": str(session), "data": {"challenge": str(challenge)}}:
                 answer = {"challenge": challenge, "session_id": session}
             case _:
-                raise Failed("The mediator sent no challenge")
+                raise Failed(gettext_noop("The mediator sent no challenge"))
         match post("", envelopes.pack(envelopes.LOGIN, answer, self._ours, self._party)):
             case {"data": {"access_token": str(token)}} if re.fullmatch(r"[!-~]{1,16000}", token):
                 _tokens[self._session] = token
             case _:
-                raise Failed("The mediator sent no access token")
+                raise Failed(gettext_noop("The mediator sent no access token"))
 
     def forward(self, envelope: Mapping[str, Any], to: str) -> None:
         attachments = [{"id": str(uuid.uuid4()), "data": {"json": envelope}}]
@@ -70,7 +71,9 @@ class Mediator:
                 }
             case {"type": kind} if kind in (f"{PICKUP}status", f"{PICKUP}delivery"):
                 return {}
-        raise Failed("The mediator does not answer message pickup 3.0 in its HTTP response", permanent=True)
+        raise Failed(
+            gettext_noop("The mediator does not answer message pickup 3.0 in its HTTP response"), permanent=True
+        )
 
     def acknowledge(self, ids: Sequence[str]) -> None:
         """Let the mediator delete these messages."""
@@ -91,7 +94,7 @@ class Mediator:
         try:
             message = envelopes.unpack(content, self._ours, self._party)
         except envelopes.Unusable as error:
-            raise Failed(f"The mediator's answer was ignored, because {error}") from None
+            raise Failed(gettext_noop("The mediator's answer was ignored, because {error}", error=error)) from None
         if message.get("type") == envelopes.PROBLEM_REPORT:
             raise reported(message["body"], reply)
         return message

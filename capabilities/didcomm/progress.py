@@ -9,6 +9,7 @@ from typing import Any
 
 from capabilities.didcomm import envelopes
 from outbox.core import clock
+from outbox.core.english import gettext_noop
 from outbox.core.text import one_line
 from outbox.options import options
 from outbox.transport import urls
@@ -18,15 +19,21 @@ from outbox.transport.reply import Reply
 
 # What staff can do about a problem report, by the start of its descriptor. The first four are Affinidi's.
 _ADVICE = {
-    "authentication.blocked": "Ask the mediator's operator to admit our DID",
-    "authorization.access_list": "Ask the registry's operator to put our DID on its access list at the mediator",
-    "authorization": "Ask the mediator's operator to let our DID and the registry's send and receive forwards",
-    "limits.queue": "The registry has not been collecting its messages. Ask its operator whether it is running",
-    "message.expired": "Check this machine's clock",
-    "req.time": "Check this machine's clock",
-    "message.unpack": "Check that our published DID document has our keys",
-    "trust": "Check that our published DID document has our keys, and that our DID is admitted",
-    "did": "Check that our DID document is published",
+    "authentication.blocked": gettext_noop("Ask the mediator's operator to admit our DID"),
+    "authorization.access_list": gettext_noop(
+        "Ask the registry's operator to put our DID on its access list at the mediator"
+    ),
+    "authorization": gettext_noop(
+        "Ask the mediator's operator to let our DID and the registry's send and receive forwards"
+    ),
+    "limits.queue": gettext_noop(
+        "The registry has not been collecting its messages. Ask its operator whether it is running"
+    ),
+    "message.expired": gettext_noop("Check this machine's clock"),
+    "req.time": gettext_noop("Check this machine's clock"),
+    "message.unpack": gettext_noop("Check that our published DID document has our keys"),
+    "trust": gettext_noop("Check that our published DID document has our keys, and that our DID is admitted"),
+    "did": gettext_noop("Check that our DID document is published"),
 }
 # The descriptors of transient problems.
 _TRANSIENT = ("me.", "xfer.", "limits.", "req.time.", "message.expired.")
@@ -48,7 +55,7 @@ def reported(report: Mapping[str, Any], reply: Reply | None = None) -> Failed:
     """The failure that the body of a DIDComm problem report describes."""
     code, arguments = one_line(str(report.get("code")), 80), report.get("args")
     values = {str(at): value for at, value in enumerate(arguments, 1)} if isinstance(arguments, list) else {}
-    comment = one_line(str(report.get("comment") or "It reported a problem"))
+    comment = one_line(str(report.get("comment") or gettext_noop("It reported a problem")))
     comment = one_line(re.sub(r"\{(\d+)\}", lambda found: str(values.get(found[1], "?"))[:80], comment), 160)
     # A code is a sorter, a scope and then the descriptor, as in e.p.xfer.cant-use-endpoint.
     descriptor = code.split(".", 2)[-1] + "."
@@ -86,14 +93,17 @@ class Progress:
         try:
             return Endpoint(url=urls.clean_url(url), guard=options().allowed_networks)
         except ValueError as error:
-            raise Failed(f"The URL that the DID names {error}", permanent=True) from None
+            raise Failed(gettext_noop("The URL that the DID names") + f" {error}", permanent=True) from None
 
     def request(
         self, endpoint: Endpoint, path: str = "", body: bytes | None = None, kind: str = "", limit: int = 0
     ) -> Reply:
         """GET, or POST a body of this media type, in the time that is left."""
         if (remaining := self.remaining) <= 0:
-            raise Failed(f"Timed out after {self.timeout:g} s", reply=Reply(url=self.last_reply.url))
+            raise Failed(
+                gettext_noop("Timed out after {seconds} s", seconds=f"{self.timeout:g}"),
+                reply=Reply(url=self.last_reply.url),
+            )
         # Each distinct timeout has a client and connections of its own, so it is rounded.
         client = client_for(replace(endpoint, timeout=min(self.timeout, math.ceil(remaining))))
         method, headers = ("GET", {}) if body is None else ("POST", {"Content-Type": kind})

@@ -9,6 +9,7 @@ from capabilities.didcomm import dids
 from capabilities.didcomm.progress import Failed, Progress, refusal
 from capabilities.options import MAX_DID_LENGTH
 from outbox.core import clock
+from outbox.core.english import gettext_noop
 from outbox.transport import urls
 from outbox.transport.reply import BadReply, Reply
 
@@ -33,13 +34,13 @@ def resolve(did: str, progress: Progress) -> dids.Party:
 
 def document_of(did: str, progress: Progress) -> dict[str, Any]:
     if len(did) > MAX_DID_LENGTH:
-        raise Failed(f"It is longer than {MAX_DID_LENGTH:,} characters", permanent=True)
+        raise Failed(gettext_noop("It is longer than {limit} characters", limit=f"{MAX_DID_LENGTH:,}"), permanent=True)
     try:
         document = dids.local_document(did) or _published(did, progress)
     except (BadReply, ValueError) as error:
-        raise Failed(f"It is not valid: {error}", permanent=True) from None
+        raise Failed(gettext_noop("It is not valid: {error}", error=error), permanent=True) from None
     if not (isinstance(document, dict) and document.get("id") == did):
-        raise Failed("The document at its address is not that DID's", permanent=True)
+        raise Failed(gettext_noop("The document at its address is not that DID's"), permanent=True)
     return document
 
 
@@ -53,14 +54,14 @@ def _published(did: str, progress: Progress) -> Any:
 
             folder = _folder(host, path)
             return webvh.resolve(did, lambda name: _get(f"{folder}/{name}", MAX_LOG_BYTES, progress).body)
-    raise Failed("Only did:key, did:peer:2, did:web and did:webvh can be resolved", permanent=True)
+    raise Failed(gettext_noop("Only did:key, did:peer:2, did:web and did:webvh can be resolved"), permanent=True)
 
 
 def _folder(host: str, path: list[str]) -> str:
     if not re.fullmatch(r"[\w.-]+(:\d+)?", unquote(host), re.ASCII):
-        raise ValueError("its host is malformed")
+        raise ValueError(gettext_noop("its host is malformed"))
     if not all(re.fullmatch(r"[\w.%-]+", part, re.ASCII) for part in path):
-        raise ValueError("its path is malformed")
+        raise ValueError(gettext_noop("its path is malformed"))
     return f"https://{unquote(host)}" + urls.clean_path("/" + "/".join(path or [".well-known"]))
 
 

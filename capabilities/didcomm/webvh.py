@@ -9,6 +9,7 @@ from did_webvh.core.resolver import DidResolver, HistoryResolver
 from did_webvh.verify import WebvhVerifier
 
 from capabilities.didcomm.progress import Failed
+from outbox.core.english import gettext_noop
 
 
 class _Files(HistoryResolver):  # type: ignore[misc]
@@ -19,7 +20,7 @@ class _Files(HistoryResolver):  # type: ignore[misc]
         lines = self._fetch("did.jsonl").decode("utf-8-sig").split("\n")
         if not (log := "\n".join(filter(None, map(str.strip, lines)))):
             # The library would never return.
-            raise Failed("It is not valid: its log is empty", permanent=True)
+            raise Failed(gettext_noop("It is not valid: its log is empty"), permanent=True)
         return read_str(log)
 
     def resolve_witness_log(self, did: str) -> Any:
@@ -34,10 +35,12 @@ def resolve(did: str, fetch: Callable[[str], bytes]) -> Any:
         raise
     except Exception as error:
         # The library lets errors of many types through when a log is malformed.
-        raise ValueError(f"its log cannot be read ({type(error).__name__})") from None
+        raise ValueError(gettext_noop("its log cannot be read ({type})", type=type(error).__name__)) from None
     if (result.document_metadata or {}).get("deactivated"):
-        raise ValueError("it has been deactivated")
+        raise ValueError(gettext_noop("it has been deactivated"))
     if result.document is None:
         details = result.serialize()["didResolutionMetadata"].get("problemDetails") or {}
-        raise ValueError(f"its log does not verify ({details.get('detail') or details.get('title')})")
+        raise ValueError(
+            gettext_noop("its log does not verify ({error})", error=details.get("detail") or details.get("title"))
+        )
     return result.document

@@ -12,6 +12,7 @@ from capabilities import registry, wire
 from capabilities.kinds.base import RegistryWork, acknowledge_on_commit
 from capabilities.models import MIXED, DriftCheck, ModuleDecision, merged
 from outbox.core import log
+from outbox.core.english import gettext_noop
 from outbox.core.leases import copy_of_row, from_now
 from outbox.engine.cluster import wake
 from outbox.engine.kinds import Try, Turn, register
@@ -19,7 +20,7 @@ from outbox.engine.results import Result
 from outbox.models import AuditEntry, Remote
 from outbox.transport.client import Client
 
-ACTOR = "drift check"
+ACTOR = gettext_noop("drift check")
 # Seconds from an unanswered request to the first check. The gap then doubles, as the request may arrive later.
 SOON = 5
 # An unanswered request is assumed to arrive within this time, or never.
@@ -72,7 +73,7 @@ class DriftChecks(RegistryWork[DriftCheck]):
         entries = answer.payload.get("capabilities")
         # An incomplete list would look like drift.
         if not answer.error and not (isinstance(entries, list) and all(map(_is_entry, entries))):
-            answer = answer.as_unsure("The reply is not a list of capabilities")
+            answer = answer.as_unsure(gettext_noop("The reply is not a list of capabilities"))
         return answer.as_result()
 
     def apply(self, turn: Turn, tries: Sequence[Try[DriftCheck]]) -> None:
@@ -116,7 +117,9 @@ def _judge(row: ModuleDecision, versions: set[str], asked_at: datetime) -> str:
     found = _difference(row, versions)
     if row.unanswered_at and asked_at - row.unanswered_at >= LATEST:
         if row.enabled and merged(row.stray_terms, row.terms) == MIXED:
-            found = found or "An enable with another version or config got no answer, and may have been applied"
+            found = found or gettext_noop(
+                "An enable with another version or config got no answer, and may have been applied"
+            )
         row.write(unanswered_at=None, stray_terms="")
     if found:
         row.write(**row.restart_changes(), held_terms=MIXED if versions else row.held_terms)
@@ -128,10 +131,10 @@ def _judge(row: ModuleDecision, versions: set[str], asked_at: datetime) -> str:
 
 def _difference(row: ModuleDecision, versions: set[str]) -> str:
     if not row.enabled:
-        return "The registry has it enabled" if versions else ""
+        return gettext_noop("The registry has it enabled") if versions else ""
     if not versions:
-        return "The registry does not have it enabled"
-    return "" if row.version in versions else "The registry has another version enabled"
+        return gettext_noop("The registry does not have it enabled")
+    return "" if row.version in versions else gettext_noop("The registry has another version enabled")
 
 
 def _gap(now: datetime) -> float:

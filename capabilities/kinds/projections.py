@@ -12,6 +12,7 @@ from capabilities.models import MIXED, DriftCheck, ModuleDecision, merged
 from capabilities.wire import TaskResult
 from outbox.core import clock, log
 from outbox.core.announcements import announce
+from outbox.core.english import gettext_noop
 from outbox.core.leases import copy_of_row
 from outbox.core.outcomes import Done, Refused, Retry, Wait
 from outbox.engine.kinds import Try, Turn, register
@@ -62,9 +63,9 @@ def _send(remote: Remote, decision: ModuleDecision) -> TaskResult:
     # The registry answers `alreadyEnabled` without comparing terms. If it may have other terms, disable it first.
     if decision.held_terms != MIXED:
         return _enable(remote, decision, is_cleared=False)
-    first = _disable(remote, decision.slug, "To be enabled again with another version or config.")
+    first = _disable(remote, decision.slug, gettext_noop("To be enabled again with another version or config."))
     if first.error:
-        return replace(first, error=f"Disabling it first: {first.error}")
+        return replace(first, error=gettext_noop("Disabling it first: {error}", error=first.error))
     answer = _enable(remote, decision, is_cleared=True)
     return replace(answer, acknowledgements=first.acknowledgements + answer.acknowledgements)
 
@@ -73,7 +74,9 @@ def _enable(remote: Remote, decision: ModuleDecision, *, is_cleared: bool) -> Ta
     payload = {"capability": decision.slug, "version": decision.version}
     answer = wire.ask(remote, "enable", payload | ({"config": decision.config} if decision.config else {}))
     if answer.code == "alreadyEnabled" and is_cleared:
-        return replace(answer, error="Another enable reached the registry just ahead of ours", permanent=False)
+        return replace(
+            answer, error=gettext_noop("Another enable reached the registry just ahead of ours"), permanent=False
+        )
     return replace(_confirmed(answer, "alreadyEnabled", payload | {"enabled": True}), cleared=is_cleared)
 
 
@@ -90,7 +93,7 @@ def _confirmed(answer: TaskResult, already_code: str, state: dict[str, Any]) -> 
     reported = {"version": state.get("version")} | answer.payload
     if answer.error or (state.items() <= reported.items() and reported["enabled"] is state["enabled"]):
         return answer
-    return answer.as_unsure("The reply reports a different state from the one that was requested")
+    return answer.as_unsure(gettext_noop("The reply reports a different state from the one that was requested"))
 
 
 def _record(row: ModuleDecision, tried: Try[ModuleDecision], now: datetime) -> None:
@@ -105,7 +108,9 @@ def _record(row: ModuleDecision, tried: Try[ModuleDecision], now: datetime) -> N
         row.write(held_terms=sent.terms)
     # The row of a lost worker has no attempts if it was decided again meanwhile. That decision is still untried.
     if not tried.is_leased or row.generation != sent.generation or (is_lost and not row.attempts):
-        tried.outcome = Wait(error="The reply was dropped, because a later decision or try has taken its place")
+        tried.outcome = Wait(
+            error=gettext_noop("The reply was dropped, because a later decision or try has taken its place")
+        )
         tried.counted_as = "superseded"
         if tried.is_leased:
             row.write(lease=None, due_at=now)

@@ -24,6 +24,7 @@ from outbox.admin.display import grouped, time_column
 from outbox.admin.lists import NearPaginator
 from outbox.core import log
 from outbox.core.db import write_transaction
+from outbox.core.english import translated
 
 
 class CorrectionForm(forms.Form):
@@ -41,7 +42,7 @@ class CorrectionForm(forms.Form):
         try:
             amount = read_amount(self.cleaned_data["amount"])
         except InvalidTransfer as error:
-            raise forms.ValidationError(str(error)) from None
+            raise forms.ValidationError(translated(error)) from None
         if not amount:
             raise forms.ValidationError(_("The amount must not be zero."))
         return amount
@@ -88,12 +89,12 @@ class AccountAdmin(Page):
 
     @admin.display(description=gettext_lazy("balance"), ordering="cents")
     def shown_balance(self, account: Account) -> str:
-        return _("Not in the wallet") if (balance := self.balance(account)) is None else f"{balance:,}"
+        return _("Not in the wallet") if (balance := self.balance(account)) is None else grouped(balance)
 
     @admin.display(description=gettext_lazy("kind"))
     def kind(self, account: Account) -> str:
         if account.remote:
-            return _("System, for the remote %s") % account.remote
+            return _("System, for the remote %(count)s") % {"count": account.remote}
         return _("System") if account.system else _("Ordinary")
 
     def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> Any:
@@ -134,10 +135,13 @@ class AccountAdmin(Page):
         """To the account's rows that the statement does not show, because they have moved no money."""
         links = []
         if may(request, "escrow.view_crossing"):
-            for state, text in (("review", _("Crossings in review (%s)")), ("refused", _("Refused crossings (%s)"))):
+            for state, text in (
+                ("review", _("Crossings in review (%(count)s)")),
+                ("refused", _("Refused crossings (%(count)s)")),
+            ):
                 count = Crossing.objects.filter(account_name=account.name, state=state).count()
                 query = urlencode({"account": account.name, "state__exact": state})
-                links.append(self.link(text % grouped(count), Crossing, query=f"?{query}"))
+                links.append(self.link(text % {"count": grouped(count)}, Crossing, query=f"?{query}"))
         if may(request, "escrow.view_order"):
             links.append(self.link(_("Orders"), Order, query=f"?{urlencode({'q': account.name})}"))
         return links
@@ -154,7 +158,7 @@ class AccountAdmin(Page):
         try:
             cents = wallets.cents_of(account.name)
         except UnknownAccount as error:
-            self.message_user(request, str(error), messages.ERROR)
+            self.message_user(request, translated(error), messages.ERROR)
             return None
 
         available = cents - ledger.reserved_cents(account.name)
@@ -189,9 +193,9 @@ class AccountAdmin(Page):
         after = to_units(cents + to_cents(amount))
         figures = {
             "name": account,
-            "amount": f"{amount.copy_abs():,}",
-            "before": f"{to_units(cents):,}",
-            "after": f"{after:,}",
+            "amount": grouped(amount.copy_abs()),
+            "before": grouped(to_units(cents)),
+            "after": grouped(after),
         }
         question = _("Add %(amount)s to %(name)s?") if amount > 0 else _("Take %(amount)s from %(name)s?")
         effect = _(
@@ -224,7 +228,7 @@ class TransferAdmin(WholeValueSearch):
 
     @admin.display(description=gettext_lazy("amount"))
     def moved(self, transfer: Transfer) -> str:
-        return f"{transfer.amount:,}"
+        return grouped(transfer.amount)
 
     @admin.display(description=gettext_lazy("from"))
     def source(self, transfer: Transfer) -> str:

@@ -4,7 +4,7 @@ from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext as _
-from django.utils.translation import gettext_lazy, ngettext_lazy
+from django.utils.translation import gettext_lazy, ngettext, ngettext_lazy
 
 from escrow import actions, api
 from escrow.admin.review import Reviewed, why_in_review
@@ -13,9 +13,10 @@ from escrow.kinds.polls import CrossingPolls, OrderPolls
 from escrow.models import Account, BadRow, Crossing, Entry, Feed, Order, Transfer
 from escrow.models.offers import in_any_case
 from outbox.admin.base import Page, WholeValueSearch, may, permission
-from outbox.admin.display import badge, state_cell, time_column
+from outbox.admin.display import badge, grouped, state_cell, text_column, time_column
 from outbox.admin.filters import ChoiceFilter
 from outbox.admin.logs import attempts_of
+from outbox.core.english import gettext_noop, translated
 from outbox.core.leases import from_now
 from outbox.engine import reasons
 from outbox.errors import OutboxError
@@ -78,7 +79,8 @@ class _OfferedAdmin(WholeValueSearch, Reviewed):
         return self.because(*reasons.of_row(row))
 
     def waits_for_staff(self, row: Crossing | Order) -> str:
-        return self.because(f"{why_in_review(row)} {_('Waiting for staff to approve or decline it.')}", row.original)
+        waiting = _("Waiting for staff to approve or decline it.")
+        return self.because(f"{why_in_review(row)} {waiting}", row.original)
 
     @admin.display(description=gettext_lazy("state"))
     def state_badge(self, row: Crossing | Order) -> str:
@@ -128,13 +130,13 @@ class CrossingAdmin(_OfferedAdmin):
 
     @admin.display(description=gettext_lazy("amount"))
     def sum(self, crossing: Crossing) -> str:
-        return "-" if crossing.amount is None else f"{crossing.amount:,}"
+        return "-" if crossing.amount is None else grouped(crossing.amount)
 
     def why(self, row: Crossing) -> str:
         if row.state == Crossing.State.REVIEW:
             return self.waits_for_staff(row)
         if row.flag:
-            return row.flag
+            return translated(row.flag)
         if row.message and not row.message.finished_at:
             moved = (
                 _("Money has moved, and the remote has not heard.")
@@ -167,8 +169,13 @@ class CrossingAdmin(_OfferedAdmin):
     @admin.action(description=gettext_lazy("Dismiss the flag"), permissions=["review"])
     def dismiss(self, request: HttpRequest, rows: QuerySet[Crossing]) -> HttpResponse:
         flags = dict(rows.exclude(flag="").order_by("pk").values_list("pk", "flag"))
-        said = list(dict.fromkeys(flags.values()))
-        more = [_("There are %s more.") % (len(said) - _FLAGS_SHOWN)] if len(said) > _FLAGS_SHOWN else []
+        said = [*map(translated, dict.fromkeys(flags.values()))]
+        rest = len(said[_FLAGS_SHOWN:])
+        more = (
+            [ngettext("There is %(count)s more.", "There are %(count)s more.", rest) % {"count": grouped(rest)}]
+            if rest
+            else []
+        )
         effect = " ".join(
             [*said[:_FLAGS_SHOWN], *more, _("One that is offered on other terms again is flagged again.")]
         )
@@ -176,9 +183,11 @@ class CrossingAdmin(_OfferedAdmin):
             request,
             rows.exclude(flag=""),
             actions.dismiss_shown,
-            question=ngettext_lazy("Dismiss the flag of %s crossing?", "Dismiss the flags of %s crossings?"),
+            question=ngettext_lazy(
+                "Dismiss the flag of %(count)s crossing?", "Dismiss the flags of %(count)s crossings?", "count"
+            ),
             effect=effect,
-            done=ngettext_lazy("%s flag was dismissed.", "%s flags were dismissed."),
+            done=ngettext_lazy("%(count)s flag was dismissed.", "%(count)s flags were dismissed.", "count"),
             shown=flags,
         )
 
@@ -190,9 +199,11 @@ class CrossingAdmin(_OfferedAdmin):
             request,
             unheard,
             actions.retry_verdicts,
-            question=ngettext_lazy("Send the verdict of %s crossing now?", "Send the verdicts of %s crossings now?"),
+            question=ngettext_lazy(
+                "Send the verdict of %(count)s crossing now?", "Send the verdicts of %(count)s crossings now?", "count"
+            ),
             effect=effect,
-            done=ngettext_lazy("%s verdict is due now.", "%s verdicts are due now."),
+            done=ngettext_lazy("%(count)s verdict is due now.", "%(count)s verdicts are due now.", "count"),
             audited="message",
         )
 
@@ -204,12 +215,12 @@ class CrossingAdmin(_OfferedAdmin):
 
         def act(reason: str) -> str:
             if not api.abandon_verdict(row, actor=request.user, reason=reason):
-                raise OutboxError(_("Only a parked verdict can be abandoned."))
+                raise OutboxError(gettext_noop("Only a parked verdict can be abandoned."))
             return _("The verdict is abandoned.")
 
         moved = _("The money has moved, and stays moved.") if row.transfer_id else _("No money has moved.")
         effect = _("Do this once the remote has dropped the crossing. It is told again only if it offers it again.")
-        question = _("Abandon the verdict on the %s?") % Terms.of(row)
+        question = _("Abandon the verdict on the %(terms)s?") % {"terms": translated(Terms.of(row))}
         return self.confirmed(request, parked, act, question=question, effect=f"{moved} {effect}", needs_reason=True)
 
 
@@ -244,7 +255,7 @@ class OrderAdmin(_OfferedAdmin):
         if row.state in {Order.State.OFFERED, Order.State.DECIDED}:
             return super().why(row)
         repeated = _("Its handler did not run. It got the verdict of another remote's order.")
-        return self.because(repeated, row.original) if row.is_duplicate else row.detail
+        return self.because(repeated, row.original) if row.is_duplicate else translated(row.detail)
 
     def row_context(self, request: HttpRequest, row: Order) -> dict[str, Any]:
         transfers = row.transfers.select_related("payer", "payee").order_by("pk")
@@ -265,19 +276,20 @@ class OrderAdmin(_OfferedAdmin):
             request,
             rows.retryable(),
             actions.retry_orders,
-            question=ngettext_lazy("Retry %s order?", "Retry %s orders?"),
+            question=ngettext_lazy("Retry %(count)s order?", "Retry %(count)s orders?", "count"),
             effect=effect,
-            done=ngettext_lazy("%s order is due now.", "%s orders are due now."),
+            done=ngettext_lazy("%(count)s order is due now.", "%(count)s orders are due now.", "count"),
         )
 
 
 class FeedAdmin(Page):
-    list_display = ["remote", "shown_path", "health", "polled", "last_error"]
+    list_display = ["remote", "shown_path", "health", "polled", "error"]
     list_display_links = None
     list_select_related = ["remote"]
     fields = list_display
     empty_text = gettext_lazy("Nothing has been polled yet. Name a remote in the escrow settings.")
     polled = time_column("polled_at", gettext_lazy("last polled"))
+    error = text_column("last_error", gettext_lazy("last error"))
 
     @admin.display(description=gettext_lazy("path"), ordering="path")
     def shown_path(self, feed: Feed) -> str:
@@ -303,7 +315,7 @@ class FeedAdmin(Page):
 
 
 class BadRowAdmin(Page):
-    list_display = ["problem", "feed", "seen", "dismissed"]
+    list_display = ["shown_problem", "feed", "seen", "dismissed"]
     list_filter = ["dismissed", "feed__remote", "seen_at"]
     list_select_related = ["feed__remote"]
     ordering = ["-pk"]
@@ -311,6 +323,7 @@ class BadRowAdmin(Page):
     empty_text = gettext_lazy("Every row that was offered could be read.")
     csv_payload_fields = ["text"]
     seen = time_column("seen_at", gettext_lazy("first seen"))
+    shown_problem = text_column("problem", gettext_lazy("problem"))
     has_review_permission = permission("review_crossing")
 
     def row_context(self, request: HttpRequest, row: BadRow) -> dict[str, Any]:
@@ -328,7 +341,7 @@ class BadRowAdmin(Page):
             request,
             rows.filter(dismissed=False),
             actions.dismiss,
-            question=ngettext_lazy("Dismiss %s bad row?", "Dismiss %s bad rows?"),
+            question=ngettext_lazy("Dismiss %(count)s bad row?", "Dismiss %(count)s bad rows?", "count"),
             effect=effect,
-            done=ngettext_lazy("%s bad row was dismissed.", "%s bad rows were dismissed."),
+            done=ngettext_lazy("%(count)s bad row was dismissed.", "%(count)s bad rows were dismissed.", "count"),
         )

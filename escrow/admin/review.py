@@ -9,7 +9,7 @@ from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.utils.html import format_html, format_html_join
 from django.utils.translation import gettext as _
-from django.utils.translation import gettext_lazy
+from django.utils.translation import gettext_lazy, ngettext_lazy
 
 from escrow import actions, api
 from escrow.crossings import Terms, exceeds_exposure, exposure, same_original
@@ -17,10 +17,15 @@ from escrow.kinds.crossings import why_unpolled
 from escrow.models import Crossing, Order
 from escrow.orders import refusal_for, repeats_original
 from escrow.values import to_units
-from outbox.admin.actions import number_of
+from outbox.admin.actions import counted
 from outbox.admin.base import TIMELINE, Page, permission
+from outbox.admin.display import grouped
+from outbox.core.english import translated
 from outbox.core.times import moment
 from outbox.models import AuditEntry
+
+# The states in which a crossing can be repeated, as they are written inside a sentence.
+_STATES = {"settled": gettext_lazy("settled"), "refused": gettext_lazy("refused")}
 
 
 class Changed(Exception):
@@ -31,12 +36,13 @@ def why_in_review(row: Crossing | Order) -> str:
     """Why a row is in review."""
     if row.original is None:
         assert isinstance(row, Crossing)
-        return row.flag or row.get_held_for_display()
+        return translated(row.flag) or row.get_held_for_display()
     if isinstance(row.original, Crossing):
-        outcome = f"{row.original.get_state_display().lower()}, {Terms.of(row.original)}"
+        state = _STATES.get(row.original.state) or row.original.get_state_display()
+        outcome = f"{state}, {translated(Terms.of(row.original))}"
     else:
-        same = _("with the same offer") if row.original.offer == row.offer else _("with a different offer")
-        outcome = f"{row.original.status}, {same}"
+        same, different = _("%(status)s, with the same offer"), _("%(status)s, with a different offer")
+        outcome = (same if row.original.offer == row.offer else different) % {"status": row.original.status}
     text = _("Its guid was decided under %(remote)s (%(outcome)s), which may be the same service by another name.")
     return text % {"remote": row.original.remote, "outcome": outcome}
 
@@ -48,7 +54,7 @@ def _if_approved(row: Crossing | Order) -> list[str]:
     if exceeds_exposure(row):
         if row.held_for != Crossing.ReviewReason.EXPOSURE:
             said.append(str(Crossing.ReviewReason.EXPOSURE.label))
-        said.append(_("Without it, the exposure is %s.") % f"{to_units(exposure(row.remote)):,}")
+        said.append(_("Without it, the exposure is %(count)s.") % {"count": grouped(to_units(exposure(row.remote)))})
     if stopped := why_unpolled(row):
         said += [stopped, _("It cannot settle until that changes.")]
     return said
@@ -60,7 +66,9 @@ def _if_declined(row: Crossing | Order) -> list[str]:
     if isinstance(row, Order):
         status = refusal_for(row)
         return [
-            _("The remote is told %r.") % status if status else _("It cannot be declined: its handler has no refusals.")
+            _("The remote is told %(status)r.") % {"status": status}
+            if status
+            else _("It cannot be declined: its handler has no refusals.")
         ]
     return [_("The remote is told that it is declined.")]
 
@@ -85,13 +93,13 @@ class Reviewed(Page):
         request: HttpRequest,
         rows: QuerySet[Any],
         decide: Callable[..., bool],
-        question: str,
+        question: Any,
         outcome: Callable[[Any], list[str]],
         effect: str,
-        done: str,
+        done: Any,
     ) -> HttpResponse | None:
         if request.POST.get("select_across") == "1":
-            text = _("Choose each %s that you have reviewed.") % self.opts.verbose_name
+            text = _("Choose each %(row)s that you have reviewed.") % {"row": self.opts.verbose_name}
             self.message_user(request, text, messages.ERROR)
             return None
         decided: list[int] = vars(request).setdefault("escrow_decided", [])
@@ -104,7 +112,7 @@ class Reviewed(Page):
             self.message_user(request, _why_not_in_review(gone), messages.WARNING)
 
         def said(mine: list[Any]) -> str:
-            return f"{done % number_of(self.model, len(mine))} ({', '.join(row.guid for row in mine)})"
+            return f"{counted(done, len(mine))} ({', '.join(row.guid for row in mine)})"
 
         def act(reason: str) -> str:
             mine = [row.pk for row in seen if decide(row, actor=request.user, reason=reason)]
@@ -116,7 +124,7 @@ class Reviewed(Page):
             raise Changed
 
         def line(row: Crossing | Order) -> tuple[object, ...]:
-            name = Terms.of(row) if isinstance(row, Crossing) else row.guid
+            name = translated(Terms.of(row)) if isinstance(row, Crossing) else row.guid
             return name, row.remote, " ".join([why_in_review(row), *outcome(row)])
 
         lines = format_html_join("", "<strong>{}</strong> ({})<br>{}<br><br>", map(line, seen))
@@ -125,7 +133,7 @@ class Reviewed(Page):
                 request,
                 waiting.filter(pk__in=[row.pk for row in seen]),
                 act,
-                question=lambda count: question % number_of(self.model, count),
+                question=lambda count: counted(question, count),
                 effect=format_html("{}{}", lines, effect),
                 shown=[actions.under_review(row) for row in seen],
                 explains=False,
@@ -136,11 +144,20 @@ class Reviewed(Page):
     @admin.action(description=gettext_lazy("Approve"), permissions=["review"])
     def approve(self, request: HttpRequest, rows: QuerySet[Any]) -> HttpResponse | None:
         effect = _("Each is claimed again, and money moves only if the remote still has it on these terms.")
+        question = ngettext_lazy("Approve %(count)s crossing?", "Approve %(count)s crossings?", "count")
+        done = ngettext_lazy("Approved %(count)s crossing.", "Approved %(count)s crossings.", "count")
         if self.model is Order:
             effect = _("A handler runs only if the remote still offers the order.")
-        return self._review(request, rows, api.approve, _("Approve %s?"), _if_approved, effect, _("Approved %s."))
+            question = ngettext_lazy("Approve %(count)s order?", "Approve %(count)s orders?", "count")
+            done = ngettext_lazy("Approved %(count)s order.", "Approved %(count)s orders.", "count")
+        return self._review(request, rows, api.approve, question, _if_approved, effect, done)
 
     @admin.action(description=gettext_lazy("Decline"), permissions=["review"])
     def decline(self, request: HttpRequest, rows: QuerySet[Any]) -> HttpResponse | None:
         effect = _("No money moves. This cannot be undone.")
-        return self._review(request, rows, api.decline, _("Decline %s?"), _if_declined, effect, _("Declined %s."))
+        question = ngettext_lazy("Decline %(count)s crossing?", "Decline %(count)s crossings?", "count")
+        done = ngettext_lazy("Declined %(count)s crossing.", "Declined %(count)s crossings.", "count")
+        if self.model is Order:
+            question = ngettext_lazy("Decline %(count)s order?", "Decline %(count)s orders?", "count")
+            done = ngettext_lazy("Declined %(count)s order.", "Declined %(count)s orders.", "count")
+        return self._review(request, rows, api.decline, question, _if_declined, effect, done)

@@ -10,6 +10,7 @@ from escrow import locks
 from escrow.models import Crossing, Order
 from outbox.core import clock, log, sql
 from outbox.core.backoff import Backoff
+from outbox.core.english import translated
 from outbox.core.leases import copy_of_row, write
 from outbox.core.outcomes import Done, Refused, Retry, Wait
 from outbox.core.text import internal_error
@@ -73,7 +74,7 @@ class OfferedWork(Kind[Row]):
     def blocked_by(self, row: Row) -> Reason | None:
         if row.due_at or row.decided_at or row.state != "offered":
             return None
-        error = row.last_error.rstrip(".")
+        error = translated(row.last_error.rstrip("."))
         text = _("Waiting to be offered again after: %(error)s.") if error else _("Waiting to be offered again.")
         return reasons.of_remote(row.remote) or text % {"error": error}, row.remote
 

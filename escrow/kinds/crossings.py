@@ -144,5 +144,5 @@ def _keeps_its_place(each: Try[Crossing]) -> bool:
 def why_unpolled(crossing: Crossing) -> str:
     unlisted = crossing.remote.name not in options().remotes
     return reasons.of_remote(crossing.remote) or (
-        _("Its remote is not in %s.") % setting_name("ESCROW", "REMOTES") if unlisted else ""
+        _("Its remote is not in %(setting)s.") % {"setting": setting_name("ESCROW", "REMOTES")} if unlisted else ""
     )

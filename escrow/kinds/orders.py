@@ -13,6 +13,7 @@ from escrow.models import Order
 from escrow.models.offers import OrderQuerySet
 from outbox.core import clock, db
 from outbox.core.connections import borrow
+from outbox.core.english import gettext_noop
 from outbox.core.leases import from_now, write
 from outbox.core.text import storable
 from outbox.engine.kinds import Try, Turn, register
@@ -21,7 +22,7 @@ from outbox.models import Remote
 from outbox.transport.client import Client
 
 State = Order.State
-_NOT_SENT = Result(failure=Failure.LOCAL, error="It was not sent")
+_NOT_SENT = Result(failure=Failure.LOCAL, error=gettext_noop("It was not sent"))
 # Seconds that a handler waits for a lock, before it is undone and the orders behind it go first.
 LOCK_WAIT = 0.5
 
@@ -65,7 +66,9 @@ class Orders(OfferedWork[Order]):
         except OperationalError as error:
             if not locks.is_busy(error):
                 raise
-            return Result(failure=Failure.LOCAL, error="Another transaction has locked a row that its handler needs")
+            return Result(
+                failure=Failure.LOCAL, error=gettext_noop("Another transaction has locked a row that its handler needs")
+            )
         return result_of(client.call(handler.claim_path, bytes(order.verdict or b"")))
 
     def _decide(self, order: Order, handler: orders.Handler) -> bool:

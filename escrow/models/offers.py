@@ -14,6 +14,7 @@ from django.utils.translation import gettext_lazy as _
 
 from escrow.models.ledger import Transfer
 from escrow.values import MAX_NAME_LENGTH, to_units
+from outbox.core.english import translated
 from outbox.core.leases import Changes, Leased, LeasedQuerySet, Owed, OwedQuerySet
 from outbox.core.outcomes import Outcome
 from outbox.core.text import storable
@@ -67,7 +68,9 @@ class BadRow(models.Model):
         constraints = [models.UniqueConstraint(name="escrow_badrow_once", fields=["feed", "digest"])]
 
     def __str__(self) -> str:
-        return self.problem
+        return translated(self.problem)
+
+    translate_label = staticmethod(translated)
 
 
 class Offered(Owed):

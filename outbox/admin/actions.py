@@ -22,11 +22,12 @@ from outbox.admin import confirmations
 from outbox.admin.display import admin_url, grouped
 from outbox.admin.forms import ReasonForm
 from outbox.core import bulk, clock
+from outbox.core.english import in_english, translated
 from outbox.core.text import storable
 from outbox.engine import bulk_actions, left_alone
 from outbox.errors import OutboxError
 from outbox.models import BulkAction, Confirmation
-from outbox.models.logs import name_of
+from outbox.models.logs import name_of, translate_label
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]
@@ -43,9 +44,12 @@ class BadQuery(BadRequest):
     pass
 
 
-class _Count(int):
-    """Chooses the form of a lazy plural, and is written with separators."""
+def counted(plural: Any, count: int) -> str:
+    """Fill `ngettext_lazy(..., "count")`. The number chooses the form, and is written with separators."""
+    return str(plural % {"count": _Count(count)})
 
+
+class _Count(int):
     def __str__(self) -> str:
         return grouped(int(self))
 
@@ -56,10 +60,11 @@ def number_of(model: type[Model], count: int) -> str:
 
 def left_sentences(model: type[Model], left: left_alone.Left) -> list[str]:
     text = _("Left alone: %(rows)s (%(names)s). %(why)s")
-    return [
-        text % {"rows": number_of(model, count), "names": ", ".join(names + ["…"] * (count > len(names))), "why": why}
-        for why, (count, names) in left.items()
-    ]
+    sentences = []
+    for why, (count, names) in left.items():
+        shown = [translate_label(model, name) for name in names] + ["…"] * (count > len(names))
+        sentences.append(text % {"rows": number_of(model, count), "names": ", ".join(shown), "why": translated(why)})
+    return sentences
 
 
 def _action_name(request: HttpRequest) -> str:
@@ -116,7 +121,7 @@ class ActionPage(ModelAdmin):
             self.message_user(request, _("Nothing was done."), messages.WARNING)
             self._explain(request, ticked, None)
             return None
-        self.message_user(request, _("Choose exactly one %s.") % self.opts.verbose_name, messages.ERROR)
+        self.message_user(request, _("Choose exactly one %(row)s.") % {"row": self.opts.verbose_name}, messages.ERROR)
         return None
 
     def confirmed(
@@ -146,8 +151,8 @@ class ActionPage(ModelAdmin):
         since = confirmation.asked_at if confirmation else None
         explain = partial(self._explain, request, dropped if explains else (), since)
         if not keys:
-            text = _("Nothing was done: this action does not apply to any of the chosen %s as they are now.")
-            self.message_user(request, text % self.opts.verbose_name_plural, messages.WARNING)
+            text = _("Nothing was done: this action does not apply to any of the chosen %(rows)s as they are now.")
+            self.message_user(request, text % {"rows": self.opts.verbose_name_plural}, messages.WARNING)
             explain()
             return HttpResponseRedirect(back)
         form = form_class(request.POST if confirmation and "confirmed" in request.POST else None)
@@ -172,7 +177,7 @@ class ActionPage(ModelAdmin):
                 return HttpResponseRedirect(self.url(self.model) if deletes else back)
             except OutboxError as error:
                 confirmation = None
-                form.add_error(None, str(error))
+                form.add_error(None, translated(error))
         explain()
         if confirmation:
             Confirmation.objects.filter(pk=confirmation.pk).update(keys=keys)
@@ -207,7 +212,7 @@ class ActionPage(ModelAdmin):
 
         `change` is a module's function, as `bulk_actions.perform` describes. The form's values join its `arguments`,
         with times as ISO text, once `check` has seen them. `shown` is JSON for each row. `batch` is the number of rows
-        in one call, if `change` takes them one by one. `question` and `done` are lazy plurals with a "%s".
+        in one call, if `change` takes them one by one. `question` and `done` are for `counted`.
         """
 
         def act(reason: str, **values: Any) -> HttpResponse:
@@ -238,14 +243,16 @@ class ActionPage(ModelAdmin):
             return HttpResponseRedirect(self.url(self.model) if asking.get("deletes") else self.back(request))
 
         return self.confirmed(
-            request, rows, act, question=lambda count: question % _Count(count), shown=shown, **asking
+            request, rows, act, question=lambda count: counted(question, count), shown=shown, **asking
         )
 
     def _who_and_what(self, request: HttpRequest) -> dict[str, Any]:
         action = getattr(self, _action_name(request))
         codename = getattr(getattr(self, f"has_{action.allowed_permissions[0]}_permission"), "codename", "")
+        with in_english():
+            name = str(action.short_description)
         return {
-            "name": str(action.short_description),
+            "name": name,
             "subject_type": self.opts.label_lower,
             "actor": name_of(request.user),
             "actor_id": str(request.user.pk),
@@ -266,7 +273,7 @@ class ActionPage(ModelAdmin):
                 bulk.let_others_write(began)
         if action.changed:
             named = f" ({', '.join(names)})" if len(names) == action.changed else ""
-            self.message_user(request, done % _Count(action.changed) + named, messages.SUCCESS)
+            self.message_user(request, counted(done, action.changed) + named, messages.SUCCESS)
         else:
             self.message_user(request, _("Nothing was done."), messages.WARNING)
         for sentence in left_sentences(self.model, action.left):

@@ -10,11 +10,12 @@ from django.db.models import Count, Q, QuerySet
 from django.http import HttpRequest
 from django.utils.html import format_html
 from django.utils.text import capfirst
-from django.utils.translation import gettext, gettext_noop, ngettext
+from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
 from outbox.admin.display import grouped
 from outbox.admin.logs import LogAdmin
+from outbox.core.english import gettext_noop
 from outbox.models import AuditEntry
 from outbox.models.logs import FIRST, PART
 
@@ -123,6 +124,6 @@ class AuditAdmin(LogAdmin):
     def subjects(self, entry: AuditEntry) -> str:
         if not (count := getattr(entry, "parts", 0)):
             return self.subject(entry)
-        more = ngettext("and %s more", "and %s more", count) % grouped(count)
+        more = ngettext("and %(count)s more", "and %(count)s more", count) % {"count": grouped(count)}
         link = self.link(more, AuditEntry, query=f"?{PartsFilter.parameter_name}={entry.pk}")
         return format_html("{} <strong>{}</strong>", self.subject(entry), link)

@@ -18,6 +18,7 @@ from outbox.admin.remote_states import remote_badge
 from outbox.admin.running import alert_badge, job_badge
 from outbox.admin.viewer import Viewer
 from outbox.core import schema
+from outbox.core.english import translated
 from outbox.models import Alert, Attempt, Attention, Heartbeat, Overview, Remote
 from outbox.monitoring import naming, panels, status
 from outbox.monitoring.panels import Panel, Trouble
@@ -109,11 +110,11 @@ class Board:
             remote = problem.remote
             url = self.viewer.row_url(remote) if remote else self.viewer.list_url(Remote, health=problem.state)
             since = problem.since and age(problem.since)
-            found.append({"text": linked(problem.text, url), "age": since, "note": problem.note})
+            found.append({"text": linked(problem.text, url), "age": since, "note": translated(problem.note)})
         for each in self.heartbeats if self.viewer.may_view(Heartbeat) else ():
             if each.last_error:
                 text = linked(_("The job %(job)s is failing") % {"job": each.job}, self.viewer.list_url(Heartbeat))
-                found.append({"text": text, "note": each.last_error})
+                found.append({"text": text, "note": translated(each.last_error)})
         return found
 
     @cached_property
@@ -123,7 +124,9 @@ class Board:
         rows = self.survey.remotes.filter(mode=Remote.Mode.PAUSED)
         first = list(rows.order_by("name")[:NAMED])
         rest = rows.count() - NAMED if len(first) == NAMED else 0
-        more = linked(_("%s more") % grouped(rest), self.viewer.list_url(Remote, mode__exact="paused"))
+        more = linked(
+            _("%(count)s more") % {"count": grouped(rest)}, self.viewer.list_url(Remote, mode__exact="paused")
+        )
         return [*(linked(each, self.viewer.row_url(each)) for each in first), *([more] if rest else [])]
 
     @cached_property
@@ -132,12 +135,12 @@ class Board:
         alerts = Alert.objects.open()
         if not (count := alerts.count()):
             return None
-        text = ngettext("%s alert is open", "%s alerts are open", count) % grouped(count)
+        text = ngettext("%(count)s alert is open", "%(count)s alerts are open", count) % {"count": grouped(count)}
         is_explained = self.dead or self.outages or self.attention["count"]
         shown = alerts.order_by("-pk")[:ALERTS] if self.viewer.may_view(Alert) and not is_explained else ()
         return {
             "link": linked(text, self.viewer.list_url(Alert)),
-            "titles": [linked(alert.title, self.viewer.row_url(alert)) for alert in shown],
+            "titles": [linked(alert, self.viewer.row_url(alert)) for alert in shown],
         }
 
     @property
@@ -167,7 +170,9 @@ class Board:
             for panel, trouble, n in self._troubles()
         ]
         count = sum(n for *_each, n in self._troubles())
-        text = ngettext("%s thing needs attention", "%s things need attention", count) % grouped(count)
+        text = ngettext("%(count)s thing needs attention", "%(count)s things need attention", count) % {
+            "count": grouped(count)
+        }
         url = self.viewer.list_url(Attention, remote=self.remote)
         return {"count": count, "text": text, "link": linked(text, url), "troubles": troubles}
 
@@ -272,7 +277,7 @@ class Board:
         rows = [
             {
                 "pk": alert.pk,
-                "title": linked(alert.title, self.viewer.row_url(alert)),
+                "title": linked(alert, self.viewer.row_url(alert)),
                 "state": alert_badge(alert),
                 "when": age(alert.cleared_at or alert.started_at, ago=True),
                 "mail_error": alert.mail_error,
@@ -315,7 +320,7 @@ class Board:
         return {
             "pk": row.pk,
             "name": linked(str(row)[:200], self.viewer.row_url(row)),
-            "why": trouble.why(row)[:500],
+            "why": translated(trouble.why(row))[:500],
             "remote": linked(remote.name, self.viewer.row_url(remote)) if remote else "",
             "since": age(row.listed_since, ago=True),
         }

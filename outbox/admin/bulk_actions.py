@@ -11,6 +11,7 @@ from django.utils.translation import gettext_lazy
 from outbox.admin.actions import left_sentences, number_of
 from outbox.admin.base import Page, may
 from outbox.admin.display import badge, grouped, time_column
+from outbox.core.english import translated
 from outbox.engine import bulk_actions
 from outbox.models import BulkAction, Heartbeat
 from outbox.models.heartbeat import Cluster
@@ -25,7 +26,9 @@ def _why_waiting(action: BulkAction) -> tuple[str, BulkAction | None]:
     if earlier := bulk_actions.unfinished().filter(pk__lt=action.pk).first():
         return _("It waits for an earlier one."), earlier
     if heartbeat.last_error and not heartbeat.is_in_flight:
-        return _("The job's last run failed, and it is tried again: %s") % heartbeat.last_error, None
+        return _("The job's last run failed, and it is tried again: %(error)s") % {
+            "error": translated(heartbeat.last_error)
+        }, None
     return "", None
 
 
@@ -53,7 +56,7 @@ class BulkActionAdmin(Page):
 
     @admin.display(description=gettext_lazy("action"))
     def what(self, action: BulkAction) -> str:
-        return f"{action.name}: {number_of(action.subject_model, action.total)}"
+        return f"{translated(action.name)}: {number_of(action.subject_model, action.total)}"
 
     @admin.display(description=gettext_lazy("state"))
     def state_badge(self, action: BulkAction) -> str:
@@ -69,13 +72,13 @@ class BulkActionAdmin(Page):
 
     def row_context(self, request: HttpRequest, row: BulkAction) -> dict[str, Any]:
         model, rest = row.subject_model, row.total - row.reached
-        results = [_("Done: %s.") % number_of(model, row.changed), *left_sentences(model, row.left)]
+        results = [_("Done: %(rows)s.") % {"rows": number_of(model, row.changed)}, *left_sentences(model, row.left)]
         if rest:
-            text = _("Not reached, and left as before: %s.") if row.finished_at else _("Still to do: %s.")
-            results.append(text % number_of(model, rest))
+            text = _("Not reached, and left as before: %(rows)s.") if row.finished_at else _("Still to do: %(rows)s.")
+            results.append(text % {"rows": number_of(model, rest)})
         running = _("It runs in the background. You can leave this page.")
         return {
-            "notice": row.ending if row.finished_at else self.because(*_why_waiting(row)) or running,
+            "notice": translated(row.ending) if row.finished_at else self.because(*_why_waiting(row)) or running,
             "buttons": {"stop": _("Stop")} if not row.finished_at and _may_stop(request, row) else {},
             "results": results,
         }
@@ -84,10 +87,10 @@ class BulkActionAdmin(Page):
     def stop(self, request: HttpRequest, rows: QuerySet[BulkAction]) -> HttpResponse:
         for action in rows:
             if not _may_stop(request, action):
-                text, level = _("%s was not stopped: you lack the permission for its action."), messages.ERROR
+                text, level = _("%(action)s was not stopped: you lack the permission for its action."), messages.ERROR
             elif bulk_actions.stop(action, actor=request.user):
-                text, level = _("%s was stopped. What it had done stays done."), messages.SUCCESS
+                text, level = _("%(action)s was stopped. What it had done stays done."), messages.SUCCESS
             else:
-                text, level = _("%s had already ended."), messages.WARNING
-            self.message_user(request, text % action, level)
+                text, level = _("%(action)s had already ended."), messages.WARNING
+            self.message_user(request, text % {"action": action}, level)
         return HttpResponseRedirect(self.back(request))

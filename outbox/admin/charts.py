@@ -90,8 +90,8 @@ def _duration(milliseconds: float | None) -> str:
     if milliseconds is None:
         return "-"
     if milliseconds < 999.5:
-        return _("%d ms") % round(milliseconds)
-    return _("%s s") % formats.number_format(round(milliseconds / 1000, 1))
+        return _("%(count)d ms") % {"count": round(milliseconds)}
+    return _("%(seconds)s s") % {"seconds": formats.number_format(round(milliseconds / 1000, 1))}
 
 
 def _label(period: Period) -> str:

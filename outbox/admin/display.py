@@ -1,6 +1,7 @@
 """How values look on a page."""
 
 from datetime import datetime
+from decimal import Decimal
 from typing import Any
 
 from django.contrib import admin
@@ -12,6 +13,7 @@ from django.utils.html import format_html
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
+from outbox.core.english import translated
 from outbox.core.times import moment, since
 from outbox.transport.urls import without_query
 
@@ -34,7 +36,12 @@ def time_column(field: str, title: Any) -> Any:
     return column
 
 
-def grouped(count: int) -> str:
+def text_column(field: str, title: Any) -> Any:
+    """For a field that has our own text in English, such as an error."""
+    return admin.display(description=title)(lambda page, row: translated(getattr(row, field)) or "-")
+
+
+def grouped(count: int | Decimal) -> str:
     return formats.number_format(count, use_l10n=True, force_grouping=True)
 
 
@@ -57,7 +64,7 @@ def age(at: datetime | None, *, ago: bool = False) -> str:
     """How long since then, with the time itself on hover."""
     if at is None:
         return "-"
-    text = _("%s ago") % since(at) if ago else since(at)
+    text = _("%(age)s ago") % {"age": since(at)} if ago else since(at)
     return format_html('<time datetime="{}" title="{}">{}</time>', at.isoformat(), moment(at), text)
 
 

@@ -6,6 +6,7 @@ from django.utils.text import format_lazy
 from django.utils.translation import gettext_lazy as _
 from django.views.decorators.debug import sensitive_variables
 
+from outbox.core.english import gettext_noop, translated
 from outbox.errors import InvalidRemote, UnusableRemote
 from outbox.models import Remote
 from outbox.remotes import actions
@@ -128,10 +129,10 @@ class RemoteForm(ModelForm):
             actions.plan_changes(remote, self.values(), guarded=True)
         except InvalidRemote as error:
             if error.field == "oauth2":
-                self.add_error("oauth2_token_url", f"{_('The OAuth2 client')} {error.problem}.")
+                self.add_error("oauth2_token_url", translated(gettext_noop("The OAuth2 client") + f" {error.problem}."))
                 return
             field = error.field if error.field in self.fields else None
-            self.add_error(field, f"{self.fields[field].label} {error.problem}." if field else str(error))
+            self.add_error(field, translated(f"{self.fields[field].label} {error.problem}." if field else error))
 
 
 class TestMessageForm(ReasonForm):
@@ -146,8 +147,8 @@ class RescheduleForm(ReasonForm):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        text = _("In the time zone %s. A time in the past means now.")
-        self.fields["not_before"].help_text = text % timezone.get_current_timezone_name()
+        text = _("In the time zone %(zone)s. A time in the past means now.")
+        self.fields["not_before"].help_text = text % {"zone": timezone.get_current_timezone_name()}
 
 
 class RenameForm(ReasonForm):

@@ -55,7 +55,9 @@ class NearPaginator(Paginator):
 
     @property
     def total(self) -> str:
-        return _("more than %s") % grouped(self.count_limit) if self.is_capped else grouped(self.count)
+        return (
+            _("more than %(count)s") % {"count": grouped(self.count_limit)} if self.is_capped else grouped(self.count)
+        )
 
 
 class List(ChangeList):

@@ -7,7 +7,7 @@ from django.http import HttpRequest
 from django.utils.translation import gettext_lazy as _
 
 from outbox.admin.base import TIMELINE, WholeValueSearch, may
-from outbox.admin.display import badge, time_column
+from outbox.admin.display import badge, text_column, time_column
 from outbox.admin.filters import ChoiceFilter
 from outbox.models import Attempt
 from outbox.models.logs import FAILED, Entry
@@ -43,7 +43,7 @@ class LogAdmin(WholeValueSearch):
 
     @admin.display(description=_("subject"))
     def subject(self, entry: Entry) -> str:
-        label = getattr(entry, "subject_label", f"#{entry.subject_id}")
+        label = getattr(entry, "subject_name", f"#{entry.subject_id}")
         try:
             model = apps.get_model(entry.subject_type)
         except LookupError:
@@ -52,7 +52,7 @@ class LogAdmin(WholeValueSearch):
 
 
 class AttemptAdmin(LogAdmin):
-    list_display = ["time", "result", "subject", "error", "remote", "status", "duration_ms"]
+    list_display = ["time", "result", "subject", "shown_error", "remote", "status", "duration_ms"]
     list_filter = [OutcomeFilter, "remote", "at"]
     list_select_related = ["remote"]
     search_fields = ["correlation_id"]
@@ -63,6 +63,7 @@ class AttemptAdmin(LogAdmin):
         *("url", "status", "duration_ms", "error", "correlation_id"),
     ]
     csv_payload_fields = ["reply"]
+    shown_error = text_column("error", _("error"))
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
         return [*self.list_display, "url", "correlation_id", *(["reply"] if may(request, "view_payload") else [])]

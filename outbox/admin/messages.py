@@ -140,7 +140,9 @@ class MessageAdmin(WholeValueSearch):
         self.prepare([row])
         notice = self.because(*reasons.of_row(row))
         if row.state == Message.State.EXPIRED:
-            notice = _("It was not known to be delivered by %s, so it was given up.") % moment(row.expires_at)
+            notice = _("It was not known to be delivered by %(time)s, so it was given up.") % {
+                "time": moment(row.expires_at)
+            }
         return {
             "notice": notice,
             "buttons": buttons,
@@ -160,12 +162,12 @@ class MessageAdmin(WholeValueSearch):
             request,
             rows.retryable().not_in_flight(),
             actions.retry,
-            question=ngettext_lazy("Retry %s message?", "Retry %s messages?"),
+            question=ngettext_lazy("Retry %(count)s message?", "Retry %(count)s messages?", "count"),
             effect=_(
                 "Backoffs end, and parked messages get all of their attempts again. "
                 "Messages that are finished, in flight or scheduled for later are left alone."
             ),
-            done=ngettext_lazy("%s message is due now.", "%s messages are due now."),
+            done=ngettext_lazy("%(count)s message is due now.", "%(count)s messages are due now.", "count"),
         )
 
     @admin.action(description=gettext_lazy("Reschedule"), permissions=["reschedule"])
@@ -175,12 +177,12 @@ class MessageAdmin(WholeValueSearch):
             request,
             rows,
             reschedule,
-            question=ngettext_lazy("Reschedule %s message?", "Reschedule %s messages?"),
+            question=ngettext_lazy("Reschedule %(count)s message?", "Reschedule %(count)s messages?", "count"),
             effect=_(
                 "Each message waits until this time, and so do the later messages of its stream. "
                 "Parked messages get all of their attempts again. Verdicts and any in flight are skipped."
             ),
-            done=ngettext_lazy("%s message was rescheduled.", "%s messages were rescheduled."),
+            done=ngettext_lazy("%(count)s message was rescheduled.", "%(count)s messages were rescheduled.", "count"),
             form_class=RescheduleForm,
             check=partial(actions.check_reschedule, rows),
         )
@@ -192,13 +194,13 @@ class MessageAdmin(WholeValueSearch):
             request,
             rows.replayable().filter(finished_at__lte=asked_at),
             replay,
-            question=ngettext_lazy("Replay %s message?", "Replay %s messages?"),
+            question=ngettext_lazy("Replay %(count)s message?", "Replay %(count)s messages?", "count"),
             effect=_(
                 "Each delivered message is sent again with the same id, so a receiver that has it can tell. "
                 "An expired message is sent in spite of its expiry. "
                 "Verdicts, and any whose payload retention has removed, are skipped."
             ),
-            done=ngettext_lazy("%s message is owed again.", "%s messages are owed again."),
+            done=ngettext_lazy("%(count)s message is owed again.", "%(count)s messages are owed again.", "count"),
             arguments={"asked_at": asked_at},
         )
 
@@ -208,11 +210,11 @@ class MessageAdmin(WholeValueSearch):
             request,
             rows.discardable().not_in_flight(),
             actions.discard,
-            question=ngettext_lazy("Discard %s message?", "Discard %s messages?"),
+            question=ngettext_lazy("Discard %(count)s message?", "Discard %(count)s messages?", "count"),
             effect=_(
                 "A discarded message is never sent, and its stream goes on. Verdicts and any in flight are skipped."
             ),
-            done=ngettext_lazy("%s message was discarded.", "%s messages were discarded."),
+            done=ngettext_lazy("%(count)s message was discarded.", "%(count)s messages were discarded.", "count"),
             needs_reason=True,
         )
 

@@ -11,10 +11,12 @@ from django.template.response import TemplateResponse
 from django.utils.translation import gettext as _
 
 from outbox.admin.texts import showing_controls
+from outbox.core.english import gettext_noop, translated
+from outbox.core.languages import in_one_language
 
 
 def explained(site: AdminSite, view: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a view of this site. The status stays 403 or 404."""
+    """Wrap a view of this site, which then answers in one language. The status stays 403 or 404."""
 
     @wraps(view)
     def wrapper(request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
@@ -25,12 +27,13 @@ def explained(site: AdminSite, view: Callable[..., Any]) -> Callable[..., Any]:
             text = _("Your permissions do not allow it. Nothing was changed.")
         except Http404 as error:
             status, title = 404, _("Not found")
-            text = str(error) or _("It may have been renamed or deleted. Nothing was changed.")
+            text = translated(error) or _("It may have been renamed or deleted. Nothing was changed.")
         request.current_app = site.name
         context = site.each_context(request) | {"title": title, "text": text}
         return TemplateResponse(request, "admin/outbox/refused.html", context, status=status)
 
-    return wrapper
+    # Translators: The admin pages stay in English until this is translated.
+    return in_one_language(wrapper, gettext_noop("All is well"))
 
 
 def staff_view(site: AdminSite, view: Callable[..., Any]) -> Callable[..., Any]:

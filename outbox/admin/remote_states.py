@@ -3,15 +3,22 @@
 from typing import Any
 
 from django.utils.translation import gettext as _
-from django.utils.translation import gettext_lazy
+from django.utils.translation import gettext_lazy, ngettext, ngettext_lazy
 
 from outbox.admin.display import badge
 from outbox.admin.filters import ChoiceFilter
+from outbox.core.english import translated
 from outbox.core.schema import setting_name
 from outbox.core.times import moment
 from outbox.models import Remote
 from outbox.monitoring.problems import STATES, Survey, state_of
 from outbox.remotes.config import RemoteConfig
+
+_UNITS: list[tuple[int, Any]] = [
+    (86_400, ngettext_lazy("%(count)d day", "%(count)d days", "count")),
+    (3600, ngettext_lazy("%(count)d hour", "%(count)d hours", "count")),
+    (60, ngettext_lazy("%(count)d minute", "%(count)d minutes", "count")),
+]
 
 
 def retry_summary(config: RemoteConfig) -> str:
@@ -19,14 +26,9 @@ def retry_summary(config: RemoteConfig) -> str:
     if attempts == 1:
         return _("1 attempt")
     seconds = sum(config.retry_policy.floor(failures) for failures in range(1, attempts))
-    for unit, text in (
-        (86_400, _("%(attempts)d attempts over about %(span)d days")),
-        (3600, _("%(attempts)d attempts over about %(span)d hours")),
-        (60, _("%(attempts)d attempts over about %(span)d minutes")),
-    ):
-        if seconds >= 2 * unit:
-            return text % {"attempts": attempts, "span": round(seconds / unit)}
-    return _("%(attempts)d attempts over about %(span)d s") % {"attempts": attempts, "span": round(seconds)}
+    unit, span = next((each for each in _UNITS if seconds >= 2 * each[0]), (1, _("%(count)d s")))
+    text = ngettext("%(count)d attempt over about %(span)s", "%(count)d attempts over about %(span)s", attempts)
+    return text % {"count": attempts, "span": span % {"count": round(seconds / unit)}}
 
 
 def condition_of(remote: Remote, survey: Survey) -> tuple[str, str, str]:
@@ -37,18 +39,24 @@ def condition_of(remote: Remote, survey: Survey) -> tuple[str, str, str]:
         case "paused":
             return "warn", _("Paused"), _("Work is queued, and waits until the remote is resumed.")
         case "withdrawn":
-            text = _("It is no longer in %s. Its backlog is kept.") % setting_name("OUTBOX", "REMOTES")
+            text = _("It is no longer in %(setting)s. Its backlog is kept.") % {
+                "setting": setting_name("OUTBOX", "REMOTES")
+            }
             return "bad", _("Withdrawn"), text
         case "down":
             text = _(
                 "Down since %(since)s: %(error)s. No attempts are being spent. The next probe is due at %(probe)s."
             )
             times = {"since": moment(remote.down_since), "probe": moment(remote.probe_at)}
-            return "bad", _("Down"), text % (times | {"error": remote.last_error.rstrip(".")})
+            return "bad", _("Down"), text % (times | {"error": translated(remote.last_error.rstrip("."))})
         case "waiting":
-            return "warn", _("Waiting"), _("It has asked us to send nothing until %s.") % moment(remote.held_until)
+            return (
+                "warn",
+                _("Waiting"),
+                _("It has asked us to send nothing until %(time)s.") % {"time": moment(remote.held_until)},
+            )
         case "failing":
-            return "bad", _("Failing"), survey.failures[remote.pk].describe(remote)
+            return "bad", _("Failing"), translated(survey.failures[remote.pk].describe(remote))
     return "good", _("Active"), _("Work is sent as soon as it is due.")
 
 

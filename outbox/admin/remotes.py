@@ -16,6 +16,7 @@ from outbox.admin.display import grouped, time_column
 from outbox.admin.forms import OAUTH2_FIELDS, RemoteForm, RenameForm, RotationForm, TestMessageForm
 from outbox.admin.remote_states import HealthFilter, condition_of, remote_badge, retry_summary
 from outbox.core.db import write_transaction
+from outbox.core.english import gettext_noop, translated
 from outbox.errors import InvalidRemote, OutboxError, UnusableRemote
 from outbox.models import Message, Remote
 from outbox.monitoring import naming
@@ -110,7 +111,9 @@ class RemoteAdmin(Page):
                 return super().changeform_view(request, *args, **kwargs)
         except InvalidRemote as error:
             # Someone else has saved since the form was checked.
-            self.message_user(request, _("Nothing was saved: the %s") % error, messages.ERROR)
+            self.message_user(
+                request, translated(gettext_noop("Nothing was saved: the {error}", error=error)), messages.ERROR
+            )
             return HttpResponseRedirect(request.get_full_path())
 
     def save_model(self, request: HttpRequest, obj: Remote, form: RemoteForm, change: bool) -> None:
@@ -124,9 +127,9 @@ class RemoteAdmin(Page):
             text = _(
                 "Its origin changed, so any earlier token or password was dropped, "
                 "with any headers, OAuth2 client and certificates."
-                " It now has: %s."
+                " It now has: %(secrets)s."
             )
-            self.message_user(request, text % self.secrets(saved), messages.WARNING)
+            self.message_user(request, text % {"secrets": self.secrets(saved)}, messages.WARNING)
 
     def row_context(self, request: HttpRequest, row: Remote) -> dict[str, Any]:
         if row.source in naming.NOT_OWN:
@@ -136,7 +139,7 @@ class RemoteAdmin(Page):
         buttons = {"pause": _("Pause")} if row.mode == Remote.Mode.ACTIVE else {"resume": _("Resume")}
         notice = condition_of(row, vars(row)["survey"])[2]
         if row.mode == Remote.Mode.OFF and not may(request, "change_remote"):
-            buttons, notice = {}, f"{notice} {_('Only someone who may change remotes can switch it back on.')}"
+            buttons, notice = {}, f"{notice} " + _("Only someone who may change remotes can switch it back on.")
         if row.config.handler:
             buttons["test"] = _("Test")
         elif is_http(row.config.url) and not row.is_withdrawn:
@@ -182,14 +185,15 @@ class RemoteAdmin(Page):
         try:
             endpoint = remote.get_endpoint()
         except UnusableRemote as error:
-            return str(error)
+            return translated(error)
         count = len(endpoint.signing_secrets)
         present = (
             endpoint.token and _("a token"),
             endpoint.password and _("a password"),
-            count and ngettext("%d signing secret", "%d signing secrets", count) % count,
-            endpoint.headers and _("headers (%s)") % ", ".join(name for name, _value in endpoint.headers),
-            endpoint.oauth2 and _("an OAuth2 client at %s") % public(endpoint.oauth2.token_url),
+            count and ngettext("%(count)d signing secret", "%(count)d signing secrets", count) % {"count": count},
+            endpoint.headers
+            and _("headers (%(names)s)") % {"names": ", ".join(name for name, _value in endpoint.headers)},
+            endpoint.oauth2 and _("an OAuth2 client at %(url)s") % {"url": public(endpoint.oauth2.token_url)},
             endpoint.client_cert and _("a client certificate"),
             endpoint.ca_bundle and _("a CA bundle"),
         )
@@ -198,16 +202,18 @@ class RemoteAdmin(Page):
     @admin.action(description=gettext_lazy("Pause"), permissions=["pause"])
     def pause(self, request: HttpRequest, rows: QuerySet[Remote]) -> HttpResponse:
         effect = _("Work is still queued, but nothing is sent, polled or pushed until it is resumed.")
-        return self._set_mode(request, rows, Remote.Mode.PAUSED, _("Pause %s?"), effect)
+        return self._set_mode(request, rows, Remote.Mode.PAUSED, _("Pause %(names)s?"), effect)
 
     @admin.action(description=gettext_lazy("Resume"), permissions=["pause"])
     def resume(self, request: HttpRequest, rows: QuerySet[Remote]) -> HttpResponse:
-        return self._set_mode(request, rows, Remote.Mode.ACTIVE, _("Resume %s?"), _("Queued work is sent at once."))
+        return self._set_mode(
+            request, rows, Remote.Mode.ACTIVE, _("Resume %(names)s?"), _("Queued work is sent at once.")
+        )
 
     @admin.action(description=gettext_lazy("Switch off"), permissions=["change"])
     def switch_off(self, request: HttpRequest, rows: QuerySet[Remote]) -> HttpResponse:
         effect = _("New messages are not queued, and are never sent. To keep them, pause it.")
-        return self._set_mode(request, rows, Remote.Mode.OFF, _("Switch %s off?"), effect, needs_reason=True)
+        return self._set_mode(request, rows, Remote.Mode.OFF, _("Switch %(names)s off?"), effect, needs_reason=True)
 
     @admin.action(description=gettext_lazy("Test"), permissions=["test"])
     def test(self, request: HttpRequest, rows: QuerySet[Remote]) -> HttpResponse:
@@ -216,9 +222,9 @@ class RemoteAdmin(Page):
                 check = api.check_remote(remote, actor=request.user)
                 # A 404 shows that the remote is reachable, but not that its URL is right.
                 level = messages.WARNING if (check.status or 0) >= 300 else messages.SUCCESS
-                self.message_user(request, check.text, level if check.ok else messages.ERROR)
+                self.message_user(request, translated(check.text), level if check.ok else messages.ERROR)
             except OutboxError as error:
-                self.message_user(request, str(error), messages.ERROR)
+                self.message_user(request, translated(error), messages.ERROR)
         return HttpResponseRedirect(self.back(request))
 
     @admin.action(description=gettext_lazy("Send a test message"), permissions=["test"])
@@ -233,7 +239,7 @@ class RemoteAdmin(Page):
         effect = _(
             'A signed message of the type "waybill.test" goes ahead of the backlog, and is retried like any other.'
         )
-        question = _("Send %s a test message?") % remote
+        question = _("Send %(remote)s a test message?") % {"remote": remote}
         return self.confirmed(request, rows, act, question=question, effect=effect, form_class=TestMessageForm)
 
     @admin.action(description=gettext_lazy("Rotate the signing secret"), permissions=["rotate"])
@@ -258,7 +264,7 @@ class RemoteAdmin(Page):
                 "Requests are signed with the new secret and the old ones until you retire those, so none is refused.",
                 count,
             )
-        question = _("Rotate the signing secret of %s?") % remote
+        question = _("Rotate the signing secret of %(remote)s?") % {"remote": remote}
         return self.confirmed(request, rows, act, question=question, effect=effect, form_class=RotationForm)
 
     @admin.action(description=gettext_lazy("Retire old secrets"), permissions=["rotate"])
@@ -268,12 +274,16 @@ class RemoteAdmin(Page):
 
         def act(reason: str) -> str:
             count = api.retire_secrets(remote, actor=request.user, reason=reason)
-            return ngettext("%d secret was retired.", "%d secrets were retired.", count) % count if count else ""
+            return (
+                ngettext("%(count)d secret was retired.", "%(count)d secrets were retired.", count) % {"count": count}
+                if count
+                else ""
+            )
 
         effect = _(
             "Only the newest secret signs from now on. A receiver that still uses an old one will refuse requests."
         )
-        question = _("Retire the old secrets of %s?") % remote
+        question = _("Retire the old secrets of %(remote)s?") % {"remote": remote}
         # After another rotation, the secret that would be left is not the one that staff had in mind.
         return self.confirmed(request, rows, act, question=question, effect=effect, shown=remote.sealed_secrets)
 
@@ -290,7 +300,7 @@ class RemoteAdmin(Page):
             "It keeps its history, its backlog and its money. "
             "Code and settings that use the old name fail until they use the new one."
         )
-        question = _("Rename %s?") % remote
+        question = _("Rename %(remote)s?") % {"remote": remote}
         return self.confirmed(
             request, rows, act, question=question, effect=effect, shown=remote.name, form_class=RenameForm
         )
@@ -302,13 +312,15 @@ class RemoteAdmin(Page):
 
         def act(reason: str) -> str:
             api.delete_remote(remote, actor=request.user, reason=reason)
-            return str(_("The remote %s was deleted.") % remote.name)
+            return str(_("The remote %(remote)s was deleted.") % {"remote": remote.name})
 
         effect = _(
             "Its secrets, its messages with their keys, and its attempts are deleted too. "
             "A remote that is owed anything, or that holds money, cannot be deleted."
         )
-        return self.confirmed(request, rows, act, question=_("Delete %s?") % remote, effect=effect, deletes=True)
+        return self.confirmed(
+            request, rows, act, question=_("Delete %(remote)s?") % {"remote": remote}, effect=effect, deletes=True
+        )
 
     def _set_mode(
         self,
@@ -326,10 +338,14 @@ class RemoteAdmin(Page):
 
         def act(reason: str) -> str:
             count = sum(api.set_mode(remote, mode, actor=request.user, reason=reason) for remote in rows)
-            return ngettext("%d remote was changed.", "%d remotes were changed.", count) % count if count else ""
+            return (
+                ngettext("%(count)d remote was changed.", "%(count)d remotes were changed.", count) % {"count": count}
+                if count
+                else ""
+            )
 
         rows = rows.exclude(mode=mode)
-        question %= ", ".join(remote.name for remote in rows)
+        question %= {"names": ", ".join(remote.name for remote in rows)}
         # A stale Resume must not switch on a remote that someone has since switched off.
         shown = [(remote.pk, remote.mode) for remote in rows]
         return self.confirmed(

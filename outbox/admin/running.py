@@ -8,7 +8,7 @@ from django.utils.html import format_html
 from django.utils.translation import gettext_lazy as _
 
 from outbox.admin.base import Page
-from outbox.admin.display import badge, path_column, time_column
+from outbox.admin.display import badge, path_column, text_column, time_column
 from outbox.core import jobs
 from outbox.models import Alert, Heartbeat
 from outbox.models.heartbeat import Cluster
@@ -29,20 +29,22 @@ def alert_badge(alert: Alert) -> str:
 
 
 class SnapshotAdmin(Page):
-    list_display = ["remote", "public_path", "landed", "pushed", "size", "last_error"]
+    list_display = ["remote", "public_path", "landed", "pushed", "size", "error"]
     list_display_links = None
     list_filter = ["remote"]
     list_select_related = ["remote"]
     fields = list_display
     pushed = time_column("pushed_at", _("last pushed"))
     public_path = path_column()
+    error = text_column("last_error", _("last error"))
 
 
 class HeartbeatAdmin(Page):
-    list_display = ["job", "health", "beat", "last_counts", "last_error"]
+    list_display = ["job", "health", "beat", "last_counts", "error"]
     list_display_links = None
     fields = list_display
     beat = time_column("beat_at", _("last heartbeat"))
+    error = text_column("last_error", _("last error"))
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Heartbeat]:
         return Heartbeat.objects.filter(job__in=jobs.registry).order_by("job")
@@ -70,10 +72,12 @@ class ClusterAdmin(Page):
 
 
 class AlertAdmin(Page):
-    list_display = ["title", "state", "started", "cleared", "mail_error"]
+    list_display = ["headline", "state", "started", "cleared", "mail_error"]
     ordering = ["-pk"]
-    fields = ["state", "rows", "detail", "key", "started", "cleared", "mail_error"]
+    fields = ["state", "rows", "details", "key", "started", "cleared", "mail_error"]
     started = time_column("started_at", _("started"))
+    headline = text_column("title", _("alert"))
+    details = text_column("detail", _("detail"))
     cleared = time_column("cleared_at", _("cleared"))
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Alert]:

@@ -10,6 +10,7 @@ from django.db import DEFAULT_DB_ALIAS, Error, OperationalError, connections
 
 from outbox.core import log
 from outbox.core.db import UNAVAILABLE, reconnect
+from outbox.core.english import gettext_noop
 
 _thread = threading.local()
 
@@ -30,7 +31,7 @@ class ConnectionPool:
         try:
             return self.free.get(timeout=self._patience)
         except queue.Empty:
-            raise OperationalError("No connection is free") from None
+            raise OperationalError(gettext_noop("No connection is free")) from None
 
     def serve_this_thread(self) -> None:
         _thread.pool = self

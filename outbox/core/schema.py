@@ -14,6 +14,7 @@ from django.core.signals import setting_changed
 from django.utils.module_loading import import_string
 from django.views.decorators.debug import sensitive_variables
 
+from outbox.core.english import gettext_noop
 from outbox.core.parsing import trimmed
 
 DAY = 86_400
@@ -176,8 +177,12 @@ def number(kind: type, low: float, high: float) -> Cleaner:
         with contextlib.suppress(TypeError, ValueError, OverflowError):
             if not isinstance(value, bool) and low <= float(value) == kind(float(value)) <= high:
                 return kind(float(value))
-        what = "a whole number" if kind is int else "a number"
-        raise ValueError(f"must be {what} from {low:,} to {high:,}, not {value!r}")
+        said = {"low": f"{low:,}", "high": f"{high:,}", "value": repr(value)}
+        if kind is int:
+            raise ValueError(
+                gettext_noop("{subject} must be a whole number from {low} to {high}, not {value}.", **said)
+            )
+        raise ValueError(gettext_noop("{subject} must be a number from {low} to {high}, not {value}.", **said))
 
     return clean
 

@@ -2,6 +2,8 @@
 
 import re
 
+from outbox.core.english import gettext_noop
+
 # Characters that can hide or reorder text: control characters, and bidi embeddings, overrides and isolates.
 # Other format characters, such as a BOM or a joiner, are a part of ordinary text.
 MISLEADING = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -22,7 +24,7 @@ def storable(text: str, limit: int = 4096) -> str:
 
 def internal_error(error: object) -> str:
     """The error to store for an exception. The exception's own text may quote a payload, so it is only logged."""
-    return f"Internal error ({type(error).__name__}); see the log."
+    return gettext_noop("Internal error ({type}); see the log.", type=type(error).__name__)
 
 
 def one_line(text: str, limit: int = 500) -> str:

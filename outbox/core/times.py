@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 
 from django.conf import settings
 from django.utils import formats, timezone
+from django.utils.translation import get_language
 from django.utils.translation import gettext as _
 
 from outbox.core import clock
@@ -25,12 +26,17 @@ def local(value: datetime) -> datetime:
 
 def moment(value: datetime | None) -> str:
     """Format a time with its seconds, which Django's default format leaves out."""
-    return "-" if value is None else formats.date_format(local(value), "Y-m-d H:i:s")
+    if value is None:
+        return "-"
+    is_english = (get_language() or "en").startswith("en")
+    # An ISO date reads the same in every English-speaking country.
+    day = "Y-m-d" if is_english else formats.get_format("SHORT_DATE_FORMAT")
+    return formats.date_format(local(value), f"{day} H:i:s")
 
 
 def since(value: datetime) -> str:
     """The time since `value`, in the largest unit that gives a number of at least 2."""
     seconds = max((clock.now() - value).total_seconds(), 0)
-    units = ((86_400, _("%d d")), (3600, _("%d h")), (60, _("%d min")))
-    size, unit = next((each for each in units if seconds >= 2 * each[0]), (1, _("%d s")))
-    return unit % (seconds // size)
+    units = ((86_400, _("%(count)d d")), (3600, _("%(count)d h")), (60, _("%(count)d min")))
+    size, unit = next((each for each in units if seconds >= 2 * each[0]), (1, _("%(count)d s")))
+    return unit % {"count": seconds // size}

@@ -1,6 +1,7 @@
 """Staff actions on documents and envelopes. Each is audited, and returns whether it changed anything."""
 
 from outbox.core.db import write_transaction
+from outbox.core.english import gettext_noop
 from outbox.core.text import storable
 from outbox.documents import queue, states
 from outbox.documents.errors import InvalidDocument
@@ -34,7 +35,7 @@ def retry(document: Document, *, actor: object, reason: str = "") -> bool:
 def close(document: Document, *, actor: object, reason: str) -> bool:
     """Abandon what has no answer, for good. The log stays."""
     if not reason.strip():
-        raise InvalidDocument("Closing a document needs a reason.")
+        raise InvalidDocument(gettext_noop("Closing a document needs a reason."))
     with write_transaction():
         row = states.lock(document)
         if row.is_over:
@@ -53,7 +54,7 @@ def admit(envelope: Envelope, *, actor: object, reason: str = "") -> bool:
 def reject(envelope: Envelope, *, actor: object, reason: str) -> bool:
     """Reject an undecided envelope of the peer's, for good. The peer is told the reason."""
     if not reason.strip():
-        raise InvalidDocument("Rejecting an envelope needs a reason.")
+        raise InvalidDocument(gettext_noop("Rejecting an envelope needs a reason."))
     return _decide(envelope, Reject(reason.strip()), "rejected", actor, reason)
 
 

@@ -9,6 +9,7 @@ from django.db.models.functions import Length
 
 from outbox.core import log
 from outbox.core.db import write_transaction
+from outbox.core.english import gettext_noop
 from outbox.documents import identity, judging, proofs, repairs
 from outbox.documents.models import Document, Envelope
 from outbox.documents.protocol import MAX_PAGE, Copy, Listing, Page, Summary
@@ -109,7 +110,7 @@ def recover(peer: Remote, summary: Summary, *, as_proposal: bool) -> None:
     with write_transaction():
         if judging.take_document(document, is_agreed=is_proven) is None:
             return
-        reason = f"{peer} has this document, and we did not."
+        reason = gettext_noop("{peer} has this document, and we did not.", peer=peer)
         AuditEntry.of(document, "recovered", actor=ACTOR, reason=reason, proven=is_proven).save()
         log.warning("documents.recovered", document=document.pk, peer=peer.name)
         repairs.request(peer, document)

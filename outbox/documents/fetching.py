@@ -6,6 +6,7 @@ from typing import Any
 from outbox.core import db, log
 from outbox.core.budget import Budget
 from outbox.core.connections import borrow
+from outbox.core.english import gettext_noop
 from outbox.core.text import storable
 from outbox.documents import comparing, healing, identity, peers, proofs, queue, states
 from outbox.documents.comparing import IN, OUT
@@ -29,7 +30,7 @@ class Next:
 
 START = Next(OUT, None)
 # The result if this peer cannot be asked for anything. It does not count for or against the peer's health.
-IMPOSSIBLE = Result(failure=Failure.LOCAL, error="The peer cannot be asked")
+IMPOSSIBLE = Result(failure=Failure.LOCAL, error=gettext_noop("The peer cannot be asked"))
 
 
 def run(repair: Repair) -> Result:
@@ -47,7 +48,7 @@ def run(repair: Repair) -> Result:
         return Result(failure=Failure.REJECTED, error=str(error))
     except db.UNAVAILABLE as error:
         log.warning("database.unavailable", error=str(error))
-        return Result(failure=Failure.LOCAL, error="The database was unavailable")
+        return Result(failure=Failure.LOCAL, error=gettext_noop("The database was unavailable"))
 
 
 def _compare(repair: Repair, names: tuple[str, str], query: Any) -> Result:
@@ -91,7 +92,7 @@ def _heal(repair: Repair, document: Document, query: Any) -> Result:
             # Search only once for where the chains diverge. If that has changed since, a new repair will find it.
             reached = None
         elif reached is not None and (reached == start or 0 < reached < start):
-            raise healing.BadCopy("It does not return the envelopes that we ask for")
+            raise healing.BadCopy(gettext_noop("It does not return the envelopes that we ask for"))
         if reached is None and direction == IN and page.closed and not document.is_over:
             states.close_as_peer_has(document)
             queue.reschedule(document)

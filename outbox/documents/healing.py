@@ -11,6 +11,7 @@ from django.db.models import F, Q
 
 from outbox.core import clock, log
 from outbox.core.budget import Budget
+from outbox.core.english import gettext_noop
 from outbox.core.leases import from_now, write
 from outbox.documents import judging, proofs, protocol, queue, states
 from outbox.documents.comparing import ACTOR, OUT
@@ -57,7 +58,7 @@ def merge(document: Document, direction: str, copies: Sequence[Copy], *, more: b
     counts: Counter[str] = Counter()
     reached = (_merge_ours if direction == OUT else _merge_theirs)(document, copies, stored, counts)
     if +counts:
-        reason = f"{document.peer} had what we lacked."
+        reason = gettext_noop("{peer} had what we lacked.", peer=document.peer)
         AuditEntry.of(document, "healed", actor=ACTOR, reason=reason, **+counts).save()
         log.warning("documents.healed", document=document.pk, peer=document.peer.name, **+counts)
         write(document, **queue.NO_SETBACK)
@@ -74,7 +75,13 @@ def _check(document: Document, direction: str, updates: Sequence[Update]) -> Non
         if (each.position, each.previous, each.hash) != (position, previous, digest) or bool(previous) != (
             position > 1
         ):
-            raise BadCopy(f"Its copy of {sender} #{each.position} does not match its hash, or is out of order")
+            raise BadCopy(
+                gettext_noop(
+                    "Its copy of {sender} #{position} does not match its hash, or is out of order",
+                    sender=sender,
+                    position=each.position,
+                )
+            )
         position, previous = position + 1, digest
 
 
@@ -92,7 +99,12 @@ def _merge_ours(document: Document, copies: Sequence[Copy], stored: dict[int, En
     # A hash covers all the envelopes before it, so a proof does too.
     covered = [each for each in lost if each.envelope.position <= max(proven, default=0)]
     if lost and not covered:
-        raise BadCopy(f"It says that we wrote envelope {lost[0].envelope.position}, but has no proof of ours")
+        raise BadCopy(
+            gettext_noop(
+                "It says that we wrote envelope {position}, but has no proof of ours",
+                position=lost[0].envelope.position,
+            )
+        )
     if covered:
         _insert_ours(document, covered, proven, counts)
     return (covered or copies)[-1].envelope.position
@@ -140,7 +152,11 @@ def _check_not_repeated(displaced: EnvelopeQuerySet, unproven: Sequence[Update])
     if positions := {each.update: each.position for each in unproven}:
         for uid, digest, update in displaced.values_list("uid", "hash", "update").iterator(CHUNK):
             if protocol.has_moved(uid, digest) and (position := positions.get(bytes(update))):
-                raise BadCopy(f"It says that we wrote envelope {position} twice, but has no proof of ours")
+                raise BadCopy(
+                    gettext_noop(
+                        "It says that we wrote envelope {position} twice, but has no proof of ours", position=position
+                    )
+                )
 
 
 def _unanswered(document: Document, position: int, previous: str, digest: str, *, is_taken: bool) -> dict[str, object]:

@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Sequence
 from typing import Any
 
+from outbox.core.english import gettext_noop
 from outbox.documents import wire
 from outbox.documents.models.peers import Setback
 from outbox.documents.protocol import Frame, Hello, Parcel, Query, Refusal, Request, one_line
@@ -28,9 +29,9 @@ class HttpTransport:
     def __init__(self, peer: Remote, node: str) -> None:
         self.peer_node, self.node, self.endpoint = peer.name, node, peer.get_endpoint()
         if not urls.is_http(self.endpoint.url):
-            raise UnusableRemote(f"{peer} cannot be a peer: its URL is not http(s).")
+            raise UnusableRemote(gettext_noop("{peer} cannot be a peer: its URL is not http(s).", peer=peer))
         if not self.endpoint.signing_secrets:
-            raise UnusableRemote(f"{peer} cannot be a peer: it has no signing secret.")
+            raise UnusableRemote(gettext_noop("{peer} cannot be a peer: it has no signing secret.", peer=peer))
 
     def look_up(self) -> Receipt:
         return self._post(Hello())
@@ -62,7 +63,7 @@ class HttpTransport:
                 return Receipt(found=wire.load_found(request, fields), reply=reply)
             return Receipt(answers=wire.load_reply(request, fields), reply=reply)
         except Refusal as fault:
-            return Receipt(error=f"The reply is malformed. {fault.message}", reply=reply)
+            return Receipt(error=gettext_noop("The reply is malformed. {error}", error=fault.message), reply=reply)
 
     def _unverified(self, reply: Reply) -> Receipt:
         """Anyone could have sent a reply that is not signed, so it is always a failure, and only explains the wait."""
@@ -76,9 +77,17 @@ class HttpTransport:
             said = self._quote(wire.load_object(reply.body))
         except Refusal:
             said = ""
-        error = f"HTTP {reply.status}, {said}" if said else reply.error or "The reply is not signed with its secret"
+        error = (
+            f"HTTP {reply.status}, {said}"
+            if said
+            else reply.error or gettext_noop("The reply is not signed with its secret")
+        )
         if reply.ok or reply.status in {404, 410}:
-            return Receipt(error=f"That is not {self.peer_node}. {error}", setback=Setback.UNKNOWN, reply=reply)
+            return Receipt(
+                error=gettext_noop("That is not {peer_node}. {error}", peer_node=self.peer_node, error=error),
+                setback=Setback.UNKNOWN,
+                reply=reply,
+            )
         return Receipt(error=error, reply=reply)
 
     def _quote(self, fields: dict[str, Any]) -> str:

@@ -3,6 +3,7 @@
 from django.db.models import Q
 from django.utils.translation import gettext_lazy as _
 
+from outbox.core.english import translated
 from outbox.documents.models import Delivery, Document, Envelope, Session
 from outbox.documents.models.log import FAILING, STALLED, UNHEALED
 from outbox.monitoring.panels import Figure, Lookup, Panel, Trouble
@@ -41,7 +42,7 @@ DOCUMENTS = Panel(
             rows=lambda: Document.objects.filter(FAILING).exclude(STALLED).exclude(UNHEALED),
             remote="peer",
             since="setback_at",
-            why=lambda document: f"{document.get_setback_display()}: {document.last_error}",
+            why=lambda document: f"{document.get_setback_display()}: {translated(document.last_error)}",
             advice=_("They are still being tried. Check the peer's URL, name and secret, and retry them."),
             # A failed look-up is repeated quickly at first, so eight failures may be only a few seconds' worth.
             alert_after=120,

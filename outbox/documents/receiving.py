@@ -7,6 +7,7 @@ from django.db import transaction
 
 from outbox.core import clock, db, log, sql
 from outbox.core.budget import Budget
+from outbox.core.english import gettext_noop
 from outbox.core.schema import setting_name
 from outbox.documents import comparing, identity, judging, peers, proofs, protocol, queue, repairs, states
 from outbox.documents.errors import AlreadyAnswered
@@ -19,7 +20,7 @@ from outbox.models import Remote
 __all__ = ["query", "receive"]
 
 # Another peer's document gets the same refusal, so that its existence is not revealed.
-_UNKNOWN = ("unknown_document", "We share no such document.")
+_UNKNOWN = ("unknown_document", gettext_noop("We share no such document."))
 
 
 def receive(peer: Remote, node: str, request: Request, *, peer_node: str | None = None) -> list[Answer]:
@@ -62,7 +63,12 @@ def query(peer: Remote, node: str, request: Query) -> Found:
 def _check_peer(peer: Remote, node: str) -> None:
     if not identity.is_peer(peer):
         setting = setting_name("OUTBOX", "PEERS")
-        raise Refusal("unauthorized", f"This remote is not a peer of {node}, which must list it in {setting}.")
+        raise Refusal(
+            "unauthorized",
+            gettext_noop(
+                "This remote is not a peer of {node}, which must list it in {setting}.", node=node, setting=setting
+            ),
+        )
 
 
 def _note_heard(peer: Remote, node: str) -> None:
@@ -84,7 +90,7 @@ def _take(peer: Remote, node: str, peer_node: str | None, request: protocol.Parc
         return []
     session = theirs.first() or Session(peer=peer, uid=request.session, opener=Session.Opener.PEER)
     if session.sealed_at:
-        raise Refusal("sealed", "That session is sealed, and takes nothing more.")
+        raise Refusal("sealed", gettext_noop("That session is sealed, and takes nothing more."))
     if isinstance(request, protocol.Proposal):
         return [_take_proposal(peer, node, peer_node or identity.node_of(peer), request, session)]
     document = _lock(peer, node, request.document)
@@ -118,7 +124,7 @@ def _take_proposal(peer: Remote, node: str, peer_node: str, proposal: protocol.P
     )
     document = _lock(peer, node, proposal.document)
     if document is None or document.proposed_here or document.title != proposal.title:
-        raise Refusal("conflict", "That id belongs to another document.")
+        raise Refusal("conflict", gettext_noop("That id belongs to another document."))
     if answer:
         _save_deliveries(session, Delivery.Kind.PROPOSAL, document, [None])
     if document.state == Document.State.DECLINED:
@@ -138,7 +144,7 @@ def _take_parcel(document: Document, parcel: protocol.Parcel, session: Session) 
             continue
         if document.is_over:
             if not answers:
-                raise Refusal("closed", "The document is closed.")
+                raise Refusal("closed", gettext_noop("The document is closed."))
             break
         if answers and budget.spent:
             break
@@ -167,18 +173,25 @@ def _check(document: Document, parcel: protocol.Parcel) -> dict[int, Envelope]:
         position, known = each.position, stored.get(each.position)
         # The sender's name is in the hash, so another sender's envelope is refused.
         if each.hash != protocol.digest(document.uid, document.peer_node, position, each.previous, each.update):
-            raise Refusal("bad_hash", f"The hash at position {position} is not that of an envelope of yours.")
+            raise Refusal(
+                "bad_hash",
+                gettext_noop("The hash at position {position} is not that of an envelope of yours.", position=position),
+            )
         if position <= before:
-            raise Refusal("malformed", "The positions must rise.")
+            raise Refusal("malformed", gettext_noop("The positions must rise."))
         before = position
         if known and not known.matches(each):
-            raise Refusal("fork", f"We have another envelope at position {position}.")
+            raise Refusal("fork", gettext_noop("We have another envelope at position {position}.", position=position))
         if known:
             continue
         if position > last + 1:
-            raise Refusal("gap", f"The next position is {last + 1}, not {position}.")
+            raise Refusal(
+                "gap", gettext_noop("The next position is {last}, not {position}.", last=last + 1, position=position)
+            )
         if each.previous != last_hash:
-            raise Refusal("fork", f"Position {position} does not follow the envelope before it.")
+            raise Refusal(
+                "fork", gettext_noop("Position {position} does not follow the envelope before it.", position=position)
+            )
         last, last_hash = position, each.hash
     return stored
 
@@ -188,7 +201,7 @@ def _take_answer(document: Document, late: protocol.LateAnswer, session: Session
     sent = Envelope.objects.filter(document=document, direction=Envelope.Direction.OUT, attempts__gt=0)
     envelope = sent.filter(position=late.position, hash=late.hash).defer("update").first()
     if envelope is None:
-        raise Refusal("unknown_envelope", "We have sent no such envelope.")
+        raise Refusal("unknown_envelope", gettext_noop("We have sent no such envelope."))
     try:
         if not states.answer_envelope(document, envelope, late.answer):
             return

@@ -5,6 +5,7 @@ from django.db.models import F
 
 from outbox.core import clock, log, sql
 from outbox.core.announcements import announce
+from outbox.core.english import gettext_noop
 from outbox.core.leases import write
 from outbox.documents import queue, signals
 from outbox.documents.errors import AlreadyAnswered, InvalidDocument
@@ -94,9 +95,12 @@ def answer_envelope(document: Document, envelope: Envelope, answer: Final) -> bo
 
 
 def stall(document: Document, envelope: Envelope) -> None:
-    reason = (
-        f"Envelope {envelope.position} reached {document.peer} {envelope.sends} times, and has no answer "
-        f"{document.ack_timeout} s after the last."
+    reason = gettext_noop(
+        "Envelope {position} reached {peer} {sends} times, and has no answer {seconds} s after the last.",
+        position=envelope.position,
+        peer=document.peer,
+        sends=envelope.sends,
+        seconds=document.ack_timeout,
     )
     _set_state(document, State.STALLED, reason)
     log.warning("documents.stalled", document=document.pk, peer=document.peer.name, position=envelope.position)
@@ -120,5 +124,5 @@ def close(document: Document, reason: str, *, state: str = State.CLOSED) -> int:
 
 
 def close_as_peer_has(document: Document) -> None:
-    abandoned = close(document, f"{document.peer} has closed it.")
+    abandoned = close(document, gettext_noop("{peer} has closed it.", peer=document.peer))
     log.warning("documents.closed_by_peer", document=document.pk, peer=document.peer.name, abandoned=abandoned)

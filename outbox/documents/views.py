@@ -14,6 +14,7 @@ from django.views.decorators.csrf import csrf_exempt
 from django.views.decorators.debug import sensitive_variables
 
 from outbox.core import db, log
+from outbox.core.english import gettext_noop
 from outbox.documents import identity, receiving, wire
 from outbox.documents.models import Document
 from outbox.documents.options import options
@@ -67,11 +68,11 @@ def endpoint(request: HttpRequest, kind: str) -> HttpResponse:
             log.warning("documents.refused", peer=caller.peer.name, code=refusal.code, message=refusal.message)
     except db.UNAVAILABLE as error:
         log.warning("database.unavailable", error=str(error))
-        refusal = Refusal("failed", "The database is busy or unavailable, and nothing was stored.")
+        refusal = Refusal("failed", gettext_noop("The database is busy or unavailable, and nothing was stored."))
     except Exception:
         # A hook has most likely raised. The exception's text is logged, and is not sent to the peer.
         log.exception("documents.receive_failed", peer=caller and caller.peer.name)
-        refusal = Refusal("failed", "The receiver failed, and nothing was stored. Its log says why.")
+        refusal = Refusal("failed", gettext_noop("The receiver failed, and nothing was stored. Its log says why."))
 
     body = json.dumps({"error": refusal.code, "message": refusal.message} if refusal else content).encode()
     headers = {"Allow": "POST", "Cache-Control": "no-store, no-transform"}
@@ -89,15 +90,20 @@ def _verify(request: HttpRequest) -> _Caller:
     sender, node = _name(request, wire.FROM), _name(request, wire.TO)
     candidates = identity.remotes_known_as(sender)
     if node != options().node and not Document.objects.filter(peer__in=candidates, node=node).exists():
-        raise Refusal("wrong_node", f"This is not the node {node!r}.")
+        raise Refusal("wrong_node", gettext_noop("This is not the node {node}.", node=repr(node)))
     keys = {each: _keys_of(each) for each in candidates if sender != node}
     signers = [each for each in keys if signing.is_signed(request.headers, body, keys[each])]
     request_id = request.headers.get("webhook-id", "")
     is_request = request_id.startswith(wire.REQUEST_ID) and len(request_id) <= 100
     if not (signers and is_request):
-        raise Refusal("unauthorized", f"There is no peer named {sender!r} whose secret signed this request.")
+        raise Refusal(
+            "unauthorized",
+            gettext_noop("There is no peer named {sender} whose secret signed this request.", sender=repr(sender)),
+        )
     if not signing.is_recent(request.headers):
-        raise Refusal("stale", f"The timestamp is over {signing.TOLERANCE} s from our clock.")
+        raise Refusal(
+            "stale", gettext_noop("The timestamp is over {seconds} s from our clock.", seconds=signing.TOLERANCE)
+        )
     fields = wire.load_object(body)
     # The headers are not signed. Both sides have the secret, so only this stops a reflection of our own request.
     if (fields.get("from"), fields.get("to")) != (sender, node):

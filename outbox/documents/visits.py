@@ -10,6 +10,7 @@ from django.db.models.functions import Length
 from outbox.core import db, log
 from outbox.core.budget import Budget
 from outbox.core.connections import borrow
+from outbox.core.english import gettext_noop
 from outbox.core.leases import LEASE_MARGIN, from_now
 from outbox.core.text import internal_error, storable
 from outbox.documents import peers, proofs, protocol, sessions, states
@@ -74,7 +75,7 @@ class Visit:
             return Result(failure=Failure.OUTAGE, error=str(error), data=Setback.NO_PEER)
         except db.UNAVAILABLE as error:
             log.warning("database.unavailable", error=str(error))
-            return Result(failure=Failure.LOCAL, error="The database was unavailable")
+            return Result(failure=Failure.LOCAL, error=gettext_noop("The database was unavailable"))
         return self._result
 
     def _send_batches(self, transport: Transport) -> None:
@@ -180,4 +181,8 @@ def _send(transport: Transport, request: Parcel | Frame) -> Receipt:
     else:
         receipt = transport.send_frame(request)
         is_answered = not isinstance(request, protocol.Proposal) or any(isinstance(a, Final) for a in receipt.answers)
-    return receipt if receipt.error or is_answered else Receipt(error="The peer gave no answer", reply=receipt.reply)
+    return (
+        receipt
+        if receipt.error or is_answered
+        else Receipt(error=gettext_noop("The peer gave no answer"), reply=receipt.reply)
+    )

@@ -13,12 +13,12 @@ from django.contrib.auth import get_user_model
 from django.db.models import QuerySet
 from django.utils import translation
 from django.utils.module_loading import import_string
-from django.utils.translation import gettext as _
 
 from outbox.core import bulk, clock, db, log, sql
 from outbox.core.budget import Budget
+from outbox.core.english import gettext_noop
 from outbox.core.jobs import Counts
-from outbox.core.text import storable
+from outbox.core.text import internal_error, storable
 from outbox.engine import left_alone
 from outbox.engine.cluster import wake
 from outbox.errors import OutboxError
@@ -75,7 +75,7 @@ def start(action: BulkAction, batches: Sequence[Batch], user: object) -> None:
 def stop(action: BulkAction, *, actor: object) -> bool:
     """Change no more rows. What has been done stays done. Returns False if it had already ended."""
     with db.write_transaction():
-        if is_stopped := _end(action, State.STOPPED, _("%s stopped it.") % name_of(actor)):
+        if is_stopped := _end(action, State.STOPPED, gettext_noop("{actor} stopped it.", actor=name_of(actor))):
             AuditEntry.of(action, "stopped", actor=actor).save()
     return is_stopped
 
@@ -100,7 +100,7 @@ def run(budget: Budget) -> Counts:
                 if isinstance(error, db.UNAVAILABLE):
                     raise
                 log.exception("job.failed", job=JOB)
-                _end(action, State.FAILED, _("Internal error (%s); see the log.") % type(error).__name__)
+                _end(action, State.FAILED, internal_error(error))
         bulk.let_others_write(began)
     return {"batches": batches} if batches else {}
 
@@ -108,8 +108,8 @@ def run(budget: Budget) -> Counts:
 def _next_batch(action: BulkAction) -> bool:
     user = get_user_model()._default_manager.filter(pk=action.actor_id).first()
     if not _may_go_on(user, action):
-        text = _("The account %s has lost the permission, or has been deactivated, renamed or deleted.")
-        _end(action, State.STOPPED, text % action.actor)
+        text = gettext_noop("The account {actor} has lost the permission, or has been deactivated, renamed or deleted.")
+        _end(action, State.STOPPED, text.format(actor=action.actor))
         return False
     row = BulkAction.objects.filter(pk=action.pk)
     with db.write_transaction() if action.is_atomic else nullcontext():

@@ -11,6 +11,7 @@ from django.db import transaction
 from outbox.core import clock, db, log, sql, tracing
 from outbox.core.budget import Budget
 from outbox.core.connections import meanwhile
+from outbox.core.english import gettext_noop
 from outbox.core.jobs import Counts, Job
 from outbox.core.leases import Leased
 from outbox.engine import tokens
@@ -153,7 +154,7 @@ class _Work:
         if not item.rows and kind.probe:
             return kind.probe(client)
         if item.is_stalled:
-            return Result(failure=Failure.LOCAL, error="The worker stalled before sending", delay=0)
+            return Result(failure=Failure.LOCAL, error=gettext_noop("The worker stalled before sending"), delay=0)
         if kind.renews_leases:
             self._renewed.add(item)
         try:
@@ -180,12 +181,13 @@ class _Work:
                 if not (turns.parts and kind.rows.still_leased(item.rows)):
                     transaction.set_rollback(True)
                     return Result(
-                        failure=Failure.LOCAL, error="The lease had ended, so the handler's writes were undone"
+                        failure=Failure.LOCAL,
+                        error=gettext_noop("The lease had ended, so the handler's writes were undone"),
                     )
                 turns.record([Finished(item, result)])
         except Exception as error:
             if isinstance(error, db.UNAVAILABLE) and not is_own_fault:
-                return Result(failure=Failure.LOCAL, error="The database was unavailable")
+                return Result(failure=Failure.LOCAL, error=gettext_noop("The database was unavailable"))
             log.exception("handler.failed", remote=remote.name, id=item.rows[0].pk)
             return decision.on_error(error)
         return replace(result, recorded=turns.counts)

@@ -4,6 +4,7 @@ import random
 from datetime import datetime
 from typing import Any
 
+from outbox.core.english import gettext_noop
 from outbox.core.outcomes import Done, Outcome, Refused, Retry, Wait
 from outbox.engine import tokens
 from outbox.engine.kinds import Kind
@@ -12,7 +13,7 @@ from outbox.models import Attempt, Remote
 from outbox.remotes.health import Health
 from outbox.transport.reply import SLOW_DOWN_STATUSES
 
-LOST = "The worker stopped before it recorded an outcome"
+LOST = gettext_noop("The worker stopped before it recorded an outcome")
 # Seconds before a failure that spent no attempt is tried again. It is short, so that an outage soon opens the breaker.
 FREE_RETRY = 1.0
 # From this many attempts, a row whose worker died may be what kills it, and is no longer tried again at once.

@@ -5,6 +5,7 @@ from typing import Any
 from django.utils.translation import gettext as _
 
 from outbox.core import clock
+from outbox.core.english import translated
 from outbox.core.times import moment
 from outbox.engine.kinds import Reason, registry
 from outbox.models import Remote
@@ -32,12 +33,12 @@ def of_row(row: Any) -> Reason:
     if blocked:
         return blocked
     if remote.is_waiting:
-        said = {"time": moment(remote.held_until), "error": remote.last_error.rstrip(".")}
+        said = {"time": moment(remote.held_until), "error": translated(remote.last_error.rstrip("."))}
         return _("Its remote is sent nothing until %(time)s, after: %(error)s.") % said, remote
     if (breaker := breakers_of(remote.breakers).get(kind.name)) and breaker.is_open:
-        return _("Its remote is down: %(error)s.") % {"error": breaker.error.rstrip(".")}, remote
+        return _("Its remote is down: %(error)s.") % {"error": translated(breaker.error.rstrip("."))}, remote
     if row.due_at > clock.now():
-        error = row.last_error.rstrip(".")
+        error = translated(row.last_error.rstrip("."))
         text = _("Backing off until %(time)s after: %(error)s.") if error else _("Not before %(time)s.")
         return text % {"time": moment(row.due_at), "error": error}, None
     return _("Due, and waiting its turn."), None

@@ -11,6 +11,7 @@ from django.db.models import Q
 from outbox.core import clock, db, log, sql
 from outbox.core.budget import Budget
 from outbox.core.connections import meanwhile
+from outbox.core.english import gettext_noop
 from outbox.core.jobs import Counts, Job
 from outbox.core.leases import from_now
 from outbox.models.heartbeat import Heartbeat
@@ -119,7 +120,7 @@ def run_once(job: Job, call_successor: Callable[[], None] = lambda: None, *, res
     budget = _ClusterBudget(job, heartbeat, call_successor, resident=resident)
     counts: Counts | None = None
     # This stays if django-q2's timeout, which is a SystemExit, ends the run.
-    error = "The run was cut off."
+    error = gettext_noop("The run was cut off.")
     with log.correlated():
         try:
             with meanwhile(budget.beat, every=RENEW_EVERY):

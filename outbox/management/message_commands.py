@@ -8,6 +8,7 @@ from django.core.management.base import CommandError
 
 from outbox import api
 from outbox.core import clock
+from outbox.core.english import in_english
 from outbox.core.times import moment
 from outbox.management import arguments
 from outbox.management.subcommands import Group, Subcommands, actor, misuse
@@ -36,7 +37,8 @@ def retry(command: Subcommands, **options: Any) -> None:
     """End the backoffs of owed messages. A parked one gets all of its attempts again."""
     rows = _owed(Message.objects.owed(), "owed message", **options)
     if scheduled := rows.filter(owed_from__gt=clock.now()).first():
-        problem = f"{scheduled.key!r} is not to be sent before {moment(scheduled.owed_from)}"
+        with in_english():
+            problem = f"{scheduled.key!r} is not to be sent before {moment(scheduled.owed_from)}"
         raise CommandError(f"{problem}, and a retry ends only backoffs. Nothing was changed.")
     _change_and_report(command, api.retry, rows, "due now", **options)
 

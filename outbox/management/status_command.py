@@ -9,6 +9,7 @@ from typing import Any
 from django.core.management.base import CommandError
 
 from outbox.core import times
+from outbox.core.english import in_english
 from outbox.engine.cluster import cluster_name
 from outbox.management import arguments
 from outbox.management.subcommands import Group, Subcommands
@@ -23,6 +24,7 @@ def add_to(group: Group) -> None:
     group.add("alive", alive)
 
 
+@in_english()
 def alive(command: Subcommands, **options: Any) -> None:
     """Exit 0 if a cluster on this machine has a fresh heartbeat, otherwise 1. It suits a liveness probe."""
     running = [each for each in Cluster.on_this_machine().filter(name=cluster_name()) if each.has_process]
@@ -35,6 +37,7 @@ def alive(command: Subcommands, **options: Any) -> None:
     command.stdout.write(said)
 
 
+@in_english()
 def show(command: Subcommands, *, as_json: bool, **options: Any) -> None:
     """Show heartbeats, alerts and backlogs. Exits 1 if a heartbeat is stale or missing."""
     report = status.report()

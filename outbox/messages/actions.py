@@ -7,6 +7,7 @@ from django.db.models import QuerySet
 
 from outbox.core import bulk, clock, sql
 from outbox.core.db import write_transaction
+from outbox.core.english import gettext_noop
 from outbox.core.leases import Changes
 from outbox.core.times import moment
 from outbox.engine.actions import hurry
@@ -72,7 +73,13 @@ def check_reschedule(messages: Messages, not_before: datetime) -> datetime:
     not_before = emitting.clean_time("not_before", not_before)
     chosen = bulk.filterable(Message.objects.all(), messages).reschedulable().select_related(None)
     if late := chosen.filter(expires_at__lte=not_before).only("key", "expires_at").first():
-        raise InvalidMessage(f"{late.key!r} expires at {moment(late.expires_at)}, so it would never be sent.")
+        raise InvalidMessage(
+            gettext_noop(
+                "{key} expires at {time}, so it would never be sent.",
+                key=repr(late.key),
+                time=moment(late.expires_at),
+            )
+        )
     return not_before
 
 
@@ -91,7 +98,7 @@ def discard_parked(messages: Messages, *, actor: object, reason: str) -> int:
 
 def _discard(messages: Messages, eligible: Eligible, actor: object, reason: str) -> int:
     if not reason.strip():
-        raise InvalidMessage("A discard needs a reason.")
+        raise InvalidMessage(gettext_noop("A discard needs a reason."))
 
     def change(remote: Remote, rows: list[Message]) -> None:
         over = _DISCARDED | {"finished_at": clock.now()}
@@ -152,7 +159,9 @@ def send_test(remote: str | Remote, path: str = "/", *, actor: object, reason: s
         row = lookup.lock(lookup.get_http_remote(remote).pk)
         message = emitting.emit(row, path, payload, priority=emitting.MAX_PRIORITY)
         if message is None:
-            raise InvalidMessage(f"The remote {row.name!r} is off, so nothing is queued for it.")
+            raise InvalidMessage(
+                gettext_noop("The remote {name} is off, so nothing is queued for it.", name=repr(row.name))
+            )
         AuditEntry.of(row, "sent a test message", actor=actor, reason=reason, key=message.key).save()
         hurry(row)
     return message

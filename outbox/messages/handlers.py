@@ -15,6 +15,7 @@ from typing import TypeVar
 
 from outbox.core import db
 from outbox.core.connections import borrow
+from outbox.core.english import gettext_noop
 from outbox.core.schema import DAY
 from outbox.core.text import dotted_name, storable
 from outbox.engine.results import Decision, Failure, Result, result_of
@@ -116,7 +117,9 @@ def _handle_reply(message: Message, reply: Reply, usual: Result, evidence: Resul
         return replace(result, evidence=evidence, data=REPLY_HANDLED)
 
     def failed(error: Exception) -> Result:
-        text = f"The reply handler raised {type(error).__name__}; see the log. The reply is kept for it"
+        text = gettext_noop(
+            "The reply handler raised {type}; see the log. The reply is kept for it", type=type(error).__name__
+        )
         return Result(failure=Failure.INTERNAL, error=text, reply=usual.reply, evidence=evidence)
 
     return Result(decision=Decision(decide, failed))
@@ -132,7 +135,7 @@ def call_handler(message: Message, path: str) -> Result:
     def failed(error: Exception) -> Result:
         # A mail server or a broker that cannot be reached is an outage like any other.
         is_outage = isinstance(root_of(error), ConnectionError | TimeoutError | socket.gaierror)
-        text = f"The handler raised {type(error).__name__}; see the log"
+        text = gettext_noop("The handler raised {type}; see the log", type=type(error).__name__)
         return Result(failure=Failure.OUTAGE if is_outage else Failure.INTERNAL, error=text)
 
     return Result(decision=Decision(lambda: _result_of(handler(_copy(message)), Result()), failed))
@@ -159,4 +162,4 @@ def _result_of(decision: object, usual: Result) -> Result:
 
 
 def _text(reason: object) -> str:
-    return storable(" ".join(str(reason).split()), 500) or "The handler gave no reason"
+    return storable(" ".join(str(reason).split()), 500) or gettext_noop("The handler gave no reason")

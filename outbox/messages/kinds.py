@@ -15,6 +15,7 @@ from outbox.core import db, log, sql
 from outbox.core.announcements import announce
 from outbox.core.backoff import RetryPolicy
 from outbox.core.budget import Budget
+from outbox.core.english import translated
 from outbox.core.jobs import Counts
 from outbox.core.leases import from_now
 from outbox.core.outcomes import Done, Refused, Retry, Wait
@@ -181,13 +182,17 @@ class Messages(Kind[Message]):
 
     def blocked_by(self, message: Message) -> Reason | None:
         if message.state == Message.State.PARKED:
-            return _("Parked after: %s. It waits for a person.") % message.last_error.rstrip("."), None
+            return _("Parked after: %(error)s. It waits for a person.") % {
+                "error": translated(message.last_error.rstrip("."))
+            }, None
         if message.unhandled_reply and message.last_error:
-            return _("Its reply has come, and waits for the reply handler: %s.") % message.last_error.rstrip("."), None
+            return _("Its reply has come, and waits for the reply handler: %(error)s.") % {
+                "error": translated(message.last_error.rstrip("."))
+            }, None
         if message.line == Message.Queue.BEHIND:
             return _("Behind an earlier message of its stream."), getattr(message, "stream_head", None)
         if message.is_scheduled:
-            return _("Not before %s.") % moment(message.owed_from), None
+            return _("Not before %(time)s.") % {"time": moment(message.owed_from)}, None
         remote = message.remote
         if (
             message.line == Message.Queue.READY

@@ -8,6 +8,7 @@ from typing import Any
 from django.core.serializers.json import DjangoJSONEncoder
 from django.utils.http import parse_header_parameters
 
+from outbox.core.english import gettext_noop
 from outbox.core.schema import setting_name
 from outbox.errors import InvalidMessage
 from outbox.messages import forms
@@ -154,4 +155,4 @@ def clean_path(path: object) -> str:
     try:
         return urls.clean_path(path)
     except ValueError as error:
-        raise InvalidMessage(f"The path {path[:80]!r} {error}.") from None
+        raise InvalidMessage(gettext_noop("The path {path}", path=repr(path[:80])) + f" {error}.") from None

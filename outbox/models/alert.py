@@ -5,6 +5,7 @@ from django.db import models
 from django.db.models import Q
 from django.utils.translation import gettext_lazy as _
 
+from outbox.core.english import translated
 from outbox.core.leases import Leased, LeasedQuerySet
 
 _UNCLEARED = Q(cleared_at__isnull=True)
@@ -49,7 +50,7 @@ class Alert(Leased):
         constraints = [models.UniqueConstraint(name="outbox_alert_one", fields=["key"], condition=_UNCLEARED)]
 
     def __str__(self) -> str:
-        return self.title
+        return translated(self.title)
 
 
 # An admin site lists only models, so these two stand for pages. They have no rows of their own.

@@ -7,6 +7,8 @@ from django.db import models
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
+from outbox.core.english import translated
+
 
 class BulkAction(models.Model):
     """A confirmed action on many rows, and its progress."""
@@ -55,7 +57,12 @@ class BulkAction(models.Model):
         default_permissions = ["view"]
 
     def __str__(self) -> str:
-        return f"#{self.pk} ({self.name})"
+        return self.translate_label(f"#{self.pk} ({self.name})")
+
+    @staticmethod
+    def translate_label(label: str) -> str:
+        number, _space, name = label.partition(" ")
+        return f"{number} ({translated(name[1:-1])})" if name else label
 
     @property
     def subject_model(self) -> Any:

@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, ClassVar, Self, TypeVar
 
+from django.apps import apps
 from django.core.serializers.json import DjangoJSONEncoder
 from django.db import models
 from django.utils import timezone
@@ -19,6 +20,7 @@ from django.utils.translation import gettext_lazy as _
 
 from outbox.core import sql
 from outbox.core.append_only import AppendOnly, refuse
+from outbox.core.english import in_english
 from outbox.core.log import correlation_id
 from outbox.core.outcomes import Outcome
 from outbox.core.text import storable
@@ -118,6 +120,11 @@ def _excerpt(remote: Remote, reply: Reply) -> str:
     return PRIVATE_REPLY + reply.excerpt if is_private else reply.excerpt
 
 
+def translate_label(model: type[models.Model], label: str) -> str:
+    """A row's stored name. A model whose names have words of ours says how to translate them."""
+    return str(getattr(model, "translate_label", str)(label))
+
+
 def name_of(actor: object, error: type[InvalidArgument] = InvalidArgument) -> str:
     name = actor.get_username() if hasattr(actor, "get_username") else actor
     if not (isinstance(actor, str) or hasattr(actor, "get_username")) or not str(name).strip():
@@ -176,7 +183,7 @@ class AuditEntry(Entry, AppendOnly):
         ]
 
     def __str__(self) -> str:
-        return f"{self.actor} {self.action} {self.subject_label}"
+        return f"{self.actor} {self.action_name} {self.subject_name}"
 
     def save(self, **options: Any) -> None:
         first_entries, name = _first_entries.get(), f"{self.subject_type} {self.action}"
@@ -193,13 +200,22 @@ class AuditEntry(Entry, AppendOnly):
     def action_name(self) -> str:
         return gettext(self.action)
 
+    @property
+    def subject_name(self) -> str:
+        try:
+            return translate_label(apps.get_model(self.subject_type), self.subject_label)
+        except (LookupError, ValueError):
+            return self.subject_label
+
     @classmethod
     def of(cls, subject: models.Model, action: str, *, actor: object, reason: str = "", **detail: Any) -> Self:
         """An unsaved entry. `actor` is a user or a name."""
+        with in_english():
+            label = storable(str(subject), 255)
         return cls(
             subject_type=subject._meta.label_lower,
             subject_id=subject.pk,
-            subject_label=storable(str(subject), 255),
+            subject_label=label,
             actor=name_of(actor),
             actor_id=str(getattr(actor, "pk", "")),
             action=action,
@@ -218,7 +234,8 @@ def audit(
     first.save()
     shared = {name: getattr(first, name) for name in ("at", "subject_type", "actor", "actor_id", "action", "reason")}
     alike = defaultdict(list)
-    for row, detail in pairs[1:]:
-        alike[json.dumps(detail)].append({"subject_id": row.pk, "subject_label": storable(str(row), 255)})
+    with in_english():
+        for row, detail in pairs[1:]:
+            alike[json.dumps(detail)].append({"subject_id": row.pk, "subject_label": storable(str(row), 255)})
     for text, subjects in alike.items():
         sql.insert(AuditEntry, shared | {"detail": text, "part_of": first.part_of or first.pk}, subjects)

@@ -8,6 +8,7 @@ from django.utils.translation import gettext_lazy as _
 from django.views.decorators.debug import sensitive_variables
 
 from outbox.core import clock
+from outbox.core.english import gettext_noop
 from outbox.core.leases import differing, write
 from outbox.core.schema import setting_name
 from outbox.errors import InvalidRemote, UnusableRemote
@@ -171,7 +172,11 @@ class Remote(models.Model):
 
     def _refuse_withdrawn(self) -> None:
         if self.is_withdrawn:
-            raise UnusableRemote(f"{self.name} is no longer in {setting_name('OUTBOX', 'REMOTES')}.")
+            raise UnusableRemote(
+                gettext_noop(
+                    "{name} is no longer in {setting}.", name=self.name, setting=setting_name("OUTBOX", "REMOTES")
+                )
+            )
 
     def write(self, **changes: Any) -> None:
         """Change this locked row, and only the columns that differ."""

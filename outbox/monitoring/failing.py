@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from django.db.models import Count, Min, Q, QuerySet, Sum
-from django.utils.translation import gettext as _
 
 from outbox.core import clock
+from outbox.core.english import gettext_noop, in_english
 from outbox.models import Remote
 from outbox.monitoring import panels, tallies
 
@@ -25,10 +25,17 @@ class Failures:
     successes: int
 
     def describe(self, remote: Remote) -> str:
-        text = _("%(work)s to be tried again: %(rows)s. Successes in the last %(minutes)d minutes: %(successes)s.")
-        counts = {"rows": f"{self.rows:,}", "successes": f"{self.successes:,}", "minutes": MINUTES}
-        error = _("Last error: %s.") % remote.last_error.rstrip(".") if remote.last_error else ""
-        return f"{text % (counts | {'work': self.panel.title})} {error}".strip()
+        """In English, since an alert stores it."""
+        with in_english():
+            said = [
+                gettext_noop("{work} to be tried again: {count}.", work=self.panel.title, count=f"{self.rows:,}"),
+                gettext_noop(
+                    "Successes in the last {minutes} minutes: {count}.", minutes=MINUTES, count=f"{self.successes:,}"
+                ),
+            ]
+        if remote.last_error:
+            said.append(gettext_noop("Last error: {error}.", error=remote.last_error.rstrip(".")))
+        return " ".join(said)
 
 
 def among(remotes: QuerySet[Remote]) -> dict[int, Failures]:

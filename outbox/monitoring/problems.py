@@ -28,13 +28,16 @@ STATES = {
     "waiting": gettext_lazy("Asked us to wait"),
 }
 _MORE = {
-    "down": ngettext_lazy("%d more remote is down", "%d more remotes are down"),
-    "failing": ngettext_lazy("%d more remote is failing", "%d more remotes are failing"),
+    "down": ngettext_lazy("%(count)d more remote is down", "%(count)d more remotes are down", "count"),
+    "failing": ngettext_lazy("%(count)d more remote is failing", "%(count)d more remotes are failing", "count"),
     "stranded": ngettext_lazy(
-        "%d more remote is off or withdrawn, and has a backlog",
-        "%d more remotes are off or withdrawn, and have a backlog",
+        "%(count)d more remote is off or withdrawn, and has a backlog",
+        "%(count)d more remotes are off or withdrawn, and have a backlog",
+        "count",
     ),
-    "waiting": ngettext_lazy("%d more remote has asked us to wait", "%d more remotes have asked us to wait"),
+    "waiting": ngettext_lazy(
+        "%(count)d more remote has asked us to wait", "%(count)d more remotes have asked us to wait", "count"
+    ),
 }
 
 
@@ -98,7 +101,7 @@ class Survey:
             first = list(remotes.order_by("name")[:NAMED])
             yield from (self._problem(state, remote) for remote in first)
             if len(first) == NAMED and (rest := remotes.count() - NAMED) > 0:
-                yield Problem(state=state, text=_MORE[state] % rest)
+                yield Problem(state=state, text=_MORE[state] % {"count": rest})
 
     def _problem(self, state: str, remote: Remote) -> Problem:
         since = None
@@ -107,8 +110,8 @@ class Survey:
         elif state == "failing":
             text, note = _("%(remote)s is failing"), self.failures[remote.pk].describe(remote)
         elif state == "waiting":
-            text, note = _("%(remote)s has asked us to wait"), _("It is sent nothing until %s.")
-            note %= moment(remote.held_until)
+            text, note = _("%(remote)s has asked us to wait"), _("It is sent nothing until %(time)s.")
+            note %= {"time": moment(remote.held_until)}
         elif remote.is_withdrawn:
             text = _("%(remote)s is no longer in the settings, and has a backlog")
             note = _("Nothing is sent. Declare it again, or discard what it is owed.")

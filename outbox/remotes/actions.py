@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from django.db import IntegrityError
-from django.utils.translation import gettext as _
 from django.views.decorators.debug import sensitive_variables
 
 from outbox.core import log
 from outbox.core.db import write_transaction
+from outbox.core.english import gettext_noop
 from outbox.core.leases import differing
 from outbox.core.schema import setting_name
 from outbox.engine.actions import hurry, probe_now
@@ -60,7 +60,7 @@ def set_mode(remote: str | Remote, mode: str, *, actor: object, reason: str = ""
     with write_transaction():
         row = lock(pk)
         if row.source == Remote.Source.DELETED:
-            raise InvalidRemote("remote", "has been deleted")
+            raise InvalidRemote("remote", gettext_noop("{subject} has been deleted."))
         if row.mode == mode:
             return False
         action = {"active": "resumed", "paused": "paused", "off": "switched off"}[mode]
@@ -102,7 +102,9 @@ def add_remote(name: str, *, actor: object, reason: str = "", guarded: bool = Fa
             remote = Remote.objects.create(name=name, **changes)
             _audit_changes(remote, "added", changes, actor, reason)
     except IntegrityError:
-        raise InvalidRemote("name", f"{name!r} belongs to another remote") from None
+        raise InvalidRemote(
+            "name", gettext_noop("{subject} {name} belongs to another remote.", name=repr(name))
+        ) from None
     return remote
 
 
@@ -120,9 +122,18 @@ def rename_remote(remote: str | Remote, name: str, *, actor: object, reason: str
         row = lock(pk)
         if row.is_declared:
             setting = setting_name("OUTBOX", "REMOTES")
-            raise InvalidRemote("name", f"{row.name!r} is declared in {setting}; rename it there first")
+            raise InvalidRemote(
+                "name",
+                gettext_noop(
+                    "{subject} {name} is declared in {setting}; rename it there first.",
+                    name=repr(row.name),
+                    setting=setting,
+                ),
+            )
         if row.source in {Remote.Source.CUSTOMER, Remote.Source.DELETED}:
-            raise InvalidRemote("name", "of a customer's endpoint, or of a deleted remote, cannot be changed")
+            raise InvalidRemote(
+                "name", gettext_noop("{subject} of a customer's endpoint, or of a deleted remote, cannot be changed.")
+            )
         renaming.rename(row, name, actor=actor, reason=reason)
         hurry(row)
     return row
@@ -134,7 +145,12 @@ def plan_changes(remote: Remote, given: dict[str, Any], *, guarded: bool) -> dic
     check_name(remote.name)
     if remote.is_declared:
         raise InvalidRemote(
-            "name", f"{remote.name!r} is declared in {setting_name('OUTBOX', 'REMOTES')}; change it there"
+            "name",
+            gettext_noop(
+                "{subject} {name} is declared in {setting}; change it there.",
+                name=repr(remote.name),
+                setting=setting_name("OUTBOX", "REMOTES"),
+            ),
         )
     changes = _url_changes(remote, given, guarded=guarded)
     if guarded and "url" in changes and remote.url and urls.origin(changes["url"]) != urls.origin(remote.url):
@@ -161,11 +177,18 @@ def plan_changes(remote: Remote, given: dict[str, Any], *, guarded: bool) -> dic
     if given.keys() & SECRET_FIELDS and wanted != secrets:
         if secrets is None and "signing_secrets" not in given:
             key = setting_name("SECRET_KEY")
-            problem = f"must be given again or removed too, because the stored ones cannot be read with this {key}"
+            problem = gettext_noop(
+                "{subject} must be given again or removed too, because the stored ones cannot be read "
+                "with this {setting}.",
+                setting=key,
+            )
             raise InvalidRemote("signing_secrets", problem)
         new = set(config.signing_secrets) - set((secrets or {}).get("signing_secrets", ()))
         if any(len(signing.key_of(secret)) < MIN_SECRET_BYTES for secret in new):
-            raise InvalidRemote("signing_secrets", f"must each hold at least {MIN_SECRET_BYTES} bytes")
+            raise InvalidRemote(
+                "signing_secrets",
+                gettext_noop("{subject} must each hold at least {limit} bytes.", limit=MIN_SECRET_BYTES),
+            )
         changes["sealed_secrets"] = vault.seal(wanted)
     return changes
 
@@ -174,7 +197,7 @@ def plan_changes(remote: Remote, given: dict[str, Any], *, guarded: bool) -> dic
 def _pem_texts(config: RemoteConfig, *, guarded: bool) -> dict[str, str]:
     """A stored remote keeps the text of its certificates, and never a path."""
     if guarded and (paths := [name for name in pem.FIELDS if pem.is_path(getattr(config, name))]):
-        raise InvalidRemote(paths[0], "must be PEM text, which starts with -----BEGIN")
+        raise InvalidRemote(paths[0], gettext_noop("{subject} must be PEM text, which starts with -----BEGIN."))
     return {name: text for name, text in pem.load(config).items() if text}
 
 
@@ -184,7 +207,12 @@ def _url_changes(remote: Remote, given: dict[str, Any], *, guarded: bool) -> dic
         return {}
     url = given.get("url", remote.url)
     if isinstance(url, str) and url.strip().endswith(f"/{urls.HIDDEN}"):
-        raise InvalidRemote("url", f"must be given whole, with the path that {urls.HIDDEN!r} stands for")
+        raise InvalidRemote(
+            "url",
+            gettext_noop(
+                "{subject} must be given whole, with the path that {hidden} stands for.", hidden=repr(urls.HIDDEN)
+            ),
+        )
     url = parse({"url": url}).url
     with contextlib.suppress(UnusableRemote):
         if url == remote.whole_url():
@@ -209,14 +237,22 @@ def rotate_secret(remote: str | Remote, secret: str | None = None, *, actor: obj
     try:
         [new] = CLEANERS["signing_secrets"](signing.new_secret() if secret is None else secret)
     except ValueError:
-        raise InvalidRemote("secret", f"must be {signing.PREFIX} followed by base64") from None
+        raise InvalidRemote(
+            gettext_noop("secret"),
+            gettext_noop("{subject} must be {prefix} followed by base64.", prefix=signing.PREFIX),
+        ) from None
     if len(signing.key_of(new)) < MIN_SECRET_BYTES:
-        raise InvalidRemote("secret", f"must hold at least {MIN_SECRET_BYTES} bytes")
+        raise InvalidRemote(
+            "secret", gettext_noop("{subject} must hold at least {limit} bytes.", limit=MIN_SECRET_BYTES)
+        )
     with write_transaction():
         row = lock(get_remote(remote).pk)
         old = [each for each in row.get_endpoint().signing_secrets if each != new]
         if len(old) >= MAX_SIGNING_SECRETS:
-            raise InvalidRemote("secret", f"cannot join {len(old)} others; retire the old ones first")
+            raise InvalidRemote(
+                "secret",
+                gettext_noop("{subject} cannot join {count} others; retire the old ones first.", count=len(old)),
+            )
         _sign_with(row, [new, *old], "rotated its secret", actor, reason)
     return str(new)
 
@@ -273,16 +309,16 @@ def _check_by_get(row: Remote) -> RemoteCheck:
     reply = client_for(row.get_endpoint()).request("GET", "", limit=0)
     ok = reply.ok or reply.status in _POST_ONLY_STATUSES
     if reply.status is None:
-        text = _("The remote %(name)s did not answer: %(error)s.")
+        text = gettext_noop("The remote {name} did not answer: {error}.")
     elif reply.status in {401, 403, 407}:
-        text = _("The remote %(name)s answered %(error)s in %(ms)d ms. Check its credentials.")
+        text = gettext_noop("The remote {name} answered {error} in {ms} ms. Check its credentials.")
     elif reply.ok:
-        text = _("The remote %(name)s answered HTTP %(status)d in %(ms)d ms.")
+        text = gettext_noop("The remote {name} answered HTTP {status} in {ms} ms.")
     elif ok:
-        text = _("The remote %(name)s is reachable: it answered a plain GET with %(error)s in %(ms)d ms.")
+        text = gettext_noop("The remote {name} is reachable: it answered a plain GET with {error} in {ms} ms.")
     else:
-        text = _("The remote %(name)s answered in %(ms)d ms, with %(error)s.")
-    text %= {"name": row.name, "error": reply.error.rstrip("."), "status": reply.status, "ms": reply.seconds * 1000}
+        text = gettext_noop("The remote {name} answered in {ms} ms, with {error}.")
+    text = text.format(name=row.name, error=reply.error.rstrip("."), status=reply.status, ms=int(reply.seconds * 1000))
     return RemoteCheck(ok=ok, status=reply.status, text=text)
 
 
@@ -291,9 +327,9 @@ def _check_handler(remote: Remote, actor: object) -> RemoteCheck:
     said = {"name": remote.name, "handler": remote.config.handler}
     try:
         load_handler(remote.config.handler)
-        ok, text = True, _("The handler of %(name)s, %(handler)s, can be imported. It was not called.") % said
+        ok, text = True, gettext_noop("The handler of {name}, {handler}, can be imported. It was not called.", **said)
     except InvalidRemote as error:
-        ok, text = False, _("The handler of %(name)s %(problem)s.") % (said | {"problem": error.problem})
+        ok, text = False, gettext_noop("The handler of {name}", name=remote.name) + f" {error.problem}."
     AuditEntry.of(remote, "tested", actor=actor, found=text).save()
     return RemoteCheck(ok=ok, status=None, text=text)
 
@@ -301,11 +337,15 @@ def _check_handler(remote: Remote, actor: object) -> RemoteCheck:
 def _check_reach(url: str, field: str, allowing: str = "allowed_networks") -> None:
     """Refuse a URL that the guard would always block. A host name is checked later, on each connection."""
     if not urls.is_http(url):
-        raise InvalidRemote(field, "must start with https:// or http://")
+        raise InvalidRemote(field, gettext_noop("{subject} must start with https:// or http://."))
     address = guard.literal_address(urls.origin(url)[1] or "")
     if address and not guard.is_allowed(address, getattr(options(), allowing)):
-        problem = f"{address} is not a public address, and not in {setting_name('OUTBOX', allowing.upper())}"
-        raise InvalidRemote(field, f"cannot be used: {problem}")
+        problem = gettext_noop(
+            "{address} is not a public address, and not in {setting}",
+            address=address,
+            setting=setting_name("OUTBOX", allowing.upper()),
+        )
+        raise InvalidRemote(field, gettext_noop("{subject} cannot be used: {error}.", error=problem))
 
 
 @sensitive_variables()

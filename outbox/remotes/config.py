@@ -15,6 +15,7 @@ from django.utils.module_loading import import_string
 from django.views.decorators.debug import sensitive_variables
 
 from outbox.core.backoff import RetryPolicy
+from outbox.core.english import gettext_noop
 from outbox.core.parsing import BOM, trimmed, words
 from outbox.core.schema import DAY, Schema, build, cleaners, number, setting_name, text
 from outbox.errors import InvalidRemote
@@ -31,8 +32,14 @@ MAX_NAME_LENGTH = 64
 def valid_name(name: object) -> str:
     if isinstance(name, str) and len(name) <= MAX_NAME_LENGTH and re.fullmatch(r"[A-Za-z0-9][\w.-]*", name, re.ASCII):
         return name
-    rule = f"up to {MAX_NAME_LENGTH} letters, digits, '.', '-' or '_', starting with a letter or digit"
-    raise ValueError(f"must be {rule}, not {name!r}")
+    raise ValueError(
+        gettext_noop(
+            "{subject} must be up to {limit} letters, digits, '.', '-' or '_', starting with a letter or digit, "
+            "not {name}.",
+            limit=MAX_NAME_LENGTH,
+            name=repr(name),
+        )
+    )
 
 
 def check_name(name: object) -> None:
@@ -66,13 +73,13 @@ def remote_url(value: Any) -> str:
 
 def bearer_token(value: Any) -> str:
     if not re.fullmatch(r"[!-~]*", token := text(value)):
-        raise ValueError("must be printable ASCII with no spaces; leave out the word 'Bearer'")
+        raise ValueError(gettext_noop("{subject} must be printable ASCII with no spaces; leave out the word 'Bearer'."))
     return token
 
 
 def _username(value: Any) -> str:
     if ":" in (username := text(value)) or not username.isprintable() or len(username) > 255:
-        raise ValueError("must be at most 255 printable characters, with no colon")
+        raise ValueError(gettext_noop("{subject} must be at most 255 printable characters, with no colon."))
     return username
 
 
@@ -80,7 +87,7 @@ def _password(value: Any) -> str:
     # A password may start or end with spaces, so only a pasted line ending is removed.
     password = text(value).strip(f"\r\n{BOM}")
     if not password.isprintable():
-        raise ValueError("must not contain control characters")
+        raise ValueError(gettext_noop("{subject} must not contain control characters."))
     return password
 
 
@@ -104,13 +111,15 @@ def _headers(value: Any) -> tuple[tuple[str, str], ...]:
 
 def http_url(value: Any) -> str:
     if not urls.is_http(url := remote_url(value)):
-        raise ValueError("must start with https:// or http://")
+        raise ValueError(gettext_noop("{subject} must start with https:// or http://."))
     return url
 
 
 def _printable(value: Any) -> str:
     if not text(value).isprintable() or len(value) > headers.MAX_LENGTH:
-        raise ValueError(f"must be at most {headers.MAX_LENGTH:,} printable characters")
+        raise ValueError(
+            gettext_noop("{subject} must be at most {limit} printable characters.", limit=f"{headers.MAX_LENGTH:,}")
+        )
     return str(value)
 
 
@@ -127,7 +136,11 @@ class _OAuth2(Schema):
     scope: Annotated[str, _scope] = ""
 
     def conflicts(self) -> Iterator[tuple[str, str]]:
-        return ((name, "is required") for name, value in vars(self).items() if not value and name != "scope")
+        return (
+            (name, gettext_noop("{subject} is required."))
+            for name, value in vars(self).items()
+            if not value and name != "scope"
+        )
 
 
 @sensitive_variables()
@@ -136,18 +149,24 @@ def _oauth2(value: Any) -> OAuth2 | None:
     with contextlib.suppress(ValueError, RecursionError):
         value = json.loads(value) if isinstance(value, str) else value
     if not isinstance(value, Mapping):
-        raise ValueError(f"must be a dict or a JSON object with the keys {keys}")
+        raise ValueError(gettext_noop("{subject} must be a dict or a JSON object with the keys {keys}.", keys=keys))
     if unknown := [key for key in value if str(key).lower() not in cleaners(_OAuth2)]:
-        raise ValueError(f"has the unknown key {unknown[0]!r:.40}; choose from {keys}")
+        raise ValueError(
+            gettext_noop(
+                "{subject} has the unknown key {unknown}; choose from {keys}.", unknown=f"{unknown[0]!r:.40}", keys=keys
+            )
+        )
     client, errors = build(_OAuth2, {key.lower(): each for key, each in value.items()})
     if value and errors:
-        raise ValueError(f"is not valid: its {errors[0][0].upper()} {errors[0][1]}")
+        raise ValueError(
+            gettext_noop("{subject} is not valid: its {error}.", error=f"{errors[0][0].upper()} {errors[0][1]}")
+        )
     return OAuth2(**vars(client)) if value else None
 
 
 def _dotted_path(value: Any) -> str:
     if not (isinstance(value, str) and "." in value and all(part.isidentifier() for part in value.split("."))):
-        raise ValueError("must be the dotted path of a function, such as 'shop.mail.send'")
+        raise ValueError(gettext_noop("{subject} must be the dotted path of a function, such as 'shop.mail.send'."))
     return value
 
 
@@ -156,13 +175,22 @@ def load_handler(path: str) -> Callable[..., Any]:
     try:
         handler: Callable[..., Any] = import_string(path)
     except Exception as error:
-        raise InvalidRemote("handler", f"cannot be imported: {type(error).__name__}: {error}".rstrip(".")) from error
+        raise InvalidRemote(
+            "handler",
+            gettext_noop(
+                "{subject} cannot be imported: {type}: {error}.", type=type(error).__name__, error=error
+            ).rstrip("."),
+        ) from error
     try:
         inspect.signature(handler).bind("message")
     except (TypeError, ValueError):
-        raise InvalidRemote("handler", "must name a function that takes one argument, the message") from None
+        raise InvalidRemote(
+            "handler", gettext_noop("{subject} must name a function that takes one argument, the message.")
+        ) from None
     if inspect.iscoroutinefunction(handler):
-        raise InvalidRemote("handler", "must not be async, because it runs in a transaction; use async_to_sync")
+        raise InvalidRemote(
+            "handler", gettext_noop("{subject} must not be async, because it runs in a transaction; use async_to_sync.")
+        )
     return handler
 
 
@@ -197,21 +225,32 @@ class RemoteConfig(Schema):
     def conflicts(self) -> Iterator[tuple[str, str]]:
         if self.handler:
             unused = [name for name in ("url", "username", *SECRET_FIELDS) if getattr(self, name)]
-            yield from ((name, "cannot be used together with a HANDLER, which makes its own calls") for name in unused)
+            yield from (
+                (name, gettext_noop("{subject} cannot be used together with a HANDLER, which makes its own calls."))
+                for name in unused
+            )
         elif not self.url:
-            yield "url", "is required"
+            yield "url", gettext_noop("{subject} is required.")
         elif not urls.is_http(self.url):
-            yield from ((name, "needs an http(s) URL") for name in HTTP_FIELDS if getattr(self, name))
+            yield from (
+                (name, gettext_noop("{subject} needs an http(s) URL.")) for name in HTTP_FIELDS if getattr(self, name)
+            )
         if self.oauth2 and (self.token or self.username):
-            yield "oauth2", "cannot be used together with a token or a username; give only one"
+            yield "oauth2", gettext_noop("{subject} cannot be used together with a token or a username; give only one.")
         if headers.has(dict(self.headers), "Authorization") and (self.token or self.username or self.oauth2):
-            yield "headers", "cannot include Authorization together with a token, a username or OAuth2"
+            yield (
+                "headers",
+                gettext_noop("{subject} cannot include Authorization together with a token, a username or OAuth2."),
+            )
         if self.token and self.username:
-            yield "token", "cannot be used together with a username; give one or the other"
+            yield "token", gettext_noop("{subject} cannot be used together with a username; give one or the other.")
         if self.password and not self.username:
-            yield "password", "needs a username"
+            yield "password", gettext_noop("{subject} needs a username.")
         if self.retry_cap < self.retry_base:
-            yield "retry_cap", f"must be at least the first wait, {self.retry_base:g} s"
+            yield (
+                "retry_cap",
+                gettext_noop("{subject} must be at least the first wait, {seconds} s.", seconds=f"{self.retry_base:g}"),
+            )
 
 
 # The settings that a stored remote may have. Only a declared remote may name a handler, since that runs code.
@@ -223,9 +262,15 @@ PLAIN_FIELDS = tuple(name for name in CLEANERS if name not in SECRET_FIELDS)
 def parse(values: Mapping[str, Any]) -> RemoteConfig:
     """Validate values that are given by field name, and raise InvalidRemote for the first problem."""
     if "handler" in values:
-        raise InvalidRemote("handler", f"can be set only in {setting_name('OUTBOX', 'REMOTES')}")
+        raise InvalidRemote(
+            "handler",
+            gettext_noop("{subject} can be set only in {setting}.", setting=setting_name("OUTBOX", "REMOTES")),
+        )
     if unknown := [name for name in values if name not in CLEANERS]:
-        raise InvalidRemote(unknown[0], f"is not a setting of a remote; choose from {', '.join(CLEANERS)}")
+        raise InvalidRemote(
+            unknown[0],
+            gettext_noop("{subject} is not a setting of a remote; choose from {names}.", names=", ".join(CLEANERS)),
+        )
     config, errors = build(RemoteConfig, values)
     if errors:
         raise InvalidRemote(*errors[0])

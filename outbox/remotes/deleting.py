@@ -10,6 +10,7 @@ from django.db.models import Model, QuerySet
 
 from outbox.core.budget import Budget
 from outbox.core.db import write_transaction
+from outbox.core.english import gettext_noop, in_english
 from outbox.core.schema import setting_name
 from outbox.engine.kinds import kind_of
 from outbox.errors import InvalidRemote, UnknownRemote
@@ -35,11 +36,16 @@ def mark_deleted(pk: int, *, actor: object, reason: str) -> None:
         # This lock also waits for transactions that are publishing to it.
         remote = Remote.objects.select_for_update().exclude(source=Remote.Source.DELETED).filter(pk=pk).first()
         if remote is None:
-            raise UnknownRemote("That remote has been deleted already.")
+            raise UnknownRemote(gettext_noop("That remote has been deleted already."))
         # Switch it off first, so that problems which only an active remote can have do not prevent the deletion.
         remote.write(mode=Remote.Mode.OFF)
-        if problem := obstacle(remote):
-            raise InvalidRemote("remote", f"{remote.name!r} cannot be deleted: {problem}")
+        with in_english():
+            problem = obstacle(remote)
+        if problem:
+            raise InvalidRemote(
+                "remote",
+                gettext_noop("{subject} {name} cannot be deleted: {error}.", name=repr(remote.name), error=problem),
+            )
         AuditEntry.of(remote, "deleted", actor=actor, reason=reason, url=remote.url).save()
         forgotten = dict.fromkeys(("sealed_url", "sealed_secrets", "fingerprint", "username", "last_error"), "")
         # No other remote can have a name with a space.
@@ -48,19 +54,26 @@ def mark_deleted(pk: int, *, actor: object, reason: str) -> None:
 
 
 def obstacle(remote: Remote) -> str:
-    """Why a remote cannot be deleted; empty if it can."""
+    """Why a remote cannot be deleted, in English; empty if it can."""
     if remote.is_declared:
-        return f"it is declared in {setting_name('OUTBOX', 'REMOTES')}; remove it there first"
+        return gettext_noop(
+            "it is declared in {setting}; remove it there first", setting=setting_name("OUTBOX", "REMOTES")
+        )
     for panel in panels.registry.values():
         if panel.in_use and (use := panel.in_use(remote)):
             return use
-        owed = [(f"owed {str(panel.title).lower()}", panel.owed, panel.remote)] if panel.owed else []
-        for title, rows, lookup in [*owed, *((str(t.title).lower(), t.rows, t.remote) for t in panel.troubles)]:
+        owed = (
+            [(gettext_noop("it has owed {work} ({count})"), panel.title, panel.owed, panel.remote)]
+            if panel.owed
+            else []
+        )
+        troubles = [(gettext_noop("it has {work} ({count})"), t.title, t.rows, t.remote) for t in panel.troubles]
+        for text, title, rows, lookup in [*owed, *troubles]:
             if lookup and (count := with_remote(rows(), lookup).filter(remote_pk=remote.pk).count()):
-                return f"it has {title} ({count:,})"
+                return text.format(work=str(title).lower(), count=f"{count:,}")
         # Rows with no remote of their own, such as module decisions, are owed to one that their kind knows.
         if panel.owed and not panel.remote and kind_of(panel.model).of_remote(remote).owed().exists():
-            return f"it has owed {str(panel.title).lower()}"
+            return gettext_noop("it has owed {work}", work=str(panel.title).lower())
     return ""
 
 

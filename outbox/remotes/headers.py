@@ -8,6 +8,7 @@ from typing import Any
 from django.views.decorators.debug import sensitive_variables
 
 from outbox.core import parsing
+from outbox.core.english import gettext_noop
 
 MAX_COUNT = 50
 # Servers commonly refuse a header line of more than 8 KiB.
@@ -16,16 +17,16 @@ TOKEN = r"[!#$%&'*+.^_`|~0-9A-Za-z-]+"
 _RESERVED = {
     **dict.fromkeys(
         ("idempotency-key", "webhook-id", "webhook-timestamp", "webhook-signature"),
-        "Waybill sets it to identify and sign the request",
+        gettext_noop("Waybill sets it to identify and sign the request"),
     ),
     **dict.fromkeys(
         (
             *("connection", "content-length", "expect", "host", "http2-settings", "keep-alive", "proxy-authenticate"),
             *("proxy-authorization", "proxy-connection", "te", "trailer", "transfer-encoding", "upgrade"),
         ),
-        "it controls the connection or the framing of the request",
+        gettext_noop("it controls the connection or the framing of the request"),
     ),
-    "content-type": "give it as a message's content type",
+    "content-type": gettext_noop("give it as a message's content type"),
 }
 
 
@@ -35,31 +36,49 @@ def clean(given: Any) -> dict[str, str]:
     pairs = given.items() if isinstance(given, Mapping) else given
     is_pairs = isinstance(given, Mapping | list | tuple)
     if not (is_pairs and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs)):
-        raise ValueError(f"must be a mapping of names to values, not {type(given).__name__}")
+        raise ValueError(
+            gettext_noop("{subject} must be a mapping of names to values, not {type}.", type=type(given).__name__)
+        )
     if len(given) > MAX_COUNT:
-        raise ValueError(f"must be at most {MAX_COUNT}, not {len(given):,}")
+        raise ValueError(
+            gettext_noop("{subject} must be at most {limit}, not {count}.", limit=MAX_COUNT, count=f"{len(given):,}")
+        )
     headers: dict[str, str] = {}
     for name, value in pairs:
         if not (isinstance(name, str) and re.fullmatch(TOKEN, name)):
-            raise ValueError("must have names such as X-Api-Key, with no space, colon or line break")
+            raise ValueError(
+                gettext_noop("{subject} must have names such as X-Api-Key, with no space, colon or line break.")
+            )
         if why := _RESERVED.get(name.lower()):
-            raise ValueError(f"must not include {name}: {why}")
+            raise ValueError(gettext_noop("{subject} must not include {name}: {error}.", name=name, error=why))
         if has(headers, name):
-            raise ValueError(f"must not include {name:.80} twice; join its values with a comma")
+            raise ValueError(
+                gettext_noop(
+                    "{subject} must not include {name} twice; join its values with a comma.", name=f"{name:.80}"
+                )
+            )
         headers[name] = _value(name, value)
     if sum(len(name) + len(value) for name, value in headers.items()) > MAX_LENGTH:
-        raise ValueError(f"must be at most {MAX_LENGTH:,} characters in all")
+        raise ValueError(gettext_noop("{subject} must be at most {limit} characters in all.", limit=f"{MAX_LENGTH:,}"))
     return headers
 
 
 @sensitive_variables()
 def _value(name: str, value: object) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int):
-        raise ValueError(f"must have text or a whole number for {name:.80}, not {type(value).__name__}")
+        raise ValueError(
+            gettext_noop(
+                "{subject} must have text or a whole number for {name}, not {type}.",
+                name=f"{name:.80}",
+                type=type(value).__name__,
+            )
+        )
     if not (text := str(value).strip(" \t")):
-        raise ValueError(f"must have a value for {name:.80}")
+        raise ValueError(gettext_noop("{subject} must have a value for {name}.", name=f"{name:.80}"))
     if not re.fullmatch(r"[\t -~]+", text):
-        raise ValueError(f"must have only printable ASCII, with no line break, in {name:.80}")
+        raise ValueError(
+            gettext_noop("{subject} must have only printable ASCII, with no line break, in {name}.", name=f"{name:.80}")
+        )
     return text
 
 
@@ -74,8 +93,10 @@ def parse(text: str) -> Any:
         try:
             return json.loads(parsing.trimmed(text), object_pairs_hook=list)
         except (ValueError, RecursionError):
-            raise ValueError("must be a JSON object, or lines such as 'X-Api-Key: value'") from None
+            raise ValueError(
+                gettext_noop("{subject} must be a JSON object, or lines such as 'X-Api-Key: value'.")
+            ) from None
     lines = [line.partition(":") for line in parsing.lines(text) if line]
     if not all(colon for _name, colon, _rest in lines):
-        raise ValueError("must each be written as 'Name: value'")
+        raise ValueError(gettext_noop("{subject} must each be written as 'Name: value'."))
     return [(name.rstrip(), value) for name, _colon, value in lines]

@@ -6,6 +6,7 @@ from django.db.models import Q
 
 from outbox.core import clock, sql
 from outbox.core.db import write_transaction
+from outbox.core.english import gettext_noop
 from outbox.core.leases import differing
 from outbox.core.schema import setting_name
 from outbox.core.text import is_storable
@@ -41,8 +42,12 @@ def get_remote(name: str | Remote) -> Remote:
     if remote := find_remote(name):
         return remote
     raise UnknownRemote(
-        f"There is no remote named {str(name)!r}. "
-        f"Declare it in {setting_name('OUTBOX', 'REMOTES')}, or add it with `outbox remote add` or in the admin."
+        gettext_noop(
+            "There is no remote named {name}. Declare it in {setting}, or add it with `outbox remote "
+            "add` or in the admin.",
+            name=repr(str(name)),
+            setting=setting_name("OUTBOX", "REMOTES"),
+        )
     )
 
 
@@ -60,7 +65,9 @@ def get_message_remote(name: str | Remote) -> Remote:
     """A remote that takes messages: over HTTP, or through its handler."""
     remote = get_remote(name)
     if not (remote.config.handler or urls.is_http(remote.config.url)):
-        raise InvalidMessage(f"The remote {remote.name!r} holds files: its URL is not http(s).")
+        raise InvalidMessage(
+            gettext_noop("The remote {name} holds files: its URL is not http(s).", name=repr(remote.name))
+        )
     return remote
 
 
@@ -71,7 +78,12 @@ def get_http_remote(name: str | Remote) -> Remote:
 def with_url(remote: Remote, error: type[OutboxError] = UnusableRemote) -> Remote:
     """Return the remote, for work that is not a message, unless it has a handler."""
     if remote.config.handler:
-        raise error(f"The remote {remote.name!r} has a HANDLER and no URL, so it takes only what is emitted to it.")
+        raise error(
+            gettext_noop(
+                "The remote {name} has a HANDLER and no URL, so it takes only what is emitted to it.",
+                name=repr(remote.name),
+            )
+        )
     return remote
 
 

@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from django.views.decorators.debug import sensitive_variables
 
 from outbox.core.decoding import decode
+from outbox.core.english import gettext_noop
 from outbox.core.parsing import local_path
 from outbox.errors import InvalidRemote
 
@@ -20,18 +21,26 @@ FIELDS = ("client_cert", "client_key", "ca_bundle")
 MAX_BYTES = 1024 * 1024
 _BEGIN = "-----BEGIN "
 _BLOCK = re.compile(r"-----BEGIN ([A-Z0-9 ]{1,40})-----([^-]*)-----END \1-----")
-_CONVERT = "convert a DER or PKCS #12 file with openssl"
+_CONVERT = gettext_noop("convert a DER or PKCS #12 file with openssl")
 
 
 def text_or_path(value: Any) -> str:
     """The cleaner of the three settings. It reads no file, so a machine that only emits needs none."""
     if not isinstance(value, str | bytes | os.PathLike):
-        raise ValueError(f"must be PEM text or the path of a file, not {type(value).__name__}")
+        raise ValueError(
+            gettext_noop("{subject} must be PEM text or the path of a file, not {type}.", type=type(value).__name__)
+        )
     text = os.fsdecode(value)
     if len(text) > MAX_BYTES:
-        raise ValueError(f"must be at most {MAX_BYTES:,} bytes")
+        raise ValueError(gettext_noop("{subject} must be at most {limit} bytes.", limit=f"{MAX_BYTES:,}"))
     if is_path(text) and not text.isprintable():
-        raise ValueError(f"must be PEM text, which starts with {_BEGIN.strip()}, or the path of a file; {_CONVERT}")
+        raise ValueError(
+            gettext_noop(
+                "{subject} must be PEM text, which starts with {start}, or the path of a file; {why}.",
+                start=_BEGIN.strip(),
+                why=_CONVERT,
+            )
+        )
     return text
 
 
@@ -53,10 +62,16 @@ def _text(field: str, value: str) -> str:
     try:
         found = local_path(value).stat()
         if not stat.S_ISREG(found.st_mode) or found.st_size > MAX_BYTES:
-            raise InvalidRemote(field, f"must name a regular file of at most {MAX_BYTES:,} bytes")
+            raise InvalidRemote(
+                field,
+                gettext_noop("{subject} must name a regular file of at most {limit} bytes.", limit=f"{MAX_BYTES:,}"),
+            )
         return _read(value, (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns))
     except OSError as error:
-        raise InvalidRemote(field, f"is neither PEM text nor a file that can be read: {error.strerror}") from None
+        raise InvalidRemote(
+            field,
+            gettext_noop("{subject} is neither PEM text nor a file that can be read: {error}.", error=error.strerror),
+        ) from None
 
 
 @functools.lru_cache(maxsize=256)
@@ -78,15 +93,19 @@ def _checked(client_cert: str, client_key: str, ca_bundle: str) -> dict[str, str
     if ca_bundle:
         texts["ca_bundle"] = _certificates("ca_bundle", ca_bundle)[0]
     if client_key and not client_cert:
-        raise InvalidRemote("client_key", "needs a client certificate")
+        raise InvalidRemote("client_key", gettext_noop("{subject} needs a client certificate."))
     if client_cert:
         texts["client_cert"], chain = _certificates("client_cert", client_cert)
         if not client_key and "PRIVATE KEY-----" not in client_cert:
-            raise InvalidRemote("client_key", "is required, unless the client certificate's text includes it")
+            raise InvalidRemote(
+                "client_key", gettext_noop("{subject} is required, unless the client certificate's text includes it.")
+            )
         field = "client_key" if client_key else "client_cert"
         texts["client_key"], key = _private_key(field, client_key or client_cert)
         if key.public_key() != chain[0].public_key():
-            raise InvalidRemote(field, "does not match: the key must be that of the first client certificate")
+            raise InvalidRemote(
+                field, gettext_noop("{subject} does not match: the key must be that of the first client certificate.")
+            )
     return texts
 
 
@@ -104,7 +123,7 @@ def _blocks(text: str, kind: str) -> list[str]:
 @sensitive_variables()
 def _certificates(field: str, text: str) -> tuple[str, list[x509.Certificate]]:
     if not (blocks := _blocks(text, "CERTIFICATE")):
-        raise InvalidRemote(field, f"holds no PEM certificate; {_CONVERT}")
+        raise InvalidRemote(field, gettext_noop("{subject} holds no PEM certificate; {why}.", why=_CONVERT))
     try:
         # Common bundles include old roots that cryptography warns of.
         with warnings.catch_warnings(action="ignore"):
@@ -112,18 +131,22 @@ def _certificates(field: str, text: str) -> tuple[str, list[x509.Certificate]]:
     except (ValueError, x509.InvalidVersion):
         certificates = []
     if len(certificates) != text.count(f"{_BEGIN}CERTIFICATE-----") or not certificates:
-        raise InvalidRemote(field, "holds a certificate that is damaged or cut short")
+        raise InvalidRemote(field, gettext_noop("{subject} holds a certificate that is damaged or cut short."))
     return "".join(blocks), certificates
 
 
 @sensitive_variables()
 def _private_key(field: str, text: str) -> tuple[str, Any]:
     if "ENCRYPTED PRIVATE KEY" in text or "4,ENCRYPTED" in text:
-        raise InvalidRemote(field, "holds a key with a passphrase; remove that with `openssl pkey`")
+        raise InvalidRemote(
+            field, gettext_noop("{subject} holds a key with a passphrase; remove that with `openssl pkey`.")
+        )
     if len(blocks := _blocks(text, "PRIVATE KEY")) != 1:
-        raise InvalidRemote(field, f"must hold one PEM private key; {_CONVERT}")
+        raise InvalidRemote(field, gettext_noop("{subject} must hold one PEM private key; {why}.", why=_CONVERT))
     try:
         # The key is only compared here, and validating a large RSA key takes seconds.
         return blocks[0], load_pem_private_key(blocks[0].encode(), None, unsafe_skip_rsa_key_validation=True)
     except (ValueError, UnsupportedAlgorithm):
-        raise InvalidRemote(field, "holds a key that is damaged, or of a kind that TLS cannot use") from None
+        raise InvalidRemote(
+            field, gettext_noop("{subject} holds a key that is damaged, or of a kind that TLS cannot use.")
+        ) from None

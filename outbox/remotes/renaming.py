@@ -7,6 +7,7 @@ from django.db import IntegrityError
 from django.db.models import ManyToOneRel, ProtectedError, QuerySet
 
 from outbox.core.db import write_transaction
+from outbox.core.english import gettext_noop
 from outbox.core.leases import Leased, Owed
 from outbox.errors import InvalidRemote
 from outbox.models import Attempt, AuditEntry, Remote, Tally
@@ -20,12 +21,24 @@ def rename(remote: Remote, name: str, *, actor: object, reason: str) -> None:
     config.check_name(name)
     if name in options().remotes and remote.source != Remote.Source.SETTINGS:
         # Its backlog would go to the declared URL, and `migrate` would delete its secrets.
-        raise InvalidRemote("name", f"{name!r} belongs to another remote, which is declared in the settings")
+        raise InvalidRemote(
+            "name",
+            gettext_noop(
+                "{subject} {name} belongs to another remote, which is declared in the settings.", name=repr(name)
+            ),
+        )
     if name == remote.name:
-        raise InvalidRemote("name", f"must differ from {name!r}, which it has now")
+        raise InvalidRemote(
+            "name", gettext_noop("{subject} must differ from {name}, which it has now.", name=repr(name))
+        )
     if other := Remote.objects.select_for_update().filter(name=name).first():
         if other.source != Remote.Source.SETTINGS or not _clear_for_deletion(other, remote):
-            raise InvalidRemote("name", f"{name!r} belongs to another remote, and two histories cannot be merged")
+            raise InvalidRemote(
+                "name",
+                gettext_noop(
+                    "{subject} {name} belongs to another remote, and two histories cannot be merged.", name=repr(name)
+                ),
+            )
         if other.mode != Remote.Mode.ACTIVE:
             remote.write(mode=other.mode)
         other.delete()
@@ -34,7 +47,9 @@ def rename(remote: Remote, name: str, *, actor: object, reason: str) -> None:
         with write_transaction():
             remote.write(name=name)
     except IntegrityError:
-        raise InvalidRemote("name", f"{name!r} belongs to another remote") from None
+        raise InvalidRemote(
+            "name", gettext_noop("{subject} {name} belongs to another remote.", name=repr(name))
+        ) from None
     AuditEntry.of(remote, "renamed", actor=actor, reason=reason, was=was).save()
 
 
@@ -52,7 +67,9 @@ def follow_settings(name: str) -> None:
     with write_transaction():
         rows = list(earlier.order_by("pk").select_for_update())
         if len(rows) == 1 and not Remote.objects.filter(name=name).exists():
-            rename(rows[0], name, actor="settings", reason="The same URL and credentials have a new name.")
+            rename(
+                rows[0], name, actor="settings", reason=gettext_noop("The same URL and credentials have a new name.")
+            )
 
 
 def _clear_for_deletion(other: Remote, remote: Remote) -> bool:

@@ -17,6 +17,7 @@ from django.conf import settings
 from django.utils.encoding import force_bytes
 from django.views.decorators.debug import sensitive_variables
 
+from outbox.core.english import gettext_noop
 from outbox.core.schema import setting_name
 from outbox.errors import UnusableRemote
 
@@ -57,8 +58,12 @@ def unseal(sealed: str) -> dict[str, Any]:
         if secrets := _open(sealed, secret_key):
             return secrets
     raise UnusableRemote(
-        f"The remote's secrets were encrypted under another {setting_name('SECRET_KEY')}. "
-        f"Add that key to {setting_name('SECRET_KEY_FALLBACKS')}, or enter its URL and secrets again."
+        gettext_noop(
+            "The remote's secrets were encrypted under another {setting}. Add that key to {fallbacks}, or"
+            " enter its URL and secrets again.",
+            setting=setting_name("SECRET_KEY"),
+            fallbacks=setting_name("SECRET_KEY_FALLBACKS"),
+        )
     )
 
 

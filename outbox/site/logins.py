@@ -85,7 +85,9 @@ class LoginForm(AdminAuthenticationForm):
         address = self.request.META.get("REMOTE_ADDR", "")
         login = Login(name, address)
         if wait := login.begin():
-            raise ValidationError(_("Too many failed logins. Try again in %d s.") % wait, code="slowed")
+            raise ValidationError(
+                _("Too many failed logins. Try again in %(seconds)d s.") % {"seconds": wait}, code="slowed"
+            )
         try:
             cleaned = super().clean()
         except ValidationError:

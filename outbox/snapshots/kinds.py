@@ -10,6 +10,7 @@ from outbox.core import clock, log
 from outbox.core.backoff import RetryPolicy
 from outbox.core.budget import Budget
 from outbox.core.connections import borrow
+from outbox.core.english import gettext_noop
 from outbox.core.jobs import Counts
 from outbox.core.outcomes import Done, Refused, Retry, Wait
 from outbox.core.text import dotted_name
@@ -127,11 +128,13 @@ class Snapshots(Kind[Snapshot]):
                     log.exception("snapshot.provider_failed", **_logged(snapshot))
                     # An exception's text may quote private data, unless it is one of our own errors.
                     said = (
-                        str(error) if isinstance(error, OutboxError) else f"The provider raised {type(error).__name__}"
+                        str(error)
+                        if isinstance(error, OutboxError)
+                        else gettext_noop("The provider raised {type}", type=type(error).__name__)
                     )
                     return Result(failure=Failure.INTERNAL, error=said)
                 if not snapshot.renew(self.lease_seconds(snapshot.remote)):
-                    return Result(failure=Failure.INTERNAL, error="A newer push has started")
+                    return Result(failure=Failure.INTERNAL, error=gettext_noop("A newer push has started"))
         reply = client.post(snapshot.path, body, webhook_id=f"snap_{uuid.uuid4().hex}", repeatable=False)
         # The reply's text is not kept, because it may quote the body.
         return result_of(replace(reply, excerpt=""), data=len(body))

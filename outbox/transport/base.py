@@ -9,6 +9,7 @@ from pathlib import Path
 
 from requests.utils import DEFAULT_CA_BUNDLE_PATH, get_environ_proxies, prepend_scheme_if_needed, select_proxy
 
+from outbox.core.english import gettext_noop
 from outbox.core.text import storable
 from outbox.transport import oauth, signing, sockets, urls
 from outbox.transport.endpoint import Endpoint
@@ -146,7 +147,11 @@ class BaseClient:
             body=body[: request.limit],
             excerpt=storable(self.redact(body[:MAX_EXCERPT_BYTES].decode(errors="replace"))) if body else "",
             problem=received.problem
-            or (f"The reply is longer than {request.most_read:,} bytes" if len(body) > request.most_read else ""),
+            or (
+                gettext_noop("The reply is longer than {limit} bytes", limit=f"{request.most_read:,}")
+                if len(body) > request.most_read
+                else ""
+            ),
             cause=received.cause,
             is_public=received.is_public,
         )
@@ -164,7 +169,7 @@ class BaseClient:
         merged = {**merged, **headers}
         text = "".join(merged) + "".join(merged.values())
         if "\n" in text or "\r" in text or "\0" in text:
-            raise OSError("A header of the request contains a line break or a NUL")
+            raise OSError(gettext_noop("A header of the request contains a line break or a NUL"))
         return merged
 
     def _proxy_url(self) -> str:
@@ -176,9 +181,9 @@ class BaseClient:
             urls.origin(url)
         except ValueError:
             # Its text would quote the proxy's password.
-            raise OSError("The proxy's URL is malformed; percent-encode its password") from None
+            raise OSError(gettext_noop("The proxy's URL is malformed; percent-encode its password")) from None
         if not urls.is_http(url):
-            raise OSError("Only http:// and https:// proxies are supported")
+            raise OSError(gettext_noop("Only http:// and https:// proxies are supported"))
         return str(url)
 
     def _guard_proxy(self, url: str, deadline: float | None) -> None:
@@ -195,5 +200,5 @@ def ca_bundle() -> str:
     """The path of the file or folder of certificates that the machine's environment tells us to trust."""
     bundle = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE") or os.environ.get("SSL_CERT_FILE")
     if bundle and not Path(bundle).exists():
-        raise OSError(f"The CA bundle {bundle} does not exist")
+        raise OSError(gettext_noop("The CA bundle {bundle} does not exist", bundle=bundle))
     return bundle or DEFAULT_CA_BUNDLE_PATH

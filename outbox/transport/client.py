@@ -22,6 +22,7 @@ from requests.adapters import HTTPAdapter
 from requests.structures import CaseInsensitiveDict
 from requests.utils import requote_uri
 
+from outbox.core.english import gettext_noop
 from outbox.transport import sockets, urls
 from outbox.transport.base import UNAUTHORISED, BaseClient, Received, Request, ca_bundle
 from outbox.transport.digest import Digest
@@ -107,7 +108,7 @@ class Client(BaseClient):
                     yield response
                     return
                 location = response.headers.get("Location", "")
-        raise OSError(f"There are more than {MAX_REDIRECTS} redirects")
+        raise OSError(gettext_noop("There are more than {limit} redirects", limit=MAX_REDIRECTS))
 
     def _for_origin(self, url: str, networks: tuple[Network, ...]) -> "Client":
         ours, parts = self.endpoint, urlsplit(url)
@@ -204,11 +205,11 @@ def _redirected(url: str, location: str) -> str:
         target = requote_uri(urldefrag(urljoin(url, location.encode("latin-1").decode())).url)
         scheme, host, _ = urls.origin(target)
     except ValueError:
-        raise OSError("The redirect's URL is malformed") from None
+        raise OSError(gettext_noop("The redirect's URL is malformed")) from None
     if not (location and host and urls.is_http(target)) or "@" in urlsplit(target).netloc:
-        raise OSError("The redirect does not name an http(s) URL without credentials")
+        raise OSError(gettext_noop("The redirect does not name an http(s) URL without credentials"))
     if scheme == "http" and url.startswith("https:"):
-        raise OSError("A redirect from https to http is not followed")
+        raise OSError(gettext_noop("A redirect from https to http is not followed"))
     return target
 
 

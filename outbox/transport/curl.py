@@ -16,6 +16,7 @@ import pycurl
 from django.utils.functional import cached_property
 from urllib3.util import parse_url
 
+from outbox.core.english import gettext_noop
 from outbox.transport import multi, sockets, urls
 from outbox.transport.base import BaseClient, Received, Request, ca_bundle
 from outbox.transport.client import Client
@@ -166,7 +167,12 @@ class _Transfer:
         try:
             multi.add(self)
         except (OSError, RuntimeError, pycurl.error) as error:
-            self.end(None, error if isinstance(error, OSError) else OSError(errno.EAGAIN, "No thread can be started"))
+            self.end(
+                None,
+                error
+                if isinstance(error, OSError)
+                else OSError(errno.EAGAIN, gettext_noop("No thread can be started")),
+            )
 
     def begin(self, handle: multi.Handle) -> None:
         client, request, setopt = self.client, self.request, handle.setopt
@@ -272,4 +278,8 @@ class _Transfer:
             return OSError(errno.ENOMEM, message)
         if code == pycurl.E_COULDNT_CONNECT and number:
             return OSError(number, os.strerror(number))
-        return ConnectionError(message) if code in _BROKEN else OSError(f"Malformed reply: {message}")
+        return (
+            ConnectionError(message)
+            if code in _BROKEN
+            else OSError(gettext_noop("Malformed reply: {error}", error=message))
+        )

@@ -4,6 +4,7 @@ import socket
 from collections.abc import Iterable
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
 
+from outbox.core.english import gettext_noop
 from outbox.core.schema import setting_name
 
 Network = IPv4Network | IPv6Network
@@ -18,7 +19,12 @@ class BlockedAddress(Exception):
     def __init__(self, address: str) -> None:
         ours, customers = (setting_name("OUTBOX", key) for key in ("ALLOWED_NETWORKS", "ENDPOINT_NETWORKS"))
         super().__init__(
-            f"{address} is not a public address, and not in {ours} (for a customer's endpoint, {customers})"
+            gettext_noop(
+                "{address} is not a public address, and not in {ours} (for a customer's endpoint, {customers})",
+                address=address,
+                ours=ours,
+                customers=customers,
+            )
         )
 
 

@@ -7,6 +7,7 @@ import ssl
 
 import urllib3
 
+from outbox.core.english import gettext_noop
 from outbox.transport.guard import BlockedAddress
 from outbox.transport.reply import Cause
 
@@ -30,13 +31,17 @@ def describe(error: BaseException, timeout: float) -> str:
     """The text may hold a secret that the server has echoed."""
     error = root_of(error)
     if isinstance(error, TimeoutError):
-        return f"Timed out after {timeout:g} s"
+        return gettext_noop("Timed out after {seconds} s", seconds=f"{timeout:g}")
     if isinstance(error, socket.gaierror):
-        return f"The name does not resolve: {error.strerror}"
+        return gettext_noop("The name does not resolve: {error}", error=error.strerror)
     if isinstance(error, ssl.SSLError):
         return f"TLS failed: {getattr(error, 'verify_message', None) or error.strerror or error}"
     text = getattr(error, "strerror", None) or str(error)
-    return text if isinstance(error, OSError | BlockedAddress) else f"Malformed reply: {type(error).__name__}: {text}"
+    return (
+        text
+        if isinstance(error, OSError | BlockedAddress)
+        else gettext_noop("Malformed reply: {type}: {error}", type=type(error).__name__, error=text)
+    )
 
 
 def cause_of(error: BaseException) -> Cause:

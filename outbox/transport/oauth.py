@@ -9,6 +9,7 @@ from urllib.parse import quote_plus
 
 from oauthlib.oauth2 import BackendApplicationClient, OAuth2Error
 
+from outbox.core.english import gettext_noop
 from outbox.transport.endpoint import Endpoint, OAuth2
 from outbox.transport.reply import Reply
 
@@ -71,7 +72,7 @@ class Tokens:
                 self.problem += f" ({error.error})"
         except (ValueError, TypeError, AttributeError):
             pass
-        self.problem, self.failed_at = self.problem or "the reply holds no access token", time.time()
+        self.problem, self.failed_at = self.problem or gettext_noop("the reply holds no access token"), time.time()
 
 
 def _token_endpoint(remote: Endpoint, credentials: OAuth2, deadline: float) -> Endpoint:

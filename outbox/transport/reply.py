@@ -11,6 +11,8 @@ from typing import Any
 
 from urllib3 import HTTPHeaderDict
 
+from outbox.core.english import gettext_noop
+
 MAX_EXCERPT_BYTES = 4096
 MAX_JSON_BYTES = 1024 * 1024
 MAX_RETRY_AFTER = 3600.0
@@ -93,7 +95,7 @@ class Reply:
         if self.status is None:
             return self.problem
         if 300 <= self.status < 400:
-            return f"HTTP {self.status}: redirects are not followed"
+            return gettext_noop("HTTP {status}: redirects are not followed", status=self.status)
         return "" if self.ok else f"HTTP {self.status}"
 
     @property
@@ -111,4 +113,4 @@ class Reply:
             # An invalid byte then affects only the string that contains it, and not the whole reply.
             return json.loads(self.body.decode("utf-8-sig", "surrogateescape"), **options)
         except (ValueError, RecursionError) as error:
-            raise BadReply(f"The reply is not JSON: {error}") from None
+            raise BadReply(gettext_noop("The reply is not JSON: {error}", error=error)) from None

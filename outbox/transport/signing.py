@@ -8,6 +8,8 @@ import secrets
 import time
 from collections.abc import Mapping, Sequence
 
+from outbox.core.english import gettext_noop
+
 PREFIX = "whsec_"
 # Seconds by which a signed request may be older, or newer, than our clock.
 TOLERANCE = 300
@@ -26,7 +28,7 @@ def key_of(secret: str) -> bytes:
         key = b""
     # Without its prefix, a short word is more likely a password or a mistake than a key.
     if len(key) < (1 if secret.startswith(PREFIX) else 16):
-        raise ValueError(f"must each be {PREFIX} followed by base64")
+        raise ValueError(gettext_noop("{subject} must each be {prefix} followed by base64.", prefix=PREFIX))
     return key
 
 

@@ -21,6 +21,7 @@ from urllib3 import HTTPConnectionPool, HTTPSConnectionPool
 from urllib3.connection import HTTPConnection, HTTPSConnection
 from urllib3.util import wait_for_read
 
+from outbox.core.english import gettext_noop
 from outbox.transport.guard import BlockedAddress, Network, is_allowed
 
 CUT_IN_HEADERS = "The connection was closed within the reply's headers"
@@ -86,7 +87,7 @@ def resolve(host: str, port: int | None, limits: Limits) -> list[str]:
     try:
         threading.Thread(target=look_up, name="waybill-resolver", daemon=True).start()
     except RuntimeError:
-        raise OSError(errno.EAGAIN, "No thread can be started") from None
+        raise OSError(errno.EAGAIN, gettext_noop("No thread can be started")) from None
     try:
         addresses = answer.get(timeout=_time_left(limits))
     except queue.Empty:

@@ -7,6 +7,8 @@ from urllib.parse import unquote, urlsplit
 from requests import PreparedRequest, RequestException
 from requests.utils import requote_uri
 
+from outbox.core.english import gettext_noop
+
 MAX_LENGTH = 2000
 # Servers commonly take a request line of 8 KiB. Only what is stored must keep to MAX_LENGTH.
 MAX_SENT_LENGTH = 8000
@@ -31,28 +33,30 @@ def clean_url(url: str) -> str:
     """Check a remote's URL and return it in normal form. The errors never repeat it: it may contain a secret."""
     url = url.strip()
     if _UNSAFE.search(url):
-        raise ValueError("must not hold a backslash or a control character")
+        raise ValueError(gettext_noop("{subject} must not hold a backslash or a control character."))
     try:
         parts = urlsplit(url)
         _ = parts.port
     except ValueError:
-        raise ValueError("has a malformed host or port") from None
+        raise ValueError(gettext_noop("{subject} has a malformed host or port.")) from None
     if parts.scheme not in {*DEFAULT_PORTS, "s3", "file"} or "://" not in url:
-        raise ValueError("must start with https:// or http://")
+        raise ValueError(gettext_noop("{subject} must start with https:// or http://."))
     if "@" in parts.netloc:
-        raise ValueError("must not hold credentials; give them as the username and the password")
+        raise ValueError(
+            gettext_noop("{subject} must not hold credentials; give them as the username and the password.")
+        )
     if is_http(url):
         if "#" in url:
-            raise ValueError("must not have a fragment, which is never sent; write '#' as %23")
+            raise ValueError(gettext_noop("{subject} must not have a fragment, which is never sent; write '#' as %23."))
         request = PreparedRequest()
         try:
             request.prepare_url(url, None)
         except RequestException:
-            raise ValueError("has no valid host") from None
+            raise ValueError(gettext_noop("{subject} has no valid host.")) from None
         # requests adds a slash to a bare host.
         url = str(request.url) if parts.path or parts.query else str(request.url).removesuffix("/")
     if len(url) > MAX_LENGTH:
-        raise ValueError(f"is longer than {MAX_LENGTH} characters")
+        raise ValueError(gettext_noop("{subject} is longer than {limit} characters.", limit=MAX_LENGTH))
     return url
 
 
@@ -60,16 +64,16 @@ def clean_url(url: str) -> str:
 def clean_path(path: str, *, limit: int = MAX_LENGTH) -> str:
     """Check that a path stays beneath the remote's URL, and return it with its leading slash."""
     if len(path) >= limit:
-        raise ValueError(f"must be shorter than {limit} characters")
+        raise ValueError(gettext_noop("{subject} must be shorter than {limit} characters.", limit=limit))
     path = path.strip(" ")
     if _UNSAFE.search(path):
-        raise ValueError("must not hold a backslash or a control character")
+        raise ValueError(gettext_noop("{subject} must not hold a backslash or a control character."))
     if _ELSEWHERE.match(path):
-        raise ValueError("must be a path beneath the remote's URL, not a URL")
+        raise ValueError(gettext_noop("{subject} must be a path beneath the remote's URL, not a URL."))
     if "#" in path:
-        raise ValueError("must not hold '#', which is never sent; write %23")
+        raise ValueError(gettext_noop("{subject} must not hold '#', which is never sent; write %23."))
     if {".", ".."} & set(re.split(r"[/\\;]", unquote(path.partition("?")[0]))):
-        raise ValueError("must not hold a '.' or '..' segment")
+        raise ValueError(gettext_noop("{subject} must not hold a '.' or '..' segment."))
     return path if path[:1] in {"", "/", "?"} else f"/{path}"
 
 

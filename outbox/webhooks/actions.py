@@ -16,6 +16,7 @@ from django.views.decorators.debug import sensitive_variables
 
 from outbox.core import clock
 from outbox.core.db import write_transaction
+from outbox.core.english import gettext_noop
 from outbox.core.leases import differing, from_now
 from outbox.core.schema import DAY
 from outbox.core.text import is_storable
@@ -60,7 +61,7 @@ def locked(endpoint: Endpoint, *, after_publishers: bool = False) -> Iterator[Re
         try:
             endpoint.refresh_from_db()
         except Endpoint.DoesNotExist:
-            raise InvalidEndpoint("endpoint", "has been deleted") from None
+            raise InvalidEndpoint("endpoint", gettext_noop("{subject} has been deleted.")) from None
         assert remote
         endpoint.remote = remote
         yield remote
@@ -74,7 +75,10 @@ def write(endpoint: Endpoint, **changes: Any) -> None:
 
 def _clean_description(text: object) -> str:
     if not isinstance(text, str) or not is_storable(text) or len(text.strip()) > MAX_DESCRIPTION_LENGTH:
-        raise InvalidEndpoint("description", f"must be text of at most {MAX_DESCRIPTION_LENGTH} characters")
+        raise InvalidEndpoint(
+            "description",
+            gettext_noop("{subject} must be text of at most {limit} characters.", limit=MAX_DESCRIPTION_LENGTH),
+        )
     return " ".join(text.split())
 
 
@@ -99,7 +103,13 @@ def add_endpoint(
         vars(remote).update(remotes.plan_changes(remote, values, guarded=True))
         Tenant.lock(name)
         if endpoints_of(name).count() >= options().max_endpoints:
-            raise InvalidEndpoint("tenant", f"already has the most endpoints allowed, {options().max_endpoints:,}")
+            raise InvalidEndpoint(
+                "tenant",
+                gettext_noop(
+                    "{subject} already has the most endpoints allowed, {limit}.",
+                    limit=f"{options().max_endpoints:,}",
+                ),
+            )
         remote.save()
         AuditEntry.of(remote, "added", actor=actor, tenant=name, url=remote.url, events=patterns).save()
         return Endpoint.objects.create(
@@ -153,7 +163,9 @@ def enable_endpoint(
         with locked(endpoint, after_publishers=True) as remote:
             if remote.mode == Remote.Mode.OFF:
                 write(endpoint, **_failures_reset())
-                remotes.set_mode(remote, Remote.Mode.PAUSED, actor=actor, reason="To recover what it missed")
+                remotes.set_mode(
+                    remote, Remote.Mode.PAUSED, actor=actor, reason=gettext_noop("To recover what it missed")
+                )
         count = recover(endpoint, recover_since, actor=actor, reason=reason)
     with locked(endpoint, after_publishers=recover_since is not None) as remote:
         if recover_since is not None:
@@ -211,7 +223,9 @@ def send_test(endpoint: Endpoint, type: str = catalogue.TEST, *, actor: object, 
 def rotate_secret(endpoint: Endpoint, *, actor: object, overlap: float = DAY, reason: str = "") -> str:
     """Give it a new secret, and return that. The old ones sign too for `overlap` seconds, and then expire."""
     if isinstance(overlap, bool) or not isinstance(overlap, int | float) or not 0 <= overlap <= MAX_OVERLAP:
-        raise InvalidEndpoint("overlap", f"must be from 0 to {MAX_OVERLAP:,} seconds")
+        raise InvalidEndpoint(
+            "overlap", gettext_noop("{subject} must be from 0 to {limit} seconds.", limit=f"{MAX_OVERLAP:,}")
+        )
     secret = signing.new_secret()
     with locked(endpoint) as remote:
         old: tuple[str, ...] = ()
@@ -219,7 +233,12 @@ def rotate_secret(endpoint: Endpoint, *, actor: object, overlap: float = DAY, re
         with suppress(UnusableRemote):
             old = remote.get_endpoint().signing_secrets if overlap else ()
         if len(old) >= remotes.MAX_SIGNING_SECRETS:
-            raise InvalidEndpoint("secret", f"cannot join {len(old)} others; stop the old ones, or let them expire")
+            raise InvalidEndpoint(
+                "secret",
+                gettext_noop(
+                    "{subject} cannot join {count} others; stop the old ones, or let them expire.", count=len(old)
+                ),
+            )
         remote.write(**remotes.plan_changes(remote, {"signing_secrets": [secret, *old]}, guarded=True))
         write(endpoint, old_secrets_until=from_now(overlap) if old else None)
         AuditEntry.of(remote, "rotated its secret", actor=actor, reason=reason, overlap=overlap).save()
@@ -239,7 +258,7 @@ def delete_endpoint(endpoint: Endpoint, *, actor: object, reason: str = "") -> N
 
 def _refuse_disabled(remote: Remote) -> None:
     if remote.mode == Remote.Mode.OFF:
-        raise InvalidEndpoint("endpoint", "is disabled; enable it first")
+        raise InvalidEndpoint("endpoint", gettext_noop("{subject} is disabled; enable it first."))
 
 
 def _check_time(since: object) -> None:

@@ -15,6 +15,7 @@ from outbox.admin.base import WholeValueSearch, may, permission, register_pages
 from outbox.admin.display import badge, grouped, time_column
 from outbox.admin.filters import ChoiceFilter
 from outbox.admin.messages import formatted
+from outbox.core.english import gettext_noop, translated
 from outbox.core.times import moment
 from outbox.models import AuditEntry, Message, Remote
 from outbox.webhooks import actions, api
@@ -72,7 +73,7 @@ class EndpointAdmin(WholeValueSearch):
 
     @admin.display(description=gettext_lazy("deliveries"))
     def sent(self, endpoint: Endpoint) -> str:
-        owed = _("%s owed") % grouped(endpoint.deliveries.owed().count())
+        owed = _("%(count)s owed") % {"count": grouped(endpoint.deliveries.owed().count())}
         return self.link(owed, Message, query=f"?remote__id__exact={endpoint.remote_id}")
 
     def row_context(self, request: HttpRequest, row: Endpoint) -> dict[str, Any]:
@@ -82,7 +83,7 @@ class EndpointAdmin(WholeValueSearch):
         if row.state == Endpoint.State.DISABLED:
             notice = row.get_disabled_reason_display()
         elif wording.is_failing(row):
-            said = {"since": moment(row.failing_since), "error": row.remote.last_error.rstrip(".")}
+            said = {"since": moment(row.failing_since), "error": translated(row.remote.last_error.rstrip("."))}
             notice = _("Failing since %(since)s: %(error)s.") % said
         return {"notice": notice, "buttons": buttons, "audited": row.remote}
 
@@ -91,17 +92,17 @@ class EndpointAdmin(WholeValueSearch):
 
     @admin.action(description=gettext_lazy("Pause"), permissions=["operate"])
     def pause(self, request: HttpRequest, rows: Any) -> HttpResponse:
-        question = ngettext_lazy("Pause %s endpoint?", "Pause %s endpoints?")
+        question = ngettext_lazy("Pause %(count)s endpoint?", "Pause %(count)s endpoints?", "count")
         effect = _("Events are still queued, but none is sent. The customer can resume it in the portal.")
-        done = ngettext_lazy("%s endpoint was paused.", "%s endpoints were paused.")
+        done = ngettext_lazy("%(count)s endpoint was paused.", "%(count)s endpoints were paused.", "count")
         return self._for_each(request, rows.in_state("active"), "pause", question=question, effect=effect, done=done)
 
     @admin.action(description=gettext_lazy("Enable"), permissions=["operate"])
     def enable(self, request: HttpRequest, rows: Any) -> HttpResponse:
         rows = rows.exclude(remote__mode="active")
-        question = ngettext_lazy("Enable %s endpoint?", "Enable %s endpoints?")
+        question = ngettext_lazy("Enable %(count)s endpoint?", "Enable %(count)s endpoints?", "count")
         effect = _("Queued events are sent at once. Those that it missed while it was disabled wait for Recover.")
-        done = ngettext_lazy("%s endpoint was enabled.", "%s endpoints were enabled.")
+        done = ngettext_lazy("%(count)s endpoint was enabled.", "%(count)s endpoints were enabled.", "count")
         return self._for_each(request, rows, "enable", question=question, effect=effect, done=done)
 
     @admin.action(description=gettext_lazy("Recover"), permissions=["operate"])
@@ -112,11 +113,15 @@ class EndpointAdmin(WholeValueSearch):
             request,
             rows,
             "recover",
-            question=ngettext_lazy("Recover %s endpoint?", "Recover %s endpoints?"),
+            question=ngettext_lazy("Recover %(count)s endpoint?", "Recover %(count)s endpoints?", "count"),
             effect=_(
                 "Every delivery that failed or was missed is owed again, unless retention has removed its payload."
             ),
-            done=ngettext_lazy("What %s endpoint missed is owed again.", "What %s endpoints missed is owed again."),
+            done=ngettext_lazy(
+                "What %(count)s endpoint missed is owed again.",
+                "What %(count)s endpoints missed is owed again.",
+                "count",
+            ),
             is_atomic=False,
             is_slow=missed > MAX_AT_ONCE,
         )
@@ -124,16 +129,18 @@ class EndpointAdmin(WholeValueSearch):
     @admin.action(description=gettext_lazy("Send a test event"), permissions=["operate"])
     def send_test(self, request: HttpRequest, rows: Any) -> HttpResponse:
         rows = rows.exclude(remote__mode="off")
-        question = ngettext_lazy("Test %s endpoint?", "Test %s endpoints?")
+        question = ngettext_lazy("Test %(count)s endpoint?", "Test %(count)s endpoints?", "count")
         effect = _('A signed event of the type "webhook.test" goes ahead of the backlog. The customer sees it.')
-        done = ngettext_lazy("A test event is queued for %s endpoint.", "A test event is queued for %s endpoints.")
+        done = ngettext_lazy(
+            "A test event is queued for %(count)s endpoint.", "A test event is queued for %(count)s endpoints.", "count"
+        )
         return self._for_each(request, rows, "send_test", question=question, effect=effect, done=done)
 
     @admin.action(description=gettext_lazy("Delete"), permissions=["manage"])
     def remove(self, request: HttpRequest, rows: Any) -> HttpResponse:
-        question = ngettext_lazy("Delete %s endpoint?", "Delete %s endpoints?")
+        question = ngettext_lazy("Delete %(count)s endpoint?", "Delete %(count)s endpoints?", "count")
         effect = _("What is still owed is never sent, and the secrets and the history of deliveries are deleted.")
-        done = ngettext_lazy("%s endpoint was deleted.", "%s endpoints were deleted.")
+        done = ngettext_lazy("%(count)s endpoint was deleted.", "%(count)s endpoints were deleted.", "count")
         return self._for_each(request, rows, "remove", question=question, effect=effect, done=done, deletes=True)
 
     @admin.action(description=gettext_lazy("Open the portal"), permissions=["manage"])
@@ -143,7 +150,7 @@ class EndpointAdmin(WholeValueSearch):
         try:
             url = api.portal_url(endpoint.tenant, actor=request.user, back_url=self.url(Endpoint))
         except ImproperlyConfigured as error:
-            self.message_user(request, str(error), messages.ERROR)
+            self.message_user(request, translated(error), messages.ERROR)
             return None
         AuditEntry.of(endpoint.remote, "opened the portal", actor=request.user).save()
         return HttpResponseRedirect(url)
@@ -163,7 +170,7 @@ def change_endpoint(rows: QuerySet[Endpoint], name: str, **who: Any) -> bool | d
                 actions.enable_endpoint(endpoint, **who)
         case "recover":
             if not actions.recover(endpoint, endpoint.created_at, **who):
-                return {endpoint.pk: _("Nothing that was missed can be sent again.")}
+                return {endpoint.pk: gettext_noop("Nothing that was missed can be sent again.")}
         case "send_test":
             actions.send_test(endpoint, **who)
         case "remove":

@@ -14,6 +14,7 @@ from jsonschema.validators import validator_for
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
+from outbox.core.english import gettext_noop
 from outbox.core.parsing import words
 from outbox.errors import InvalidMessage
 from outbox.messages import payloads
@@ -110,13 +111,22 @@ def clean_patterns(given: object, *, kept: Iterable[str] = ()) -> list[str]:
     """Check a subscription. Those that are `kept` are accepted even if their types have left the catalogue."""
     entries: list[Any] = list(given) if isinstance(given, list | tuple | set | frozenset) else [given]
     if not all(isinstance(entry, str) for entry in entries):
-        raise InvalidEndpoint("events", "must be a list of names or patterns, such as 'invoice.*'")
+        raise InvalidEndpoint(
+            "events", gettext_noop("{subject} must be a list of names or patterns, such as 'invoice.*'.")
+        )
     patterns = sorted({word for entry in entries for word in words(entry)})
     if not 0 < len(patterns) <= MAX_PATTERNS:
-        raise InvalidEndpoint("events", f"must hold from 1 to {MAX_PATTERNS} names or patterns; '*' is every event")
+        raise InvalidEndpoint(
+            "events",
+            gettext_noop(
+                "{subject} must hold from 1 to {limit} names or patterns; '*' is every event.", limit=MAX_PATTERNS
+            ),
+        )
     known = {EVERYTHING, *kept}.union(*map(patterns_for, registry))
     for pattern in patterns:
         if pattern not in known:
-            hint = _suggestion(pattern).replace(" Did you mean", "; the closest is").rstrip("?")
-            raise InvalidEndpoint("events", f"has {pattern!r:.120}, which matches no event{hint}")
+            text = gettext_noop("{subject} has {pattern}, which matches no event.")
+            if closest := _suggestion(pattern).removeprefix(" Did you mean ").rstrip("?"):
+                text = gettext_noop("{subject} has {pattern}, which matches no event; the closest is {name}.")
+            raise InvalidEndpoint("events", text.format(pattern=f"{pattern!r:.120}", name=closest))
     return patterns

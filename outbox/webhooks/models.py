@@ -4,6 +4,7 @@ from typing import Any, ClassVar, Self
 from django.db import models
 from django.db.models import Q
 from django.utils import timezone
+from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from outbox.models import Message, Remote
@@ -84,7 +85,12 @@ class Endpoint(models.Model):
         ]
 
     def __str__(self) -> str:
-        return f"{self.public_id} of {self.tenant}"
+        return self.translate_label(f"{self.public_id} of {self.tenant}")
+
+    @staticmethod
+    def translate_label(label: str) -> str:
+        endpoint, _of, tenant = label.partition(" of ")
+        return gettext("%(endpoint)s of %(tenant)s") % {"endpoint": endpoint, "tenant": tenant} if tenant else label
 
     @property
     def public_id(self) -> str:

@@ -2,6 +2,7 @@
 
 from django.utils.translation import gettext_lazy as _
 
+from outbox.core.english import gettext_noop
 from outbox.models import Remote
 from outbox.monitoring.panels import Figure, Lookup, Panel, Trouble
 from outbox.monitoring.retention import Trimmer
@@ -15,7 +16,11 @@ def _trim(trimmer: Trimmer) -> None:
 
 
 def _in_use(remote: Remote) -> str:
-    return "it is a customer's endpoint; delete the endpoint" if Endpoint.objects.filter(remote=remote).exists() else ""
+    return (
+        gettext_noop("it is a customer's endpoint; delete the endpoint")
+        if Endpoint.objects.filter(remote=remote).exists()
+        else ""
+    )
 
 
 WEBHOOKS = Panel(

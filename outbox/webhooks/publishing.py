@@ -9,6 +9,7 @@ from django.db import connection
 
 from outbox.core import clock, sql
 from outbox.core.db import write_transaction
+from outbox.core.english import gettext_noop
 from outbox.core.text import is_storable
 from outbox.errors import InvalidArgument, InvalidMessage
 from outbox.messages import emitting, storing
@@ -18,7 +19,7 @@ from outbox.webhooks import catalogue
 from outbox.webhooks.errors import InvalidEvent
 from outbox.webhooks.models import MAX_TENANT_LENGTH, Event
 
-MISSED = "The endpoint was disabled"
+MISSED = gettext_noop("The endpoint was disabled")
 
 
 def tenant_name(tenant: object) -> str:

@@ -16,6 +16,7 @@ from outbox.core import bulk, clock, log
 from outbox.core.announcements import announce
 from outbox.core.budget import Budget
 from outbox.core.db import write_transaction
+from outbox.core.english import gettext_noop
 from outbox.core.jobs import Counts
 from outbox.errors import InvalidRemote, UnknownRemote, UnusableRemote
 from outbox.messages import actions as messages
@@ -124,7 +125,7 @@ def _expire_secrets(endpoint: Endpoint) -> int:
     with suppress(UnusableRemote), locked(endpoint) as remote:
         if _rotating().filter(pk=endpoint.pk).exists():
             write(endpoint, old_secrets_until=None)
-            return remotes.retire_secrets(remote, actor=UPKEEP, reason="They have expired.")
+            return remotes.retire_secrets(remote, actor=UPKEEP, reason=gettext_noop("They have expired."))
     return 0
 
 
@@ -197,13 +198,17 @@ def _give_up(pk: int, counts: Counter[str]) -> int:
         owed = Message.objects.owed().filter(remote=pk).not_in_flight()
         # The newest first, so that no message becomes the head of its stream only to be discarded.
         pks = list((owed if is_off else owed.filter(PARKED)).order_by("-pk").values_list("pk", flat=True)[: bulk.BATCH])
-        reason = "Its endpoint is disabled or deleted." if is_off else "Its attempts have run out."
+        reason = (
+            gettext_noop("Its endpoint is disabled or deleted.")
+            if is_off
+            else gettext_noop("Its attempts have run out.")
+        )
         return messages.discard(Message.objects.filter(pk__in=pks), actor=UPKEEP, reason=reason)
 
 
 def _delete_remote(pk: int) -> int:
     """Hand the remote of a deleted endpoint over to retention, unless a request is still in flight."""
     with suppress(InvalidRemote, UnknownRemote):
-        mark_deleted(pk, actor=UPKEEP, reason="Its endpoint was deleted.")
+        mark_deleted(pk, actor=UPKEEP, reason=gettext_noop("Its endpoint was deleted."))
         return 1
     return 0

@@ -9,6 +9,7 @@ from capabilities.options import NEEDS_EXTRA, has_didcomm
 from capabilities.options import options as settings
 from capabilities.proofs import SigningKey, new_secret_key
 from capabilities.reading import STATUSES
+from outbox.core.english import in_english
 from outbox.management import arguments, inputs
 from outbox.management.subcommands import Group, Subcommands, actor
 
@@ -79,13 +80,15 @@ def retry(command: Subcommands, *, module: str, reason: str, **options: Any) -> 
     """Retry a projection now, without waiting for its backoff."""
     if not api.retry(module, actor=actor(), reason=reason):
         raise CommandError(f"{module} is not waiting: it is undecided, applied or being sent.")
-    command.stdout.write(f"{module} is due now. {registry.why_blocked()}".strip())
+    with in_english():
+        command.stdout.write(f"{module} is due now. {registry.why_blocked()}".strip())
 
 
 def check_drift(command: Subcommands, *, reason: str, **options: Any) -> None:
     """Request a drift check, which qcluster or `outbox drain` then runs."""
     api.check_drift(actor=actor(), reason=reason)
-    command.stdout.write(f"The check is due now. {registry.why_blocked()}".strip())
+    with in_english():
+        command.stdout.write(f"The check is due now. {registry.why_blocked()}".strip())
 
 
 def keygen(command: Subcommands, *, agreement: str | None, **options: Any) -> None:
@@ -144,4 +147,5 @@ def _show_plan(command: Subcommands, plan: api.Plan) -> None:
 def _show(command: Subcommands, decision: ModuleDecision) -> None:
     what = "enabled" if decision.enabled else "disabled"
     command.stdout.write(f"{decision.slug}@{decision.version} is {what}, as generation {decision.generation}.")
-    command.stdout.write(f"Its projection is {decision.state}. {decision.why}")
+    with in_english():
+        command.stdout.write(f"Its projection is {decision.state}. {decision.why}")

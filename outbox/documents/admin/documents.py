@@ -106,25 +106,25 @@ class DocumentAdmin(DocumentsPage):
 
     @admin.action(description=gettext_lazy("Resume"), permissions=["resume"])
     def resume(self, request: HttpRequest, rows: QuerySet[Document]) -> HttpResponse:
-        question = ngettext_lazy("Resume %s stalled document?", "Resume %s stalled documents?")
+        question = ngettext_lazy("Resume %(count)s stalled document?", "Resume %(count)s stalled documents?", "count")
         effect = _("Publishing works again, and each unanswered envelope is sent up to five more times.")
-        done = ngettext_lazy("%s document was resumed.", "%s documents were resumed.")
+        done = ngettext_lazy("%(count)s document was resumed.", "%(count)s documents were resumed.", "count")
         rows = rows.filter(state=State.STALLED)
         return self._confirm_each(request, rows, "resume", done=done, question=question, effect=effect)
 
     @admin.action(description=gettext_lazy("Retry now"), permissions=["retry"])
     def retry(self, request: HttpRequest, rows: QuerySet[Document]) -> HttpResponse:
-        question = ngettext_lazy("Retry %s document?", "Retry %s documents?")
+        question = ngettext_lazy("Retry %(count)s document?", "Retry %(count)s documents?", "count")
         effect = _("Their backoffs end, and a peer that is down is probed.")
-        done = ngettext_lazy("%s document is due now.", "%s documents are due now.")
+        done = ngettext_lazy("%(count)s document is due now.", "%(count)s documents are due now.", "count")
         return self.confirm_change(request, _failed(rows), retry, batch=1, done=done, question=question, effect=effect)
 
     @admin.action(description=gettext_lazy("Close"), permissions=["close"])
     def close(self, request: HttpRequest, rows: QuerySet[Document]) -> HttpResponse:
         rows = rows.exclude(state__in=[State.DECLINED, State.CLOSED])
-        question = ngettext_lazy("Close %s document?", "Close %s documents?")
+        question = ngettext_lazy("Close %(count)s document?", "Close %(count)s documents?", "count")
         effect = _("Envelopes with no answer are abandoned, and neither side can add any more. This cannot be undone.")
-        done = ngettext_lazy("%s document was closed.", "%s documents were closed.")
+        done = ngettext_lazy("%(count)s document was closed.", "%(count)s documents were closed.", "count")
         asking = {"question": question, "effect": effect, "needs_reason": True}
         return self._confirm_each(request, rows, "close", done=done, **asking)
 

@@ -9,7 +9,7 @@ from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext_lazy
 
 from outbox.admin.base import TIMELINE, may, permission
-from outbox.admin.display import badge, state_cell, time_column
+from outbox.admin.display import badge, grouped, state_cell, time_column
 from outbox.admin.logs import attempts_of
 from outbox.core.decoding import decode
 from outbox.documents import actions, reasons
@@ -65,7 +65,7 @@ class EnvelopeAdmin(DocumentsPage):
 
     @admin.display(description=_("bytes"))
     def size(self, envelope: Envelope) -> str:
-        return f"{Envelope.objects.values_list(Length('update'), flat=True).get(pk=envelope.pk):,}"
+        return grouped(Envelope.objects.values_list(Length("update"), flat=True).get(pk=envelope.pk))
 
     def row_context(self, request: HttpRequest, row: Envelope) -> dict[str, Any]:
         return {
@@ -84,15 +84,17 @@ class EnvelopeAdmin(DocumentsPage):
 
     @admin.action(description=_("Admit"), permissions=["decide"])
     def admit(self, request: HttpRequest, rows: QuerySet[Envelope]) -> HttpResponse:
-        question = ngettext_lazy("Admit %s undecided envelope?", "Admit %s undecided envelopes?")
-        done = ngettext_lazy("%s envelope was admitted.", "%s envelopes were admitted.")
+        question = ngettext_lazy("Admit %(count)s undecided envelope?", "Admit %(count)s undecided envelopes?", "count")
+        done = ngettext_lazy("%(count)s envelope was admitted.", "%(count)s envelopes were admitted.", "count")
         effect = _("Each update joins its document's log, and the peer is told. This cannot be undone.")
         return self._decide(request, rows, admits=True, done=done, question=question, effect=effect)
 
     @admin.action(description=_("Reject"), permissions=["decide"])
     def reject(self, request: HttpRequest, rows: QuerySet[Envelope]) -> HttpResponse:
-        question = ngettext_lazy("Reject %s undecided envelope?", "Reject %s undecided envelopes?")
-        done = ngettext_lazy("%s envelope was rejected.", "%s envelopes were rejected.")
+        question = ngettext_lazy(
+            "Reject %(count)s undecided envelope?", "Reject %(count)s undecided envelopes?", "count"
+        )
+        done = ngettext_lazy("%(count)s envelope was rejected.", "%(count)s envelopes were rejected.", "count")
         effect = _("Each update is left out of both sides' logs, and the peer sees your reason. This cannot be undone.")
         return self._decide(request, rows, admits=False, done=done, question=question, effect=effect, needs_reason=True)
 

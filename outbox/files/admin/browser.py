@@ -18,8 +18,9 @@ from django.utils.translation import gettext_lazy
 from django.views.decorators.http import require_safe
 
 from outbox.admin.base import Page
-from outbox.admin.display import badge, state_cell, time_column
+from outbox.admin.display import badge, grouped, state_cell, time_column
 from outbox.admin.refusals import staff_view
+from outbox.core.english import translated
 from outbox.core.text import printable
 from outbox.engine import reasons
 from outbox.errors import OutboxError
@@ -90,7 +91,7 @@ class NodeAdmin(Page):
 
     def _download_failed(self, request: HttpRequest, error: Exception, *, status: int) -> HttpResponse:
         request.current_app = self.admin_site.name
-        context = {"title": _("The file could not be downloaded"), "cause": str(error), "drives": self.url(Node)}
+        context = {"title": _("The file could not be downloaded"), "cause": translated(error), "drives": self.url(Node)}
         template = "admin/outbox_files/node/download_failed.html"
         return TemplateResponse(request, template, self.admin_site.each_context(request) | context, status=status)
 
@@ -104,9 +105,9 @@ class NodeAdmin(Page):
         if remote.mode != Remote.Mode.ACTIVE:
             return badge("quiet", remote.get_mode_display())
         if remote.is_down or availability.is_full(remote):
-            return state_cell(badge("bad", _("Down") if remote.is_down else _("Full")), remote.last_error)
+            return state_cell(badge("bad", _("Down") if remote.is_down else _("Full")), translated(remote.last_error))
         if remote.is_waiting:
-            return state_cell(badge("warn", _("Throttled")), remote.last_error)
+            return state_cell(badge("warn", _("Throttled")), translated(remote.last_error))
         if PendingOp.objects.needing_attention().filter(remote=remote).exists():
             return badge("bad", _("Operations are failing"))
         if Conflict.objects.needing_attention().filter(remote=remote).exists():
@@ -123,7 +124,7 @@ class NodeAdmin(Page):
 
     def _owed(self, root: Node, which: str) -> str:
         count, query = getattr(self._pending(root), which), f"?owed={which}&remote__id__exact={root.remote_id}"
-        return self.link(count, PendingOp, query=query) if count else "0"
+        return self.link(grouped(count), PendingOp, query=query) if count else "0"
 
     @admin.display(description=gettext_lazy("uploads"))
     def uploads(self, root: Node) -> str:
@@ -179,9 +180,14 @@ class NodeAdmin(Page):
             elif not row.removed_at:
                 reader.find(names.split(row.path), fresh=True)
             if reader.offline and not row.removed_at:
-                extra["notice"] = _("The remote is unavailable, so this is how it was last seen. %s") % reader.offline
+                extra["notice"] = _("The remote is unavailable, so this is how it was last seen. %(error)s") % {
+                    "error": translated(reader.offline)
+                }
         except FileError as error:
-            nodes, extra["notice"] = tree.children(row), _("There may be more than is shown. %s") % error
+            nodes, extra["notice"] = (
+                tree.children(row),
+                _("There may be more than is shown. %(error)s") % {"error": translated(error)},
+            )
         row.refresh_from_db()
         for each in [row, *nodes]:
             vars(each)["is_checked"] = "notice" not in extra

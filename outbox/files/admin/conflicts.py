@@ -7,11 +7,12 @@ from django.template.defaultfilters import filesizeformat
 from django.utils.html import format_html_join
 from django.utils.safestring import mark_safe
 from django.utils.translation import gettext as _
-from django.utils.translation import gettext_lazy, ngettext_lazy
+from django.utils.translation import gettext_lazy, ngettext, ngettext_lazy
 
 from outbox.admin.base import WholeValueSearch, permission
-from outbox.admin.display import badge, state_cell, time_column
+from outbox.admin.display import badge, grouped, state_cell, time_column
 from outbox.admin.filters import ChoiceFilter
+from outbox.core.english import translated
 from outbox.files import actions, settlement, sides, tree
 from outbox.files.admin.operations import may_download
 from outbox.files.errors import FileError
@@ -28,7 +29,7 @@ BATCH = 25
 
 
 def _what_happened(conflict: Conflict) -> str:
-    return f"{conflict.get_cause_display()} {'' if conflict.kept else conflict.change}".strip()
+    return f"{conflict.get_cause_display()} {'' if conflict.kept else translated(conflict.change)}".strip()
 
 
 def _content(shown: Stored) -> str:
@@ -42,7 +43,7 @@ def _content(shown: Stored) -> str:
 
 def _both_sides(conflict: Conflict) -> str:
     values = {"path": conflict.path, "ours": _content(conflict.ours_shown), "theirs": _content(conflict.theirs_shown)}
-    return f"{_('%(path)s. Ours: %(ours)s. Theirs: %(theirs)s.') % values} {conflict.change}"
+    return _("%(path)s. Ours: %(ours)s. Theirs: %(theirs)s.") % values + f" {translated(conflict.change)}"
 
 
 def settle_shown(rows: QuerySet[Conflict], keep: str, shown: dict[int, list[Stored]], **who: Any) -> dict[int, str]:
@@ -97,7 +98,7 @@ class ConflictAdmin(WholeValueSearch):
             try:
                 settlement.refresh(row, Reader(row.remote, for_application=False))
             except FileError as error:
-                stale = _("The sides are shown as they were last seen. %s") % error
+                stale = _("The sides are shown as they were last seen. %(error)s") % {"error": translated(error)}
         labels = {Keep.BOTH: _("Keep both"), Keep.OURS: _("Keep ours"), Keep.THEIRS: _("Keep theirs")}
         if row.cause == Conflict.Cause.SPARED:
             labels = {Keep.THEIRS: _("Leave it"), Keep.OURS: _("Trash it after all")}
@@ -135,19 +136,26 @@ class ConflictAdmin(WholeValueSearch):
 
         listed = [each for number, each in enumerate(conflicts) if number < LISTED or each.change]
         lines = [effect, *map(_both_sides, listed)]
-        if len(listed) < len(conflicts):
-            lines.append(_("And %d more, with no change known since they were found.") % (len(conflicts) - len(listed)))
+        if rest := len(conflicts) - len(listed):
+            text = ngettext(
+                "And %(count)s more, with no change known since it was found.",
+                "And %(count)s more, with no change known since they were found.",
+                rest,
+            )
+            lines.append(text % {"count": grouped(rest)})
         effect = format_html_join(mark_safe("<br>"), "{}", zip(lines))
         done = {
-            "both": ngettext_lazy("Kept both in %s conflict.", "Kept both in %s conflicts."),
-            "ours": ngettext_lazy("Kept ours in %s conflict.", "Kept ours in %s conflicts."),
-            "theirs": ngettext_lazy("Kept theirs in %s conflict.", "Kept theirs in %s conflicts."),
+            "both": ngettext_lazy("Kept both in %(count)s conflict.", "Kept both in %(count)s conflicts.", "count"),
+            "ours": ngettext_lazy("Kept ours in %(count)s conflict.", "Kept ours in %(count)s conflicts.", "count"),
+            "theirs": ngettext_lazy(
+                "Kept theirs in %(count)s conflict.", "Kept theirs in %(count)s conflicts.", "count"
+            ),
         }
         return self.confirm_change(
             request,
             rows,
             settle_shown,
-            question=ngettext_lazy("Settle %s conflict?", "Settle %s conflicts?"),
+            question=ngettext_lazy("Settle %(count)s conflict?", "Settle %(count)s conflicts?", "count"),
             effect=effect,
             done=done[keep],
             arguments={"keep": keep},

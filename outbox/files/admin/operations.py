@@ -108,11 +108,11 @@ class PendingOpAdmin(WholeValueSearch):
             request,
             actions.retriable(rows),
             actions.retry,
-            question=ngettext_lazy("Retry %s operation?", "Retry %s operations?"),
+            question=ngettext_lazy("Retry %(count)s operation?", "Retry %(count)s operations?", "count"),
             effect=_(
                 "Backoffs end, and a remote that is down or full is tried at once. Other waits are not shortened."
             ),
-            done=ngettext_lazy("%s operation is due now.", "%s operations are due now."),
+            done=ngettext_lazy("%(count)s operation is due now.", "%(count)s operations are due now.", "count"),
         )
 
     @admin.action(description=gettext_lazy("Release"), permissions=["release"])
@@ -121,9 +121,9 @@ class PendingOpAdmin(WholeValueSearch):
             request,
             rows.held(),
             release_shown,
-            question=ngettext_lazy("Release %s held operation?", "Release %s held operations?"),
+            question=ngettext_lazy("Release %(count)s held operation?", "Release %(count)s held operations?", "count"),
             effect=_("Each goes to the remote under its transient name, though its program may not have finished it."),
-            done=ngettext_lazy("%s operation was released.", "%s operations were released."),
+            done=ngettext_lazy("%(count)s operation was released.", "%(count)s operations were released.", "count"),
             shown=_contents(rows.held()),
         )
 

@@ -17,6 +17,14 @@ _STARTED = Q(started_at__isnull=False)
 # How long a remote may take to carry out a request that it never answered.
 LONGEST_REQUEST = timedelta(hours=1)
 
+_LABELS = {
+    "create": _("create %(path)s"),
+    "mkdir": _("mkdir %(path)s"),
+    "revision": _("revision %(path)s"),
+    "rename": _("rename %(path)s"),
+    "trash": _("trash %(path)s"),
+}
+
 
 class PendingOpQuerySet(OwedQuerySet["PendingOp"]):
     def owed(self) -> Self:
@@ -151,7 +159,12 @@ class PendingOp(Owed):
         ]
 
     def __str__(self) -> str:
-        return f"{self.kind} {self.path}"
+        return self.translate_label(f"{self.kind} {self.path}")
+
+    @staticmethod
+    def translate_label(label: str) -> str:
+        kind, _space, path = label.partition(" ")
+        return _LABELS[kind] % {"path": path} if kind in _LABELS else label
 
     @property
     def is_held(self) -> bool:

@@ -1,4 +1,4 @@
-"""Finding the problems that exist now."""
+"""Finding the problems that exist now. Their texts are stored, so they are in English."""
 
 import math
 from collections.abc import Iterator
@@ -9,9 +9,9 @@ from typing import Any
 
 from django.db.models import Count, Min, Model, Q, QuerySet
 from django.utils.timesince import timesince
-from django.utils.translation import gettext as _
 
 from outbox.core import clock, db, jobs
+from outbox.core.english import gettext_noop
 from outbox.core.leases import from_now
 from outbox.models import Heartbeat, Message, Remote
 from outbox.monitoring import failing, naming, panels
@@ -55,11 +55,11 @@ def _list_of(model: type[Model]) -> str:
 
 def of_jobs(heartbeats: list[Heartbeat]) -> Iterator[Finding]:
     if stale := [heartbeat for heartbeat in heartbeats if heartbeat.is_stale]:
-        detail = _("No worker has run %(jobs)s lately, so that work is not moving. Start or restart qcluster.")
+        detail = gettext_noop("No worker has run {jobs} lately, so that work is not moving. Start or restart qcluster.")
         yield Finding(
             key=WORKERS,
-            title=_("Workers are not running"),
-            detail=detail % {"jobs": ", ".join(heartbeat.job for heartbeat in stale)},
+            title=gettext_noop("Workers are not running"),
+            detail=detail.format(jobs=", ".join(heartbeat.job for heartbeat in stale)),
             path=_list_of(Heartbeat),
             delay=WORKERS_DELAY,
             # The job that ticks fastest goes stale first.
@@ -69,7 +69,7 @@ def of_jobs(heartbeats: list[Heartbeat]) -> Iterator[Finding]:
         if heartbeat.last_error:
             yield Finding(
                 key=FAILING + heartbeat.job,
-                title=_("The job %(job)s is failing") % {"job": heartbeat.job},
+                title=gettext_noop("The job {job} is failing", job=heartbeat.job),
                 detail=heartbeat.last_error,
                 path=_list_of(Heartbeat),
                 delay=options().alert_delay,
@@ -89,10 +89,13 @@ def _of_failing() -> Iterator[Finding]:
     failures = failing.among(naming.own())
     first = Remote.objects.filter(pk__in=sorted(failures)[: MAX_SEPARATE + 1]).order_by("pk")
     for place, remote in enumerate(first):
-        name, title = remote.name, _("%(remote)s is failing") % {"remote": remote.name}
+        name, title = remote.name, gettext_noop("{remote} is failing", remote=remote.name)
         path, detail = f"{_list_of(Remote)}{remote.pk}/change/", failures[remote.pk].describe(remote)
         if place == MAX_SEPARATE:
-            name, title = _OTHERS, _("Other remotes that are failing: %s") % f"{len(failures) - MAX_SEPARATE:,}"
+            name, title = (
+                _OTHERS,
+                gettext_noop("Other remotes that are failing: {count}", count=f"{len(failures) - MAX_SEPARATE:,}"),
+            )
             path, detail = f"{_list_of(Remote)}?health=failing", f"{remote}: {detail}"
         if name != options().alert_remote or _is_owed_more_than_alerts(remote):
             yield Finding(
@@ -104,18 +107,21 @@ def _of_down() -> Iterator[Finding]:
     """An alert for each of the remotes that have been down longest, and one for all of the rest."""
     down = _down().order_by("down_since", "pk")
     for place, remote in enumerate(down[: MAX_SEPARATE + 1]):
-        name, title = remote.name, _("%(remote)s is down") % {"remote": remote.name}
+        name, title = remote.name, gettext_noop("{remote} is down", remote=remote.name)
         path = f"{_list_of(Remote)}{remote.pk}/change/"
         if place == MAX_SEPARATE:
-            name, title = _OTHERS, _("Other remotes that are down: %s") % f"{down.count() - MAX_SEPARATE:,}"
+            name, title = (
+                _OTHERS,
+                gettext_noop("Other remotes that are down: {count}", count=f"{down.count() - MAX_SEPARATE:,}"),
+            )
             path = f"{_list_of(Remote)}?health=down"
         if name != options().alert_remote or _is_owed_more_than_alerts(remote):
-            detail = _("%(error)s. Its work is kept, spends no attempts, and is sent when it is back.")
+            detail = gettext_noop("Its work is kept, spends no attempts, and is sent when it is back.")
             error = remote.last_error if name == remote.name else f"{remote}: {remote.last_error}"
             yield Finding(
                 key=f"remote.down.{name}",
                 title=title,
-                detail=detail % {"error": error.rstrip(".")},
+                detail=f"{error.rstrip('.')}. {detail}",
                 path=path,
                 delay=options().alert_delay,
                 since=remote.down_since,
@@ -161,7 +167,7 @@ def _reporting_faults(found: list[Finding], key: str, rows: object) -> Iterator[
     except db.UNAVAILABLE:
         raise
     except Exception as error:
-        title = _("%(rows)s cannot be counted") % {"rows": rows}
+        title = gettext_noop("{work} cannot be counted", work=rows)
         found.append(Finding(key=key, title=title, detail=ascii(error), path=""))
 
 
@@ -176,15 +182,15 @@ def _of_backlog(panel: Panel, owed: QuerySet[Any]) -> Iterator[Finding]:
     chosen[MAX_SEPARATE:] = [(None, since) for _pk, since in chosen[MAX_SEPARATE:]]
     for pk, since in [*chosen, *overdue.filter(down)[:MAX_SEPARATE]]:
         remote = Remote.objects.filter(pk=pk).first() if pk else None
-        title = _("%(work)s for %(remote)s are overdue") if remote else _("%(work)s are overdue")
-        detail = _("The oldest has been owed for %(age)s. Each row says why it waits.")
+        title = gettext_noop("{work} for {remote} are overdue") if remote else gettext_noop("{work} are overdue")
+        detail = gettext_noop("The oldest has been owed for {age}. Each row says why it waits.")
         suffix = f".{remote.name}" if remote else ""
         # An outage has its own alert, so it neither starts nor clears this one.
         is_down = bool(remote and remote.is_down and remote.mode == Remote.Mode.ACTIVE)
         yield Finding(
             key=f"{panel.name}.overdue{suffix}",
-            title=title % {"work": panel.title, "remote": remote},
-            detail=detail % {"age": timesince(since, clock.now())},
+            title=title.format(work=panel.title, remote=remote),
+            detail=detail.format(age=timesince(since, clock.now())),
             path=f"{_list_of(panel.model)}?figure={panel.name}.owed{suffix}",
             delay=math.inf if is_down else BACKLOG_DELAY,
             witness="down" if is_down else "",
@@ -200,12 +206,14 @@ def _of_trouble(panel: Panel, trouble: Trouble, rows: QuerySet[Any]) -> Iterator
     remotes, counts, times, firsts = zip(*groups, strict=True)
     first = min(firsts)
     names = Remote.objects.filter(pk__in=remotes[:10]).values_list("name", flat=True)
-    lines = [_("Remotes: %(names)s") % {"names": ", ".join(sorted(names)) + "…" * (len(groups) > 10)}] if names else []
+    lines = (
+        [gettext_noop("Remotes: {names}", names=", ".join(sorted(names)) + "…" * (len(groups) > 10))] if names else []
+    )
     for row in rows.filter(pk=first):
-        lines.append(_("The first: %(row)s. %(why)s") % {"row": str(row)[:200], "why": trouble.why(row)[:500]})
+        lines.append(gettext_noop("The first: {row}.", row=str(row)[:200]) + f" {trouble.why(row)[:500]}")
     yield Finding(
         key=key,
-        title=f"{trouble.title}: {sum(counts):,}",
+        title=gettext_noop("{work}: {count}", work=trouble.title, count=f"{sum(counts):,}"),
         detail="\n".join([*(" ".join(line.split()) for line in lines), str(trouble.advice)]),
         path=f"{_list_of(rows.model)}?figure={key}",
         delay=trouble.alert_after,

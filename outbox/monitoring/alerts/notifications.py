@@ -5,7 +5,6 @@ from datetime import datetime
 
 from django.conf import settings
 from django.core import mail as django_mail
-from django.utils.translation import gettext as _
 
 from outbox import signals
 from outbox.core import clock, db, log
@@ -104,12 +103,12 @@ def _record(alerts: Sequence[Alert], error: str) -> None:
 
 
 def _headline(alert: Alert) -> str:
-    return _("Cleared: %(title)s") % {"title": alert.title} if alert.cleared_at else alert.title
+    return f"Cleared: {alert.title}" if alert.cleared_at else alert.title
 
 
 def _subject(alerts: Sequence[Alert]) -> str:
     first = _headline(min(alerts, key=lambda alert: alert.cleared_at is not None))
-    return _("%(first)s, and %(count)d more") % {"first": first, "count": len(alerts) - 1} if alerts[1:] else first
+    return f"{first}, and {len(alerts) - 1} more" if alerts[1:] else first
 
 
 def _url(alert: Alert) -> str | None:
@@ -117,7 +116,7 @@ def _url(alert: Alert) -> str | None:
 
 
 def _paragraph(alert: Alert) -> str:
-    times = _("From %(start)s until %(end)s.") if alert.cleared_at else _("Since %(start)s.")
+    times = "From %(start)s until %(end)s." if alert.cleared_at else "Since %(start)s."
     times %= {"start": _time(alert.seen_at), "end": _time(alert.quiet_since or alert.seen_at)}
     return "\n".join(filter(None, (_headline(alert), times, "" if alert.cleared_at else alert.detail, _url(alert))))
 

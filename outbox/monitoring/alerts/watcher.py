@@ -8,6 +8,7 @@ from django.conf import settings
 from outbox.core import clock
 from outbox.core.budget import Budget
 from outbox.core.db import write_transaction
+from outbox.core.english import in_english
 from outbox.core.jobs import Counts
 from outbox.core.text import storable
 from outbox.models import Alert, Heartbeat
@@ -39,7 +40,8 @@ def watch_from_outside() -> None:
 
 
 def _check(heartbeats: list[Heartbeat] | None) -> None:
-    found = [*findings.of_jobs(heartbeats or []), *findings.of_remotes(), *findings.of_work()]
+    with in_english():
+        found = [*findings.of_jobs(heartbeats or []), *findings.of_remotes(), *findings.of_work()]
     by_key, now = {finding.key: finding for finding in found}, clock.now()
     alerts = Alert.objects.filter(cleared_at=None).order_by("pk")
     known = set(alerts.values_list("key", flat=True))

@@ -1,5 +1,7 @@
 // Gives each cell its column's name, so that a narrow screen can show a row as a card, and lets long text wrap.
 "use strict";
+// A page that we show in English still loads Django's script catalogue in the user's language.
+if (document.documentElement.lang === "en" && window.django?.catalog) django.catalog = {};
 document.addEventListener("DOMContentLoaded", () => {
   // Only long text may break anywhere. If every cell could, short words would be broken to make room for it.
   for (const cell of document.querySelectorAll(".outbox-page #content tbody :is(td, th)")) {

@@ -22,6 +22,8 @@ from django.views.decorators.http import require_http_methods
 
 from outbox.core import clock
 from outbox.core.db import write_transaction
+from outbox.core.english import gettext_noop
+from outbox.core.languages import in_one_language
 from outbox.core.text import with_controls_shown
 from outbox.errors import OutboxError
 from outbox.webhooks.actions import endpoints_of
@@ -82,7 +84,8 @@ def portal_view(*methods: str) -> Callable[[Callable[..., HttpResponse]], Callab
                 response[name] = value
             return response
 
-        return checked
+        # Translators: The customers' portal stays in English until this is translated.
+        return in_one_language(checked, gettext_noop("Add endpoint"))
 
     return decorate
 
@@ -96,7 +99,7 @@ def _respond(view: Callable[..., HttpResponse], request: HttpRequest, token: str
         return render(request, "outbox/portal/refused.html", context, status=403)
     visit = Visit(request, token, link)
     if request.method == "POST" and (seconds := _must_wait(link.tenant)):
-        text = _("Nothing was done. Try again in %d s.") % seconds
+        text = _("Nothing was done. Try again in %(seconds)d s.") % {"seconds": seconds}
         response = visit.refuse(429, _("Too many actions"), text)
         response["Retry-After"] = seconds
         return response

@@ -4,6 +4,7 @@ import re
 
 from django.utils.translation import gettext as _
 
+from outbox.core.english import translated
 from outbox.models import Message
 from outbox.webhooks.errors import InvalidEndpoint
 from outbox.webhooks.models import Endpoint
@@ -43,13 +44,16 @@ def problem(error: InvalidEndpoint) -> str:
     if "SECRET_KEY" in error.problem:
         return _("There is a fault on our side. Please contact support.")
     subjects = {"url": _("The URL"), "tenant": _("Your account"), "events": _("The list of events")}
-    return f"{subjects.get(error.field) or _('The %s') % error.field} {error.problem}."
+    subjects |= {"endpoint": _("The endpoint"), "secret": _("The secret"), "description": _("The description")}
+    return translated(f"{subjects.get(error.field, f'The {error.field}')} {error.problem}.")
 
 
 def failure(error: str) -> str:
     """Why an attempt failed."""
     if status := re.match(r"HTTP (\d{3})\b", error):
-        return (_("HTTP %s: redirects are not followed") if status[1][0] == "3" else "HTTP %s") % status[1]
+        return (_("HTTP %(status)s: redirects are not followed") if status[1][0] == "3" else "HTTP %(status)s") % {
+            "status": status[1]
+        }
     causes = (
         (MISSED, _("The endpoint was disabled")),
         ("proxy|worker|SECRET_KEY|internal error", _("A fault on our side")),

@@ -4,6 +4,7 @@ from uuid import UUID
 
 from django.core.management.base import CommandError
 
+from outbox.core.english import in_english
 from outbox.core.schema import setting_name
 from outbox.documents import api, identity, peers, reasons, repairs
 from outbox.documents.models import Document, Envelope
@@ -57,6 +58,7 @@ def _find_envelope(document: str, position: str) -> Envelope:
     return found
 
 
+@in_english()
 def list_documents(command: Subcommands, *, state: str | None, peer: str | None, **options: Any) -> None:
     """Show each document, and why it waits."""
     rows = Document.objects.select_related("peer", "repair").order_by("pk")
@@ -72,6 +74,7 @@ def list_documents(command: Subcommands, *, state: str | None, peer: str | None,
     )
 
 
+@in_english()
 def show(command: Subcommands, *, document: str, **options: Any) -> None:
     """Show a document, its peer, its newest envelopes and those that are undecided."""
     row = _find(document)
@@ -93,7 +96,8 @@ def check(command: Subcommands, *, peer: str, **options: Any) -> None:
     remote = get_remote(peer)
     receipt = peers.transport_to(remote, our_node(), identity.node_of(remote)).look_up()
     if receipt.error:
-        raise CommandError(f"{Setback(receipt.setback or Setback.LOOKUP_FAILED).label}: {receipt.error}")
+        with in_english():
+            raise CommandError(f"{Setback(receipt.setback or Setback.LOOKUP_FAILED).label}: {receipt.error}")
     command.stdout.write(f"{remote} is there.")
 
 
