@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from outbox.core import log
 from outbox.core.connections import borrow
+from outbox.core.english import gettext_noop
 from outbox.core.text import dotted_name
 from outbox.files.models import Node, PendingOp
 
@@ -32,9 +33,9 @@ def denial(op: PendingOp, nodes: Iterable[Node]) -> str:
             try:
                 with borrow():
                     if not hook(op, node):
-                        return f"{name} denies access to /{node.path}"
+                        return gettext_noop("{name} denies access to /{path}", name=name, path=node.path)
             except Exception as error:
-                text = f"{name} raised {type(error).__name__}"
+                text = gettext_noop("{name} raised {type}", name=name, type=type(error).__name__)
                 # The hook is called again every few seconds, so log each error only once.
                 if text != op.last_error:
                     log.exception("files.hook_failed", hook=name)

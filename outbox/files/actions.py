@@ -7,6 +7,7 @@ from typing import TypeVar
 from django.db.models import Model, QuerySet
 
 from outbox.core import bulk, clock, db
+from outbox.core.english import gettext_noop
 from outbox.engine.actions import hurry
 from outbox.engine.cluster import wake
 from outbox.errors import InvalidArgument
@@ -66,7 +67,14 @@ def settle(conflicts: Conflict | QuerySet[Conflict], keep: str, *, actor: object
     if not reasons:
         return settled
     told = " ".join(f"{conflict.path!r}: {why}" for conflict, why in reasons.items())
-    error = NotSettled(f"{settled:,} settled, {len(reasons):,} still open. {told}")
+    error = NotSettled(
+        gettext_noop(
+            "{settled} settled, {open} still open. {why}",
+            settled=f"{settled:,}",
+            open=f"{len(reasons):,}",
+            why=told,
+        )
+    )
     error.settled, error.reasons = settled, reasons
     raise error
 

@@ -1,5 +1,6 @@
 """Whether a drive can be used, and what a back end's failure says about that."""
 
+from outbox.core.english import gettext_noop
 from outbox.engine import executor
 from outbox.engine.kinds import registry
 from outbox.engine.results import Failure, Result
@@ -9,14 +10,14 @@ from outbox.models import Remote
 # Seconds for which a drive is sent nothing when it is full, and when it says "slow down" without a Retry-After.
 FULL_PAUSE = 60
 THROTTLED_PAUSE = 5
-_FULL = "The drive is full: "
+_FULL = gettext_noop("The drive is full: {error}", error="")
 
 
 def check_root(backend: Backend) -> None:
     """Raise unless the drive is there. Without its root, everything else would seem to have been deleted."""
     root = backend.stat("")
     if root is None or not root.is_folder:
-        raise Offline("There is no folder at the drive's URL")
+        raise Offline(gettext_noop("There is no folder at the drive's URL"))
 
 
 def diagnose(backend: Backend, error: Failed) -> Failed:

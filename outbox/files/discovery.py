@@ -16,6 +16,7 @@ from django.db.models import Q
 from django.utils import timezone
 
 from outbox.core import clock, db
+from outbox.core.english import gettext_noop
 from outbox.engine.cluster import wake
 from outbox.files import locks, matching, names, observations, queue, tree
 from outbox.files.availability import check_root
@@ -55,7 +56,7 @@ def request_at(node_id: int, request: Callable[[str], T | None]) -> tuple[list[s
         after = possible_paths(node_id)
         if before == after or (answer is not None and before[:1] == after[:1]):
             return after, answer
-    raise Failed("It was moved during each of several requests")
+    raise Failed(gettext_noop("It was moved during each of several requests"))
 
 
 def new_node(folder: Node, name: str, entry: Entry, *, for_application: bool) -> Node:

@@ -11,6 +11,7 @@ from django.utils.translation import gettext as _
 from outbox.core import clock, log, sql
 from outbox.core.backoff import RetryPolicy
 from outbox.core.budget import Budget
+from outbox.core.english import gettext_noop
 from outbox.core.jobs import Counts
 from outbox.core.leases import LEASE_MARGIN, copy_of_row, from_now
 from outbox.core.outcomes import Done, Retry, Wait
@@ -36,7 +37,7 @@ from outbox.transport.reply import Reply
 DENIED_WAIT = 5
 # Seconds before an operation is looked at again, if one of the application's transactions has locked what it needs.
 BUSY_WAIT = 0.5
-BUSY = "An open transaction is changing the file or its folder"
+BUSY = gettext_noop("An open transaction is changing the file or its folder")
 # The most operations that one turn finds to be blocked, which keeps its lock brief.
 MAX_BLOCKED = 64
 

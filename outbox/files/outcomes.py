@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 
 from outbox.core import log, sql
 from outbox.core.announcements import announce
+from outbox.core.english import gettext_noop
 from outbox.core.outcomes import Done, Outcome, Retry, Wait
 from outbox.files import conflicts, duplicates, locks, queue, rows, settlement, signals, tree
 from outbox.files.backends.base import Versions
@@ -33,11 +34,11 @@ ALARM_AFTER = timedelta(seconds=300)
 def why_not_done(result: StepResult) -> str:
     """Why a step that did not fail must be planned again. Empty for any other result."""
     if isinstance(result, Collision):
-        return "Someone else's file is in the way"
+        return gettext_noop("Someone else's file is in the way")
     if isinstance(result, SameFile | SameName):
-        return "The remote treats another spelling as the same name"
+        return gettext_noop("The remote treats another spelling as the same name")
     if isinstance(result, Superseded):
-        return "It was not carried out, and a later change replaces it"
+        return gettext_noop("It was not carried out, and a later change replaces it")
     return str(result) if isinstance(result, Outdated) else ""
 
 

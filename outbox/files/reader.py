@@ -12,6 +12,7 @@ from typing import IO, TypeVar
 from django.db import transaction
 
 from outbox.core import clock
+from outbox.core.english import gettext_noop
 from outbox.errors import UnusableRemote
 from outbox.files import availability, cache, discovery, duplicates, observations, sides, staging, tree
 from outbox.files.backends import backend_for
@@ -58,14 +59,14 @@ class Reader:
         self.for_application, self.hurried, self.insist = for_application, hurried, insist
         self._is_guessing = False
         # Why the remote is not asked. While its breaker is open, it is asked only if no local answer exists.
-        self.offline = "It is switched off" if remote.mode == Remote.Mode.OFF else ""
+        self.offline = gettext_noop("It is switched off") if remote.mode == Remote.Mode.OFF else ""
         if not self.offline and availability.is_throttled(remote):
-            self.offline = remote.last_error or "It has asked us to wait"
+            self.offline = remote.last_error or gettext_noop("It has asked us to wait")
         is_silent = hurried and _silent_until.get(_place(remote), 0) > time.time()
         is_open = remote.probe_at is not None and remote.probe_at > clock.now()
         self._is_presumed_down = not self.offline and (is_open or is_silent)
         if self._is_presumed_down:
-            self.offline = remote.last_error or "It is down"
+            self.offline = remote.last_error or gettext_noop("It is down")
         # The remote has just said that it lacks the folder that `_find` reached.
         self._is_local_only = False
 
@@ -98,7 +99,14 @@ class Reader:
                     transaction.on_commit(functools.partial(availability.report, self.remote, error), robust=True)
             except Failed as error:
                 if not is_optional or strict:
-                    raise Unavailable(f"Cannot read {shown(path)} on {self.remote}: {error}.") from None
+                    raise Unavailable(
+                        gettext_noop(
+                            "Cannot read {path} on {remote}: {error}.",
+                            path=shown(path),
+                            remote=self.remote,
+                            error=error,
+                        )
+                    ) from None
                 self.offline = str(error)
         if needed:
             raise self._unknown(path)
@@ -106,7 +114,12 @@ class Reader:
 
     def _unknown(self, path: Path) -> Unavailable:
         return Unavailable(
-            f"Cannot read {shown(path)}, because {self.remote} is unavailable: {self.offline.rstrip('.')}."
+            gettext_noop(
+                "Cannot read {path}, because {remote} is unavailable: {error}.",
+                path=shown(path),
+                remote=self.remote,
+                error=self.offline.rstrip("."),
+            )
         )
 
     def _refresh(self, folder: Node, only: str | None, path: Path, *, needed: bool) -> bool | None:
@@ -171,9 +184,9 @@ class Reader:
         elif folder and folder.is_folder and not (folder.listed or self._is_local_only):
             raise self._unknown(path)
         if folder is None:
-            raise NotFound(f"There is no {shown(path)}.")
+            raise NotFound(gettext_noop("There is no {path}.", path=shown(path)))
         if not folder.is_folder:
-            raise NotAFolder(f"{shown(path)} is a file.")
+            raise NotAFolder(gettext_noop("{path} is a file.", path=shown(path)))
         return folder
 
     def list_unlisted(self, folder: Node, path: Path) -> None:
@@ -216,14 +229,14 @@ class Reader:
         return self._asking_if_needed(lambda: self._read(path, max_age))
 
     def _read(self, path: Path, max_age: float) -> Opened:
-        failure: Exception = NotFound(f"There is no {shown(path)}.")
+        failure: Exception = NotFound(gettext_noop("There is no {path}.", path=shown(path)))
         # The drain may finish an upload, or the application move the file, between any two of these steps.
         for attempt in range(3):
             node = self.find(path, fresh=attempt > 0)
             if node is None:
-                raise NotFound(f"There is no {shown(path)}.")
+                raise NotFound(gettext_noop("There is no {path}.", path=shown(path)))
             if node.is_folder:
-                raise IsAFolder(f"{shown(path)} is a folder.")
+                raise IsAFolder(gettext_noop("{path} is a folder.", path=shown(path)))
             try:
                 blob = staged_blob(node)
                 if opened := _staged(node, blob) if blob else self._uploaded(node, path, max_age):

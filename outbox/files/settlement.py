@@ -7,6 +7,7 @@ and again by the drain just before the trash. If they differ, no file is touched
 from dataclasses import dataclass, replace
 
 from outbox.core import bulk, clock, db
+from outbox.core.english import gettext_noop
 from outbox.files import changes, conflicts, locks, names, queue, sides, staging, tree
 from outbox.files.errors import FileError, StagingError
 from outbox.files.locks import Lock
@@ -16,8 +17,8 @@ from outbox.files.sides import Choice, Side
 from outbox.models.logs import audit
 
 Keep, Cause = Conflict.Keep, Conflict.Cause
-OURS, THEIRS = "Our copy", "Theirs"
-ALREADY_SETTLED = "Someone else has just settled it."
+OURS, THEIRS = gettext_noop("Our copy"), gettext_noop("Theirs")
+ALREADY_SETTLED = gettext_noop("Someone else has just settled it.")
 
 
 @dataclass(frozen=True)
@@ -117,12 +118,12 @@ def keep_one(conflict: Conflict, keep: str, reader: Reader, *, actor: object, re
         copy = None if copy and copy.removed_at else copy
         there = tree.at(conflict.remote_id, path := _current_path(conflict), Lock.EXCLUSIVE)
         if (copy, None if there == copy else there) != (ours.node, theirs.node):
-            return "The application changed it just now. Look at it again."
+            return gettext_noop("The application changed it just now. Look at it again.")
         discarded = copy if keep == Keep.THEIRS else None if there == copy else there
         if discarded and not tree.idle_subtree(discarded):
             if discarded == copy:
-                return "Our copy is not on the remote yet, so the trash could not keep it."
-            return "It has been written again, and that is not on the remote yet."
+                return gettext_noop("Our copy is not on the remote yet, so the trash could not keep it.")
+            return gettext_noop("It has been written again, and that is not on the remote yet.")
         if change := _change(conflict, ours, theirs):
             _record(conflict, ours, theirs, change=change)
             return change
@@ -131,9 +132,9 @@ def keep_one(conflict: Conflict, keep: str, reader: Reader, *, actor: object, re
         if copy and keep == Keep.OURS:
             folder = tree.at(conflict.remote_id, path[:-1])
             if not folder or not folder.is_folder or copy in tree.walk(conflict.remote_id, path[:-1]):
-                return "Its folder is gone. Keep both, and move our copy where it should be."
+                return gettext_noop("Its folder is gone. Keep both, and move our copy where it should be.")
             if discarded and discarded in tree.walk(conflict.remote_id, names.split(copy.path)):
-                return "Our copy is inside theirs. Keep both, or move it out first."
+                return gettext_noop("Our copy is inside theirs. Keep both, or move it out first.")
         if discarded:
             changes.remove(discarded)
             PendingOp.objects.queued().filter(node=discarded).update(settles=conflict)
@@ -178,7 +179,11 @@ def reopen(op: PendingOp, change: str) -> None:
     if conflict.kept == Keep.OURS and ours and ours.parent and not ours.removed_at and ours.name == conflict.name:
         changes.move(ours, ours.parent, conflicts.name_for_copy(ours, ours.parent))
     _restore(discarded)
-    conflict.settled_at, conflict.kept, conflict.change = None, "", f"Nothing was moved to the trash. {change}"
+    conflict.settled_at, conflict.kept, conflict.change = (
+        None,
+        "",
+        gettext_noop("Nothing was moved to the trash. {why}", why=change),
+    )
     audit([(conflict, {})], "reopened", actor=queue.DRAIN, reason=change)
     conflicts.report(conflict)
 

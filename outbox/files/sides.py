@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from posixpath import basename, dirname
 from typing import Any
 
+from outbox.core.english import gettext_noop
 from outbox.files import matching, names, staging, tree
 from outbox.files.backends.base import Backend, Entry, Failed, Offline
 from outbox.files.backends.spellings import fold
@@ -104,8 +105,10 @@ def _digest(versions: Mapping[str, str]) -> str:
 def what_changed(label: str, now: Side | None) -> str:
     """A sentence about a side that is no longer as it was. The label is "Our copy" or "Theirs"."""
     if now is None:
-        return f"{label} is gone."
-    return f"{label} is now a later save by the application." if now.is_own else f"{label} has changed."
+        return gettext_noop("{subject} is gone.", subject=label)
+    if now.is_own:
+        return gettext_noop("{subject} is now a later save by the application.", subject=label)
+    return gettext_noop("{subject} has changed.", subject=label)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,6 +21,7 @@ from django.utils.crypto import salted_hmac
 
 from outbox.core import bulk, db, log, sql
 from outbox.core.connections import borrow
+from outbox.core.english import gettext_noop
 from outbox.core.schema import setting_name
 from outbox.files import cache, chunks, locks
 from outbox.files.errors import FileError, StagingError
@@ -58,7 +59,11 @@ def staged_blob(node: Node) -> Blob | None:
 def folder() -> Path:
     if path := staging_dir():
         return path
-    raise StagingError(f"It was staged in a folder. Set {setting_name('OUTBOX', 'STAGING_DIR')} to that folder.")
+    raise StagingError(
+        gettext_noop(
+            "It was staged in a folder. Set {setting} to that folder.", setting=setting_name("OUTBOX", "STAGING_DIR")
+        )
+    )
 
 
 def remember_folder() -> None:
@@ -228,7 +233,9 @@ def confirm(blobs: Iterable[Blob]) -> None:
         for minute in {int(path.stat().st_mtime // 60) for path in paths}:
             _lock_minute("pg_advisory_xact_lock_shared", minute)
     if not all(map(Path.exists, paths)):
-        raise StagingError("The write was idle for so long that its staged bytes were deleted. Write it again.")
+        raise StagingError(
+            gettext_noop("The write was idle for so long that its staged bytes were deleted. Write it again.")
+        )
     remember_folder()
 
 
@@ -242,7 +249,9 @@ def open_blob(blob: Blob) -> IO[bytes]:
     try:
         return _from_database(blob) if blob.is_in_database else _from_folder(blob)
     except db.UNAVAILABLE as error:
-        raise StagingError(f"The staged bytes cannot be read, because the database is unavailable: {error}") from error
+        raise StagingError(
+            gettext_noop("The staged bytes cannot be read, because the database is unavailable: {error}", error=error)
+        ) from error
 
 
 def _from_database(blob: Blob) -> IO[bytes]:
@@ -251,7 +260,11 @@ def _from_database(blob: Blob) -> IO[bytes]:
         file = cleanup.enter_context(spool())
         if (found := _fill(file, chunks.read(blob.name), blob.name, "a temporary file")) != blob:
             raise StagingError(
-                f"The staged bytes in the database are missing or damaged: {found.size:,} of {blob.size:,} are there."
+                gettext_noop(
+                    "The staged bytes in the database are missing or damaged: {size} of {expected} are there.",
+                    size=f"{found.size:,}",
+                    expected=f"{blob.size:,}",
+                )
             )
         file.seek(0)
         cleanup.pop_all()
@@ -273,12 +286,23 @@ def _from_folder(blob: Blob) -> IO[bytes]:
         file = path.open("rb", buffering=io.DEFAULT_BUFFER_SIZE)
     except OSError as error:
         raise StagingError(
-            f"This machine cannot read the staged bytes in {path}: {error.strerror}. "
-            "Every machine must share the staging folder."
+            gettext_noop(
+                "This machine cannot read the staged bytes in {path}: {error}. Every machine must share "
+                "the staging folder.",
+                path=path,
+                error=error.strerror,
+            )
         ) from error
     if (size := os.fstat(file.fileno()).st_size) != blob.size:
         file.close()
-        raise StagingError(f"The staged bytes in {path} are damaged: there are {size:,}, and not {blob.size:,}.")
+        raise StagingError(
+            gettext_noop(
+                "The staged bytes in {path} are damaged: there are {size}, and not {expected}.",
+                path=path,
+                size=f"{size:,}",
+                expected=f"{blob.size:,}",
+            )
+        )
     return file
 
 

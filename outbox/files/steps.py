@@ -12,6 +12,7 @@ from posixpath import basename, dirname
 from typing import cast
 
 from outbox.core.connections import borrow
+from outbox.core.english import gettext_noop
 from outbox.core.leases import LEASE_MARGIN, from_now
 from outbox.files import matching, sides, staging
 from outbox.files.availability import check_root, diagnose
@@ -40,7 +41,7 @@ Kind, Cause = PendingOp.Kind, Conflict.Cause
 # After this many attempts, an operation that is no longer wanted is not sent again, so that the doubt about it can end.
 MAX_UNWANTED_ATTEMPTS = 10
 UNREADABLE_ATTEMPTS = 3
-STILL_IN_DOUBT = "An earlier request got no answer, and the remote may still be carrying it out"
+STILL_IN_DOUBT = gettext_noop("An earlier request got no answer, and the remote may still be carrying it out")
 
 
 @dataclass(kw_only=True)
@@ -151,7 +152,7 @@ class Step:
 
     def _check_lease(self) -> None:
         if not self.keep_lease(margin=0):
-            raise LocalFault("Another worker has taken over the lease", in_doubt=True)
+            raise LocalFault(gettext_noop("Another worker has taken over the lease"), in_doubt=True)
 
     def _change(self, act: Callable[[], Applied], check: Callable[[], Finished | None], target: str) -> Finished:
         """Call `act`. If it is refused, `check` returns a result if the change is done anyway, or raises a Collision.
@@ -226,7 +227,7 @@ class Step:
         def ready() -> Entry | None:
             found = self._check_target() if replacing else None
             if isinstance(found, Applied):
-                raise Failed("The remote already has this content")
+                raise Failed(gettext_noop("The remote already has this content"))
             self._about_to_change()
             return found
 

@@ -4,6 +4,7 @@ import itertools
 from datetime import timedelta
 from functools import cached_property
 
+from outbox.core.english import gettext_noop
 from outbox.files import matching, names, sides
 from outbox.files.availability import check_root
 from outbox.files.backends.base import Entry, Failed
@@ -55,7 +56,9 @@ class TrashStep(Step):
         try:
             self._change(lambda: self._move(source, target), check, target)
         except Collision as collision:
-            raise Failed(f"There is a file in the place of the folder {collision.folder}") from None
+            raise Failed(
+                gettext_noop("There is a file in the place of the folder {folder}", folder=collision.folder)
+            ) from None
 
     def _listing(self, path: str, folder: Node | None) -> dict[str, Entry]:
         """A folder's entries, under the spellings that our nodes have for them."""

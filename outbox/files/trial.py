@@ -5,8 +5,7 @@ import io
 import time
 from collections.abc import Iterator
 
-from django.utils.translation import gettext as _
-
+from outbox.core.english import gettext_noop
 from outbox.errors import UnusableRemote
 from outbox.files.backends import backend_for
 from outbox.files.backends.base import PRIVATE, UPLOADS, Backend, Entry, Failed
@@ -23,21 +22,22 @@ def check_drive(remote: Remote) -> RemoteCheck | None:
     is_drive = not is_http or Node.objects.filter(remote=remote).exists()
     if not is_drive and (remote.is_customers or Message.objects.filter(remote=remote).exists()):
         return None
-    started, doing = time.monotonic(), _("read its folder")
+    started, if_failed = time.monotonic(), gettext_noop("The drive {name} could not read its folder: {error}.")
     try:
         backend = backend_for(remote.get_endpoint())
         if not ((root := backend.stat("")) and root.is_folder):
-            raise Failed(_("There is no folder at the drive's URL"))
+            raise Failed(gettext_noop("There is no folder at the drive's URL"))
         is_drive = True
         with _folder(backend) as folder:
-            for doing in _steps(backend, folder):  # noqa: B007
+            for if_failed in _steps(backend, folder):  # noqa: B007
                 pass
     except (Failed, UnusableRemote) as error:
-        said = {"name": remote.name, "doing": doing, "error": str(error).rstrip(".")}
-        text = _("The drive %(name)s could not %(doing)s: %(error)s.") % said
+        text = if_failed.format(name=remote.name, error=str(error).rstrip("."))
         return RemoteCheck(ok=False, status=None, text=text) if is_drive else None
-    text = _("The drive %(name)s stored, replaced, moved, listed, returned and deleted a test file in %(ms)d ms.")
-    text %= {"name": remote.name, "ms": (time.monotonic() - started) * 1000}
+    text = gettext_noop(
+        "The drive {name} stored, replaced, moved, listed, returned and deleted a test file in {ms} ms."
+    )
+    text = text.format(name=remote.name, ms=int((time.monotonic() - started) * 1000))
     return RemoteCheck(ok=True, status=207 if is_http else None, text=text)
 
 
@@ -55,31 +55,31 @@ def _folder(backend: Backend) -> Iterator[str]:
 
 
 def _steps(backend: Backend, folder: str) -> Iterator[str]:
-    """Carry out the steps, yielding what each is before it starts."""
+    """Carry out the steps, yielding before each what to say if it fails."""
     first, second, content = f"{folder}/first", f"{folder}/second", bytearray()
 
     def put(data: bytes, old: Entry | None) -> Entry:
         return backend.put(first, io.BytesIO(data), len(data), lambda: old)
 
-    yield _("make a folder")
+    yield gettext_noop("The drive {name} could not make a folder: {error}.")
     for path in (PRIVATE, UPLOADS, folder):
         try:
             backend.mkdir(path)
         except Failed:
             if not backend.stat(path):
                 raise
-    yield _("store a file")
+    yield gettext_noop("The drive {name} could not store a file: {error}.")
     entry = put(b"test", None)
-    yield _("replace a file")
+    yield gettext_noop("The drive {name} could not replace a file: {error}.")
     put(b"tested", entry)
-    yield _("move a file")
+    yield gettext_noop("The drive {name} could not move a file: {error}.")
     backend.move(first, second)
-    yield _("list a folder")
+    yield gettext_noop("The drive {name} could not list a folder: {error}.")
     if [each.name for each in backend.listdir(folder) or []] != ["second"]:
-        raise Failed(_("The listing does not show the test file under its new name"))
-    yield _("return a file")
+        raise Failed(gettext_noop("The listing does not show the test file under its new name"))
+    yield gettext_noop("The drive {name} could not return a file: {error}.")
     backend.read(second, content.extend)
     if content != b"tested":
-        raise Failed(_("The download differs from the upload"))
-    yield _("delete a file")
+        raise Failed(gettext_noop("The download differs from the upload"))
+    yield gettext_noop("The drive {name} could not delete a file: {error}.")
     backend.delete(folder)

@@ -2,6 +2,7 @@
 
 from urllib.parse import urlsplit
 
+from outbox.core.english import gettext_noop
 from outbox.errors import UnusableRemote
 from outbox.files.backends.base import Backend
 from outbox.files.backends.folder import Folder
@@ -19,4 +20,4 @@ def backend_for(endpoint: Endpoint) -> Backend:
             return WebDAV(endpoint)
         case "s3":
             return S3(endpoint)
-    raise UnusableRemote("A drive's URL must start with https://, http://, s3:// or file://.")
+    raise UnusableRemote(gettext_noop("A drive's URL must start with https://, http://, s3:// or file://."))

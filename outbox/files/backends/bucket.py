@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from outbox.core.english import gettext_noop
 from outbox.core.text import one_line
 from outbox.errors import UnusableRemote
 from outbox.files.backends.base import Failed, Full, Offline, Throttled
@@ -52,9 +53,13 @@ class Bucket:
         except ValueError as error:
             raise UnusableRemote(f"An s3:// URL {error}.") from None
         if endpoint.token or bool(endpoint.username) != bool(endpoint.password):
-            raise UnusableRemote("An s3:// remote takes the key's id as its username and the secret as its password.")
+            raise UnusableRemote(
+                gettext_noop("An s3:// remote takes the key's id as its username and the secret as its password.")
+            )
         if importlib.util.find_spec("boto3") is None:
-            raise UnusableRemote("An s3:// remote needs boto3. Install django-waybill with its extra 's3'.")
+            raise UnusableRemote(
+                gettext_noop("An s3:// remote needs boto3. Install django-waybill with its extra 's3'.")
+            )
 
     def call(self, operation: str, *, changes: bool = False, **arguments: Any) -> Any:
         """`changes` is for a request whose effect others can see."""
@@ -81,14 +86,14 @@ class Bucket:
             try:
                 page = self.call("list_objects_v2", Prefix=prefix, **arguments)
             except Refusal as refusal:
-                raise Offline(f"The bucket cannot be listed: {refusal}") from None
+                raise Offline(gettext_noop("The bucket cannot be listed: {error}", error=refusal)) from None
             if "IsTruncated" not in page:
-                raise Offline("The reply is not an S3 listing")
+                raise Offline(gettext_noop("The reply is not an S3 listing"))
             yield page
             if not page["IsTruncated"]:
                 return
             if page.get("NextContinuationToken") in {None, arguments.get("ContinuationToken")}:
-                raise Failed("The server's listing is truncated, and has no continuation token")
+                raise Failed(gettext_noop("The server's listing is truncated, and has no continuation token"))
             arguments["ContinuationToken"] = page["NextContinuationToken"]
 
     def presigned_url(self, key: str, seconds: int, **arguments: str) -> str:
@@ -112,7 +117,7 @@ class Bucket:
                 raise cause from None
             unsent = exceptions.EndpointConnectionError | exceptions.ConnectTimeoutError | exceptions.NoCredentialsError
             if isinstance(error, exceptions.ReadTimeoutError | exceptions.ConnectTimeoutError):
-                text = f"Timed out after {self.endpoint.timeout:g} s"
+                text = gettext_noop("Timed out after {seconds} s", seconds=f"{self.endpoint.timeout:g}")
             else:
                 text = self._shown(str(error) or type(error).__name__)
             raise local_or(Offline, error)(text, in_doubt=changes and not isinstance(error, unsent)) from None
@@ -156,7 +161,7 @@ class Bucket:
         session = boto3.Session(self.endpoint.username or None, self.endpoint.password or None)
         # A client that is created without credentials would never look for them again.
         if session.get_credentials() is None:
-            raise Offline("boto3 finds no credentials. Give the remote a username and a password.")
+            raise Offline(gettext_noop("boto3 finds no credentials. Give the remote a username and a password."))
         config = Config(
             connect_timeout=self.endpoint.timeout,
             read_timeout=self.endpoint.timeout,
@@ -179,31 +184,37 @@ class Bucket:
 def _stop_at_redirect(response: Any, **_: Any) -> None:
     """Where a redirect names no region, boto3 asks the bucket for one, and is redirected again without end."""
     if response and 300 <= response[0].status_code < 400 and "x-amz-bucket-region" not in response[0].headers:
-        raise Offline(f"HTTP {response[0].status_code}: redirects are not followed")
+        raise Offline(gettext_noop("HTTP {status}: redirects are not followed", status=response[0].status_code))
 
 
 def _parse(url: str) -> tuple[str, str, str, str]:
     """The bucket, the key prefix, the server and the region. The errors never repeat the URL."""
     parts = urlsplit(url)
     if not re.fullmatch(r"[\w.-]{3,255}", parts.netloc, re.ASCII):
-        raise ValueError("must name a bucket, as in s3://bucket/prefix; a server goes in ?endpoint=")
+        raise ValueError(
+            gettext_noop("{subject} must name a bucket, as in s3://bucket/prefix; a server goes in ?endpoint=.")
+        )
     prefix = unquote(parts.path, errors="surrogateescape").strip("/")
     if "#" in url or (prefix and not all(map(is_name, prefix.split("/")))):
-        raise ValueError("must not have a fragment, or an empty, '.' or '..' segment")
+        raise ValueError(gettext_noop("{subject} must not have a fragment, or an empty, '.' or '..' segment."))
     pairs = parse_qsl(parts.query, keep_blank_values=True)
     options = dict(pairs)
     if len(options) < len(pairs) or options.keys() - {"endpoint", "region"}:
-        raise ValueError("takes only the options 'endpoint' and 'region', once each")
+        raise ValueError(gettext_noop("{subject} takes only the options 'endpoint' and 'region', once each."))
     server, region = options.get("endpoint", ""), options.get("region", "")
     if not re.fullmatch(r"([A-Za-z0-9]+(-[A-Za-z0-9]+)*)?", region):
-        raise ValueError("must have a region of letters, digits and hyphens")
+        raise ValueError(gettext_noop("{subject} must have a region of letters, digits and hyphens."))
     if "endpoint" in options:
         if not server.lower().startswith(("http://", "https://")):
-            raise ValueError("must have an endpoint that starts with https:// or http://")
+            raise ValueError(gettext_noop("{subject} must have an endpoint that starts with https:// or http://."))
         if "?" in server:
-            raise ValueError("must have an endpoint with no query, since S3's requests have queries of their own")
+            raise ValueError(
+                gettext_noop(
+                    "{subject} must have an endpoint with no query, since S3's requests have queries of their own."
+                )
+            )
         try:
             server = urls.clean_url(server).rstrip("/")
         except ValueError as error:
-            raise ValueError(f"has an endpoint that {error}") from None
+            raise ValueError(gettext_noop("{subject} has an endpoint that {error}.", error=error)) from None
     return parts.netloc, prefix and f"{prefix}/", server, region

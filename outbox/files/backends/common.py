@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import IO
 
+from outbox.core.english import gettext_noop
 from outbox.core.text import is_storable, one_line
 from outbox.files.backends.base import UPLOADS, Backend, BadSource, Failed, LocalFault, Offline, Ready, Throttled
 from outbox.transport.network_errors import cause_of
 from outbox.transport.reply import OUTAGE_STATUSES, SLOW_DOWN_STATUSES, Cause
 
 BLOCK_SIZE = 256 * 1024
-TOO_LARGE = (
+TOO_LARGE = gettext_noop(
     "the file is too large for the server or its proxy; raise client_max_body_size in nginx, "
     "LimitRequestBody in Apache, or the like"
 )
@@ -63,11 +64,19 @@ def is_name(name: str) -> bool:
 
 
 def not_replaceable(path: str) -> Failed:
-    return Failed(one_line(f"{path!r} is no longer the file that was to be replaced"))
+    return Failed(one_line(gettext_noop("{path} is no longer the file that was to be replaced", path=repr(path))))
 
 
-def cannot_keep(name: str, why: str = "it refuses or changes it") -> Failed:
-    return Failed(one_line(f"The server cannot keep the name {name[:80]!r}: {why}. Rename the file or folder"))
+def cannot_keep(name: str, why: str = gettext_noop("it refuses or changes it")) -> Failed:
+    return Failed(
+        one_line(
+            gettext_noop(
+                "The server cannot keep the name {name}: {error}. Rename the file or folder",
+                name=repr(name[:80]),
+                error=why,
+            )
+        )
+    )
 
 
 def error_class(status: int) -> type[Failed]:
@@ -140,7 +149,7 @@ class Source:
             # The last block is kept back, so that a wrong file never arrives whole.
             wrong = (count and not block) or (self._to_end and self._at == self._size and self._stream.read(1))
         except OSError as error:
-            text = one_line(f"The file to upload cannot be read: {error.strerror or error}")
+            text = one_line(gettext_noop("The file to upload cannot be read: {error}", error=error.strerror or error))
             raise local_or(BadSource, error)(text) from None
         if wrong:
             raise BadSource(f"The file to upload is {'longer' if self._at == self._size else 'shorter'} than expected")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
+from outbox.core.english import gettext_noop
 from outbox.core.text import one_line
 from outbox.files.backends.base import Failed, Full, Offline, Throttled, TooLarge
 from outbox.files.backends.common import TOO_LARGE, Source, error_class, is_in_doubt, local_or, may_clean_up, name_of
@@ -114,7 +115,13 @@ class Server:
         except NETWORK_ERRORS as error:
             kind, cause = local_or(Failed, error), client.describe(error)
         # The drive itself has answered, so this is no outage.
-        raise kind(one_line(f"The download was redirected, and failed: {cause} (GET {path!r})"))
+        raise kind(
+            one_line(
+                gettext_noop(
+                    "The download was redirected, and failed: {error} (GET {path})", error=cause, path=repr(path)
+                )
+            )
+        )
 
 
 def _finish(response: Any) -> bytes:
@@ -146,15 +153,24 @@ def failure(status: int, what: str, path: str, *, changes: bool = False) -> Fail
     if status == 507:
         kind = Full
     elif status == 401:
-        note = ": the credentials were refused"
+        note = gettext_noop("the credentials were refused")
     elif status == 207:
-        note = ": some or all of it failed"
+        note = gettext_noop("some or all of it failed")
     elif status < 400:
-        kind, note = Offline, ": redirects are not followed" if status >= 300 else ": not a WebDAV server's answer"
+        kind, note = (
+            Offline,
+            gettext_noop("redirects are not followed")
+            if status >= 300
+            else gettext_noop("not a WebDAV server's answer"),
+        )
     elif status == 413:
-        kind, note = TooLarge, f": {TOO_LARGE}"
+        kind, note = TooLarge, TOO_LARGE
     elif status == 502 and what.startswith("MOVE"):
-        note = ": the server is down, or a proxy changes the Host header so that it differs from Destination"
+        note = gettext_noop(
+            "the server is down, or a proxy changes the Host header so that it differs from Destination"
+        )
     elif status in {412, 423}:
-        note = {412: ": the name is taken", 423: ": it is locked"}[status]
-    return kind(one_line(f"HTTP {status}{note} ({what} {path or '/'!r})"), in_doubt=changes and is_in_doubt(status))
+        note = {412: gettext_noop("the name is taken"), 423: gettext_noop("it is locked")}[status]
+    text = gettext_noop("HTTP {status}: {why} ({request})") if note else "HTTP {status} ({request})"
+    text = text.format(status=status, why=note, request=f"{what} {path or '/'!r}")
+    return kind(one_line(text), in_doubt=changes and is_in_doubt(status))

@@ -13,6 +13,7 @@ from datetime import UTC, datetime
 from typing import IO
 from urllib.parse import unquote, urlsplit
 
+from outbox.core.english import gettext_noop
 from outbox.core.text import one_line
 from outbox.errors import UnusableRemote
 from outbox.files.backends import renaming, spellings
@@ -37,6 +38,13 @@ _FULL = {errno.ENOSPC, errno.EDQUOT}
 _OUTAGE = {errno.ESTALE, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ETIMEDOUT, errno.EROFS}
 # A network file system that lost its server may still have made the change.
 _IN_DOUBT = {errno.EIO, *_OUTAGE} - {errno.EROFS}
+_LOOK = gettext_noop("Could not look at {path}: {error}")
+_LIST = gettext_noop("Could not list {path}: {error}")
+_READ = gettext_noop("Could not read {path}: {error}")
+_WRITE = gettext_noop("Could not write {path}: {error}")
+_MAKE = gettext_noop("Could not make {path}: {error}")
+_DELETE = gettext_noop("Could not delete {path}: {error}")
+_MOVE = gettext_noop("Could not move {source} to {path}: {error}")
 
 
 class Folder:
@@ -47,11 +55,15 @@ class Folder:
         parts = urlsplit(url)
         self.root = unquote(parts.path, errors="surrogateescape")
         if parts.netloc.lower() not in {"", "localhost"} or not self.root.startswith("/"):
-            raise UnusableRemote("A file:// URL must name no host. Write three slashes: file:///srv/files.")
+            raise UnusableRemote(
+                gettext_noop("A file:// URL must name no host. Write three slashes: file:///srv/files.")
+            )
         if "?" in url or "#" in url or "\0" in self.root:
-            raise UnusableRemote("A file:// URL must not contain '?', '#' or a NUL. Write %3F for '?' and %23 for '#'.")
+            raise UnusableRemote(
+                gettext_noop("A file:// URL must not contain '?', '#' or a NUL. Write %3F for '?' and %23 for '#'.")
+            )
         if os.open not in os.supports_dir_fd:
-            raise UnusableRemote("A file:// URL needs a POSIX system.")
+            raise UnusableRemote(gettext_noop("A file:// URL needs a POSIX system."))
 
     def check(self, path: str) -> None:
         # We could write it, but no other program could open it.
@@ -59,7 +71,7 @@ class Folder:
             raise ValueError(f"must not be longer than {MAX_PATH_BYTES:,} bytes, with the drive's folder")
 
     def stat(self, path: str) -> Entry | None:
-        with _reporting("look at", path), _unless_absent(), self._place(path) as place:
+        with _reporting(_LOOK, path), _unless_absent(), self._place(path) as place:
             return _entry(name_of(path), place.status())
         return None
 
@@ -67,7 +79,7 @@ class Folder:
         return spellings.stored_name(self, path)
 
     def listdir(self, path: str) -> list[Entry] | None:
-        with _reporting("list", path), _unless_absent(), self._folder(path) as folder:
+        with _reporting(_LIST, path), _unless_absent(), self._folder(path) as folder:
             entries = (_entry(name, Place(folder, name).status()) for name in renaming.names(folder) if is_name(name))
             return [entry for entry in entries if entry]
         return None
@@ -75,7 +87,7 @@ class Folder:
     def read(self, path: str, write: Callable[[bytes], object]) -> Entry | None:
         with contextlib.ExitStack() as stack:
             entry = None
-            with _reporting("read", path), _unless_absent(), self._place(path) as place:
+            with _reporting(_READ, path), _unless_absent(), self._place(path) as place:
                 # Merely opening a pipe or a device can block, or act.
                 if (status := place.status()) and stat.S_ISREG(status.st_mode):
                     file = stack.enter_context(_opened(place))
@@ -83,24 +95,33 @@ class Folder:
             if entry is None:
                 return None
             while True:
-                with _reporting("read", path):
+                with _reporting(_READ, path):
                     block = os.read(file, BLOCK_SIZE)
                     if not block and _entry(entry.name, os.fstat(file)) != entry:
-                        raise Failed(one_line(f"{path!r} changed while it was being read"))
+                        raise Failed(one_line(gettext_noop("{path} changed while it was being read", path=repr(path))))
                 if not block:
                     return entry
                 write(block)
 
     def put(self, path: str, source: IO[bytes], size: int, ready: Callable[[], Entry | None]) -> Entry:
         with contextlib.ExitStack() as stack:
-            with _reporting("write", path):
+            with _reporting(_WRITE, path):
                 upload = stack.enter_context(self._place(temporary_path(path), make=True))
                 stack.push(lambda failed, *_: _discard(upload) if failed else None)
                 written = _write(upload, Source(source, size))
             if written.st_size != size:
-                raise Failed(one_line(f"Only {written.st_size:,} of {size:,} bytes of {path!r} were stored"))
+                raise Failed(
+                    one_line(
+                        gettext_noop(
+                            "Only {stored} of {size} bytes of {path} were stored",
+                            stored=f"{written.st_size:,}",
+                            size=f"{size:,}",
+                            path=repr(path),
+                        )
+                    )
+                )
             replacing = ready()
-            with _reporting("write", path, changes=True), self._place(path) as target:
+            with _reporting(_WRITE, path, changes=True), self._place(path) as target:
                 if replacing is None:
                     renaming.rename(upload, target)
                 else:
@@ -115,7 +136,7 @@ class Folder:
         delete_uploads(self, path, ready)
 
     def mkdir(self, path: str) -> None:
-        with _reporting("make", path, changes=True), self._place(path) as place:
+        with _reporting(_MAKE, path, changes=True), self._place(path) as place:
             os.mkdir(place.name, dir_fd=place.folder)
             renaming.sync_after_change(place.folder)
 
@@ -124,15 +145,18 @@ class Folder:
 
     def _plain_move(self, source: str, target: str, *, resume: bool, ready: Ready) -> Versions:
         ready()
-        verb = f"move {source!r} to"
-        with _reporting(verb, target, changes=True), self._place(source) as old, self._place(target) as new:
+        with (
+            _reporting(_MOVE, target, source=source, changes=True),
+            self._place(source) as old,
+            self._place(target) as new,
+        ):
             renaming.rename(old, new, resume=resume)
             renaming.sync_after_change(new.folder)
             renaming.sync_after_change(old.folder)
         return {}
 
     def delete(self, path: str) -> None:
-        with _reporting("delete", path, changes=True), _unless_absent(), self._place(path) as place:
+        with _reporting(_DELETE, path, changes=True), _unless_absent(), self._place(path) as place:
             if (status := place.status()) and stat.S_ISDIR(status.st_mode):
                 shutil.rmtree(place.name, dir_fd=place.folder)
             else:
@@ -153,7 +177,11 @@ class Folder:
         try:
             folder = os.open(self.root, os.O_RDONLY | os.O_DIRECTORY)
         except OSError as error:
-            text = one_line(f"The drive's folder {self.root!r} cannot be opened: {error.strerror}")
+            text = one_line(
+                gettext_noop(
+                    "The drive's folder {root} cannot be opened: {error}", root=repr(self.root), error=error.strerror
+                )
+            )
             raise local_or(Offline, error)(text) from None
         try:
             for name in path.split("/") if path else []:
@@ -176,13 +204,14 @@ def _open_folder(place: Place, *, make: bool) -> int:
 
 
 @contextlib.contextmanager
-def _reporting(verb: str, path: str, *, changes: bool = False) -> Iterator[None]:
+def _reporting(message: str, path: str, *, source: str = "", changes: bool = False) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         kind = Full if error.errno in _FULL else Offline if error.errno in _OUTAGE else local_or(Failed, error)
         in_doubt = isinstance(error, renaming.HalfDone) or (changes and error.errno in _IN_DOUBT)
-        raise kind(one_line(f"Could not {verb} {path!r}: {error.strerror or error}"), in_doubt=in_doubt) from None
+        text = message.format(path=repr(path), source=repr(source), error=error.strerror or error)
+        raise kind(one_line(text), in_doubt=in_doubt) from None
 
 
 @contextlib.contextmanager

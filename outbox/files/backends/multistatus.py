@@ -12,6 +12,7 @@ from xml.etree.ElementTree import Element, ParseError
 from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import iterparse
 
+from outbox.core.english import gettext_noop
 from outbox.files.backends.base import Entry, Failed, Offline
 from outbox.files.backends.common import is_name, version_of
 from outbox.files.backends.spellings import fold
@@ -37,7 +38,9 @@ def entries(read: Callable[[int], bytes], url: str) -> Iterator[tuple[bool, Entr
         inside = len(names) == len(here) + 1
         outer = names[:-1] if inside else names
         if outer != here and _fold(outer) != folded:
-            raise Failed("The server answers about another path than was asked. Does a proxy rewrite the path?")
+            raise Failed(
+                gettext_noop("The server answers about another path than was asked. Does a proxy rewrite the path?")
+            )
         if _status(response) == 404 or (inside and not is_name(names[-1])):
             continue
         yield inside, entry_of(names[-1] if inside else "", response)
@@ -73,9 +76,11 @@ class _LimitedReader:
         self._total += len(block)
         self.in_entry += len(block)
         if self._total > MAX_BYTES:
-            raise Failed(f"The listing is longer than {MAX_BYTES:,} bytes")
+            raise Failed(gettext_noop("The listing is longer than {limit} bytes", limit=f"{MAX_BYTES:,}"))
         if self.in_entry > MAX_ENTRY_BYTES:
-            raise Failed(f"An entry of the listing is longer than {MAX_ENTRY_BYTES:,} bytes")
+            raise Failed(
+                gettext_noop("An entry of the listing is longer than {limit} bytes", limit=f"{MAX_ENTRY_BYTES:,}")
+            )
         return block
 
 
@@ -85,15 +90,15 @@ def responses(read: Callable[[int], bytes]) -> Iterator[Element]:
         events = iterparse(body, events=("start", "end"), forbid_dtd=True)
         root = next(events)[1]
         if root.tag != "{DAV:}multistatus":
-            raise Offline("The reply is not a WebDAV listing")
+            raise Offline(gettext_noop("The reply is not a WebDAV listing"))
         for event, element in events:
             if event == "end" and element.tag == "{DAV:}response":
                 yield element
                 root.clear()
                 body.in_entry = 0
     except (ParseError, DefusedXmlException, LookupError) as error:
-        cause = error if isinstance(error, ParseError) else "it declares a DTD or an unknown encoding"
-        raise Failed(f"The listing is not well-formed XML: {cause}") from None
+        cause = error if isinstance(error, ParseError) else gettext_noop("it declares a DTD or an unknown encoding")
+        raise Failed(gettext_noop("The listing is not well-formed XML: {error}", error=cause)) from None
 
 
 def _names(href: str, url: str) -> list[str]:
@@ -130,7 +135,7 @@ def properties(response: Element) -> list[tuple[int, Element]]:
 def entry_of(name: str, response: Element) -> Entry:
     found = {prop.tag.removeprefix("{DAV:}"): prop for status, prop in properties(response) if status == 200}
     if not found and not name:
-        raise Failed("The server returned no properties for the path")
+        raise Failed(gettext_noop("The server returned no properties for the path"))
     texts = {tag: (prop.text or "").strip() for tag, prop in found.items()}
     modified_at = _time(texts.get("getlastmodified", ""))
     if "resourcetype" in found and found["resourcetype"].find("{DAV:}collection") is not None:

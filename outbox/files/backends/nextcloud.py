@@ -11,6 +11,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from urllib.parse import quote, urlsplit
 
+from outbox.core.english import gettext_noop
 from outbox.files.backends import dav, multistatus
 from outbox.files.backends.base import Entry
 from outbox.files.backends.common import Source, cannot_keep, name_of, not_replaceable, version_of
@@ -34,12 +35,14 @@ def has_its_url(server: dav.Server) -> bool:
 def objection(name: str) -> str:
     """What is wrong with a name, however the server is set up, or "" if nothing is."""
     if len(name.encode()) > MAX_NAME_BYTES:
-        return f"a name of more than {MAX_NAME_BYTES} bytes"
+        return gettext_noop("a name of more than {limit} bytes", limit=MAX_NAME_BYTES)
     if name.lower().endswith(".part"):
-        return "a name that ends in '.part'"
+        return gettext_noop("a name that ends in '.part'")
     if re.search(r"[\\\x00-\x1f]", name):
-        return "a backslash or a control character"
-    return "a name that is empty, '.' or '..' but for spaces" if name.strip(" ") in {"", ".", ".."} else ""
+        return gettext_noop("a backslash or a control character")
+    return (
+        gettext_noop("a name that is empty, '.' or '..' but for spaces") if name.strip(" ") in {"", ".", ".."} else ""
+    )
 
 
 def upload(server: dav.Server, path: str, source: Source, ready: Callable[[], Entry | None]) -> Entry | None:

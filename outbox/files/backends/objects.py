@@ -14,6 +14,7 @@ from datetime import datetime
 from typing import IO, Any
 from urllib.parse import quote, urlencode
 
+from outbox.core.english import gettext_noop
 from outbox.core.text import one_line
 from outbox.files.backends.base import Entry, Failed, Offline, Ready, Versions
 from outbox.files.backends.bucket import Bucket, Refusal
@@ -137,20 +138,20 @@ class Objects:
     def delete(self, key: str, **condition: str) -> None:
         reply = self.bucket.call_if("delete_object", condition, Key=key)
         if reply["ResponseMetadata"]["HTTPStatusCode"] != 204 and self.head(key):
-            raise Offline("The reply is not an S3 server's", in_doubt=True)
+            raise Offline(gettext_noop("The reply is not an S3 server's"), in_doubt=True)
 
     def move(self, source: str, target: str, *, resume: bool, ready: Ready, may_be_gone: bool = False) -> Versions:
         if not (head := self.head(source)):
             if may_be_gone:
                 return {}
-            raise Failed(one_line(f"{source!r} is not there to be moved"))
+            raise Failed(one_line(gettext_noop("{path} is not there to be moved", path=repr(source))))
         if not (there := self.head(target)):
             ready()
             copy = self._copy(source, target, head)
         elif resume and self.are_alike(source, target):
             copy = there["ETag"]
         else:
-            raise Failed(one_line(f"{target!r} is taken"))
+            raise Failed(one_line(gettext_noop("{target} is taken", target=repr(target))))
         with half_done():
             self._verify(target, copy, head["ContentLength"])
             ready()
@@ -186,7 +187,14 @@ class Objects:
             head = self.head(key)
         # Another ETag, or none, is somebody's later change.
         if head and version_of(head["ETag"]) == version_of(etag) and head["ContentLength"] != size:
-            raise Failed(f"The server kept {head['ContentLength']:,} of the upload's {size:,} bytes", in_doubt=True)
+            raise Failed(
+                gettext_noop(
+                    "The server kept {kept} of the upload's {size} bytes",
+                    kept=f"{head['ContentLength']:,}",
+                    size=f"{size:,}",
+                ),
+                in_doubt=True,
+            )
 
     def _assemble(
         self,
@@ -213,7 +221,7 @@ class Objects:
             lambda sent: self.bucket.call("create_multipart_upload", Key=key, **sent), headers
         )
         if "UploadId" not in started:
-            raise Offline("The reply is not an S3 server's")
+            raise Offline(gettext_noop("The reply is not an S3 server's"))
         upload, marker = {"Key": key, "UploadId": started["UploadId"]}, self.bucket.prefix + temporary_path()
         try:
             self.bucket.call("put_object", Key=marker, Body=json.dumps(upload).encode())
@@ -266,10 +274,10 @@ class Objects:
 
         def condition() -> dict[str, str]:
             if self.head(target):
-                raise Failed(one_line(f"{target!r} is taken"))
+                raise Failed(one_line(gettext_noop("{target} is taken", target=repr(target))))
             source = origin["CopySource"]["Key"]
             if "CopySourceIfMatch" not in origin and (self.head(source) or {}).get("ETag") != head["ETag"]:
-                raise Failed(one_line(f"{source!r} changed while it was being copied"))
+                raise Failed(one_line(gettext_noop("{path} changed while it was being copied", path=repr(source))))
             return _FREE
 
         inherited = {name: head[name] for name in _CONTENT_HEADERS.split() if name in head}
@@ -311,7 +319,7 @@ def _checked(source: Source) -> Reply:
 
 def _etag(reply: Reply, *, changes: bool = False) -> str:
     if not version_of(etag := str(reply.get("ETag", ""))):
-        raise Offline("The reply is not an S3 server's: it has no ETag", in_doubt=changes)
+        raise Offline(gettext_noop("The reply is not an S3 server's: it has no ETag"), in_doubt=changes)
     return etag
 
 

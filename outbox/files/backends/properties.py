@@ -6,6 +6,7 @@ A MOVE onto a file deletes its properties with it, so they are first set on the 
 from urllib.parse import unquote
 from xml.etree.ElementTree import Element, SubElement, tostring
 
+from outbox.core.english import gettext_noop
 from outbox.core.text import one_line
 from outbox.files.backends import dav, multistatus
 from outbox.files.backends.base import Entry, Failed
@@ -70,4 +71,6 @@ def _update(wanted: list[Element], path: str) -> bytes:
     try:
         return b'<?xml version="1.0" encoding="utf-8"?>' + tostring(update, encoding="unicode").encode()
     except RecursionError:
-        raise Failed(one_line(f"A property of {path!r} is nested too deeply to be kept")) from None
+        raise Failed(
+            one_line(gettext_noop("A property of {path} is nested too deeply to be kept", path=repr(path)))
+        ) from None

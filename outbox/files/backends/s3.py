@@ -10,6 +10,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import IO
 
+from outbox.core.english import gettext_noop
 from outbox.core.text import one_line
 from outbox.files.backends import spellings
 from outbox.files.backends.base import UPLOADS, Entry, Failed, Ready, Versions
@@ -81,7 +82,7 @@ class S3:
                 return None
             if old and there and not there.is_folder and there.version == old.version:
                 return old.version
-            raise not_replaceable(path) if old else Failed(one_line(f"{path!r} is taken"))
+            raise not_replaceable(path) if old else Failed(one_line(gettext_noop("{path} is taken", path=repr(path))))
 
         self._check_names(path, is_folder=False)
         self._need_folder(parent_of(path))
@@ -95,7 +96,7 @@ class S3:
         self._check_names(path, is_folder=True)
         self._need_folder(parent_of(path))
         if self.objects.head(self._key(path)):
-            raise Failed(one_line(f"A file has the name {path!r}"))
+            raise Failed(one_line(gettext_noop("A file has the name {path}", path=repr(path))))
         self.objects.mark(self._inside(path))
 
     def move(self, source: str, target: str, *, resume: bool = False, ready: Ready = bool) -> Versions:
@@ -104,13 +105,13 @@ class S3:
     def _plain_move(self, source: str, target: str, *, resume: bool, ready: Ready) -> Versions:
         moving, there = self.stat(source), self.stat(target)
         if moving is None:
-            raise Failed(one_line(f"{source!r} is not there to be moved"))
+            raise Failed(one_line(gettext_noop("{path} is not there to be moved", path=repr(source))))
         if not there:
             self._check_names(target, is_folder=moving.is_folder)
         # While a folder is being moved, a marker object shows that the partial copy at the target is ours.
         marker = self._key(f"{UPLOADS}/move-{hashlib.sha256(repr((source, target)).encode()).hexdigest()}")
         if there and not (resume and there.is_folder == moving.is_folder and self._is_begun(source, target, marker)):
-            raise Failed(one_line(f"{target!r} is taken"))
+            raise Failed(one_line(gettext_noop("{path} is taken", path=repr(target))))
         with half_done() if there else contextlib.nullcontext():
             self._need_folder(parent_of(target))
             if parent_of(source):
@@ -168,7 +169,7 @@ class S3:
 
     def _need_folder(self, path: str) -> None:
         if not self._is_folder(path):
-            raise Failed(one_line(f"There is no folder {path!r}"))
+            raise Failed(one_line(gettext_noop("There is no folder {path}", path=repr(path))))
 
     def _unmark(self, start: str, keys: list[str]) -> None:
         """Delete folders, deepest first. Some servers have real folders, so even those with no marker need it."""
@@ -179,7 +180,16 @@ class S3:
         keys, versions = self._keys(source), dict[str, str]()
         moved = {key: target + key.removeprefix(source) for key in keys}
         if any(len(key.encode()) > MAX_KEY_BYTES for key in moved.values()):
-            raise Failed(one_line(f"A key in {source!r} would be longer than {MAX_KEY_BYTES:,} bytes in {target!r}"))
+            raise Failed(
+                one_line(
+                    gettext_noop(
+                        "A key in {source} would be longer than {limit} bytes in {path}",
+                        source=repr(source),
+                        limit=f"{MAX_KEY_BYTES:,}",
+                        path=repr(target),
+                    )
+                )
+            )
         ready()
         self.bucket.call("put_object", changes=True, Key=marker, Body=b"moving")
         with half_done():

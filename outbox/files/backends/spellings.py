@@ -9,6 +9,7 @@ import unicodedata
 from collections.abc import Callable
 from typing import Protocol
 
+from outbox.core.english import gettext_noop
 from outbox.core.text import one_line
 from outbox.files.backends.base import Backend, Failed, Offline, Ready, Versions
 from outbox.files.backends.common import half_done, name_of, parent_of
@@ -81,7 +82,7 @@ def move(backend: Backend, plain: Move, source: str, target: str, *, resume: boo
     """Move by `plain`, with the extra steps that two spellings of one name need."""
     above = "/".join(target.split("/")[: source.count("/") + 1])
     if above == source or (above != target and are_one(backend, source, above)):
-        raise Failed(one_line(f"{source!r} cannot move into itself"))
+        raise Failed(one_line(gettext_noop("{source} cannot move into itself", source=repr(source))))
     if fold(source) != fold(target):
         return plain(source, target, resume=resume, ready=ready)
     interim = interim_path(source, target)

@@ -13,6 +13,7 @@ from contextvars import ContextVar
 from datetime import datetime
 from typing import IO
 
+from outbox.core.english import gettext_noop
 from outbox.core.text import one_line
 from outbox.files.backends import dav, multistatus, nextcloud, properties, spellings
 from outbox.files.backends.base import PRIVATE, UPLOADS, Entry, Failed, Offline, Ready, TooLarge, Versions
@@ -104,7 +105,7 @@ class WebDAV:
             else:
                 status = self.mover.move(upload, destination).status
             if status in REDIRECTS:
-                raise Failed(one_line(f"A folder has the name {path!r}"))
+                raise Failed(one_line(gettext_noop("A folder has the name {path}", path=repr(path))))
             expect(status, {201, 204}, "MOVE to", path, changes=True)
         return dataclasses.replace(entry, name=name_of(path))
 
@@ -168,7 +169,7 @@ class WebDAV:
             return self._propfind(path, inside=inside, slash=True)
         refusal = failure(status, "PROPFIND", path)
         if not path:
-            raise Offline(f"The drive's folder cannot be read: {refusal}")
+            raise Offline(gettext_noop("The drive's folder cannot be read: {error}", error=refusal))
         if status == 404:
             if not _uploaded.get():
                 self.stat("")
@@ -188,7 +189,15 @@ class WebDAV:
             while (block := read(BLOCK_SIZE)) and (received := received + len(block)) <= size:
                 yield block
         if received != size:
-            raise Failed(one_line(f"The download of {path!r} is not the {size:,} bytes that were listed"))
+            raise Failed(
+                one_line(
+                    gettext_noop(
+                        "The download of {path} is not the {size} bytes that were listed",
+                        path=repr(path),
+                        size=f"{size:,}",
+                    )
+                )
+            )
 
     @contextlib.contextmanager
     def _upload(self, source: Source | bytes, target: str = "") -> Iterator[str]:
@@ -209,7 +218,13 @@ class WebDAV:
     def _check_upload(self, upload: str, size: int) -> Entry:
         entry = self.stat(upload)
         if entry is None or entry.is_folder or entry.size != size:
-            raise Failed(f"The server kept {entry.size if entry else 0:,} of the upload's {size:,} bytes")
+            raise Failed(
+                gettext_noop(
+                    "The server kept {kept} of the upload's {size} bytes",
+                    kept=f"{entry.size if entry else 0:,}",
+                    size=f"{size:,}",
+                )
+            )
         return entry
 
     def _make_uploads(self) -> None:
@@ -267,7 +282,7 @@ class WebDAV:
 
     def _check_names(self, path: str) -> None:
         if objection := self._nextclouds_objection(path):
-            raise cannot_keep(path, f"Nextcloud refuses {objection}")
+            raise cannot_keep(path, gettext_noop("Nextcloud refuses {what}", what=objection))
         self.mover.check_names(path)
 
     def _nextclouds_objection(self, path: str) -> str:
