@@ -15,6 +15,7 @@ from django.utils.timesince import TIME_STRINGS
 from django.utils.translation import trans_real
 
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
+_ENDS_IN_A_NAME = re.compile(r"\{(?!error|why)\w+\}\.?$")
 # These placeholders hold text of ours, which is translated in turn. The others hold names and numbers.
 _NESTED = {"action", "error", "state", "step", "subject", "what", "why", "work"}
 # What a placeholder matches. Any other matches text that does not run on into the next sentence or clause.

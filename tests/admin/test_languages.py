@@ -50,7 +50,7 @@ DATA = {
     *("Stalled", "Waiting", "Failing", "report", "folder", "due", "polls", "Member", "Polls", "vote", "rest", "te"),
 }
 # Names of products, accounts and actors, which are the same in every language.
-NAMES = {"waybill", "Django", "outside", "projector", "portal"}
+NAMES = {"waybill", "Django", "outside", "projector", "portal", "registry"}
 
 urlpatterns = i18n_patterns(path("office/", office.urls))
 
@@ -278,7 +278,7 @@ def test_messages_name_their_placeholders_and_are_not_translated_at_import(local
             nodes += () if isinstance(node, ast.FunctionDef | ast.Lambda) else ast.iter_child_nodes(node)
 
 
-def test_makemessages_finds_every_message(russian):
+def test_makemessages_finds_every_message_and_each_is_given_its_values(russian):
     """Some versions of gettext do not look inside an f-string."""
     for file in sources("*.py"):
         for node in ast.walk(ast.parse(text)) if "gettext" in (text := file.read_text()) else ():
@@ -289,6 +289,8 @@ def test_makemessages_finds_every_message(russian):
                 message = ast.literal_eval(node.args[0])
                 key = (message, 0) if name.startswith("n") else message
                 assert catalogue().get(key) == pseudo(message), (file, node.lineno)
+                if node.keywords and all(names := {each.arg for each in node.keywords}):
+                    assert names | {"subject"} == {"subject", *re.findall(r"\{(\w+)\}", message)}, (file, node.lineno)
 
 
 def test_no_template_has_unmarked_words():

@@ -156,13 +156,10 @@ def failure(status: int, what: str, path: str, *, changes: bool = False) -> Fail
         note = gettext_noop("the credentials were refused")
     elif status == 207:
         note = gettext_noop("some or all of it failed")
+    elif status < 300:
+        kind, note = Offline, gettext_noop("not a WebDAV server's answer")
     elif status < 400:
-        kind, note = (
-            Offline,
-            gettext_noop("redirects are not followed")
-            if status >= 300
-            else gettext_noop("not a WebDAV server's answer"),
-        )
+        kind, note = Offline, gettext_noop("redirects are not followed")
     elif status == 413:
         kind, note = TooLarge, TOO_LARGE
     elif status == 502 and what.startswith("MOVE"):
