@@ -89,13 +89,7 @@ def _patterns(messages: Any) -> list[tuple[str, re.Pattern[str]]]:
     """A sentence comes before its subject, and otherwise those with the most words of their own come first."""
     keys = [key for key in set(messages.keys()) if isinstance(key, str)]
     usable = [key for key in keys if (names := _PLACEHOLDER.findall(key)) and _are_group_names(names)]
-    usable.sort(
-        key=lambda key: (
-            key.endswith("}") and not key.endswith(("{error}", "{why}")),
-            -len(_PLACEHOLDER.sub("", key)),
-            key,
-        )
-    )
+    usable.sort(key=lambda key: (bool(_ENDS_IN_A_NAME.search(key)), -len(_PLACEHOLDER.sub("", key)), key))
     return [(key, _pattern(key)) for key in usable]
 
 
