@@ -20,7 +20,7 @@ from outbox.core.english import catalogue
 def _english_for(request: HttpRequest, sample: str) -> str:
     """The code of the English to show instead of the active language; empty to keep that."""
     messages = catalogue()
-    if messages is None or messages.get(sample) or translation.get_language().startswith("en"):
+    if messages is None or messages.get(sample) or str(translation.get_language()).startswith("en"):
         return ""
     if not is_language_prefix_patterns_used(getattr(request, "urlconf", settings.ROOT_URLCONF))[0]:
         return "en"
