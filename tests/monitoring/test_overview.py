@@ -132,7 +132,9 @@ def test_charts_count_the_last_hour_and_day_and_lead_to_those_attempts(client, r
     assert "No attempts" in part(page(client, OVERVIEW, remote="erp"), "chart-day")
 
 
-def test_one_failure_among_thousands_shows_and_drawings_are_not_localised(client, root, crm, settings):
+def test_one_failure_among_thousands_shows_and_drawings_are_not_localised(client, root, crm, settings, monkeypatch):
+    # Without a translation, the page would be in English.
+    monkeypatch.setattr("outbox.core.languages.catalogue", lambda: {"All is well": "Alles in Ordnung"})
     settings.USE_THOUSAND_SEPARATOR, settings.LANGUAGE_CODE = True, "de"
     api.is_enabled("crm")
     tried(*[7] * 2500, failed=1)
