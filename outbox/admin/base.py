@@ -27,7 +27,7 @@ from outbox.admin.figures import FigureFilter
 from outbox.admin.filters import RemoteFilter, TimeFilter
 from outbox.admin.lists import List, NearPaginator
 from outbox.admin.refusals import explained
-from outbox.admin.texts import showing_controls
+from outbox.admin.rendering import for_its_viewer
 from outbox.core import log
 from outbox.models import Attempt, AuditEntry, Heartbeat, Remote
 
@@ -116,7 +116,8 @@ class Page(ActionPage):
         view = self.admin_site.admin_view(require_safe(self.export_view))
         urls = [path("export.csv", view, name=f"{name}_export"), *super().get_urls()]
         for url in urls:
-            url.callback = explained(self.admin_site, sensitive_post_parameters()(showing_controls(url.callback)))
+            view = sensitive_post_parameters()(for_its_viewer(self.admin_site, url.callback))
+            url.callback = explained(self.admin_site, view)
             if url.name in {f"{name}_changelist", f"{name}_export"}:
                 # One transaction around a bulk action would hold a remote's lock from its first batch to its last.
                 url.callback = transaction.non_atomic_requests(url.callback)

@@ -10,7 +10,7 @@ from django.http import Http404, HttpRequest
 from django.template.response import TemplateResponse
 from django.utils.translation import gettext as _
 
-from outbox.admin.texts import showing_controls
+from outbox.admin.rendering import for_its_viewer
 from outbox.core.english import gettext_noop, translated
 from outbox.core.languages import in_one_language
 
@@ -37,5 +37,5 @@ def explained(site: AdminSite, view: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def staff_view(site: AdminSite, view: Callable[..., Any]) -> Callable[..., Any]:
-    """`site.admin_view`, with its refusals explained and misleading characters shown."""
-    return explained(site, showing_controls(site.admin_view(view)))
+    """`site.admin_view`, with its refusals explained and its page made fit for its viewer."""
+    return explained(site, for_its_viewer(site, site.admin_view(view)))
