@@ -1,14 +1,17 @@
+from collections.abc import Callable
 from typing import Any
 
 from django.apps import apps
 from django.conf import settings
 from django.contrib import admin
 from django.contrib.auth.views import PasswordChangeView
-from django.http import HttpRequest, HttpResponse
+from django.core.exceptions import PermissionDenied
+from django.http import Http404, HttpRequest, HttpResponse
 from django.urls import include, path, reverse
+from django.views import defaults
 from django.views.generic import RedirectView
 
-from outbox.admin.refusals import staff_view
+from outbox.admin.refusals import explained, staff_view
 from outbox.models import Attention, Overview
 from outbox.site.admin import OwnPasswordForm
 
@@ -46,6 +49,22 @@ def change_password(request: HttpRequest) -> Any:
     return PasswordChangeView.as_view(extra_context=admin.site.each_context(request), **options)(request)
 
 
+def _for_staff(error: type[Exception], default: Callable[..., Any]) -> Callable[..., Any]:
+    """An error handler that gives staff the admin's explanation, on the pages that are not Waybill's own too."""
+
+    def refuse(request: HttpRequest) -> None:
+        raise error
+
+    def handler(request: HttpRequest, exception: Exception) -> Any:
+        if hasattr(request, "user") and admin.site.has_permission(request):
+            return explained(admin.site, refuse)(request)
+        return default(request, exception)
+
+    return handler
+
+
+handler403 = _for_staff(PermissionDenied, defaults.permission_denied)
+handler404 = _for_staff(Http404, defaults.page_not_found)
 urlpatterns = [
     path("", RedirectView.as_view(pattern_name="admin:index")),
     path("admin/", staff_view(admin.site, home)),
