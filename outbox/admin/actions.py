@@ -137,6 +137,7 @@ class ActionPage(ModelAdmin):
         deletes: bool = False,
         form_class: type[ReasonForm] = ReasonForm,
         explains: bool = True,
+        names_rows: bool = False,
     ) -> HttpResponse:
         """Run an action in two steps: ask, then call `act` with the form's values and show what it returns.
 
@@ -189,6 +190,7 @@ class ActionPage(ModelAdmin):
         kept += [("action", action), (confirmations.FIELD, confirmation.pk)]
         title = question(len(keys)) if callable(question) else question
         context = {"title": title, "effect": effect, "form": form, "back": back, "kept": kept}
+        context |= {"names": self._names(keys), "has_more": len(keys) > left_alone.NAMES} if names_rows else {}
         return self._render(request, "confirm", context | {"button": getattr(self, action).short_description})
 
     def confirm_change(
@@ -243,7 +245,7 @@ class ActionPage(ModelAdmin):
             return HttpResponseRedirect(self.url(self.model) if asking.get("deletes") else self.back(request))
 
         return self.confirmed(
-            request, rows, act, question=lambda count: counted(question, count), shown=shown, **asking
+            request, rows, act, question=lambda count: counted(question, count), shown=shown, names_rows=True, **asking
         )
 
     def _who_and_what(self, request: HttpRequest) -> dict[str, Any]:
@@ -264,8 +266,8 @@ class ActionPage(ModelAdmin):
     def _change_now(
         self, request: HttpRequest, action: BulkAction, batches: list[bulk_actions.Batch], done: Any
     ) -> None:
-        few = [pk for batch in batches for pk, _shown in batch] if action.total <= left_alone.NAMES else []
-        names = [str(row) for row in self.model._base_manager.filter(pk__in=few).order_by("pk")]
+        pks = [pk for batch in batches for pk, _shown in batch]
+        names = self._names(pks) if len(pks) <= left_alone.NAMES else []
         for number, batch in enumerate(batches, start=1):
             began = time.monotonic()
             bulk_actions.perform(action, batch, request.user)
@@ -278,6 +280,11 @@ class ActionPage(ModelAdmin):
             self.message_user(request, _("Nothing was done."), messages.WARNING)
         for sentence in left_sentences(self.model, action.left):
             self.message_user(request, sentence, messages.WARNING)
+
+    def _names(self, pks: list[int]) -> list[str]:
+        """The names of the first few of these rows."""
+        first = self.model._base_manager.filter(pk__in=sorted(pks)[: left_alone.NAMES])
+        return [str(row) for row in first.order_by("pk")]
 
     def _ticked(self, request: HttpRequest) -> list[Any]:
         is_all = request.POST.get("select_across") == "1"

@@ -20,6 +20,12 @@ _UNITS: list[tuple[int, Any]] = [
     (60, ngettext_lazy("%(count)d minute", "%(count)d minutes", "count")),
 ]
 
+MODE_WAS_SET: dict[str, Any] = {
+    Remote.Mode.ACTIVE: gettext_lazy("Resumed %(names)s."),
+    Remote.Mode.PAUSED: gettext_lazy("Paused %(names)s."),
+    Remote.Mode.OFF: gettext_lazy("Switched %(names)s off."),
+}
+
 
 def retry_summary(config: RemoteConfig) -> str:
     attempts = config.retry_attempts

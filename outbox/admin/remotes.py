@@ -14,11 +14,11 @@ from outbox import api
 from outbox.admin.base import Page, may, permission
 from outbox.admin.display import grouped, time_column
 from outbox.admin.forms import OAUTH2_FIELDS, RemoteForm, RenameForm, RotationForm, TestMessageForm
-from outbox.admin.remote_states import HealthFilter, condition_of, remote_badge, retry_summary
+from outbox.admin.remote_states import MODE_WAS_SET, HealthFilter, condition_of, remote_badge, retry_summary
 from outbox.core.db import write_transaction
 from outbox.core.english import gettext_noop, translated
 from outbox.errors import InvalidRemote, OutboxError, UnusableRemote
-from outbox.models import Message, Remote
+from outbox.models import Attempt, Message, Remote
 from outbox.monitoring import naming
 from outbox.monitoring.panels import with_remote
 from outbox.monitoring.problems import Survey
@@ -140,6 +140,9 @@ class RemoteAdmin(Page):
         notice = condition_of(row, vars(row)["survey"])[2]
         if row.mode == Remote.Mode.OFF and not may(request, "change_remote"):
             buttons, notice = {}, f"{notice} " + _("Only someone who may change remotes can switch it back on.")
+        elif (row.last_error or row.pk in vars(row)["survey"].failures) and may(request, "view_attempt"):
+            query = f"?outcome__exact=failed&remote__id__exact={row.pk}"
+            notice = format_html("{} {}", notice, self.link(_("See its failed attempts"), Attempt, query=query))
         if row.config.handler:
             buttons["test"] = _("Test")
         elif is_http(row.config.url) and not row.is_withdrawn:
@@ -337,12 +340,8 @@ class RemoteAdmin(Page):
             return HttpResponseRedirect(self.back(request))
 
         def act(reason: str) -> str:
-            count = sum(api.set_mode(remote, mode, actor=request.user, reason=reason) for remote in rows)
-            return (
-                ngettext("%(count)d remote was changed.", "%(count)d remotes were changed.", count) % {"count": count}
-                if count
-                else ""
-            )
+            names = [remote.name for remote in rows if api.set_mode(remote, mode, actor=request.user, reason=reason)]
+            return MODE_WAS_SET[mode] % {"names": ", ".join(names)} if names else ""
 
         rows = rows.exclude(mode=mode)
         question %= {"names": ", ".join(remote.name for remote in rows)}

@@ -94,6 +94,13 @@ def test_a_stale_resume_asks_again_about_a_remote_that_was_switched_off(client, 
     assert remote().mode == "active"
 
 
+def test_a_question_and_a_result_name_their_rows(client, root, crm):
+    rows = [api.emit("crm", "/", {}, key=f"k{n}") for n in range(6)]
+    assert "<strong>k0</strong>" in act(client, MESSAGES, "discard", rows[0]).text
+    assert "<strong>k0, k1, k2, k3, k4, …</strong>" in act(client, MESSAGES, "discard", *rows).text
+    assert ("success", "Paused crm.") in said(act(client, REMOTES, "pause", remote(), confirmed=1))
+
+
 def test_a_pause_that_loses_at_the_last_moment_is_not_green(client, root, crm, monkeypatch):
     asked, use = act(client, REMOTES, "pause", get_remote("crm")), confirmations.use
     monkeypatch.setattr(confirmations, "use", lambda row: api.set_mode("crm", "paused", actor="grace") and use(row))

@@ -46,6 +46,8 @@ def test_a_remote_that_answers_500_alerts_in_a_minute_and_stays_failing_until_it
     assert (Alert.objects.open().get().key, Message.objects.needing_attention().count()) == ("remote.failing.crm", 0)
     assert all('outbox-bad">Failing' in page(client, url) for url in (OVERVIEW, REMOTES, row_url(remote())))
     assert client.get(REMOTES, {"health": "failing"}).context["cl"].result_count == 1
+    attempts = dict(links(page(client, row_url(remote()))))["See its failed attempts"]
+    assert client.get(attempts).context["cl"].result_count == 200
     assert status.report()["remotes"][0]["state"] == "failing"
     assert b'waybill_remote_failing{remote="crm"} 1.0' in metrics.text()
     assert [client.get(reverse("outbox:health") + query).status_code for query in ("", "?alerts")] == [200, 503]
