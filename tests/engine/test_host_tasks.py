@@ -6,7 +6,8 @@ from unittest.mock import Mock
 
 import pytest
 from django.contrib.auth.models import Group
-from django.db import InternalError, ProgrammingError, connection, connections
+from django.db import InternalError, OperationalError, ProgrammingError, connection, connections
+from django_q.signing import SignedPackage
 
 from outbox.core import silence
 from outbox.engine import clock_steps, processes, runs
@@ -105,6 +106,12 @@ def test_queries_on_the_hosts_other_databases_are_never_broken(db, monkeypatch):
     silence.watch_connections()
     with closing(default.copy()) as ours, closing(default.copy("replica")) as replica:
         assert ["wait" in vars(each.cursor().connection) for each in (ours, replica)] == [True, False]
+
+
+def test_a_worker_that_starts_while_the_database_is_away_still_runs_its_task(transactional_db, monkeypatch):
+    monkeypatch.setattr(workers, "get_broker", Mock(side_effect=[OperationalError, Mock()]))
+    package = SignedPackage.dumps({"id": "a", "name": "a", "func": "math.floor"})
+    assert workers._Tasks(Mock(stopping=False), (7, package)).get()["ack_id"] == 7
 
 
 def test_a_migration_of_the_hosts_can_load_groups_before_our_tables_exist(db):

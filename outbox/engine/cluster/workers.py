@@ -97,6 +97,10 @@ class _Jobs(_Source):
 class _Tasks(_Source):
     def __init__(self, parent: Parent, first: tuple[Any, str]) -> None:
         super().__init__(parent, first)
+        # The ORM broker connects at once, and the task in hand must not be lost to a restart of the database.
+        db.patiently(self.connect)
+
+    def connect(self) -> None:
         self.broker = get_broker()
 
     def unpack(self, message: tuple[Any, str]) -> Task | None:
