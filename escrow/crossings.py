@@ -23,6 +23,7 @@ from outbox.core.english import gettext_noop
 from outbox.core.leases import Changes, OwedQuerySet, from_now, write
 from outbox.core.text import storable
 from outbox.engine.actions import probe_now
+from outbox.engine.clock_steps import since
 from outbox.messages import actions, emitting, storing
 from outbox.models import Message, Remote
 from outbox.transport.reply import BadReply, Reply
@@ -95,7 +96,7 @@ class _CrossingSource(Source):
     def awaiting_offer(self, polled_at: datetime) -> Q:
         # The remote lists a crossing until it hears the verdict. Claim it again only if the verdict has failed.
         unsent = Q(message__state=Message.State.PENDING, message__last_error="")
-        unheard = unsent | Q(message__finished_at__gt=polled_at)
+        unheard = unsent | since("message__finished_at", polled_at)
         return Q(due_at=None, queued=False) & ~Q(state=State.REVIEW) & ~unheard & queues.may_rejoin()
 
     def offered_again(self, feed: Feed, row: Crossing, offer: Offer) -> Changes:

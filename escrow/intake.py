@@ -18,6 +18,7 @@ from outbox.core.connections import borrow
 from outbox.core.english import gettext_noop
 from outbox.core.leases import LEASE_MARGIN, differing, from_now
 from outbox.core.text import storable
+from outbox.engine.clock_steps import since
 from outbox.engine.results import Failure, Result, result_of
 from outbox.remotes import lookup
 from outbox.transport.client import Client
@@ -82,7 +83,7 @@ class Intake:
 
     def untried(self) -> Q:
         """Rows that have not been tried since the poll began. For any other, the list may be out of date."""
-        return Q(tried_at=None) | Q(tried_at__lte=self.started_at)
+        return Q(tried_at=None) | ~since("tried_at", self.started_at)
 
 
 class _Batch:

@@ -11,6 +11,7 @@ from outbox.core.jobs import Counts
 from outbox.documents.models import Document, Repair
 from outbox.documents.options import read
 from outbox.documents.queue import DELIVER
+from outbox.engine.clock_steps import since
 from outbox.engine.cluster import wake
 from outbox.models import Remote
 from outbox.models.heartbeat import Cluster
@@ -36,8 +37,9 @@ def compare_peers(budget: Budget) -> Counts:
     if not options.node:
         return {}
     # A restore is usually followed by a restart, so a comparison from before a cluster started does not count.
-    since = max([clock.now() - COMPARE_EVERY, *Cluster.objects.values_list("started_at", flat=True)])
-    recent = Repair.objects.filter(Q(tried_at__gte=since) | Q(due_at__isnull=False), document=None)
+    earliest = max([clock.now() - COMPARE_EVERY, *Cluster.objects.values_list("started_at", flat=True)])
+    tried = Q(tried_at=earliest) | since("tried_at", earliest)
+    recent = Repair.objects.filter(tried | Q(due_at__isnull=False), document=None)
     names = options.peers
     if names is None:
         sharing = Remote.objects.filter(Exists(Document.objects.filter(peer=OuterRef("pk"))))

@@ -10,7 +10,7 @@ from typing import Any
 
 from django.apps import apps
 from django.db import connection
-from django.db.models import F, Model, QuerySet
+from django.db.models import F, Model, Q, QuerySet
 
 from outbox.core import clock, db, log, sql
 from outbox.core.leases import Leased
@@ -25,8 +25,14 @@ SMALLEST_STEP = timedelta(seconds=10)
 LATE = timedelta(seconds=90)
 # The columns that say when a wait ends, in any app that has leased rows.
 _WAITS = {"due_at", "ready_at", "alarm_at", "rest_until", "held_until", "paced_until", "probe_at", "closing_until"}
-# The columns from which a wait is counted.
+# The columns from which a wait is counted: those of a document peer's presence, and those of single models.
+_PRESENCE = {"looked_at", "heard_at", "woken_at"}
 _STARTS: dict[type[Model], set[str]] = {Heartbeat: {"beat_at"}, Alert: {"seen_at", "quiet_since"}}
+
+
+def since(column: str, moment: datetime) -> Q:
+    """The rows in which something has happened since a moment. A time far ahead is from before a step, and older."""
+    return Q(**{f"{column}__gt": moment, f"{column}__lt": clock.now() + LATE})
 
 
 def catch_up() -> None:
@@ -93,4 +99,4 @@ def _columns() -> Iterator[tuple[QuerySet[Any], str]]:
             if model is Message:
                 # `not_before` is a time that the application has named, and not a wait.
                 rows = rows.exclude(owed_from__isnull=False, owed_from=F("due_at"))
-            yield from ((rows, name) for name in sorted(names & (_WAITS | _STARTS.get(model, set()))))
+            yield from ((rows, name) for name in sorted(names & (_WAITS | _PRESENCE | _STARTS.get(model, set()))))

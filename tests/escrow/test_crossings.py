@@ -13,6 +13,7 @@ from escrow.fakes import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from escrow.models import Account, BadRow, Crossing, Feed, Transfer
 from outbox import api as outbox
 from outbox.core.budget import Budget
+from outbox.engine import clock_steps
 from outbox.messages import emitting, storing
 from outbox.models import Attempt, Message, Remote
 from outbox.testing import Response, drain
@@ -384,3 +385,15 @@ def test_a_poll_finds_its_rows_through_an_index_that_passes_over_history(casino)
     # These two read a list of values that the query itself gives.
     steps = [step for step in steps if step not in {"SCAN CONSTANT ROW", "SCAN v"}]
     assert [step for step in steps if step.startswith("SCAN") or step.endswith("(remote_id=?)")] == []
+
+
+def test_a_verdict_is_repeated_at_once_after_the_clock_has_been_set_back(casino, clock):
+    casino.offer("cashout", ADA, 5, guid="g")
+    drain()
+    clock_steps.catch_up()
+    clock.shift(-3600)
+    clock_steps.catch_up()
+    clock.shift(10)
+    casino.offer("cashout", ADA, 5, guid="g")
+    drain()
+    assert (len(casino.verdicts["g"]), api.balance(ADA)) == (2, 5)

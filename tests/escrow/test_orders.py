@@ -6,6 +6,7 @@ from escrow.fakes import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from escrow.models import BadRow, Feed, Order, Transfer
 from outbox.api import set_mode
 from outbox.core.jobs import registry
+from outbox.engine import clock_steps
 from outbox.engine.judging import LOST, SUSPECT_ATTEMPTS
 from outbox.models import Message, Remote
 from outbox.site.demo import casino as demo
@@ -62,10 +63,16 @@ def test_it_is_polled_at_its_interval(casino, runs, next_poll):
     assert counts == [1, 1, 2]
 
 
-def test_an_order_offered_again_gets_the_stored_verdict_and_the_handler_does_not_run(casino, runs, next_poll):
+@pytest.mark.parametrize("seconds", [0, -3600], ids=["later", "with the clock set back"])
+def test_an_order_offered_again_gets_the_stored_verdict_and_the_handler_does_not_run(
+    casino, runs, next_poll, clock, seconds
+):
     casino.order(guid="g")
     drain()
     casino.order(guid="g", tip=1)
+    clock_steps.catch_up()
+    clock.shift(seconds)
+    clock_steps.catch_up()
     next_poll()
     first, again = casino.sent_to("claim")
     assert (runs, again.body, api.balance("ada")) == (["g"], first.body, 60)
