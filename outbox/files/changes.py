@@ -112,12 +112,9 @@ def _only(node: Node | None) -> Node | None:
     observations.save([node, *node.twins])
     for twin in node.twins:
         tree.forget_twin(twin, node)
-    if node.is_provisional and not node.is_owed:
-        others = Node.objects.filter(remote_parent=node.remote_parent_id, remote_key=node.remote_key)
-        if any(not each.is_in_place for each in others.filter(remote_name=node.remote_name)):
-            # The other transaction has moved or trashed it.
-            tree.forget([node])
-            return None
+    if tree.has_moved_twin(node) and not node.is_owed:
+        tree.forget([node])
+        return None
     return node
 
 

@@ -187,6 +187,22 @@ def forget_twin(twin: Node, kept: Node) -> bool:
     return bool(idle)
 
 
+def has_moved_twin(file: Node) -> bool:
+    """Whether a second node for the same remote file has been moved or trashed, by itself or with its folder."""
+    nodes = Node.objects.filter(remote_id=file.remote_id)
+    if not (locks.are_needed() and nodes.filter(is_provisional=True).exists()):
+        return False
+    remote_tree, has_moved = RemoteTree(), dict.fromkeys(nodes.filter(parent=None), False)
+    for ours in remote_tree.chain(file.pk):
+        has_moved = {
+            node: has_moved[folder] or (node != ours and not node.is_in_place)
+            for folder in has_moved
+            for node in remote_tree.occupants(folder.pk, ours.remote_name)
+            if node.remote_name == ours.remote_name
+        }
+    return any(has_moved.values())
+
+
 class RemoteTree:
     """Looks up nodes and their remote paths, and caches each node."""
 

@@ -358,6 +358,28 @@ def test_a_file_that_two_requests_found_is_moved_by_one_and_written_by_the_other
     check_settled(cloud, remote)
 
 
+@pytest.mark.parametrize(
+    ("known", "old", "new"), [("d", "d/a", "d/old"), ("x", "d/a", "d/old"), ("", "d/a", "d/old"), ("x", "d", "e")]
+)
+def test_a_file_that_is_listed_while_it_is_replaced_keeps_its_backup(requests, drain, cloud, remote, known, old, new):
+    remote.write("d/a", b"theirs")
+    if known:
+        cloud.exists(known)
+    drain()
+    with requests[0]:
+        read(cloud, "d/a")
+        cloud.rename(old, new)
+    cloud.listdir("d")
+    drain()
+    with requests[0]:
+        cloud.write("d/a", b"ours")
+    requests[0].end()
+    drain(4)
+    files = {path: data for path, data in remote.tree().items() if data}
+    assert (files, conflicts()) == ({"d/a": b"ours", "d/a".replace(old, new): b"theirs"}, [])
+    check_settled(cloud, remote)
+
+
 def test_a_listing_that_is_rolled_back_to_a_savepoint_leaves_its_folder_unknown(requests, cloud, remote):
     meet(cloud, remote, "unknown")
     with requests[0], transaction.atomic():
