@@ -54,7 +54,9 @@ def record(changed: Sequence[tuple[Node, Changes]], *, wait: bool = False) -> No
         index.setdefault(pk, []).append(weakref.ref(each))
 
     def committed() -> None:
-        index.clear()
+        # Later observations stay, since a hook that runs before theirs may change their nodes.
+        for pk, each in new.items():
+            index[pk] = [ref for ref in index[pk] if ref() is not each]
         # Wait briefly, for the drain's locks. A longer wait means that a transaction is changing the file, so give up.
         with contextlib.suppress(Busy), locks.or_busy():
             sql.limit_waits()

@@ -327,6 +327,17 @@ def test_what_a_committed_request_has_read_may_be_replaced(requests, drain, clou
     assert bool(conflicts()) == (not commit)
 
 
+def test_a_commit_hook_may_replace_what_was_read_after_it_was_added(requests, drain, cloud, remote):
+    meet(cloud, remote, "changed")
+    with requests[0]:
+        read(cloud, "d/a")
+        transaction.on_commit(lambda: cloud.write("d/b", b"ours"))
+        read(cloud, "d/b")
+    requests[0].end()
+    drain()
+    assert (remote.tree()["d/b"], conflicts()) == (b"ours", [])
+
+
 def test_reads_do_not_hold_up_the_drain(requests, drain, cloud, remote):
     meet(cloud, remote, "changed")
     cloud.rename("d/a", "d/renamed")
