@@ -114,7 +114,8 @@ class _Multi:
         else:
             flags = pycurl.CSELECT_IN if event & (select.POLLIN | select.POLLHUP) else 0
             flags |= pycurl.CSELECT_OUT if event & select.POLLOUT else 0
-            self._multi.socket_action(socket, flags or pycurl.CSELECT_ERR)
+            # An error is left for libcurl to find, since the descriptor may have been reused since the poll.
+            self._multi.socket_action(socket, flags)
 
     def _end_and_begin(self) -> None:
         self._end_finished()
