@@ -5,6 +5,7 @@ import time
 
 from outbox.core import log
 from outbox.core.announcements import announce
+from outbox.core.english import gettext_noop
 from outbox.core.text import storable
 from outbox.files import discovery, locks, names, queue, sides, signals, tree
 from outbox.files.backends.base import Entry
@@ -114,6 +115,23 @@ def note_spared(op: PendingOp, folder_id: int, result: Applied) -> None:
         report(conflict)
     if folder and op.source not in spared:
         _adopt(folder, name := op.source.rpartition("/")[2], Entry(name=name, is_folder=True))
+
+
+def note_overtaken(op: PendingOp) -> None:
+    """Report a rename or trash that cannot be carried out, because of another transaction's change."""
+    cause = Conflict.Cause.SPARED if op.kind == Kind.TRASH else Conflict.Cause.LOST
+    change = gettext_noop("Another transaction moved or replaced it at the same time, so this change was not made.")
+    report(Conflict(remote_id=op.remote_id, cause=cause, path=op.path, change=change))
+
+
+def note_if_overtaken(op: PendingOp) -> None:
+    """An operation's source is gone. Report it if we moved that ourselves, for a transaction that had its own node."""
+    parts = op.source.split("/")
+    kinds = [Kind.RENAME] if op.kind == Kind.TRASH else [Kind.RENAME, Kind.TRASH]
+    moves = PendingOp.objects.filter(remote=op.remote_id, state=PendingOp.State.DONE, kind__in=kinds)
+    sources = [names.join(*parts[: depth + 1]) for depth in range(len(parts))]
+    if moves.filter(finished_at__gte=op.created_at, source__in=sources).exclude(node=op.node_id).exists():
+        note_overtaken(op)
 
 
 def report(conflict: Conflict) -> None:

@@ -55,6 +55,9 @@ class Ordering:
         """
         node = self.remote_tree.node(op.node_id)
         around = [node, *(self.remote_tree.node(pk) for pk in (node.parent_id, node.remote_parent_id) if pk)]
+        if node.is_folder and op.kind == Kind.RENAME:
+            # A second node for the folder can be merged only while both have the same place on the remote.
+            around += self.remote_tree.occupants(node.remote_parent_id or 0, node.remote_name)
         if any(each.is_provisional for each in around):
             raise Busy
         if op.kind == Kind.TRASH and not queue.needs_trash(node.remote_parent_id):

@@ -158,6 +158,8 @@ def _done(op: PendingOp, result: StepResult, now: datetime) -> None:
         _requeue(op, {"lease": None, "due_at": op.ready_at, "attempts": 0}, moved=True)
         return
 
+    if isinstance(result, SourceGone) or (isinstance(result, Applied) and result.was_gone):
+        conflicts.note_if_overtaken(op)
     _end([op], now)
     if op.kind == Kind.TRASH and isinstance(result, Applied):
         folder_id = node.remote_parent_id

@@ -6,12 +6,15 @@ for the first. Until the drain has merged such twins, `tree.child` shows them as
 
 import contextlib
 
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 
 from outbox.core import sql
 from outbox.files import changes, conflicts, discovery, duplicates, locks, queue, tree
+from outbox.files.backends.base import Entry
 from outbox.files.locks import Busy, Lock
 from outbox.files.models import Node, PendingOp
+
+Kind = PendingOp.Kind
 
 # The most nodes that one turn looks at.
 BATCH = 200
@@ -51,9 +54,13 @@ def _confirm(pk: int) -> bool:
     if not folder.is_folder:
         _merge_file(folder, heir, local)
         return True
-    if folder.is_on_remote:
+    if heir and not _have_one_path(folder, heir):
+        _keep_one(heir, folder)
+        return _confirm(pk)
+    is_arriving = not heir and folder.remote_parent_id and not folder.is_in_place
+    if folder.is_on_remote and not is_arriving:
         _leave_remote(folder, heir, local)
-    if local and local.is_folder:
+    if local and local.is_folder and not is_arriving:
         return _merge(folder, local)
     if local and folder.parent:
         locks.require([local.pk])
@@ -73,7 +80,7 @@ def _merge_file(file: Node, heir: Node | None, local: Node | None) -> None:
         tree.forget_twin(file, heir or file)
     else:
         if heir and not _forget_if_idle(heir):
-            _detach(file)
+            _keep_one(heir, file)
         file = Node.objects.get(pk=file.pk)
         local = None if file.removed_at else _other(file, parent_id=file.parent_id, name=file.name, removed_at=None)
         if local and file.parent:
@@ -101,11 +108,11 @@ def _leave_remote(folder: Node, heir: Node | None, local: Node | None) -> None:
     inside = list(Node.objects.filter(remote_parent=folder).values_list("pk", flat=True))
     locks.require(inside)
     for node in locks.nodes(inside).values():
-        if heir and heir.is_folder and _has_room(heir, node):
+        if not (heir and heir.is_folder):
+            _detach(node)
+        elif _has_room(heir, node):
             node.write(remote_parent_id=heir.pk)
             queue.reconcile(node)
-        else:
-            _detach(node)
     if folder.parent_id:
         folder.write(**tree.OFF_REMOTE)
         queue.reconcile(folder)
@@ -115,7 +122,53 @@ def _has_room(heir: Node, node: Node) -> bool:
     """Of two nodes for one remote file, keep the one that has work owed."""
     if node.is_provisional or not (other := _other(node, remote_parent_id=heir.pk, remote_name=node.remote_name)):
         return True
-    return node.is_owed and _forget_if_idle(other)
+    return (node.is_owed and _forget_if_idle(other)) or _keep_one(other, node) == node
+
+
+def _have_one_path(node: Node, other: Node) -> bool:
+    return not (node.removed_at or other.removed_at) and node.path == other.path
+
+
+def _move(node: Node) -> PendingOp | None:
+    """The rename or trash that is owed for a node."""
+    return next((op for op in queue.owed_for(node) if op.kind in {Kind.RENAME, Kind.TRASH}), None)
+
+
+def _keep_one(first: Node, second: Node) -> Node:
+    """Of two nodes for one place on the remote, leave it to one that is renamed, or else trashed, or else the first."""
+    tree.lock_subtrees(pks := [first.pk, second.pk])
+    nodes = locks.nodes(pks)
+    kinds = {pk: op.kind for pk in pks if (op := _move(nodes[pk]))}
+    pks.sort(key=lambda pk: (kinds.get(pk) != Kind.RENAME, pk not in kinds))
+    kept, extra = (nodes[pk] for pk in pks)
+    if PendingOp.objects.started().filter(Q(node=extra) | Q(target_folder=extra) | Q(node=kept, blob="")).exists():
+        raise Busy
+    if (kept.removed_at and extra.removed_at) or _have_one_path(kept, extra):
+        # The kept node makes the same change, so this is no conflict.
+        queue.drop([op] if (op := _move(extra)) else [])
+    if kept.is_folder and extra.is_folder:
+        _hand_over(extra, kept)
+    _detach(extra)
+    if extra.is_folder and not _contents(extra).exists():
+        tree.forget([extra])
+        queue.reconcile(Node.objects.get(pk=extra.pk))
+    return kept
+
+
+def _hand_over(extra: Node, kept: Node) -> None:
+    """Carry the renames and trashes inside a folder over to the node that is kept for it."""
+    for node in Node.objects.filter(remote_parent=extra).order_by("pk"):
+        other = tree.occupant(kept.pk, name := node.remote_name)
+        if not other and not _move(node):
+            if not node.is_folder or tree.idle_subtree(node):
+                _detach(node)
+                continue
+            other = discovery.new_node(kept, name, Entry(name=name, is_folder=True), for_application=False)
+            other.removed_at, other.listed = kept.removed_at, bool(kept.removed_at)
+            other.save()
+        if not other or _keep_one(other, node) == node:
+            node.write(remote_parent_id=kept.pk)
+            queue.reconcile(Node.objects.get(pk=node.pk))
 
 
 def _forget_if_idle(other: Node) -> bool:
@@ -132,6 +185,10 @@ def _detach(top: Node) -> None:
         tree.forget(idle)
         return
     for node in [top, *tree.descendants(top, "remote_parent")]:
+        if any(op.started_at for op in queue.owed_for(node)):
+            raise Busy
+        if op := _move(node):
+            conflicts.note_overtaken(op)
         if node.is_folder or node.ops.filter(finished_at=None).exclude(blob="").exists():
             node.write(**tree.OFF_REMOTE, **tree.NO_BASELINE, seen_version="")
         else:

@@ -15,6 +15,8 @@ class Applied:
     name: str = ""
     # A mkdir found that the folder already existed.
     adopted: bool = False
+    # A trash found nothing at its source.
+    was_gone: bool = False
     # The versions that a move has changed.
     versions: Versions = field(default_factory=dict)
     # The entries that a trash left in place because someone had changed them, by path.

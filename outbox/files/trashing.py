@@ -25,7 +25,7 @@ class TrashStep(Step):
         entry = self.backend.stat(self.op.source)
         if entry is None:
             check_root(self.backend)
-            return Applied()
+            return Applied(was_gone=not self.is_repeat)
         if self.choice:
             return self._trash_side(self.choice)
         spared: dict[str, Entry] = {}

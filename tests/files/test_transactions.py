@@ -15,8 +15,9 @@ from outbox.files import api, kinds
 from outbox.files.models import Node, PendingOp
 from outbox.files.reader import Reader
 from outbox.files.storage import WriteBehindStorage
+from outbox.files.tree import RemoteTree
 from outbox.remotes.lookup import get_remote
-from tests.files.support import conflicts, owed, plain, read, synced, view
+from tests.files.support import conflicts, owed, plain, read, synced, trashed, view
 from tests.support.helpers import in_background, race
 from tests.support.processes import until
 
@@ -391,6 +392,89 @@ def test_a_file_that_is_listed_while_it_is_replaced_keeps_its_backup(requests, d
     check_settled(cloud, remote)
 
 
+def act(cloud, steps):
+    for step in steps.split(", "):
+        method, *arguments = step.split()
+        if method == "write":
+            cloud.exists(arguments[0])
+        getattr(cloud, method)(*arguments)
+
+
+@pytest.mark.parametrize("order", ["first", "last"])
+@pytest.mark.parametrize(
+    ("one", "other", "expected", "causes"),
+    [
+        ("rename d e", "listdir d", {"e/a": b"A", "e/s/b": b"B"}, []),
+        ("trash d", "listdir d/s", {}, []),
+        ("rename d e", "write d/s/new N", {"e/a": b"A", "e/s/b": b"B", "d/s/new": b"N"}, []),
+        ("rename d e", "rename d/s/b b", {"e/a": b"A", "b": b"B"}, []),
+        ("rename d e", "trash d/s", {"e/a": b"A"}, []),
+        ("trash d", "rename d/s s", {"s/b": b"B"}, []),
+        ("trash d", "write d/a N", {"d/a": b"N"}, []),
+        ("rename d e, rename e/a a", "write d/a N", {"a": b"A", "d/a": b"N", "e/s/b": b"B"}, []),
+        ("rename d e, trash e/a", "rename d/a a", {"a": b"A", "e/s/b": b"B"}, ["spared"]),
+        ("rename d e, trash e/a", "trash d/a", {"e/s/b": b"B"}, []),
+    ],
+)
+def test_changes_to_a_folder_that_two_requests_found(
+    requests, drain, cloud, remote, order, one, other, expected, causes
+):
+    remote.write("d/a", b"A")
+    remote.write("d/s/b", b"B")
+    cloud.exists("x")
+    drain(1)
+    for request, steps in zip(requests, [one, other] if order == "first" else [other, one], strict=False):
+        with request:
+            act(cloud, steps)
+    for request in requests:
+        request.end()
+    drain(3)
+    assert {path: data for path, data in remote.tree().items() if data} == expected
+    assert ("d" in remote.tree()) == any(path.startswith("d/") for path in expected)
+    assert [cause for cause, _ in conflicts()] == causes
+    assert {b"A", b"B"} <= {*expected.values(), *trashed(remote)}
+    check_settled(cloud, remote)
+
+
+@pytest.mark.parametrize(("change", "expected"), [("rename d e", {"e": None, "e/a": b"A"}), ("trash d", {})])
+def test_a_folder_is_listed_while_the_request_that_found_it_moves_it(requests, drain, cloud, remote, change, expected):
+    remote.write("d/a", b"A")
+    with requests[0]:
+        act(cloud, change)
+    assert cloud.listdir("d") == ["a"]
+    drain()
+    requests[0].end()
+    drain()
+    assert (remote.tree(), conflicts()) == (expected, [])
+    check_settled(cloud, remote)
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "drains", "expected", "conflict"),
+    [
+        ("rename d e, rename e/a x", "rename d/a y", 0, {"x": b"A"}, ("lost", "y")),
+        ("rename d e", "rename d/a y", 2, {"e/a": b"A"}, ("lost", "y")),
+        ("rename d e", "trash d/a", 2, {"e/a": b"A"}, ("spared", "d/a")),
+        ("write e/new N", "rename d e", 2, {"e/new": b"N", "e (!)/a": b"A"}, ("taken", "e")),
+    ],
+)
+def test_a_change_that_another_request_has_made_impossible_is_a_conflict(
+    requests, drain, cloud, remote, one, other, drains, expected, conflict
+):
+    remote.write("d/a", b"A")
+    cloud.exists("x")
+    drain(1)
+    for request, steps in zip(requests, [one, other], strict=False):
+        with request:
+            act(cloud, steps)
+    requests[0].end()
+    drain(drains)
+    requests[1].end()
+    drain(3)
+    assert {path: data for path, data in plain(remote.tree()).items() if data} == expected
+    assert (conflicts(), owed()) == ([conflict], [])
+
+
 def test_a_listing_that_is_rolled_back_to_a_savepoint_leaves_its_folder_unknown(requests, cloud, remote):
     meet(cloud, remote, "unknown")
     with requests[0], transaction.atomic():
@@ -474,12 +558,14 @@ class Related(Story):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.written, self.let_go = [set() for _ in range(4)], [set() for _ in range(4)]
+        self.replaced, self.origins = [set() for _ in range(4)], {}
 
     def act(self, number):
         old, new = (self.folder() + self.random.choice("abx") for _ in range(2))
         method = self.random.choice(["write"] * 5 + ["rename"] * 3 + ["trash", "mkdir", "exists", "listdir", "open"])
         with contextlib.suppress(api.FileError, OperationalError), transaction.atomic():
             before = self.live()
+            self.note_origins()
             if method == "write":
                 self.call(number, method, new, content := self.content())
                 self.written[number].add(content)
@@ -489,6 +575,18 @@ class Related(Story):
                 self.call(number, method, *([old, new] if method == "rename" else [old]))
             if method in {"write", "rename", "trash"}:
                 self.let_go[number] |= before - self.live()
+                revised = PendingOp.objects.owed().filter(kind="revision").values_list("node", flat=True)
+                self.replaced[number] |= {self.origins.get(pk) for pk in revised}
+
+    def note_origins(self):
+        """Note where each file that we did not create began, by undoing the renames that the drain has made."""
+        for node in Node.objects.filter(is_folder=False, remote_parent__isnull=False).exclude(ops__kind="create"):
+            if node.pk not in self.origins:
+                path = RemoteTree().path(node.pk)
+                for op in PendingOp.objects.filter(kind="rename", state="done").order_by("-finished_at", "-pk"):
+                    if f"{path}/".startswith(f"{op.target}/"):
+                        path = op.source + path.removeprefix(op.target)
+                self.origins[node.pk] = path
 
     def live(self):
         """The digest of the newest bytes of each file that this request sees."""
@@ -497,7 +595,7 @@ class Related(Story):
 
     def end(self, number, *, commit):
         super().end(number, commit=commit)
-        for sets in (self.written, self.let_go):
+        for sets in (self.written, self.let_go, self.replaced):
             sets[3] |= sets[number] if commit else set()
             sets[number] = set()
 
@@ -522,4 +620,9 @@ def test_related_requests_lose_nothing(requests, drain, cloud, remote, seed):
     story.run(70)
     kept = {data for data in story.written[3] if hashlib.sha256(data).hexdigest() not in story.let_go[3]}
     assert kept <= set(remote.tree().values())
+    # A file that was on the remote may be in the trash, but is gone only if a request has saved over it.
+    assert {data for path, data in theirs.items() if path not in story.replaced[3]} <= {
+        *remote.tree().values(),
+        *trashed(remote),
+    }
     check_settled(cloud, remote)
