@@ -129,11 +129,13 @@ def test_alive_looks_only_at_this_machine(transactional_db, clock):
 @pytest.mark.only_on("postgres")
 def test_a_query_that_is_only_slow_keeps_its_connection(crm, monkeypatch):
     monkeypatch.setattr(silence, "SUSPECT_AFTER", 0)
+    # So that the watching ends with this test.
+    backend = type(transaction.get_connection())
+    monkeypatch.setattr(backend, "init_connection_state", backend.init_connection_state)
+    silence.watch_connections()
     message = emit()
 
     def wait_for_the_lock():
-        connection.ensure_connection()
-        silence._watch(connection)
         return Message.objects.filter(pk=message.pk).update(priority=1)
 
     with contextlib.ExitStack() as later:
