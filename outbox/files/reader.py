@@ -96,7 +96,9 @@ class Reader:
                     _silent_until[_place(self.remote)] = time.time() + SILENT_PAUSE
                 # A drive that is only too slow for a hurried reader is not down.
                 if not (is_slow and is_optional):
-                    transaction.on_commit(functools.partial(availability.report, self.remote, error), robust=True)
+                    # Django 5.2 logs a hook that fails by its name, which a partial does not have.
+                    cause = error
+                    transaction.on_commit(lambda: availability.report(self.remote, cause), robust=True)
             except Failed as error:
                 if not is_optional or strict:
                     raise Unavailable(

@@ -4,9 +4,10 @@ import errno
 import os
 import socket
 import threading
+from unittest.mock import Mock
 
 import pytest
-from django.db import connection
+from django.db import OperationalError, connection
 
 from outbox.core.budget import Budget
 from outbox.files import api, cleanup, kinds, steps
@@ -20,7 +21,7 @@ from tests.files.calls import every_call
 from tests.files.gateway import answer
 from tests.files.support import committing, read, run_once, synced, the_op
 from tests.support.helpers import in_background
-from tests.support.processes import PATIENCE
+from tests.support.processes import PATIENCE, free_port
 
 gateway = fixtures.gateway
 
@@ -187,3 +188,10 @@ def test_many_hanging_operations_share_a_few_connections(transactional_db, cloud
         over.set()
     # Of a worker's 8, one renews the lease of the job's run, and there is no such run here.
     assert (running.result(), opened <= 7) == ({"synced": 40}, True)
+
+
+def test_a_read_names_the_outage_even_if_that_cannot_be_recorded(transactional_db, declare, monkeypatch):
+    declare("cloud", URL=f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setattr("outbox.files.availability.report", Mock(side_effect=OperationalError))
+    with pytest.raises(api.Unavailable):
+        api.drive("cloud").open("a.txt")
