@@ -76,7 +76,8 @@ def type_of(task: str) -> str:
 
 
 def timestamp(ahead: timedelta = timedelta()) -> str:
-    return (clock.now() + ahead).astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    """By this machine's clock, like every time that another party checks, and not by the database's."""
+    return (datetime.now(UTC) + ahead).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def new_id() -> str:
@@ -186,7 +187,7 @@ def _camel(name: str) -> str:
 def _seconds_until(value: Any) -> float:
     try:
         moment = datetime.fromisoformat(value.upper())
-        seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - clock.now().timestamp()
+        seconds = (moment.replace(tzinfo=moment.tzinfo or UTC) - datetime.now(UTC)).total_seconds()
     except (AttributeError, ValueError, OverflowError):
         return 0.0
     return min(max(seconds, 0.0), MAX_RETRY_AFTER)

@@ -7,6 +7,7 @@ only in that form does it authenticate the header's bytes as they were sent. So 
 import base64
 import hashlib
 import json
+import time
 import uuid
 from collections.abc import Mapping
 from typing import Any
@@ -18,7 +19,6 @@ from joserfc.errors import JoseError
 from capabilities.didcomm.dids import Key, Party, did_of
 from capabilities.registry import short
 from capabilities.wire import LIFETIME
-from outbox.core import clock
 from outbox.core.english import gettext_noop
 
 MEDIA_TYPE = "application/didcomm-encrypted+json"
@@ -54,7 +54,7 @@ def from_b64(text: str) -> bytes:
 
 def pack(kind: str, body: Mapping[str, Any], sender: Party, recipient: Party, **headers: Any) -> dict[str, Any]:
     """A new message under authcrypt."""
-    now = int(clock.now().timestamp())
+    now = int(time.time())
     message = {
         "id": str(uuid.uuid4()),
         "typ": "application/didcomm-plain+json",

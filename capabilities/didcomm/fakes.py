@@ -3,6 +3,7 @@
 import json
 import secrets
 import threading
+import time
 import uuid
 from collections.abc import Iterable
 from dataclasses import replace
@@ -11,7 +12,6 @@ from typing import Any
 from capabilities.didcomm import dids, envelopes
 from capabilities.didcomm.envelopes import ENVELOPE, PICKUP, Message, Unusable
 from capabilities.fakes import Document, Registry
-from outbox.core import clock
 from outbox.transport.fakes import Request, Response
 
 Envelope = dict[str, Any]
@@ -30,7 +30,7 @@ class Agent:
 
     def open(self, envelope: Envelope, recipient: dids.Party) -> Message:
         message = envelopes.unpack(envelope, recipient, self.find(dids.did_of(envelopes.sender_of(envelope))))
-        if message.get("expires_time", float("inf")) <= clock.now().timestamp():
+        if message.get("expires_time", float("inf")) <= time.time():
             raise Unusable("it has expired")
         return message
 

@@ -14,6 +14,7 @@ from capabilities.models import DriftCheck
 from capabilities.options import options
 from capabilities.testing import assert_converged
 from outbox import api as outbox
+from outbox.core import clock as our_clock
 from outbox.models import Attempt, Remote
 from outbox.testing import Receiver, Response
 from tests.capabilities.didcomm.unreliable import STRANGER, forgeries
@@ -346,3 +347,12 @@ def test_a_problem_report_does_not_hide_the_reply(connect, code, is_reply_later)
     enable()
     project()
     assert (decision().state, inbox(route)) == ("applied", {})
+
+
+def test_the_times_that_others_check_are_not_taken_from_a_wrong_database_clock(connect, polls, monkeypatch):
+    route, now = connect("affinidi"), our_clock.now
+    monkeypatch.setattr(our_clock, "now", lambda: now() - timedelta(hours=1))
+    enable()
+    project()
+    assert_converged(route.registry)
+    assert datetime.fromisoformat(wire.document_for("list", {})["expiresAt"]) > now()
