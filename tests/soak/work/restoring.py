@@ -8,11 +8,13 @@ from contextlib import closing
 from tests.soak.installation import Cluster
 from tests.support.processes import until
 
-# Each side must have this many more envelopes admitted after the backup, so that the restore loses some of both.
+# Each side must have this many envelopes admitted that the backup lacks, so that the restore loses some of both.
 LOST = 3
 # Seconds from a restore to the next backup.
 REST = 45
-ADMITTED = "SELECT direction, count(*) FROM outbox_documents_envelope WHERE state = 'admitted' GROUP BY direction"
+NEWEST = "SELECT max(id) FROM outbox_documents_envelope"
+DIRECTIONS = """SELECT direction FROM outbox_documents_envelope WHERE state = 'admitted' AND id > ?
+    GROUP BY direction HAVING count(*) >= ?"""
 TAKEN = """SELECT "update" FROM outbox_documents_envelope WHERE sends > 0 OR answered_at IS NOT NULL"""
 
 
@@ -26,14 +28,13 @@ class Restorer:
             return
         self.look_at = time.monotonic() + 1
         with closing(sqlite3.connect(self.peer.path / "db.sqlite3", timeout=60)) as live:
-            now = dict(live.execute(ADMITTED))
-            if len(now) < 2:
+            if not both_have_admitted(live, 1, after=0):
                 return
             is_first = not self.backup.exists()
             with closing(sqlite3.connect(self.backup)) as backup:
                 if is_first:
                     live.backup(backup)
-                if any(now[direction] < count + LOST for direction, count in backup.execute(ADMITTED)):
+                if not both_have_admitted(live, LOST, after=backup.execute(NEWEST).fetchone()[0]):
                     return
                 self.peer.end(self.peer.application)
                 self.peer.end(self.peer.clusters[0].loop)
@@ -55,3 +56,7 @@ class Restorer:
             facts["may_be_lost"] = facts["update"] not in taken
             backup.execute("INSERT INTO journal (topic, facts) VALUES (?, ?)", [self.topic, json.dumps(facts)])
         backup.commit()
+
+
+def both_have_admitted(database, count, *, after):
+    return len(database.execute(DIRECTIONS, [after, count]).fetchall()) == 2
