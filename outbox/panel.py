@@ -1,12 +1,11 @@
 """The monitoring panels for messages and snapshots."""
 
 from django.db.models import Q, QuerySet
-from django.db.models.functions import Coalesce
 from django.utils.translation import gettext_lazy as _
 
 from outbox.core.leases import from_now
 from outbox.models import Message, Remote, Snapshot, StreamLock
-from outbox.models.message import PARKED, UNHANDLED
+from outbox.models.message import OWED_SINCE, PARKED, UNHANDLED
 from outbox.monitoring.naming import without_customers
 from outbox.monitoring.panels import Lookup, Panel, Trouble, retrying
 from outbox.monitoring.retention import Trimmer
@@ -32,7 +31,7 @@ MESSAGES = Panel(
     title=_("Messages"),
     model=Message,
     owed=Message.objects.owed,
-    since=Coalesce("owed_from", "created_at"),
+    since=OWED_SINCE,
     retrying=retrying(Message.objects.retryable),
     stopped=PARKED,
     troubles=[

@@ -58,8 +58,8 @@ def reschedule(messages: Messages, not_before: datetime, *, actor: object, reaso
         def moved(row: Message) -> Changes:
             attempts = {"attempts": 0} if row.state == Message.State.PARKED else {}
             # A message that was due already, and still is, keeps its age.
-            owed_from = {"owed_from": start} if start > now or row.is_scheduled else {}
-            return _PENDING | {"due_at": max(start, soonest(row) or now)} | attempts | owed_from
+            age = {"owed_from": start} if start > now else _requeued(now) if row.is_scheduled else {}
+            return _PENDING | {"due_at": max(start, soonest(row) or now)} | attempts | age
 
         Message.objects.write((row, moved(row)) for row in rows)
         hurry(remote)
@@ -134,11 +134,15 @@ def _replay(messages: Messages, eligible: Eligible, actor: object, reason: str) 
             line=Message.Queue.TIMED
         )
         due_at = _earliest_due(remote, now)
-        reset = _PENDING | {"attempts": 0, "tried_at": None, "finished_at": None, "owed_from": now, "expires_at": None}
+        reset = _PENDING | {"attempts": 0, "tried_at": None, "finished_at": None, "expires_at": None} | _requeued(now)
         Message.objects.write((row, reset | {"due_at": due_at(row)}) for row in rows)
         hurry(remote)
 
     return _act(messages, eligible, change, "replayed", actor, reason)
+
+
+def _requeued(now: datetime) -> Changes:
+    return {"owed_from": None, "requeued_at": now}
 
 
 def _earliest_due(remote: Remote, now: datetime) -> Callable[[Message], datetime | None]:
@@ -181,7 +185,7 @@ def send_again(message: Message, body: bytes) -> None:
         remote = lookup.lock(message.remote_id)
         row = Message.objects.filter(pk=message.pk).not_in_flight()
         row.exclude(state=Message.State.PENDING).update(attempts=0)
-        row.exclude(finished_at=None).update(owed_from=clock.now())
+        row.exclude(finished_at=None).update(**_requeued(clock.now()))
         row.update(**_PENDING, due_at=clock.now(), finished_at=None, body=body)
         hurry(remote)
 

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Self
 
 from django.db import models
 from django.db.models import Q
+from django.db.models.functions import Coalesce
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
@@ -22,6 +23,8 @@ PARKED = OWED & Q(due_at__isnull=True)
 # Written with OR, because SQLite does not use an index on IN for a query of one state.
 GIVEN_UP = Q(state="discarded") | Q(state="expired")
 EXPIRING = Q(state="pending", expires_at__isnull=False)
+# The time from which its age is counted.
+OWED_SINCE = Coalesce("owed_from", "requeued_at", "created_at")
 UNHANDLED = Q(unhandled_reply__isnull=False)
 IN_STREAM = Q(stream__isnull=False, state__in=["pending", "parked"])
 
@@ -97,8 +100,10 @@ class Message(Owed):
     # Empty unless it is pending.
     line = models.CharField(max_length=16, choices=Queue, default=Queue.TIMED, blank=True, editable=False)
     created_at = models.DateTimeField(_("created"), default=timezone.now, editable=False)
-    # When it became owed, where that is later than its creation: its `not_before`, or a replay.
+    # Its `not_before`, if that is later than its creation.
     owed_from = models.DateTimeField(null=True, editable=False)
+    # When it was replayed, or sent ahead of its `not_before`. This holds nothing back, even if the clock is set back.
+    requeued_at = models.DateTimeField(null=True, editable=False)
     expires_at = models.DateTimeField(_("expires"), null=True, editable=False)
     finished_at = models.DateTimeField(_("finished"), null=True, editable=False)
 

@@ -22,7 +22,7 @@ from outbox.errors import InvalidRemote, UnknownRemote, UnusableRemote
 from outbox.messages import actions as messages
 from outbox.models import Attempt, Message, Remote
 from outbox.models.logs import FAILED
-from outbox.models.message import PARKED
+from outbox.models.message import OWED_SINCE, PARKED
 from outbox.monitoring.naming import customers
 from outbox.monitoring.panels import with_remote
 from outbox.options import options
@@ -142,7 +142,7 @@ def _failing_too_long() -> Any:
 def _paused_too_long() -> Any:
     """Endpoints that have been paused for so long that their backlog would otherwise grow without end."""
     old = clock.now() - timedelta(days=options().retention_days)
-    overdue = _owed().alias(since=Coalesce("owed_from", "created_at")).filter(since__lt=old)
+    overdue = _owed().alias(since=OWED_SINCE).filter(since__lt=old)
     paused = Endpoint.objects.filter(remote__mode=Remote.Mode.PAUSED, judged_from__lt=old)
     return paused.filter(remote__in=overdue.values("remote_pk"))
 

@@ -1,6 +1,7 @@
 import pytest
+from django.db import connections
 
-from outbox.core import jobs
+from outbox.core import jobs, silence
 from outbox.engine import cluster
 
 
@@ -15,3 +16,11 @@ def register(transactional_db, monkeypatch):
         return job
 
     return register
+
+
+@pytest.fixture
+def watched_connections(monkeypatch):
+    # So that the watching ends with the test.
+    backend = type(connections["default"])
+    monkeypatch.setattr(backend, "init_connection_state", backend.init_connection_state)
+    silence.watch_connections()

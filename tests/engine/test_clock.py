@@ -15,7 +15,7 @@ from django.db import connection, transaction
 from django.utils import timezone
 
 from escrow import fakes
-from outbox import testing
+from outbox import api, testing
 from outbox.core import clock as our_clock
 from outbox.core import silence
 from outbox.engine import clock_steps
@@ -63,6 +63,18 @@ def test_backoffs_holds_and_alerts_keep_their_length_and_named_times_stay(crm, d
         clock_steps.catch_up()
     assert waits() == pytest.approx(before, abs=30)
     assert (seconds_until(fresh(behind).due_at) < 30, fresh(named).due_at) == (True, named.due_at)
+
+
+def test_a_message_that_staff_queued_again_just_before_the_step_is_sent(crm, clock):
+    replayed, brought_forward = emit(1), emit(2, not_before=timezone.now() + timedelta(days=1))
+    testing.drain()
+    api.replay(replayed, actor="ada")
+    api.reschedule(brought_forward, timezone.now(), actor="ada")
+    clock_steps.catch_up()
+    clock.shift(-HOUR)
+    clock_steps.catch_up()
+    assert not any(fresh(each).is_scheduled for each in (replayed, brought_forward))
+    assert testing.drain() == {"delivered": 2}
 
 
 def test_a_lease_taken_since_the_step_is_kept_and_a_late_commit_is_caught(crm, clock):
@@ -127,12 +139,8 @@ def test_alive_looks_only_at_this_machine(transactional_db, clock):
 
 
 @pytest.mark.only_on("postgres")
-def test_a_query_that_is_only_slow_keeps_its_connection(crm, monkeypatch):
+def test_a_query_that_is_only_slow_keeps_its_connection(crm, watched_connections, monkeypatch):
     monkeypatch.setattr(silence, "SUSPECT_AFTER", 0)
-    # So that the watching ends with this test.
-    backend = type(transaction.get_connection())
-    monkeypatch.setattr(backend, "init_connection_state", backend.init_connection_state)
-    silence.watch_connections()
     message = emit()
 
     def wait_for_the_lock():

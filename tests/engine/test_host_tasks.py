@@ -9,7 +9,6 @@ from django.contrib.auth.models import Group
 from django.db import InternalError, OperationalError, ProgrammingError, connection, connections
 from django_q.signing import SignedPackage
 
-from outbox.core import silence
 from outbox.engine import clock_steps, processes, runs
 from outbox.engine.cluster import pusher, supervisor, workers
 from outbox.models import ReadyGroup
@@ -99,11 +98,8 @@ def test_a_missing_migration_of_ours_does_not_end_the_process_that_serves_the_ho
 
 
 @pytest.mark.only_on("postgres")
-def test_queries_on_the_hosts_other_databases_are_never_broken(db, monkeypatch):
+def test_queries_on_the_hosts_other_databases_are_never_broken(db, watched_connections):
     default = connections["default"]
-    # So that the watching ends with this test.
-    monkeypatch.setattr(type(default), "init_connection_state", type(default).init_connection_state)
-    silence.watch_connections()
     with closing(default.copy()) as ours, closing(default.copy("replica")) as replica:
         assert ["wait" in vars(each.cursor().connection) for each in (ours, replica)] == [True, False]
 
