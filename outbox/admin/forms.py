@@ -9,7 +9,7 @@ from django.views.decorators.debug import sensitive_variables
 from outbox.core.english import gettext_noop, translated
 from outbox.errors import InvalidRemote, UnusableRemote
 from outbox.models import Remote
-from outbox.remotes import actions
+from outbox.remotes.changes import plan_changes
 from outbox.remotes.config import CLEANERS, PLAIN_FIELDS, SECRET_FIELDS
 from outbox.transport.urls import HIDDEN
 
@@ -126,7 +126,7 @@ class RemoteForm(ModelForm):
             return
         try:
             remote = self.instance if self.instance.pk else Remote(name=self.cleaned_data["name"])
-            actions.plan_changes(remote, self.values(), guarded=True)
+            plan_changes(remote, self.values(), guarded=True)
         except InvalidRemote as error:
             if error.field == "oauth2":
                 self.add_error("oauth2_token_url", translated(gettext_noop("The OAuth2 client") + f" {error.problem}."))

@@ -1,6 +1,5 @@
 """What staff do to remotes, in the admin, by command or in the settings."""
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -17,21 +16,13 @@ from outbox.engine.actions import hurry, probe_now
 from outbox.errors import InvalidRemote, UnusableRemote
 from outbox.models import AuditEntry, Remote
 from outbox.models.logs import name_of
-from outbox.options import options
-from outbox.remotes import pem, renaming, vault
+from outbox.remotes import renaming, vault
+from outbox.remotes.changes import MIN_SECRET_BYTES, plan_changes, url_columns
 from outbox.remotes.config import (
     CLEANERS,
-    HTTP_FIELDS,
-    PLAIN_FIELDS,
-    SECRET_FIELDS,
-    RemoteConfig,
-    check_name,
     load_handler,
-    parse,
-    secrets_of,
 )
 from outbox.remotes.lookup import (
-    columns_of,
     copy_declared,
     get_message_remote,
     get_remote,
@@ -39,13 +30,9 @@ from outbox.remotes.lookup import (
     note_success,
     pk_of,
 )
-from outbox.transport import guard, signing, urls
+from outbox.transport import signing, urls
 from outbox.transport.client import client_for
 
-# These are cleared when a guarded URL changes its origin. Signing secrets stay, since signatures do not reveal them.
-CREDENTIALS = ("username", "token", "password", *HTTP_FIELDS)
-# The shortest secret that Standard Webhooks allows.
-MIN_SECRET_BYTES = 24
 # Each secret adds a signature to every request.
 MAX_SIGNING_SECRETS = 5
 # The statuses with which a healthy server that takes only POSTs may answer a GET.
@@ -137,98 +124,6 @@ def rename_remote(remote: str | Remote, name: str, *, actor: object, reason: str
         renaming.rename(row, name, actor=actor, reason=reason)
         hurry(row)
     return row
-
-
-@sensitive_variables()
-def plan_changes(remote: Remote, given: dict[str, Any], *, guarded: bool) -> dict[str, Any]:
-    """The columns that saving these values would change. Raises InvalidRemote, and writes nothing."""
-    check_name(remote.name)
-    if remote.is_declared:
-        raise InvalidRemote(
-            "name",
-            gettext_noop(
-                "{subject} {name} is declared in {setting}; change it there.",
-                name=repr(remote.name),
-                setting=setting_name("OUTBOX", "REMOTES"),
-            ),
-        )
-    changes = _url_changes(remote, given, guarded=guarded)
-    if guarded and "url" in changes and remote.url and urls.origin(changes["url"]) != urls.origin(remote.url):
-        given = dict.fromkeys(CREDENTIALS) | given
-    if "username" in given and not given["username"] and remote.username:
-        given = {"password": None} | given
-    if "client_cert" in given and (not given["client_cert"] or "PRIVATE KEY-----" in str(given["client_cert"])):
-        given = {"client_key": None} | given
-    try:
-        secrets = vault.unseal(remote.sealed_secrets)
-    except UnusableRemote:
-        # Unreadable secrets are kept unless they are replaced or cleared, because the old key may be restored.
-        secrets = None
-    config = parse(columns_of(remote.config) | (secrets or {}) | given)
-    changes |= differing(remote, {name: getattr(config, name) for name in PLAIN_FIELDS if name != "url"})
-    if config.oauth2 and guarded and "oauth2" in given and not remote.is_customers:
-        # The guard covers both of a remote's URLs or neither, so it applies while either is from the admin.
-        _check_reach(config.url, "url")
-        _check_reach(config.oauth2.token_url, "oauth2")
-        changes |= differing(remote, {"source": Remote.Source.ADMIN})
-    elif config.oauth2 and "oauth2" not in given and remote.source == Remote.Source.ADMIN:
-        changes.pop("source", None)
-    wanted = secrets_of(config) | _pem_texts(config, guarded=guarded)
-    if given.keys() & SECRET_FIELDS and wanted != secrets:
-        if secrets is None and "signing_secrets" not in given:
-            key = setting_name("SECRET_KEY")
-            problem = gettext_noop(
-                "{subject} must be given again or removed too, because the stored ones cannot be read "
-                "with this {setting}.",
-                setting=key,
-            )
-            raise InvalidRemote("signing_secrets", problem)
-        new = set(config.signing_secrets) - set((secrets or {}).get("signing_secrets", ()))
-        if any(len(signing.key_of(secret)) < MIN_SECRET_BYTES for secret in new):
-            raise InvalidRemote(
-                "signing_secrets",
-                gettext_noop("{subject} must each hold at least {limit} bytes.", limit=MIN_SECRET_BYTES),
-            )
-        changes["sealed_secrets"] = vault.seal(wanted)
-    return changes
-
-
-@sensitive_variables()
-def _pem_texts(config: RemoteConfig, *, guarded: bool) -> dict[str, str]:
-    """A stored remote keeps the text of its certificates, and never a path."""
-    if guarded and (paths := [name for name in pem.FIELDS if pem.is_path(getattr(config, name))]):
-        raise InvalidRemote(paths[0], gettext_noop("{subject} must be PEM text, which starts with -----BEGIN."))
-    return {name: text for name, text in pem.load(config).items() if text}
-
-
-@sensitive_variables()
-def _url_changes(remote: Remote, given: dict[str, Any], *, guarded: bool) -> dict[str, Any]:
-    if "url" not in given and remote.pk and not remote.is_withdrawn:
-        return {}
-    url = given.get("url", remote.url)
-    if isinstance(url, str) and url.strip().endswith(f"/{urls.HIDDEN}"):
-        raise InvalidRemote(
-            "url",
-            gettext_noop(
-                "{subject} must be given whole, with the path that {hidden} stands for.", hidden=repr(urls.HIDDEN)
-            ),
-        )
-    url = parse({"url": url}).url
-    with contextlib.suppress(UnusableRemote):
-        if url == remote.whole_url():
-            return {}
-    if remote.is_customers:
-        _check_reach(url, "url", "endpoint_networks")
-        return _url_columns(url)
-    if guarded:
-        _check_reach(url, "url")
-    return _url_columns(url) | {"source": Remote.Source.ADMIN if guarded else Remote.Source.API}
-
-
-@sensitive_variables()
-def _url_columns(url: str) -> dict[str, str]:
-    public = urls.public(url)
-    return {"url": public, "sealed_url": "" if public == url else vault.seal({"url": url})}
 
 
 @sensitive_variables()
@@ -334,20 +229,6 @@ def _check_handler(remote: Remote, actor: object) -> RemoteCheck:
     return RemoteCheck(ok=ok, status=None, text=text)
 
 
-def _check_reach(url: str, field: str, allowing: str = "allowed_networks") -> None:
-    """Refuse a URL that the guard would always block. A host name is checked later, on each connection."""
-    if not urls.is_http(url):
-        raise InvalidRemote(field, gettext_noop("{subject} must start with https:// or http://."))
-    address = guard.literal_address(urls.origin(url)[1] or "")
-    if address and not guard.is_allowed(address, getattr(options(), allowing)):
-        problem = gettext_noop(
-            "{address} is not a public address, and not in {setting}",
-            address=address,
-            setting=setting_name("OUTBOX", allowing.upper()),
-        )
-        raise InvalidRemote(field, gettext_noop("{subject} cannot be used: {error}.", error=problem))
-
-
 @sensitive_variables()
 def sync_remotes() -> None:
     """Copy declared remotes to their rows, and encrypt what is secret in the others with the current SECRET_KEY."""
@@ -368,5 +249,5 @@ def sync_remotes() -> None:
 @sensitive_variables()
 def _resealed(remote: Remote) -> dict[str, Any]:
     """The columns that change. If the secrets do not open, this may be the wrong key to encrypt the URL with too."""
-    url = {"sealed_url": vault.reseal(remote.sealed_url)} if remote.sealed_url else _url_columns(remote.url)
+    url = {"sealed_url": vault.reseal(remote.sealed_url)} if remote.sealed_url else url_columns(remote.url)
     return differing(remote, url | {"sealed_secrets": vault.reseal(remote.sealed_secrets)})

@@ -29,6 +29,7 @@ from outbox.models.logs import name_of
 from outbox.models.message import GIVEN_UP
 from outbox.monitoring.panels import with_remote
 from outbox.remotes import actions as remotes
+from outbox.remotes.changes import plan_changes
 from outbox.transport import signing
 from outbox.webhooks import catalogue, publishing
 from outbox.webhooks.errors import InvalidEndpoint
@@ -100,7 +101,7 @@ def add_endpoint(
     remote = Remote(name=f"ep_{secrets.token_hex(10)}", source=Remote.Source.CUSTOMER)
     values = {"url": url, "signing_secrets": [secret or signing.new_secret()], **RETRIES}
     with write_transaction(), _as_endpoint_errors():
-        vars(remote).update(remotes.plan_changes(remote, values, guarded=True))
+        vars(remote).update(plan_changes(remote, values, guarded=True))
         Tenant.lock(name)
         if endpoints_of(name).count() >= options().max_endpoints:
             raise InvalidEndpoint(
@@ -239,7 +240,7 @@ def rotate_secret(endpoint: Endpoint, *, actor: object, overlap: float = DAY, re
                     "{subject} cannot join {count} others; stop the old ones, or let them expire.", count=len(old)
                 ),
             )
-        remote.write(**remotes.plan_changes(remote, {"signing_secrets": [secret, *old]}, guarded=True))
+        remote.write(**plan_changes(remote, {"signing_secrets": [secret, *old]}, guarded=True))
         write(endpoint, old_secrets_until=from_now(overlap) if old else None)
         AuditEntry.of(remote, "rotated its secret", actor=actor, reason=reason, overlap=overlap).save()
         hurry(remote)
