@@ -19,7 +19,7 @@ from escrow.values import MAX_NAME_LENGTH, exact_cents, name_problem, positive_c
 from outbox.core import clock, log
 from outbox.core.announcements import announce
 from outbox.core.backoff import RetryPolicy
-from outbox.core.english import gettext_noop
+from outbox.core.english import gettext_noop, translated
 from outbox.core.leases import Changes, OwedQuerySet, from_now, write
 from outbox.core.text import storable
 from outbox.engine.actions import probe_now
@@ -229,6 +229,24 @@ def _needs_approval(crossing: Crossing, cents: int) -> bool:
     elif exceeds_exposure(crossing):
         write(crossing, held_for=ReviewReason.EXPOSURE)
     return bool(crossing.held_for)
+
+
+def why_held(crossing: Crossing) -> str:
+    """Why it went to review, in the active language. The limit then in force is not stored, and may have changed."""
+    if crossing.held_for != ReviewReason.AMOUNT or crossing.cents is None:
+        return crossing.get_held_for_display()
+    amount, limit = to_units(crossing.cents), options().review_above
+    if limit is None:
+        text = gettext_noop(
+            "It was above the review limit when it was held. Its amount is {amount}, and there is no limit now."
+        )
+    elif amount <= limit:
+        text = gettext_noop(
+            "It was above the review limit when it was held. Its amount is {amount}, and the limit is now {limit}."
+        )
+    else:
+        text = gettext_noop("Its amount of {amount} is above the review limit of {limit}.")
+    return translated(text.format(amount=amount, limit=limit))
 
 
 def exposure(remote: Remote) -> int:

@@ -4,7 +4,7 @@ from django.db.models import Q, QuerySet
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from escrow.crossings import Terms
+from escrow.crossings import Terms, why_held
 from escrow.kinds.polls import CrossingPolls, OrderPolls
 from escrow.models import Account, BadRow, Crossing, Feed, Order, Transfer
 from outbox.core.english import gettext_noop, translated
@@ -64,7 +64,7 @@ CROSSINGS = Panel(
             title=_("Crossings to review"),
             rows=lambda: Crossing.objects.filter(_REVIEW),
             since="offered_at",
-            why=lambda crossing: f"{translated(Terms.of(crossing))}. {crossing.get_held_for_display()}".strip(),
+            why=lambda crossing: f"{translated(Terms.of(crossing))}. {why_held(crossing)}".strip(),
             advice=_("No money moves until each is approved or declined."),
         ),
         Trouble(

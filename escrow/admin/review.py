@@ -12,7 +12,7 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext_lazy
 
 from escrow import actions, api
-from escrow.crossings import Terms, exceeds_exposure, exposure, same_original
+from escrow.crossings import Terms, exceeds_exposure, exposure, same_original, why_held
 from escrow.kinds.crossings import why_unpolled
 from escrow.models import Crossing, Order
 from escrow.orders import refusal_for, repeats_original
@@ -36,7 +36,7 @@ def why_in_review(row: Crossing | Order) -> str:
     """Why a row is in review."""
     if row.original is None:
         assert isinstance(row, Crossing)
-        return translated(row.flag) or row.get_held_for_display()
+        return translated(row.flag) or why_held(row)
     if isinstance(row.original, Crossing):
         state = _STATES.get(row.original.state) or row.original.get_state_display()
         outcome = f"{state}, {translated(Terms.of(row.original))}"

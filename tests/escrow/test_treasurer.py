@@ -63,6 +63,28 @@ def test_an_account_links_to_its_crossings_in_review_and_refused(casino, client,
     assert [listed(client, link.replace("&amp;", "&")) for link in links] == [["large"], ["poor"]]
 
 
+@pytest.mark.parametrize(
+    ("limit_now", "said"),
+    [
+        (100, "Its amount of 500.00 is above the review limit of 100.00."),
+        ("499.5", "Its amount of 500.00 is above the review limit of 499.50."),
+        (500, "It was above the review limit when it was held. Its amount is 500.00, and the limit is now 500.00."),
+        (None, "It was above the review limit when it was held. Its amount is 500.00, and there is no limit now."),
+    ],
+)
+def test_a_crossing_held_for_its_amount_shows_both_figures(casino, client, staff, settings, limit_now, said):
+    settings.ESCROW |= {"REVIEW_ABOVE": 100}
+    casino.offer("cashout", "ada", 500, guid="large")
+    drain()
+    settings.ESCROW = settings.ESCROW | {"REVIEW_ABOVE": limit_now}
+    staff("view_crossing", "review_crossing")
+    crossing = Crossing.objects.get()
+    shown = [page(client, url) for url in (CROSSINGS, row_url(crossing), "/office/outbox/attention/")]
+    for html in [*shown, act(client, CROSSINGS, "approve", crossing).content.decode()]:
+        assert said in html
+        assert "REVIEW_ABOVE" not in html
+
+
 def test_a_bounced_order_says_why_and_is_found_by_outcome_and_buyer(casino, client, root):
     paths = {"pending_path": ORDERS_PENDING_PATH, "claim_path": ORDERS_CLAIM_PATH}
 
