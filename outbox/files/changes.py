@@ -8,7 +8,7 @@ from django.db import IntegrityError
 from django.db.models import F
 
 from outbox.core import bulk, clock, db, sql
-from outbox.files import locks, names, observations, queue, rows, staging, tree
+from outbox.files import locks, names, observations, queue, rows, sweeping, tree
 from outbox.files.errors import AlreadyExists, InvalidPath, IsAFolder, NotAFolder, NotFound
 from outbox.files.locks import Lock
 from outbox.files.models import Node, PendingOp
@@ -47,14 +47,14 @@ def create(remote_id: int, path: Path, blob: Blob) -> Node:
     folder = make_folders(remote_id, path[:-1], hold=False)
     if tree.child(folder, path[-1]):
         raise AlreadyExists(f"{shown(path)} exists.")
-    staging.confirm([blob])
+    sweeping.confirm([blob])
     return _add_files(folder, {path[-1]: blob}, hold=False)[path[-1]]
 
 
 def write_many(remote_id: int, path: Path, blobs: Mapping[str, Blob], *, hold: bool) -> list[Node]:
     """Write files by name into the folder at a path."""
     folder, nodes = make_folders(remote_id, path, hold=hold), {}
-    staging.confirm(blobs.values())
+    sweeping.confirm(blobs.values())
     for name in sorted(tree.taken(folder, list(blobs))):
         if node := _only(tree.child(folder, name, Lock.EXCLUSIVE)):
             if node.is_folder:

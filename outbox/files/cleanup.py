@@ -8,7 +8,7 @@ from outbox.core import db, log
 from outbox.core.budget import Budget
 from outbox.core.jobs import Counts
 from outbox.errors import UnusableRemote
-from outbox.files import availability, locks, queue, staging, tree
+from outbox.files import availability, locks, queue, sweeping, tree
 from outbox.files.backends import backend_for
 from outbox.files.backends.base import TRASH, Failed
 from outbox.files.models import PendingOp
@@ -20,7 +20,7 @@ UPLOADS_ABANDONED_AFTER = timedelta(days=1)
 
 
 def tidy(budget: Budget) -> Counts:
-    counts = Counter(swept=staging.sweep())
+    counts = Counter(swept=sweeping.sweep())
     # The order is random, so that one drive's large trash does not use up every budget.
     for remote in tree.drives().filter(mode=Remote.Mode.ACTIVE, down_since=None).order_by("?"):
         with contextlib.suppress(*db.UNAVAILABLE), db.write_transaction(), contextlib.suppress(locks.Busy):

@@ -11,7 +11,7 @@ from django.db.models import QuerySet
 
 from outbox.core import bulk, clock, sql
 from outbox.engine.cluster import wake
-from outbox.files import locks, rows, staging
+from outbox.files import locks, rows, sweeping
 from outbox.files.locks import Busy
 from outbox.files.models import Node, PendingOp
 from outbox.files.staging import Blob
@@ -56,7 +56,7 @@ def reconcile(node: Node, *, blob: Blob | None = None, moved: bool = False) -> N
             rows.insert(PendingOp(remote_id=node.remote_id, node_id=node.pk, **changes | _fresh(node, kind, ready_at)))
             continue
         if op.blob and op.blob != changes["blob"]:
-            staging.release([op.blob])
+            sweeping.release([op.blob])
         is_rewritten = bool(blob) if kind == Kind.REVISION else moved or (bool(blob) and kind == Kind.CREATE)
         if is_rewritten or op.kind != kind or op.is_held != _is_held(node, kind):
             # A rewritten revision is debounced again. Other operations keep their place in the queue.
@@ -121,7 +121,7 @@ def end(ops: Sequence[PendingOp], state: str, **changes: object) -> None:
     """Finish operations, and release their blobs."""
     ending = PendingOp.ending(state, clock.now()) | changes
     PendingOp.objects.write((op, ending) for op in ops)
-    staging.release([op.blob for op in ops if op.blob])
+    sweeping.release([op.blob for op in ops if op.blob])
 
 
 def blocking(ops: Sequence[PendingOp]) -> list[int]:

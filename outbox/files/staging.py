@@ -1,36 +1,29 @@
-"""Staging, in a folder or else in the database. Until its upload, a blob is the only copy of a file.
-
-An operation's row refers to its blob. A blob is deleted only after the commit that removes the last such reference.
-"""
+"""Staging, in a folder or else in the database. Until its upload, a blob is the only copy of a file."""
 
 import contextlib
 import hashlib
 import io
 import os
-import re
 import tempfile
-import time
 import uuid
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from django.db import connection, transaction
+from django.db import connection
 from django.utils.crypto import salted_hmac
 
-from outbox.core import bulk, db, log, sql
+from outbox.core import db, sql
 from outbox.core.connections import borrow
 from outbox.core.english import gettext_noop
 from outbox.core.schema import setting_name
-from outbox.files import cache, chunks, locks
+from outbox.files import cache, chunks
 from outbox.files.errors import FileError, StagingError
 from outbox.files.models import Node, PendingOp, StagingFolder
 from outbox.files.options import options, staging_dir
 
 CHUNK = 1024 * 1024
-# Seconds since its last byte before an unreferenced blob is deleted. Until then a call may still be writing it.
-ABANDONED_AFTER = 3600
 
 Content = bytes | bytearray | memoryview | str | IO[Any] | Iterable[bytes]
 
@@ -74,13 +67,13 @@ def remember_folder() -> None:
         sql.do(f"INSERT INTO {table} (path) SELECT %s WHERE {unknown}", [str(path)] * 2)
 
 
-def _former_folders() -> list[Path]:
+def former_folders() -> list[Path]:
     with borrow():
         paths = set(map(Path, StagingFolder.objects.order_by("path").values_list("path", flat=True)))
     return sorted(paths - {staging_dir()})
 
 
-def _owner() -> str:
+def owner() -> str:
     """The prefix of this database's blobs. A test run or a second site that shares the folder must not sweep them."""
     database = [str(connection.settings_dict[key]) for key in ("NAME", "HOST", "PORT")]
     return salted_hmac("outbox.files.staging", repr(database), algorithm="sha256").hexdigest()[:8]
@@ -117,8 +110,8 @@ def all_staged(remote_id: int, contents: Iterable[Content]) -> contextlib.Abstra
 
 @contextlib.contextmanager
 def _in_folder(remote_id: int, sources: Sequence[Iterable[memoryview]]) -> Iterator[list[Blob]]:
-    parent, owner = folder(), _owner()
-    place, names = f"the staging folder {parent}", [f"{owner}-{remote_id}-{uuid.uuid4().hex}" for _ in sources]
+    parent, prefix = folder(), owner()
+    place, names = f"the staging folder {parent}", [f"{prefix}-{remote_id}-{uuid.uuid4().hex}" for _ in sources]
     blobs: list[Blob] = []
     try:
         with _writing_to(place):
@@ -225,26 +218,6 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def confirm(blobs: Iterable[Blob]) -> None:
-    """Check that the blobs still exist, and keep the sweep from them until the transaction ends."""
-    if not (paths := [folder() / blob.name for blob in blobs if not blob.is_in_database]):
-        return
-    with contextlib.suppress(FileNotFoundError):
-        for minute in {int(path.stat().st_mtime // 60) for path in paths}:
-            _lock_minute("pg_advisory_xact_lock_shared", minute)
-    if not all(map(Path.exists, paths)):
-        raise StagingError(
-            gettext_noop("The write was idle for so long that its staged bytes were deleted. Write it again.")
-        )
-    remember_folder()
-
-
-def _lock_minute(function: str, minute: int) -> bool:
-    """Lock the blobs that were written in one minute, so that a sweep of old blobs and new writes never meet."""
-    statement = f"SELECT {function}(hashtext('outbox.files.staging'), %s::int)"
-    return not locks.are_needed() or sql.run(statement, [minute])[0][0] is not False
-
-
 def open_blob(blob: Blob) -> IO[bytes]:
     try:
         return _from_database(blob) if blob.is_in_database else _from_folder(blob)
@@ -271,16 +244,16 @@ def _from_database(blob: Blob) -> IO[bytes]:
         return file
 
 
-def _find(name: str) -> Path:
+def find(name: str) -> Path:
     """Where a blob is on this machine, or else where it should be."""
     if (current := staging_dir()) and os.path.lexists(path := current / name):
         return path
-    paths = [each / name for each in _former_folders()]
+    paths = [each / name for each in former_folders()]
     return next(filter(os.path.lexists, paths), paths[0] if paths and not current else None) or folder() / name
 
 
 def _from_folder(blob: Blob) -> IO[bytes]:
-    path = _find(blob.name)
+    path = find(blob.name)
     try:
         # With a buffer size, Python makes no system call to ask whether it is a terminal.
         file = path.open("rb", buffering=io.DEFAULT_BUFFER_SIZE)
@@ -304,57 +277,3 @@ def _from_folder(blob: Blob) -> IO[bytes]:
             )
         )
     return file
-
-
-def release(names: Collection[str]) -> None:
-    """After the commit, delete those of these blobs that no owed operation refers to."""
-    if names:
-        transaction.on_commit(lambda: _delete_unclaimed(list(names)), robust=True)
-
-
-def _delete_unclaimed(names: Sequence[str]) -> int:
-    deleted = 0
-    for some in bulk.chunks(names):
-        owed = f'FROM {PendingOp._meta.db_table} WHERE finished_at IS NULL AND "blob" IN {sql.marks(len(some))}'
-        unclaimed = set(some) - {name for (name,) in sql.run(f'SELECT "blob" {owed}', some)}
-        in_database = {name for name in unclaimed if name.startswith(chunks.PREFIX)}
-        chunks.delete(sorted(in_database))
-        for name in unclaimed - in_database:
-            with contextlib.suppress(StagingError):
-                path = _find(name)
-                # A copy of the database remembers the original's folder, and must not delete from it.
-                if path.parent == staging_dir() or name.startswith(_owner()):
-                    path.unlink(missing_ok=True)
-        deleted += len(unclaimed)
-    return deleted
-
-
-def sweep() -> int:
-    """Delete the blobs that a rollback or a crash has left, and count them."""
-    # A blob in the database is committed with its operation, so it needs neither an age nor a lock.
-    swept = _delete_unclaimed(chunks.names())
-    swept += sum(
-        _sweep_folder(path) for path in [staging_dir(), *_former_folders()] if path and os.access(path, os.R_OK)
-    )
-    if swept:
-        log.info("files.swept", count=swept)
-    return swept
-
-
-def _sweep_folder(path: Path) -> int:
-    old: dict[int, list[str]] = {}
-    ours = re.compile(_owner() + r"-\d+-[0-9a-f]{32}")
-    with os.scandir(path) as entries:
-        for entry in entries:
-            with contextlib.suppress(FileNotFoundError):
-                if ours.fullmatch(entry.name) and entry.stat().st_mtime < time.time() - ABANDONED_AFTER:
-                    old.setdefault(int(entry.stat().st_mtime // 60), []).append(entry.name)
-    swept = 0
-    for minute, names in old.items():
-        with contextlib.suppress(*db.UNAVAILABLE):
-            for some in bulk.batches(names):
-                with db.write_transaction():
-                    # A transaction that may yet refer to a blob has this lock. If so, the next sweep tries again.
-                    if _lock_minute("pg_try_advisory_xact_lock", minute):
-                        swept += _delete_unclaimed(some)
-    return swept

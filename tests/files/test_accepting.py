@@ -17,7 +17,7 @@ from outbox.api import set_mode
 from outbox.files import api, testing
 from outbox.files.backends.base import Failed
 from outbox.files.models import PendingOp
-from outbox.files.staging import sweep
+from outbox.files.sweeping import sweep
 from tests.files.support import blobs, committing, owed, read, run_once, synced, the_op, trashed, view
 from tests.support.helpers import in_background, race, seconds_until
 

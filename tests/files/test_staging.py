@@ -9,7 +9,7 @@ from django.core import checks
 from django.core.management import call_command
 from django.db import connection, transaction
 
-from outbox.files import api, staging, testing
+from outbox.files import api, staging, sweeping, testing
 from outbox.files.chunks import SIZE
 from outbox.files.models import Node, PendingOp, StagedChunk, StagingFolder
 from tests.files.support import owed, read, the_op
@@ -59,7 +59,7 @@ def test_the_sweep_deletes_the_rows_that_a_crash_has_left(cloud, rows):
     # In a test's transaction, nothing runs after a commit.
     cloud.write("a", b"old")
     cloud.write("a", b"new")
-    assert (staging.sweep(), rows.count(), read(cloud, "a")) == (1, 1, b"new")
+    assert (sweeping.sweep(), rows.count(), read(cloud, "a")) == (1, 1, b"new")
 
 
 def test_a_file_over_the_limit_is_refused_without_reading_it_all(cloud, rows, use):
@@ -111,7 +111,7 @@ def test_staging_the_same_bytes_and_sweeping_wait_for_no_open_transaction(transa
     def others():
         with staging.staged(1, b"same"):
             pass
-        return staging.sweep()
+        return sweeping.sweep()
 
     with staging.staged(1, b"same"), in_background(others) as swept:
         assert (swept.result(PATIENCE), rows.count()) == (1, 1)
@@ -127,7 +127,7 @@ def test_the_folder_is_swept_while_other_writes_are_open(transactional_db, cloud
     with transaction.atomic():
         cloud.write("b", b"open")
         clock.shift(3700)
-        with in_background(staging.sweep) as swept:
+        with in_background(sweeping.sweep) as swept:
             assert swept.result(PATIENCE) == 1
     assert (left.exists(), read(cloud, "b")) == (False, b"open")
 
@@ -151,7 +151,7 @@ def test_a_copy_of_the_database_deletes_nothing_from_the_originals_folder(transa
     use(STAGING_DIR=None)
     settings.SECRET_KEY = "a copy"
     cloud.trash("a")
-    assert (staging.sweep(), len(list(original.iterdir()))) == (0, 1)
+    assert (sweeping.sweep(), len(list(original.iterdir()))) == (0, 1)
 
 
 def test_migrate_records_the_folder_of_an_earlier_version_or_stops(transactional_db, cloud, remote, use, settings):

@@ -11,7 +11,7 @@ from escrow.kinds.orders import Orders
 from outbox import api
 from outbox.documents import protocol, transport, visits
 from outbox.engine.results import Result
-from outbox.files import staging, steps
+from outbox.files import steps, sweeping
 from outbox.messages import handlers, queue
 from outbox.transport.client import Client
 from tests.soak.project.haste import change
@@ -119,7 +119,7 @@ def break_files():
 @causes("blob leaked", "files")
 def break_blobs():
     """The blobs that a rollback or a crash leaves are never swept."""
-    wrap(staging, "sweep", lambda real: 0)
+    wrap(sweeping, "sweep", lambda real: 0)
 
 
 @causes("document logs differ", "documents")

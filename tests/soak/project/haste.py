@@ -6,7 +6,7 @@ from datetime import timedelta
 from capabilities import registry
 from capabilities.kinds import drift
 from escrow import crossings, orders
-from outbox.files import cleanup, staging
+from outbox.files import cleanup, sweeping
 from outbox.files.kinds import Files
 from outbox.remotes import health
 from tests.soak.project import LEASE_MARGIN
@@ -26,5 +26,5 @@ def shorten_waits():
     for backoff in (health.PROBES, crossings.REPEATS, orders.BACKOFF, registry.RETRY, Files.retry):
         change(backoff, base=0.5, cap=2)
     change(drift, SOON=2, LATEST=timedelta(seconds=10))
-    change(staging, ABANDONED_AFTER=3)
+    change(sweeping, ABANDONED_AFTER=3)
     change(cleanup, UPLOADS_ABANDONED_AFTER=timedelta())

@@ -5,7 +5,7 @@ from collections import Counter
 from posixpath import dirname
 
 from outbox.core.budget import Budget
-from outbox.files import api, cleanup, staging
+from outbox.files import api, cleanup, staging, sweeping
 from outbox.files.backends.base import PRIVATE, UPLOADS
 from outbox.files.models import PendingOp
 from tests.soak.project import journal
@@ -68,7 +68,7 @@ class Files(Work):
 
     def between(self, rng, *, quiet):
         # The sweep races with live work. The rest of the hourly job waits, since it also wakes blocked operations.
-        staging.sweep()
+        sweeping.sweep()
         if quiet and not PendingOp.objects.owed().exists():
             cleanup.tidy(Budget(10))
         elif not quiet and rng.random() < 0.15:
