@@ -29,6 +29,7 @@ from outbox.transport.digest import Digest
 from outbox.transport.endpoint import Endpoint
 from outbox.transport.guard import Network
 from outbox.transport.network_errors import NETWORK_ERRORS, root_of
+from outbox.transport.reply import OUTAGE_STATUSES
 
 # The most clients that a process keeps, and the most idle connections that each keeps.
 MAX_CLIENTS = 32
@@ -37,6 +38,8 @@ POOL_SIZE = 16
 MAX_IDLE = 60.0
 REDIRECTS = {301, 302, 303, 307, 308}
 MAX_REDIRECTS = 5
+# These answers do not show which kind of authentication a server wants.
+_UNAVAILABLE = OUTAGE_STATUSES - {UNAUTHORISED}
 
 
 class NotSent(OSError):
@@ -62,6 +65,7 @@ class Client(BaseClient):
         self._adapter = _Adapter(tls_context)
         is_basic = endpoint.authorization.startswith("Basic ") and not endpoint.oauth2
         self._digest = Digest(endpoint.username, endpoint.password) if is_basic else None
+        self._must_probe = is_basic and urlsplit(endpoint.url).scheme == "http"
         # Clients for the origins that downloads are redirected to.
         self._others = functools.lru_cache(maxsize=4)(functools.partial(Client, also_trusts_machine=True))
 
@@ -69,9 +73,32 @@ class Client(BaseClient):
         return Client(endpoint, also_trusts_machine=True)
 
     def _exchange(self, request: Request, url: str, deadline: float, received: Received) -> None:
-        with self._open(request.method, url, request.body, request.headers, request.repeatable, deadline) as response:
+        digest = self._digest if self._digest and self._digest.is_wanted else None
+        with self._open(
+            request.method, url, request.body, request.headers, request.repeatable, deadline, digest
+        ) as response:
             received.status, received.headers = response.status_code, response.headers
             received.body = response.raw.read(request.most_read + 1, decode_content=True)
+
+    def probe(self, method: str, path: str, headers: Mapping[str, str]) -> requests.Response | None:
+        """Over plain http, ask once without credentials, so that a server that wants Digest never gets the password.
+
+        The request must change nothing. If the server is unavailable, this returns its answer, and the caller must
+        send nothing more. Failures raise NotSent.
+        """
+        if not self._must_probe:
+            return None
+        url, anonymous = urls.join(self.endpoint.url, path), {**headers, "Authorization": ""}
+        try:
+            with self._open(method, url, None, anonymous, True, None, self._digest) as response:
+                if response.status_code in _UNAVAILABLE:
+                    return response
+        except NotSent:
+            raise
+        except NETWORK_ERRORS as error:
+            raise NotSent from error
+        self._must_probe = False
+        return None
 
     def transfer(
         self,

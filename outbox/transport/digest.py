@@ -13,6 +13,7 @@ from outbox.transport.base import UNAUTHORISED
 _ALGORITHMS = {"MD5", "MD5-SESS", "SHA-256"}
 # One header may list several challenges. Each starts with a word that no "=" follows.
 _CHALLENGE = re.compile(r'(?<![^, ])Digest +((?:[\w-]+ *= *(?:"(?:[^"\\]|\\.)*"|[^ ,"]+)(?: *, *)?)+)', re.IGNORECASE)
+_SCHEME = re.compile(r"(?<![^, ])(basic|digest)(?![^, ])")
 
 
 class _Auth(HTTPDigestAuth):
@@ -29,19 +30,21 @@ class Digest:
 
     def __init__(self, username: str, password: str) -> None:
         self._auth = _Auth(username, password)
-        self._is_wanted = False
+        self.is_wanted = False
 
     def send(self, adapter: HTTPAdapter, request: requests.PreparedRequest, **options: Any) -> requests.Response:
-        """Send a request that has Basic credentials. They are left out once the server has asked for Digest."""
+        """Send a request. Its Basic credentials, if any, are left out once the server has asked for Digest."""
         basic = request.headers.pop("Authorization", "")
         self._auth(request)
-        if not self._is_wanted:
+        if basic and not self.is_wanted:
             request.headers["Authorization"] = basic
         response = adapter.send(request, **options)
         if response.status_code != UNAUTHORISED:
             return response
-        challenge = _challenge(response.raw.headers.getlist("WWW-Authenticate"))
-        self._is_wanted = bool(challenge)
+        offered = response.raw.headers.getlist("WWW-Authenticate")
+        challenge, schemes = _challenge(offered), set(_SCHEME.findall(", ".join(offered).lower()))
+        # Even a challenge that cannot be answered says that the password must not be sent, unless Basic is offered.
+        self.is_wanted = bool(challenge) or ("basic" not in schemes and (self.is_wanted or "digest" in schemes))
         if not challenge:
             return response
         # `requests` would read a body of any length, and would mix up several challenges.

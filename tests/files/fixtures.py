@@ -55,4 +55,8 @@ def gateway(store):
         url = store.endpoint.url.replace(f":{store.port}", f":{gateway.port}")
         gateway.endpoint = dataclasses.replace(store.endpoint, url=url)
         gateway.backend = backend_for(gateway.endpoint)
+        if gateway.endpoint.url.startswith("http:"):
+            # A client's first request asks how to authenticate, and most tests do not want to see it.
+            gateway.backend.stat("")
+            gateway.heads.clear()
         yield gateway

@@ -171,17 +171,45 @@ def test_a_bad_redirect_is_refused_by_cause(store, front):
 
 
 @on(*DIGEST)
-def test_digest_authentication(store, gateway):
+def test_digest_authentication(store, front):
+    gateway = front()
     backend, files = gateway.backend, {"é 1;%": LARGE[:300_000], "empty": b"", "large": LARGE}
     put(backend, "a", b"second", replacing=put(backend, "a", b"first"))
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda path: put(backend, path, files[path]), files))
-    assert sum("Authorization: Basic" in head for head in gateway.heads) == 1
+    assert not any("Authorization: Basic" in head for head in gateway.heads)
     gateway.heads.clear()
     assert (read(backend, "a")[1], gateway.methods) == (b"second", ["PROPFIND", "GET"])
     assert store.tree() == files | {"a": b"second"}
     with pytest.raises(Offline, match="credentials were refused"):
         backend_for(dataclasses.replace(store.endpoint, password="wrong")).stat("a")
+
+
+@on("wsgidav-digest")
+@pytest.mark.parametrize(
+    "first",
+    [answer(502), answer(401, WWW_Authenticate='Digest realm="a", nonce="1", algorithm=NEW')],
+    ids=["502", "401"],
+)
+def test_a_refusal_does_not_make_us_send_the_password(front, first):
+    gateway = front()
+    gateway.intercept = lambda head: first
+    with pytest.raises(Offline):
+        gateway.backend.stat("")
+    gateway.intercept = lambda head: None
+    assert gateway.backend.stat("").is_folder
+    assert not any("Authorization: Basic" in head for head in gateway.heads)
+
+
+@on("wsgidav")
+@pytest.mark.parametrize("anonymous", [None, answer(404)], ids=["challenge", "no challenge"])
+@pytest.mark.parametrize("tls", [False, True])
+def test_basic_costs_one_more_request_over_http(front, anonymous, tls):
+    gateway = front(tls=tls)
+    gateway.intercept = lambda head: None if "Authorization" in head else anonymous
+    for _ in range(2):
+        assert gateway.backend.stat("").is_folder
+    assert ["Authorization" in head for head in gateway.heads] == [False] * (not tls) + [True, True]
 
 
 @on("apache-digest")
@@ -229,7 +257,8 @@ def test_nextcloud_gets_chunks_that_fit(store, gateway):
 def test_a_large_new_file_goes_in_chunks_and_takes_no_ones_name(store, gateway, monkeypatch):
     monkeypatch.setattr(nextcloud, "CHUNK_SIZE", 4)
     put(gateway.backend, "a", b"12345678")
-    assert gateway.methods == ["MKCOL", "PUT", "PUT", "MOVE"]
+    # The folder for chunks has a client of its own, which may first ask how to authenticate.
+    assert [head.split()[0] for head in gateway.heads if "Authorization" in head] == ["MKCOL", "PUT", "PUT", "MOVE"]
     with pytest.raises(Failed, match="name is taken"):
         put(gateway.backend, "a", b"another file")
     assert (store.tree(), leftovers(store)) == ({"a": b"12345678"}, [])

@@ -86,10 +86,11 @@ class Server:
         # The refusal of a repeat would hide that the first request may have been carried out.
         repeatable = not changes and method != "MOVE"
         try:
+            if (outage := client.probe("PROPFIND", target, {"Depth": "0"})) is not None:
+                _check_retry_after(outage, method, path, changes=False)
+                raise failure(outage.status_code, method, path)
             with client.transfer(method, target, body=body, headers=headers, repeatable=repeatable) as response:
-                if (seconds := retry_after(status := response.status_code, response.headers)) is not None:
-                    refusal = failure(status, method, path, changes=changes)
-                    raise Throttled(str(refusal), in_doubt=refusal.in_doubt, retry_after=seconds)
+                _check_retry_after(response, method, path, changes=changes)
                 yield response
                 _finish(response)
         except NETWORK_ERRORS as error:
@@ -122,6 +123,12 @@ class Server:
                 )
             )
         )
+
+
+def _check_retry_after(response: Any, method: str, path: str, *, changes: bool) -> None:
+    if (seconds := retry_after(response.status_code, response.headers)) is not None:
+        refusal = failure(response.status_code, method, path, changes=changes)
+        raise Throttled(str(refusal), in_doubt=refusal.in_doubt, retry_after=seconds)
 
 
 def _finish(response: Any) -> bytes:
