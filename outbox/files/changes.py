@@ -80,7 +80,11 @@ def _add_files(folder: Node, blobs: Mapping[str, Blob], *, hold: bool) -> dict[s
 def mkdir(remote_id: int, path: Path) -> Node:
     if (node := tree.at(remote_id, path)) and not node.is_folder:
         raise AlreadyExists(f"{shown(path)} is a file.")
-    return make_folders(remote_id, path, meant_new=True)
+    folder = make_folders(remote_id, path, meant_new=True)
+    if folder.parent and folder.is_in_place and tree.is_outdated(folder):
+        # A listing has found the folder while it was being moved away, and the drain will forget that node.
+        return _add_folder(folder.parent, folder.name, hold=True, listed=True)
+    return folder
 
 
 def make_folders(remote_id: int, path: Path, *, hold: bool = True, meant_new: bool = False) -> Node:
@@ -94,9 +98,13 @@ def make_folders(remote_id: int, path: Path, *, hold: bool = True, meant_new: bo
     if not folder.is_folder:
         raise NotAFolder(f"{shown(path[: len(nodes) - 1])} is a file.")
     for name in path[len(nodes) - 1 :]:
-        listed = folder.listed or meant_new
-        folder = rows.insert(_new(folder, name, hold=hold, is_folder=True, is_provisional=True, listed=listed))
-        queue.reconcile(folder)
+        folder = _add_folder(folder, name, hold=hold, listed=folder.listed or meant_new)
+    return folder
+
+
+def _add_folder(parent: Node, name: str, *, hold: bool, listed: bool) -> Node:
+    folder = rows.insert(_new(parent, name, hold=hold, is_folder=True, is_provisional=True, listed=listed))
+    queue.reconcile(folder)
     return folder
 
 

@@ -126,6 +126,8 @@ def note_overtaken(op: PendingOp) -> None:
 
 def note_if_overtaken(op: PendingOp) -> None:
     """An operation's source is gone. Report it if we moved that ourselves, for a transaction that had its own node."""
+    if not locks.are_needed():
+        return
     parts = op.source.split("/")
     kinds = [Kind.RENAME] if op.kind == Kind.TRASH else [Kind.RENAME, Kind.TRASH]
     moves = PendingOp.objects.filter(remote=op.remote_id, state=PendingOp.State.DONE, kind__in=kinds)

@@ -187,23 +187,28 @@ def refresh(
         return differences
 
     if observations.are_deferred():
-        _store_in_transaction(folder, differences)
+        _store_in_transaction(folder, differences, also)
     else:
         _store(folder, differences)
     return None if entries is None else matches
 
 
-def _store(folder: Node, differences: Callable[[], _Differences]) -> None:
+def may_lock(name: str, asked: Sequence[str]) -> bool:
+    """If a transaction has listed a folder only to look up some names, it must not lock the other files in it."""
+    return not (asked and observations.are_deferred()) or names.key(name) in map(names.key, asked)
+
+
+def _store(folder: Node, differences: Callable[[], _Differences], asked: Sequence[str] = ()) -> None:
     if found := differences():
         with db.write_transaction():
             locks.nodes([folder.pk], Lock.SHARE, wait=True)
-            locked = _lock(found)
+            locked = _lock(found, asked)
             _apply(differences(), locked)
         if any(node.is_provisional for node in found.added):
             wake(queue.DRAIN)
 
 
-def _store_in_transaction(folder: Node, differences: Callable[[], _Differences]) -> None:
+def _store_in_transaction(folder: Node, differences: Callable[[], _Differences], asked: Sequence[str]) -> None:
     """Locks would last until the caller commits, so this only adds provisional nodes and forgets idle ones."""
     changed: list[tuple[Node, dict[str, object]]] = []
 
@@ -219,7 +224,7 @@ def _store_in_transaction(folder: Node, differences: Callable[[], _Differences])
             node.is_provisional = True
         return _Differences(added=[*found.added, *twins], lost=found.lost)
 
-    _store(folder, without_locks)
+    _store(folder, without_locks, asked)
     if changed:
         observations.record(changed)
 
@@ -255,13 +260,14 @@ def _has_started(node: Node) -> bool:
     return PendingOp.objects.started().filter(node=node).exists()
 
 
-def _lock(differences: _Differences) -> set[int]:
+def _lock(differences: _Differences, asked: Sequence[str]) -> set[int]:
     """Lock the nodes that differ. One that another transaction has locked is left to it, or to a later request."""
     locked = set(locks.available(node.pk for node in [*dict(differences.changed), *differences.adopted]))
     for top, *_ in differences.lost:
-        with contextlib.suppress(Busy), locks.or_busy():
-            tree.lock_subtrees([top.pk])
-            locked.add(top.pk)
+        if may_lock(top.remote_name, asked):
+            with contextlib.suppress(Busy), locks.or_busy():
+                tree.lock_subtrees([top.pk])
+                locked.add(top.pk)
     return locked
 
 

@@ -1,7 +1,7 @@
 """Keeping one node for each file, on a remote that treats several spellings as the same name.
 
 A node takes the name that the remote stores, and keeps the last other spelling that was used for it as its alias.
-Nothing here waits for a lock: it raises Busy, and is done by a later listing or attempt.
+Only `_add_alias` waits for a lock. The rest raises Busy, and is done by a later listing or attempt.
 """
 
 import contextlib
@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from django.db.models import Q
 
 from outbox.core import db
+from outbox.engine.cluster import wake
 from outbox.files import changes, conflicts, discovery, locks, names, queue, staging, tree
 from outbox.files.backends.base import Backend, Entry
 from outbox.files.locks import Busy, Lock
@@ -25,7 +26,9 @@ def refresh(backend: Backend, folder: Node, only: str | None, *, for_application
     except discovery.Ambiguous as ambiguous:
         # The application asked about one name, so the other files in this listing get no baseline.
         matches = discovery.refresh(backend, folder, None, for_application=False, also=[ambiguous.name]) or {}
-        _store_spellings(folder, matches)
+        _store_spellings(
+            folder, {name: matches[name] for name in matches if discovery.may_lock(name, [ambiguous.name])}
+        )
         stored = matches[ambiguous.name].name if ambiguous.name in matches else ambiguous.name
         if not tree.occupant(folder.pk, stored):
             # The listing has added all that is new, so this is one of our files under another spelling.
@@ -48,14 +51,26 @@ def _store_spelling(folder: Node, name: str, entry: Entry) -> None:
         if (current := tree.occupant(folder.pk, name)) and current == node:
             _respell(current, entry)
     elif existing and existing.is_in_place and own is None:
-        # Without the alias, the caller could not find the file under its spelling, so this waits.
-        if (existing := locks.nodes([existing.pk], Lock.UPDATE, wait=True)[existing.pk]).is_in_place:
-            existing.write(alias=name)
+        _add_alias(folder, existing, name)
     elif existing and own and own != existing:
         own, existing = _locked(own.pk, existing.pk)
         is_unsent = (own.parent_id, own.name) == (folder.pk, name) and not (own.is_on_remote or own.removed_at)
         if existing.is_in_place and is_unsent and not own.held:
             _merge_into(own, existing)
+
+
+def _add_alias(folder: Node, existing: Node, name: str) -> None:
+    """Without the alias, the caller could not find the node under its spelling. So this waits for a locked file."""
+    if not (locked := locks.nodes([existing.pk], Lock.UPDATE, wait=not existing.is_folder).get(existing.pk)):
+        # The other transaction may be using other files in the folder, so a twin carries the alias instead.
+        twin = discovery.new_node(
+            folder, existing.name, Entry(name=existing.name, is_folder=True), for_application=False
+        )
+        twin.alias = name
+        twin.save()
+        wake(queue.DRAIN)
+    elif locked.is_in_place:
+        locked.write(alias=name)
 
 
 def _locked(node_id: int, existing_id: int) -> tuple[Node, Node]:

@@ -57,6 +57,9 @@ def _confirm(pk: int) -> bool:
     if heir and not _have_one_path(folder, heir):
         _keep_one(heir, folder)
         return _confirm(pk)
+    if local and not folder.is_on_remote and local.is_in_place and tree.is_outdated(local):
+        # The other node is about to be forgotten, and this folder must not go with it.
+        raise Busy
     is_arriving = not heir and folder.remote_parent_id and not folder.is_in_place
     if folder.is_on_remote and not is_arriving:
         _leave_remote(folder, heir, local)

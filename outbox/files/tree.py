@@ -47,6 +47,9 @@ def child(folder: Node, name: str, lock: Lock | None = None) -> Node | None:
     node = _one_of(f"{inside} AND name = %s", [*pks, name], lock) or _one_of(
         f"{inside} AND alias = %s AND alias > ''", [*pks, name], lock
     )
+    if node and node.is_provisional and node.is_folder and node.name != name:
+        # Its twins may not have the alias.
+        node = _one_of(f"{inside} AND name = %s", [*pks, node.name], lock)
     if node and node.parent_id == folder.pk:
         node.parent = folder
     return node
@@ -161,8 +164,8 @@ def remote_paths(top: Node, path: str) -> dict[str, Node]:
 
 
 def idle_subtree(top: Node) -> list[Node]:
-    """A node and its descendants, or [] if an operation is owed for any, since that would recreate its folders."""
-    nodes = list({top, *descendants(top, "parent"), *descendants(top, "remote_parent")})
+    """A node and then its descendants, or [] if an operation is owed for any, since that would recreate its folders."""
+    nodes = list(dict.fromkeys([top, *descendants(top, "parent"), *descendants(top, "remote_parent")]))
     owed = PendingOp.objects.owed()
     is_owed = any(
         owed.filter(node__in=some).exists() or owed.filter(target_folder__in=some).exists()
@@ -189,18 +192,29 @@ def forget_twin(twin: Node, kept: Node) -> bool:
 
 def has_moved_twin(file: Node) -> bool:
     """Whether a second node for the same remote file has been moved or trashed, by itself or with its folder."""
-    nodes = Node.objects.filter(remote_id=file.remote_id)
-    if not (locks.are_needed() and nodes.filter(is_provisional=True).exists()):
-        return False
+    return any(_moved_twins(file)[-1:])
+
+
+def is_outdated(folder: Node) -> bool:
+    """Whether a second node for this folder, or for one above it, has been moved or trashed."""
+    return any(_moved_twins(folder))
+
+
+def _moved_twins(last: Node) -> list[bool]:
+    """For each node along a remote path, whether it has a second node that has been moved or trashed."""
+    nodes, found = Node.objects.filter(remote_id=last.remote_id), list[bool]()
+    if not (locks.are_needed() and last.remote_parent_id and nodes.filter(is_provisional=True).exists()):
+        return found
     remote_tree, has_moved = RemoteTree(), dict.fromkeys(nodes.filter(parent=None), False)
-    for ours in remote_tree.chain(file.pk):
+    for ours in remote_tree.chain(last.pk):
         has_moved = {
             node: has_moved[folder] or (node != ours and not node.is_in_place)
             for folder in has_moved
             for node in remote_tree.occupants(folder.pk, ours.remote_name)
             if node.remote_name == ours.remote_name
         }
-    return any(has_moved.values())
+        found.append(any(has_moved.values()))
+    return found
 
 
 class RemoteTree:

@@ -254,3 +254,14 @@ def test_a_strangers_unreadable_file_of_our_size_is_a_conflict(cloud, remote, ta
     drains(5)
     assert (remote.tree()["a"], len(conflicts()), owed()) == (b"they", 1, [])
     assert (b"ours" in remote.tree().values()) == (change != "trash")
+
+
+@pytest.mark.only_on("sqlite")
+def test_a_trash_of_a_missing_file_in_a_replaced_folder_is_no_conflict(cloud, remote):
+    synced(cloud, d__a=b"1", next__b=b"2")
+    cloud.rename("d", "old")
+    cloud.rename("next", "d")
+    cloud.trash("d/b")
+    remote.remove("next/b")
+    drains()
+    assert (remote.tree(), conflicts()) == ({"d": None, "old": None, "old/a": b"1"}, [])

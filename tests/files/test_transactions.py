@@ -475,6 +475,95 @@ def test_a_change_that_another_request_has_made_impossible_is_a_conflict(
     assert (conflicts(), owed()) == ([conflict], [])
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        ("rename d e", "mkdir d", {"d", "e", "e/s"}),
+        ("rename d e", "mkdir d/s", {"d", "d/s", "e", "e/s"}),
+        ("trash d", "mkdir d", {"d"}),
+        ("mkdir new, rename d e, rename new d", "exists e", {"d", "e", "e/s"}),
+    ],
+)
+def test_a_folder_is_listed_while_an_empty_one_replaces_it(requests, drain, cloud, remote, before, after, expected):
+    remote.write("d/s/b", b"B")
+    cloud.exists("x")
+    drain(1)
+    with requests[0]:
+        act(cloud, before)
+    cloud.listdir("d")
+    drain(1)
+    with requests[0]:
+        act(cloud, after)
+    requests[0].end()
+    drain(3)
+    assert (remote.tree().keys() - {"e/s/b"}, conflicts()) == (expected, [])
+    check_settled(cloud, remote)
+
+
+def test_a_folder_that_is_gone_is_kept_for_an_open_write_in_it(requests, drain, cloud, remote):
+    # There are several, so that the outcome does not depend on the nodes' keys.
+    folders = [f"d{number}" for number in range(8)]
+    synced(cloud, **{f"{folder}__{name}": b"old" for folder in folders for name in "ab"})
+    for folder in folders:
+        remote.remove(folder)
+        with requests[0]:
+            cloud.write(f"{folder}/new", b"new")
+    cloud.listdir()
+    requests[0].end()
+    assert [read(cloud, f"{folder}/new") for folder in folders] == [b"new"] * 8
+    drain()
+    assert {path for path, data in remote.tree().items() if data} == {f"{folder}/new" for folder in folders}
+
+
+ignoring_case = pytest.mark.parametrize("store", ["ignores-case"], indirect=True)
+
+
+@pytest.mark.slow
+@ignoring_case
+@pytest.mark.parametrize("commit", [True, False])
+def test_files_in_a_folder_under_a_new_spelling_wait_for_nothing(requests, drain, cloud, store, commit):
+    synced(cloud, photos__old=b"old")
+    cloud.write("photos/unsent", b"unsent")
+    for request, name in zip(requests, "ab", strict=False):
+        with request:
+            assert not cloud.exists(f"Photos/{name}")
+            cloud.write(f"Photos/{name}", name)
+            assert cloud.listdir("Photos") == [name, "old", "unsent"]
+    requests[1].end()
+    drain()
+    assert store.tree()["photos/b"] == b"b"
+    requests[0].end(commit=commit)
+    drain()
+    assert ("photos/a" in store.tree(), conflicts()) == (commit, [])
+    check_settled(cloud, store)
+
+
+@pytest.mark.slow
+@ignoring_case
+def test_a_lookup_that_needs_a_listing_locks_no_other_file(requests, cloud, store):
+    synced(cloud, gone=b"old", respelled=b"old")
+    store.remove("gone")
+    (store.root / "respelled").rename(store.root / "Respelled")
+    store.write("new", b"theirs")
+    with requests[0]:
+        assert read(cloud, "new") == b"theirs"
+    with requests[1]:
+        for name in ("gone", "respelled"):
+            cloud.write(name, b"ours")
+            assert read(cloud, name) == b"ours"
+
+
+def test_a_baseline_that_a_crash_has_lost_costs_a_conflict_and_no_content(requests, drain, cloud, remote):
+    meet(cloud, remote, "changed")
+    with requests[0]:
+        read(cloud, "d/a")
+        connection.run_on_commit.clear()
+    requests[0].end()
+    cloud.write("d/a", b"ours")
+    drain()
+    assert plain(remote.tree()) == {"d": None, "d/a": b"theirs", "d/a (!)": b"ours", "d/b": b"theirs"}
+
+
 def test_a_listing_that_is_rolled_back_to_a_savepoint_leaves_its_folder_unknown(requests, cloud, remote):
     meet(cloud, remote, "unknown")
     with requests[0], transaction.atomic():
