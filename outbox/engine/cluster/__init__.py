@@ -7,7 +7,7 @@ import time
 from datetime import datetime, timedelta
 from typing import Any
 
-from croniter import croniter  # type: ignore[import-untyped]
+from croniter import croniter  # type: ignore[import-untyped, unused-ignore]
 from django.db import transaction
 from django.utils import timezone
 from django_q.brokers.orm import ORM

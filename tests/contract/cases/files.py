@@ -13,6 +13,9 @@ class Front(Gateway):
         self.default, self.requests, self.intercept = None, [], self.respond
 
     def respond(self, head):
+        if "\r\nauthorization:" not in head.lower():
+            # The client only wants to learn the kind of authentication.
+            return None
         response = self.default
         self.requests.append(head)
         if response is None:
