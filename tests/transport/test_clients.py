@@ -21,6 +21,7 @@ from outbox.transport.client import Client
 from outbox.transport.curl import CurlClient
 from outbox.transport.endpoint import Endpoint
 from outbox.transport.reply import MAX_JSON_BYTES, BadReply, Cause
+from tests.support.processes import PATIENCE
 from tests.transport.servers import OK, answers, trickles
 
 LOOPBACK = (ip_network("127.0.0.0/8"),)
@@ -341,13 +342,20 @@ def test_a_header_cannot_smuggle_another(client, receiver):
     assert (reply.error, receiver.requests) == ("A header of the request contains a line break or a NUL", [])
 
 
-def test_a_refusal_of_a_large_message_is_read_though_the_server_hangs_up(post, raw_server):
+def test_a_refusal_of_a_large_message_is_read_though_the_server_takes_no_more(client, raw_server):
+    is_over = threading.Event()
+
     def refuse(connection):
         answers(OK.replace(b"200", b"413"))(connection)
         connection.shutdown(socket.SHUT_WR)
-        connection.recv(65536)
+        # libcurl reads as it sends, but a reset that comes between its read and its next write hides the answer.
+        if isinstance(sender, CurlClient):
+            is_over.wait(PATIENCE)
 
-    assert post(raw_server(refuse), bytes(50_000_000)).status == 413
+    sender = client(f"http://127.0.0.1:{raw_server(refuse)}")
+    reply = sender.post("/hook", bytes(50_000_000), webhook_id="a")
+    is_over.set()
+    assert reply.status == 413
 
 
 def test_a_plain_request_is_handed_to_a_secure_proxy_and_not_tunnelled(post, raw_server, certificate, monkeypatch):
