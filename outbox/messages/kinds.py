@@ -92,7 +92,7 @@ class Messages(Kind[Message]):
         return queue.due_times()
 
     def due_time(self, remote: Remote) -> datetime | None:
-        return queue.due_time(remote)
+        return queue.due_times(remote.pk).get(remote.pk)
 
     def new_work(self) -> Iterable[int] | None:
         if self._last_id is None:
@@ -247,4 +247,4 @@ def _flush(timeout: float) -> Counts:
 def flush_remote(remote: Remote, *, timeout: float) -> Counts:
     """Like `flush`, for one remote, and outside any transaction."""
     with log.correlated():
-        return executor.run([Messages()], Budget(timeout), only=lambda: {remote.pk: queue.due_times().get(remote.pk)})
+        return executor.run([Messages()], Budget(timeout), only=lambda: {remote.pk: Messages().due_time(remote)})

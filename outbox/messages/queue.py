@@ -41,11 +41,12 @@ def _first_due(condition: str, order: str) -> str:
     return f"(SELECT due_at FROM outbox_message WHERE remote_id = r.id AND {condition} ORDER BY {order} LIMIT 1)"
 
 
-def due_times() -> dict[int, datetime]:
-    """For each remote with a message that is ready or timed: when one can next go."""
+def due_times(only: int | None = None) -> dict[int, datetime]:
+    """For each remote with a message that is ready or timed, or for only one: when a message can next go."""
     paced = "(SELECT paced_until FROM outbox_remote WHERE id = r.id)"
     ready, timed = (
-        f"SELECT * FROM ({_remotes_with(*each)} SELECT id, {paced}, {_first_due(*each)}, {index} FROM r) AS found"
+        f"""SELECT * FROM ({_remotes_with(*each) if only is None else f"WITH r (id) AS (SELECT {only:d})"}
+        SELECT id, {paced}, {_first_due(*each)}, {index} FROM r) AS found"""
         for index, each in enumerate([(_READY, _IN_TURN), (_TIMED, "due_at")])
     )
     now, due = clock.now(), dict[int, datetime]()
@@ -56,12 +57,6 @@ def due_times() -> dict[int, datetime]:
             first = max(first, until - SOON) if (until := paced_until and sql.moment(paced_until)) else first
             due[pk] = min(first, due.get(pk, first))
     return due
-
-
-def due_time(remote: Remote) -> datetime | None:
-    firsts = f"{_first_due(_READY, _IN_TURN)}, {_first_due(_TIMED, 'due_at')}"
-    [found] = sql.run(f"SELECT {firsts} FROM outbox_remote r WHERE id = %s", [remote.pk])
-    return min(filter(None, map(sql.moment, found)), default=None)
 
 
 def last_id() -> int:
