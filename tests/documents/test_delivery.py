@@ -2,12 +2,12 @@
 
 import json
 import socket
-import threading
 
 import pytest
 from django.db import OperationalError, transaction
 
 from outbox import api as outbox
+from outbox.core.budget import Budget
 from outbox.documents import api, kinds, protocol, sessions, visits
 from outbox.documents.http import HttpTransport
 from outbox.documents.jobs import JOBS
@@ -430,8 +430,10 @@ def test_a_slow_visit_renews_its_lease_and_leaves_the_rest_to_the_next_visit(doc
     publish(document, 3)
     assert (deliver()["delivered"], leased) == (3, [True] * 3)
 
-    monkeypatch.setattr(visits, "SEND_SECONDS", 0.5)
-    paris.gate = lambda update: threading.Event().wait(0.5) or api.Admit()
+    # Each visit's time runs out during its first send.
+    budgets = []
+    monkeypatch.setattr(visits, "Budget", lambda seconds: budgets.append(Budget(seconds)) or budgets[-1])
+    paris.gate = lambda update: budgets[-1].end() or api.Admit()
     paris.requests.clear()
     _, second = publish(document, 2)
     deliver()

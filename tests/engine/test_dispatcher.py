@@ -70,8 +70,11 @@ def test_a_lane_that_raises_stops_no_other():
         def open(self, key):
             return super().open(key) if key == "b" else 1 / 0
 
-    chores = Broken(a=[1], b=[2])
-    assert dispatch(chores, Budget(0.5))["errors"] >= 1
+        def do(self, item):
+            budget.end()
+
+    chores, budget = Broken(a=[1], b=[2]), Budget(60)
+    assert dispatch(chores, budget)["errors"] >= 1
     assert list(chores.recorded) == [2]
 
 
@@ -116,11 +119,13 @@ def test_results_are_recorded_through_a_lost_database_a_timeout_or_ctrl_c(fault)
 
 def test_results_are_recorded_between_slow_receivers(monkeypatch):
     monkeypatch.setattr("outbox.engine.dispatcher.LONGEST_PAUSE", 0.01)
-    signal, release, seen = Signal(), threading.Event(), []
+    signal, unanswered, seen = Signal(), [], []
 
     class Announced(Chores):
-        def do(self, item):
-            return item == "quick" or release.wait(30)
+        def start(self, item, then):
+            if item == "slow":
+                unanswered.append(then)
+            return item == "slow"
 
         def record(self, finished):
             super().record(finished)
@@ -128,7 +133,8 @@ def test_results_are_recorded_between_slow_receivers(monkeypatch):
                 announce(signal, Chores)
 
     def slow(**kwargs):
-        release.set()
+        if unanswered:
+            unanswered.pop()(Result())
         seen.append("slow" in chores.recorded or time.sleep(0.02))
 
     signal.connect(slow)

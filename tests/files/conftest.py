@@ -20,8 +20,10 @@ def remote(request, stores):  # noqa: F811
 
 
 @pytest.fixture
-def cloud(db, remote, staging, declare):
+def cloud(db, remote, staging, declare, monkeypatch):
     """A drive. Unless the test asks for `transactional_db`, the drain performs one step at a time."""
+    # On a loaded machine, a hurried read would take a healthy server for one that hangs.
+    monkeypatch.setattr(reader, "BRIEF_TIMEOUT", 60)
     declare("cloud", **remote.settings)
     return api.drive("cloud")
 

@@ -16,7 +16,7 @@ from outbox.models import Message
 from outbox.transport.signing import new_secret
 from tests.host.models import Invoice
 from tests.support.helpers import emit, emit_numbers, fresh, in_background, numbers, race, remote
-from tests.support.processes import until
+from tests.support.processes import PATIENCE, until
 
 
 def test_emit_writes_one_row_and_touches_no_network(crm):
@@ -149,7 +149,7 @@ def test_emit_locks_its_stream_until_commit(crm):
         with transaction.atomic():
             emit(1, stream="s")
             emitted.set()
-            commit.wait(30)
+            commit.wait(PATIENCE)
 
     def someone_waits():
         with connection.cursor() as cursor:
@@ -157,9 +157,9 @@ def test_emit_locks_its_stream_until_commit(crm):
             return cursor.fetchone()[0]
 
     with in_background(slow_caller):
-        emitted.wait(30)
+        emitted.wait(PATIENCE)
         with in_background(lambda: emit(2, stream="s")):
-            until(someone_waits, 10)
+            until(someone_waits)
             assert api.flush() == {"delivered": 1}
             commit.set()
     api.flush()

@@ -51,7 +51,7 @@ def test_hanging_remotes_take_a_bounded_share_and_a_working_one_gets_through(crm
             api.save_remote("late", url=late.url, actor="ada")
             emit(remote="late")
             late.wait_for(1)
-        assert 15 <= len(receiver.requests) <= 40
+        assert len(receiver.wait_for(15)) <= 40
         budget.end()
 
 
@@ -142,11 +142,12 @@ def test_many_messages_in_flight_need_no_thread_each(crm, declare):
     declare(CONCURRENCY=100, TIMEOUT=100)
     crm.default = gate = Gate()
     emit_numbers(100)
+    # The threads of an earlier test's run may still be ending.
+    earlier = set(threading.enumerate())
     with in_background(api.flush), gate:
         crm.wait_for(100)
-        assert [each.name for each in threading.enumerate() if each.name in {"waybill-curl", "waybill-work"}] == [
-            "waybill-curl"
-        ]
+        started = [each.name for each in threading.enumerate() if each not in earlier]
+        assert [name for name in started if name in {"waybill-curl", "waybill-work"}] in ([], ["waybill-curl"])
 
 
 @pytest.mark.slow

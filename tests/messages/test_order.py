@@ -28,7 +28,7 @@ def test_a_stream_goes_one_at_a_time_in_order_whatever_the_priority(crm):
     crm.default = meter = Meter(0.002)
     for number in range(30):
         emit(number, stream="s", priority=number)
-    race(*[api.flush] * 4)
+    race(*[lambda: api.flush(timeout=100)] * 4)
     assert (numbers(crm), meter.most) == (list(range(30)), 1)
 
 

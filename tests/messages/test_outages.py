@@ -88,7 +88,7 @@ def test_a_good_probe_releases_the_backlog_but_ends_no_backoff_and_no_schedule(c
     api.flush()
     crm.default = 200
     clock.shift(1)
-    assert api.flush() == {"delivered": 50}
+    assert api.flush(timeout=100) == {"delivered": 50}
     assert set(Message.objects.owed()) == {failing, scheduled}
     assert (remote().is_down, len(closed)) == (False, 1)
 
@@ -244,7 +244,7 @@ def test_retry_after_delays_the_remote_and_spends_no_attempt(crm, clock, status,
 
 
 @pytest.mark.parametrize(("status", "header"), [(429, "soon"), (429, "-5"), (429, "nan"), (500, "120")])
-def test_a_retry_after_that_does_not_count_delays_nothing(crm, status, header):
+def test_a_retry_after_that_does_not_count_delays_nothing(crm, clock, status, header):
     crm.script(Response(status, headers={"Retry-After": header}))
     emit()
     assert api.flush() == {"failed" if status == 500 else "deferred": 1}

@@ -1,6 +1,7 @@
 """Several drains, several remotes, and the limits between them."""
 
 import threading
+from unittest.mock import Mock
 
 import pytest
 from django.db import connection, transaction
@@ -85,9 +86,18 @@ def test_a_hanging_backlogged_remote_delays_no_other(crm, receiver, declare):
 def test_a_backlog_does_not_go_ahead_of_another_remote(crm, declare):
     declare("erp", URL=crm.url)
     emit_numbers(300, priority=9)
-    emit(-1, remote="erp")
+    other, attempts = emit(-1, remote="erp"), []
+
+    def answer(request):
+        # The order of arrival would also depend on which of the server's threads runs first.
+        if request.json()["n"] == 100:
+            with in_background(lambda: attempts.append(fresh(other).attempts)):
+                pass
+        return 200
+
+    crm.default = answer
     api.flush(timeout=60)
-    assert numbers(crm).index(-1) < 200
+    assert (attempts, fresh(other).state) == ([1], "delivered")
 
 
 def test_hanging_remotes_cannot_take_every_thread(crm, receiver, declare):
@@ -127,9 +137,12 @@ def test_a_stop_finishes_what_is_in_flight_and_charges_nothing_else(crm, declare
     crm.default = gate = Gate()
     emit_numbers(6)
     budget = Budget(100)
+    budget.hand_over = Mock(return_value=True)
     with in_background(lambda: drain(budget)), gate:
         crm.wait_for(2)
         budget.end()
+        # Until the run has seen the stop, an answer would free a place for another message.
+        until(lambda: budget.hand_over.called)
     assert sorted(Message.objects.values_list("state", "attempts")) == [("delivered", 1)] * 2 + [("pending", 0)] * 4
 
 

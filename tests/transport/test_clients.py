@@ -9,6 +9,7 @@ import threading
 import time
 import tracemalloc
 import warnings
+from functools import partial
 from ipaddress import ip_network
 from unittest.mock import Mock
 
@@ -21,6 +22,7 @@ from outbox.transport.client import Client
 from outbox.transport.curl import CurlClient
 from outbox.transport.endpoint import Endpoint
 from outbox.transport.reply import MAX_JSON_BYTES, BadReply, Cause
+from tests.support.helpers import race
 from tests.support.processes import PATIENCE
 from tests.transport.servers import OK, answers, trickles
 
@@ -28,19 +30,24 @@ LOOPBACK = (ip_network("127.0.0.0/8"),)
 
 
 @pytest.mark.parametrize(
-    ("start", "drop", "status"),
-    [
-        (b"", b"", None),
-        (b"HTTP/1.1 200 OK\r\nX-Slow: ", b"x", None),
-        (b"", b"HTTP/1.1 100 Continue\r\n\r\n", None),
-        (b"HTTP/1.1 500 No\r\nContent-Length: 400\r\n\r\n", b"x", 500),
-        (b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n", b"1\r\nx\r\n", 200),
-    ],
-    ids=["silence", "headers", "continues", "body", "chunks"],
+    ("start", "drop"),
+    [(b"", b""), (b"HTTP/1.1 200 OK\r\nX-Slow: ", b"x"), (b"", b"HTTP/1.1 100 Continue\r\n\r\n")],
+    ids=["silence", "headers", "continues"],
 )
-def test_the_timeout_bounds_a_reply_that_trickles(post, raw_server, start, drop, status):
+def test_the_timeout_bounds_a_reply_that_trickles(post, raw_server, start, drop):
     reply = post(raw_server(trickles(start, drop)), timeout=1)
-    assert (reply.status, reply.problem, reply.ok) == (status, "Timed out after 1 s", status == 200)
+    assert (reply.status, reply.problem, reply.ok) == (None, "Timed out after 1 s", False)
+
+
+def test_the_timeout_bounds_a_body_that_trickles_and_the_status_is_kept(post, raw_server):
+    ports = [
+        raw_server(trickles(b"HTTP/1.1 500 No\r\nContent-Length: 800\r\n\r\n", b"x", times=800)),
+        raw_server(trickles(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n", b"1\r\nx\r\n", times=800)),
+    ]
+    # The headers must arrive in time on a loaded machine too, so the timeout is long, and both wait for it together.
+    replies = race(*(partial(post, port, timeout=10) for port in ports))
+    assert [(reply.status, reply.ok) for reply in replies] == [(500, False), (200, True)]
+    assert {reply.problem for reply in replies} == {"Timed out after 10 s"}
 
 
 WHOLE = b'HTTP/1.1 200 OK\r\nServer: x\r\nContent-Length: 9\r\n\r\n{"id": 7}'

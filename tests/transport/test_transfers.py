@@ -3,14 +3,15 @@
 import io
 import threading
 import time
+from unittest.mock import Mock
 
 import pytest
 
 from outbox.transport.client import Client, NotSent
 from outbox.transport.endpoint import Endpoint
 from outbox.transport.network_errors import NETWORK_ERRORS
-from tests.support.processes import free_port
-from tests.transport.servers import trickles
+from tests.support.processes import PATIENCE, free_port
+from tests.transport.servers import answers, trickles
 
 
 def client(where, **options):
@@ -25,9 +26,11 @@ def test_a_deadline_bounds_a_transfer_that_trickles(raw_server, start):
     assert slow.describe(raised.value).startswith("Timed out")
 
 
-def test_a_transfer_is_bounded_by_silence_and_not_by_size(raw_server, receiver):
-    port = raw_server(trickles(b"HTTP/1.1 200 OK\r\n\r\n", b"x" * 50_000, times=45))
-    with client(port, timeout=2).transfer("GET", "/big") as response:
+def test_a_transfer_is_bounded_by_silence_and_not_by_size(raw_server, receiver, monkeypatch):
+    port = raw_server(answers(b"HTTP/1.1 200 OK\r\n\r\n" + b"x" * 2_250_000))
+    with monkeypatch.context() as patch, client(port).transfer("GET", "/big") as response:
+        # The body is read an hour after the request began.
+        patch.setattr("outbox.transport.sockets.time", Mock(monotonic=lambda: time.monotonic() + 3600))
         assert sum(map(len, response.iter_content(65536))) == 2_250_000
     silent = client(raw_server(trickles(b"HTTP/1.1 200 OK\r\n\r\n", b"")), timeout=0.2)
     with pytest.raises(NETWORK_ERRORS) as caught, silent.transfer("GET", "/") as response:
@@ -62,11 +65,12 @@ def test_a_refusal_in_the_middle_of_an_upload_is_read(raw_server, closes):
         heads.append(connection.recv(4))
         connection.sendall(b"HTTP/1.1 507 Full\r\nContent-Length: 0\r\n\r\n")
         if not closes:
-            heard.wait(30)
+            heard.wait(PATIENCE)
             while connection.recv(1 << 20):
                 pass
 
-    uploader = client(raw_server(refuse), timeout=1)
+    # If the server stays open, the upload waits out this timeout. A loaded machine must answer within it.
+    uploader = client(raw_server(refuse), timeout=10)
     for method, body in [("PUT", io.BytesIO(bytes(50_000_000))), ("GET", None)]:
         with uploader.transfer(method, "/", body=body) as response:
             assert (response.status_code, response.raw.read()) == (507, b"")

@@ -169,7 +169,7 @@ def test_a_customer_is_told_the_cause_and_nothing_of_our_settings(client, custom
         client, address("change", customer.endpoint.public_id)
     )
     Remote.objects.update(timeout=0.05)
-    customer.default = Response(delay=5)
+    customer.default = Response(delay=600)
     assert "No reply in time" in causes()
     Remote.objects.update(timeout=15)
     customer.stop()
