@@ -10,6 +10,8 @@ from outbox import api as outbox
 from outbox.engine.turns import Turns
 from outbox.models import Attempt, AuditEntry
 from outbox.testing import Response, drain
+from outbox.transport import sockets
+from tests import clocks
 from tests.capabilities.helpers import (
     audited,
     compare,
@@ -24,6 +26,9 @@ from tests.capabilities.helpers import (
 )
 from tests.support.helpers import in_background
 from tests.support.pages import page
+from tests.support.processes import until
+
+clock = clocks.clock
 
 
 def check_now():
@@ -74,19 +79,20 @@ def test_drift_is_audited_and_projected_again(registry, polls, caplog, enabled, 
 
 
 def test_an_enable_that_timed_out_and_lands_after_a_later_disable_is_found_and_fixed(
-    registry, listener, declare, clock
+    registry, listener, clock, monkeypatch
 ):
     delayed = []
     listener.script(lambda request: delayed.append(request) or Response(delay=60))
-    declare("registry", TIMEOUT=0.2)
     enable()
-    project()
-    assert decision().last_error == "Timed out after 0.2 s"
-    declare("registry", TIMEOUT=15)
+    with monkeypatch.context() as patch:
+        # The time runs out only once the request has left, which a short timeout could not promise.
+        patch.setattr(sockets, "_time_left", lambda limits: 0.05 if limits.progress.sent else limits.timeout)
+        project()
+    assert decision().last_error == "Timed out after 15 s"
+    until(lambda: delayed)
     disable()
     project()
     assert_converged(registry)
-    listener.wait_for(2)
     registry(delayed[0])
     assert "git-trust" in registry.enabled
     clock.shift(6)

@@ -9,6 +9,7 @@ from outbox import api as outbox
 from outbox.engine.turns import Turns
 from outbox.models import Attempt, Remote
 from outbox.testing import Response, drain
+from tests import clocks
 from tests.capabilities.helpers import (
     DRIFT,
     PROJECT,
@@ -23,6 +24,8 @@ from tests.capabilities.helpers import (
     writes,
 )
 from tests.support.helpers import race, seconds_until
+
+clock = clocks.clock
 
 
 def test_a_decision_is_sent_once_and_applied_by_the_reply(registry, heard):

@@ -22,8 +22,11 @@ from outbox.engine import clock_steps
 from outbox.models import Alert, Message
 from outbox.models.heartbeat import Cluster
 from outbox.testing import Response
+from tests import clocks
 from tests.support.helpers import command, emit, fresh, in_background, remote, seconds_until
 from tests.support.processes import until
+
+clock = clocks.clock
 
 HOUR = 3600
 

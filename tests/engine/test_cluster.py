@@ -19,8 +19,11 @@ from outbox.engine.cluster import pusher, workers
 from outbox.engine.cluster.supervisor import JOB_WORKER, RETIRE_AFTER, Supervisor
 from outbox.engine.listener import Listener
 from outbox.models import Heartbeat
+from tests import clocks
 from tests.support.helpers import emit, race
 from tests.support.processes import until
+
+clock = clocks.clock
 
 
 @pytest.fixture

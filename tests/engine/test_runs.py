@@ -8,8 +8,11 @@ from outbox.core.budget import Budget
 from outbox.engine import foreground, runs
 from outbox.engine.runs import run_once
 from outbox.models import Heartbeat
+from tests import clocks
 from tests.support.helpers import in_background
 from tests.support.processes import until
+
+clock = clocks.clock
 
 
 def test_a_run_returns_its_counts_and_leaves_a_heartbeat_that_goes_stale(register, clock):

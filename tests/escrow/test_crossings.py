@@ -17,8 +17,11 @@ from outbox.engine import clock_steps
 from outbox.messages import emitting, storing
 from outbox.models import Attempt, Message, Remote
 from outbox.testing import Response, drain
+from tests import clocks
 from tests.support.helpers import Gate, command, emit_numbers, in_background
 from tests.support.processes import until
+
+clock = clocks.clock
 
 ADA = "@ada:example.org"
 
@@ -313,7 +316,7 @@ def test_a_hanging_claim_stops_no_other_account(casino):
     casino.offer("cashout", "@bob:x", 1)
     casino.offer("cashout", ADA, 5)
     with in_background(poll), gate:
-        until(lambda: api.balance(ADA) == 5, 10)
+        until(lambda: api.balance(ADA) == 5)
         assert api.balance("@bob:x") == 0
 
 
@@ -366,7 +369,7 @@ def test_a_crossing_that_a_claim_closed_rejoins_its_accounts_queue_when_it_retur
     other = casino.offer("cashout", "@bob:x", 1)
     casino.instead["claim"] = lambda request: (gate(request) if request.json()["guid"] == "g" else casino)(request)
     with in_background(drain), gate:
-        until(Crossing.objects.filter(guid=other, state="settled").exists, 10)
+        until(Crossing.objects.filter(guid=other, state="settled").exists)
         assert Crossing.objects.filter(guid=buyin, state="offered", lease=None).exists()
     assert casino.verdicts[buyin] == [{"guid": buyin, "ok": True, "balance_after": 0}]
 

@@ -16,9 +16,12 @@ from escrow.models import Account, Crossing, Order, Transfer
 from outbox.core import sql
 from outbox.core.budget import Budget
 from outbox.testing import drain
+from tests import clocks
 from tests.support.helpers import command, emit_numbers, in_background, race
 from tests.support.pages import page, row_url
 from tests.support.processes import PATIENCE, until
+
+clock = clocks.clock
 
 postgres = pytest.mark.only_on("postgres")
 USERS = ["ada", "bob", "cy"]

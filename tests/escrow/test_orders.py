@@ -11,8 +11,11 @@ from outbox.engine.judging import LOST, SUSPECT_ATTEMPTS
 from outbox.models import Message, Remote
 from outbox.site.demo import casino as demo
 from outbox.testing import Response, drain
+from tests import clocks
 from tests.host.models import Invoice
 from tests.support.helpers import in_background, remote
+
+clock = clocks.clock
 
 PATHS = {"pending_path": ORDERS_PENDING_PATH, "claim_path": ORDERS_CLAIM_PATH}
 handles = api.order_handler("casino", **PATHS, accepts=["placed"], refusals=["bounced"])

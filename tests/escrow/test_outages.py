@@ -9,8 +9,11 @@ from outbox import signals
 from outbox.models import Attempt
 from outbox.monitoring import metrics
 from outbox.testing import Response, drain
+from tests import clocks
 from tests.support.helpers import emit_numbers, remote
 from tests.support.pages import page
+
+clock = clocks.clock
 
 PATHS = {"pending_path": ORDERS_PENDING_PATH, "claim_path": ORDERS_CLAIM_PATH}
 

@@ -10,9 +10,12 @@ from escrow.models import Crossing
 from outbox import api as outbox
 from outbox.models import AuditEntry
 from outbox.testing import Response, drain
+from tests import clocks
 from tests.support.helpers import command, fresh
 from tests.support.pages import act, confirm, page, row_url
 from tests.support.processes import PATIENCE
+
+clock = clocks.clock
 
 ADA = "@ada:example.org"
 CROSSINGS = "/office/escrow/crossing/"

@@ -2,6 +2,7 @@
 
 import re
 import threading
+from unittest.mock import Mock
 
 import pytest
 from django.db import connection
@@ -14,6 +15,7 @@ from outbox.files.backends.base import Failed, Full, Offline
 from outbox.files.models import Node, PendingOp
 from outbox.models import Attempt, AuditEntry, Remote
 from outbox.monitoring import retention
+from tests import clocks
 from tests.files.support import (
     blobs,
     committing,
@@ -29,7 +31,9 @@ from tests.files.support import (
     view,
 )
 from tests.support.helpers import fresh, in_background, race
-from tests.support.processes import until
+from tests.support.processes import PATIENCE, until
+
+clock = clocks.clock
 
 
 def waited(op):
@@ -203,9 +207,13 @@ def test_a_worker_that_wakes_after_its_lease_changes_nothing(cloud, remote, tap,
 def test_a_long_upload_renews_its_lease(transactional_db, cloud, remote, tap, clock):
     started, finish = threading.Event(), threading.Event()
     cloud.write("a", b"1")
-    tap.before("put", lambda: (started.set(), finish.wait(60)))
-    with in_background(lambda: kinds.drain(Budget(0.5))) as uploading:
-        started.wait(30)
+    tap.before("put", lambda: (started.set(), finish.wait(PATIENCE)))
+    budget = Budget(PATIENCE)
+    budget.hand_over = Mock(return_value=True)
+    with in_background(lambda: kinds.drain(budget)) as uploading:
+        started.wait(PATIENCE)
+        budget.end()
+        until(lambda: budget.hand_over.called)
         first = the_op()
         clock.shift(20)
         until(lambda: the_op().due_at > first.due_at)

@@ -10,7 +10,10 @@ from outbox.files.backends import renaming
 from outbox.files.backends.base import TRASH, Failed, Full, Offline
 from outbox.files.backends.folder import Folder
 from outbox.files.models import PendingOp
+from tests import clocks
 from tests.files.support import conflicts, drains, owed, synced, the_op, trashed, view
+
+clock = clocks.clock
 
 HOUR = 3601
 REFUSALS = {"locked": Failed("HTTP 423"), "full": Full("HTTP 507"), "busy": Offline("HTTP 503")}

@@ -7,8 +7,11 @@ from outbox.engine.judging import LOST
 from outbox.models import Attempt, Message
 from outbox.testing import Response
 from outbox.transport.signing import new_secret
+from tests import clocks
 from tests.support.helpers import Gate, emit, emit_numbers, fresh, in_background, numbers, seconds_until
 from tests.support.processes import until
+
+clock = clocks.clock
 
 
 @pytest.mark.parametrize("status", [200, 201, 202, 204, 299])

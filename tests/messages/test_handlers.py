@@ -13,9 +13,12 @@ from outbox.panel import MESSAGES
 from outbox.testing import Response, receiving
 from outbox.testing import drain as drain_in_test
 from outbox.transport.reply import MAX_JSON_BYTES
+from tests import clocks
 from tests.host.models import Member
 from tests.support.helpers import emit, emit_numbers, fresh, in_background, numbers, remote, seconds_until
 from tests.support.processes import PATIENCE, until
+
+clock = clocks.clock
 
 # What the remote `mail` does with a message. Each test sets it.
 behaviour = {}
@@ -244,8 +247,7 @@ def test_a_reply_whose_handler_raises_still_ends_an_outage(crm, clock):
     assert (api.flush(), remote().is_down) == ({"failed": 3}, False)
 
 
-def test_a_reply_that_is_cut_short_is_asked_for_again_and_one_over_the_limit_says_so(crm, declare, clock):
-    declare(TIMEOUT=2)
+def test_a_reply_that_is_cut_short_is_asked_for_again_and_one_over_the_limit_says_so(crm, clock):
     problems = []
     api.reply_handler("crm")(lambda message, reply: problems.append(reply.problem))
     crm.script(

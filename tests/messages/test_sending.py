@@ -11,7 +11,10 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 from outbox import api
 from outbox.testing import Receiver, Response
+from tests import clocks
 from tests.support.helpers import emit, fresh, numbers
+
+clock = clocks.clock
 
 FORM = "application/x-www-form-urlencoded"
 

@@ -19,6 +19,7 @@ from outbox.monitoring.alerts import notifications
 from outbox.monitoring.alerts.watcher import WATCH
 from outbox.site import supervisor
 from outbox.transport.fakes import Receiver, Response
+from tests import clocks
 from tests.monitoring.troubles import (
     ADMINS,
     OVERVIEW,
@@ -33,6 +34,8 @@ from tests.monitoring.troubles import (
 from tests.support.helpers import emit, race, remote
 from tests.support.pages import MARKUP, page, row_url
 from tests.support.processes import free_port
+
+clock = clocks.clock
 
 HOURS = 4 * 3600
 

@@ -14,9 +14,12 @@ from outbox.core.outcomes import Done
 from outbox.models import Attempt, Message, Tally
 from outbox.monitoring import retention, tallies
 from outbox.transport.fakes import Response
+from tests import clocks
 from tests.monitoring.troubles import ADMINS, break_down, park, run_every_job, trouble_escrow
 from tests.support.helpers import emit, emit_numbers, in_background, race, remote
 from tests.support.processes import ROOT
+
+clock = clocks.clock
 
 TOKEN = "the-metrics-token"
 CRM = {"kind": "messages", "remote": "crm"}

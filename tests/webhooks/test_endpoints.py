@@ -14,8 +14,11 @@ from outbox.monitoring import metrics, retention, status
 from outbox.webhooks import actions, api, signals, upkeep
 from outbox.webhooks.models import Endpoint
 from outbox.webhooks.testing import drain
+from tests import clocks
 from tests.support.helpers import Gate, command, fresh, in_background, race
 from tests.webhooks.conftest import add, numbers, publish, states
+
+clock = clocks.clock
 
 HOUR, DAY = 3600, 86_400
 
