@@ -202,7 +202,10 @@ def test_a_remote_goes_down_the_overview_and_an_alert_say_so_and_it_returns_and_
     press(other, "Healthy")
     expect(demo.locator("#outages")).to_be_hidden()
     until(lambda: waiting() < 6)
-    expect(alert).to_contain_text("Cleared")
+    # The overview lists only a few alerts, so others may take the place of one that has cleared.
+    expect(alert.filter(has_not_text="Cleared")).to_have_count(0)
+    other.goto("/admin/outbox/alert/")
+    expect(other.locator("#result_list tr", has_text="practice is down")).to_contain_text("Cleared")
     expect(figure).to_be_focused()
     assert {request.resource_type for request in asked} == {"fetch"}
 
