@@ -82,7 +82,7 @@ def test_two_clusters_and_two_flushes_send_nothing_twice_and_keep_stream_order(p
 
 
 def test_kill_9_in_mid_drain_loses_nothing_and_repeats_only_what_was_in_flight(project, receiver):
-    project.configure({"crm": {"URL": receiver.url, "CONCURRENCY": 8, "TIMEOUT": 5}})
+    project.configure({"crm": {"URL": receiver.url, "CONCURRENCY": 8, "TIMEOUT": 15}})
     receiver.script(*[200] * 100, *[Response(delay=60)] * 8)
     backlog(project, 300, stream="'s' if n % 10 == 0 else None")
     cluster = project.cluster()
@@ -108,7 +108,7 @@ def note(sender, message, **kwargs):
 from outbox.signals import message_delivered
 message_delivered.connect(note)
 """
-    project.configure({"crm": {"URL": receiver.url, "CONCURRENCY": 1, "TIMEOUT": 3}}, note_pid)
+    project.configure({"crm": {"URL": receiver.url, "CONCURRENCY": 1, "TIMEOUT": 12}}, note_pid)
     receiver.script(200, Response(delay=60))
     backlog(project, 4)
     project.cluster()
