@@ -1,3 +1,4 @@
+import gc
 import os
 import sqlite3
 import time
@@ -10,6 +11,7 @@ from django.conf import settings as django_settings
 from django.contrib.auth.models import Permission
 from django.db import connections
 from django.test import TransactionTestCase
+from xdist.scheduler import LoadFileScheduling
 
 from capabilities import catalogue
 from escrow import orders
@@ -20,7 +22,7 @@ from outbox.snapshots import kinds as snapshot_kinds
 from outbox.testing import Receiver
 from outbox.transport import curl, oauth
 from tests.host.models import Member
-from tests.support import postgres
+from tests.support import host, postgres, processes
 from tests.support.project import Project
 from tests.support.resetting import Snapshot
 
@@ -30,6 +32,8 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.load_profile("seeded")
+# Only here, so that the benchmarks and the soak start their processes as users do.
+processes.PYTHONPATH.append(str(processes.ROOT / "tests/support/startup"))
 
 
 def pytest_addoption(parser):
@@ -38,12 +42,36 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "thorough: walks every page or plays random stories, which takes seconds")
+    # Hypothesis asks the garbage collector what holds its own generator, and frozen objects are not in the answer.
+    config.addinivalue_line("filterwarnings", "ignore:It looks like `register_random` was passed")
 
 
 def pytest_report_header(config):
     if config.option.database == "sqlite":
         return f"database: SQLite {sqlite3.sqlite_version}"
     return f"database: {postgres.version()}"
+
+
+class ByFile(LoadFileScheduling):
+    """One worker takes all the files of tests/browser, so that the demo is started once."""
+
+    def _split_scope(self, nodeid):
+        return "tests/browser" if nodeid.startswith("tests/browser/") else super()._split_scope(nodeid)
+
+
+def pytest_xdist_make_scheduler(config, log):
+    return ByFile(config, log) if config.option.dist == "loadfile" else None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The modules and tests that are collected live to the end, so the garbage collector need never visit them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(config, items):
@@ -88,7 +116,7 @@ def server(request):
         return
     if not postgres.find_programs():
         pytest.skip(postgres.MISSING)
-    with postgres.Postgres() as running:
+    with host.MigratedPostgres() as running:
         yield running
 
 
@@ -97,10 +125,18 @@ def django_db_modify_db_settings(server, tmp_path_factory):
     database = django_settings.DATABASES["default"]
     if server is None:
         # A file, because threads must lock each other out as they do in production.
-        database["TEST"]["NAME"] = str(tmp_path_factory.mktemp("sqlite") / "db.sqlite3")
+        host.copy_sqlite(path := tmp_path_factory.mktemp("sqlite") / "db.sqlite3")
+        database["TEST"]["NAME"] = str(path)
         return
     database.update(environ.Env.db_url_config(server.url()), OPTIONS={})
+    database["TEST"]["NAME"] = server.database
     del connections["default"]
+
+
+@pytest.fixture(scope="session")
+def django_db_keepdb():
+    """The copy of the migrated database is used as it is. It goes with its temporary folder."""
+    return True
 
 
 @pytest.fixture(scope="session")

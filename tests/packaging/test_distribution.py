@@ -159,6 +159,7 @@ def test_the_installed_wheel_runs_the_demo_and_names_a_missing_extra(installed):
         for path in ("demo/", "demo/registry/", "static/outbox/board.js", "static/capabilities/admin.css"):
             assert browser.get(f"{up.url}/{path}", allow_redirects=False).status_code == 200, path
     until(lambda: "demo.branch_up" in up.output)
+    assert (installed.path / "waybill-data/demo/branch/waybill.sqlite3").exists()
     database = f"sqlite:///{installed.path}/waybill-data/demo/waybill.sqlite3"
     until(lambda: query(database, "SELECT 1 FROM outbox_message WHERE state = 'delivered'"))
     assert (up.stop(), "Traceback" in up.output) == (0, False), up.output

@@ -6,7 +6,7 @@ import os
 import shutil
 import sqlite3
 import tempfile
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import psycopg
@@ -27,14 +27,20 @@ def query(url, sql):
         return connection.execute(sql).fetchall()
 
 
+@contextmanager
+def locked_template(name):
+    """The path of a template, which no other worker touches meanwhile."""
+    with (TEMPLATES / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield TEMPLATES / name
+
+
 def copy_template(name, target, make):
     """Copy a migrated SQLite database, since migrating takes longer than many a test.
 
     `make(folder)` is called once for each name, and returns the path of one.
     """
-    template = TEMPLATES / f"{name}.sqlite3"
-    with (TEMPLATES / f"{name}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with locked_template(f"{name}.sqlite3") as template:
         if not template.exists():
             with tempfile.TemporaryDirectory() as folder:
                 _copy(make(Path(folder)), template)

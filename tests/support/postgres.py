@@ -39,9 +39,12 @@ class Postgres:
             os.chown(self.folder, nobody.pw_uid, nobody.pw_gid)
 
     def __enter__(self):
-        self._run("initdb", "-U", "waybill", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync")
+        self.make_data()
         self._control("start")
         return self
+
+    def make_data(self):
+        self._run("initdb", "-U", "waybill", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync")
 
     def __exit__(self, *exc_info):
         self._control("stop")
@@ -57,8 +60,8 @@ class Postgres:
     def url(self, name="postgres"):
         return f"postgresql://waybill@127.0.0.1:{self.port}/{name}"
 
-    def new_database(self):
-        name = f"waybill_{uuid.uuid4().hex}"
+    def new_database(self, name=None):
+        name = name or f"waybill_{uuid.uuid4().hex}"
         with psycopg.connect(self.url(), autocommit=True) as connection:
             connection.execute(f"CREATE DATABASE {name}")
         return self.url(name)

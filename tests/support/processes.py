@@ -14,6 +14,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 # Seconds to wait for what must come. Only a test that fails waits so long, so a loaded machine gets plenty.
 PATIENCE = 120
+PYTHONPATH = [str(ROOT)]
 
 
 def find_program(*names):
@@ -48,7 +49,7 @@ def until(condition, timeout=PATIENCE):
 def clean_environment(**variables):
     ours = ("WAYBILL_", "DJANGO_", "PETE_", "FEATURE_PETE", "DATABASE_URL")
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
-    return inherited | {"PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1"} | variables
+    return inherited | {"PYTHONPATH": os.pathsep.join(PYTHONPATH), "PYTHONUNBUFFERED": "1"} | variables
 
 
 class Child:

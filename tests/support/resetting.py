@@ -19,7 +19,10 @@ class Snapshot:
 
     def restore(self):
         with transaction.atomic(), connection.cursor() as cursor:
-            for table, rows in self.rows.items():
+            cursor.execute("SELECT " + ", ".join(f'EXISTS (SELECT 1 FROM "{table}")' for table in self.rows))
+            for (table, rows), has_rows in zip(self.rows.items(), cursor.fetchone(), strict=True):
+                if not (rows or has_rows):
+                    continue
                 cursor.execute(f'SELECT * FROM "{table}" LIMIT {len(rows) + 1}')
                 if cursor.fetchall() != rows:
                     cursor.execute(f'DELETE FROM "{table}"')
