@@ -8,6 +8,7 @@ Its arguments are the delay in seconds, and the number of ports to listen on.
 import asyncio
 import json
 import resource
+import selectors
 import sys
 import time
 
@@ -82,4 +83,7 @@ async def main(delay, ports):
 
 
 if __name__ == "__main__":
-    asyncio.run(main(float(sys.argv[1]), int(sys.argv[2])))
+    delay, ports = float(sys.argv[1]), int(sys.argv[2])
+    # epoll rounds each wait up to a millisecond or two. select() does not, but it takes only 1,024 sockets.
+    selector = selectors.SelectSelector() if delay and ports == 1 else selectors.DefaultSelector()
+    asyncio.SelectorEventLoop(selector).run_until_complete(main(delay, ports))
