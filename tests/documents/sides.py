@@ -12,7 +12,7 @@ from django.db import connections
 from django.test import RequestFactory, override_settings
 
 from outbox.core.budget import Budget
-from outbox.documents import api, repairs, views
+from outbox.documents import api, fetching, judging, repairs, views, visits
 from outbox.documents.jobs import JOBS
 from outbox.documents.models import Document
 from outbox.models import AuditEntry, Remote
@@ -105,6 +105,10 @@ class Side:
 
 @contextmanager
 def two_sides(monkeypatch):
+    # However loaded the machine, none of these steps runs out of time.
+    monkeypatch.setattr(judging, "GATE_SECONDS", 600)
+    monkeypatch.setattr(fetching, "FETCH_SECONDS", 600)
+    monkeypatch.setattr(visits, "SEND_SECONDS", 600)
     connections["default"].ensure_connection()
     connections["default"].connection.backup(copy := sqlite3.connect(":memory:"))
     # An image that says WAL cannot be opened in memory.

@@ -16,12 +16,15 @@ from outbox.files.backends.base import Full, LocalFault, Offline, Throttled
 from outbox.files.models import PendingOp
 from outbox.models import Remote
 from outbox.transport.reply import OUTAGE_STATUSES
+from tests import clocks
 from tests.files import fixtures
 from tests.files.calls import every_call
 from tests.files.gateway import answer
 from tests.files.support import committing, read, run_once, synced, the_op
 from tests.support.helpers import in_background
 from tests.support.processes import PATIENCE, free_port
+
+clock = clocks.clock
 
 gateway = fixtures.gateway
 

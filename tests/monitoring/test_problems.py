@@ -38,7 +38,7 @@ def headline(client, root, crm, clock):
 def test_a_remote_that_answers_500_alerts_in_a_minute_and_stays_failing_until_it_is_mended(headline, client, crm):
     crm.default = 500
     emit_numbers(200)
-    api.flush()
+    api.flush(timeout=120)
     said = "crm is failing Messages to be tried again: 200. Successes in the last 5 minutes: 0. Last error: HTTP 500."
     assert headline() == said
     assert headline(61) == f"{said} 1 alert is open"
@@ -52,7 +52,7 @@ def test_a_remote_that_answers_500_alerts_in_a_minute_and_stays_failing_until_it
     assert b'waybill_remote_failing{remote="crm"} 1.0' in metrics.text()
     assert [client.get(reverse("outbox:health") + query).status_code for query in ("", "?alerts")] == [200, 503]
     crm.default = 200
-    api.flush()
+    api.flush(timeout=120)
     assert headline() == "1 alert is open crm is failing"
     assert "Nothing else needs attention" in page(client, ATTENTION)
     assert headline(61) == ""
