@@ -17,7 +17,8 @@ M = TypeVar("M", bound=Model)
 
 # Rows in one statement, which keeps its parameters within every limit.
 _BATCH = 512
-_BRIEF = "100ms"
+# Longer than another worker holds a remote's lock for a full batch, since giving up undoes what the turn has recorded.
+_BRIEF = "300ms"
 
 
 def _as_text(value: bytes | datetime) -> str:

@@ -30,11 +30,7 @@ from outbox.engine.threads import Threads
 # A turn costs about as much for one row as for sixteen, so it waits for more to finish: briefly if places stand
 # empty meanwhile, and longer if rows that were claimed ahead are filling them.
 GATHER = 0.002
-GATHER_AHEAD = 0.05
-# Where turns take longer than requests, a lane would take them back to back, each for half of its places. So after a
-# turn it waits for the rest of its requests: for this share of the turn's time, and for so many seconds at most.
-GATHER_SHARE = 0.75
-LONGEST_GATHER = 0.025
+GATHER_AHEAD = 0.1
 # Seconds before a lane's next turn if the database was unavailable (growing to the longest), or the turn raised.
 SHORTEST_PAUSE = 0.05
 LONGEST_PAUSE = 1.0
@@ -112,8 +108,11 @@ class _Dispatcher:
                 self.has_started = False
                 self.finder.look_at_once()
             self.look()
-            has_begun = self.take_turns()
+            started = time.monotonic()
+            served, has_begun = self.take_turns()
+            seconds = time.monotonic() - started
             self.announce()
+            self.gather(served, seconds)
             if not self.is_over():
                 if self.budget.linger:
                     self.finder.listen()
@@ -158,8 +157,17 @@ class _Dispatcher:
         """Sleep until a turn is due or something is committed, and for `seconds` at most."""
         now = time.monotonic()
         turn_at = min((lane.turn_at for lane in self.lanes.values() if not lane.is_waiting), default=math.inf)
-        self.finder.wait(min(seconds, turn_at - now))
-        self.load.note_wait(time.monotonic() - now)
+        with self.load.waiting():
+            self.finder.wait(min(seconds, turn_at - now))
+
+    def gather(self, lanes: Sequence[Lane], seconds: float) -> None:
+        """Wait for these lanes' requests as long as their turns took. Turns taken back to back would each do little."""
+        # A long backlog that is claimed ahead must not run dry.
+        lanes = [lane for lane in lanes if lane.is_in_slice or not lane.ahead]
+        until = time.monotonic() + min(seconds, GATHER_AHEAD)
+        while any(lane.running for lane in lanes) and (left := until - time.monotonic()) > 0:
+            with self.load.waiting():
+                self.finder.wait(left)
 
     def check_load(self) -> None:
         if self.load.was_high() and any(lane.ahead for lane in self.lanes.values()):
@@ -168,8 +176,8 @@ class _Dispatcher:
 
     # Turns.
 
-    def take_turns(self) -> bool:
-        """Give a turn to each lane whose time has come. Returns whether any of them had waited for a place."""
+    def take_turns(self) -> tuple[list[Lane], bool]:
+        """Give a turn to each lane whose time has come. Returns them, and whether any had waited for a place."""
         while self.ended:
             self.end_turn(*self.ended.popleft())
         with self.lock:
@@ -195,7 +203,7 @@ class _Dispatcher:
             else:
                 self.turn_here(members)
             self.linger_until = time.monotonic() + self.budget.linger
-        return has_begun
+        return [lane for members in groups.values() for lane, _ in members], has_begun
 
     def may_wait(self) -> bool:
         # On SQLite every lane needs the same lock, so there is nothing to gain.
@@ -218,18 +226,12 @@ class _Dispatcher:
             offers.extend(self.offer(lane, places) for lane, places in members)
             return offers
 
-        started, token = time.monotonic(), sql.impatient.set(not self.inline)
+        token = sql.impatient.set(not self.inline)
         try:
             ended = self.turn(make_offers)
         finally:
             sql.impatient.reset(token)
-        gather = min(GATHER_SHARE * (time.monotonic() - started), LONGEST_GATHER)
         self.end_turn(offers or make_offers(), ended)
-        with self.lock:
-            for lane, _ in members:
-                if lane.finished and lane.running and not lane.ahead:
-                    lane.gathers_until = time.monotonic() + gather
-                    lane.turn_at = max(lane.turn_at, lane.gathers_until)
 
     def turn_elsewhere(self, lane: Lane, places: int) -> None:
         """Take a turn on another thread, where it can wait for a lock without holding up the other lanes."""
@@ -367,11 +369,16 @@ class _Dispatcher:
         with self.lock:
             lane.add_result(item, result, now - started)
             following = lane.next_ahead(now)
-            gather = GATHER_AHEAD if len(lane.ahead) > lane.running else GATHER
-            turn_at = max(now + gather, lane.gathers_until) if lane.running else now
-            if is_sooner := turn_at < lane.turn_at:
-                lane.turn_at = turn_at
+            gather = _between_bursts(lane.seconds) if len(lane.ahead) > lane.running else GATHER
+            turn_at = now + gather if lane.running else now
+            must_wake = turn_at < lane.turn_at or not lane.running
+            lane.turn_at = min(lane.turn_at, turn_at)
         if following:
             self.start(lane, following)
-        if is_sooner:
+        if must_wake:
             self.finder.wake()
+
+
+def _between_bursts(seconds: float) -> float:
+    """Answers come in bursts that are one request's time apart. A turn would delay one, so it falls between two."""
+    return (GATHER_AHEAD // seconds + 0.5) * seconds if 0 < seconds < GATHER_AHEAD else min(seconds / 2, GATHER_AHEAD)

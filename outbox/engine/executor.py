@@ -52,7 +52,7 @@ def run_now(kind: Kind[Any], remote: Remote, select: Callable[[Turn], Sequence[L
 
     def record() -> None:
         with db.write_transaction():
-            Turns(kind, [remote.pk], unlocked=remote).record(list(map(Finished, items, results)))
+            Turns(kind, [remote.pk], unlocked=remote).take(list(map(Finished, items, results)))
 
     def note_health() -> None:
         with db.write_transaction():
@@ -114,12 +114,11 @@ class _Work:
         kind = offers[0].key[0]
         turns = Turns(kind, [offer.key[1] for offer in offers], self._holder)
         finished = [each for offer in offers for each in offer.finished]
-        if unrecorded := [each for each in finished if not each.result or each.result.recorded is None]:
-            turns.record(unrecorded)
+        unrecorded = [each for each in finished if not each.result or each.result.recorded is None]
+        turns.take(unrecorded, offers)
         for item, result in finished if len(unrecorded) < len(finished) else ():
             if result and result.recorded and item.turn.remote.pk in turns.parts:
                 turns.counts.update(result.recorded)
-        turns.claim(offers)
         claimed = {(kind, pk): part.claimed for pk, part in turns.parts.items()}
         # A single remote's lock is waited for, so if it is missing, it has been deleted.
         return claimed or ({offers[0].key: Claimed()} if len(offers) == 1 else {}), turns.counts
@@ -184,7 +183,7 @@ class _Work:
                         failure=Failure.LOCAL,
                         error=gettext_noop("The lease had ended, so the handler's writes were undone"),
                     )
-                turns.record([Finished(item, result)])
+                turns.take([Finished(item, result)])
         except Exception as error:
             if isinstance(error, db.UNAVAILABLE) and not is_own_fault:
                 return Result(failure=Failure.LOCAL, error=gettext_noop("The database was unavailable"))

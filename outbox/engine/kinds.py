@@ -45,6 +45,8 @@ class Turn:
     again_in: float | None = None
     # The primary keys of locked rows that the kind has skipped. The next turn is then on a thread that can wait.
     skipped: set[int] = field(default_factory=set)
+    # The remote's rows that `unblocked_by` has returned in this transaction. They may be selected.
+    unblocked: list[Any] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
     # Whatever `select` has worked out that `prepare` needs.
     data: Any = None
@@ -192,8 +194,12 @@ class Kind(Generic[Row]):
         """Write the outcomes, and end the leases."""
         self.rows.record([(each.row, each.outcome) for each in tries if each.is_leased], turn.now)
 
-    def unblock(self, tries: Sequence[Try[Row]]) -> None:
-        """Let rows go that waited for those that have just been applied. The remotes' locks are held."""
+    def unblocked_by(self, tries: Sequence[Try[Row]]) -> Sequence[Row]:
+        """Lock the rows that waited for those that have just been applied. The remotes' locks are held."""
+        return ()
+
+    def unblock(self, rows: Sequence[Row]) -> None:
+        """Let those rows go. The turn may have claimed some of them already, which saves a write for each."""
 
     def lock_many(self, remotes: Sequence[int]) -> Sequence[Remote]:
         """Remotes that are left out, because they are locked, get a later turn."""

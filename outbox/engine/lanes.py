@@ -18,7 +18,7 @@ Key = tuple[Any, int]
 
 # The most rows that a lane claims ahead, and the seconds within which each must start, or else be released. That
 # time bounds how long a pause, a new limit or an urgent row waits to take effect.
-MAX_AHEAD = 256
+MAX_AHEAD = 512
 AHEAD_SECONDS = 0.5
 # Where there are too few places to go round, healthy lanes take turns with this many each, which costs fewer
 # transactions than one each.
@@ -106,8 +106,6 @@ class Lane:
     began_at: float = field(default_factory=time.monotonic)
     ended: int = 0
     turn_at: float = math.inf
-    # While it has requests in flight, a result brings its turn no earlier than this.
-    gathers_until: float = 0.0
     # Since when its turns have met a lock or no database, and whether one is waiting on another thread.
     stuck_since: float | None = None
     is_waiting: bool = False

@@ -107,9 +107,17 @@ class Turns:
             each.pk: RemoteTurn(self.kind, Turn(each, now, holder=self.holder, counts=self.counts)) for each in remotes
         }
 
+    def take(self, finished: Sequence[Finished], offers: Sequence[Offer] = ()) -> None:
+        """Record these results, and claim for these offers."""
+        unblocked = self.kind.unblocked_by(self.record(finished)) if finished else ()
+        for row in unblocked:
+            self.parts[row.remote_id].turn.unblocked.append(row)
+        self.claim(offers)
+        self.kind.unblock(unblocked)
+
     # Recording.
 
-    def record(self, finished: Sequence[Finished]) -> None:
+    def record(self, finished: Sequence[Finished]) -> list[Try[Any]]:
         kind, applied = self.kind, []
         # Two processes that send to one remote would otherwise spend most of their time waiting for its lock.
         if is_early := kind.is_high_volume and len(self.pks) == 1:
@@ -138,9 +146,10 @@ class Turns:
         if not self.unlocked:
             health.save_all(part.health for part in self.parts.values())
         kind.rows.write((copy_of_row(row), changes) for row, changes in unsent)
-        kind.unblock(applied + self._apply([(part.turn, each) for part, each in tries.items()]))
+        applied += self._apply([(part.turn, each) for part, each in tries.items()])
         for part in back if not kind.is_periodic else ():
             kind.end_backoffs(part.turn)
+        return applied
 
     def _apply_successes(self, finished: Sequence[Finished]) -> list[Try[Any]]:
         if not finished:

@@ -24,9 +24,9 @@ class _Assisting(Messages):
         return True
 
     def remotes(self) -> dict[int, datetime]:
-        quick = {} if self._helps_all else queue.quick_remotes()
+        quick = set() if self._helps_all else queue.quick_remotes()
         self._helps_all |= len(quick) >= SEVERAL
-        remotes = queue.waiting_remotes() if self._helps_all else [pk for pk, waits in quick.items() if waits]
+        remotes = queue.waiting_remotes() if self._helps_all else quick
         # In a random order, so that it seldom meets the drain at one of many remotes.
         return {pk: from_now(-random.random()) for pk in remotes}
 

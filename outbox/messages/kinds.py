@@ -121,8 +121,8 @@ class Messages(Kind[Message]):
 
     def is_shared(self, remote: Remote) -> bool:
         if time.monotonic() > self._shared_at + LOOK_EVERY:
-            quick = queue.quick_remotes() if Heartbeat.is_running(ASSIST) else {}
-            self._shared, self._shared_at = {pk for pk, waits in quick.items() if waits}, time.monotonic()
+            self._shared = queue.quick_remotes() if Heartbeat.is_running(ASSIST) else set()
+            self._shared_at = time.monotonic()
         return remote.pk in self._shared
 
     def ask_for_help(self) -> None:
@@ -134,8 +134,10 @@ class Messages(Kind[Message]):
             turn.remote.pk: limit for turn, limit in limits if not (turn.is_probe or turn.remote.config.rate_limit)
         }
         taken, selected = queue.take_next(plain), []
-        for turn, _limit in limits:
+        for turn, limit in limits:
             rows = taken[turn.remote.pk] if turn.remote.pk in plain else self._select_paced(turn)
+            if turn.unblocked and turn.remote.pk in plain:
+                rows = sorted([*rows, *turn.unblocked], key=lambda row: (-row.priority, row.pk))[:limit]
             if expired := [row for row in rows if row.expires_at and expiry.is_expired(row, turn.now)]:
                 turn.counts["expired"] += expiry.expire(turn.remote, turn.now)
                 rows, turn.again_in = [row for row in rows if row not in expired], 0.0
@@ -145,6 +147,7 @@ class Messages(Kind[Message]):
 
     def _select_paced(self, turn: Turn) -> list[Message]:
         remote, now = turn.remote, turn.now
+        queue.make_ready(turn.unblocked)
         if not remote.config.rate_limit:
             return queue.take_probe(remote)
         gap = timedelta(seconds=1 / remote.config.rate_limit)
@@ -171,8 +174,11 @@ class Messages(Kind[Message]):
                 log.warning("message.parked", id=message.pk, remote=message.remote.name, error=message.last_error)
                 announce(signals.message_parked, Message, message=message)
 
-    def unblock(self, tries: Sequence[Try[Message]]) -> None:
-        queue.advance_streams(each.row for each in tries if each.is_leased and isinstance(each.outcome, Done))
+    def unblocked_by(self, tries: Sequence[Try[Message]]) -> list[Message]:
+        return queue.take_new_heads(each.row for each in tries if each.is_leased and isinstance(each.outcome, Done))
+
+    def unblock(self, rows: Sequence[Message]) -> None:
+        queue.make_ready(rows)
 
     def end_backoffs(self, turn: Turn) -> None:
         """End only the short waits that the outage itself caused."""

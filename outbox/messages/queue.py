@@ -16,7 +16,7 @@ from outbox.engine import tokens
 from outbox.models import Message, Remote
 
 _IN_TURN = "priority DESC, id"
-_READY, _TIMED, _LEASED = "line = 'ready'", "line = 'timed'", "lease IS NOT NULL"
+_READY, _TIMED, _BEHIND, _LEASED = "line = 'ready'", "line = 'timed'", "line = 'behind'", "lease IS NOT NULL"
 # The first owed message in the stream of the message `m`. Equality is written as a range so that only the
 # stream's index gives the order: PostgreSQL would otherwise walk the primary key through all of history.
 ITS_HEAD = """(SELECT head.id FROM outbox_message head
@@ -69,15 +69,15 @@ def remotes_after(pk: int) -> dict[int, int]:
     return dict(sql.run(f"SELECT remote_id, max(id) FROM ({newer}) AS newer GROUP BY remote_id", [pk]))
 
 
-def quick_remotes() -> dict[int, bool]:
-    """The remotes whose messages are being claimed ahead, and whether each has had one ready for a second."""
+def quick_remotes() -> set[int]:
+    """The remotes whose messages are being claimed ahead."""
     rows = sql.run(
-        f"""{_remotes_with(_LEASED, "due_at")} SELECT id, {_first_due(_READY, _IN_TURN)} < %s FROM r WHERE (
+        f"""{_remotes_with(_LEASED, "due_at")} SELECT id FROM r WHERE (
             SELECT lease FROM outbox_message WHERE remote_id = r.id AND {_LEASED} AND due_at > %s
             ORDER BY due_at DESC LIMIT 1) LIKE %s""",
-        [from_now(-1), clock.now(), f"%{tokens.AHEAD}%"],
+        [clock.now(), f"%{tokens.AHEAD}%"],
     )
-    return {pk: bool(is_waiting) for pk, is_waiting in rows}
+    return {pk for (pk,) in rows}
 
 
 def waiting_remotes() -> set[int]:
@@ -122,19 +122,38 @@ def sort_due(remote: Remote, now: datetime) -> bool:
 
 def advance_streams(finished: Iterable[Message]) -> None:
     """Make ready the new head of each stream in which a message has finished."""
-    if pks := [message.pk for message in finished if message.stream is not None]:
-        sql.do(
-            f"""UPDATE outbox_message SET line = 'ready' WHERE line = 'behind' AND id IN (
-                SELECT {ITS_HEAD} FROM outbox_message m WHERE m.id IN {sql.among(pks)[0]})"""
-        )
+    make_ready(take_new_heads(finished))
 
 
-def take_next(limits: Mapping[int, int]) -> dict[int, list[Message]]:
-    """Lock each remote's next messages, up to its limit. A body over SMALL_BODY is left out, as None."""
+def take_new_heads(finished: Iterable[Message]) -> list[Message]:
+    """Lock the message that was behind each of these. The caller must claim it or make it ready before it commits."""
+    if not (pks := [message.pk for message in finished if message.stream is not None]):
+        return []
+    # Without the limit, PostgreSQL looks for each head twice.
+    heads = f"SELECT {ITS_HEAD} FROM outbox_message m WHERE m.id IN {sql.among(pks)[0]} LIMIT {len(pks)}"
+    return sql.instances(Message, sql.run(f"{_select()} WHERE {_BEHIND} AND id IN ({heads}){sql.locking()}"))
+
+
+def make_ready(heads: Iterable[Message]) -> None:
+    """Make ready those of the new heads that are still behind."""
+    if behind := [message for message in heads if message.line == Message.Queue.BEHIND]:
+        listed = sql.among([message.pk for message in behind])[0]
+        sql.do(f"UPDATE outbox_message SET {_READY} WHERE {_BEHIND} AND id IN {listed}")
+        for message in behind:
+            message.line = Message.Queue.READY
+
+
+def _select() -> str:
+    """The start of a query for messages to claim. A body over SMALL_BODY is left out, as None."""
     columns = sql.columns(Message).replace('"body"', f"CASE WHEN length(body) <= {SMALL_BODY} THEN body END AS body")
     # The claim sets a new due time, and reading a time is slow.
     columns = columns.replace('"due_at"', "NULL AS due_at")
-    query = f"SELECT {columns} FROM outbox_message WHERE remote_id = {{}} AND {_READY} ORDER BY {_IN_TURN} LIMIT {{}}"
+    return f"SELECT {columns} FROM outbox_message"
+
+
+def take_next(limits: Mapping[int, int]) -> dict[int, list[Message]]:
+    """Lock each remote's next messages, up to its limit."""
+    query = f"{_select()} WHERE remote_id = {{}} AND {_READY} ORDER BY {_IN_TURN} LIMIT {{}}"
     query += sql.locking(skip_locked=True)
     if connection.vendor == "postgresql" and len(limits) > 1:
         wanted = ", ".join(f"({remote:d}, {limit:d})" for remote, limit in limits.items())
@@ -148,7 +167,7 @@ def take_next(limits: Mapping[int, int]) -> dict[int, list[Message]]:
 
 
 def read_bodies(messages: Iterable[Message]) -> None:
-    """Read the bodies that `take_next` has left out."""
+    """Read the bodies that were left out."""
     if missing := {message.pk: message for message in messages if message.body is None}:
         for pk, body in sql.run(f"SELECT id, body FROM outbox_message WHERE id IN {sql.among(missing)[0]}"):
             missing[pk].body = body

@@ -107,7 +107,7 @@ def test_checks_follow_an_unanswered_send_at_doubling_gaps_and_then_are_hourly(r
     enable()
     with monkeypatch.context() as patch:
         if cause == "a crash":
-            patch.setattr(Turns, "record", lambda *args: None)
+            patch.setattr(Turns, "record", lambda *args: [])
         project()
     disable()
     clock.shift(26 if cause == "a crash" else 0)
@@ -173,9 +173,10 @@ def test_a_list_is_still_compared_when_its_transaction_is_retried(registry, monk
     record, faults = Turns.record, [OperationalError("database is locked")]
 
     def record_and_fail_once(lane, finished):
-        record(lane, finished)
+        tries = record(lane, finished)
         if faults:
             raise faults.pop()
+        return tries
 
     enable()
     project()

@@ -167,7 +167,7 @@ def test_other_terms_are_disabled_first(registry, polls, clock, monkeypatch, fir
         registry.lose_answer()
     with monkeypatch.context() as patch:
         if first == "crashed":
-            patch.setattr(Turns, "record", lambda *args: None)
+            patch.setattr(Turns, "record", lambda *args: [])
         project()
     disable("polls")
     enable("polls", version, config={"quorum": quorum})

@@ -86,7 +86,7 @@ def play(registry, clock, monkeypatch, seed, *, faults=(), calm=lambda: None):
     def crash(job, *, sent):
         def move():
             with monkeypatch.context() as patch:
-                patch.setattr(Turns, "record", lambda *args: None)
+                patch.setattr(Turns, "record", lambda *args: [])
                 if not sent:
                     patch.setattr(Projections, "perform", lambda *args: None)
                 job()

@@ -136,7 +136,7 @@ def test_a_fault_of_this_machine_is_blamed_on_neither_the_row_nor_the_remote(wor
 def test_the_row_of_a_dead_worker_goes_again_when_its_lease_ends(work, clock, monkeypatch):
     work.server.default = 503
     with monkeypatch.context() as patch:
-        patch.setattr(Turns, "record", lambda *args, **kwargs: None)
+        patch.setattr(Turns, "record", lambda *args: [])
         work.run()
     work.server.default, so_far = work.healthy, sent(work)
     assert (work.run(), sent(work), why(work)) == ({}, so_far, "In progress now.")

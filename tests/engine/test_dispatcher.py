@@ -13,9 +13,12 @@ from django.utils import timezone
 from outbox.core import db
 from outbox.core.announcements import announce
 from outbox.core.budget import Budget
+from outbox.engine import dispatcher
 from outbox.engine.dispatcher import dispatch
 from outbox.engine.lanes import Claimed, Due, Standing
 from outbox.engine.results import Result
+from tests.support.helpers import in_background
+from tests.support.processes import until
 
 pytestmark = pytest.mark.usefixtures("transactional_db")
 
@@ -63,6 +66,30 @@ def test_work_is_performed_with_no_transaction_open():
     chores = Chores(a=[1, 2], b=[3])
     assert dispatch(chores, Budget(30)) == {"done": 3}
     assert chores.recorded == {1: False, 2: False, 3: False}
+
+
+def test_after_a_long_turn_the_answers_to_its_requests_are_recorded_together(monkeypatch):
+    real, skipped, answers, batches = time.monotonic, [], [], []
+    monkeypatch.setattr(time, "monotonic", lambda: real() + sum(skipped))
+    monkeypatch.setattr(dispatcher, "GATHER_AHEAD", 40)
+
+    class Slow(Chores):
+        def take_turn(self, offers):
+            skipped[:] = [40]
+            batches.append(sum(len(offer.finished) for offer in offers))
+            return super().take_turn(offers)
+
+        def start(self, item, then):
+            answers.append(then)
+            return True
+
+    with in_background(lambda: dispatch(Slow(a=[1], b=[2], c=[3]), Budget(1000))):
+        until(lambda: len(answers) == 3)
+        for answer in answers:
+            answer(Result())
+            # Time for a turn that must not come.
+            time.sleep(0.02)
+    assert batches == [0, 3]
 
 
 def test_a_lane_that_raises_stops_no_other():

@@ -26,7 +26,7 @@ LOSSES = [{"crossing_polls", "order_polls"}, {"crossings", "orders"}, {"messages
 
 
 def recording_all_but(lost, record=Turns.record):
-    return lambda lane, *args, **options: None if lane.kind.name in lost else record(lane, *args, **options)
+    return lambda lane, *args, **options: [] if lane.kind.name in lost else record(lane, *args, **options)
 
 
 def place(ticket):

@@ -32,6 +32,28 @@ def test_a_stream_goes_one_at_a_time_in_order_whatever_the_priority(crm):
     assert (numbers(crm), meter.most) == (list(range(30)), 1)
 
 
+@pytest.mark.parametrize("limit", [{}, {"RATE_LIMIT": 1000}], ids=["unlimited", "rate limit"])
+def test_the_next_of_a_stream_takes_its_place_among_the_others_by_priority_and_age(crm, declare, limit):
+    declare(CONCURRENCY=1, **limit)
+    # Too large to be claimed ahead, so each is chosen only when the one before has finished.
+    padding = "x" * queue.SMALL_BODY
+    for number, (stream, priority) in enumerate(
+        [("s", 9), ("s", 0), (None, 0), ("s", 0), (None, 5), ("s", 7), (None, 0)]
+    ):
+        api.emit("crm", "/", {"n": number, "padding": padding}, stream=stream, priority=priority)
+    api.flush(timeout=100)
+    assert numbers(crm) == [0, 4, 1, 2, 3, 5, 6]
+
+
+def test_the_next_of_a_stream_is_made_ready_if_the_turn_cannot_claim_it(crm):
+    crm.default = gate = Gate()
+    _, second, third = (emit(number, stream="s") for number in range(3))
+    with in_background(lambda: api.flush(timeout=100)), gate:
+        crm.wait_for(1)
+        api.set_mode("crm", "paused", actor="ada")
+    assert (fresh(second).line, fresh(third).line, numbers(crm)) == ("ready", "behind", [0])
+
+
 def test_a_failing_head_blocks_its_own_stream_and_only_that(crm, declare, clock):
     declare("erp", URL=crm.url)
     crm.default = lambda request: 500 if request.json()["n"] == 0 else 200
