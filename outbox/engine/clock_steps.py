@@ -23,11 +23,11 @@ SMALLEST_STEP = timedelta(seconds=10)
 # A transaction that spans the step still writes times by the old clock. For this long after a step, times that are
 # this close to where the old clock stood are moved too.
 LATE = timedelta(seconds=90)
-# The columns that say when a wait ends, in any app that has leased rows.
+# The columns that say when a wait ends, or from when one is counted, in any app that has leased rows.
 _WAITS = {"due_at", "ready_at", "alarm_at", "rest_until", "held_until", "paced_until", "probe_at", "closing_until"}
-# The columns from which a wait is counted: those of a document peer's presence, and those of single models.
-_PRESENCE = {"looked_at", "heard_at", "woken_at"}
-_STARTS: dict[type[Model], set[str]] = {Heartbeat: {"beat_at"}, Alert: {"seen_at", "quiet_since"}}
+_WAITS |= {"looked_at", "heard_at", "woken_at", "unanswered_at"}
+# Other models have columns of these names that are only history.
+_OWN_WAITS: dict[type[Model], set[str]] = {Heartbeat: {"beat_at"}, Alert: {"seen_at", "quiet_since"}}
 
 
 def since(column: str, moment: datetime) -> Q:
@@ -99,4 +99,7 @@ def _columns() -> Iterator[tuple[QuerySet[Any], str]]:
             if model is Message:
                 # `not_before` is a time that the application has named, and not a wait.
                 rows = rows.exclude(owed_from__isnull=False, owed_from=F("due_at"))
-            yield from ((rows, name) for name in sorted(names & (_WAITS | _PRESENCE | _STARTS.get(model, set()))))
+            yield from ((rows, name) for name in sorted(names & (_WAITS | _OWN_WAITS.get(model, set()))))
+            if {"tried_at", "due_at"} <= names:
+                # Rows that are still owed are chosen by the order of their last attempts.
+                yield model._base_manager.filter(due_at__isnull=False), "tried_at"

@@ -7,6 +7,7 @@ from capabilities import api, signals
 from capabilities.models import DriftCheck
 from capabilities.testing import assert_converged
 from outbox import api as outbox
+from outbox.engine import clock_steps
 from outbox.engine.turns import Turns
 from outbox.models import Attempt, AuditEntry
 from outbox.testing import Response, drain
@@ -126,7 +127,10 @@ def test_checks_follow_an_unanswered_send_at_doubling_gaps_and_then_are_hourly(r
     assert decision().unanswered_at is None
 
 
-def test_a_config_that_a_stray_enable_may_have_left_is_written_again_once_it_can_no_longer_land(registry, polls, clock):
+@pytest.mark.parametrize("set_back", [0, 7200])
+def test_a_config_that_a_stray_enable_may_have_left_is_written_again_once_it_can_no_longer_land(
+    registry, polls, clock, set_back
+):
     registry.lag()
     enable("polls", "1.0", config={"quorum": 3})
     project()
@@ -136,6 +140,9 @@ def test_a_config_that_a_stray_enable_may_have_left_is_written_again_once_it_can
     registry.forget()
     registry.land()
     assert (check_now(), registry.enabled["polls"]["config"]) == ({"drift_checks": 1}, {"quorum": 3})
+    clock_steps.catch_up()
+    clock.shift(-set_back)
+    clock_steps.catch_up()
     for drifted in (1, 0):
         clock.shift(3601)
         assert drain().get("drifted", 0) == drifted

@@ -80,6 +80,18 @@ def test_a_message_that_staff_queued_again_just_before_the_step_is_sent(crm, clo
     assert testing.drain() == {"delivered": 2}
 
 
+def test_the_last_attempt_of_an_owed_row_is_not_left_in_the_future(crm, clock):
+    crm.script(200, 500)
+    delivered = emit(1)
+    testing.drain()
+    owed = emit(2)
+    testing.drain()
+    clock_steps.catch_up()
+    clock.shift(-HOUR)
+    clock_steps.catch_up()
+    assert [round(seconds_until(fresh(each).tried_at) / HOUR) for each in (delivered, owed)] == [1, 0]
+
+
 def test_a_lease_taken_since_the_step_is_kept_and_a_late_commit_is_caught(crm, clock):
     old, new, late = emit(1), emit(2), emit(3, stream="s")
     Message.objects.filter(pk=old.pk).update(lease="old", due_at=timezone.now() + timedelta(seconds=20))

@@ -93,7 +93,8 @@ def test_every_action_is_audited_and_no_page_changes_anything_or_shows_a_secret(
         assert AuditEntry.objects.filter(actor="ann (portal)").count() > count, name
 
 
-def test_actions_are_limited_for_each_tenant_whatever_the_link(client, customer, delivery, clock):
+@pytest.mark.parametrize("seconds", [60, -3600], ids=["a minute later", "the clock is set back"])
+def test_actions_are_limited_for_each_tenant_whatever_the_link(client, customer, delivery, clock, seconds):
     for number in range(ACTIONS_PER_MINUTE):
         assert client.post(address("add", token=token_of(actor=str(number)))).status_code == 400
     before = everything()
@@ -103,7 +104,7 @@ def test_actions_are_limited_for_each_tenant_whatever_the_link(client, customer,
             assert (response.status_code, 0 < int(response["Retry-After"]) <= 60) == (429, True), name
     assert (everything(), client.get(address("endpoints")).status_code) == (before, 200)
     assert client.post(address("add", token=token_of("other")), answers(customer)).status_code == 303
-    clock.shift(60)
+    clock.shift(seconds)
     assert client.post(address("add"), answers(customer)).status_code == 303
 
 

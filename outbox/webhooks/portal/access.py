@@ -119,7 +119,8 @@ def _must_wait(tenant: str) -> int:
     with write_transaction():
         row, now = Tenant.lock(tenant), clock.now()
         left = (row.counted_from + timedelta(minutes=1) - now).total_seconds()
-        if left <= 0:
+        # It is more than a minute if the clock has been set back.
+        if not 0 < left <= 60:
             row.counted_from, row.actions = now, 0
         elif row.actions >= ACTIONS_PER_MINUTE:
             return math.ceil(left)
