@@ -17,8 +17,6 @@ M = TypeVar("M", bound=Model)
 
 # Rows in one statement, which keeps its parameters within every limit.
 _BATCH = 512
-# Longer than another worker holds a remote's lock for a full batch, since giving up undoes what the turn has recorded.
-_BRIEF = "300ms"
 
 
 def _as_text(value: bytes | datetime) -> str:
@@ -201,7 +199,7 @@ def insert(
     return []
 
 
-def limit_waits() -> None:
+def limit_waits(seconds: float = 0.1) -> None:
     """Keep PostgreSQL to ordered index scans and short waits, for the rest of the transaction.
 
     A backlog arrives while the statistics still say that the queue is empty. The planner would then
@@ -209,7 +207,7 @@ def limit_waits() -> None:
     """
     if connections[DEFAULT_DB_ALIAS].vendor == "postgresql":
         values = dict.fromkeys(("enable_seqscan", "enable_bitmapscan", "enable_sort", "jit"), "off")
-        values["lock_timeout"] = _BRIEF
+        values["lock_timeout"] = f"{seconds * 1000:.0f}ms"
         do("SELECT " + ", ".join(f"set_config('{name}', '{value}', true)" for name, value in values.items()))
 
 

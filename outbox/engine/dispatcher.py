@@ -34,6 +34,10 @@ GATHER_AHEAD = 0.1
 # Seconds before a lane's next turn if the database was unavailable (growing to the longest), or the turn raised.
 SHORTEST_PAUSE = 0.05
 LONGEST_PAUSE = 1.0
+# Seconds that a turn waits for a lock. Giving up undoes its records, so a lane that sends in batches waits out another
+# worker's batch, unless it is stuck already and would hold up the other lanes again.
+LOCK_WAIT = 0.1
+BATCH_LOCK_WAIT = 0.3
 # The most turns that wait for a lock on other threads.
 MAX_WAITING = 2
 
@@ -162,12 +166,17 @@ class _Dispatcher:
 
     def gather(self, lanes: Sequence[Lane], seconds: float) -> None:
         """Wait for these lanes' requests as long as their turns took. Turns taken back to back would each do little."""
-        # A long backlog that is claimed ahead must not run dry.
-        lanes = [lane for lane in lanes if lane.is_in_slice or not lane.ahead]
-        until = time.monotonic() + min(seconds, GATHER_AHEAD)
+        if any(lane.ahead and not lane.is_in_slice for lane in lanes):
+            # That lane's turns are large already, and it must not run out of rows.
+            return
+        until, has_waited = time.monotonic() + min(seconds, GATHER_AHEAD), False
         while any(lane.running for lane in lanes) and (left := until - time.monotonic()) > 0:
             with self.load.waiting():
                 self.finder.wait(left)
+            has_waited = True
+        if has_waited:
+            # Whatever ended those waits must end the next one too.
+            self.finder.wake()
 
     def check_load(self) -> None:
         if self.load.was_high() and any(lane.ahead for lane in self.lanes.values()):
@@ -192,8 +201,7 @@ class _Dispatcher:
                     continue
                 places = given[lane.key][1] if lane.key in given else 0
                 if places > lane.running or lane.finished or lane.ahead:
-                    is_shared = lane.stuck_since is None and self.work.shares_turns(lane.key)
-                    group = (lane.key[0], lane.standing) if is_shared else lane
+                    group = (lane.key[0], lane.standing) if self.shares_turns(lane) else lane
                     groups[group].append((lane, places))
                 else:
                     self.rest(lane, None)
@@ -204,6 +212,9 @@ class _Dispatcher:
                 self.turn_here(members)
             self.linger_until = time.monotonic() + self.budget.linger
         return [lane for members in groups.values() for lane, _ in members], has_begun
+
+    def shares_turns(self, lane: Lane) -> bool:
+        return lane.stuck_since is None and self.work.shares_turns(lane.key)
 
     def may_wait(self) -> bool:
         # On SQLite every lane needs the same lock, so there is nothing to gain.
@@ -226,9 +237,10 @@ class _Dispatcher:
             offers.extend(self.offer(lane, places) for lane, places in members)
             return offers
 
+        wait = BATCH_LOCK_WAIT if self.shares_turns(members[0][0]) else LOCK_WAIT
         token = sql.impatient.set(not self.inline)
         try:
-            ended = self.turn(make_offers)
+            ended = self.turn(make_offers, wait)
         finally:
             sql.impatient.reset(token)
         self.end_turn(offers or make_offers(), ended)
@@ -241,7 +253,7 @@ class _Dispatcher:
             try:
                 with borrow():
                     offers = [self.offer(lane, places)]
-                    ended = self.turn(lambda: offers)
+                    ended = self.turn(lambda: offers, LOCK_WAIT)
             except Exception as error:
                 ended = error
             self.ended.append((offers or [Offer(lane.key)], ended))
@@ -250,10 +262,10 @@ class _Dispatcher:
         self.threads.submit(take)
         lane.is_waiting = True
 
-    def turn(self, make_offers: Callable[[], list[Offer]]) -> Ended | Exception:
+    def turn(self, make_offers: Callable[[], list[Offer]], lock_wait: float) -> Ended | Exception:
         try:
             with deferring_announcements(self.announcements), db.write_transaction():
-                sql.limit_waits()
+                sql.limit_waits(lock_wait)
                 # Results are collected only now, or a long wait for SQLite's lock could make our own rows look lost.
                 return self.work.take_turn(make_offers())
         except Exception as error:

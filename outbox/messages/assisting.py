@@ -24,9 +24,8 @@ class _Assisting(Messages):
         return True
 
     def remotes(self) -> dict[int, datetime]:
-        quick = set() if self._helps_all else queue.quick_remotes()
-        self._helps_all |= len(quick) >= SEVERAL
-        remotes = queue.waiting_remotes() if self._helps_all else quick
+        self._helps_all = self._helps_all or len(queue.quick_remotes()) >= SEVERAL
+        remotes = queue.quick_remotes(with_more=True) | (queue.waiting_remotes() if self._helps_all else set())
         # In a random order, so that it seldom meets the drain at one of many remotes.
         return {pk: from_now(-random.random()) for pk in remotes}
 

@@ -121,7 +121,7 @@ class Messages(Kind[Message]):
 
     def is_shared(self, remote: Remote) -> bool:
         if time.monotonic() > self._shared_at + LOOK_EVERY:
-            self._shared = queue.quick_remotes() if Heartbeat.is_running(ASSIST) else set()
+            self._shared = queue.quick_remotes(with_more=True) if Heartbeat.is_running(ASSIST) else set()
             self._shared_at = time.monotonic()
         return remote.pk in self._shared
 

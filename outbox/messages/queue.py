@@ -1,7 +1,7 @@
 """A remote's three queues of pending messages: timed, behind and ready. The column `line` says which.
 
-Every change here needs the remote's lock. Only these functions move a message into or out of "behind", so none
-can be left waiting for a message that has just finished. Each condition is that of a partial index.
+Every change here needs the remote's lock. So does a claim, which is the only other way out of "behind", so no message
+can be left waiting for one that has just finished. Each condition of a search is that of a partial index.
 """
 
 from collections import defaultdict
@@ -69,12 +69,13 @@ def remotes_after(pk: int) -> dict[int, int]:
     return dict(sql.run(f"SELECT remote_id, max(id) FROM ({newer}) AS newer GROUP BY remote_id", [pk]))
 
 
-def quick_remotes() -> set[int]:
-    """The remotes whose messages are being claimed ahead."""
+def quick_remotes(*, with_more: bool = False) -> set[int]:
+    """The remotes whose messages are being claimed ahead. `with_more` leaves out those that have no other ready."""
+    has_more = f" AND {_first_due(_READY, _IN_TURN)} IS NOT NULL" if with_more else ""
     rows = sql.run(
         f"""{_remotes_with(_LEASED, "due_at")} SELECT id FROM r WHERE (
             SELECT lease FROM outbox_message WHERE remote_id = r.id AND {_LEASED} AND due_at > %s
-            ORDER BY due_at DESC LIMIT 1) LIKE %s""",
+            ORDER BY due_at DESC LIMIT 1) LIKE %s{has_more}""",
         [clock.now(), f"%{tokens.AHEAD}%"],
     )
     return {pk for (pk,) in rows}

@@ -1,9 +1,11 @@
 """The dispatcher, on a kind of work of its own."""
 
 import math
+import queue
 import threading
 import time
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from django.db import OperationalError, transaction
@@ -13,7 +15,7 @@ from django.utils import timezone
 from outbox.core import db
 from outbox.core.announcements import announce
 from outbox.core.budget import Budget
-from outbox.engine import dispatcher
+from outbox.engine import dispatcher, finder
 from outbox.engine.dispatcher import dispatch
 from outbox.engine.lanes import Claimed, Due, Standing
 from outbox.engine.results import Result
@@ -90,6 +92,29 @@ def test_after_a_long_turn_the_answers_to_its_requests_are_recorded_together(mon
             # Time for a turn that must not come.
             time.sleep(0.02)
     assert batches == [0, 3]
+
+
+def test_a_commit_that_is_heard_while_answers_are_awaited_does_not_wait_for_the_next_look(monkeypatch):
+    inbox, unanswered = queue.SimpleQueue(), []
+    monkeypatch.setattr(finder, "queue", SimpleNamespace(SimpleQueue=lambda: inbox, Empty=queue.Empty))
+    for module in (dispatcher, finder):
+        monkeypatch.setattr(module, "LOOK_EVERY", 1000)
+
+    class Committing(Chores):
+        def start(self, item, then):
+            if item == "slow":
+                unanswered.append(then)
+                self.lanes["b"] = ["new"]
+                inbox.put(True)
+            return item == "slow"
+
+    chores = Committing(a=["slow"])
+    with in_background(lambda: dispatch(chores, Budget(1000))):
+        try:
+            until(lambda: chores.recorded)
+            assert list(chores.recorded) == ["new"]
+        finally:
+            unanswered.pop()(Result())
 
 
 def test_a_lane_that_raises_stops_no_other():

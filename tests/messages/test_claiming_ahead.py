@@ -41,6 +41,12 @@ def states():
     return list(Message.objects.order_by("pk").values_list("state", "attempts"))
 
 
+def test_a_second_worker_gets_a_share_only_of_a_backlog_that_is_not_all_claimed(crm, declare):
+    with stuck_with_more_claimed(crm, declare):
+        assert (len(queue.quick_remotes()), queue.quick_remotes(with_more=True)) == (1, set())
+        assert {emit(10).remote_id} == queue.quick_remotes(with_more=True)
+
+
 def test_a_stop_releases_what_was_not_sent_as_if_it_had_never_been_claimed(crm, declare):
     with stuck_with_more_claimed(crm, declare) as budget:
         assert Message.objects.in_flight().count() == 9
