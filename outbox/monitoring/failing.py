@@ -68,7 +68,8 @@ def _of_kind(panel: panels.Panel, retrying: QuerySet[Any], running: QuerySet[Any
         successes, failures = lately.get(pk, (0, 0))
         # Once work succeeds again, rows that are due only wait their turn.
         is_mostly = max(backing_off if successes else count, failures) > successes
-        if is_mostly and max(count, failures, attempts) >= MIN_FAILURES:
+        # Work that has only one remote is not grouped, so it gives a line even if no row is left.
+        if count and is_mostly and max(count, failures, attempts) >= MIN_FAILURES:
             found[pk] = Failures(panel=panel, rows=count, successes=successes)
             if max(count, failures) < MIN_FAILURES:
                 few[pk] = oldest

@@ -8,6 +8,7 @@ from capabilities.testing import assert_converged, practising
 from outbox import api as outbox
 from outbox.engine.turns import Turns
 from outbox.models import Attempt, Remote
+from outbox.monitoring import failing, tallies
 from outbox.testing import Response, drain
 from tests import clocks
 from tests.capabilities.helpers import (
@@ -266,3 +267,18 @@ def test_a_paused_or_off_remote_is_sent_nothing_and_spends_no_attempt(registry, 
     assert len(queries) == 3
     drain()
     assert_converged(registry)
+
+
+def test_a_decision_that_is_applied_while_failures_are_counted_is_not_failing(registry, listener, clock, monkeypatch):
+    def apply_meanwhile(*args, **options):
+        counts = recent(*args, **options)
+        clock.shift(60)
+        project()
+        return counts
+
+    listener.script(500)
+    enable()
+    project()
+    recent = tallies.recent
+    monkeypatch.setattr(tallies, "recent", apply_meanwhile)
+    assert (failing.among(Remote.objects.all()), decision().state) == ({}, "applied")
