@@ -192,8 +192,8 @@ class _Inbox:
         because a mediator delivers the oldest first, and no reply could get past them.
         """
         ages = {name: wire.age_of(_thread_of(message)) for name, message in self.messages.items()}
-        # A lease covers two requests at most.
-        late = [name for name, age in ages.items() if age is not None and age > 2 * self._timeout + LEASE_MARGIN]
+        # A lease covers two requests at most. An age is negative if the clock has been set back since.
+        late = [name for name, age in ages.items() if age is not None and abs(age) > 2 * self._timeout + LEASE_MARGIN]
         if late or not is_full:
             return late
         if foreign := [name for name, age in ages.items() if age is None]:

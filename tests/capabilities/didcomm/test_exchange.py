@@ -179,6 +179,21 @@ def test_a_late_reply_is_no_answer_to_the_next_request_and_is_deleted_once_nobod
     assert inbox(route) == {}
 
 
+def test_late_replies_from_before_the_clock_was_set_back_do_not_block_the_inbox(connect, clock, monkeypatch):
+    monkeypatch.setattr("capabilities.didcomm.mediator.BATCH", 1)
+    route, now = connect(), our_clock.now
+    time_out_after(route, clock)
+    route.registry.lag()
+    enable()
+    project()
+    route.registry.land()
+    monkeypatch.setattr(our_clock, "now", lambda: now() - timedelta(hours=1))
+    time_out_after(route, clock, polls=4)
+    disable()
+    project()
+    assert (decision().state, decision().last_error, inbox(route)) == ("applied", "", {})
+
+
 def test_a_request_that_a_mediator_keeps_for_too_long_is_not_carried_out(connect, clock):
     route = connect()
     time_out_after(route, clock)
