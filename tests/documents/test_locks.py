@@ -11,6 +11,7 @@ from outbox.core.budget import Budget
 from outbox.documents import api, states
 from outbox.documents.jobs import JOBS
 from outbox.documents.testing import Peer, Refusal
+from outbox.engine import dispatcher
 from outbox.models import Attempt
 from outbox.testing import Receiver
 from tests.documents.support import deliver, publish
@@ -52,7 +53,7 @@ def test_a_locked_document_is_skipped_until_it_is_free(document, paris, rome):
 def test_a_run_queues_with_busy_publishers_for_the_lock_and_serves_other_peers_meanwhile(
     document, paris, rome, monkeypatch
 ):
-    monkeypatch.setattr(sql, "_BRIEF", "60s")
+    monkeypatch.setattr(dispatcher, "LOCK_WAIT", 60)
     elsewhere = rome.propose("Elsewhere")
     publish(document, 1)
     with ExitStack() as stack:
