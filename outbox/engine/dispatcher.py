@@ -4,14 +4,13 @@ A turn is one short transaction for the lanes of one kind. A lane whose remote i
 on by itself, so it delays no other. The executor says what a turn does.
 """
 
-import functools
 import math
 import threading
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
-from typing import Any, Protocol
+from typing import Protocol
 
 from django.db import connection
 
@@ -20,17 +19,13 @@ from outbox.core.announcements import deferring_announcements
 from outbox.core.budget import Budget
 from outbox.core.connections import borrow
 from outbox.core.jobs import Counts
-from outbox.core.text import internal_error
 from outbox.engine.finder import LOOK_EVERY, Finder, Source
 from outbox.engine.lanes import AHEAD_SECONDS, FAILURE_PAUSE, Claimed, Key, Lane, Offer, Places
 from outbox.engine.load import Load
-from outbox.engine.results import Failure, Result
+from outbox.engine.performer import GATHER_AHEAD, Performer, Performs
+from outbox.engine.results import Failure
 from outbox.engine.threads import Threads
 
-# A turn costs about as much for one row as for sixteen, so it waits for more to finish: briefly if places stand
-# empty meanwhile, and longer if rows that were claimed ahead are filling them.
-GATHER = 0.002
-GATHER_AHEAD = 0.1
 # Seconds before a lane's next turn if the database was unavailable (growing to the longest), or the turn raised.
 SHORTEST_PAUSE = 0.05
 LONGEST_PAUSE = 1.0
@@ -45,18 +40,12 @@ MAX_WAITING = 2
 Ended = tuple[Mapping[Key, Claimed], Counter[str]]
 
 
-class Work(Source, Protocol):
+class Work(Source, Performs, Protocol):
     def shares_turns(self, key: Key) -> bool:
         """Whether the lane's turns may be taken together with others of its kind."""
 
     def take_turn(self, offers: Sequence[Offer]) -> Ended:
         """Record and claim, in the open transaction."""
-
-    def start(self, item: Any, then: Callable[[Result | Exception], object]) -> bool:
-        """Begin an item without blocking, if that can be done."""
-
-    def perform(self, item: Any) -> Result:
-        """Runs on a thread, with no transaction open."""
 
     def ask_for_help(self) -> None:
         """This process is what limits the rate."""
@@ -78,6 +67,7 @@ class _Dispatcher:
         self.threads, self.places, self.load = Threads(), Places(), Load()
         self.finder = Finder(work, self.places, self.hasten)
         self.lock = threading.Lock()
+        self.performer = Performer(work, None if self.inline else self.threads, self.lock, self.finder.wake)
         # The lanes that are busy or have a turn to come.
         self.lanes: dict[Key, Lane] = {}
         # Turns that were taken on other threads.
@@ -310,7 +300,7 @@ class _Dispatcher:
             self.rest(lane, again_in, lane.turn_at)
         self.has_started |= bool(items)
         for item in items:
-            self.start(lane, item)
+            self.performer.start(lane, item)
 
     def rest(self, lane: Lane, again_in: float | None, latest: float = math.inf) -> None:
         """Set the time of a lane's next turn, or forget a lane that needs none."""
@@ -349,48 +339,3 @@ class _Dispatcher:
             with self.lock:
                 lane.finished = [*lane.finished[1:], *kept]
         lane.turn_at = time.monotonic() + LONGEST_PAUSE
-
-    # Requests.
-
-    def start(self, lane: Lane, item: Any) -> None:
-        """Any thread may call this. The item is counted as running already."""
-        then = functools.partial(self.finish, lane, item, time.monotonic())
-        try:
-            if self.inline:
-                self.perform(item, then)
-            elif not self.work.start(item, then):
-                self.threads.submit(functools.partial(self.perform, item, then))
-        except Exception as error:
-            then(error)
-
-    def perform(self, item: Any, then: Callable[[Result | Exception], None]) -> None:
-        result: Result | Exception
-        try:
-            result = self.work.perform(item)
-        except BaseException as error:
-            # Even a SystemExit must not end the thread, or the dispatcher would wait for ever.
-            result = error if isinstance(error, Exception) else RuntimeError(repr(error))
-        then(result)
-
-    def finish(self, lane: Lane, item: Any, started: float, result: Result | Exception) -> None:
-        """Called on the thread that made the request, which also fills its place, so that needs no turn."""
-        if isinstance(result, Exception):
-            log.exception("work.failed", result, lane=str(lane.key))
-            result = Result(failure=Failure.INTERNAL, error=internal_error(result), data=result)
-        now = time.monotonic()
-        with self.lock:
-            lane.add_result(item, result, now - started)
-            following = lane.next_ahead(now)
-            gather = _between_bursts(lane.seconds) if len(lane.ahead) > lane.running else GATHER
-            turn_at = now + gather if lane.running else now
-            must_wake = turn_at < lane.turn_at or not lane.running
-            lane.turn_at = min(lane.turn_at, turn_at)
-        if following:
-            self.start(lane, following)
-        if must_wake:
-            self.finder.wake()
-
-
-def _between_bursts(seconds: float) -> float:
-    """Answers come in bursts that are one request's time apart. A turn would delay one, so it falls between two."""
-    return (GATHER_AHEAD // seconds + 0.5) * seconds if 0 < seconds < GATHER_AHEAD else min(seconds / 2, GATHER_AHEAD)

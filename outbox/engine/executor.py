@@ -54,31 +54,34 @@ def run_now(kind: Kind[Any], remote: Remote, select: Callable[[Turn], Sequence[L
         with db.write_transaction():
             Turns(kind, [remote.pk], unlocked=remote).take(list(map(Finished, items, results)))
 
-    def note_health() -> None:
-        with db.write_transaction():
-            # Whoever holds the lock is most likely hearing from the remote too, so it is not waited for.
-            for locked in sql.take(Remote, "WHERE id = %s", [remote.pk]):
-                judge = Judge(kind, locked, clock.now())
-                for item, result in zip(items, results, strict=True):
-                    item.report(judge, result)
-                judge.health.save()
+    def note(judge: Judge) -> None:
+        for item, result in zip(items, results, strict=True):
+            item.report(judge, result)
 
     if items:
         db.patiently(record)
-        transaction.on_commit(note_health, robust=True)
+        transaction.on_commit(lambda: _note_health(kind, remote, note), robust=True)
     return results
 
 
 def report(kind: Kind[Any], remote: Remote, result: Result) -> None:
     """Note the failure of a request that was no row's. If that opens the breaker, it is probed at once."""
+
+    def note(judge: Judge) -> None:
+        judge.observe(result, None, judge.now, is_probe=False)
+        if judge.breaker.is_open and not judge.remote.is_down:
+            judge.health.probe_now()
+            wake(kind.job_name)
+
+    _note_health(kind, remote, note)
+
+
+def _note_health(kind: Kind[Any], remote: Remote, note: Callable[[Judge], None]) -> None:
     with db.write_transaction():
         # Whoever holds the lock is most likely hearing from the remote too, so it is not waited for.
         for locked in sql.take(Remote, "WHERE id = %s", [remote.pk]):
             judge = Judge(kind, locked, clock.now())
-            judge.observe(result, None, judge.now, is_probe=False)
-            if judge.breaker.is_open and not locked.is_down:
-                judge.health.probe_now()
-                wake(kind.job_name)
+            note(judge)
             judge.health.save()
 
 
