@@ -16,7 +16,7 @@ from escrow.values import name_problem
 from outbox.core import bulk, clock, db, log, sql
 from outbox.core.connections import borrow
 from outbox.core.english import gettext_noop
-from outbox.core.leases import LEASE_MARGIN, differing, from_now
+from outbox.core.leases import LEASE_MARGIN, differing
 from outbox.core.text import storable
 from outbox.engine.clock_steps import since
 from outbox.engine.results import Failure, Result, result_of
@@ -60,7 +60,7 @@ class Intake:
 
     def _store(self) -> None:
         batch, seconds = _Batch(self, self._batch), self.feed.remote.config.timeout + LEASE_MARGIN
-        if batch.is_empty and self.feed.due_at and self.feed.due_at > from_now(seconds / 2):
+        if batch.is_empty and self.feed.lease_outlasts(seconds / 2, length=seconds):
             return
         with db.write_transaction():
             lookup.lock(self.feed.remote_id)

@@ -2,6 +2,7 @@ import base64
 import hmac
 import json
 import time
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from django.core import checks
@@ -37,7 +38,7 @@ def by_headers(request, body, secrets):
 
 
 def signed(scheme, body=BODY, *, secret=SECRET, event_id="evt_1"):
-    now = ours.now()
+    now = datetime.now(UTC)
     stamp = str(int(now.timestamp()))
     if scheme == "standard":
         signature = Webhook(secret).sign(event_id, now, body.decode())
@@ -90,6 +91,14 @@ def test_a_forged_oversized_or_stale_request_is_refused_with_no_query(source, sc
         for seconds in (310, -620) if scheme in {"standard", "stripe"} else ():
             clock.shift(seconds)
             assert post(headers) == 401
+
+
+@pytest.mark.parametrize("scheme", ["standard", "stripe"])
+def test_a_wrong_database_clock_refuses_no_request(source, scheme, monkeypatch):
+    source(scheme)
+    now = ours.now
+    monkeypatch.setattr(ours, "now", lambda: now() - timedelta(hours=1))
+    assert post(signed(scheme)) == 200
 
 
 def test_the_senders_published_examples_are_accepted(source, clock):

@@ -93,7 +93,7 @@ class _Polls(Kind[Feed]):
 def _next_poll(intake: Intake) -> datetime:
     """The interval counts from the poll's start, so that polls keep their pace. A slow remote still gets a pause."""
     pause = max(1, intake.listed / ROWS_PER_SECOND)
-    return max(intake.started_at + timedelta(seconds=intake.source.interval), from_now(pause))
+    return max(min(intake.started_at, clock.now()) + timedelta(seconds=intake.source.interval), from_now(pause))
 
 
 @register

@@ -183,7 +183,9 @@ class ActionPage(ModelAdmin):
         if confirmation:
             Confirmation.objects.filter(pk=confirmation.pk).update(keys=keys)
         else:
-            confirmation = Confirmation.objects.create(action=self._action_label(request), keys=keys, shown=fingerprint)
+            confirmation = Confirmation.objects.create(
+                action=self._action_label(request), keys=keys, shown=fingerprint, asked_at=clock.now()
+            )
         action = _action_name(request)
         names = (helpers.ACTION_CHECKBOX_NAME, "select_across", "from_row")
         kept: list[Any] = [(name, value) for name in names for value in request.POST.getlist(name)]

@@ -96,6 +96,10 @@ class Leased(models.Model):
     def is_in_flight(self) -> bool:
         return self.lease is not None and self.due_at is not None and self.due_at > clock.now()
 
+    def lease_outlasts(self, seconds: float, *, length: float) -> bool:
+        """By what this instance knows. If more than a lease's whole `length` is left, the clock has been set back."""
+        return self.due_at is not None and seconds < (self.due_at - clock.now()).total_seconds() <= length + 1
+
     def claim_changes(self) -> Changes:
         return {}
 

@@ -11,7 +11,7 @@ from outbox.core import db, log
 from outbox.core.budget import Budget
 from outbox.core.connections import borrow
 from outbox.core.english import gettext_noop
-from outbox.core.leases import LEASE_MARGIN, from_now
+from outbox.core.leases import LEASE_MARGIN
 from outbox.core.text import internal_error, storable
 from outbox.documents import peers, proofs, protocol, sessions, states
 from outbox.documents.models import Document, Envelope, Session
@@ -131,13 +131,16 @@ class Visit:
     def _renew_leases(self) -> list[Document]:
         """Returns the documents whose lease outlasts one more request. A locked document's is not renewed."""
         seconds = self.peer.config.timeout + LEASE_MARGIN
-        enough = from_now(seconds - LEASE_MARGIN / 2)
         documents = [batch.document for batch in self.batches.values()]
-        if short := [each.pk for each in documents if each.due_at and each.due_at <= enough]:
+
+        def is_enough(document: Document) -> bool:
+            return document.lease_outlasts(seconds - LEASE_MARGIN / 2, length=seconds)
+
+        if short := [each.pk for each in documents if not is_enough(each)]:
             with borrow(), db.write_transaction():
                 for pk in states.lock_free(short):
                     self.batches[pk].document.renew(seconds)
-        return [each for each in documents if each.due_at and each.due_at > enough]
+        return list(filter(is_enough, documents))
 
     def _call(self, request: Callable[[], Receipt]) -> Receipt:
         """An exception in the transport fails that request alone."""

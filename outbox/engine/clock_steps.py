@@ -23,9 +23,9 @@ SMALLEST_STEP = timedelta(seconds=10)
 # A transaction that spans the step still writes times by the old clock. For this long after a step, times that are
 # this close to where the old clock stood are moved too.
 LATE = timedelta(seconds=90)
-# The columns that say when a wait ends, or from when one is counted, in any app that has leased rows.
+# The columns that say when a wait ends, in any app that has leased rows.
 _WAITS = {"due_at", "ready_at", "alarm_at", "rest_until", "held_until", "paced_until", "probe_at", "closing_until"}
-_WAITS |= {"looked_at", "heard_at", "woken_at", "unanswered_at"}
+_WAITS |= {"looked_at", "heard_at", "woken_at"}
 # Other models have columns of these names that are only history.
 _OWN_WAITS: dict[type[Model], set[str]] = {Heartbeat: {"beat_at"}, Alert: {"seen_at", "quiet_since"}}
 
@@ -74,12 +74,17 @@ def _move_waits(now: datetime, step: timedelta, after: datetime, before: datetim
     remotes = list(Remote.objects.select_for_update(no_key=True).order_by("pk"))
     # A lease that ends sooner than this may have been taken since the step, and must not be cut short.
     longest_lease = timedelta(seconds=2 * max((remote.config.timeout for remote in remotes), default=0) + 30)
-    for rows, name in _columns():
+    for rows, name in _waits():
         rows = rows.filter(**{f"{name}__gt": after}, **({f"{name}__lt": before} if before else {}))
         if name == "due_at" and issubclass(rows.model, Leased):
             rows = rows.exclude(lease__isnull=False, due_at__lte=now + longest_lease)
         rows.filter(**{f"{name}__lte": now + step}).update(**{name: now})
         rows.filter(**{f"{name}__gt": now + step}).update(**{name: F(name) - step})
+    # Nor must a time that has been stored since the step be taken for an old one.
+    surely_old = max(after, clock.now() + SMALLEST_STEP)
+    for rows, name in _past_times():
+        rows = rows.filter(**{f"{name}__gt": surely_old}, **({f"{name}__lt": before} if before else {}))
+        rows.update(**{name: F(name) - step})
     for remote in remotes:
         moved = {kind: dict(values) for kind, values in remote.breakers.items()}
         for kind, breaker in breakers_of(remote.breakers).items():
@@ -89,17 +94,28 @@ def _move_waits(now: datetime, step: timedelta, after: datetime, before: datetim
         remote.write(breakers=moved)
 
 
-def _columns() -> Iterator[tuple[QuerySet[Any], str]]:
+def _waits() -> Iterator[tuple[QuerySet[Any], str]]:
+    for model, names in _models():
+        rows = model._base_manager.all()
+        if "finished_at" in names:
+            rows = rows.filter(finished_at=None)
+        if model is Message:
+            # `not_before` is a time that the application has named, and not a wait.
+            rows = rows.exclude(owed_from__isnull=False, owed_from=F("due_at"))
+        yield from ((rows, name) for name in sorted(names & (_WAITS | _OWN_WAITS.get(model, set()))))
+
+
+def _past_times() -> Iterator[tuple[QuerySet[Any], str]]:
+    """The times that a wait is counted from, or that are compared with later ones."""
+    for model, names in _models():
+        if "unanswered_at" in names:
+            yield model._base_manager.all(), "unanswered_at"
+        if {"tried_at", "due_at"} <= names:
+            yield from ((model.objects.owed(), name) for name in getattr(model, "compared_times", ["tried_at"]))
+
+
+def _models() -> Iterator[tuple[Any, set[str]]]:
     labels = {model._meta.app_label for model in apps.get_models() if issubclass(model, Leased)}
     for model in apps.get_models():
         if model._meta.app_label in labels and not model._meta.proxy:
-            names, rows = {field.name for field in model._meta.fields}, model._base_manager.all()
-            if "finished_at" in names:
-                rows = rows.filter(finished_at=None)
-            if model is Message:
-                # `not_before` is a time that the application has named, and not a wait.
-                rows = rows.exclude(owed_from__isnull=False, owed_from=F("due_at"))
-            yield from ((rows, name) for name in sorted(names & (_WAITS | _OWN_WAITS.get(model, set()))))
-            if {"tried_at", "due_at"} <= names:
-                # Rows that are still owed are chosen by the order of their last attempts.
-                yield model._base_manager.filter(due_at__isnull=False), "tried_at"
+            yield model, {field.name for field in model._meta.fields}

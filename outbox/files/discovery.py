@@ -61,7 +61,7 @@ def request_at(node_id: int, request: Callable[[str], T | None]) -> tuple[list[s
 
 def new_node(folder: Node, name: str, entry: Entry, *, for_application: bool) -> Node:
     """Build an unsaved node for a remote entry. With `for_application` it gets a baseline, and can be replaced."""
-    place = {"parent": folder, "name": name, "remote_parent": folder, "remote_name": name}
+    place = {"parent": folder, "name": name, "remote_parent": folder, "remote_name": name, "created_at": clock.now()}
     node = Node(remote_id=folder.remote_id, is_folder=entry.is_folder, is_provisional=entry.is_folder, **place)
     vars(node).update(changes_from(node, entry, for_application=for_application), remote_key=names.key(name))
     return node

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from django.db.models import Q
 
-from outbox.core import db
+from outbox.core import clock, db
 from outbox.engine.cluster import wake
 from outbox.files import changes, conflicts, discovery, locks, names, queue, staging, tree
 from outbox.files.backends.base import Backend, Entry
@@ -168,7 +168,9 @@ def _merge_into(node: Node, existing: Node) -> bool:
 def _may_replace(op: PendingOp, existing: Node) -> bool:
     """A change may replace only a file that was known and fully uploaded by then. Two queued files are both kept."""
     later = existing.ops.filter(Q(finished_at=None) | Q(finished_at__gte=op.created_at))
-    return existing.created_at < op.created_at and not later.exists() and not names.is_in_conflict(existing.name)
+    # A time in the future is from before the clock was set back, and tells nothing until it has been moved.
+    was_known = existing.created_at < op.created_at <= clock.now()
+    return was_known and not later.exists() and not names.is_in_conflict(existing.name)
 
 
 def _move_contents(folder: Node, existing: Node) -> None:

@@ -93,7 +93,7 @@ def reschedule(
     elif isinstance(outcome, Wait) and outcome.delay:
         changes["alarm_at"] = op.alarm_at or now + ALARM_AFTER
     else:
-        changes["due_at"] = op.ready_at
+        changes["due_at"] = min(op.ready_at, now)
     if in_doubt:
         op.write(**changes, unanswered_at=unanswered_at or op.unanswered_at)
     else:

@@ -53,7 +53,8 @@ def reconcile(node: Node, *, blob: Blob | None = None, moved: bool = False) -> N
             changes |= {"blob": content.name, "size": content.size, "sha256": content.sha256}
         ready_at = now + DEBOUNCE if kind == Kind.REVISION else now
         if op is None:
-            rows.insert(PendingOp(remote_id=node.remote_id, node_id=node.pk, **changes | _fresh(node, kind, ready_at)))
+            changes |= _fresh(node, kind, ready_at)
+            rows.insert(PendingOp(remote_id=node.remote_id, node_id=node.pk, created_at=now, **changes))
             continue
         if op.blob and op.blob != changes["blob"]:
             sweeping.release([op.blob])

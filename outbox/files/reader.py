@@ -33,7 +33,7 @@ Path = Sequence[str]
 BRIEF_TIMEOUT = 3
 SILENT_PAUSE = 15
 # The breaker cannot do this, because it opens only after the commit, and one transaction may make many calls.
-_silent_until: dict[tuple[int, str], float] = {}
+_silent_since: dict[tuple[int, str], float] = {}
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Reader:
         self.offline = gettext_noop("It is switched off") if remote.mode == Remote.Mode.OFF else ""
         if not self.offline and availability.is_throttled(remote):
             self.offline = remote.last_error or gettext_noop("It has asked us to wait")
-        is_silent = hurried and _silent_until.get(_place(remote), 0) > time.time()
+        is_silent = hurried and 0 <= time.time() - _silent_since.get(_place(remote), 0) < SILENT_PAUSE
         is_open = remote.probe_at is not None and remote.probe_at > clock.now()
         self._is_presumed_down = not self.offline and (is_open or is_silent)
         if self._is_presumed_down:
@@ -93,7 +93,7 @@ class Reader:
             except (Offline, UnusableRemote) as error:
                 self.offline = str(error)
                 if is_slow := time.time() - began >= BRIEF_TIMEOUT:
-                    _silent_until[_place(self.remote)] = time.time() + SILENT_PAUSE
+                    _silent_since[_place(self.remote)] = time.time()
                 # A drive that is only too slow for a hurried reader is not down.
                 if not (is_slow and is_optional):
                     # Django 5.2 logs a hook that fails by its name, which a partial does not have.

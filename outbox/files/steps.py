@@ -13,7 +13,7 @@ from typing import cast
 
 from outbox.core.connections import borrow
 from outbox.core.english import gettext_noop
-from outbox.core.leases import LEASE_MARGIN, from_now
+from outbox.core.leases import LEASE_MARGIN
 from outbox.files import matching, sides, staging
 from outbox.files.availability import check_root, diagnose
 from outbox.files.backends.base import Backend, BadSource, Entry, Failed, Full, LocalFault, Offline
@@ -141,10 +141,11 @@ class Step:
 
     def keep_lease(self, *, margin: float) -> bool:
         """Renew the lease unless it outlasts another request by `margin` seconds. False if it has been lost."""
-        if self.op.due_at and self.op.due_at > from_now(self.timeout + margin):
+        length = self.timeout + LEASE_MARGIN
+        if self.op.lease_outlasts(self.timeout + margin, length=length):
             return True
         with borrow():
-            return self.op.renew(self.timeout + LEASE_MARGIN)
+            return self.op.renew(length)
 
     def _about_to_change(self) -> None:
         self.in_doubt = True

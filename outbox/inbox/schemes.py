@@ -4,13 +4,13 @@ import base64
 import hmac
 import json
 import re
+import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 from django.http import HttpRequest
 from django.views.decorators.debug import sensitive_variables
 
-from outbox.core import clock
 from outbox.transport import signing
 
 Scheme = Callable[[HttpRequest, bytes, Sequence[str]], object]
@@ -84,7 +84,8 @@ def _matches(given: Iterable[str], wanted: Sequence[bytes]) -> bool:
 
 def _check_time(timestamp: str) -> None:
     is_number = re.fullmatch(r"[0-9]{1,12}", timestamp)
-    if not is_number or abs(clock.now().timestamp() - int(timestamp)) > signing.TOLERANCE:
+    # By this machine's clock, as for signatures that we make. The database's only has to agree with itself.
+    if not is_number or abs(time.time() - int(timestamp)) > signing.TOLERANCE:
         raise Refusal(401, f"The timestamp is over {signing.TOLERANCE} s from our clock.")
 
 

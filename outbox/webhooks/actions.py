@@ -114,7 +114,11 @@ def add_endpoint(
         remote.save()
         AuditEntry.of(remote, "added", actor=actor, tenant=name, url=remote.url, events=patterns).save()
         return Endpoint.objects.create(
-            remote=remote, tenant=name, events=patterns, description=_clean_description(description)
+            remote=remote,
+            tenant=name,
+            events=patterns,
+            description=_clean_description(description),
+            **_failures_reset(),
         )
 
 

@@ -66,6 +66,12 @@ def test_it_is_polled_at_its_interval(casino, runs, next_poll):
     assert counts == [1, 1, 2]
 
 
+def test_a_poll_during_which_the_clock_is_set_back_keeps_its_interval(casino, runs, next_poll, clock):
+    casino.server.script(lambda request: clock.shift(-3600) or casino(request))
+    counts = [(next_poll(seconds), len(casino.server.requests))[1] for seconds in (0, 20, 11)]
+    assert counts == [1, 1, 2]
+
+
 @pytest.mark.parametrize("seconds", [0, -3600], ids=["later", "with the clock set back"])
 def test_an_order_offered_again_gets_the_stored_verdict_and_the_handler_does_not_run(
     casino, runs, next_poll, clock, seconds

@@ -6,6 +6,7 @@ from escrow import api, panel
 from escrow.fakes import ORDERS_CLAIM_PATH, ORDERS_PENDING_PATH
 from escrow.models import Crossing, Feed, Order
 from outbox import signals
+from outbox.engine import clock_steps
 from outbox.models import Attempt
 from outbox.monitoring import metrics
 from outbox.testing import Response, drain
@@ -81,11 +82,16 @@ def test_a_cash_out_that_alone_looks_like_an_outage_lets_its_buy_in_by_as_other_
     assert (api.balance("bob"), casino.verdicts[buyin][0]["reason"]) == (12, "insufficient_funds")
 
 
-def test_on_a_quiet_remote_a_cash_out_that_alone_draws_503_lets_its_buy_in_by(casino, ticks):
+@pytest.mark.parametrize("step", [0, -3600], ids=["later", "with the clock set back"])
+def test_on_a_quiet_remote_a_cash_out_that_alone_draws_503_lets_its_buy_in_by(casino, ticks, clock, step):
     api.credit("ada", 5, external_id="a")
     bad, buyin = casino.offer("cashout", "ada", 5), casino.offer("buyin", "ada", 5)
     casino.instead["claim"] = lambda request: 503 if request.json()["guid"] == bad else casino(request)
-    ticks(10)
+    ticks(1)
+    clock_steps.catch_up()
+    clock.shift(step)
+    clock_steps.catch_up()
+    ticks(9)
     assert (casino.verdicts[buyin][0]["ok"], Crossing.objects.get(guid=bad).attempts >= 3) == (True, True)
 
 

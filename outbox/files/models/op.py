@@ -107,6 +107,9 @@ class PendingOp(Owed):
     # The folder that it puts the node in; none for a revision, or for a move into the trash.
     target_folder = models.ForeignKey(Node, models.PROTECT, null=True, related_name="+", db_index=False)
 
+    # These move if the clock is set back. `created_at` decides which of the remote's files a change may replace.
+    compared_times = ("tried_at", "created_at")
+
     objects: ClassVar[PendingOpQuerySet] = PendingOpQuerySet.as_manager()  # type: ignore[assignment]
 
     class Meta:
