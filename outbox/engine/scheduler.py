@@ -12,6 +12,8 @@ from outbox.models.heartbeat import Heartbeat
 # Seconds before a job is handed out again: normally, and if its last run never started.
 HAND_OUT_GAP = 0.1
 HAND_OUT_LOST = 3.0
+# Seconds before a commit is looked into. The drain hears of it too, and on few cores the look would delay its message.
+AFTER_COMMIT = 0.01
 # Seconds between looks while a job is running, since its run may end, or create rows, without a notification.
 WHILE_RUNNING = 0.2
 # Seconds between asking the jobs for work, while notifications work and none has arrived.
@@ -42,6 +44,7 @@ class Scheduler:
             if not self.listener.is_proven:
                 # It has just connected.
                 notify()
+            time.sleep(AFTER_COMMIT)
         # However often the application commits, the jobs are asked only a few times a second.
         time.sleep(max(self._looked_at + HAND_OUT_GAP - time.monotonic(), 0))
 

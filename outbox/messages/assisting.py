@@ -20,7 +20,7 @@ class _Assisting(Messages):
         super().__init__()
         self._helps_all = False
 
-    def is_shared(self, remote: Remote) -> bool:
+    def is_shared(self, remote: Remote, *, has_leases: bool) -> bool:
         return True
 
     def remotes(self) -> dict[int, datetime]:

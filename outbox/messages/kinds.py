@@ -110,7 +110,7 @@ class Messages(Kind[Message]):
         rooms = []
         for turn in turns:
             remote, concurrency = turn.remote, turn.remote.config.concurrency
-            share = math.ceil(concurrency / 2) if self.is_shared(remote) else concurrency
+            share = math.ceil(concurrency / 2) if self.is_shared(remote, has_leases=bool(leases[remote.pk])) else concurrency
             share = min(share, deciding.PER_REMOTE) if remote.config.handler else share
             places = min(share, concurrency - tokens.used_by_others(turn.holder, leases[remote.pk]))
             if remote.pk in fallen_due and not queue.sort_due(remote, turn.now):
@@ -119,8 +119,11 @@ class Messages(Kind[Message]):
             rooms.append(places - turn.running)
         return rooms
 
-    def is_shared(self, remote: Remote) -> bool:
+    def is_shared(self, remote: Remote, *, has_leases: bool) -> bool:
         if time.monotonic() > self._shared_at + LOOK_EVERY:
+            if not has_leases:
+                # Only a remote that is claimed ahead is shared, so a lone message need not wait for the query.
+                return False
             self._shared = queue.quick_remotes(with_more=True) if Heartbeat.is_running(ASSIST) else set()
             self._shared_at = time.monotonic()
         return remote.pk in self._shared

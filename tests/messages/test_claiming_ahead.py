@@ -107,7 +107,7 @@ def test_a_large_payload_is_read_only_when_it_can_start(crm, declare):
 def test_the_concurrency_limit_holds_across_runs_that_claim_ahead(crm, declare, monkeypatch):
     declare(CONCURRENCY=6)
     shared = itertools.cycle([True, True, False])
-    monkeypatch.setattr("outbox.messages.kinds.Messages.is_shared", lambda kind, remote: next(shared))
+    monkeypatch.setattr("outbox.messages.kinds.Messages.is_shared", lambda *args, **kwargs: next(shared))
     crm.default = meter = Meter(0.002)
     emit_numbers(600)
     race(*[lambda: api.flush(timeout=100)] * 3)
