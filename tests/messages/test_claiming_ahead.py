@@ -70,7 +70,7 @@ def test_a_row_that_does_not_start_in_time_is_released_so_that_changes_take_effe
         else:
             emit(-1, priority=9)
         real = time.monotonic
-        for module in ("dispatcher", "finder"):
+        for module in ("dispatcher", "finder", "performer"):
             monkeypatch.setattr(f"outbox.engine.{module}.time", type("Later", (), {"monotonic": lambda: real() + 1001}))
     assert numbers(crm) == ([0, 1] if change == "pause" else [0, 1, -1, *range(2, 10)])
 
