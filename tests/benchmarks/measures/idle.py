@@ -24,7 +24,7 @@ def measure(rig):
     clusters = [project.cluster() for project in projects]
     for project in projects:
         project.wait_until_beating()
-    # The first passes linger, and each worker has yet to connect.
+    # The first runs linger, and each worker has yet to connect.
     time.sleep(rig.scaled(5, least=2))
     rows = [_rows(rig, project) for project in projects]
     started, before = time.monotonic(), _used(rig, projects, clusters)

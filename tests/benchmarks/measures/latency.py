@@ -13,7 +13,7 @@ GOALS = {"django-q2": Goal("≤", 0.2), "procrastinate": Goal("≤", 2)}
 LABELS = {"django-q2": "django-q2, at its default poll of 0.2 s", "procrastinate": "procrastinate"}
 # A second idle worker would only be woken to find the job gone.
 SETTINGS = {"procrastinate": {"processes": 1}}
-# Commits in a run, and the least and most seconds between one sender's. At the longer gap our last pass has ended.
+# Commits in a run, and the least and most seconds between one sender's. At the longer gap the cluster has gone idle.
 PACES = [(30, 0.1, 0.3), (12, 1.3, 1.5)]
 
 
