@@ -440,6 +440,20 @@ def test_a_slow_visit_renews_its_lease_and_leaves_the_rest_to_the_next_visit(doc
     assert (fresh(second).attempts, len(asked(paris, protocol.Hello))) == (1, 2)
 
 
+def test_a_visit_renews_its_lease_after_the_clock_has_been_set_back(document, paris, clock, monkeypatch):
+    real, left = HttpTransport.deliver, []
+
+    def note(self, update):
+        left.append(seconds_until(fresh(document).due_at))
+        clock.shift(-3600)
+        return real(self, update)
+
+    monkeypatch.setattr(HttpTransport, "deliver", note)
+    monkeypatch.setattr(visits, "PARCEL_BYTES", 1)
+    publish(document, 2)
+    assert (deliver()["delivered"], [15 < each < 60 for each in left]) == (2, [True] * 2)
+
+
 def test_a_visit_that_has_lost_its_lease_changes_nothing(document, paris, clock):
     first, second = publish(document, 2)
     with Gate() as gate:
