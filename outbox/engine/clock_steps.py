@@ -82,9 +82,9 @@ def _move_waits(now: datetime, step: timedelta, after: datetime, before: datetim
         rows.filter(**{f"{name}__gt": now + step}).update(**{name: F(name) - step})
     # Nor must a time that has been stored since the step be taken for an old one.
     surely_old = max(after, clock.now() + SMALLEST_STEP)
-    for rows, name in _past_times():
+    for rows, name, margin in _past_times():
         rows = rows.filter(**{f"{name}__gt": surely_old}, **({f"{name}__lt": before} if before else {}))
-        rows.update(**{name: F(name) - step})
+        rows.update(**{name: F(name) - (step + margin)})
     for remote in remotes:
         moved = {kind: dict(values) for kind, values in remote.breakers.items()}
         for kind, breaker in breakers_of(remote.breakers).items():
@@ -95,27 +95,30 @@ def _move_waits(now: datetime, step: timedelta, after: datetime, before: datetim
 
 
 def _waits() -> Iterator[tuple[QuerySet[Any], str]]:
-    for model, names in _models():
-        rows = model._base_manager.all()
-        if "finished_at" in names:
-            rows = rows.filter(finished_at=None)
+    for model, names, rows in _models():
         if model is Message:
             # `not_before` is a time that the application has named, and not a wait.
             rows = rows.exclude(owed_from__isnull=False, owed_from=F("due_at"))
         yield from ((rows, name) for name in sorted(names & (_WAITS | _OWN_WAITS.get(model, set()))))
-
-
-def _past_times() -> Iterator[tuple[QuerySet[Any], str]]:
-    """The times that a wait is counted from, or that are compared with later ones."""
-    for model, names in _models():
-        if "unanswered_at" in names:
-            yield model._base_manager.all(), "unanswered_at"
         if {"tried_at", "due_at"} <= names:
-            yield from ((model.objects.owed(), name) for name in getattr(model, "compared_times", ["tried_at"]))
+            # Last attempts are compared with each other and with the breakers' times. Like those, they become the
+            # present, which never reverses their order.
+            yield model.objects.owed(), "tried_at"
 
 
-def _models() -> Iterator[tuple[Any, set[str]]]:
+def _past_times() -> Iterator[tuple[QuerySet[Any], str, timedelta]]:
+    """The times that must stay as far in the past as they were, each with how much further it is safe to move it."""
+    for model, names, rows in _models():
+        if "unanswered_at" in names:
+            yield rows, "unanswered_at", timedelta()
+        # A step is measured too short, by the time between two calls of `catch_up`.
+        yield from ((rows, name, LATE) for name in getattr(model, "must_precede_later_events", ()))
+
+
+def _models() -> Iterator[tuple[Any, set[str], QuerySet[Any]]]:
+    """Each model, with the names of its fields and its unfinished rows."""
     labels = {model._meta.app_label for model in apps.get_models() if issubclass(model, Leased)}
     for model in apps.get_models():
         if model._meta.app_label in labels and not model._meta.proxy:
-            yield model, {field.name for field in model._meta.fields}
+            names, rows = {field.name for field in model._meta.fields}, model._base_manager.all()
+            yield model, names, rows.filter(finished_at=None) if "finished_at" in names else rows

@@ -110,7 +110,8 @@ class Messages(Kind[Message]):
         rooms = []
         for turn in turns:
             remote, concurrency = turn.remote, turn.remote.config.concurrency
-            share = math.ceil(concurrency / 2) if self.is_shared(remote, has_leases=bool(leases[remote.pk])) else concurrency
+            is_shared = self.is_shared(remote, has_leases=bool(leases[remote.pk]))
+            share = math.ceil(concurrency / 2) if is_shared else concurrency
             share = min(share, deciding.PER_REMOTE) if remote.config.handler else share
             places = min(share, concurrency - tokens.used_by_others(turn.holder, leases[remote.pk]))
             if remote.pk in fallen_due and not queue.sort_due(remote, turn.now):

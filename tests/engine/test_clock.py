@@ -92,6 +92,24 @@ def test_the_last_attempt_of_an_owed_row_is_not_left_in_the_future(crm, clock):
     assert [round(seconds_until(fresh(each).tried_at) / HOUR) for each in (delivered, owed)] == [1, 0]
 
 
+@pytest.mark.parametrize("minutes_ago", [10, 58])
+def test_an_outage_is_not_blamed_on_a_message_for_a_success_from_before_its_last_attempt(crm, clock, minutes_ago):
+    crm.script(503, 200, 503, 503)
+    emit(1)
+    for seconds in (2, 60 * minutes_ago):
+        api.flush()
+        clock.shift(seconds)
+    message = emit(2)
+    api.flush()
+    clock.shift(300)
+    clock_steps.catch_up()
+    clock.shift(-HOUR)
+    clock_steps.catch_up()
+    clock.shift(0.5)
+    api.flush()
+    assert (len(crm.requests), fresh(message).attempts) == (4, 0)
+
+
 def test_a_lease_taken_since_the_step_is_kept_and_a_late_commit_is_caught(crm, clock):
     old, new, late = emit(1), emit(2), emit(3, stream="s")
     Message.objects.filter(pk=old.pk).update(lease="old", due_at=timezone.now() + timedelta(seconds=20))

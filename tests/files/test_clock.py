@@ -51,6 +51,20 @@ def test_two_queued_files_that_collide_are_both_kept(cloud, store, clock, tap, l
 
 
 @ignoring_case
+def test_a_file_that_is_found_before_the_step_is_noticed_is_not_replaced(cloud, store, clock):
+    cloud.write("A", b"second")
+    clock_steps.catch_up()
+    clock.shift(-HOUR + 1)
+    store.write("a", b"first")
+    cloud.listdir()
+    clock.shift(4)
+    clock_steps.catch_up()
+    clock.shift(1)
+    drains()
+    assert plain(store.tree()) == BOTH_KEPT
+
+
+@ignoring_case
 def test_they_are_both_kept_if_the_machine_that_queued_them_is_an_hour_ahead(cloud, store, clock, tap, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(our_clock, "now", lambda: timezone.now() - timedelta(hours=1))

@@ -107,8 +107,8 @@ class PendingOp(Owed):
     # The folder that it puts the node in; none for a revision, or for a move into the trash.
     target_folder = models.ForeignKey(Node, models.PROTECT, null=True, related_name="+", db_index=False)
 
-    # These move if the clock is set back. `created_at` decides which of the remote's files a change may replace.
-    compared_times = ("tried_at", "created_at")
+    # For when the clock is set back. A change may replace only the files that were known before it was created.
+    must_precede_later_events = ("created_at",)
 
     objects: ClassVar[PendingOpQuerySet] = PendingOpQuerySet.as_manager()  # type: ignore[assignment]
 
