@@ -97,7 +97,11 @@ class Leased(models.Model):
         return self.lease is not None and self.due_at is not None and self.due_at > clock.now()
 
     def lease_outlasts(self, seconds: float, *, length: float) -> bool:
-        """By what this instance knows. If more than a lease's whole `length` is left, the clock has been set back."""
+        """Whether more than `seconds` of the lease are left, judged from this instance without a query.
+
+        If clearly more than a lease's whole `length` seems to be left, the clock has been set back, and the instance
+        is out of date.
+        """
         return self.due_at is not None and seconds < (self.due_at - clock.now()).total_seconds() <= length + 1
 
     def claim_changes(self) -> Changes:

@@ -100,7 +100,7 @@ def _verify(request: HttpRequest) -> _Caller:
             "unauthorized",
             gettext_noop("There is no peer named {sender} whose secret signed this request.", sender=repr(sender)),
         )
-    if not signing.is_recent(request.headers):
+    if not signing.is_recent(request.headers["webhook-timestamp"]):
         raise Refusal(
             "stale", gettext_noop("The timestamp is over {seconds} s from our clock.", seconds=signing.TOLERANCE)
         )

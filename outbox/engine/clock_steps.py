@@ -32,7 +32,7 @@ _OWN_WAITS: dict[type[Model], set[str]] = {Heartbeat: {"beat_at"}, Alert: {"seen
 
 def since(column: str, moment: datetime) -> Q:
     """The rows in which something has happened since a moment. A time far ahead is from before a step, and older."""
-    return Q(**{f"{column}__gt": moment, f"{column}__lt": clock.now() + LATE})
+    return _between(column, moment, clock.now() + LATE)
 
 
 def catch_up() -> None:
@@ -75,16 +75,15 @@ def _move_waits(now: datetime, step: timedelta, after: datetime, before: datetim
     # A lease that ends sooner than this may have been taken since the step, and must not be cut short.
     longest_lease = timedelta(seconds=2 * max((remote.config.timeout for remote in remotes), default=0) + 30)
     for rows, name in _waits():
-        rows = rows.filter(**{f"{name}__gt": after}, **({f"{name}__lt": before} if before else {}))
+        rows = rows.filter(_between(name, after, before))
         if name == "due_at" and issubclass(rows.model, Leased):
             rows = rows.exclude(lease__isnull=False, due_at__lte=now + longest_lease)
         rows.filter(**{f"{name}__lte": now + step}).update(**{name: now})
         rows.filter(**{f"{name}__gt": now + step}).update(**{name: F(name) - step})
-    # Nor must a time that has been stored since the step be taken for an old one.
+    # A time that is only just ahead may have been stored since the step, so it is left alone.
     surely_old = max(after, clock.now() + SMALLEST_STEP)
     for rows, name, margin in _past_times():
-        rows = rows.filter(**{f"{name}__gt": surely_old}, **({f"{name}__lt": before} if before else {}))
-        rows.update(**{name: F(name) - (step + margin)})
+        rows.filter(_between(name, surely_old, before)).update(**{name: F(name) - (step + margin)})
     for remote in remotes:
         moved = {kind: dict(values) for kind, values in remote.breakers.items()}
         for kind, breaker in breakers_of(remote.breakers).items():
@@ -92,6 +91,10 @@ def _move_waits(now: datetime, step: timedelta, after: datetime, before: datetim
                 if isinstance(at, datetime) and at > after and not (before and at >= before):
                     moved[kind][name] = max(at - step, now).timestamp()
         remote.write(breakers=moved)
+
+
+def _between(column: str, after: datetime, before: datetime | None) -> Q:
+    return Q(**{f"{column}__gt": after}, **({f"{column}__lt": before} if before else {}))
 
 
 def _waits() -> Iterator[tuple[QuerySet[Any], str]]:

@@ -109,8 +109,10 @@ def _add_folder(parent: Node, name: str, *, hold: bool, listed: bool) -> Node:
 
 
 def _new(folder: Node, name: str, *, hold: bool, **values: object) -> Node:
-    held, times = hold and names.is_transient(name), dict.fromkeys(["created_at", "modified_at"], clock.now())
-    return Node(remote_id=folder.remote_id, parent=folder, name=name, held=held, **times, **values)
+    held, now = hold and names.is_transient(name), clock.now()
+    return Node(
+        remote_id=folder.remote_id, parent=folder, name=name, held=held, created_at=now, modified_at=now, **values
+    )
 
 
 def _only(node: Node | None) -> Node | None:

@@ -4,7 +4,6 @@ import base64
 import hmac
 import json
 import re
-import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
@@ -84,8 +83,7 @@ def _matches(given: Iterable[str], wanted: Sequence[bytes]) -> bool:
 
 def _check_time(timestamp: str) -> None:
     is_number = re.fullmatch(r"[0-9]{1,12}", timestamp)
-    # By this machine's clock, as for signatures that we make. The database's only has to agree with itself.
-    if not is_number or abs(time.time() - int(timestamp)) > signing.TOLERANCE:
+    if not (is_number and signing.is_recent(timestamp)):
         raise Refusal(401, f"The timestamp is over {signing.TOLERANCE} s from our clock.")
 
 

@@ -52,9 +52,9 @@ def is_signed(headers: Mapping[str, str], body: bytes, signing_secrets: Sequence
     return any(hmac.compare_digest(one, other) for one in wanted for other in given)
 
 
-def is_recent(headers: Mapping[str, str]) -> bool:
-    """Whether the timestamp is within the tolerance. Call it only on headers that `is_signed` has accepted."""
-    return abs(time.time() - int(headers["webhook-timestamp"])) <= TOLERANCE
+def is_recent(timestamp: str) -> bool:
+    """Whether a timestamp of digits is within the tolerance of this machine's clock, which also stamps our own."""
+    return abs(time.time() - int(timestamp)) <= TOLERANCE
 
 
 def signatures(webhook_id: str, timestamp: str, body: bytes, signing_secrets: Sequence[str]) -> list[str]:

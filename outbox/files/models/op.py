@@ -107,7 +107,8 @@ class PendingOp(Owed):
     # The folder that it puts the node in; none for a revision, or for a move into the trash.
     target_folder = models.ForeignKey(Node, models.PROTECT, null=True, related_name="+", db_index=False)
 
-    # For when the clock is set back. A change may replace only the files that were known before it was created.
+    # `clock_steps` moves these back when the clock is set back. Otherwise a file that is found after the step would
+    # seem to have been known before this change was made, and could be replaced by it.
     must_precede_later_events = ("created_at",)
 
     objects: ClassVar[PendingOpQuerySet] = PendingOpQuerySet.as_manager()  # type: ignore[assignment]
